@@ -21,6 +21,7 @@ _DEPENDENCY_STATE = re.compile(r"\((?:failed|unfulfilled|fulfilled)\)")
 class JobDetail:
     nice: int = 0
     reservation: str = ""
+    submitted_at: float | None = None  # A requeue renews it, once the job is PENDING.
     ended_at: float | None = None
     batch_host: str = ""
     reason: str = ""
@@ -29,6 +30,11 @@ class JobDetail:
     def has_crashed(self) -> bool:
         """While a job is COMPLETING, only its reason tells a crash from an end or a cancellation."""
         return self.reason.startswith(("NonZeroExitCode", "RaisedSignal", "JobLaunchFailure"))
+
+    @property
+    def is_launching(self) -> bool:
+        """It stays so while a job whose launch has timed out is COMPLETING."""
+        return self.reason == "Prolog"
 
     @property
     def is_held(self) -> bool:
@@ -62,7 +68,7 @@ class Moves:
 
     def detail(self, raw_id: int) -> JobDetail | None:
         """One job a call, since a reason can hold free text, which could pass for another user's job."""
-        fields = "JobID:|,Nice:|,Reservation:|,EndTime:|,BatchHost:|,Reason:|"
+        fields = "JobID:|,Nice:|,Reservation:|,SubmitTime:|,EndTime:|,BatchHost:|,Reason:|"
         try:
             shown = self._text("squeue", "--all", "--array", "-h", "--states=all", f"--jobs={raw_id}", "-O", fields)
         except SlurmError as error:
@@ -74,10 +80,11 @@ class Moves:
         if not line:
             return None
         try:
-            nice, reservation, end, host, reason = (value.strip() for value in line.split("|")[1:6])
+            nice, reservation, submit, end, host, reason = (value.strip() for value in line.split("|")[1:7])
             return JobDetail(
                 nice=int(nice),
                 reservation="" if reservation == "(null)" else reservation,
+                submitted_at=int(submit) if submit.isdigit() else None,
                 ended_at=int(end) if end.isdigit() else None,
                 batch_host=host,
                 reason=reason,

@@ -91,6 +91,7 @@ class Recovery(Struct, kw_only=True):
     way: Literal["requeue", "down", "hold", "stay"] = "requeue"
     is_job_suspect: bool = False  # It has met this fault on one node after another.
     has_crashed: bool = False
+    is_launch_lost: bool = False  # Slurm had requeued it already, for a launch that the node missed.
     is_kept: bool = False
     keeps: list[str] = []  # its nodes, while a reservation of ours may exist
     nice: int | None = None  # its own, while our boost may be on it

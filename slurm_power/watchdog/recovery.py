@@ -7,7 +7,17 @@ from slurm_power.slurm import hostlist
 from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX, JobDetail
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import ClearDelay, Command, KeepNodes, LetGo, Notify, Place, Requeue, SetDown
+from slurm_power.watchdog.commands import (
+    ClearDelay,
+    Command,
+    KeepNodes,
+    LetGo,
+    LiftHold,
+    Notify,
+    Place,
+    Requeue,
+    SetDown,
+)
 from slurm_power.watchdog.dead import DEAD
 from slurm_power.watchdog.journal import Outcome, Recovery
 from slurm_power.watchdog.turn import BUSY_S, QUIET_S, Turn
@@ -144,7 +154,8 @@ class Step:
 
     def _after_requeue(self, job: JobStatus) -> None:
         turn, recovery = self._turn, self._recovery
-        if recovery.requeued_at is None:
+        # Until it is PENDING, a job that was cancelled in its launch looks like one that Slurm has requeued.
+        if recovery.requeued_at is None and not (recovery.is_launch_lost and job.state in ("COMPLETING", "CANCELLED")):
             self._note_requeue()
         is_old_run = job.state in ("COMPLETING", "REQUEUED") and recovery.pending_at is None
         if is_old_run:
@@ -170,6 +181,9 @@ class Step:
             fate.fate = "held"
             summary = f"{self._name} is held, since {fate.why}; to run it: scontrol release {fate.job}"
             self._tell("job_held", summary, is_job_suspect=recovery.is_job_suspect)
+        elif recovery.is_launch_lost:
+            fate.fate, fate.why = "requeued", "its launch was lost"
+            self._tell("requeue", f"{self._name} was requeued by Slurm, since {recovery.node} missed its launch")
         else:
             fate.fate, fate.why = "requeued", "it had crashed" if recovery.has_crashed else ""
             how = "had crashed, and is requeued" if recovery.has_crashed else "requeued"
@@ -198,7 +212,12 @@ class Step:
     def _queue(self, job: JobStatus, pending_at: float) -> None:
         turn, recovery = self._turn, self._recovery
         if self._detail.is_held:
-            self._end("somebody has held it")
+            # A later hold is for another failure, such as the site's prolog, which would drain node after node.
+            is_that_launch = recovery.is_launch_lost and job.attempt == recovery.attempt + 1
+            if not (is_that_launch and self._detail.is_held_for_failed_launch):
+                self._end("somebody has held it")
+            elif turn.may_act(recovery.node):
+                turn.do(LiftHold(job))
             return
         if not recovery.is_placed:
             ids = (recovery.label, str(job.id.array_id or job.id.raw))
@@ -243,7 +262,7 @@ class Step:
             recovery.keeps, recovery.nice = [], None
         if not job or job.state not in HOLDS_NODES:
             recovery.is_user_told = True
-        elif job.state != "CONFIGURING" and self._detail.reason != "Prolog":
+        elif job.state != "CONFIGURING" and not self._detail.is_launching:
             recovery.launched_at = recovery.launched_at or turn.now
             if turn.now - recovery.launched_at >= _LAUNCH_S:
                 self._tell_user(job, f"this job was restarted because {self._story()}")

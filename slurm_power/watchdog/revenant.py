@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from slurm_power.slurm.records import JobStatus
 from slurm_power.watchdog import victims
-from slurm_power.watchdog.commands import LiftHold
 from slurm_power.watchdog.dead import DEAD
 from slurm_power.watchdog.journal import Fate, Incident
 from slurm_power.watchdog.turn import Turn
@@ -29,15 +28,11 @@ def at_risk(incident: Incident, now: float) -> Iterator[Fate]:
 
 
 def may_be_hit(job: JobStatus, moved_attempt: int) -> bool:
-    return job.state == "FAILED" or (job.state in ("PENDING", "REQUEUE_HOLD") and job.attempt > moved_attempt + 1)
+    return job.state == "FAILED" or _is_requeued_again(job, moved_attempt)
 
 
-def _lift_hold(turn: Turn, incident: Incident, job: JobStatus) -> None:
-    detail = turn.snapshot.details.get(job.id.raw)
-    if detail and detail.is_held_for_failed_launch and turn.may_act(incident.node):
-        turn.do(LiftHold(job))
-        summary = f"job {job.id} was requeued and held by Slurm as {incident.node} came back; its hold is lifted"
-        turn.tell("requeue", incident, summary, job.id.raw, cause=DEAD, attempt=job.attempt - 1)
+def _is_requeued_again(job: JobStatus, moved_attempt: int) -> bool:
+    return job.state in ("PENDING", "REQUEUE_HOLD") and job.attempt > moved_attempt + 1
 
 
 def end_old_steps(turn: Turn, incident: Incident) -> None:
@@ -51,17 +46,22 @@ def end_old_steps(turn: Turn, incident: Incident) -> None:
 
 def rescue(turn: Turn, incident: Incident) -> None:
     cause = incident.causes.get(DEAD)
-    if cause and incident.back_at is None and incident.node in turn.snapshot.pulses:
+    if not cause:
+        return
+    if incident.back_at is None and incident.node in turn.snapshot.pulses:
         incident.back_at = turn.now
     for fate in list(at_risk(incident, turn.now)):
         turn.wake_in(_LOOK_EVERY_S)
-        job = turn.snapshot.jobs.get(fate.job_id)
-        next_attempt = fate.attempt + 1 + (fate.job_id in incident.renewed)
-        if job and job.attempt == next_attempt + 1:
-            _lift_hold(turn, incident, job)
-        is_next_run = job and job.attempt == next_attempt and fate.job_id not in turn.journal.recoveries
-        if cause and job and is_next_run and job.state == "FAILED" and turn.may_act(incident.node):
+        job, detail = turn.snapshot.jobs.get(fate.job_id), turn.snapshot.details.get(fate.job_id)
+        if not (job and detail and turn.may_act(incident.node)) or fate.job_id in turn.journal.recoveries:
+            continue
+        woke_at = (incident.back_at or turn.now) - _BEFORE_S
+        is_next_run = job.attempt == fate.attempt + 1 + (fate.job_id in incident.renewed)
+        # A hold goes by its time, since a launch that times out can add a restart at any moment of the move.
+        held_at = (detail.submitted_at or 0) if detail.is_held_for_failed_launch else 0
+        if is_next_run and job.state == "FAILED" and victims.has_crashed(job, detail, incident.node, DEAD, woke_at):
             meaning = "came back, and its old run may have ended the new one"
-            finding = replace(cause.finding, time=(incident.back_at or turn.now) - _BEFORE_S, meaning=meaning)
-            if victims.has_crashed(job, turn.snapshot.details.get(fate.job_id), incident.node, DEAD, finding.time):
-                victims.begin(turn, incident, finding, job, is_crash=True)
+            victims.begin(turn, incident, replace(cause.finding, time=woke_at, meaning=meaning), job, is_crash=True)
+        elif _is_requeued_again(job, fate.attempt) and held_at >= woke_at:
+            meaning = "came back, and reported the launch that it had missed"
+            victims.adopt(turn, incident, replace(cause.finding, time=held_at, meaning=meaning), job)

@@ -56,8 +56,13 @@ def _take_on_all(turn: Turn, incident: Incident, finding: Finding) -> bool:
 def _take_on(turn: Turn, incident: Incident, finding: Finding, hit: JobStatus) -> bool:
     job = turn.snapshot.jobs.get(hit.id.het_id or hit.id.raw, hit)
     known = turn.journal.recoveries.get(job.id.raw)
-    is_crash = has_crashed(hit, turn.snapshot.details.get(hit.id.raw), finding.node, finding.code, finding.time)
-    if not (is_crash or hit.state in HOLDS_NODES):
+    detail = turn.snapshot.details.get(hit.id.raw)
+    is_crash = has_crashed(hit, detail, finding.node, finding.code, finding.time)
+    # Slurm gives up on a launch after MessageTimeout, which is sooner than we find the node dead.
+    is_launch_lost = (
+        finding.code == DEAD and hit.state == "COMPLETING" and job.attempt and detail and detail.is_launching
+    )
+    if not (is_crash or is_launch_lost or hit.state in HOLDS_NODES):
         return True
     if known and known.attempt == job.attempt:
         # That recovery comes to nothing if its node answers again, and then this fault still needs one.
@@ -70,28 +75,17 @@ def _take_on(turn: Turn, incident: Incident, finding: Finding, hit: JobStatus) -
         return False
     if finding.code == _KILLS_ONE_JOB and len(finding.attempts) > 1 and not is_crash:
         return turn.now - finding.time > _CRASH_FOLLOWS_S
-    incident.fates = [fate for fate in incident.fates if (fate.job_id, fate.attempt) != (job.id.raw, job.attempt)]
-    begin(turn, incident, finding, job, is_crash=is_crash)
+    if is_launch_lost:
+        adopt(turn, incident, finding, job)
+    else:
+        begin(turn, incident, finding, job, is_crash=is_crash)
     return True
 
 
 def begin(turn: Turn, incident: Incident, finding: Finding, job: JobStatus, *, is_crash: bool) -> None:
-    parts = [part for part in turn.snapshot.jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]
-    recovery = Recovery(
-        attempt=job.attempt,
-        label=str(job.id.het_id or job.id),
-        parts={part.id.raw: str(part.id) for part in parts},
-        uid=job.uid,
-        incident=incident.number,
-        node=finding.node,
-        cause=finding.code,
-        what=describe(finding),
-        fault_at=finding.time,
-        began_at=turn.now,
-        way="down" if finding.code == DEAD and not is_crash else "requeue",
-        is_job_suspect=brakes.is_bad_job(turn, job, finding.code),
-    )
-    fate = Fate(job=recovery.label, job_id=job.id.raw, attempt=job.attempt)
+    recovery, fate = _enter(turn, incident, finding, job, job.attempt)
+    recovery.way = "down" if finding.code == DEAD and not is_crash else "requeue"
+    recovery.is_job_suspect = brakes.is_bad_job(turn, job, finding.code)
     detail = turn.snapshot.details.get(job.id.raw)
     if not job.can_requeue:
         recovery.way, fate.why = "stay", "it is interactive or has --no-requeue"
@@ -100,11 +94,39 @@ def begin(turn: Turn, incident: Incident, finding: Finding, job: JobStatus, *, i
     elif detail:
         recovery.nice = detail.nice
         if not detail.reservation:  # The site's own keeps other jobs away, and the job must stay in it.
-            recovery.keeps = _to_keep(turn, parts)
+            recovery.keeps = _to_keep(turn, _parts(turn, job))
+
+
+def adopt(turn: Turn, incident: Incident, finding: Finding, job: JobStatus) -> None:
+    """Restart a job that Slurm has requeued for a lost launch. That is not the job's doing, so no brake counts it."""
+    recovery, _ = _enter(turn, incident, finding, job, job.attempt - 1)
+    recovery.way, recovery.is_launch_lost = "down", True
+    recovery.nice = turn.snapshot.details[job.id.raw].nice if job.id.raw in turn.snapshot.details else None
+
+
+def _parts(turn: Turn, job: JobStatus) -> list[JobStatus]:
+    return [part for part in turn.snapshot.jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]
+
+
+def _enter(turn: Turn, incident: Incident, finding: Finding, job: JobStatus, attempt: int) -> tuple[Recovery, Fate]:
+    recovery = Recovery(
+        attempt=attempt,
+        label=str(job.id.het_id or job.id),
+        parts={part.id.raw: str(part.id) for part in _parts(turn, job)},
+        uid=job.uid,
+        incident=incident.number,
+        node=finding.node,
+        cause=finding.code,
+        what=describe(finding),
+        fault_at=finding.time,
+        began_at=turn.now,
+    )
+    fate = Fate(job=recovery.label, job_id=job.id.raw, attempt=attempt)
     turn.journal.recoveries[job.id.raw] = recovery
-    incident.fates.append(fate)
+    incident.fates = [*(old for old in incident.fates if (old.job_id, old.attempt) != (job.id.raw, attempt)), fate]
     if job.id.het_id:
         incident.parts[job.id.raw] = list(recovery.parts)
+    return recovery, fate
 
 
 def _to_keep(turn: Turn, parts: Sequence[JobStatus]) -> list[str]:

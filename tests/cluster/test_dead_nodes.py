@@ -56,6 +56,24 @@ def test_a_frozen_nodes_job_runs_again_and_the_node_returns_once_it_thaws(site):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("silent_s", [3, 13])  # The node is found dead as its launch times out, or well after.
+def test_a_job_that_is_sent_to_a_frozen_node_runs_elsewhere_and_outlives_the_thaw(site, silent_s):
+    site.configure(site.first_config.replace("silent_s = 3", f"silent_s = {silent_s}"))
+    site.cli("release", "n[1-4]")
+    wait_heard(site, "n1")
+    site.cli("lab", "fault", "n1", "freeze")
+    job = site.submit("-N2", "--gres=gpu:4", "--wrap", "srun sh -c 'echo task of $SLURM_RESTART_COUNT.; sleep 600'")
+    assert "n1" in site.wait_state(job, "RUNNING").nodes
+    site.wait_output(job, "task of")  # Slurm's own delay would outlast the deadline.
+    moved = site.status(job).attempt
+
+    site.cli("lab", "repair", "n1")
+    site.wait_output(job, f"task of {moved + 1}.")
+    site.wait_output(job, "reported the launch that it had missed")
+    assert site.run("squeue", "--noheader", f"--jobs={job}", "--format=%T %y").split() == ["RUNNING", "0"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["freeze", "xid79"])
 def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     job = site.start("-N2", "--gres=gpu:4", script="srun sh -c 'echo task $SLURMD_NODENAME; sleep 600'")

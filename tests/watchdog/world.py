@@ -49,7 +49,7 @@ class World:
 
     def end_job(self, raw, state, reason=""):
         self.jobs[raw] = replace(self.jobs[raw], state=state)
-        self.details[raw] = JobDetail(ended_at=int(self.now), reason=reason)
+        self.details[raw] = JobDetail(submitted_at=int(self.now), ended_at=int(self.now), reason=reason)
 
     def finding(self, node="n1", action="requeue", code="xid48", **more):
         usual = {"time": self.now, "meaning": "bad", "evidence": "", "remedy": "reset", "boot_id": "first"}
