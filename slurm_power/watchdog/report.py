@@ -88,7 +88,7 @@ def publish(turn: Turn, incident: Incident) -> None:
     serial = f" (serial {printable(finding.gpu_serial)})" if finding.gpu_serial else ""
     what = f"{describe(finding)}{serial}{_times(incident.lines)}"
     # The summary counts the jobs and does not name them, since PrivateData may hide them from its reader.
-    fates = [fate.fate for fate in incident.fates]
+    fates = list({fate.job_id: fate.fate for fate in incident.fates}.values())  # the latest of each job
     jobs = "jobs: " + ", ".join(f"{fates.count(f)} {f}" for f in dict.fromkeys(fates)) if fates else "no job moved"
     if incident.their_reason is None:
         kind, summary = "drain", f"{incident.node} drained: {what}; {jobs}; next: {details['next']}"

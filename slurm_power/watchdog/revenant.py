@@ -60,8 +60,8 @@ def rescue(turn: Turn, incident: Incident) -> None:
         # A hold goes by its time, since a launch that times out can add a restart at any moment of the move.
         held_at = (detail.submitted_at or 0) if detail.is_held_for_failed_launch else 0
         if is_next_run and job.state == "FAILED" and victims.has_crashed(job, detail, incident.node, DEAD, woke_at):
-            meaning = "came back, and its old run may have ended the new one"
+            meaning = "for a while, and its old run may then have ended the new one"
             victims.begin(turn, incident, replace(cause.finding, time=woke_at, meaning=meaning), job, is_crash=True)
         elif _is_requeued_again(job, fate.attempt) and held_at >= woke_at:
-            meaning = "came back, and reported the launch that it had missed"
+            meaning = "for a while, and then reported the launch that it had missed"
             victims.adopt(turn, incident, replace(cause.finding, time=held_at, meaning=meaning), job)

@@ -208,6 +208,13 @@ def test_only_the_hold_that_a_waking_nodes_old_launch_brings_is_lifted(reason, a
         assert (len(world.did(c.LiftHold)), len(world.did(c.ClearDelay))) == (lifts, lifts)
 
 
+def test_a_job_that_moves_twice_is_one_job_in_the_drain_event():
+    world = moved_off_a_node_that_woke(0)
+    world.end_job(7, "FAILED")
+    world.settle()
+    assert "jobs: 1 requeued;" in world.event("drain").summary
+
+
 def test_a_hold_from_before_the_node_woke_stays():
     world = moved_off_a_node_that_woke(0)
     world.run_job(7, attempt=2)
