@@ -64,7 +64,7 @@ class Modbus(Source):
         if settings.amps_addresses:
             number_format = settings.amps_format or settings.format
             amps = await self._values(settings.amps_addresses, number_format, settings.amps_scale)
-        return measured(watts, started_s, amps)
+        return measured(watts, started_s, amps, "check the address, format and word_order, and then the meter")
 
     async def _values(self, addresses: Sequence[int], number_format: str | None, scale: float | None) -> list[float]:
         assert number_format

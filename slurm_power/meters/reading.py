@@ -26,11 +26,13 @@ def usable_amps(amps: Sequence[float | None]) -> Amps | None:
     return (known[0], known[1], known[2]) if len(known) == 3 and any(known) else None
 
 
-def measured(watts: float | None, taken_s: float, amps: Sequence[float] | None = None) -> Reading:
+def measured(
+    watts: float | None, taken_s: float, amps: Sequence[float] | None = None, fix: str = "check the meter"
+) -> Reading:
     # Some supplies say 0 W when they cannot measure, and some PDUs say -1.
     if watts is not None and not 0 < watts < math.inf:
-        raise MeterError(f"it reads {watts:g} W, which is no measurement; check the meter")
+        raise MeterError(f"it reads {watts:g} W, which is no measurement; {fix}")
     if amps and not usable_amps(amps):
         shown = ", ".join(f"{value:g}" for value in amps)
-        raise MeterError(f"it reads {shown} A, which is no measurement; check the meter")
+        raise MeterError(f"it reads {shown} A, which is no measurement; {fix}")
     return Reading(watts, taken_s, usable_amps(amps or ()))

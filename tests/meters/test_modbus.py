@@ -5,6 +5,7 @@ import socket
 import pytest
 from pyModbusTCP.server import DataBank, ModbusServer
 
+from tests.meters.manual import changed, doctor, example
 from tests.meters.servers import failure, free_port, meter, read, reader
 
 FLOAT = {"format": "float32", "word_order": "high-first"}
@@ -55,6 +56,28 @@ def test_the_schneider_preset(server):
         assert read_once().watts == 10_000
 
 
+def test_doctor_reads_the_manuals_example_and_doubts_a_wrong_scale(server):
+    server.data_bank.set_holding_registers(2999, [0x44FA, 0, 0x4503, 0x4000, 0x4509, 0x8000])
+    server.data_bank.set_holding_registers(3059, [0x44BB, 0x8000])
+    text = example("modbus", {'"10.0.0.7"': f'"127.0.0.1"\nport = {server.port}'})
+    preset = "\n".join([*text.splitlines()[:-6], 'preset = "schneider-iem3000"'])
+    rated = changed(text, {'"2MW"': '"2MW"\namps = 3000\nvolts = 415'})
+    amps = "L1 2000.0 A, L2 2100.0 A, L3 2200.0 A"
+    assert doctor(
+        text,
+        changed(preset, {"msb1": "preset"}),
+        changed(rated, {"msb1": "rated"}),
+        changed(text, {"msb1": "kW", "scale = 1000": "scale = 1"}),
+        changed(rated, {"msb1": "kA", "amps_scale = 1": "amps_scale = 0.001"}),
+        changed(rated, {"msb1": "dA", "amps_scale = 1": "amps_scale = 10"}),
+    ) == [
+        *(("ok", f"{name}'s meter reads 1500000 W, {amps}") for name in ("msb1", "preset", "rated")),
+        ("warning", f"kW's meter reads 1500 W, {amps}, for a budget of 2000000 W"),
+        ("warning", "kA's meter reads 1500000 W, L1 2.0 A, L2 2.1 A, L3 2.2 A, for a rating of 3000 A"),
+        ("warning", "dA's meter reads 1500000 W, L1 20000.0 A, L2 21000.0 A, L3 22000.0 A, for a rating of 3000 A"),
+    ]
+
+
 def test_scattered_currents_in_input_registers(server):
     server.data_bank.set_input_registers(10, [30, 9, 10, 9, 20])
     keys = {"registers": "input", "amps_addresses": [12, 14, 10], "amps_format": "uint16", "amps_scale": 0.5}
@@ -68,6 +91,7 @@ def test_scattered_currents_in_input_registers(server):
         ([0, 0], FLOAT, "reads 0 W"),
         ([0xFFC0, 0], FLOAT, "reads nan W"),
         ([0x7F80, 0], FLOAT, "reads inf W"),
+        ([0x8000, 0x44BB], FLOAT, "no measurement; check the address, format and word_order"),
         ([0x8000], {"format": "int16"}, "reads -32768 W"),
         ([0xFFFF], {"format": "uint16"}, "address 0 holds all ones"),
         ([0x7FFF], {"format": "int16"}, "means no value"),

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from slurm_power.meters.promql import selectors_in
+from tests.meters.manual import doctor, example
 from tests.meters.servers import Web, failure, free_port, meter, read, reader, running, secret_file, until
 
 LIVE = """\
@@ -19,7 +20,7 @@ panel_amps{line="3"} 12.5
 odd_watts{is="nan"} NaN
 odd_watts{is="zero"} 0
 odd_watts{is="infinite"} +Inf
-"""
+""" + "".join(f'pdu_watts{{row="1",pdu="{n}"}} 15000\n' for n in range(16))
 
 
 class Server:
@@ -56,6 +57,11 @@ def test_a_series_a_sum_and_currents(server):
     assert read(server.meter('panel_watts + on () 1000 * pdu_kilowatts{feed="A"}')).watts == 3500
     reading = read(server.meter(amps_queries=[f'panel_amps{{line="{n}"}}' for n in (1, 2, 3)]))
     assert (reading.watts, reading.amps) == (None, (10, 0, 12.5))
+
+
+def test_doctor_reads_the_manuals_example(server):
+    text = example("prometheus", {"http://prometheus:9090": server.url})
+    assert doctor(text) == [("ok", "row1's meter reads 240000 W")]
 
 
 @pytest.mark.parametrize(

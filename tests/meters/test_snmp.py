@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 
 from slurm_power.config.meters import SnmpPreset
 from slurm_power.meters.snmp_gate import may_pass
+from tests.meters.manual import doctor, example
 from tests.meters.servers import failure, free_port, meter, read, reader, running, secret_file, until
 
 VENDORS = "1.3.6.1.4.1"
 OWN = "8072.9999.9999"  # net-snmp's range for experiments
 VALUES = {
     "318.1.1.26.4.3.1.5.1": "uinteger 1234",
+    "318.1.1.26.4.3.1.5.2": "uinteger 987",
     **{f"318.1.1.26.6.3.1.5.{n}": f"uinteger {n}05" for n in (1, 2, 3)},
     "318.1.1.12.1.16.0": "integer 2100",
     "318.1.1.30.2.1.1.7.1": "integer 2200",
@@ -54,6 +56,7 @@ USERS = {
     "usual": ("SHA", "AES"),
     "sha224": ("SHA-224", "AES-192"),
     "sha256": ("SHA-256", "AES-256"),
+    "reader": ("SHA-256", "AES"),
     "sha384": ("SHA-384", "AES"),
     "sha512": ("SHA-512", "AES"),
     "stretched": ("SHA", "AES-256"),
@@ -104,6 +107,16 @@ class Agent:
 def agent(tmp_path_factory):
     with Agent(tmp_path_factory.mktemp("snmpd")).running() as agent:
         yield agent
+
+
+def test_doctor_reads_the_manuals_examples(agent):
+    places = {'"pdu1"': f'"127.0.0.1", port = {agent.port}', '"pdu2"': f'"127.0.0.1"\nport = {agent.port}'}
+    for name, secret in {"community": "v2", "auth": "auth", "privacy": "priv"}.items():
+        places[f"/etc/slurm/pdu.{name}"] = str(agent.secrets[secret])
+    assert doctor(example("snmp", places)) == [
+        ("ok", "rack1's meter reads 12340 W, L1 10.5 A, L2 20.5 A, L3 30.5 A"),
+        ("ok", "rack2's meter reads 9870 W"),
+    ]
 
 
 @pytest.mark.parametrize("preset", get_args(SnmpPreset))

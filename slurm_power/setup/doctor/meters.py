@@ -37,6 +37,8 @@ def read_meters(config: Config) -> Iterator[Finding]:
             said = f"{device.name}'s meter reads {_shown(reading)}"
             if reading.watts and not _MIN_BUDGETS <= reading.watts / device.budget <= _MAX_BUDGETS:
                 yield warning(f"{said}, for a budget of {device.budget:.0f} W", "check its scale against its display")
+            elif reading.amps and device.amps and not _MIN_BUDGETS <= max(reading.amps) / device.amps <= _MAX_BUDGETS:
+                yield warning(f"{said}, for a rating of {device.amps:g} A", "check its amps' scale against its display")
             elif (age_s := started_s - reading.taken_s) > config.dimmer.window_s:
                 yield warning(f"{said}, but as of {age_s:.0f} s ago", f"scrape it every {config.dimmer.interval_s:g} s")
             else:
