@@ -5,40 +5,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_power.agent import skipped_prolog
+from slurm_power.agent import last_good, skipped_prolog
 from slurm_power.agent.node import NodeCaps
-from slurm_power.config.load import ConfigError, parse_config, read_config_text
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import make_folder, write_atomically
 from slurm_power.history.records import Record
 from slurm_power.history.spool import Spool
 from slurm_power.service.daemon import recorder_courier
 from slurm_power.wire.messages import encode
 
 _FLUSH_TIMEOUT_S = 0.3
-LAST_GOOD = "last-good.toml"
-
-
-def keep_last_good(run_dir: Path, text: str) -> None:
-    """A slip in the config must not leave a finished job's GPUs capped."""
-    copy = run_dir / LAST_GOOD
-    with contextlib.suppress(OSError):
-        if not copy.exists() or copy.read_bytes() != text.encode():
-            write_atomically(make_folder(run_dir) / LAST_GOOD, text.encode())
-
-
-def _config(path: Path, run_dir: Path, *, keep: bool = True) -> Config:
-    try:
-        text = read_config_text(path)
-        config = parse_config(text, str(path))
-    except ConfigError:
-        if not (run_dir / LAST_GOOD).exists():
-            raise
-        return parse_config(read_config_text(run_dir / LAST_GOOD))
-    if keep:
-        keep_last_good(run_dir, text)
-    return config
 
 
 @contextlib.contextmanager
@@ -57,7 +33,7 @@ def alone(node: str, config: Config) -> Iterator[NodeCaps]:
 
 
 def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:
-    config = _config(Path(config_path), Path(run_dir))
+    config = last_good.load_for_hook(Path(config_path), Path(run_dir))
     with alone(node, config) as caps:
         caps.run_hook(kind, os.environ)
         if kind == "prolog":
@@ -66,6 +42,5 @@ def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:
 
 
 def apply_safe_cap(node: str, config_path: Path) -> None:
-    # The default run folder is the best guess at where the last good config is, if this one cannot be read.
-    with alone(node, _config(config_path, Config().paths.run / "node" / node, keep=False)) as caps:
+    with alone(node, last_good.load_at_boot(config_path, node)) as caps:
         caps.give_up_leases()

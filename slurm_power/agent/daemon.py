@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.agent import skipped_prolog
-from slurm_power.agent.alone import keep_last_good
+from slurm_power.agent import last_good, skipped_prolog
 from slurm_power.agent.claims import claim_from, job_id_in
 from slurm_power.agent.hook_server import HookServer
 from slurm_power.agent.ledger import Claim
@@ -188,7 +187,8 @@ class Agent:
     def _watch_health(self) -> float:
         config = self._daemon.config
         if config is not self._kept:
-            keep_last_good(self._daemon.run_dir, self._daemon.live.text)
+            last_good.keep(self._daemon.run_dir, self._daemon.live.text)
+            last_good.keep(self._daemon.state_dir, self._daemon.live.text, durable=True)
             self._kept = config
         self._monitor.look()
         self._despite_failure(lambda: self._metrics.follow(self._caps.view, is_wanted=config.metrics.agent_file))

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.agent.alone import LAST_GOOD, alone
+from slurm_power.agent.alone import alone
+from slurm_power.agent.last_good import LAST_GOOD
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError

@@ -96,6 +96,24 @@ def test_an_agent_that_ends_falls_to_the_safe_cap_and_does_not_blame_dimmerd(sit
     assert site.new_events("lease_expired", node="n1") == []
 
 
+def test_a_node_that_boots_on_a_broken_config_gets_its_safe_cap_and_its_jobs_caps(site):
+    safe_w = curtail(site)["safe_cap_w"]
+    job_id = training(site, "-wn1")
+    site.wait_limits("n1", [700] * 4)  # The lease has told the node of the curtailment.
+    site.cli("lab", "kill", "agent:n1")
+    (site.lab.run_dir / "slurm-power/node/n1/last-good.toml").unlink()  # as a reboot does
+    site.lab.config_path.write_text(site.first_config + "\n[caps\n")
+    try:
+        started = site.attempt("slurm-power", "agent", "--node", "n1", "--safe-cap")
+        assert (started.returncode, "not TOML" in started.stderr) == (0, True)
+        assert site.limits_w("n1") == [safe_w] * 4
+        site.cancel(job_id)
+        site.start("-wn1", "--gres=gpu:1", "--gpu-power=210W")
+        assert site.limits_w("n1") == [210, *[safe_w] * 3]
+    finally:
+        site.lab.config_path.write_text(site.first_config)
+
+
 def test_observe_mode_changes_no_limit(site):
     site.set_mode("observe")
     seen_w = set()

@@ -1,0 +1,63 @@
+"""A node's copies of its last good config. A slip in the file must not leave its GPUs capped, or with no safe cap.
+
+The one in its run folder is for the hooks, which know no other folder. The one in its state folder outlives a reboot.
+"""
+
+import contextlib
+import logging
+import re
+import tomllib
+from pathlib import Path
+
+from slurm_power.config.load import ConfigError, parse_config, read_config_text
+from slurm_power.config.schema import Config, Paths
+from slurm_power.files import make_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+LAST_GOOD = "last-good.toml"
+_PATHS_TABLE = re.compile(r"(?ms)^\s*\[paths\](.*?)(?=^\s*\[|\Z)")
+
+
+def keep(folder: Path, text: str, *, durable: bool = False) -> None:
+    copy = folder / LAST_GOOD
+    with contextlib.suppress(OSError):
+        if not copy.exists() or copy.read_bytes() != text.encode():
+            write_atomically(make_folder(folder) / LAST_GOOD, text.encode(), durable=durable)
+
+
+def load_for_hook(path: Path, run_dir: Path) -> Config:
+    try:
+        text = read_config_text(path)
+        config = parse_config(text, str(path))
+    except ConfigError:
+        if not (run_dir / LAST_GOOD).exists():
+            raise
+        return parse_config(read_config_text(run_dir / LAST_GOOD))
+    keep(run_dir, text)
+    return config
+
+
+def load_at_boot(path: Path, node: str) -> Config:
+    """Or whenever else the agent starts or stops. A copy that is used is also put where the hooks look."""
+    text = ""
+    try:
+        text = read_config_text(path)
+        return parse_config(text, str(path))
+    except ConfigError as error:
+        paths = _paths_in(text)
+        for copy in (folder / "node" / node / LAST_GOOD for folder in (paths.run, paths.state)):
+            with contextlib.suppress(ConfigError):
+                config = parse_config(kept := read_config_text(copy))
+                log.error("%s\nUntil that is mended, the caps are those of %s", error, copy)
+                keep(config.paths.run / "node" / node, kept)
+                return config
+        raise
+
+
+def _paths_in(broken: str) -> Paths:
+    """The slip is seldom in that table. If it is, the default folders are the best guess."""
+    table = _PATHS_TABLE.search(broken)
+    with contextlib.suppress(ValueError, RecursionError):
+        return Paths.model_validate(tomllib.loads(table[1] if table else ""))
+    return Paths()
