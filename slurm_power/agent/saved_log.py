@@ -29,6 +29,8 @@ _REFUSED = {
     rb'\s*(?:\[\s*\{\s*|\{\s*\n\s*)"': f"is JSON, but not with one record on each line; {_AS_JSON}",
     rb"(?:-- .*\n)?\w+ [\d-]+ [\d:.]+ \S+ \[s=\w+;i=": f"is in journalctl's verbose format; {_AS_JSON}",
 }
+# What journalctl prints for a user who may not read the kernel's messages, after any hint.
+_NO_ENTRIES = re.compile(rb"(?:(?:-- |Hint: | ).*\n)*-- No entries --\s*")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _JSON = re.compile(r'(?:\x1e|data: )?(\{ ?")')
@@ -82,6 +84,7 @@ class SavedLog:
         self._stream = stream
         self._name = name
         self.unreadable = 0  # journal records
+        self.has_no_entries = False
 
     def lines(self) -> Iterator[str]:
         """One for each line of text, or each record of a journal."""
@@ -93,6 +96,7 @@ class SavedLog:
                 if self._stream.peek(_HEAD_BYTES).startswith(magic):
                     self._stream = io.BufferedReader(unpack(self._stream))
             head = self._stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            self.has_no_entries = bool(_NO_ENTRIES.fullmatch(head))
             if head.startswith((b"__CURSOR=", b"__REALTIME_TIMESTAMP=")):
                 yield from ([_as_line(entry)] for entry in self._exported())
             else:

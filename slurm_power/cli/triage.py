@@ -53,7 +53,7 @@ def _open(name: str) -> io.BufferedReader:
 
 def _warnings(scan: "Scan", log: "SavedLog") -> list[str]:
     warnings = []
-    if not scan.lines:
+    if not scan.lines or log.has_no_entries:
         warnings.append("the log is empty; if dmesg or journalctl wrote it, run that as root")
     if log.unreadable:
         warnings.append(f"journal records that are not valid JSON were skipped: {log.unreadable:,}")

@@ -114,6 +114,11 @@ def test_a_slip_in_the_sites_table_is_reported(triage, tmp_path):
     ("data", "warning"),
     [
         (b"", "the log is empty"),
+        (b"-- No entries --\n", "the log is empty"),
+        (
+            b"Hint: You are not seeing messages\r\n      of others.\r\n-- Logs begin --\r\n-- No entries --\r\n",
+            "is empty",
+        ),
         (f"Mar  3 10:00:00 n1 app: {GONE}\n".encode(), "not counted: 1; the first is line 1"),
         (b'{"MESSAGE": "cut sho', "not valid JSON were skipped: 1"),
     ],
