@@ -32,6 +32,8 @@ def evidence(finding: Finding) -> dict[str, Any]:
 
 def notice(finding: Finding, outcome: str = "that is no reason to drain the node") -> list[Event]:
     """The events of a finding that leads to no action. A storm's later counts replace the first."""
+    # Every user may read a summary, and only admins the evidence, which can hold a command's output.
+    hint = "; for the cause, as root: slurm-power events --json" * (finding.code in ("inconclusive", "check-warned"))
     return [
         Event(
             id=f"{finding.id}-{job_id}",
@@ -40,7 +42,7 @@ def notice(finding: Finding, outcome: str = "that is no reason to drain the node
             kind="fault",
             node=finding.node,
             job_id=job_id,
-            summary=f"{describe(finding)}{_times(finding.count)}; {outcome}, so nothing was done",
+            summary=f"{describe(finding)}{_times(finding.count)}; {outcome}, so nothing was done{hint}",
             details=evidence(finding),
         )
         for job_id in finding.attempts or (None,)

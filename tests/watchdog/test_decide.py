@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from slurm_power.service.pause import Pause
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.report import notice
 from tests.watchdog.world import World
 
 
@@ -233,3 +234,9 @@ def test_slurms_own_word_on_an_unkillable_process_does_not_take_the_node_from_us
     world.set_node("n1", "DRAIN", reason="Kill task failed (JobId=7 StepId=0)")
     world.settle()
     assert world.nodes["n1"].reason == ours
+
+
+def test_a_check_that_could_not_tell_says_where_its_cause_is_and_keeps_it_from_other_users():
+    (event,) = notice(World().finding(action="ignore", code="inconclusive", evidence="cannot run /secret"))
+    summary = event.summary
+    assert ("slurm-power events --json" in summary, "secret" in summary) == (True, False)
