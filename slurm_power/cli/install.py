@@ -57,10 +57,7 @@ def _print_next_steps(plan: Installation) -> None:
     if plan.places.root != HOST_ROOT:
         click.echo("The image holds no key. Each node fetches it from the controller when its agent first starts.")
         return
-    daemons = [
-        unit.removeprefix("slurm-power-").removesuffix(".service") for unit in plan.units if unit.endswith(".service")
-    ]
-    if daemons and not systemd.manages(plan.places):
+    if (daemons := plan.daemons) and not systemd.manages(plan.places):
         click.echo(f"systemd is not running here, so start or restart these yourself: slurm-power {', '.join(daemons)}")
     lines_by_file = defaultdict(list)
     for gap in plan.gaps:
@@ -115,7 +112,7 @@ def install(
     guides = guide_items(click.get_current_context().find_root().command, places.share)
     with tempfile.TemporaryDirectory() as scratch:
         if places.root == HOST_ROOT:
-            plan = installing.plan_host(places, [*roles, "node"] if node else roles, node, guides)
+            plan = installing.plan_host(places, roles, node, guides)
         else:
             if not bundle:
                 _make_bundle(Path(scratch))

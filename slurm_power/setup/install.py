@@ -29,11 +29,19 @@ from slurm_power.wire.key import new_key
 class Installation:
     places: Places
     roles: list[Role]
+    node: str | None
     site: Site
     config: Config
     changes: list[Item]
     obsolete: list[Path]
     units: list[str]
+
+    @property
+    def daemons(self) -> list[str]:
+        """The subcommands that the units run. An agent needs no name where it is the host's."""
+        names = [Path(unit).stem.removeprefix("slurm-power-") for unit in self.units if unit.endswith(".service")]
+        is_renamed = self.node not in (None, socket.gethostname().split(".")[0])
+        return [f"{name} --node {self.node}" if name == "agent" and is_renamed else name for name in names]
 
     @property
     def gaps(self) -> list[wiring.Gap]:
@@ -68,17 +76,22 @@ def checked_plugin(site: Site) -> bytes:
 def plan_host(
     places: Places, roles: Collection[Role] = (), node: str | None = None, guides: Collection[Item] = ()
 ) -> Installation:
-    """Roles add to those of the last install here. With neither, they are those that Slurm's config gives this host."""
+    """Roles add to those of the last install here. With neither, they are those that Slurm's config gives this host.
+
+    Naming its `node` makes it one.
+    """
     for path in (places.python, places.assets):
         if problem := who_else_can_change(path, {os.geteuid()}):
             raise SlurmPowerError(f"root would run {path}, and {problem}; install with ./install.sh, as root")
     text = existing_config_text(places)
     site = find_site(text, places)
     before = places.manifest()
+    roles = [*roles, *before.roles] or [role for role in site.local_roles if role != "login" or not node]
+    if node:
+        roles.append("node")
     node = node or before.node or next(iter(site.local_nodes), None)
     if node and node not in site.nodes:
         raise SlurmPowerError(f"Slurm has no node {quoted(node)}; give --node the name that `sinfo -N` shows")
-    roles = [*roles, *before.roles] or site.local_roles
     if "node" in roles and not node:
         raise SlurmPowerError(f"no node of Slurm's has this host's name, {socket.gethostname()}; add --node NAME")
     is_primary = "controller" in roles and not site.is_backup_here
@@ -153,7 +166,7 @@ def _plan(
     record = Item(places.manifest_path, msgspec.json.encode({"version": STATE_VERSION, "data": manifest}))
     changes = [item for item in (record, *items, *scripts) if not is_current(item, places.root)]
     obsolete = [Path(path) for path in sorted(set(before.files) - set(files))]
-    return Installation(places, manifest.roles, site, config, changes, obsolete, systemd.lasting_units(files))
+    return Installation(places, manifest.roles, node, site, config, changes, obsolete, systemd.lasting_units(files))
 
 
 def digest(content: bytes) -> str:

@@ -20,6 +20,7 @@ from slurm_power.service.pause import pause_file
 from slurm_power.setup.doctor.examine import examine
 from slurm_power.setup.install import carry_out, plan_host
 from slurm_power.setup.places import Places
+from slurm_power.setup.site import Site
 from slurm_power.setup.uninstall import Uninstall
 
 SPEC = {"nodes": 2}
@@ -65,6 +66,26 @@ def test_a_second_install_changes_nothing_and_takes_no_role_away(places, site):
     assert {item.path.name for item in plan_host(places, ["login"]).changes} == {"manifest.json"}
     with pytest.raises(SlurmPowerError, match='Slurm has no node "n9"'):
         plan_host(places, node="n9")
+
+
+@pytest.mark.parametrize("others", [[], ["controller"]])
+def test_a_host_that_slurm_knows_by_another_name_keeps_it_and_its_other_roles(places, monkeypatch, others):
+    monkeypatch.setattr(Site, "local_nodes", [])
+    monkeypatch.setattr(Site, "_controllers_here", [bool(others)])
+    carry_out(plan_host(places, node="n2"))
+    upgrade = plan_host(places)
+    assert (upgrade.roles, upgrade.changes) == ([*others, "node"], [])
+    assert "agent --node n2" in upgrade.daemons
+    assert " agent --node n2\n" in (places.units / "slurm-power-agent.service").read_text()
+
+
+def test_doctor_reads_the_gpus_of_a_host_that_slurm_knows_by_another_name(site, places, monkeypatch):
+    monkeypatch.setattr(Site, "local_nodes", [])
+    monkeypatch.setattr("slurm_power.setup.wiring.plugin_line", lambda _: None)  # It leads to the lab's own files.
+    carry_out(plan_host(places, node="n2"))
+    site.cli("lab", "fault", "n2", "no-persistence")
+    finding = next(finding for check, finding in examine(places) if check == "gpus")
+    assert "n2: persistence mode is off" in finding.message
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -55,13 +55,14 @@ def examine(places: Places) -> Iterator[tuple[str, Finding]]:
         site = survey(config.slurm.commands(), config.slurm.bin)
         if (line := wiring.plugin_line(site)) and (named := Path(line.text.split()[1])).is_absolute():
             places = replace(places, lib=named.parent)
-        roles = places.manifest().roles or site.local_roles
+        manifest = places.manifest()
+        roles = manifest.roles or site.local_roles
     except SlurmPowerError as error:
         yield from ((check, finding) for finding in _as_faults(error))
         return
     yield check, Finding("ok", f"Slurm {release_name(site.release)} answers; this host is: {', '.join(roles)}")
 
-    patient = Patient(config, config_digest(text), site, places, roles)
+    patient = Patient(config, config_digest(text), site, places, roles, manifest.node)
     for check, (run, passed) in CHECKS.items():
         try:
             findings = list(run(patient)) or [Finding("ok", passed)]

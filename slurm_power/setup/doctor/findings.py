@@ -19,11 +19,15 @@ class Patient:
     site: Site
     places: Places
     roles: list[Role]
+    node: str | None  # as install recorded it
 
     @cached_property
     def gpus(self) -> dict[str, list[Gpu] | str]:
         """For each GPU node on this host, its GPUs, or why NVML gave none."""
-        return {node: self._read_gpus(node) for node in self.site.local_nodes if self.site.nodes[node].gpus}
+        nodes = self.site.local_nodes
+        if self.node and self.node in self.site.nodes and self.node not in nodes:
+            nodes = [self.node]
+        return {node: self._read_gpus(node) for node in nodes if self.site.nodes[node].gpus}
 
     def _read_gpus(self, node: str) -> list[Gpu] | str:
         settings = self.config.agent
