@@ -13,6 +13,7 @@ from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, locked
 from slurm_power.prioritizer.passes import clear as clear_site_factors
+from slurm_power.recorder.client import ask_roll
 from slurm_power.service.pause import STOPS, pause_file
 from slurm_power.setup import systemd, wiring
 from slurm_power.setup.install import digest
@@ -47,9 +48,11 @@ class Uninstall:
         files = [*map(Path, manifest.files), *made, places.manifest_path]
 
         if places.root == HOST_ROOT:
-            self._refuse_while_named(config, files, needs_slurm="controller" in manifest.roles)
+            site = self._refuse_while_named(config, files, needs_slurm="controller" in manifest.roles)
             self._stop_daemons(config, manifest.files)
-            if "controller" in manifest.roles:
+            if "controller" in manifest.roles and site and site.is_backup_here and _first_still_runs(config):
+                self.say("Leaving our site factors and reservations to the first controller, whose daemons still run")
+            elif "controller" in manifest.roles:
                 self._clear_slurm(config)
             self._hand_back_gpus(config)
         self._remove(files, set(map(Path, manifest.folders)))
@@ -77,7 +80,7 @@ class Uninstall:
     def _did(self, verb: str, past: str, what: str) -> None:
         self.say(f"Would {verb} {what}" if self.dry_run else f"{past} {what}")
 
-    def _refuse_while_named(self, config: Config, files: list[Path], *, needs_slurm: bool) -> None:
+    def _refuse_while_named(self, config: Config, files: list[Path], *, needs_slurm: bool) -> Site | None:
         slurm = config.slurm.commands()
         site: Site | None = None
         try:
@@ -91,6 +94,7 @@ class Uninstall:
                 f"Slurm still names our files, so nothing was removed:\n{lines}\n"
                 "take those lines out, restart slurmctld and the slurmds, and run this again"
             )
+        return site
 
     def _stop_daemons(self, config: Config, files: list[str]) -> None:
         if self.dry_run:
@@ -174,6 +178,15 @@ class Uninstall:
             if not self.dry_run:
                 _remove_own(here, ("watchdog", "prioritizer") if path in shared else ("node", *systemd.DAEMONS))
             self._did("remove", "Removed", str(path))
+
+
+def _first_still_runs(config: Config) -> bool:
+    """Its reservations may then be guarding a panel, or holding nodes for a job that is moving."""
+    try:
+        ask_roll(config)
+    except SlurmPowerError:
+        return False
+    return True
 
 
 def _remove_own(path: Path, folders: tuple[str, ...]) -> None:

@@ -232,6 +232,25 @@ def test_the_shared_folder_is_made_checked_and_purged(site, places, tmp_path):
     assert (site.slurm.site_factors()[job_id], shared.exists()) == (0, False)
 
 
+def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(site, places, tmp_path, monkeypatch):
+    monkeypatch.setattr(Site, "_controllers_here", [False, True])
+    monkeypatch.setattr(Site, "daemons_here", lambda *_: ())
+    paths = f'[paths]\nstate = "{tmp_path}/state"\nrun = "{tmp_path}/run"\nkey = "{tmp_path}/key"\n'
+    places = replace(places, config=tmp_path / "own.toml")
+    places.config.write_text(re.sub(r"(?s)\[paths\].*?\n\n", paths, site.first_config))
+    reservation = ("ReservationName=slurm-power-7", "StartTime=now+500days", "Duration=5", "Nodes=n1", "Users=root")
+    site.run("scontrol", "create", "reservation", *reservation)
+
+    def left_by_a_removal():
+        carry_out(plan_host(places, ["controller"]))
+        Uninstall(places, print).run()
+        return site.slurm.reservation_names()
+
+    assert left_by_a_removal() == ["slurm-power-7"]
+    tell_keeper(site.lab, "kill", "recorder")
+    assert left_by_a_removal() == []
+
+
 @pytest.mark.parametrize("release_caps", [False, True])
 def test_uninstall_takes_back_what_is_ours_and_only_that(site, places, release_caps):
     carry_out(plan_host(places))
