@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import msgspec
 
 from slurm_power.config.schema import Config
-from slurm_power.watchdog import brakes, comeback, dead, incidents, renewal, report, revenant, victims
+from slurm_power.watchdog import brakes, comeback, dead, incidents, late_launch, renewal, report, revenant, victims
 from slurm_power.watchdog.commands import ORDER
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.recovery import Step
@@ -41,13 +41,15 @@ def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> 
     for incident in turn.journal.incidents.values():
         revenant.rescue(turn, incident)
         revenant.end_old_steps(turn, incident)
+        late_launch.follow(turn, incident)
     for raw_id in list(turn.journal.recoveries):
         Step(turn, raw_id).take()
     renewal.note(turn)
     in_use = {recovery.incident for recovery in turn.journal.recoveries.values()}
     for number, incident in list(turn.journal.incidents.items()):
         report.publish(turn, incident)
-        if not incident.is_open and number not in in_use and not any(revenant.at_risk(incident, now)):
+        is_watched = any(revenant.at_risk(incident, now)) or late_launch.followed(incident, now)
+        if not (incident.is_open or number in in_use or is_watched):
             del turn.journal.incidents[number]
     turn.plan.commands.sort(key=lambda command: ORDER.index(type(command)))
     return turn.plan

@@ -56,6 +56,7 @@ class Incident(Struct, kw_only=True):
     fates: list[Fate] = []
     parts: dict[int, list[int]] = {}  # by a heterogeneous job's id, the raw ids that its steps go by
     renewed: list[int] = []  # those of its jobs whose move has cost a second restart; see renewal.py
+    launches: dict[int, float] = {}  # the jobs that it was to launch, and when each last ran; see late_launch.py
     is_down_counted: bool = False
     back_at: float | None = None  # when a dead node was first heard again
     well_since: float | None = None

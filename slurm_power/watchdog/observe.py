@@ -8,7 +8,8 @@ from slurm_power.config.schema import SlurmAccess
 from slurm_power.slurm.moves import Moves
 from slurm_power.watchdog.dead import DEAD, dead_finding
 from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.revenant import at_risk, may_be_hit
+from slurm_power.watchdog.late_launch import followed
+from slurm_power.watchdog.revenant import at_risk
 from slurm_power.watchdog.roll import Silence
 from slurm_power.watchdog.turn import Snapshot, is_taken_out
 from slurm_power.watchdog.victims import candidates
@@ -40,9 +41,10 @@ class Eyes:
         jobs = slurm.started() if findings or dead or unmoved or may_mark_down else {}
         moving = {raw_id for recovery in journal.recoveries.values() for raw_id in recovery.parts}
         moving |= journal.renewals.keys()
-        exposed = {f.job_id: f.attempt for i in journal.incidents.values() for f in at_risk(i, time.time())}
-        jobs |= slurm.statuses((moving | exposed.keys()) - jobs.keys())
-        moving |= {raw_id for raw_id in exposed.keys() & jobs.keys() if may_be_hit(jobs[raw_id], exposed[raw_id])}
+        moving |= {raw_id for incident in journal.incidents.values() for raw_id in followed(incident, time.time())}
+        exposed = {fate.job_id for incident in journal.incidents.values() for fate in at_risk(incident, time.time())}
+        jobs |= slurm.statuses((moving | exposed) - jobs.keys())
+        moving |= {raw_id for raw_id in exposed & jobs.keys() if jobs[raw_id].state == "FAILED"}
 
         due = [finding for finding in (*findings, *dead) if finding.node in nodes and is_taken_out(nodes[finding.node])]
         hit = [job for finding in (*due, *unmoved) for job in candidates(jobs, finding)]

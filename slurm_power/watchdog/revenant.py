@@ -1,14 +1,12 @@
 """A node that was only frozen or cut off comes back with its old srun. No I/O.
 
 That srun cancels its step as it ends. Slurm numbers a requeued job's steps from 0 again, so it can hit the new run's.
-Its slurmd may also report that the old launch failed, for which Slurm requeues the new run and holds it.
 """
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurm_power.slurm.records import JobStatus
 from slurm_power.watchdog import victims
 from slurm_power.watchdog.dead import DEAD
 from slurm_power.watchdog.journal import Fate, Incident
@@ -25,14 +23,6 @@ def at_risk(incident: Incident, now: float) -> Iterator[Fate]:
         for fate in incident.fates:
             if sum(other.job_id == fate.job_id for other in incident.fates) == 1:
                 yield fate
-
-
-def may_be_hit(job: JobStatus, moved_attempt: int) -> bool:
-    return job.state == "FAILED" or _is_requeued_again(job, moved_attempt)
-
-
-def _is_requeued_again(job: JobStatus, moved_attempt: int) -> bool:
-    return job.state in ("PENDING", "REQUEUE_HOLD") and job.attempt > moved_attempt + 1
 
 
 def end_old_steps(turn: Turn, incident: Incident) -> None:
@@ -57,11 +47,6 @@ def rescue(turn: Turn, incident: Incident) -> None:
             continue
         woke_at = (incident.back_at or turn.now) - _BEFORE_S
         is_next_run = job.attempt == fate.attempt + 1 + (fate.job_id in incident.renewed)
-        # A hold goes by its time, since a launch that times out can add a restart at any moment of the move.
-        held_at = (detail.submitted_at or 0) if detail.is_held_for_failed_launch else 0
         if is_next_run and job.state == "FAILED" and victims.has_crashed(job, detail, incident.node, DEAD, woke_at):
             meaning = "for a while, and its old run may then have ended the new one"
             victims.begin(turn, incident, replace(cause.finding, time=woke_at, meaning=meaning), job, is_crash=True)
-        elif _is_requeued_again(job, fate.attempt) and held_at >= woke_at:
-            meaning = "for a while, and then reported the launch that it had missed"
-            victims.adopt(turn, incident, replace(cause.finding, time=held_at, meaning=meaning), job)

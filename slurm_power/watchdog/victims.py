@@ -58,10 +58,10 @@ def _take_on(turn: Turn, incident: Incident, finding: Finding, hit: JobStatus) -
     known = turn.journal.recoveries.get(job.id.raw)
     detail = turn.snapshot.details.get(hit.id.raw)
     is_crash = has_crashed(hit, detail, finding.node, finding.code, finding.time)
+    if is_launching := finding.code == DEAD and detail and detail.is_launching:
+        incident.launches.setdefault(job.id.raw, 0)
     # Slurm gives up on a launch after MessageTimeout, which is sooner than we find the node dead.
-    is_launch_lost = (
-        finding.code == DEAD and hit.state == "COMPLETING" and job.attempt and detail and detail.is_launching
-    )
+    is_launch_lost = is_launching and hit.state == "COMPLETING" and job.attempt and not job.id.het_id
     if not (is_crash or is_launch_lost or hit.state in HOLDS_NODES):
         return True
     if known and known.attempt == job.attempt:

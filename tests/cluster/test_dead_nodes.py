@@ -74,6 +74,21 @@ def test_a_job_that_is_sent_to_a_frozen_node_runs_elsewhere_and_outlives_the_tha
 
 
 @pytest.mark.slow
+def test_a_cancelled_job_that_a_waking_node_brings_back_is_not_run_again(site):
+    site.cli("release", "n[1-4]")
+    wait_heard(site, "n1")
+    site.cli("lab", "fault", "n1", "freeze")
+    job = site.start("-N2", "--gres=gpu:4")
+    site.wait_event("restart", job_id=job)
+    site.cancel(job)
+    journal = next((site.lab.folder / "state/slurm-power/watchdog").glob("journal*.json"))
+    site.until("the watchdog to see it", lambda: f'"launches":{{"{job}":0' in journal.read_text().replace(" ", ""))
+    site.cli("lab", "repair", "n1")
+    assert f"scancel {job}" in site.wait_event("recovery_stuck", job_id=job)["summary"]
+    assert (site.status(job).state, site.output(job).count("begun")) == ("PENDING", 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["freeze", "xid79"])
 def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     job = site.start("-N2", "--gres=gpu:4", script="srun sh -c 'echo task $SLURMD_NODENAME; sleep 600'")

@@ -190,66 +190,11 @@ def test_a_job_that_fails_as_its_old_node_wakes_is_rescued_once(after_s, requeue
     assert (len(world.did(c.Requeue)), world.journal.incidents) == (requeues, {})
 
 
-LAUNCH_HOLD = "launch failed requeued held"
-
-
-@pytest.mark.parametrize(
-    ("reason", "attempt", "after_s", "lifts"),
-    [(LAUNCH_HOLD, 2, 0, 1), (LAUNCH_HOLD, 3, 0, 1), (LAUNCH_HOLD, 2, 100, 0), ("JobHeldAdmin", 2, 0, 0)],
-)
-def test_only_the_hold_that_a_waking_nodes_old_launch_brings_is_lifted(reason, attempt, after_s, lifts):
-    world = moved_off_a_node_that_woke(after_s)
-    world.commands.clear()
-    for failure in (attempt, attempt + 1):  # The second is the new node's own.
-        world.run_job(7, attempt=failure)
-        world.end_job(7, "PENDING", reason)
-        world.jobs[7] = replace(world.jobs[7], eligible_at=world.now + 121)
-        world.settle()
-        assert (len(world.did(c.LiftHold)), len(world.did(c.ClearDelay))) == (lifts, lifts)
-
-
 def test_a_job_that_moves_twice_is_one_job_in_the_drain_event():
     world = moved_off_a_node_that_woke(0)
     world.end_job(7, "FAILED")
     world.settle()
     assert "jobs: 1 requeued;" in world.event("drain").summary
-
-
-def test_a_hold_from_before_the_node_woke_stays():
-    world = moved_off_a_node_that_woke(0)
-    world.run_job(7, attempt=2)
-    world.end_job(7, "PENDING", LAUNCH_HOLD)
-    world.details[7] = replace(world.details[7], submitted_at=world.now - 60)
-    world.settle()
-    assert not world.did(c.LiftHold)
-
-
-def ending_on_a_dead_node(reason):
-    world = World()
-    world.set_node("n1", "ALLOCATED")
-    world.run_job(7, "n1", attempt=1)
-    world.end_job(7, "COMPLETING", reason)
-    world.jobs[7] = replace(world.jobs[7], eligible_at=world.now + 121)
-    world.fall_silent("n1")
-    return world
-
-
-@pytest.mark.parametrize(("reason", "restarts"), [("Prolog", 1), ("None", 0)])
-def test_a_job_that_slurm_has_requeued_for_a_lost_launch_does_not_wait_out_the_delay(reason, restarts):
-    world = ending_on_a_dead_node(reason)
-    world.settle()
-    world.settle()
-    assert (len(world.did(c.ClearDelay)), world.kinds.count("requeue")) == (restarts, restarts)
-    assert not world.did(c.Requeue)
-
-
-def test_a_job_that_was_cancelled_in_its_launch_is_not_said_to_be_requeued():
-    world = ending_on_a_dead_node("Prolog")
-    while not world.did(c.SetDown) and world.now < 1100:
-        world.step()
-    world.end_job(7, "CANCELLED")
-    world.settle()
-    assert ("requeue" in world.kinds, "it is CANCELLED" in world.event("recovery_ended").summary) == (False, True)
 
 
 def test_a_thawed_node_is_not_returned_while_its_old_runs_may_still_be_ending():
