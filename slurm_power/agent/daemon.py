@@ -184,11 +184,13 @@ class Agent:
         self._caps.sweep()
         return self._daemon.config.agent.sweep_interval_s
 
+    def _keep_config(self) -> None:
+        last_good.keep(self._daemon.run_dir, self._daemon.live.text)
+        last_good.keep(self._daemon.state_dir, self._daemon.live.text, durable=True)
+
     def _watch_health(self) -> float:
         config = self._daemon.config
-        if config is not self._kept:
-            last_good.keep(self._daemon.run_dir, self._daemon.live.text)
-            last_good.keep(self._daemon.state_dir, self._daemon.live.text, durable=True)
+        if config is not self._kept and self._despite_failure(self._keep_config):
             self._kept = config
         self._monitor.look()
         self._despite_failure(lambda: self._metrics.follow(self._caps.view, is_wanted=config.metrics.agent_file))

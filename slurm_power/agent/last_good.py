@@ -6,7 +6,6 @@ The one in its run folder is for the hooks, which know no other folder. The one 
 import contextlib
 import logging
 import re
-import tomllib
 from pathlib import Path
 
 from slurm_power.config.load import ConfigError, parse_config, read_config_text
@@ -16,14 +15,13 @@ from slurm_power.files import make_folder, write_atomically
 log = logging.getLogger(__name__)
 
 LAST_GOOD = "last-good.toml"
-_PATHS_TABLE = re.compile(r"(?ms)^\s*\[paths\](.*?)(?=^\s*\[|\Z)")
+_FOLDER = re.compile(r"""(?m)^[ \t]*(?:paths\.)?(state|run)[ \t]*=[ \t]*["'](/[^"'\n\0]*)["']""")
 
 
 def keep(folder: Path, text: str, *, durable: bool = False) -> None:
     copy = folder / LAST_GOOD
-    with contextlib.suppress(OSError):
-        if not copy.exists() or copy.read_bytes() != text.encode():
-            write_atomically(make_folder(folder) / LAST_GOOD, text.encode(), durable=durable)
+    if not copy.exists() or copy.read_bytes() != text.encode():
+        write_atomically(make_folder(folder) / LAST_GOOD, text.encode(), durable=durable)
 
 
 def load_for_hook(path: Path, run_dir: Path) -> Config:
@@ -34,7 +32,8 @@ def load_for_hook(path: Path, run_dir: Path) -> Config:
         if not (run_dir / LAST_GOOD).exists():
             raise
         return parse_config(read_config_text(run_dir / LAST_GOOD))
-    keep(run_dir, text)
+    with contextlib.suppress(OSError):
+        keep(run_dir, text)
     return config
 
 
@@ -50,14 +49,12 @@ def load_at_boot(path: Path, node: str) -> Config:
             with contextlib.suppress(ConfigError):
                 config = parse_config(kept := read_config_text(copy))
                 log.error("%s\nUntil that is mended, the caps are those of %s", error, copy)
-                keep(config.paths.run / "node" / node, kept)
+                with contextlib.suppress(OSError):
+                    keep(config.paths.run / "node" / node, kept)
                 return config
         raise
 
 
 def _paths_in(broken: str) -> Paths:
-    """The slip is seldom in that table. If it is, the default folders are the best guess."""
-    table = _PATHS_TABLE.search(broken)
-    with contextlib.suppress(ValueError, RecursionError):
-        return Paths.model_validate(tomllib.loads(table[1] if table else ""))
-    return Paths()
+    """Line by line, since the file need not be TOML. No other table has these keys."""
+    return Paths().model_copy(update={key: Path(folder) for key, folder in _FOLDER.findall(broken)})
