@@ -74,7 +74,10 @@ def check_pause(patient: Patient) -> Iterator[Finding]:
 def check_takeover(patient: Patient) -> Iterator[Finding]:
     config, listed = patient.config, len(patient.config.controller.hosts)
     if listed == 1 and len(patient.site.controllers) > 1:
-        fix = "add it to `[controller] hosts`, set `[paths] shared`, and run `slurm-power install` on each controller"
+        fix = (
+            "add it to `[controller] hosts`, set `[paths] shared`, and run `slurm-power install` on each controller, "
+            "on a backup after `slurm-power config fetch`"
+        )
         yield warning("Slurm has a backup controller, but no daemon of ours can take over there", fix)
     elif listed == 1:
         yield skipped("there is one controller")
