@@ -34,7 +34,10 @@ def takeover_problems(config: Config) -> list[Problem]:
     if len(hosts) == 1 or config.paths.shared:
         return []
     message = f"with no shared folder, only the watchdog and prioritizer on {hosts[0]} act, and no standby sees a pause"
-    fix = "set `[paths] shared` to a folder that all controllers mount, and run `slurm-power install` on each"
+    fix = (
+        "set `[paths] shared` to a folder that all controllers mount, and run `slurm-power install` on each, "
+        "on a backup after `slurm-power config fetch`"
+    )
     return [Problem("warning", "no_shared_folder", message, fix)]
 
 
