@@ -23,11 +23,15 @@ _MAX_STACKS_CHARACTERS = 256_000  # from one node
 _PIECE_CHARACTERS = 150  # Even if JSON escapes them all, srun keeps the line whole.
 _DUMP_PATIENCE_S = 0.5
 _STACKS_PATIENCE_S = 10.0
+_DRIVER_FILE = Path("/dev/nvidiactl")
+_NO_GPU = ("", "-1")  # the usual ways to hide every GPU from CUDA
 
 
 def expects_gpus(environment: Mapping[str, str]) -> bool:
-    known = has_gpus(environment)
-    return Path("/dev/nvidiactl").exists() or bool(environment.get("CUDA_VISIBLE_DEVICES")) if known is None else known
+    if (known := has_gpus(environment)) is not None:
+        return known
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    return _DRIVER_FILE.exists() if visible is None else visible.strip() not in _NO_GPU
 
 
 def read_gpus(driver: Driver, environment: Mapping[str, str]) -> list[GpuReading] | None:

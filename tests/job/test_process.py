@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from slurm_power.job import api
+from slurm_power.job import api, probe
 from slurm_power.lab.cluster import wait_for
 
 RUN = (sys.executable, "-m", "slurm_power", "run")
@@ -134,6 +134,12 @@ def test_with_no_slurm_and_no_daemon_to_be_reached_the_command_still_runs():
     done = run("sh", "-c", "echo ran; exit 4", env=os.environ | job)
     assert (done.returncode, done.stdout) == (4, b"ran\n")
     assert b"job 7 failed with exit status 4" in done.stderr
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(None, True), ("0", True), ("", False), ("-1", False)])
+def test_a_command_that_hides_its_hosts_gpus_is_not_judged_by_them(tmp_path, monkeypatch, visible, expected):
+    monkeypatch.setattr(probe, "_DRIVER_FILE", tmp_path)
+    assert probe.expects_gpus({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}) == expected
 
 
 def test_a_hang_leaves_the_stacks_of_a_program_with_a_copy_of_the_api(tmp_path):
