@@ -8,12 +8,14 @@ AROUND = f"slurm-power run {{}} -- srun {STEPPER}; echo the script went on"
 UNDER = f"srun --kill-on-bad-exit slurm-power run {{}} -- {STEPPER} && echo the script went on"
 
 
-def test_before_its_time_limit_every_rank_saves_the_same_step_and_the_job_goes_on_from_there(site):
-    # as if a restarted task of an array had submitted it
-    inherited = "--export=ALL,SLURM_RESTART_COUNT=2,SLURM_ARRAY_JOB_ID=7,SLURM_ARRAY_TASK_ID=3"
+def test_before_its_time_limit_every_rank_saves_the_same_step_and_the_job_goes_on_from_there(site, monkeypatch):
+    # As if a restarted task of an array had submitted it. With --export, 24.11 needs a namespace that Docker refuses.
+    inherited = {"SLURM_RESTART_COUNT": "2", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
     # In turn: where Slurm 22.05 skips a prolog, so short a run could end before the agent has made up for it.
-    for script, more in ((AROUND, [inherited]), (UNDER, [])):
-        job = start(site, script.format("--margin 56s"), *TWO_NODES, "--time=1", *more, doing=("", "finish"))
+    for script, more in ((AROUND, inherited), (UNDER, {})):
+        with monkeypatch.context() as patch:
+            patch.setattr(site, "environment", site.environment | more)
+            job = start(site, script.format("--margin 56s"), *TWO_NODES, "--time=1", doing=("", "finish"))
         site.wait_state(job, "COMPLETED", attempt=1)  # well within Slurm's own delay
         output = site.output(job)
         first, second = steps_in(output, r"saved step (\d+)")
