@@ -24,4 +24,5 @@ def finding_of(node: str, verdict: Verdict, gpu: Gpu | None, evidence: str, view
         gpu_serial=gpu.serial if gpu else None,
         pci=gpu.pci if gpu else None,
         attempts={c.usage.job_id: c.usage.attempt for c in view.claims if gpu and gpu.uuid in c.usage.gpus},
+        node_attempts={c.usage.job_id: c.usage.attempt for c in view.claims if c.usage.gpus},
     )

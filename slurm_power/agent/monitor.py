@@ -1,4 +1,4 @@
-"""The node's side of the watchdog: it follows the kernel log, has the probes run, and sends findings and pulses."""
+"""The node's side of the watchdog: it follows the kernel log, has the probes run, and sends findings and heartbeats."""
 
 import math
 import threading
@@ -13,11 +13,11 @@ from slurm_power.agent.checks.past_file import PastFile
 from slurm_power.agent.checks.probes import Probes
 from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive
 from slurm_power.agent.dossier import Dossiers
+from slurm_power.agent.health.heartbeat import Baseline, HeartbeatSender
 from slurm_power.agent.kernel_log import KernelLog
 from slurm_power.agent.log_findings import LogFindings
 from slurm_power.agent.node import NodeCaps, View
 from slurm_power.agent.outbox import Outbox
-from slurm_power.agent.pulse import Baseline, Pulser
 from slurm_power.agent.reset import Resetter
 from slurm_power.agent.stranded import StrandedSteps
 from slurm_power.config.checks import KERNEL_LOG
@@ -25,7 +25,7 @@ from slurm_power.config.schema import Config, for_node
 from slurm_power.config.types import ModeName
 from slurm_power.errors import SlurmPowerError
 from slurm_power.service.daemon import Daemon
-from slurm_power.wire.messages import Finding, Pulse
+from slurm_power.wire.messages import Finding, Heartbeat
 
 _GOODBYE_TIMEOUT_S = 1.0
 _STEP_S = 1.5  # at the most; a new reading brings one on sooner
@@ -53,15 +53,15 @@ class Monitor:
         self._log_findings = LogFindings(node)
         self._checker = Checker(node, config)
         self._past = PastFile(daemon.run_dir / "gpus.json", self._boot_id)
-        self._probes = Probes(caps, self._past, lambda: self._checker.expected_gpus(self._pulser.baseline))
+        self._probes = Probes(caps, self._past, lambda: self._checker.expected_gpus(self._heartbeats.baseline))
         self.resetter = Resetter(caps, self._past, daemon)
         self._stranded = StrandedSteps(node)
         self._stepped: tuple[View, Baseline | None, Outcome] | None = None
         self._stepped_s = self._view_s = -math.inf
-        self._goodbye = Pulse(node=node, boot_id=self._boot_id, is_goodbye=True)
+        self._goodbye = Heartbeat(node=node, boot_id=self._boot_id, is_goodbye=True)
         first = replace(self._goodbye, is_goodbye=self.is_off)
-        self._pulser = Pulser(first, lambda: daemon.config.watchdog.pulse_s)
-        self._outbox = Outbox(daemon, self._pulser)
+        self._heartbeats = HeartbeatSender(first, lambda: daemon.config.watchdog.pulse_s)
+        self._outbox = Outbox(daemon, self._heartbeats)
         self._courier = self._outbox.courier
         self._dossiers = Dossiers(node, self._log_path, self._outbox)
 
@@ -70,13 +70,17 @@ class Monitor:
         return self._modes == {"off"}
 
     @property
+    def heartbeats(self) -> HeartbeatSender:
+        return self._heartbeats
+
+    @property
     def log_handle(self) -> int | None:
         return self._log.handle
 
     @contextmanager
     def leaving(self) -> Iterator[None]:
         """Say goodbye first, so that the watchdog does not take the silence for a dead node."""
-        self._pulser.is_leaving = True
+        self._heartbeats.is_leaving = True
         self._courier.begin_leaving()
         try:
             self._probes.close()
@@ -102,7 +106,7 @@ class Monitor:
                     self._checker.runner.hurry()
             self._log.commit()
             self._dossiers.collect_if_due(view, self._checker.notes)
-            if (stranded := self._pulser.stranded) and "enforce" in self._modes:
+            if (stranded := self._heartbeats.stranded) and "enforce" in self._modes:
                 self._stranded.look(*stranded)
 
     def check_after(self, job_id: int, began_s: float) -> None:
@@ -110,7 +114,7 @@ class Monitor:
         self.look(at_epilog=True)
         with self._lock:
             is_idle = all(claim.usage.job_id == job_id for claim in self._caps.view.claims)
-            runs = self._checker.runner.start_quick(self._pulser.baseline, time.monotonic(), is_idle=is_idle)
+            runs = self._checker.runner.start_quick(self._heartbeats.baseline, time.monotonic(), is_idle=is_idle)
         for run in runs:
             until_s = min(began_s + run.probe.epilog_wait_s, run.began_s + run.probe.timeout_s)
             run.thread.join(max(0, until_s - time.monotonic()))
@@ -144,23 +148,23 @@ class Monitor:
     def _has_news(self, view: View) -> bool:
         if not self._stepped or time.monotonic() - self._stepped_s >= _STEP_S or self._checker.runner.has_news():
             return True
-        return view is not self._stepped[0] or self._stepped[1:] != (self._pulser.baseline, self._log_outcome)
+        return view is not self._stepped[0] or self._stepped[1:] != (self._heartbeats.baseline, self._log_outcome)
 
     def _step(self, config: Config, view: View, at_epilog: bool) -> list[tuple[Finding, bool]]:
-        checker, baseline, now_s = self._checker, self._pulser.baseline, time.monotonic()
+        checker, baseline, now_s = self._checker, self._heartbeats.baseline, time.monotonic()
         if not self._stepped or view is not self._stepped[0]:
             self._view_s = now_s
             self._past.note(view)
-        order, self._pulser.reset_order = self._pulser.reset_order, None
+        order, self._heartbeats.reset_order = self._heartbeats.reset_order, None
         if order and "enforce" in self._modes and "reset" in config.watchdog.remedies:
             self.resetter.follow(order)
         self._stepped, self._stepped_s = (view, baseline, self._log_outcome), now_s
         checker.take(KERNEL_LOG, self._log_outcome)
         findings = checker.step(view, baseline, at_epilog=at_epilog)
         is_fresh = now_s - self._view_s < config.agent.interval_s + 2 * config.agent.nvml_timeout_s
-        # Before the findings are posted, so that no pulse that calls the node well can follow them.
+        # Before the findings are posted, so that no heartbeat that calls the node well can follow them.
         self._say(
-            Pulse(
+            Heartbeat(
                 node=self._node,
                 boot_id=self._boot_id,
                 faults=checker.faults(),
@@ -173,6 +177,6 @@ class Monitor:
         )
         return findings
 
-    def _say(self, pulse: Pulse) -> None:
-        if self._pulser.update(pulse):
+    def _say(self, heartbeat: Heartbeat) -> None:
+        if self._heartbeats.update(heartbeat):
             self._courier.nudge()

@@ -13,7 +13,7 @@ from slurm_power.gpu.records import Gpu
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
 from slurm_power.text import quoted
-from slurm_power.wire.messages import Briefing
+from slurm_power.wire.messages import HeartbeatReply
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Resetter:
         self._thread: threading.Thread | None = None
         self._turn = threading.Lock()  # The end of one reset opens NVML again, which would fail another.
 
-    def follow(self, order: Briefing) -> None:
+    def follow(self, order: HeartbeatReply) -> None:
         """An order that cannot be followed yet is dropped, since the watchdog repeats it."""
         is_busy = self._caps.view.claims or (self._thread and self._thread.is_alive())
         if not is_busy and not self._past.has_followed(order.reset_id):
@@ -53,7 +53,7 @@ class Resetter:
         self._record("remedy_failed" if failure else "remedy", summary, gpu.uuid, reset_id="")
         return failure
 
-    def _run(self, order: Briefing) -> float:
+    def _run(self, order: HeartbeatReply) -> float:
         with self._turn, self._caps.without_nvml() as is_idle:
             if is_idle:
                 # First, so that a reset that takes the agent with it is not tried for ever.

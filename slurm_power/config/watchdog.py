@@ -36,7 +36,7 @@ class Watchdog(Section):
     )
 
     @model_validator(mode="after")
-    def _silence_outlasts_lost_pulses(self) -> Self:
+    def _silence_outlasts_lost_heartbeats(self) -> Self:
         if self.silent_s < 3 * self.pulse_s:
             raise ValueError(f"silent_s is {self.silent_s:g}; make it at least {3 * self.pulse_s:g} (3 x pulse_s)")
         return self

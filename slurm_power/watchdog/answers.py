@@ -13,9 +13,9 @@ from slurm_power.watchdog.apply import Hands
 from slurm_power.watchdog.comeback import probation_s, unmended
 from slurm_power.watchdog.commands import Return
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Journal
-from slurm_power.watchdog.records import NodeRecords
+from slurm_power.watchdog.nodes.inventory import NodeRecords
+from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.report import describe, story
-from slurm_power.watchdog.roll import Heard
 from slurm_power.watchdog.turn import is_taken_out
 from slurm_power.wire.messages import ReleaseRequest
 
@@ -56,7 +56,7 @@ def _way_back(config: Config, journal: Journal, incident: Incident, heard: Heard
         return f"it shows a repair, and returns in {max(0, left_s):.0f} s if it stays well"
     if not heard:
         return f"it returns once its agent is back and shows a repair, or with: {release}"
-    faults = [describe(finding) for finding in unmended(incident, heard.pulse)] or heard.pulse.faults
+    faults = [describe(finding) for finding in unmended(incident, heard.heartbeat)] or heard.heartbeat.faults
     waits_for = f"a repair of {', '.join(faults)}" if faults else "its checks to finish"
     return f"it waits for {waits_for}; to return it anyway: {release}"
 
@@ -71,8 +71,8 @@ def node_view(
         "reason": node.reason or None,
         "mode": config.mode_of("watchdog", node.name, node.partitions),
         "agent_age_s": round(max(0, now - heard.at), 1) if heard else None,
-        "is_checked": heard.pulse.is_checked if heard else None,
-        "faults": list(heard.pulse.faults) if heard else None,
+        "is_checked": heard.heartbeat.is_checked if heard else None,
+        "faults": list(heard.heartbeat.faults) if heard else None,
         "waived": journal.waived.get(node.name, []),
         "strikes": len(journal.strikes.get(node.name, ())),
         "baseline": records.baseline(node.name).shape,
@@ -103,7 +103,7 @@ def release(
             f'{node.name} is out of service for somebody else\'s reason ("{printable(node.reason, 80)}"); '
             f"if that is settled: scontrol update NodeName={node.name} State=RESUME"
         )
-    faults = heard.pulse.faults if heard and not request.force else ()
+    faults = heard.heartbeat.faults if heard and not request.force else ()
     shortfalls = [fault for fault in faults if fault.startswith(_FROM_BASELINE)]
     if left := [fault for fault in faults if not (request.new_baseline and fault in shortfalls)]:
         or_else = ", or --new-baseline if a part was taken out on purpose" * (left == shortfalls)

@@ -8,8 +8,8 @@ from slurm_power.config.schema import Config
 from slurm_power.config.watchdog import Watchdog
 from slurm_power.watchdog.comeback import probation_s
 from slurm_power.watchdog.journal import Incident, Journal, Recovery
+from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.report import describe, next_command
-from slurm_power.watchdog.roll import Heard
 from slurm_power.wire.bulletins import HealthBulletin, IncidentLine, RecoveryLine, cut_to_fit
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
 
@@ -49,20 +49,20 @@ def _recovery(journal: Journal, raw_id: int, recovery: Recovery, limits: Watchdo
     )
 
 
-def _observed(journal: Journal, pulses: Mapping[str, Heard], config: Config, now: float) -> list[tuple[str, str]]:
-    """Agents repeat a fault while it lasts. Pulses show its end sooner, but list only those of enforced checks."""
+def _observed(journal: Journal, heartbeats: Mapping[str, Heard], config: Config, now: float) -> list[tuple[str, str]]:
+    """Agents repeat a fault while it lasts. Heartbeats show its end sooner, but list only those of enforced checks."""
     faults = []
     for name, noted_at in journal.noted_at.items():
         node, _, key = name.partition(" ")
-        pulse = heard.pulse if (heard := pulses.get(node)) else None
-        is_over = pulse and pulse.is_checked and key not in pulse.faults and not config.checks.observe
+        heartbeat = heard.heartbeat if (heard := heartbeats.get(node)) else None
+        is_over = heartbeat and heartbeat.is_checked and key not in heartbeat.faults and not config.checks.observe
         if now - noted_at < MAX_FINDING_AGE_S and not is_over:
             faults.append((node, key.partition(" ")[0]))
     return faults
 
 
 def health_bulletin(
-    host: str, journal: Journal, pulses: Mapping[str, Heard], config: Config, now: float
+    host: str, journal: Journal, heartbeats: Mapping[str, Heard], config: Config, now: float
 ) -> HealthBulletin:
     limits = config.watchdog
     brakes: dict[Literal["drains", "dead_nodes"], bool] = {
@@ -77,7 +77,7 @@ def health_bulletin(
             for raw_id, recovery in journal.recoveries.items()
             if recovery.settled_at is None
         ],
-        observed=_observed(journal, pulses, config, now),
+        observed=_observed(journal, heartbeats, config, now),
         silent=list(journal.silent),
         brakes=tuple(name for name, is_on in brakes.items() if is_on),
     )

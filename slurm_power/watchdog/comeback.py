@@ -6,7 +6,7 @@ from slurm_power.watchdog.commands import Reboot, Return
 from slurm_power.watchdog.dead import DEAD
 from slurm_power.watchdog.journal import Incident, Journal
 from slurm_power.watchdog.turn import Turn, is_empty
-from slurm_power.wire.messages import Finding, Pulse
+from slurm_power.wire.messages import Finding, Heartbeat
 
 STRIKE_WINDOW_S = 30 * 86_400
 _RESET_TAKES_S = 120
@@ -14,20 +14,27 @@ _KILL_LAG_S = 5
 _MAX_DOUBLINGS = 10
 
 
-def is_mended(finding: Finding, pulse: Pulse) -> bool:
+def is_mended(finding: Finding, heartbeat: Heartbeat) -> bool:
     """Time alone mends nothing: a fault that was only logged needs a reset, a reboot or another GPU."""
     if finding.is_standing:
-        return pulse.is_checked and finding.key not in pulse.faults
-    if finding.gpu_uuid and pulse.is_checked and finding.gpu_uuid not in pulse.gpu_uuids and not pulse.faults:
+        return heartbeat.is_checked and finding.key not in heartbeat.faults
+    if (
+        finding.gpu_uuid
+        and heartbeat.is_checked
+        and finding.gpu_uuid not in heartbeat.gpu_uuids
+        and not heartbeat.faults
+    ):
         return True
     if finding.remedy not in ("reset", "reboot"):
         return False
-    has_rebooted = bool(finding.boot_id) and pulse.boot_id != finding.boot_id
-    return has_rebooted or pulse.reset_at.get(finding.gpu_uuid or "", 0) > finding.time
+    has_rebooted = bool(finding.boot_id) and heartbeat.boot_id != finding.boot_id
+    return has_rebooted or heartbeat.reset_at.get(finding.gpu_uuid or "", 0) > finding.time
 
 
-def unmended(incident: Incident, pulse: Pulse | None) -> list[Finding]:
-    return [cause.finding for cause in incident.causes.values() if not (pulse and is_mended(cause.finding, pulse))]
+def unmended(incident: Incident, heartbeat: Heartbeat | None) -> list[Finding]:
+    return [
+        cause.finding for cause in incident.causes.values() if not (heartbeat and is_mended(cause.finding, heartbeat))
+    ]
 
 
 def probation_s(journal: Journal, node: str, first_s: float) -> float:
@@ -40,24 +47,24 @@ def _old_runs_end_s(turn: Turn, incident: Incident) -> float:
     return turn.snapshot.kill_wait_s + _KILL_LAG_S if DEAD in incident.causes and incident.fates else 0
 
 
-def pulse_since(turn: Turn, incident: Incident) -> Pulse | None:
-    """A pulse from before the last finding knows nothing of it."""
-    heard = turn.snapshot.pulses.get(incident.node)
-    return heard.pulse if heard and heard.at > incident.heard_at else None
+def heartbeat_since(turn: Turn, incident: Incident) -> Heartbeat | None:
+    """A heartbeat from before the last finding knows nothing of it."""
+    heard = turn.snapshot.heartbeats.get(incident.node)
+    return heard.heartbeat if heard and heard.at > incident.heard_at else None
 
 
 def bring_back(turn: Turn, incident: Incident) -> None:
     node, limits = turn.snapshot.nodes[incident.node], turn.limits
-    pulse = pulse_since(turn, incident)
+    heartbeat = heartbeat_since(turn, incident)
     is_rebooting = any(state.startswith("REBOOT") for state in node.states)
-    if incident.drain != "ours" or not pulse or is_rebooting:
+    if incident.drain != "ours" or not heartbeat or is_rebooting:
         incident.well_since = None
         return
     if Reboot(node.name) in turn.snapshot.refused:
         summary = f"Slurm refused to reboot {node.name}; see the watchdog's log, and `slurm-power doctor`"
         turn.tell("remedy_failed", incident, summary, remedy="reboot")
     strikes = len(turn.journal.strikes.get(node.name, ()))
-    if (faults := unmended(incident, pulse)) or pulse.faults or not pulse.is_checked:
+    if (faults := unmended(incident, heartbeat)) or heartbeat.faults or not heartbeat.is_checked:
         incident.well_since = None
         if faults and turn.may_act(node.name) and is_empty(node) and strikes < limits.max_strikes:
             _try_remedy(turn, incident, node, faults)

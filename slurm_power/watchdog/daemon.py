@@ -98,8 +98,8 @@ class Watchdog:
         if time.monotonic() - self._announced_s >= _BULLETIN_EVERY_S:
             self._announced_s = time.monotonic()
             if self._is_acting:
-                pulses = self._listener.alive() if self._journal.noted_at else {}
-                daemon.announce(health_bulletin(daemon.host, self._journal, pulses, daemon.config, time.time()))
+                heartbeats = self._listener.alive() if self._journal.noted_at else {}
+                daemon.announce(health_bulletin(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
             else:
                 daemon.announce(HealthBulletin(host=daemon.host, is_standby=True))
         return 0
@@ -147,7 +147,7 @@ class Watchdog:
             if name not in seen.nodes or is_excused(seen.nodes[name]):
                 listener.forget(name)  # until its agent speaks again
         pause = pause_of(config, "watchdog", time.time())
-        seen = replace(seen, pulses=listener.alive(), pause=pause, done=self._done, refused=self._refused)
+        seen = replace(seen, heartbeats=listener.alive(), pause=pause, done=self._done, refused=self._refused)
         plan = decide(journal, seen, config, time.time())
         self._check_lead()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.

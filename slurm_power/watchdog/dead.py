@@ -5,7 +5,7 @@ from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import HOLDS_NODES, Node
 from slurm_power.watchdog.commands import SetDown
 from slurm_power.watchdog.journal import Incident
-from slurm_power.watchdog.roll import Silence
+from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.watchdog.turn import Turn, is_empty, is_taken_out
 from slurm_power.wire.messages import Finding
 
@@ -56,7 +56,9 @@ def find_dead(turn: Turn) -> list[Finding]:
 
 def _alert(turn: Turn, silences: dict[str, Silence]) -> None:
     journal = turn.journal
-    for name in [name for name in journal.silent if name in turn.snapshot.pulses or name not in turn.snapshot.nodes]:
+    for name in [
+        name for name in journal.silent if name in turn.snapshot.heartbeats or name not in turn.snapshot.nodes
+    ]:
         journal.silent.remove(name)
         turn.say("agent_back", f"the agent on {name} is back", node=name)
     told = set(journal.silent)
@@ -90,7 +92,7 @@ def mark_down(turn: Turn, incident: Incident) -> None:
     node, cause = turn.snapshot.nodes[incident.node], incident.causes.get(DEAD)
     if not cause or incident.drain not in ("ours", "theirs") or not turn.may_act(node.name):
         return
-    is_current = turn.now - cause.heard_at < _VERDICT_LASTS_S and node.name not in turn.snapshot.pulses
+    is_current = turn.now - cause.heard_at < _VERDICT_LASTS_S and node.name not in turn.snapshot.heartbeats
     if not is_current or any(state.startswith(_EXCUSED_STATES) for state in node.states):
         return
     jobs = [job for job in turn.snapshot.jobs.values() if job.state in HOLDS_NODES and node.name in job.nodes]

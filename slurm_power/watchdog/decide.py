@@ -76,7 +76,7 @@ def _forget_the_old(turn: Turn) -> None:
         if (fresh := [hit for hit in hits if now - hit.time < brakes.HIT_WINDOW_S])
     }
     for node, keys in list(journal.waived.items()):
-        if (heard := turn.snapshot.pulses.get(node)) and heard.pulse.is_checked:
-            journal.waived[node] = [key for key in keys if key in heard.pulse.faults]
+        if (heard := turn.snapshot.heartbeats.get(node)) and heard.heartbeat.is_checked:
+            journal.waived[node] = [key for key in keys if key in heard.heartbeat.faults]
         if not journal.waived[node]:
             del journal.waived[node]

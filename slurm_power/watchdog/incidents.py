@@ -2,7 +2,7 @@
 
 from slurm_power.slurm.records import HOLDS_NODES, Node
 from slurm_power.watchdog import brakes
-from slurm_power.watchdog.comeback import is_mended, pulse_since, unmended
+from slurm_power.watchdog.comeback import heartbeat_since, is_mended, unmended
 from slurm_power.watchdog.commands import Drain
 from slurm_power.watchdog.dead import DEAD
 from slurm_power.watchdog.journal import REASON_PREFIX, Cause, Incident
@@ -12,7 +12,7 @@ from slurm_power.wire.messages import ACTIONS, MAX_FINDING_AGE_S, Finding
 
 _MAX_CAUSES = 50
 _UNKILLABLE = "Kill task failed"
-_REPAIR_SHOWS_S = 3  # in a pulse
+_REPAIR_SHOWS_S = 3  # in a heartbeat
 _DRAIN_SAVED_S = 15  # slurmctld saves its state up to 5 s late, and writing that takes time too.
 
 
@@ -33,9 +33,9 @@ def _why_not(turn: Turn, finding: Finding) -> str | None:
         return None
     if turn.now - finding.time > MAX_FINDING_AGE_S:
         return "that is too long ago to act on"
-    heard = turn.snapshot.pulses.get(finding.node)
+    heard = turn.snapshot.heartbeats.get(finding.node)
     is_later = heard and (not finding.is_standing or heard.at - finding.time > turn.limits.silent_s)
-    if heard and is_later and is_mended(finding, heard.pulse):
+    if heard and is_later and is_mended(finding, heard.heartbeat):
         return "it has been mended since"
     return None
 
@@ -119,7 +119,7 @@ def review(turn: Turn, incident: Incident) -> None:
         _drop_stale_causes(turn, incident, node)
     elif not is_taken_out(node) and _has_slurm_forgotten(turn, incident):
         incident.drain, incident.drained_at, incident.well_since = "due", None, None
-        incident.unmoved = unmended(incident, pulse_since(turn, incident))
+        incident.unmoved = unmended(incident, heartbeat_since(turn, incident))
         turn.plan.lost_drains.append(node.name)
     elif incident.drain != "due" and not is_taken_out(node):
         (_follow_resume if incident.reasons else _follow_their_resume)(turn, incident)
@@ -133,7 +133,7 @@ def _has_slurm_forgotten(turn: Turn, incident: Incident) -> bool:
     """A drain that slurmctld lost in a crash looks just like one that an admin has lifted."""
     if incident.drain != "ours" or incident.is_drain_saved or incident.returned_by or not incident.drained_at:
         return False
-    if turn.now - incident.drained_at > MAX_FINDING_AGE_S or not unmended(incident, pulse_since(turn, incident)):
+    if turn.now - incident.drained_at > MAX_FINDING_AGE_S or not unmended(incident, heartbeat_since(turn, incident)):
         return False
     return turn.snapshot.slurmctld_started_at >= int(incident.drained_at)
 
@@ -148,7 +148,7 @@ def _follow_resume(turn: Turn, incident: Incident) -> None:
 def _follow_their_resume(turn: Turn, incident: Incident) -> None:
     """Whoever lifts a drain of their own, NHC for one, may know nothing of our fault."""
     incident.lifted_at = incident.lifted_at or turn.now
-    if incident.returned_by or not unmended(incident, pulse_since(turn, incident)):
+    if incident.returned_by or not unmended(incident, heartbeat_since(turn, incident)):
         _close(turn, incident)
     elif turn.now - incident.lifted_at < _REPAIR_SHOWS_S:
         turn.wake_in(incident.lifted_at + _REPAIR_SHOWS_S - turn.now)
@@ -163,13 +163,13 @@ def _close(turn: Turn, incident: Incident) -> None:
 
 def _still_holds(turn: Turn, incident: Incident, node: Node, cause: Cause) -> bool:
     """A standing fault is sent again while it lasts. A logged one is not, and holds until it is mended."""
-    finding, pulse, config = cause.finding, pulse_since(turn, incident), turn.config
+    finding, heartbeat, config = cause.finding, heartbeat_since(turn, incident), turn.config
     is_wanted = (turn.mode(node), config.checks.mode_of(finding.check)) == ("enforce", "enforce")
     if not is_wanted or config.kernel_log.actions.get(finding.code) == "ignore" or incident.returned_by:
         return False
     if finding.is_standing and turn.now - cause.heard_at > MAX_FINDING_AGE_S:
         return False
-    return not (pulse and (finding.code == DEAD or is_mended(finding, pulse)))
+    return not (heartbeat and (finding.code == DEAD or is_mended(finding, heartbeat)))
 
 
 def _drop_stale_causes(turn: Turn, incident: Incident, node: Node) -> None:

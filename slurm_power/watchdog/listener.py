@@ -1,4 +1,4 @@
-"""The watchdog's end of the agents' connections: their pulses, and what they are told in return."""
+"""The watchdog's end of the agents' connections: their heartbeats, and what they are told in return."""
 
 import math
 import time
@@ -9,11 +9,11 @@ from msgspec import Struct
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.watchdog.knocker import Knocker
-from slurm_power.watchdog.records import NodeRecords
-from slurm_power.watchdog.roll import Heard, Roll, Silence
+from slurm_power.watchdog.nodes.inventory import NodeRecords
+from slurm_power.watchdog.nodes.liveness import Heard, Roll, Silence
+from slurm_power.watchdog.nodes.prober import Knocker
 from slurm_power.wire.courier import Inbox, Parcel
-from slurm_power.wire.messages import Briefing, Dossier, Finding, News, Pulse
+from slurm_power.wire.messages import Dossier, Finding, Heartbeat, HeartbeatReply, News
 
 _STALL_S = 2.0
 _SAVE_EVERY_S = 10.0
@@ -35,7 +35,8 @@ class Listener:
         self.records = NodeRecords(self._folder)
         self.resets: Mapping[str, tuple[str, tuple[str, ...]]] = {}
         self.stranded: Mapping[str, Mapping[int, float]] = {}
-        self.changed: set[str] = set()  # the nodes with news in their pulses
+        self.missed_jobs: Mapping[str, tuple[int, ...]] = {}
+        self.changed: set[str] = set()  # the nodes with news in their heartbeats
         self._roll = Roll()
         self._knocker = Knocker(self._roll)
         self._roster = StateFile(self._folder / "roster.json", _Roster, _Roster, durable=False)
@@ -56,7 +57,7 @@ class Listener:
         self._listened_s, parcels = now_s, self.inbox.collect()
         for parcel in parcels:
             news = parcel.message
-            if isinstance(news, Pulse) and self._roll.hear(news, self.inbox.address_of(parcel.peer), now_s, now):
+            if isinstance(news, Heartbeat) and self._roll.hear(news, self.inbox.address_of(parcel.peer), now_s, now):
                 self.changed.add(news.node)
                 self._saved_s = min(self._saved_s, now_s - _SAVE_EVERY_S + 1)
             if is_acting and not isinstance(news, Finding):
@@ -79,13 +80,15 @@ class Listener:
         elif not news.is_goodbye:
             baseline, (reset_id, uuids) = self.records.learn(news), self.resets.get(news.node, ("", ()))
             stranded = {job_id: time.time() - at for job_id, at in self.stranded.get(news.node, {}).items()}
-            if baseline.revision != news.baseline or uuids or stranded:
-                briefing = Briefing(
+            missed_jobs = self.missed_jobs.get(news.node, ())
+            if baseline.revision != news.baseline or uuids or stranded or missed_jobs or news.cleared_jobs:
+                briefing = HeartbeatReply(
                     baseline=baseline.shape,
                     revision=baseline.revision,
                     reset_uuids=uuids,
                     reset_id=reset_id,
                     stranded=stranded,
+                    missed_jobs=missed_jobs,
                 )
                 self.inbox.reply(parcel.peer, briefing)
 

@@ -17,7 +17,7 @@ def _state(recovery: Recovery, stuck_s: float, now: float) -> str:
 
 
 def figures(journal: Journal, alive: int, config: Config, now: float) -> Iterator[Figure]:
-    """`alive` is the number of agents whose pulses are heard."""
+    """`alive` is the number of agents whose heartbeats are heard."""
     incidents = [incident for incident in journal.incidents.values() if incident.is_open]
     drains = Counter(dict.fromkeys(get_args(DrainState), 0))
     drains.update(incident.drain for incident in incidents)

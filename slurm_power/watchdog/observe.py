@@ -9,8 +9,8 @@ from slurm_power.slurm.moves import Moves
 from slurm_power.watchdog.dead import DEAD, dead_finding
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.late_launch import followed
+from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.watchdog.revenant import at_risk
-from slurm_power.watchdog.roll import Silence
 from slurm_power.watchdog.turn import Snapshot, is_taken_out
 from slurm_power.watchdog.victims import candidates
 from slurm_power.wire.messages import Finding

@@ -125,7 +125,7 @@ class Step:
                 self._end("it runs on without that node" if job.state in HOLDS_NODES else f"it is {job.state}")
         elif not is_crash and not self._incident.is_open:
             self._end(f"{recovery.node} was returned to service first")
-        elif not is_crash and recovery.cause == DEAD and recovery.node in turn.snapshot.pulses:
+        elif not is_crash and recovery.cause == DEAD and recovery.node in turn.snapshot.heartbeats:
             self._end(f"{recovery.node} answers again")
         elif recovery.way == "stay":
             self._leave(job)

@@ -38,7 +38,7 @@ def rescue(turn: Turn, incident: Incident) -> None:
     cause = incident.causes.get(DEAD)
     if not cause:
         return
-    if incident.back_at is None and incident.node in turn.snapshot.pulses:
+    if incident.back_at is None and incident.node in turn.snapshot.heartbeats:
         incident.back_at = turn.now
     for fate in list(at_risk(incident, turn.now)):
         turn.wake_in(_LOOK_EVERY_S)

@@ -12,7 +12,7 @@ from slurm_power.slurm.moves import JobDetail
 from slurm_power.slurm.records import JobStatus, Node
 from slurm_power.watchdog.commands import Command
 from slurm_power.watchdog.journal import Incident, Journal
-from slurm_power.watchdog.roll import Heard, Silence
+from slurm_power.watchdog.nodes.liveness import Heard, Silence
 from slurm_power.wire.messages import Finding
 
 BUSY_S = 0.25
@@ -25,7 +25,7 @@ class Snapshot:
     jobs: Mapping[int, JobStatus]
     findings: Sequence[Finding] = ()
     details: Mapping[int, JobDetail] = field(default_factory=dict)  # of the jobs that are in play
-    pulses: Mapping[str, Heard] = field(default_factory=dict)  # of the agents that are alive
+    heartbeats: Mapping[str, Heard] = field(default_factory=dict)  # of the agents that are alive
     silences: Mapping[str, Silence] = field(default_factory=dict)
     pause: Pause | None = None
     done: Collection[Command] = ()  # those of the last plan that succeeded

@@ -85,7 +85,7 @@ class HealthBulletin(_Bulletin, frozen=True, kw_only=True, tag="health_bulletin"
     incidents: list[IncidentLine] = []
     recoveries: list[RecoveryLine] = []
     observed: list[tuple[str, str]] = []  # a node, and the code of a lasting fault there that is only observed
-    silent: list[str] = []  # the nodes whose agents have stopped their pulses
+    silent: list[str] = []  # the nodes whose agents have stopped their heartbeats
     brakes: tuple[Literal["drains", "dead_nodes"], ...] = ()
 
 

@@ -119,13 +119,14 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     gpu_serial: str | None = None
     pci: str | None = None
     attempts: dict[int, int] = {}  # the jobs on that GPU: raw id to restart count
+    node_attempts: dict[int, int] = {}  # likewise, the jobs on any of the node's GPUs
     count: int = 1  # log lines so far; a storm's finding is sent again with the same id and a higher count
     id: str = field(default_factory=new_id)
     check: str = KERNEL_LOG  # the name that `[checks]` knows it by
     subject: str = ""  # the port, mount or command, where that is not a GPU
     advice: str = ""  # what on-call should do, in a sentence or two
     boot_id: str = ""
-    is_standing: bool = False  # A probe sees it for as long as it lasts, and lists its key in each pulse.
+    is_standing: bool = False  # A probe sees it for as long as it lasts, and lists its key in each heartbeat.
 
     @property
     def key(self) -> str:
@@ -137,7 +138,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
 Shape = dict[str, int]
 
 
-class Pulse(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
+class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     """An agent's sign of life: every `pulse_s`, and at once when anything in it changes."""
 
     node: str
@@ -149,16 +150,18 @@ class Pulse(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     reset_at: dict[str, Finite] = {}  # by UUID: when a GPU was last seen to be reset, in this boot
     baseline: str = ""  # the revision that the agent holds
     shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
+    cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
 
 
-class Briefing(Struct, frozen=True, kw_only=True, tag="briefing"):
-    """The watchdog's answer to a pulse, when it has something to say."""
+class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
+    """The watchdog's answer to a heartbeat, when it has something to say."""
 
     baseline: Shape | None = None
     revision: str = ""  # the baseline's
     reset_uuids: tuple[str, ...] = ()
     reset_id: str = ""  # The order is repeated until it shows; the agent follows each id once.
     stranded: dict[int, float] = {}  # the jobs whose last run cannot end here: raw id to seconds since the requeue
+    missed_jobs: tuple[int, ...] = ()  # the raw ids of the jobs whose run Slurm ended while this node was DOWN
 
 
 class Dossier(Struct, frozen=True, kw_only=True, tag="dossier"):
@@ -280,8 +283,8 @@ RecorderQuestion = WebQuestion | (
 )
 WatchdogQuestion = RestartRequest | NodeQuery | ReleaseRequest | PauseRequest
 Question = RecorderQuestion | WatchdogQuestion | CurtailRequest
-News = Finding | Pulse | Dossier  # from an agent to the watchdog
-Message = Report | Lease | News | Briefing | Event | Usage | PowerMinute | Hello | Bulletin | Question | Answer
+News = Finding | Heartbeat | Dossier  # from an agent to the watchdog
+Message = Report | Lease | News | HeartbeatReply | Event | Usage | PowerMinute | Hello | Bulletin | Question | Answer
 
 
 class WireError(SlurmPowerError):

@@ -50,7 +50,7 @@ def test_each_fault_of_the_lab_drains_until_it_is_repaired(watched):
         finding = watched.finding(key=key)
         assert (finding.check, finding.action, finding.remedy, finding.is_standing) == (check, "drain", remedy, True)
         assert finding.gpu_uuid == (watched.uuid(1) if key.endswith("26:00") else None)
-        assert watched.pulse().faults == (key,)
+        assert watched.heartbeat().faults == (key,)
         watched.repair()
         watched.well()
     assert len(watched.got(Finding)) == 13
@@ -72,12 +72,12 @@ def test_odd_but_healthy_gpus_are_no_fault(watched):
     watched.hook("prolog")
     assert watched.board.read()[0].draw_mw == 300_000
     for _ in range(4):
-        assert watched.pulse().faults == ()
+        assert watched.heartbeat().faults == ()
     assert watched.got(Finding) == []
     assert [watched.baseline.get(f"nvlinks 0000:{bus}:00") for bus in (18, 26, 34)] == [12, None, 18]
 
     watched.set(3, retired_pages=60, is_remap_pending=1)
-    watched.pulse(faults=("pages-exhausted 0000:42:00", "remap-pending 0000:42:00"))
+    watched.heartbeat(faults=("pages-exhausted 0000:42:00", "remap-pending 0000:42:00"))
 
 
 def test_splitting_a_gpu_is_no_fault_and_its_faults_reach_all_its_jobs(watched):
@@ -109,7 +109,7 @@ def test_what_died_before_the_agent_started_is_missed_against_the_baseline(watch
     watched.baseline["memory-mb"] += 65_536
     since = len(watched.messages)
     faults = ("gpu-missing", "ib-down 0000:0d:00.0/1", "memory-missing", "nvlink-down 0000:18:00")
-    watched.start().pulse(faults=faults)
+    watched.start().heartbeat(faults=faults)
     assert [m for m in watched.messages[since:] if getattr(m, "is_checked", False) and not m.faults] == []
 
     watched.baseline, watched.revision = {}, watched.revision + 1
@@ -160,7 +160,7 @@ def test_an_upgraded_library_drains_and_the_caps_go_on(watched):
     watched.hook("prolog")
     assert watched.board.read()[0].limit_mw == 300_000
     watched.kill()
-    watched.start().pulse(faults=("nvml-mismatch",))
+    watched.start().heartbeat(faults=("nvml-mismatch",))
     assert {finding.action for finding in watched.got(Finding)} == {"drain"}
     watched.repair()
     watched.well()
@@ -176,7 +176,7 @@ def test_stalled_health_queries_hold_up_no_cap_and_pile_up_nothing(watched):
     watched.hook("prolog")
     assert watched.board.read()[0].limit_mw == 300_000
     assert psutil.Process(watched.agent.pid).children() == children
-    assert not watched.pulse().is_checked
+    assert not watched.heartbeat().is_checked
     watched.repair()
     watched.well()
 
@@ -209,7 +209,7 @@ def test_a_commands_exit_status_decides(watched):
     assert (fault.check, fault.action, fault.evidence) == ("nhc", "requeue", "sh exited with 2: on n1")
     status.write_text("3")
     watched.finding(code="inconclusive", check="nhc")
-    assert watched.pulse(is_checked=False).faults == (fault.key,)
+    assert watched.heartbeat(is_checked=False).faults == (fault.key,)
     status.write_text("0")
     watched.well()
 
@@ -312,7 +312,7 @@ def test_a_reset_waits_for_an_empty_node_and_is_done_once(watched):
     watched.order = {"reset_uuids": (watched.uuid(1),), "reset_id": "a"}
     watched.finding(code="gpu-recovery")
     for _ in range(4):
-        assert watched.pulse().faults
+        assert watched.heartbeat().faults
     watched.hook("epilog")
     assert list(watched.well().reset_at) == [watched.uuid(1)]
     assert watched.board.read()[1].limit_mw == 600_000
@@ -320,9 +320,9 @@ def test_a_reset_waits_for_an_empty_node_and_is_done_once(watched):
 
     watched.kill()
     watched.set(1, recovery_action=1)
-    watched.start().pulse(is_checked=True)
+    watched.start().heartbeat(is_checked=True)
     for _ in range(4):
-        assert watched.pulse(is_checked=True).faults
+        assert watched.heartbeat(is_checked=True).faults
 
 
 def test_a_reset_needs_the_sites_leave_and_its_failure_is_an_event(watched):
@@ -331,10 +331,10 @@ def test_a_reset_needs_the_sites_leave_and_its_failure_is_an_event(watched):
     watched.order = {"reset_uuids": (watched.uuid(1), "--all"), "reset_id": "a"}
     watched.set(1, is_lost=1)
     for _ in range(4):
-        watched.pulse()
+        watched.heartbeat()
     assert watched.events("remedy_failed") == []
     watched.configure(reset_command(watched))
     watched.until("two events", lambda: len(watched.events("remedy_failed")) == 2)
     lost, unknown = (event.summary for event in watched.events("remedy_failed"))
     assert ("cannot be reached" in lost, "no such GPU" in unknown) == (True, True)
-    assert watched.pulse().reset_at == {}
+    assert watched.heartbeat().reset_at == {}

@@ -9,7 +9,7 @@ from slurm_power.lab.board import LIBRARY
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.hardware import affect, mend
 from slurm_power.wire.courier import Inbox
-from slurm_power.wire.messages import Briefing, Finding, News, Pulse, decode
+from slurm_power.wire.messages import Finding, Heartbeat, HeartbeatReply, News, decode
 
 CONFIG = """\
 mode = "{mode}"
@@ -77,12 +77,12 @@ class Watched:
         """One turn of a watchdog that keeps a baseline and does nothing else."""
         parcels = self.inbox.collect()
         for parcel in parcels:
-            self.messages.append(pulse := parcel.message)
-            if isinstance(pulse, Pulse) and self.is_briefing:
-                if more := {key: n for key, n in (pulse.shape or {}).items() if n > self.baseline.get(key, 0)}:
+            self.messages.append(heartbeat := parcel.message)
+            if isinstance(heartbeat, Heartbeat) and self.is_briefing:
+                if more := {key: n for key, n in (heartbeat.shape or {}).items() if n > self.baseline.get(key, 0)}:
                     self.baseline, self.revision = self.baseline | more, self.revision + 1
-                if pulse.baseline != str(self.revision) or self.order:
-                    briefing = Briefing(baseline=self.baseline, revision=str(self.revision), **self.order)
+                if heartbeat.baseline != str(self.revision) or self.order:
+                    briefing = HeartbeatReply(baseline=self.baseline, revision=str(self.revision), **self.order)
                     self.inbox.reply(parcel.peer, briefing)
         if self.is_confirming:
             self.inbox.confirm(parcels)
@@ -94,14 +94,16 @@ class Watched:
         found = [message for message in self.messages[since:] if isinstance(message, kind)]
         return [message for message in found if all(getattr(message, key) == fields[key] for key in fields)]
 
-    def pulse(self, where=lambda pulse: True, **fields):
+    def heartbeat(self, where=lambda heartbeat: True, **fields):
         """The next one of that kind."""
         self.listen()
         since = len(self.messages)
-        return self.until(f"a pulse with {fields}", lambda: list(filter(where, self.got(Pulse, since, **fields))))[0]
+        return self.until(
+            f"a heartbeat with {fields}", lambda: list(filter(where, self.got(Heartbeat, since, **fields)))
+        )[0]
 
     def well(self):
-        return self.pulse(is_checked=True, faults=(), shape=None)
+        return self.heartbeat(is_checked=True, faults=(), shape=None)
 
     def finding(self, **fields):
         return self.until(f"a finding with {fields}", lambda: self.got(Finding, **fields))[0]

@@ -27,7 +27,7 @@ def binds(holder, port):
 
 
 def wait_heard(site, *nodes):
-    site.until("a pulse", lambda: all(site.json("node", node)["is_checked"] for node in nodes))
+    site.until("a heartbeat", lambda: all(site.json("node", node)["is_checked"] for node in nodes))
 
 
 def test_a_frozen_nodes_job_runs_again_and_the_node_returns_once_it_thaws(site):

@@ -32,7 +32,7 @@ def test_application_faults_dimming_and_restarts_drain_no_node_and_requeue_no_jo
 
     def lose_agent(node):
         before = len(site.new_events("agent_silent", node=node))
-        site.until("its pulse", lambda: site.json("node", node)["agent_age_s"] is not None)
+        site.until("its heartbeat", lambda: site.json("node", node)["agent_age_s"] is not None)
         site.until("its last alert's end", lambda: len(site.new_events("agent_back", node=node)) >= before)
         cluster.tell_keeper(lab, "kill", f"agent:{node}")
         site.until("the alert", lambda: len(site.new_events("agent_silent", node=node)) > before)

@@ -95,7 +95,7 @@ def test_a_node_cut_from_the_network_falls_to_its_safe_cap_and_its_panel_keeps_i
         assert 0.7 * order["to_w"] < max(draws_w) <= order["to_w"]
     hosts.until("equal shares", lambda: all(w > order["safe_cap_w"] for w in hosts.limits_w("n1", "n2")))
     assert "lease_expired" in hosts.run("login", "slurm-power events -w n1")
-    hosts.until("its pulse", lambda: json.loads(hosts.run("login", "slurm-power node n1 --json"))["is_checked"])
+    hosts.until("its heartbeat", lambda: json.loads(hosts.run("login", "slurm-power node n1 --json"))["is_checked"])
     hosts.run("login", "slurm-power unpause")
 
 

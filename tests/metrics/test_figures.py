@@ -25,7 +25,7 @@ def of_hall(hall, later_s=0):
 
 
 def of_world(world):
-    return known(watchdog.figures(world.journal, len(world.pulses), world.config, world.now))
+    return known(watchdog.figures(world.journal, len(world.heartbeats), world.config, world.now))
 
 
 def test_a_dimmed_job_and_its_device():

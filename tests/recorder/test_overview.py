@@ -14,7 +14,7 @@ from slurm_power.recorder.tidings import Tidings
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_groups import parse_groups
 from slurm_power.watchdog.bulletin import health_bulletin
-from slurm_power.watchdog.roll import Heard
+from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.wire.bulletins import Bulletin, CurtailmentLine, DimmedLine, HealthBulletin, PowerBulletin, cut_to_fit
 from slurm_power.wire.messages import decode, encode
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES
@@ -47,8 +47,8 @@ class Recorder:
 
     def follow_world(self, world):
         self.now = world.now
-        pulses = {node: Heard(pulse, world.now) for node, pulse in world.pulses.items()}
-        self.read(health_bulletin("ctl", world.journal, pulses, world.config, world.now))
+        heartbeats = {node: Heard(heartbeat, world.now) for node, heartbeat in world.heartbeats.items()}
+        self.read(health_bulletin("ctl", world.journal, heartbeats, world.config, world.now))
         return self.overview()
 
     def overview(self, **sight):
@@ -259,7 +259,7 @@ def test_observe_modes_fault_is_shown_for_as_long_as_it_lasts(is_one_check):
     recorder = Recorder(world.config)
     for _ in range(15):  # 75 minutes of an agent's repeats
         finding = world.finding(code="gpu-lost", check="nvml", is_standing=True)
-        world.pulse(faults=() if is_one_check else (finding.key,))
+        world.heartbeat(faults=() if is_one_check else (finding.key,))
         world.settle(finding)
         world.now += 300
     overview = recorder.follow_world(world)
@@ -269,7 +269,7 @@ def test_observe_modes_fault_is_shown_for_as_long_as_it_lasts(is_one_check):
     assert alarms(recorder.overview()) == []
 
     recorder.sinfo = "idle|n1|none"
-    world.pulse()
+    world.heartbeat()
     world.now += 300 * is_one_check
     assert recorder.follow_world(world).problems == []
 

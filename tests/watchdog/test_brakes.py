@@ -9,7 +9,7 @@ def test_the_fleet_limit_holds_drains_and_their_requeues_back_for_its_window():
     world.run_job(7, "n3")
     world.settle(*(world.finding(node, is_node_wide=True) for node in world.nodes))
     assert (world.deeds, world.kinds.count("brake")) == (["Drain", "Drain"], 1)
-    world.pulse("n4", boot_id="second")
+    world.heartbeat("n4", boot_id="second")
     world.wait(600)
     assert world.drained == ["n1", "n2", "n3"], "https://github.com/NVIDIA/NVSentinel/issues/450"
     assert resolved_keys(world.event("brake_released")) == [dedup_key(world.event("brake"))]

@@ -7,13 +7,13 @@ from tests.watchdog.world import World
 
 def drained(settings="", **fault):
     world = World(settings)
-    world.pulse(faults=("xid48",) if fault.get("is_standing") else ())
+    world.heartbeat(faults=("xid48",) if fault.get("is_standing") else ())
     world.settle(world.finding(**fault))
     return world
 
 
 @pytest.mark.parametrize(
-    ("fault", "pulse", "returns"),
+    ("fault", "heartbeat", "returns"),
     [
         ({}, {}, False),
         ({}, {"boot_id": "second"}, True),
@@ -32,9 +32,9 @@ def drained(settings="", **fault):
         ({"is_standing": True}, {"boot_id": "second", "faults": ("xid48",)}, False),
     ],
 )
-def test_a_node_returns_only_on_evidence_of_repair(fault, pulse, returns):
+def test_a_node_returns_only_on_evidence_of_repair(fault, heartbeat, returns):
     world = drained(**fault)
-    world.pulse(**pulse)
+    world.heartbeat(**heartbeat)
     world.wait(1)
     assert world.drained
     world.wait(300)
@@ -45,11 +45,11 @@ def test_a_node_returns_only_on_evidence_of_repair(fault, pulse, returns):
 def test_a_lapse_or_a_silence_starts_the_probation_anew(lapse):
     """https://github.com/leptonai/gpud/pull/1110"""
     world = drained(is_standing=True)
-    world.pulse()
+    world.heartbeat()
     world.wait(1)
-    world.pulse(**lapse) if lapse else world.pulses.clear()
+    world.heartbeat(**lapse) if lapse else world.heartbeats.clear()
     world.wait(200)
-    world.pulse()
+    world.heartbeat()
     world.wait(1)
     world.wait(200)
     assert world.drained
@@ -61,9 +61,9 @@ def test_probation_grows_with_each_relapse_and_a_repeat_offender_stays_out():
     """https://github.com/NVIDIA/NVSentinel/issues/695"""
     world, took_s = World(), []
     for boot in "abc":
-        world.pulse(boot_id=boot)
+        world.heartbeat(boot_id=boot)
         world.settle(world.finding(boot_id=boot))
-        world.pulse(boot_id="next")
+        world.heartbeat(boot_id="next")
         began = world.now
         while world.drained and world.now - began < 5000:
             world.now += 9.5
@@ -76,7 +76,7 @@ def test_probation_grows_with_each_relapse_and_a_repeat_offender_stays_out():
 def test_a_node_is_no_longer_ours_once_an_admin_has_given_it_a_reason():
     world = drained()
     world.set_node("n1", "IDLE", "DRAIN", reason="ticket 12")
-    world.pulse(boot_id="second")
+    world.heartbeat(boot_id="second")
     world.wait(1)
     world.wait(1000)
     assert world.drained
@@ -84,7 +84,7 @@ def test_a_node_is_no_longer_ours_once_an_admin_has_given_it_a_reason():
 
 def test_auto_return_can_be_switched_off():
     world = drained("auto_return = false")
-    world.pulse(boot_id="second")
+    world.heartbeat(boot_id="second")
     world.wait(1)
     world.wait(1000)
     assert (world.drained, "release n1" in world.event("probation").summary) == (["n1"], True)
@@ -93,7 +93,7 @@ def test_auto_return_can_be_switched_off():
 def test_remedies_wait_for_an_empty_node_and_each_is_tried_once():
     world = World('remedies = ["reset", "reboot"]')
     world.set_node("n1", "MIXED")
-    world.pulse()
+    world.heartbeat()
     world.settle(world.finding(action="drain"))
     assert not world.resets
     world.set_node("n1", "IDLE", "DRAIN", reason=world.nodes["n1"].reason)
@@ -114,10 +114,10 @@ def test_no_remedy_is_tried_unasked_or_where_it_cannot_help(settings, remedy):
 def test_a_node_that_was_drained_while_the_clock_was_ahead_still_returns():
     world = World("probation_s = 1")
     world.now += 86_400
-    world.pulse()
+    world.heartbeat()
     world.settle(world.finding())
     world.now -= 86_400
-    world.pulse(boot_id="second")
+    world.heartbeat(boot_id="second")
     world.settle()
     assert len(world.did(c.Return)) == 1
 
@@ -135,7 +135,7 @@ def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_a
     finding = world.finding()
     world.settle(finding)
     world.journal = Journal(last_number=7)
-    world.pulse(boot_id="second")
+    world.heartbeat(boot_id="second")
     world.settle(finding)
     for _ in range(700):
         world.step()

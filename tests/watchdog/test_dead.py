@@ -6,8 +6,8 @@ import pytest
 
 from slurm_power.slurm.knock import knock
 from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.roll import Roll
-from slurm_power.wire.messages import Pulse
+from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
 
 
@@ -19,7 +19,7 @@ def test_a_dead_nodes_job_keeps_its_other_nodes_and_slurm_does_the_requeue():
     world.settle()
     assert world.deeds == ["Drain", "KeepNodes", "SetDown", "Place", "ClearDelay"]
     assert world.nodes["n1"].reason.startswith("pwr:dead")
-    world.pulse()
+    world.heartbeat()
     world.wait(1)
     world.wait(300)
     assert world.did(c.Return) == [c.Return("n1", is_down=True)]
@@ -30,7 +30,7 @@ def test_a_silent_agent_alone_only_alerts(verdict):
     world = World()
     world.fall_silent("n1", verdict=verdict)
     world.settle()
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert (world.commands, world.kinds) == ([], ["agent_silent", "agent_back"])
 
@@ -53,8 +53,8 @@ def test_many_silent_nodes_suggest_the_network_so_none_is_marked_down():
     world.fall_silent("n2", "n3", verdict="suspect")
     world.settle()
     assert (world.commands, world.kinds) == ([], ["brake"])
-    world.pulse("n2")
-    world.pulse("n3")
+    world.heartbeat("n2")
+    world.heartbeat("n3")
     world.settle()
     assert (world.drained, "brake_released" in world.kinds) == (["n1"], True)
 
@@ -90,7 +90,7 @@ def verdicts(roll, *answers):
 
 def test_two_knocks_in_a_row_must_fail():
     roll = Roll()
-    roll.hear(Pulse(node="n1", boot_id=""), "", 0, 0)
+    roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 0)
     expected = ["suspect", "answers", "suspect", "unknown", "suspect", "dead"]
     assert verdicts(roll, "silent", "answers", "refused", "unknown", "silent", "refused") == expected
 
@@ -104,7 +104,7 @@ def test_a_refusal_does_not_count_against_a_node_whose_goodbye_may_have_been_mis
 def test_a_death_dates_from_the_last_sign_of_life_that_any_watchdog_had():
     first, second, third = Roll(), Roll(), Roll()
     for node, at in (("n1", 1000), ("n2", 1000), ("ahead", 5000)):
-        first.hear(Pulse(node=node, boot_id=""), "", 0, at)
+        first.hear(Heartbeat(node=node, boot_id=""), "", 0, at)
     second.inherit(first.alive_at(), 0, 1020)
     third.inherit(second.alive_at(), 0, 1040)
     assert not third.silences(since_s=-1)
@@ -115,8 +115,8 @@ def test_a_death_dates_from_the_last_sign_of_life_that_any_watchdog_had():
 def test_nothing_follows_a_goodbye_or_our_own_stall():
     roll = Roll()
     for node in ("n1", "n2"):
-        roll.hear(Pulse(node=node, boot_id=""), "", 0, 0)
-    roll.hear(Pulse(node="n1", boot_id="", is_goodbye=True), "", 1, 1)
+        roll.hear(Heartbeat(node=node, boot_id=""), "", 0, 0)
+    roll.hear(Heartbeat(node="n1", boot_id="", is_goodbye=True), "", 1, 1)
     assert list(roll.silences(since_s=50)) == ["n2"]
     roll.excuse(60)
     assert not roll.silences(since_s=50)
@@ -145,9 +145,9 @@ def test_a_job_whose_failure_the_node_lived_to_report_is_not_rescued(batch_host,
 
 def test_a_node_dies_when_its_slurmd_last_answers_and_not_when_its_agent_does():
     roll = Roll()
-    roll.hear(Pulse(node="n1", boot_id=""), "", 0, 5000)
+    roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
     verdicts(roll, "answers", "answers", "silent", "silent")
-    assert roll.silences(since_s=10)["n1"] == ("dead", 5030)
+    assert roll.silences(since_s=10)["n1"][:3] == ("dead", 5030, True)
 
 
 def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault():
@@ -158,7 +158,7 @@ def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault(
     world.fall_silent("n1")
     world.settle()
     world.settle(world.finding("n2", is_node_wide=True))
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert (world.jobs[7].attempt, world.jobs[8].state, world.kinds.count("recovery_ended")) == (1, "RUNNING", 2)
 
@@ -171,7 +171,7 @@ def moved_off_a_node_that_woke(after_s):
     world.settle()
     world.run_job(7, "n2", "n3", attempt=1)
     world.wait(100)
-    world.pulse()
+    world.heartbeat()
     world.step()
     world.wait(after_s)
     return world
@@ -203,7 +203,7 @@ def test_a_thawed_node_is_not_returned_while_its_old_runs_may_still_be_ending():
     world.run_job(7, "n1", "n2")
     world.fall_silent("n1")
     world.settle()
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert (world.journal.incidents[1].well_since < world.now - 2, world.did(c.Return)) == (True, [])
     world.wait(35)
@@ -267,7 +267,7 @@ def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed_and_can
     assert [type(command) for command in world.did(*order)] == order
     world.run_job(7, "n2", attempt=2)
     world.wait(100)
-    world.pulse()
+    world.heartbeat()
     world.step()
     world.end_job(7, "FAILED")
     world.settle()

@@ -131,7 +131,7 @@ def test_an_admins_drain_is_neither_reworded_nor_lifted_but_its_jobs_move(state)
     world.run_job(7, "n1")
     world.set_node("n1", state, reason="ticket 12")
     world.settle(world.finding(is_node_wide=True))
-    world.pulse(boot_id="second")
+    world.heartbeat(boot_id="second")
     world.wait(1)
     world.wait(86_400)
     assert (world.jobs[7].attempt, world.nodes["n1"].reason, world.did(c.Drain, c.Return)) == (1, "ticket 12", [])
@@ -153,7 +153,7 @@ def test_an_admins_resume_cancels_what_was_still_to_come():
     world.step(world.finding(is_node_wide=True))
     world.step(obeys=False)
     world.set_node("n1", "MIXED")
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert (world.did(c.Requeue, c.Reboot), world.kinds) == ([], ["drain", "undrain", "recovery_ended"])
     world.settle(world.finding())
@@ -172,16 +172,16 @@ def test_a_resume_waives_a_standing_fault_until_it_clears_or_a_job_lands_on_it()
         world.settle(standing())
         assert not world.drained
 
-    world.pulse(faults=("gpu-recovery",))
+    world.heartbeat(faults=("gpu-recovery",))
     world.settle(standing())
     resume()
     world.run_job(7, "n1")
     world.settle(standing(attempts={7: 0}))
     assert world.drained == ["n1"]
     resume()
-    world.pulse()
+    world.heartbeat()
     world.settle()
-    world.pulse(faults=("gpu-recovery",))
+    world.heartbeat(faults=("gpu-recovery",))
     world.settle(standing())
     assert world.drained == ["n1"]
 
@@ -190,7 +190,7 @@ def test_a_resume_waives_a_standing_fault_until_it_clears_or_a_job_lands_on_it()
 def test_a_finding_that_no_longer_holds_is_only_noted(changes):
     """https://github.com/NVIDIA/NVSentinel/issues/1280"""
     world = World()
-    world.pulse()
+    world.heartbeat()
     world.settle(world.finding(**changes))
     assert (world.commands, world.kinds) == ([], ["fault"])
 
@@ -222,7 +222,7 @@ def test_a_node_whose_other_drain_is_lifted_gets_ours_unless_it_is_mended(is_men
     world.settle(world.finding())
     world.set_node("n1", "IDLE")
     world.step()
-    world.pulse(boot_id="second" if is_mended else "first")
+    world.heartbeat(boot_id="second" if is_mended else "first")
     world.settle()
     assert (world.drained, world.kinds) == (([], ["fault"]) if is_mended else (["n1"], ["fault", "drain"]))
 

@@ -67,7 +67,7 @@ def test_the_hold_that_a_waking_node_brings_is_lifted_once(attempt, heard_after_
     world = moved_off()
     hold(world, attempt)
     world.wait(heard_after_s)
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert (outcome(world), len(world.did(c.ClearDelay))) == ((1, 0), 1)
     world.run_job(7, "n3", "n4", attempt=attempt)
@@ -79,7 +79,7 @@ def test_the_hold_that_a_waking_node_brings_is_lifted_once(attempt, heard_after_
 
 def test_a_run_may_take_kill_wait_to_end_before_its_hold_is_lifted():
     world = moved_off()
-    world.pulse()
+    world.heartbeat()
     world.end_job(7, "COMPLETING", LAUNCH_HOLD)
     for _ in range(6):
         world.wait(2)
@@ -92,7 +92,7 @@ def test_a_run_may_take_kill_wait_to_end_before_its_hold_is_lifted():
 def test_either_of_two_dead_nodes_may_bring_the_hold(waking):
     world = moved_off(dead=("n1", "n2"))
     hold(world)
-    world.pulse(waking)
+    world.heartbeat(waking)
     world.settle()
     assert outcome(world) == (1, 0)
 
@@ -108,7 +108,7 @@ def test_a_job_that_may_have_ended_stays_held_with_a_page(before):
         world.end_job(7, before)
         world.step()
     hold(world)
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert outcome(world) == (0, 1)
     assert "scontrol release 7; otherwise: scancel 7" in world.event("recovery_stuck").summary
@@ -122,6 +122,6 @@ def test_any_other_hold_is_left_alone(at_death, reason, heard_after_s):
     world = moved_off(at_death)
     hold(world, reason=reason)
     world.wait(heard_after_s)
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert outcome(world) == (0, 0)

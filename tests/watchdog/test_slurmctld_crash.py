@@ -3,8 +3,8 @@
 import pytest
 
 from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.roll import Roll
-from slurm_power.wire.messages import Pulse
+from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
 
 
@@ -61,7 +61,7 @@ def test_a_watchdog_that_was_away_does_not_drain_again_for_a_mended_or_old_fault
     world = World()
     world.settle(world.finding(is_node_wide=True))
     world.now += away_s
-    world.pulse(boot_id=boot_id)
+    world.heartbeat(boot_id=boot_id)
     crash(world)
     world.settle()
     assert (world.deeds, world.jobs[7].attempt) == (["Drain"], 0)
@@ -70,13 +70,13 @@ def test_a_watchdog_that_was_away_does_not_drain_again_for_a_mended_or_old_fault
 @pytest.mark.parametrize(("has_left", "verdicts"), [(False, {"n1": "suspect"}), (True, {})])
 def test_a_recalled_node_must_be_found_dead_anew_unless_its_agent_has_spoken_since(has_left, verdicts):
     roll = Roll()
-    roll.hear(Pulse(node="n1", boot_id="first"), "", 0, 0)
-    roll.hear(Pulse(node="n2", boot_id="first"), "", 50, 50)
+    roll.hear(Heartbeat(node="n1", boot_id="first"), "", 0, 0)
+    roll.hear(Heartbeat(node="n2", boot_id="first"), "", 50, 50)
     for at_s in (20, 25):
         roll.note_knock("n1", "refused", at_s)
     assert roll.silences(40)["n1"].verdict == "dead"
     roll.forget("n1")
     if has_left:
-        roll.hear(Pulse(node="n1", boot_id="first", is_goodbye=True), "", 30, 30)
+        roll.hear(Heartbeat(node="n1", boot_id="first", is_goodbye=True), "", 30, 30)
     roll.recall("n1")
     assert {node: silence.verdict for node, silence in roll.silences(40).items()} == verdicts

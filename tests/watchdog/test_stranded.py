@@ -41,7 +41,7 @@ def test_a_node_that_wakes_ends_its_old_steps_until_it_returns_to_service(settin
     world.run_job(7, "n2", "n3", attempt=1)
     world.settle()
     assert not world.stranded
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert list(world.stranded.get("n1", ())) == jobs
     world.wait(100)
@@ -59,6 +59,6 @@ def test_a_node_that_wakes_ends_the_old_steps_of_every_part_of_a_heterogeneous_j
     for raw, job in world.jobs.items():
         world.jobs[raw] = replace(job, state="RUNNING", attempt=1, nodes=(f"n{raw - 5}",))
     world.settle()
-    world.pulse()
+    world.heartbeat()
     world.settle()
     assert set(world.stranded["n1"]) == {7, 8}

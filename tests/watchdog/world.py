@@ -10,9 +10,9 @@ from slurm_power.slurm.records import JobId, JobStatus, Node
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.roll import Heard, Silence
+from slurm_power.watchdog.nodes.liveness import Heard, Silence
 from slurm_power.watchdog.turn import Snapshot
-from slurm_power.wire.messages import Finding, Pulse
+from slurm_power.wire.messages import Finding, Heartbeat
 
 STEP_S = 0.5
 
@@ -23,7 +23,7 @@ class World:
         self.nodes = {}
         for number in range(1, nodes + 1):
             self.set_node(f"n{number}", "IDLE")
-        self.jobs, self.details, self.pulses, self.silences, self.events = {}, {}, {}, {}, {}
+        self.jobs, self.details, self.heartbeats, self.silences, self.events = {}, {}, {}, {}, {}
         self.journal, self.now, self.commands, self.done = Journal(), 1000.5, [], []
         self.pause, self.resets, self.kills_hang = None, {}, False
 
@@ -55,17 +55,19 @@ class World:
         usual = {"time": self.now, "meaning": "bad", "evidence": "", "remedy": "reset", "boot_id": "first"}
         return Finding(node=node, code=code, action=action, **usual | {"gpu_uuid": "GPU-a"} | more)
 
-    def pulse(self, node="n1", **more):
-        self.pulses[node] = Pulse(node=node, **{"boot_id": "first", "is_checked": True, "gpu_uuids": ("GPU-a",)} | more)
+    def heartbeat(self, node="n1", **more):
+        self.heartbeats[node] = Heartbeat(
+            node=node, **{"boot_id": "first", "is_checked": True, "gpu_uuids": ("GPU-a",)} | more
+        )
         self.silences.pop(node, None)
 
     def fall_silent(self, *nodes, verdict="dead"):
         for node in nodes:
-            self.pulses.pop(node, None)
+            self.heartbeats.pop(node, None)
             self.silences[node] = Silence(verdict, self.now - 20)
 
     def step(self, *findings, obeys=True, saves=True):
-        heard = {node: Heard(pulse, self.now) for node, pulse in self.pulses.items()}
+        heard = {node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()}
         seen = Snapshot(self.nodes, self.jobs, findings, self.details, heard, self.silences, self.pause, self.done)
         seen = replace(seen, fleet_size=len(self.nodes), release=self.release)
         seen = replace(seen, slurmctld_started_at=self.slurmctld_started_at)

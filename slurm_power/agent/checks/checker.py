@@ -1,4 +1,4 @@
-"""Brings the probes' outcomes together, into findings and the pulse."""
+"""Brings the probes' outcomes together, into findings and the heartbeat."""
 
 import time
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from slurm_power.agent.checks import gpus
 from slurm_power.agent.checks.runner import Runner
 from slurm_power.agent.checks.symptoms import Outcome, Probe
 from slurm_power.agent.checks.tracker import Tracker
+from slurm_power.agent.health.heartbeat import Baseline
 from slurm_power.agent.node import View
-from slurm_power.agent.pulse import Baseline
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config
 from slurm_power.wire.messages import Finding, Shape

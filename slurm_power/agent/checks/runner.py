@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from slurm_power.agent.checks.symptoms import Outcome, Probe, doubt, inconclusive
-from slurm_power.agent.pulse import Baseline
+from slurm_power.agent.health.heartbeat import Baseline
 from slurm_power.errors import SlurmPowerError
 
 log = logging.getLogger(__name__)

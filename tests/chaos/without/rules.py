@@ -23,7 +23,7 @@ def _safe_cap():
 
 def _knock():
     """A silent agent alone counts as a dead node."""
-    from slurm_power.watchdog.roll import Roll
+    from slurm_power.watchdog.nodes.liveness import Roll
 
     note = Roll.note_knock
     Roll.note_knock = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)

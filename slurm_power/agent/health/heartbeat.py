@@ -1,4 +1,4 @@
-"""The agent's side of its talk with the watchdog: pulses out, briefings in. No I/O."""
+"""The agent's side of its talk with the watchdog: heartbeats out, briefings in. No I/O."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.wire.messages import Briefing, Pulse, Shape, WireError, decode
+from slurm_power.wire.messages import Heartbeat, HeartbeatReply, Shape, WireError, decode
 
 log = logging.getLogger(__name__)
 
@@ -20,38 +20,40 @@ class Baseline(NamedTuple):
     shape: Shape
 
 
-class Pulser:
-    """The courier's thread sends the pulses, so they go on whatever else hangs."""
+class HeartbeatSender:
+    """The courier's thread sends the heartbeats, so they go on whatever else hangs."""
 
-    def __init__(self, first: Pulse, every_s: Callable[[], float]) -> None:
+    def __init__(self, first: Heartbeat, every_s: Callable[[], float]) -> None:
         self.baseline: Baseline | None = None
-        self.reset_order: Briefing | None = None
+        self.reset_order: HeartbeatReply | None = None
         self.stranded: tuple[dict[int, float], float] | None = None  # and when that was heard
+        self.missed_jobs: tuple[int, ...] = ()
+        self.cleared_jobs: tuple[int, ...] = ()
         self.is_leaving = False
-        self._pulse = first
+        self._heartbeat = first
         self._every_s = every_s
         self._updated_s = -math.inf
 
-    def update(self, pulse: Pulse) -> bool:
+    def update(self, heartbeat: Heartbeat) -> bool:
         """Return whether it is news."""
-        is_news = pulse != self._pulse or self._is_stale()
-        self._pulse, self._updated_s = pulse, time.monotonic()
+        is_news = heartbeat != self._heartbeat or self._is_stale()
+        self._heartbeat, self._updated_s = heartbeat, time.monotonic()
         return is_news
 
     def _is_stale(self) -> bool:
         return time.monotonic() - self._updated_s > _STALE_S
 
-    def say(self) -> tuple[Pulse, float]:
-        pulse = self._pulse
+    def say(self) -> tuple[Heartbeat, float]:
+        heartbeat = replace(self._heartbeat, cleared_jobs=self.cleared_jobs)
         if self.is_leaving:
-            pulse = replace(pulse, is_goodbye=True, is_checked=False)
+            heartbeat = replace(heartbeat, is_goodbye=True, is_checked=False)
         elif self._is_stale():  # The node is alive, but nobody is looking at it.
-            pulse = replace(pulse, is_checked=False)
-        return pulse, self._every_s()
+            heartbeat = replace(heartbeat, is_checked=False)
+        return heartbeat, self._every_s()
 
     def hear(self, reply: bytes) -> None:
         try:
-            briefing: Briefing = decode(reply, Briefing)
+            briefing: HeartbeatReply = decode(reply, HeartbeatReply)
         except WireError as error:
             log.error("dropped the watchdog's answer: %s", error)
             return
@@ -59,5 +61,6 @@ class Pulser:
             self.baseline = Baseline(briefing.revision, briefing.baseline)
         if briefing.reset_uuids and briefing.reset_id:
             self.reset_order = briefing
+        self.missed_jobs = briefing.missed_jobs
         if briefing.stranded:
             self.stranded = briefing.stranded, time.monotonic()

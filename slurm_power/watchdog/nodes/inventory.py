@@ -8,7 +8,7 @@ from slurm_power.config.types import check_name
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import new_id
-from slurm_power.wire.messages import Dossier, Pulse, Shape
+from slurm_power.wire.messages import Dossier, Heartbeat, Shape
 
 _DOSSIERS_KEPT = 3
 
@@ -23,7 +23,7 @@ def _fresh() -> Baseline:
 
 
 class NodeRecords:
-    """A file for each node, since a fleet's first pulses would otherwise rewrite one large file thousands of times."""
+    """A file for each node, or a fleet's first heartbeats would rewrite one large file thousands of times."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -41,12 +41,14 @@ class NodeRecords:
     def baseline(self, node: str) -> Baseline:
         return self._baselines.get(node) or self._baseline_file(node).load()
 
-    def learn(self, pulse: Pulse) -> Baseline:
+    def learn(self, heartbeat: Heartbeat) -> Baseline:
         """A baseline only grows, so a part that dies while its node is off is missed at the next boot."""
-        known = self._baselines[pulse.node] = self.baseline(pulse.node)
-        if more := {part: count for part, count in (pulse.shape or {}).items() if count > known.shape.get(part, -1)}:
-            known = self._baselines[pulse.node] = Baseline(new_id(), known.shape | more)
-            self._baseline_file(pulse.node).save(known)
+        known = self._baselines[heartbeat.node] = self.baseline(heartbeat.node)
+        if more := {
+            part: count for part, count in (heartbeat.shape or {}).items() if count > known.shape.get(part, -1)
+        }:
+            known = self._baselines[heartbeat.node] = Baseline(new_id(), known.shape | more)
+            self._baseline_file(heartbeat.node).save(known)
         return known
 
     def forget_baseline(self, node: str) -> None:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from slurm_power.slurm.knock import Answer
-from slurm_power.wire.messages import Pulse
+from slurm_power.wire.messages import Heartbeat
 
 # Two knocks must fail this far apart, which outlasts a restart of slurmd.
 SECOND_KNOCK_S = 5.0
@@ -17,20 +17,23 @@ Verdict = Literal["suspect", "dead", "answers", "unknown"]
 
 
 class Heard(NamedTuple):
-    pulse: Pulse
+    heartbeat: Heartbeat
     at: float
 
 
 class Silence(NamedTuple):
     verdict: Verdict
     since: float  # the last sign of life
+    has_failed_probe: bool = False
+    is_isolated: bool = False  # Its peers cannot reach it either, so it is off or has suspended its jobs.
+    awaits_peers: bool = False  # Their word may still come.
 
 
 @dataclass
 class _Watched:
     heard_s: float
     heard_at: float
-    pulse: Pulse | None  # None if only an earlier watchdog heard it
+    heartbeat: Heartbeat | None  # None if only an earlier watchdog heard it
     address: str = ""
     verdict: Verdict = "suspect"
     alive_s: float = 0  # from then to its last sign of life: slurmd's answer, or what an earlier watchdog knew
@@ -57,13 +60,13 @@ class Roll:
         for node, at in alive_at.items():
             self._watched.setdefault(node, _Watched(now_s, now, None, alive_s=min(0, at - now)))
 
-    def hear(self, pulse: Pulse, address: str, now_s: float, now: float) -> bool:
+    def hear(self, heartbeat: Heartbeat, address: str, now_s: float, now: float) -> bool:
         """Return whether it differs from the node's last."""
-        before = self._watched.pop(pulse.node, None)
-        self._forgotten.pop(pulse.node, None)
-        if not pulse.is_goodbye:
-            self._watched[pulse.node] = _Watched(now_s, now, pulse, address)
-        return not before or before.pulse != pulse or before.knock_due_s > -math.inf
+        before = self._watched.pop(heartbeat.node, None)
+        self._forgotten.pop(heartbeat.node, None)
+        if not heartbeat.is_goodbye:
+            self._watched[heartbeat.node] = _Watched(now_s, now, heartbeat, address)
+        return not before or before.heartbeat != heartbeat or before.knock_due_s > -math.inf
 
     def forget(self, node: str) -> None:
         if watched := self._watched.pop(node, None):
@@ -84,10 +87,12 @@ class Roll:
         return list(takewhile(lambda entry: entry[1].heard_s < since_s, self._watched.items()))
 
     def alive(self, since_s: float) -> dict[str, Heard]:
-        return {n: Heard(w.pulse, w.heard_at) for n, w in self._watched.items() if w.pulse and w.heard_s >= since_s}
+        return {
+            n: Heard(w.heartbeat, w.heard_at) for n, w in self._watched.items() if w.heartbeat and w.heard_s >= since_s
+        }
 
     def silences(self, since_s: float) -> dict[str, Silence]:
-        return {node: Silence(w.verdict, w.alive_at) for node, w in self._silent(since_s)}
+        return {node: Silence(w.verdict, w.alive_at, w.failed_s is not None) for node, w in self._silent(since_s)}
 
     def to_knock(self, since_s: float, now_s: float, most: int) -> dict[str, str]:
         """With the address that each agent last spoke from."""
@@ -99,7 +104,7 @@ class Roll:
         if not watched or watched.heard_s > began_s:
             return
         # Its goodbye may have come while no watchdog ran, and a refusal shows that the host is up.
-        if answer == "refused" and not watched.pulse:
+        if answer == "refused" and not watched.heartbeat:
             answer = "unknown"
         watched.knock_due_s = began_s + _KNOCK_AGAIN_S
         if answer == "answers":

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from slurm_power.config.schema import Config
 from slurm_power.slurm.knock import Answer, knock
 from slurm_power.slurm.moves import Moves
-from slurm_power.watchdog.roll import Roll
+from slurm_power.watchdog.nodes.liveness import Roll
 
 _TIMEOUT_S = 3.0
 _AT_ONCE = 64

@@ -1,0 +1,1 @@
+"""From a fault or a silence to a drain, and back to service."""
