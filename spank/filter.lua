@@ -7,6 +7,7 @@
 -- The file is read once, when slurmctld loads job_submit.lua. It wraps the site's slurm_job_submit, which
 -- runs first, since that may choose the partition or QOS. Each job then costs only table look-ups; the
 -- prioritizer's small table of first site factors is read from the run folder at most every two seconds.
+-- It also wraps slurm_job_modify, which Slurm calls under its lock, before it changes anything.
 
 local settings = { mode = "off", overrides = {}, rules = {} } --[[@SETTINGS@]]
 
@@ -284,26 +285,193 @@ local function give_first_factor(job, partitions)
     job.site_factor = offered_factor(given(minutes) or math.huge, gpus_of(job))
 end
 
-local site_submit = slurm_job_submit
+-- The watchdog's favours to a requeued job: a boost by Nice, and a reservation of its nodes.
+
+local NICE_OFFSET = 2147483648
+local NOT_NOW = 2020 -- "Job can not be altered now, try again later", which is all that Slurm 22.05 shows
+local NO_ACCESS = 2052 -- "Access denied to requested reservation"
+
+local function read_own_uid()
+    local file = io.open("/proc/self/status")
+    local uid = file and (file:read(4096) or ""):match("\nUid:%s*(%d+)")
+    if file then
+        file:close()
+    end
+    return tonumber(uid or 0)
+end
+
+local SLURM_UID = read_own_uid()
+
+-- Our daemons run as one of these.
+local function is_admin(uid)
+    return uid == 0 or uid == SLURM_UID
+end
+
+-- The first of our reservations in a list, and the id of the job that it is for, if any.
+local function our_reservation(names)
+    for name in (names or ""):lower():gmatch("[^,%s]+") do
+        if name:sub(1, #settings.reservation_prefix) == settings.reservation_prefix then
+            return name, tonumber(name:match("^job%-(%d+)$", #settings.reservation_prefix + 1) or "")
+        end
+    end
+end
+
+local function refuse_entry(name, for_job)
+    local purpose = for_job and string.format("the restart of job %.0f", for_job) or "slurm-power's own use"
+    local text = "the reservation " .. shown(name) .. " is only for " .. purpose .. "; do not ask for it"
+    slurm.log_user("slurm-power: %s", text)
+    return NO_ACCESS
+end
+
+local function check_new_reservation(job, uid)
+    local name, for_job = our_reservation(job.reservation)
+    if not name or (is_admin(uid) and not for_job) then
+        return nil
+    elseif for_job and (job.environment or {}).SLURM_JOB_RESERVATION == job.reservation then
+        job.reservation = "" -- A restarted job's script passes on a reservation that its user never asked for.
+        return nil
+    end
+    return refuse_entry(name, for_job)
+end
+
+-- Not even its own job may enter by itself, or it could leave, grow and come back.
+local function check_moved_reservation(job, record, uid)
+    local name, for_job = our_reservation(job.reservation)
+    if not name or job.reservation == record.resv_name then
+        return nil
+    end
+    local is_its_job = job.reservation == name and (for_job == record.job_id or for_job == record.het_job_id)
+    if not (is_admin(uid) and (is_its_job or not for_job)) then
+        return refuse_entry(name, for_job)
+    end
+end
+
+-- Lua cannot list what an update holds. So these are all the fields of a job's request, each with its value when it is
+-- left alone. Slurm applies an update field by field and stops at an error, so their place beside Nice matters.
+local TEXT, NO_VAL16, NO_VAL, NO_VAL64 = false, 65534, 4294967294, 2 ^ 64
+local BEFORE_NICE = {
+    account = TEXT, partition = TEXT, qos = TEXT, req_nodes = TEXT, min_nodes = NO_VAL, max_nodes = NO_VAL,
+    num_tasks = NO_VAL, min_cpus = NO_VAL, max_cpus = NO_VAL, pn_min_cpus = NO_VAL16, cpus_per_task = NO_VAL16,
+    tres_per_job = TEXT, tres_per_node = TEXT, tres_per_socket = TEXT, tres_per_task = TEXT, cpus_per_tres = TEXT,
+    mem_per_tres = TEXT, ntasks_per_tres = NO_VAL16, req_switch = NO_VAL, mcs_label = TEXT,
+}
+local AFTER_NICE = {
+    pn_min_memory = NO_VAL64, pn_min_tmp_disk = NO_VAL, sockets_per_node = NO_VAL16, cores_per_socket = NO_VAL16,
+    threads_per_core = NO_VAL16, ntasks_per_node = NO_VAL16, ntasks_per_socket = NO_VAL16, shared = NO_VAL16,
+    contiguous = NO_VAL16, features = TEXT, prefer = TEXT, licenses = TEXT, clusters = TEXT, network = TEXT,
+}
+
+local function sets_any(job, fields)
+    for field, left_alone in pairs(fields) do
+        local value = job[field]
+        if value ~= nil and value ~= left_alone then
+            return true
+        end
+    end
+    return false
+end
+
+local function is_longer(job, record)
+    return job.time_limit ~= NO_VAL and job.time_limit > record.time_limit
+end
+
+local function is_started(record)
+    local state = record.job_state % 256
+    return state == 1 or state == 2
+end
+
+-- An update of a whole array or heterogeneous job is one request for all its records, with whatever we write in it.
+local function is_single(record)
+    return record.array_job_id == 0 and record.het_job_id == 0
+end
+
+local function label(record)
+    if record.array_job_id ~= 0 and record.array_task_id ~= NO_VAL then
+        return string.format("%.0f_%.0f", record.array_job_id, record.array_task_id)
+    end
+    return string.format("%.0f", record.het_job_id ~= 0 and record.het_job_id or record.job_id)
+end
+
+local function is_boosted(record)
+    return record.restart_cnt > 0 and math.abs(record.nice - NICE_OFFSET + settings.boost) <= settings.boost_spread
+end
+
+-- Returns a refusal, or else the Nice that ends the boost, or neither.
+local function check_favours(job, record, uid)
+    local has_boost, has_nodes = is_boosted(record), select(2, our_reservation(record.resv_name)) ~= nil
+    if is_started(record) or not (has_boost or has_nodes) then
+        return nil
+    end
+    local is_early = sets_any(job, BEFORE_NICE) or is_longer(job, record)
+    -- With these a user could save the favour for later, or use one that outlived a cancellation.
+    local is_retimed = not is_admin(uid) and (job.begin_time ~= 0 or job.dependency ~= nil)
+    if not (is_early or is_retimed or sets_any(job, AFTER_NICE)) then
+        return nil
+    end
+    local own_nice = record.nice + settings.boost
+    local is_sure = is_admin(uid) or not is_early
+    -- Lua cannot take a job out of its reservation, and a user's update cannot set a negative Nice.
+    local leaves = not has_nodes or job.reservation == ""
+    local gives_up = not has_boost or (job.nice ~= NO_VAL and job.nice ~= record.nice)
+    if is_sure and leaves and gives_up then
+        return nil
+    elseif is_sure and leaves and is_single(record) and (is_admin(uid) or own_nice >= NICE_OFFSET) then
+        return nil, own_nice
+    end
+    local step = "scontrol update JobId=" .. label(record) .. " Nice=0" .. (has_nodes and " Reservation=" or "")
+    local text = "this job goes first after a node's fault, but only as it was; to change it, first run `" .. step .. "`"
+    slurm.log_user("slurm-power: %s", text)
+    return NOT_NOW
+end
+
+-- The hooks.
+
+local site_submit, site_modify = slurm_job_submit, slurm_job_modify
 if type(site_submit) ~= "function" then
     slurm.log_info("slurm-power: the filter is not active; move its line below slurm_job_submit's definition")
     return
 end
 
+-- Our own error refuses nothing.
+local function guarded(step, ...)
+    local ok, result, more = pcall(step, ...)
+    if ok then
+        return result, more
+    end
+    slurm.log_info("slurm-power: the filter failed, so the request is accepted: %s", tostring(result))
+end
+
 function slurm_job_submit(job, partitions, uid)
     local verdict = site_submit(job, partitions, uid)
-    if settings.mode == "off" or (verdict ~= nil and verdict ~= slurm.SUCCESS) then
+    if verdict ~= nil and verdict ~= slurm.SUCCESS then
         return verdict
     end
-    local ok, result = pcall(check, job, partitions)
-    if ok and result ~= slurm.SUCCESS then
-        return result
-    elseif ok then
-        ok, result = pcall(give_first_factor, job, partitions)
+    local refusal = guarded(check_new_reservation, job, uid)
+    if refusal or settings.mode == "off" then
+        return refusal or verdict
     end
-    if ok then
-        return slurm.SUCCESS
+    verdict = guarded(check, job, partitions)
+    if verdict == slurm.SUCCESS then
+        guarded(give_first_factor, job, partitions)
     end
-    slurm.log_info("slurm-power: the filter failed, so the job is accepted: %s", tostring(result))
-    return slurm.SUCCESS
+    return verdict or slurm.SUCCESS
+end
+
+if type(site_modify) ~= "function" then
+    slurm.log_info("slurm-power: the filter sees no updates; move its line below slurm_job_modify's definition")
+    return
+end
+
+-- We judge what was asked, and not what the site's function adds to every update, our daemons' included.
+function slurm_job_modify(job, record, partitions, uid)
+    local refusal, nice = guarded(check_favours, job, record, uid)
+    refusal = refusal or guarded(check_moved_reservation, job, record, uid)
+    if refusal then
+        return refusal
+    end
+    local verdict = site_modify(job, record, partitions, uid)
+    if nice then
+        job.nice = nice
+    end
+    return verdict
 end

@@ -7,6 +7,8 @@ from slurm_power.config.caps import CapRule, Caps
 from slurm_power.config.schema import Config
 from slurm_power.prioritizer.first_factors import table_path
 from slurm_power.setup.assets import asset
+from slurm_power.slurm.boost import BOOST, BOOST_SPREAD
+from slurm_power.slurm.commands import RESERVATION_PREFIX
 
 
 def _literal(value: object) -> str:
@@ -55,6 +57,9 @@ def render_filter(config: Config) -> str:
         "rules": [_rule(config.caps), *map(_rule, config.caps.rule)],
         "leaves_comment": config.recorder.sacct_field != "AdminComment" or None,
         "first_factors": str(table_path(config.paths)) if config.ever_acts("prioritizer") else None,
+        "reservation_prefix": RESERVATION_PREFIX,
+        "boost": BOOST,
+        "boost_spread": BOOST_SPREAD,
     }
     template = asset("spank/filter.lua").read_text()
     return re.sub(

@@ -161,12 +161,11 @@ def _hook_gap(site: Site, places: Places, kind: str, roles: Collection[Role]) ->
 def _filter_gap(site: Site, lib: Path) -> Gap | None:
     lines = list(live_lines(site.job_submit))
     calls = [line.number for line in _reached(site.job_submit) if str(lib / FILTER) in line.text]
-    defined = [
-        line.number for line in lines if re.search(r"function\s+slurm_job_submit|slurm_job_submit\s*=", line.text)
-    ]
+    hook = "slurm_job_(submit|modify)"
+    defined = [line.number for line in lines if re.search(rf"function\s+{hook}|{hook}\s*=", line.text)]
     if calls and calls[-1] > max(defined, default=0):
         return None
-    what = "loads our filter before slurm_job_submit is defined" if calls else "does not load our filter"
+    what = "loads our filter before both of its functions are defined" if calls else "does not load our filter"
     if not calls and any(str(lib / FILTER) in line.text for line in lines):
         what = "has our line after its `return`, which is a syntax error"
     harm = f"{site.job_submit} {what}, so bad requests are not refused"

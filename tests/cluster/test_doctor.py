@@ -86,7 +86,7 @@ def test_mistakes_in_slurm_conf(site, tmp_path):
             "job_submit.lua",
             'filter.lua")',
             'filter.lua")\nfunction slurm_job_submit() return 0 end',
-            "before slurm_job_submit",
+            "before both of its functions",
         ),
         ("slurm-power/filter.lua", "700", "900", "older than the config => run `slurm-power config filter`"),
         ("gres.conf", "nvidia3", "nvidia9", 'fault numbering: n1: Slurm\'s GPU "1" is none of the 4'),
