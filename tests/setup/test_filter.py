@@ -34,6 +34,7 @@ HARNESS = """
 local function say(...) print(string.format(...)) end
 slurm = { SUCCESS = 0, log_user = say, log_info = say }
 function slurm_job_submit(job) %s end
+function slurm_job_modify() return 0 end
 assert(pcall(dofile, "%s"))
 io, os, dofile, loadfile, require = nil -- A job must cost no I/O and no process.
 local job = { spank_job_env = {}, spank_job_env_size = 0, tres_per_node = "gres:gpu:1" }

@@ -21,6 +21,7 @@ UNSET = 4294967294
 HARNESS = """
 slurm = { SUCCESS = 0, log_info = print }
 function slurm_job_submit() return 0 end
+function slurm_job_modify() return 0 end
 dofile("%s")
 local reads, open, now = 0, io.open, os.time()
 io.open = function(path) reads = reads + 1 return open(path) end
