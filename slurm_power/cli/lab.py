@@ -34,12 +34,21 @@ def lab() -> None:
     help="How gres.conf lists a node's GPUs. Repeat it to give the nodes different layouts in turn.",
 )
 @click.option("--no-tree", is_flag=True, help="No power tree, and so no leases: per-job caps alone.")
-def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree: bool) -> None:
+@click.option("--no-fence", is_flag=True, help="No BMCs, and so no [[fence]] in the config.")
+def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree: bool, no_fence: bool) -> None:
     """Start a new lab."""
     from slurm_power.lab.cluster import running
 
     began_s = time.monotonic()
-    spec = Spec(nodes=nodes, gpus=gpus, mode=mode, gres_layouts=gres_layouts, has_tree=not no_tree, has_web=True)
+    spec = Spec(
+        nodes=nodes,
+        gpus=gpus,
+        mode=mode,
+        gres_layouts=gres_layouts,
+        has_tree=not no_tree,
+        has_fence=not no_fence,
+        has_web=True,
+    )
     with running(Lab(), spec, keep=True) as started:
         click.echo(f"The lab is up in {started.folder} after {time.monotonic() - began_s:.1f} s. To use it:")
         click.echo(f'    eval "$({own_command()} lab env)"')
@@ -116,7 +125,7 @@ def fault(nodes: list[str], kind: str, index: int | None) -> None:
 @lab.command()
 @nodes_argument
 def repair(nodes: list[str]) -> None:
-    """Mend a node's hardware. The watchdog then returns it to service."""
+    """Mend a node's hardware, and boot it if it is off. The watchdog then returns it to service."""
     from slurm_power.lab import faults
 
     own = _lab_with(nodes)
@@ -151,7 +160,7 @@ def kill(name: str) -> None:
 @lab.command()
 @click.argument("name")
 def start(name: str) -> None:
-    """Start a daemon again."""
+    """Start a daemon again. A node that is off boots."""
     from slurm_power.lab import cluster
 
     cluster.start(Lab(), name)

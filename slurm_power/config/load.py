@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from slurm_power.config.fence import fence_mistakes
 from slurm_power.config.location import find_config
 from slurm_power.config.metrics import port_mistakes
 from slurm_power.config.mistakes import describe, explain
@@ -76,7 +77,12 @@ def parse_config(text: str, name: str = "config") -> Config:
         raise ConfigError(f"{name}: its brackets nest too deep; is it the right file?") from None
     except ValidationError as error:
         raise ConfigError(describe(map(explain, error.errors()), text, name)) from None
-    if mistakes := [*tree_mistakes(config.device, config.hardware), *port_mistakes(config.metrics, config.controller)]:
+    mistakes = [
+        *tree_mistakes(config.device, config.hardware),
+        *port_mistakes(config.metrics, config.controller),
+        *fence_mistakes(config.fence),
+    ]
+    if mistakes:
         raise ConfigError(describe(mistakes, text, name))
     return config
 

@@ -23,7 +23,7 @@ def _is_host(text: str) -> bool:
         return False
 
 
-def _host(text: str) -> str:
+def check_host(text: str) -> str:
     if "@" in text:
         raise ValueError("every user can read this file; write only the host's name or address here")
     if not _is_host(text):
@@ -31,7 +31,7 @@ def _host(text: str) -> str:
     return text
 
 
-def _url(url: str) -> str:
+def check_url(url: str) -> str:
     if re.match(r"(\w+://)?[^/]*@|\w+://[^/:]+:(?!\d+(/|$)).*@", url):
         raise ValueError(_LOGIN_IN_ADDRESS)
     try:
@@ -72,8 +72,8 @@ def _algorithm(value: Any) -> Any:
     return {"sha": "sha1", "aes": "aes128"}.get(name, name) if name else value
 
 
-Host = Annotated[str, AfterValidator(_host)]
-Url = Annotated[str, AfterValidator(_url)]
+Host = Annotated[str, AfterValidator(check_host)]
+Url = Annotated[str, AfterValidator(check_url)]
 SecretFile = Annotated[Path, AfterValidator(_secret_file)]
 Pointer = Annotated[str, AfterValidator(_pointer)]
 Oid = Annotated[str, AfterValidator(_oid)]
@@ -107,7 +107,9 @@ class _Meter(Section):
             raise ValueError(f"it has none of {', '.join(keys)}; add one")
 
 
-class HttpMeter(_Meter):
+class HttpServer(_Meter):
+    """What meters and BMCs behind HTTP have in common."""
+
     type: str
     url: Url
     username: str | None = Field(None, description="For HTTP basic authentication.")
@@ -126,7 +128,7 @@ class HttpMeter(_Meter):
         return self
 
 
-class RedfishMeter(HttpMeter):
+class RedfishMeter(HttpServer):
     """A meter read over Redfish. See [meters](meters.md#redfish)."""
 
     type: Literal["redfish"] = Field(description="The protocol.")
@@ -140,7 +142,7 @@ class RedfishMeter(HttpMeter):
         return self
 
 
-class PrometheusMeter(HttpMeter):
+class PrometheusMeter(HttpServer):
     """A meter that Prometheus scrapes. See [meters](meters.md#prometheus)."""
 
     type: Literal["prometheus"] = Field(description="The protocol.")
@@ -247,7 +249,7 @@ class ModbusMeter(_Meter):
         return self
 
 
-def _type_in_lower_case(table: Any) -> Any:
+def type_in_lower_case(table: Any) -> Any:
     if isinstance(table, dict) and isinstance(table.get("type"), str):
         return table | {"type": table["type"].strip().lower()}
     return table
@@ -256,5 +258,5 @@ def _type_in_lower_case(table: Any) -> Any:
 Meter = Annotated[
     RedfishMeter | SnmpMeter | ModbusMeter | PrometheusMeter,
     Field(discriminator="type"),
-    BeforeValidator(_type_in_lower_case),
+    BeforeValidator(type_in_lower_case),
 ]

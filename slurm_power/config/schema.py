@@ -1,5 +1,6 @@
 """slurm-power.toml. docs/configuration.md is generated from the descriptions here."""
 
+import socket
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import Field, IPvAnyAddress, field_validator, model_validator
 
 from slurm_power.config.caps import Caps
 from slurm_power.config.checks import Checks
+from slurm_power.config.fence import Fence
 from slurm_power.config.kernel_log import KernelLogPolicy
 from slurm_power.config.metrics import Metrics
 from slurm_power.config.notify import Targets
@@ -39,6 +41,7 @@ from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.comments import CommentField
 
 CONFIG_VERSION = 1
+_THIS_HOST = frozenset({"localhost", "127.0.0.1"})
 
 
 class Override(Section):
@@ -92,7 +95,7 @@ class Controller(Section):
     def listen_address(self) -> str:
         if self.listen:
             return str(self.listen)
-        return "127.0.0.1" if set(self.hosts) <= {"localhost", "127.0.0.1"} else "*"
+        return "127.0.0.1" if set(self.hosts) <= _THIS_HOST else "*"
 
 
 class Paths(Section):
@@ -188,6 +191,7 @@ class Config(Section):
     device: tuple[Device, ...] = ()
     hardware: tuple[Hardware, ...] = ()
     watchdog: Watchdog = Watchdog()
+    fence: tuple[Fence, ...] = ()
     checks: Checks = Checks()
     kernel_log: KernelLogPolicy = KernelLogPolicy()
     prioritizer: Prioritizer = Prioritizer()
@@ -213,6 +217,13 @@ class Config(Section):
         modes = [self.mode_of(part), *(o.mode for o in self.override if part in (o.parts or [part]))]
         return self.mode != "off" and set(modes) != {"off"}
 
+    def fence_of(self, node: str) -> Fence | None:
+        """A controller has none, whatever the tables say: its loss would stop far more than its own jobs."""
+        hosts = (socket.gethostname() if host in _THIS_HOST else host for host in self.controller.hosts)
+        if any(is_same_host(node, host) for host in hosts):
+            return None
+        return next((fence for fence in self.fence if node in fence.nodes), None)
+
     @cached_property
     def tree(self) -> PowerTree:
         return PowerTree(self.device, self.hardware)
@@ -228,6 +239,12 @@ class Config(Section):
             lambda rating: rating.budget_w(curtailed_w or {}) * self.dimmer.trigger_percent / 100,
             lambda node: all(self.mode_of("dimmer", node, case) == "enforce" for case in cases),
         )
+
+
+def is_same_host(one: str, other: str) -> bool:
+    """Either name may have the domain. An address is compared whole."""
+    first, other_first = (name.lower().split(".")[0] for name in (one, other))
+    return one == other or (first == other_first and not first.isdigit())
 
 
 def for_node(path: Path, node: str) -> Path:

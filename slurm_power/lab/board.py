@@ -35,6 +35,16 @@ class GpuState(ctypes.Structure):
         *((name, c_uint32) for name in _GPU_NUMBERS.split()),
     )
 
+    @property
+    def has_power(self) -> bool:
+        return bool(self.idle_mw)
+
+    @property
+    def condition(self) -> str:
+        if not self.has_power:
+            return "off"
+        return "lost" if self.is_lost else "needs-reset" if self.recovery_action else "ok"
+
 
 class BoardState(ctypes.Structure):
     _fields_ = (
@@ -108,7 +118,7 @@ def read_gpus(lab: Lab) -> list[dict[str, Any]]:
             "limit_w": gpu.limit_mw // 1000,
             "draw_w": gpu.draw_mw // 1000,
             "energy_j": round(gpu.energy_mj / 1000, 1),
-            "state": "lost" if gpu.is_lost else "needs-reset" if gpu.recovery_action else "ok",
+            "state": gpu.condition,
             "uuid": gpu.uuid.decode(errors="replace"),
         }
         for node in lab.spec.node_names

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import secrets
 import shutil
 import socket
 import tempfile
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.lab import backup, configs
+from slurm_power.lab import backup, bmc, configs, network
 from slurm_power.lab.board import LIBRARY, Board
 from slurm_power.lab.layout import FOLDERS, Lab, Spec
 from slurm_power.setup import hooks
@@ -110,9 +111,11 @@ def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
     run_dir = lab.folder / "run"
     if len(os.fsencode(run_dir)) > _MAX_SOCKET_FOLDER:
         run_dir = Path(tempfile.mkdtemp(prefix=_SHORT_RUN_PREFIX, dir="/tmp"))
-    ports = _free_ports([*configs.PORT_NAMES, *configs.METRICS_PORT_NAMES.values(), "web", *spec.node_names], claims)
+    port_names = [*configs.PORT_NAMES, *configs.METRICS_PORT_NAMES.values(), "web", "bmc", "black-hole"]
+    ports = _free_ports([*port_names, *spec.node_names], claims)
     build_hardware(lab, replace(spec, ports=ports, run_dir=str(run_dir)))
     build_library(_SOURCES / "loopback.c", lab.folder / "lib/loopback.so")
+    network.build_network(lab)
     for folder in (lab.etc, lab.folder / "state/slurmctld", *(run_dir / f"spool-{node}" for node in spec.node_names)):
         make_folder(folder)
 
@@ -121,6 +124,8 @@ def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
     _write(lab.etc / "task-prolog", configs.task_prolog(lab), 0o755)
     _write(lab.etc / "reboot", configs.reboot_program(lab), 0o755)
     _write(lab.config_path, configs.suite_config(lab))
+    if spec.has_fence:
+        _write(bmc.password_path(lab), f"{secrets.token_urlsafe()}\n", 0o600)
     if spec.has_backup:
         backup.add(lab)
     write_atomically(lab.etc / "munge.key", os.urandom(128))

@@ -7,8 +7,9 @@ import shlex
 import sys
 from collections.abc import Iterator
 
+from slurm_power.lab import bmc, network
 from slurm_power.lab.board import LIBRARY
-from slurm_power.lab.layout import DAEMONS, GPU_MAX_W, GPU_MIN_W, NODE_OVERHEAD_W, Lab
+from slurm_power.lab.layout import ADDRESS_VARIABLE, DAEMONS, GPU_MAX_W, GPU_MIN_W, NODE_NETWORK, NODE_OVERHEAD_W, Lab
 from slurm_power.lab.meter import meter_path
 from slurm_power.lab.needs import find
 from slurm_power.slurm import hostlist
@@ -24,7 +25,7 @@ def _node_line(lab: Lab, node: str) -> str:
     if spec.gres_layout(node) == "shard":
         gres += f",shard:{SHARDS_PER_GPU * spec.gpus}"
     return (
-        f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={spec.ports[node]} "
+        f"NodeName={node} NodeHostname=localhost NodeAddr={spec.address(node)} Port={spec.ports[node]} "
         f"Sockets=1 CoresPerSocket=32 ThreadsPerCore=1 RealMemory=256000 Gres={gres}"
     )
 
@@ -96,10 +97,14 @@ def gres_conf(lab: Lab) -> str:
 
 
 def task_prolog(lab: Lab) -> str:
+    library, prefix = network.library_path(lab), str(NODE_NETWORK).removesuffix("0")
     return f"""\
 #!/bin/sh
 # So that a job's own pynvml finds its node's emulated GPUs.
 echo "export LD_LIBRARY_PATH={lab.folder}/nodes/$SLURMD_NODENAME${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+# So that the job is cut off with its node.
+echo "export {ADDRESS_VARIABLE}={prefix}${{SLURMD_NODENAME#n}}"
+case "$LD_PRELOAD" in *{library}*) ;; *) echo "export LD_PRELOAD={library}${{LD_PRELOAD:+ $LD_PRELOAD}}" ;; esac
 """
 
 
@@ -107,8 +112,10 @@ def reboot_program(lab: Lab) -> str:
     command = shlex.join(["env", f"SLURM_POWER_LAB={lab.folder}", sys.executable, "-P", "-m", "slurm_power"])
     return f"""\
 #!/bin/sh
-# Each slurmd runs in its node's folder. This leaves slurmd's family, which is about to be killed.
-exec setsid --fork {command} lab fault "$(basename "$(pwd)")" reboot
+# Each slurmd runs in its node's folder. This leaves the node, whose processes are about to be killed.
+node=$(basename "$(pwd)")
+cd / && unset {ADDRESS_VARIABLE}
+exec setsid --fork {command} lab fault "$node" reboot
 """
 
 
@@ -137,6 +144,17 @@ gpus = {spec.gpus}
 gpu_max = "{GPU_MAX_W}W"
 overhead = "{NODE_OVERHEAD_W}W"
 {devices}"""
+
+
+def _fence(lab: Lab) -> str:
+    return f"""
+[[fence]]
+type = "redfish"
+nodes = "{hostlist.fold(lab.spec.node_names)}"
+url = "http://127.0.0.1:{lab.spec.ports["bmc"]}{bmc.SYSTEMS}/%n"
+username = "{bmc.USERNAME}"
+password_file = "{bmc.password_path(lab)}"
+"""
 
 
 def suite_config(lab: Lab) -> str:
@@ -178,7 +196,7 @@ kernel_log = "{home}/nodes/%n/kernel.log"
 boot_id_file = "{home}/nodes/%n/boot_id"
 usage_interval_s = 1
 sweep_interval_s = 5
-
+{_fence(lab) if spec.has_fence else ""}
 # Quicker than the defaults, so that there is something to watch.
 [dimmer]
 interval_s = 1

@@ -15,7 +15,8 @@ METER_PORT = 8000
 def main(host: str) -> None:
     lab = Lab()
     if host == "hardware":
-        build_hardware(lab, Spec(in_containers=True, ports={"meters": METER_PORT}, run_dir=str(lab.folder / "run")))
+        spec = Spec(in_containers=True, has_fence=False, ports={"meters": METER_PORT}, run_dir=str(lab.folder / "run"))
+        build_hardware(lab, spec)
     else:
         Keeper(lab, node=None if host == "controller" else host).run()
 

@@ -3,9 +3,7 @@
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, hardware
 from slurm_power.lab.board import Board
-from slurm_power.lab.build import new_boot_id
 from slurm_power.lab.layout import Lab
-from slurm_power.lab.services import JUST_BOOTED
 from slurm_power.text import quoted
 
 
@@ -13,16 +11,23 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
     """Return the GPU's index, if the fault is one GPU's."""
     if kind not in hardware.KINDS:
         raise SlurmPowerError(f"{quoted(kind)} is not a fault; choose from {', '.join(hardware.KINDS)}")
-    # All under the board's lock, so that no process is stopped while it holds that.
+    if kind in hardware.MACHINE_KINDS:
+        if lab.spec.in_containers:
+            raise SlurmPowerError(
+                f"{kind} is not emulated in containers; use `docker kill` or `docker network disconnect`"
+            )
+        if "black-hole" not in lab.spec.ports:
+            raise SlurmPowerError(f"this lab is older than {kind}; run `slurm-power lab down`, and then `lab up`")
+        if kind == "bmc-down" and not lab.spec.has_fence:
+            raise SlurmPowerError("this lab has no BMCs; start one without --no-fence")
+        cluster.tell_keeper(lab, kind, f"slurmd:{node}")
+        return None
     with Board(lab.node_dir(node)).edit() as state:
         index = hardware.damage(lab, node, state, kind, index)
-        if kind in ("freeze", "reboot"):
-            cluster.tell_keeper(lab, "freeze" if kind == "freeze" else "crash", f"slurmd:{node}")
+    if kind in ("freeze", "reboot"):
+        cluster.tell_keeper(lab, kind, f"slurmd:{node}")
     if kind == "reboot":
-        new_boot_id(lab, node)
-        (lab.node_dir(node) / JUST_BOOTED).touch()
-        for name in (f"agent:{node}", f"slurmd:{node}"):
-            cluster.start(lab, name)
+        cluster.start(lab, f"slurmd:{node}")
     return index
 
 
@@ -30,4 +35,11 @@ def repair(lab: Lab, node: str) -> None:
     """Do a technician's work. It is for the watchdog to notice."""
     with Board(lab.node_dir(node)).edit() as state:
         hardware.mend(state)
-    cluster.tell_keeper(lab, "thaw", f"slurmd:{node}")
+    for order in ("thaw", "reconnect"):
+        cluster.tell_keeper(lab, order, f"slurmd:{node}")
+    if is_off(lab, node):
+        cluster.start(lab, f"slurmd:{node}")
+
+
+def is_off(lab: Lab, node: str) -> bool:
+    return not Board(lab.node_dir(node)).read()[0].has_power

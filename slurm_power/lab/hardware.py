@@ -6,7 +6,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
 from slurm_power.lab import sysfs
 from slurm_power.lab.board import LIBRARY, NVLINKS, PCIE_LANES, BoardState, GpuState
-from slurm_power.lab.layout import Lab
+from slurm_power.lab.layout import GPU_IDLE_W, Lab
 
 KINDS = {
     "xid79": "the GPU falls off the bus",
@@ -17,6 +17,9 @@ KINDS = {
     "nvml-hang": "NVML calls never return",
     "freeze": "every process on the node stops",
     "reboot": "every process on the node dies, limits reset, and the node comes back",
+    "power-loss": "the node loses power: every process on it dies, and its BMC is silent too",
+    "cable-cut": "the node's processes run on, but nothing passes between them and other hosts",
+    "bmc-down": "the node's BMC stops answering",
     "driver-reload": "limits and energy counters reset, and open NVML sessions end",
     "limit-reset": "another tool sets the GPU to its maximum",
     "uncappable": "the GPU refuses new limits",
@@ -41,6 +44,8 @@ KINDS = {
     "ib-flap": "an InfiniBand link drops five times",
     "mount-lost": "the scratch file system is unmounted",
 }
+# These leave the GPUs alone, and are the keeper's to carry out.
+MACHINE_KINDS = ("power-loss", "cable-cut", "bmc-down")
 _XID_TEXT = {
     "xid79": "GPU has fallen off the bus.",
     "xid48": "An uncorrectable double bit error (DBE) has been detected on GPU in the framebuffer at partition 2",
@@ -140,6 +145,17 @@ def affect(state: BoardState, kind: str, gpu: GpuState) -> None:
         _reload_driver(state)
         for each in state.gpus if kind == "reboot" else ():
             each.pcie_width = PCIE_LANES
+
+
+def cut_power(state: BoardState) -> None:
+    for gpu in state.gpus:
+        gpu.idle_mw = gpu.draw_mw = gpu.load_until_ns = 0
+
+
+def restore_power(state: BoardState) -> None:
+    for gpu in state.gpus:
+        gpu.idle_mw = GPU_IDLE_W * 1000
+    affect(state, "reboot", state.gpus[0])
 
 
 def mend(state: BoardState) -> None:

@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -23,12 +24,17 @@ from slurm_power.config.load import ConfigError
 from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked
-from slurm_power.lab import backup
-from slurm_power.lab.build import remove_run_dir
+from slurm_power.lab import backup, hardware
+from slurm_power.lab.bmc import serve_bmcs
+from slurm_power.lab.board import Board
+from slurm_power.lab.build import new_boot_id, remove_run_dir
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.meter import serve_meters
+from slurm_power.lab.network import Network
 from slurm_power.lab.services import (
-    job_steps,
+    JUST_BOOTED,
+    is_alive,
+    node_processes,
     send_signal,
     service_names,
     start_service,
@@ -43,7 +49,6 @@ from slurm_power.text import quoted
 
 _PR_SET_CHILD_SUBREAPER = 36
 _WAIT_S = 10.0
-_NODE_SIGNALS = {"freeze": signal.SIGSTOP, "thaw": signal.SIGCONT, "crash": signal.SIGKILL}
 
 # By service name, and for the keeper itself: the pid, and the start time that tells it from a later process.
 Started = dict[str, tuple[int, float]]
@@ -68,6 +73,12 @@ class Keeper:
         self._started: Started = {"keeper": identity(os.getpid())}
         self._live: LiveConfig | None = None
         self._is_stopping = False
+        self._turn = threading.Lock()  # between the main loop and the BMCs' threads
+        self._network = Network(lab)
+        self._cut: set[str] = set()
+        self._booting: set[str] = set()  # Their slurmds wait for their agents.
+        self.off: set[str] = set()
+        self.silent_bmcs: set[str] = set()
 
     def run(self) -> None:
         lab = self._lab
@@ -82,13 +93,18 @@ class Keeper:
             if not lab.spec.in_containers:
                 undo.callback(remove_run_dir, lab)
             undo.callback(self._kill_all)
+            undo.callback(self._turn.acquire)  # No BMC may boot a node from here on.
             if not lab.spec.in_containers:
                 self._start_all()
+            if lab.spec.has_fence and not lab.spec.in_containers:
+                serve_bmcs(lab, self)
             listener = undo.enter_context(self._listen())
             while not self._is_stopping and self._owner_pid in (None, os.getppid()):
                 self._follow_config()
                 self._serve(listener)
-                self._reap()
+                with self._turn:
+                    self._reap()
+                    self._finish_boots()
 
     def _listen(self) -> socket.socket:
         path, listener = self._lab.keeper_socket(f"slurmd:{self._node}"), socket.socket(socket.AF_UNIX)
@@ -131,8 +147,11 @@ class Keeper:
             line.settimeout(2)
             with line, line.makefile("rw") as stream:
                 try:
-                    self._obey(*json.loads(stream.readline()))
-                    reply: dict[str, object] = {"running": list(self._children)}
+                    order, name = json.loads(stream.readline())
+                    with self._turn:
+                        self._obey(order, name)
+                        running = [*self._children, *(f"slurmd:{node}" for node in self._booting)]
+                    reply: dict[str, object] = {"running": running}
                 except SlurmPowerError as error:
                     reply = {"error": str(error)}
                 stream.write(json.dumps(reply) + "\n")
@@ -148,28 +167,103 @@ class Keeper:
         node = name.partition(":")[2]
         if order == "release":
             self._owner_pid = None
-        elif order in ("start", "kill"):
-            (self._start if order == "start" else self._kill)(name)
+        elif order == "start" and node in self.off:
+            self._boot(node)
+        elif order == "start" and node not in self._booting:
+            self._start(name)
+        elif order == "kill":
+            if name.startswith("slurmd:"):
+                self._booting.discard(node)
+            self._kill(name)
         elif order == "probe" and not self._is_serving(name):
             raise SlurmPowerError(f"{name} is not serving yet")
-        elif order in _NODE_SIGNALS:
-            self._signal_node(node, _NODE_SIGNALS[order])
+        elif node:
+            self._act_on_node(order, node)
 
-    def _signal_node(self, node: str, number: int) -> None:
-        services = [name for name in self._children if name.endswith(f":{node}")]
-        roots = [psutil.Process(self._children[name].pid) for name in services]
-        family = with_descendants([*roots, *job_steps(self._lab, [node])])
-        send_signal(family, number)
-        if number == signal.SIGSTOP:
-            wait_stopped(family)
-        elif number == signal.SIGKILL:
-            for name in services:
-                self._kill(name)
-            if self._live:
-                shutil.rmtree(self._live.current.paths.run / "node" / node, ignore_errors=True)
+    def _act_on_node(self, order: str, node: str) -> None:
+        if order == "freeze":
+            self._finish_boots(frozen=node)
+            with Board(self._lab.node_dir(node)).edit():  # so that no process is stopped while it holds this lock
+                send_signal(family := node_processes(self._lab, node), signal.SIGSTOP)
+                wait_stopped(family)
+        elif order == "thaw":
+            send_signal(node_processes(self._lab, node), signal.SIGCONT)
+        elif order == "reboot":
+            self._crash(node)
+            self._boot(node)
+        elif order == "cable-cut":
+            self._cut.add(node)
+            self._network.disconnect(node)
+        elif order == "bmc-down":
+            self.silent_bmcs.add(node)
+        elif order == "power-loss":
+            self.silent_bmcs.add(node)
+            self._power_off(node)
+        elif order == "reconnect":
+            self.silent_bmcs.discard(node)
+            self._cut.discard(node)
+            if node not in self.off:
+                self._network.connect(node)
+
+    def _crash(self, node: str) -> None:
+        """All stop before any dies, so that none reports another's death. One may fork meanwhile, hence the loop."""
+        self._booting.discard(node)
+        deadline_s = time.monotonic() + _WAIT_S
+        while family := list(filter(is_alive, node_processes(self._lab, node))):
+            if time.monotonic() > deadline_s:
+                raise SlurmPowerError(f"process {family[0].pid} of {node} does not die; see what it waits for")
+            send_signal(family, signal.SIGSTOP)
+            family += node_processes(self._lab, node)
+            send_signal(family, signal.SIGKILL)
+            while any(map(is_alive, family)) and time.monotonic() < deadline_s:
+                time.sleep(0.005)
+        for kind in ("agent", "slurmd"):
+            self._kill(f"{kind}:{node}")
+        if self._live:
+            shutil.rmtree(self._live.current.paths.run / "node" / node, ignore_errors=True)
+
+    def switch(self, node: str, *, on: bool) -> None:
+        """What the node's BMC does."""
+        with self._turn:
+            if not on:
+                self._power_off(node)
+            elif node in self.off:
+                self._boot(node)
+
+    def _power_off(self, node: str) -> None:
+        if node not in self.off:
+            self._network.disconnect(node)  # first, so that no peer sees its connections close
+            self._crash(node)
+            self._network.take_slurmd_port(node)
+            with Board(self._lab.node_dir(node)).edit() as state:
+                hardware.cut_power(state)
+            self.off.add(node)
+
+    def _boot(self, node: str) -> None:
+        if node in self.off:
+            self.off.remove(node)
+            self.silent_bmcs.discard(node)
+        with Board(self._lab.node_dir(node)).edit() as state:
+            hardware.restore_power(state)
+        new_boot_id(self._lab, node)
+        (self._lab.node_dir(node) / JUST_BOOTED).touch()
+        self._network.free_slurmd_port(node)
+        if node not in self._cut:
+            self._network.connect(node)
+        self._start(f"agent:{node}")
+        self._booting.add(node)
+
+    def _finish_boots(self, frozen: str | None = None) -> None:
+        """As under systemd, slurmd starts once the agent is ready or has failed. A node that freezes needs it now."""
+        for node in list(self._booting):
+            if node == frozen or f"agent:{node}" not in self._children or self._is_serving(f"agent:{node}"):
+                self._booting.remove(node)
+                self._start(f"slurmd:{node}")
 
     def _is_serving(self, name: str) -> bool:
         kind, _, node = name.partition(":")
+        if kind == "slurmd":
+            return name in self._children
         if kind == "web":
             with socket.socket() as line:
                 return line.connect_ex(("127.0.0.1", self._lab.spec.ports["web"])) == 0

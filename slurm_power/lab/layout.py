@@ -3,6 +3,7 @@
 import fcntl
 import os
 from functools import cached_property
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from msgspec import Struct
@@ -25,6 +26,8 @@ DAEMONS = ("recorder", "dimmerd", "watchdog", "prioritizer")
 # A second controller on the same machine, whose processes are told that they have this name and address.
 BACKUP_HOST, BACKUP_ADDRESS = "lab-backup", "127.0.0.2"
 BACKUP_SERVICES = ("slurmctld-backup", "watchdog-backup", "prioritizer-backup")
+# Node N has this address plus N, and its processes have that in this variable.
+NODE_NETWORK, ADDRESS_VARIABLE = IPv4Address("127.0.7.0"), "EMULATED_ADDRESS"
 FOLDERS = ("etc", "lib", "log", "nodes", "run", "state", "train")
 
 
@@ -34,6 +37,7 @@ class Spec(Struct, kw_only=True):
     mode: str = "enforce"
     gres_layouts: tuple[str, ...] = ("pci",)  # repeated over the nodes
     has_tree: bool = True
+    has_fence: bool = True
     has_backup: bool = False
     has_web: bool = False
     first_job_id: int = 1  # An agent takes any slurmstepd on its host, even another lab's, as a sign of its job.
@@ -54,6 +58,9 @@ class Spec(Struct, kw_only=True):
     def minors(self) -> list[int]:
         """By NVML index. As on real boards, they do not follow PCI order."""
         return [(index + self.gpus // 2) % self.gpus for index in range(self.gpus)]
+
+    def address(self, node: str) -> str:
+        return str(NODE_NETWORK + 1 + self.node_names.index(node))
 
     def gres_layout(self, node: str) -> str:
         return self.gres_layouts[self.node_names.index(node) % len(self.gres_layouts)]

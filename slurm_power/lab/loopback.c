@@ -1,12 +1,14 @@
 /*
  * Preloaded into the lab's slurmctld and slurmds. Slurm can listen on every address or on the host name's,
- * but not on loopback alone, and a lab must not be reachable from the network.
+ * but not on loopback alone, and a lab must not be reachable from the network. A node's processes listen on
+ * its own loopback address.
  *
  * Built with ADDRESS and HOST_NAME, it makes the backup controller's processes into those of another host.
  */
 #include <arpa/inet.h>
 #include <netinet/in.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -23,13 +25,22 @@ int gethostname(char *name, size_t size)
 }
 #endif
 
+static in_addr_t own_address;
+
+__attribute__((constructor)) static void find_address(void)
+{
+	const char *node = getenv("EMULATED_ADDRESS");
+
+	own_address = inet_addr(node ? node : ADDRESS);
+}
+
 int bind(int descriptor, const struct sockaddr *address, socklen_t size)
 {
 	struct sockaddr_in loopback;
 
 	if (address && size >= sizeof(loopback) && address->sa_family == AF_INET) {
 		loopback = *(const struct sockaddr_in *) address;
-		loopback.sin_addr.s_addr = inet_addr(ADDRESS);
+		loopback.sin_addr.s_addr = own_address;
 		return syscall(SYS_bind, descriptor, &loopback, sizeof(loopback));
 	}
 	return syscall(SYS_bind, descriptor, address, size);

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import psutil
 
-from slurm_power.lab import backup
-from slurm_power.lab.layout import BACKUP_SERVICES, DAEMONS, Lab
+from slurm_power.lab import backup, network
+from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab
 from slurm_power.lab.needs import find
 from slurm_power.setup.places import Places
 
@@ -67,6 +67,11 @@ def start_service(lab: Lab, name: str) -> subprocess.Popen[bytes]:
     if name in BACKUP_SERVICES:
         backup.write_configs(lab)
         environment |= backup.environment(lab, is_slurm=is_slurm)
+    if not lab.spec.in_containers and kind != "munged":
+        environment["LD_PRELOAD"] = f"{network.library_path(lab)} {environment.get('LD_PRELOAD', '')}".strip()
+    environment.pop(ADDRESS_VARIABLE, None)
+    if node:
+        environment[ADDRESS_VARIABLE] = lab.spec.address(node)
     # Slurm writes its log file and the same lines to stderr, which has only its earliest errors to add.
     with (lab.logs / (log_name(name) + ".stderr" * is_slurm)).open("ab") as log:
         return subprocess.Popen(
@@ -93,6 +98,16 @@ def job_steps(lab: Lab, nodes: Iterable[str]) -> list[psutil.Process]:
     folders = {str(lab.node_dir(node)) for node in nodes}
     everything = psutil.process_iter(["name", "cwd"])
     return [p for p in everything if p.info["name"] == "slurmstepd" and p.info["cwd"] in folders]
+
+
+def node_processes(lab: Lab, node: str) -> set[psutil.Process]:
+    """For the keeper, which adopts the orphans. Each of its children is known by its folder or its environment."""
+    folder, address, roots = str(lab.node_dir(node)), lab.spec.address(node), []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.cwd() == folder or child.environ().get(ADDRESS_VARIABLE) == address:
+                roots.append(child)
+    return with_descendants([*roots, *job_steps(lab, [node])])
 
 
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:

@@ -1,4 +1,4 @@
-"""A meter behind HTTP: its one connection, its login, and redirects."""
+"""A meter or a BMC behind HTTP: its one connection, its login, and redirects."""
 
 import asyncio
 import base64
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
-from slurm_power.config.meters import HttpMeter
+from slurm_power.config.meters import HttpServer
 from slurm_power.meters.http_reply import Reply, read_reply
 from slurm_power.meters.reading import MeterError
 from slurm_power.meters.secret import read_secret
-from slurm_power.meters.source import Source
+from slurm_power.meters.source import Source, explain_network
 from slurm_power.meters.tls import explain_tls, tls_context
 from slurm_power.text import printable
 
@@ -40,9 +40,12 @@ def parsed(reply: Reply) -> Any:
         raise MeterError("its reply is not JSON; check url") from None
 
 
-class HttpSource(Source):
-    def __init__(self, settings: HttpMeter, token_file: Path | None = None) -> None:
-        super().__init__(settings.timeout_s)
+def explain_http(error: OSError, timeout_s: float) -> str:
+    return explain_tls(error) if isinstance(error, ssl.SSLError) else explain_network(error, timeout_s)
+
+
+class HttpClient:
+    def __init__(self, settings: HttpServer, token_file: Path | None = None) -> None:
         self._server = settings
         self._token_file = token_file
         self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
@@ -56,9 +59,6 @@ class HttpSource(Source):
         if self._connection:
             self._connection[1].transport.abort()  # A polite TLS shutdown would wait for the server.
             self._connection = None
-
-    def _explain(self, error: OSError) -> str:
-        return explain_tls(error) if isinstance(error, ssl.SSLError) else super()._explain(error)
 
     def _shown(self, text: str) -> str:
         """The server's own words, which may repeat what we sent it."""
@@ -76,9 +76,13 @@ class HttpSource(Source):
         raise MeterError(f"it points to another server, {self._shown(link)}; if that is right, put it in url")
 
     async def _get(self, url: str) -> Reply:
+        return await self._request(url, None)
+
+    async def _request(self, url: str, posted: object) -> Reply:
+        """A GET, or a POST of `posted` as JSON. Either may be sent twice."""
         target = self._moved.pop(url, url)
         for _ in range(_MAX_REDIRECTS + 1):
-            reply = await self._exchange(target)
+            reply = await self._exchange(target, posted)
             if reply.status == 401:
                 self._refusals, self._refused_s = self._refusals + 1, time.monotonic()
                 raise MeterError(_REFUSED)
@@ -90,26 +94,31 @@ class HttpSource(Source):
             target = self._linked(target, reply.headers[b"location"].decode(errors="replace"))
         raise MeterError(f"it redirects more than {_MAX_REDIRECTS} times; check url")
 
-    async def _exchange(self, url: str) -> Reply:
+    async def _exchange(self, url: str, posted: object) -> Reply:
         if self._connection:
             try:
-                return await self._send(url, *self._connection)
+                return await self._send(url, posted, *self._connection)
             except OSError:  # A server may close a kept connection at any moment.
                 self.close()
         await self._load_login()
         scheme, host, port = _origin(url)
         context = await asyncio.to_thread(tls_context, self._server.ca_file) if scheme == "https" else None
         self._connection = await asyncio.open_connection(host, port, ssl=context, server_hostname=self._server.tls_name)
-        return await self._send(url, *self._connection)
+        return await self._send(url, posted, *self._connection)
 
-    async def _send(self, url: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Reply:
+    async def _send(
+        self, url: str, posted: object, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> Reply:
         if writer.is_closing():
             raise ConnectionError
         parts = urlsplit(url)
         path = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), "%/?&=:@$+,;!*'()", errors="replace")
-        head = f"GET {path} HTTP/1.1\r\nHost: {urlsplit(self._server.url).netloc}\r\nUser-Agent: slurm-power\r\n"
+        method, body = ("GET", b"") if posted is None else ("POST", json.dumps(posted).encode())
+        head = f"{method} {path} HTTP/1.1\r\nHost: {urlsplit(self._server.url).netloc}\r\nUser-Agent: slurm-power\r\n"
+        if body:
+            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         writer.write(
-            f"{head}Accept: application/json\r\nAccept-Encoding: identity\r\n".encode() + self._login + b"\r\n"
+            f"{head}Accept: application/json\r\nAccept-Encoding: identity\r\n".encode() + self._login + b"\r\n" + body
         )
         reply = await read_reply(reader)
         if not reply.keeps_connection:
@@ -130,3 +139,12 @@ class HttpSource(Source):
             self._login, self._refusals = login, 0
         if login and self._refusals >= _MAX_REFUSALS and time.monotonic() < self._refused_s + _REFUSED_PAUSE_S:
             raise MeterError(_REFUSED)
+
+
+class HttpSource(HttpClient, Source):
+    def __init__(self, settings: HttpServer, token_file: Path | None = None) -> None:
+        HttpClient.__init__(self, settings, token_file)
+        Source.__init__(self, settings.timeout_s)
+
+    def _explain(self, error: OSError) -> str:
+        return explain_http(error, self._timeout_s)

@@ -10,6 +10,15 @@ from contextlib import closing
 from slurm_power.meters.reading import MeterError, Reading
 
 
+def explain_network(error: OSError, timeout_s: float, if_silent: str = "check the network") -> str:
+    if isinstance(error, TimeoutError):
+        return f"no whole answer in {timeout_s:g} s; {if_silent}"
+    if isinstance(error, socket.gaierror):
+        return f"its name does not resolve ({error.strerror}); check the name and DNS"
+    cause = os.strerror(error.errno) if error.errno else "the connection failed"
+    return f"cannot reach it ({cause}); check its address, its port and the network"
+
+
 class Source(ABC):
     """One meter. It keeps its connection between readings, since a small device is slow to accept a new one."""
 
@@ -48,9 +57,4 @@ class Source(ABC):
         return watts
 
     def _explain(self, error: OSError) -> str:
-        if isinstance(error, TimeoutError):
-            return f"no whole answer in {self._timeout_s:g} s; {self._if_silent}"
-        if isinstance(error, socket.gaierror):
-            return f"its name does not resolve ({error.strerror}); check the name and DNS"
-        cause = os.strerror(error.errno) if error.errno else "the connection failed"
-        return f"cannot reach it ({cause}); check its address, its port and the network"
+        return explain_network(error, self._timeout_s, self._if_silent)

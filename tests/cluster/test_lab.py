@@ -50,7 +50,7 @@ def test_a_lab_listens_on_loopback_alone_and_leaves_nothing(folder):
     assert {"munged", "slurmctld", "slurmd", "slurmstepd", "sleep"} <= {process.name() for process in everything}
     listening = [c for p in everything for c in p.net_connections("inet") if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 9
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1", "127.0.7.1", "127.0.7.2"}
 
     shell = f'eval "$({" ".join(COMMAND)} lab env)"; sinfo -h -o "%P %N %G"; slurm-power lab gpus --json'
     done = subprocess.run(

@@ -7,7 +7,7 @@ from pathlib import Path
 from slurm_power.config.load import config_digest, parse_config, read_config_text
 from slurm_power.errors import SlurmPowerError
 from slurm_power.setup import wiring
-from slurm_power.setup.doctor import cluster, host, meters, notify, slurm
+from slurm_power.setup.doctor import cluster, fence, host, meters, notify, slurm
 from slurm_power.setup.doctor.findings import Finding, Patient, fault
 from slurm_power.setup.places import Places
 from slurm_power.setup.site import release_name, survey
@@ -36,6 +36,7 @@ CHECKS: dict[str, tuple[Callable[[Patient], Iterator[Finding]], str]] = {
     "tree": (cluster.check_tree, "every GPU node is in the power tree"),
     "power": (cluster.check_power, "no node is held for lack of power, and every listed dimmerd runs"),
     "meters": (meters.check_meters, "every meter gives a reading"),
+    "fence": (fence.check_fences, "every fence gives its node's power state"),
     "notify": (notify.check_targets, "every target's secrets are private and well formed"),
 }
 

@@ -41,9 +41,12 @@ class Patient:
 
 @dataclass(frozen=True)
 class Finding:
-    """A check that gives none has passed. `skipped` is one that cannot be made on this host or by this user."""
+    """A check that gives none has passed. `skipped` is one that cannot be made on this host or by this user.
 
-    level: Literal["ok", "skipped", "warning", "fault"]
+    A `note` tells what follows from a choice that the site is free to make.
+    """
+
+    level: Literal["ok", "note", "skipped", "warning", "fault"]
     message: str
     fix: str = ""
 

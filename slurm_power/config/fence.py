@@ -1,0 +1,182 @@
+"""The config's description of how nodes are powered off."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from slurm_power.config.meters import HttpServer, SecretFile, check_host, check_url, type_in_lower_case
+from slurm_power.config.types import HostSet, Seconds, Section
+from slurm_power.text import quoted
+
+_NODES = "A hostlist. In the keys below, `%n` stands for the node's name."
+_TIMEOUT = "How long it may take to power a node off and read that back."
+_PUBLIC = "every user can read this file"
+_SECRET_OPTION = re.compile(r"(^|_)(password|passwd|passphrase|secret|secret_?key|token|api_?key|community)$")
+_SERVICE_ROOTS = ("", "/redfish", "/redfish/v1", "/redfish/v1/Systems")
+
+
+def _url_template(url: str) -> str:
+    check_url(url.replace("%n", "NODE"))
+    return url
+
+
+def _host_template(host: str) -> str:
+    check_host(host.replace("%n", "NODE"))
+    return host
+
+
+def _argv(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(word, str) for word in value):
+        raise ValueError('this is not a list of words; write it like ["/usr/bin/program", "--host", "%n"]')
+    if any("\0" in word for word in value):
+        raise ValueError("a word holds a NUL character; remove it")
+    is_ipmitool = any(PurePath(word).name == "ipmitool" for word in value)
+    if any(re.match(r"--passw(or)?d(=|$)", word) or (is_ipmitool and word.startswith("-P")) for word in value):
+        raise ValueError(f"{_PUBLIC}, and a command's arguments too; name a root-only file, as with ipmitool's -f")
+    return value
+
+
+def _options(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError('this is not a table; write it like { ip = "%n-bmc", username = "admin" }')
+    for name, given in value.items():
+        plain = name.lower().replace("-", "_")
+        if _SECRET_OPTION.search(plain):
+            raise ValueError(f"{quoted(name)} is a secret, and {_PUBLIC}; name a root-only file in secret_files")
+        if not isinstance(given, str | int) or not str(given).isprintable():
+            raise ValueError(f"{quoted(name)} is not one line of text, a whole number, true or false; correct it")
+    return {name: str(int(given) if isinstance(given, bool) else given) for name, given in value.items()}
+
+
+def _option_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        raise ValueError(f"{quoted(name)} is not an option's name; see STDIN PARAMETERS in the agent's man page")
+    if name.lower() in ("action", "option"):  # The second is the first's old name.
+        raise ValueError("slurm-power chooses the action; remove it")
+    return name
+
+
+Argv = Annotated[tuple[str, ...], BeforeValidator(_argv)]
+OptionName = Annotated[str, AfterValidator(_option_name)]
+
+
+def _filled(value: Any, node: str) -> Any:
+    if isinstance(value, str):
+        return value.replace("%n", node)
+    if isinstance(value, PurePath):
+        return type(value)(_filled(str(value), node))
+    if isinstance(value, tuple):
+        return tuple(_filled(part, node) for part in value)
+    if isinstance(value, dict):
+        return {key: _filled(part, node) for key, part in value.items()}
+    return value
+
+
+class _Fence(Section):
+    def for_node(self, node: str) -> Self:
+        """With the node's name in place of each `%n`."""
+        return self.model_copy(update={key: _filled(value, node) for key, value in self})
+
+
+class RedfishFence(_Fence, HttpServer):
+    """Powers nodes off through their BMCs. See [fencing](fencing.md#redfish)."""
+
+    type: Literal["redfish"] = Field(description="The kind of fence.")
+    nodes: HostSet = Field(description=_NODES)
+    url: Annotated[str, AfterValidator(_url_template)] = Field(
+        description="The BMC, such as `https://%n-bmc`. If it has several systems, the node's own `.../Systems/ID`."
+    )
+    tls_name: Annotated[str, AfterValidator(_host_template)] | None = Field(
+        None, description="The name in the certificate, if it is not the host in `url`."
+    )
+    timeout_s: Seconds = Field(20, description=_TIMEOUT)
+
+    @property
+    def names_a_system(self) -> bool:
+        return urlsplit(self.url).path.rstrip("/") not in _SERVICE_ROOTS
+
+    def target(self, node: str) -> tuple[str, str]:
+        parts = urlsplit(_filled(self.url, node))
+        port = "" if parts.port in (None, 80, 443) else parts.port
+        return f"{(parts.hostname or '').rstrip('.')}:{port}", parts.path.rstrip("/") if self.names_a_system else ""
+
+
+class AgentFence(_Fence):
+    """Powers nodes off with a ClusterLabs fence agent. See [fencing](fencing.md#fence-agents)."""
+
+    type: Literal["fence-agent"] = Field(description="The kind of fence.")
+    nodes: HostSet = Field(description=_NODES)
+    program: Annotated[str, Field(pattern=r"^[^\x00]+$")] = Field(description="Such as `/usr/sbin/fence_ipmilan`.")
+    options: Annotated[dict[OptionName, str], BeforeValidator(_options)] = Field(
+        {}, description='What it reads from its standard input, such as `{ ip = "%n-bmc", username = "admin" }`.'
+    )
+    secret_files: dict[OptionName, SecretFile] = Field(
+        {}, description='For each secret option, a root-only file that holds it: `{ password = "/etc/slurm/bmc" }`.'
+    )
+    timeout_s: Seconds = Field(20, description=_TIMEOUT)
+
+    def target(self, node: str) -> tuple[str, str]:
+        return repr(_filled((self.program, *sorted(self.options.items())), node)), ""
+
+
+class CommandFence(_Fence):
+    """Powers nodes off with the site's commands, which run with no shell. See [fencing](fencing.md#commands)."""
+
+    type: Literal["command"] = Field(description="The kind of fence.")
+    nodes: HostSet = Field(description=_NODES)
+    off_command: Argv = Field(description="The program and arguments that cut the node's power.")
+    status_command: Argv = Field(description="Those that print its power state, and change nothing.")
+    off_text: str = Field("Chassis Power is off", description="The whole line that they print for a node that is off.")
+    timeout_s: Seconds = Field(20, description=_TIMEOUT)
+
+    @model_validator(mode="after")
+    def _can_be_read_back(self) -> Self:
+        if not self.off_text.strip() or not self.off_text.isprintable():
+            raise ValueError(
+                "off_text is not one line of text; write what status_command prints for a node that is off"
+            )
+        if self.status_command == self.off_command:
+            raise ValueError("status_command is the same as off_command, and doctor runs it; make it only read")
+        return self
+
+    def target(self, node: str) -> tuple[str, str]:
+        return repr(_filled(self.off_command, node)), ""
+
+
+Fence = Annotated[
+    RedfishFence | AgentFence | CommandFence, Field(discriminator="type"), BeforeValidator(type_in_lower_case)
+]
+
+
+def _clash(fence: Fence, node: str, owners: dict[str, dict[str, str]]) -> str | None:
+    """The earlier node with the same target. A target is a device and a part of it; no part means the whole."""
+    device, part = fence.target(node)
+    parts = owners.setdefault(device, {})
+    other = (parts.get(part) or parts.get("")) if part else next(iter(parts.values()), None)
+    parts[part] = node
+    return other
+
+
+def fence_mistakes(fences: Sequence[Fence]) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """A target that two nodes share would power off a healthy node, and call the other one off while it still runs."""
+    seen: set[str] = set()
+    owners: dict[str, dict[str, str]] = {}
+    readers: dict[str, str] = {}
+    for index, fence in enumerate(fences):
+        if twice := seen & fence.nodes:
+            yield ("fence", index, "nodes"), f"{min(twice)} has a fence already; give each node one"
+            continue
+        seen |= fence.nodes
+        for node in sorted(fence.nodes):
+            other, what = _clash(fence, node, owners), "power switch"
+            if not other and isinstance(fence, CommandFence):
+                reader = repr(_filled((*fence.status_command, fence.off_text), node))
+                other, what = readers.setdefault(reader, node), "status_command"
+            if other and other != node:
+                step = "put %n where the node's name belongs, or give each node a table of its own"
+                yield ("fence", index), f"{other} and {node} would share one {what}; {step}"
+                break

@@ -1,0 +1,44 @@
+"""The way in to every kind of fence. Its calls block for at most the fence's `timeout_s`, and share no state."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from slurm_power.config.fence import AgentFence, RedfishFence
+from slurm_power.config.schema import Config, is_same_host
+from slurm_power.errors import SlurmPowerError
+from slurm_power.fence.commands import AgentSwitch, CommandSwitch
+from slurm_power.fence.error import FenceError as FenceError
+from slurm_power.fence.redfish import RedfishSwitch
+from slurm_power.text import printable
+
+
+@contextmanager
+def _switch(config: Config, node: str) -> Iterator[RedfishSwitch | AgentSwitch | CommandSwitch]:
+    try:
+        if not (table := config.fence_of(node)):
+            raise FenceError("there is none; add a [[fence]] for it, unless it is a controller")
+        if is_same_host(node, socket.gethostname()):
+            raise FenceError("it is this controller; take it out of [[fence]]")
+        fence = table.for_node(node)
+        if isinstance(fence, RedfishFence):
+            yield RedfishSwitch(fence)
+        else:
+            yield AgentSwitch(fence) if isinstance(fence, AgentFence) else CommandSwitch(fence)
+    except SlurmPowerError as error:
+        raise FenceError(printable(f"{node}'s fence: {error}")) from None
+    except Exception as error:
+        # Only the class is shown, since a library's own words may hold a secret.
+        raise FenceError(f"{node}'s fence failed with {type(error).__name__}; report this as a bug") from None
+
+
+def power_off(config: Config, node: str) -> None:
+    """Return only once the node has been read back as off. It stays off."""
+    with _switch(config, node) as switch:
+        switch.power_off()
+
+
+def is_off(config: Config, node: str) -> bool:
+    """Try as much of the fence as can be tried without changing anything."""
+    with _switch(config, node) as switch:
+        return switch.is_off()

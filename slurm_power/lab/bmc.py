@@ -1,0 +1,96 @@
+"""An emulated BMC for each node, speaking real Redfish over HTTP. They share a port, as the blades of a chassis do."""
+
+import base64
+import contextlib
+import hmac
+import json
+from collections.abc import Container
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Protocol
+
+from slurm_power.lab.json_server import JsonHandler, serve
+from slurm_power.lab.layout import Lab
+
+USERNAME = "admin"
+SYSTEMS = "/redfish/v1/Systems"
+_RESET = "/Actions/ComputerSystem.Reset"
+_MAX_BODY_BYTES = 4096
+
+
+class Machines(Protocol):
+    @property
+    def off(self) -> Container[str]: ...
+
+    @property
+    def silent_bmcs(self) -> Container[str]: ...
+
+    def switch(self, node: str, *, on: bool) -> None: ...
+
+
+def password_path(lab: Lab) -> Path:
+    return lab.etc / "bmc.password"
+
+
+def _system(node: str, *, is_off: bool) -> dict[str, Any]:
+    reset = {"target": f"{SYSTEMS}/{node}{_RESET}", "ResetType@Redfish.AllowableValues": ["On", "ForceOff"]}
+    return {
+        "@odata.id": f"{SYSTEMS}/{node}",
+        "@odata.type": "#ComputerSystem.v1_13_0.ComputerSystem",
+        "Id": node,
+        "Name": f"Emulated node {node}",
+        "PowerState": "Off" if is_off else "On",
+        "Actions": {"#ComputerSystem.Reset": reset},
+    }
+
+
+class _Handler(JsonHandler):
+    def __init__(self, lab: Lab, machines: Machines, login: bytes, *connection: Any) -> None:
+        self._machines, self._login = machines, login
+        self._nodes = {f"{SYSTEMS}/{node}": node for node in lab.spec.node_names}
+        super().__init__(*connection)
+
+    def _refuse(self, status: HTTPStatus) -> None:
+        self.close_connection = True
+        self.reply(status, {"error": {"code": "Base.1.0.GeneralError", "message": status.phrase}})
+
+    def _admitted_node(self, path: str) -> str | None:
+        """With None, the request has been dealt with."""
+        if (node := self._nodes.get(path)) and node in self._machines.silent_bmcs:
+            self.close_connection = True
+            self.rfile.read()  # until the caller gives up
+        elif not hmac.compare_digest(self.headers.get("Authorization", "").encode(), self._login):
+            self._refuse(HTTPStatus.UNAUTHORIZED)
+        elif not node:
+            self._refuse(HTTPStatus.NOT_FOUND)
+        else:
+            return node
+        return None
+
+    def get(self) -> None:
+        indexes = {
+            "/redfish/v1": {"@odata.id": "/redfish/v1/", "Systems": {"@odata.id": SYSTEMS}},
+            SYSTEMS: {"@odata.id": SYSTEMS, "Members": [{"@odata.id": path} for path in self._nodes]},
+        }
+        if (path := self.path.rstrip("/")) in indexes:
+            self.reply(HTTPStatus.OK, indexes[path])
+        elif node := self._admitted_node(path):
+            self.reply(HTTPStatus.OK, _system(node, is_off=node in self._machines.off))
+
+    def post(self) -> None:
+        reset_type = None
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            size_bytes = min(int(self.headers.get("Content-Length", 0)), _MAX_BODY_BYTES)
+            reset_type = json.loads(self.rfile.read(size_bytes))["ResetType"]
+        if node := self._admitted_node(self.path.removesuffix(_RESET) if self.path.endswith(_RESET) else ""):
+            if reset_type in ("On", "ForceOff"):
+                self._machines.switch(node, on=reset_type == "On")
+                self.reply(HTTPStatus.NO_CONTENT)
+            else:
+                self._refuse(HTTPStatus.BAD_REQUEST)
+
+
+def serve_bmcs(lab: Lab, machines: Machines) -> None:
+    login = b"Basic " + base64.b64encode(f"{USERNAME}:{password_path(lab).read_text().strip()}".encode())
+    serve("127.0.0.1", lab.spec.ports["bmc"], partial(_Handler, lab, machines, login))
