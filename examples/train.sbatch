@@ -8,6 +8,6 @@
 #SBATCH --open-mode=append
 
 # Submit it from this folder, with PyTorch and slurm-power installed: sbatch train.sbatch [--steps N]
-# The two periods are short so that there is something to watch. A real job leaves them out.
+# The two periods are short so that there is something to watch. A real job has --hang-after 5m alone.
 slurm-power run --checkpoint-every 5s --hang-after 20s -- \
     srun python train.py "checkpoints-$SLURM_JOB_ID" "$@"

@@ -43,7 +43,7 @@ _PERIOD, _PERIOD_OR_NEVER = Parsed("duration", _period_s), Parsed("duration", _p
     "--hang-after",
     "hang_after_s",
     type=_PERIOD_OR_NEVER,
-    help="Restart after this long with no progress and idle GPUs. Default: 5m; `never` at a terminal.",
+    help="Restart after this long with no progress and idle GPUs. Default: only warn and save stacks, after 5m.",
 )
 @click.option(
     "--max-restarts",
@@ -79,6 +79,7 @@ def run(command: tuple[str, ...], hang_after_s: float | None, **options: Any) ->
     Write `slurm-power run -- srun python train.py` in a batch script. Streams, signals and the exit status are the
     command's own; 75 means that it was stopped unfinished. A duration is 90s, 5m or 2h; a bare number is minutes.
     """
+    options["ends_hangs"] = bool(hang_after_s)
     if hang_after_s is None:
         hang_after_s = 0 if os.isatty(0) else HANG_AFTER_S  # A debugger's prompt looks like a hang.
     wrapper.run(command, Options(config=given_config(), hang_after_s=hang_after_s, **options))

@@ -1,6 +1,7 @@
 """The wrapper's questions to our daemons. Each may go unanswered, and the job goes on."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from slurm_power.job.place import Place
 from slurm_power.job.voice import say
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.own_job import OwnJob
+from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import RAN
 from slurm_power.wire.desk import ask
 from slurm_power.wire.messages import JobQuery, Question, RateQuery, RestartRequest
 
@@ -30,6 +33,7 @@ class ClusterContact(Contact):
             slurm = Slurm(timeout_s=_SLURM_TIMEOUT_S)
             if config_path:  # Otherwise the site may just not run the suite.
                 say(f"going on without the daemons: {error}")
+        self._slurm = slurm
         self.job = OwnJob(slurm, job_id, place.label, place.attempt)
 
     def _ask(self, host: str, port: int, question: Question) -> dict[str, Any] | None:
@@ -49,6 +53,13 @@ class ClusterContact(Contact):
 
     def job_report(self) -> dict[str, Any] | None:
         return self._ask_recorder(JobQuery(self.job.label if self.job else self._place.label))
+
+    def ended_jobs(self, job_ids: Collection[int]) -> list[int]:
+        try:
+            known = self._slurm.statuses(job_ids)
+        except SlurmError:
+            return []
+        return [job_id for job_id in job_ids if job_id not in known or known[job_id].state in RAN]
 
     def record(self, summary: RunSummary) -> bool:
         """The recorder refuses it until a node has reported the attempt, which may be after a very short one ends."""

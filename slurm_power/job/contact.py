@@ -1,5 +1,6 @@
 """The wrapper's line to Slurm and to our daemons."""
 
+from collections.abc import Collection
 from typing import Any
 
 from slurm_power.history.rate import failure_rate_per_gpu_s
@@ -20,6 +21,10 @@ class Contact:
     def job_report(self) -> dict[str, Any] | None:
         """As `slurm-power job --json` prints it."""
         return None
+
+    def ended_jobs(self, job_ids: Collection[int]) -> list[int]:
+        """Those of which Slurm is sure."""
+        return []
 
     def record(self, summary: RunSummary) -> bool:
         return False

@@ -14,7 +14,7 @@ import msgspec
 from slurm_power.gpu.driver import Driver
 from slurm_power.job import probe
 from slurm_power.job.api import FOLDER_VARIABLE
-from slurm_power.job.place import Place
+from slurm_power.job.place import Component, Place
 from slurm_power.job.readings import Reading, Stacks
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.parse import SlurmError
@@ -33,33 +33,39 @@ class Eyes:
             return Reading(node=self._place.node, at_s=time.monotonic(), gpus=gpus)
 
     def everywhere(self) -> dict[str, Reading]:
-        """Those of the nodes that answer."""
-        return {line.node: line for line in self._probe("reading") if isinstance(line, Reading)}
+        """Those of the nodes that answer. Two components of a job may share a node, each with GPUs of its own."""
+        return {
+            f"{line.node}+{part.het_group}": line
+            for part in self._place.components
+            for line in self._probe("reading", part)
+            if isinstance(line, Reading)
+        }
 
     def is_whole(self, readings: dict[str, Reading]) -> bool:
-        return len(readings) == self._place.nodes and not self._place.is_heterogeneous
+        return len(readings) == self._place.nodes
 
     def stacks(self) -> dict[str, str]:
         found: dict[str, str] = defaultdict(str)
-        for line in self._probe("stacks"):
-            if isinstance(line, Stacks):
-                found[line.node] += line.text
+        for part in self._place.components:
+            for line in self._probe("stacks", part):
+                if isinstance(line, Stacks):
+                    found[line.node] += line.text
         return found
 
-    def _probe(self, what: str) -> list[Reading | Stacks]:
-        lines = []
+    def _probe(self, what: str, part: Component) -> list[Reading | Stacks]:
+        lines, argv = [], [sys.executable, "-P", "-m", probe.__name__, what, str(self._folder)]
         with contextlib.suppress(SlurmError, OSError, subprocess.TimeoutExpired):
-            for line in self._run([sys.executable, "-P", "-m", probe.__name__, what, str(self._folder)]).splitlines():
+            for line in self._run(argv, part).splitlines():
                 with contextlib.suppress(msgspec.DecodeError):  # A site's task prolog may print too.
                     lines.append(msgspec.json.decode(line, type=Reading | Stacks))
         return lines
 
-    def _run(self, argv: list[str]) -> bytes:
+    def _run(self, argv: list[str], part: Component) -> bytes:
         place = self._place
         # A task may be kept from the GPUs of the others, even on its own node.
         if self._job and (place.nodes > 1 or place.tasks > 1 or not place.node):
             path = [f"PYTHONPATH={os.environ['PYTHONPATH']}"] if "PYTHONPATH" in os.environ else []
-            return self._job.run_everywhere(place.nodes, place.gpus_per_node, ["env", *path, *argv])
+            return self._job.run_everywhere(part.nodes, part.gpus_per_node, part.het_group, ["env", *path, *argv])
         environment = {name: value for name, value in os.environ.items() if name != FOLDER_VARIABLE}
         return subprocess.run(
             argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_TIMEOUT_S

@@ -26,14 +26,16 @@ _WATCHDOG_ACTS_S = 10.0  # Its requeue is the better one, since it drains the no
 _SILENCE_SHOWS_S = 30.0
 _REQUEUE_TRIES = 3
 _SIGTERM_COMES_S = 30.0
-_SIGNAL_LASTS_S = 600.0  # A command that has outlived one for so long did not take it for its end.
+_SIGNAL_LASTS_S = 600.0  # A command that has outlived one for so long did not end of it.
 
 
 class Finish:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, *, has_tasks_left: bool = False) -> None:
+        """With `has_tasks_left`, our own command has ended well, but the other tasks have yet to end."""
+        self._has_tasks_left = has_tasks_left
         self._supervisor, self._run, self._contact = supervisor, supervisor.run, supervisor.contact
         self._place, self._folder, self._child = self._run.place, self._run.folder, self._run.child
-        self._ended_at = self._child.ended_at or time.time()
+        self._ended_at = time.time() if has_tasks_left else self._child.ended_at or time.time()
         self._signals_since_s = time.monotonic() - _SIGNAL_LASTS_S
 
     @property
@@ -44,6 +46,8 @@ class Finish:
         """Return the wrapper's exit status."""
         self._supervisor.close()
         status = self._child.wait(0)
+        if self._has_tasks_left:
+            status = None
         if status is None and self._supervisor.outcome:
             outcome = self._overrule(self._supervisor.outcome)
         else:
@@ -61,7 +65,12 @@ class Finish:
         is_requeue = outcome.wants_requeue and not why_not
         # All is said before the requeue, since Slurm may then kill us with no warning.
         self._report(attempt, outcome, why_not, is_requeue=is_requeue)
-        is_requeued = is_requeue and self._requeue()
+        # The report may have taken seconds, in which the command can end and its user can stop it.
+        if status is None and not self._has_tasks_left and self._child.wait(0) is not None:
+            return Finish(self._supervisor)()
+        if is_requeue and (why_not := self._supervisor.why_not_requeue(is_fruitless=attempt.is_fruitless)):
+            say(f"no requeue after all: {why_not}")
+        is_requeued = is_requeue and not why_not and self._requeue()
         self._tidy(outcome, is_requeued=is_requeued)
         if status is None:
             self._end_all(is_requeued=is_requeued)
@@ -148,7 +157,7 @@ class Finish:
             began_s, readings = time.monotonic(), supervisor.eyes.everywhere()
             broken = broken_nodes(readings)
             looked_s = time.monotonic() - began_s
-            is_silent = len(readings) < self._place.nodes and looked_s > _WATCHDOG_ACTS_S
+            is_silent = not supervisor.eyes.is_whole(readings) and looked_s > _WATCHDOG_ACTS_S
             patience_s = _SILENCE_SHOWS_S if is_silent else _WATCHDOG_ACTS_S if broken else _FAULT_SHOWS_S - looked_s
             self._wait(patience_s, self._is_taken_over, _FAULT_SHOWS_S)
             standing = supervisor.poll() or standing
@@ -216,6 +225,8 @@ class Finish:
         is_cancelled = standing is not None and not (standing.is_running or standing.is_requeued)
         is_final = outcome.ending in ("finished", "failed") or not (standing and standing.can_requeue) or is_cancelled
         if is_final and not is_requeued:
+            if outcome.ending == "finished" and not self._run.options.ends_hangs:
+                self._folder.discard_stacks()  # It was only quiet.
             for folder in (*(earlier.folder for earlier in self._supervisor.earlier), self._folder):
                 folder.discard()
         elif not is_requeued:

@@ -73,7 +73,7 @@ class RunFolder:
 
     def create(self, is_superseded: Callable[[], bool] = lambda: False) -> None:
         """A later attempt's folder is another job's, as Slurm's ids wrap round, unless we are on a lost node."""
-        later = [other for other in self._family() if other.attempt > self.attempt]
+        later = [other for other in folders_in(self.path.parent) if other.attempt > self.attempt]
         for stale in [] if later and is_superseded() else later:
             stale.discard()
         if self.path.exists():
@@ -91,14 +91,10 @@ class RunFolder:
         (self.path / "links-work").symlink_to("yes")
         write_json(self.path / "orders.json", {})
 
-    def _family(self) -> Iterator["RunFolder"]:
-        for name in _names(self.path.parent):
-            if re.fullmatch(r"[0-9]+-(step|pid)[0-9]+", name):
-                yield RunFolder(self.path.parent / name)
-
     def earlier(self, program: str) -> list["RunFolder"]:
         """This command's earlier attempts, oldest first."""
-        runs = [(folder.read("run"), folder) for folder in self._family() if folder.attempt < self.attempt]
+        family = folders_in(self.path.parent)
+        runs = [(folder.read("run"), folder) for folder in family if folder.attempt < self.attempt]
         ours = sorted((r for r in runs if r[0].get("program") == program), key=lambda r: r[0].get("started_at", 0))
         return [folder for _, folder in sorted({folder.attempt: folder for _, folder in ours}.items())]
 
@@ -153,9 +149,16 @@ class RunFolder:
             if self.path.parents[1].name == ".slurm-power":
                 self.path.parents[1].rmdir()
 
-    def keep_stacks(self, stacks: dict[str, str]) -> Path | None:
+    @property
+    def _stacks_path(self) -> Path:
         """Beside the folder, so that they outlast it."""
-        folder = self.path.with_name(f"stacks-{self.path.name}")
+        return self.path.with_name(f"stacks-{self.path.name}")
+
+    def discard_stacks(self) -> None:
+        shutil.rmtree(self._stacks_path, ignore_errors=True)
+
+    def keep_stacks(self, stacks: dict[str, str]) -> Path | None:
+        folder = self._stacks_path
         try:
             folder.mkdir(exist_ok=True)
             for node, text in stacks.items():
@@ -163,6 +166,13 @@ class RunFolder:
         except OSError:
             return None
         return folder if stacks else None
+
+
+def folders_in(job_path: Path) -> Iterator[RunFolder]:
+    """One for each attempt of each wrapped command of that job."""
+    for name in _names(job_path):
+        if re.fullmatch(r"[0-9]+-(step|pid)[0-9]+", name):
+            yield RunFolder(job_path / name)
 
 
 def _names(folder: Path) -> list[str]:

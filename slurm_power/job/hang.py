@@ -58,6 +58,11 @@ class HangWatch:
                 return self._take_survey(now_s, patience_s / 2, counts_cpu=not is_stepping)
         return None
 
+    def be_patient_after(self, hang: Hang, now_s: float) -> None:
+        """The job goes on, so the next report is of a stretch twice as long."""
+        self._after_s = 2 * hang.seconds
+        self.reset(now_s)
+
     def _stir(self, now_s: float) -> None:
         self._quiet_since_s, self._survey = now_s, None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from slurm_power.job.keeper import PASSED_ON
 from slurm_power.text import quoted
 
-HANG_AFTER_S = 300.0  # NCCL's own timeout comes after ten minutes, and looks like the program's bug.
+HANG_AFTER_S = 300.0  # The stacks are saved before NCCL's own timeout, which comes after ten minutes.
 MAX_RESTARTS = 50
 POLL_EVERY_S = 60.0
 
@@ -19,6 +19,7 @@ class Options:
     margin_s: float | None = None
     checkpoint_every_s: float | None = None  # Zero is never.
     hang_after_s: float = HANG_AFTER_S  # Zero is never.
+    ends_hangs: bool = False  # Only the user knows that the job is never so long quiet when it is well.
     max_restarts: int = MAX_RESTARTS
     poll_every_s: float = POLL_EVERY_S
     signal: int | None = None

@@ -17,20 +17,33 @@ def _number(environment: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 12 else None
 
 
+@dataclass(frozen=True)
+class Component:
+    """A part of a heterogeneous job, or the whole of any other."""
+
+    nodes: int
+    gpus_per_node: int | None = None  # only where a step must ask, to get all the job's
+    het_group: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Place:
     role: Role = "leader"
     job_id: int | None = None  # Slurm's raw id
     label: str = ""  # as squeue shows it
+    cluster: str = ""
     attempt: int = 0
     step: int | None = None
+    launch: str = ""  # tells this srun from one that had its step's number in another attempt
     task: int = 0
     tasks: int = 1  # wrappers that run this command together
     node: str = ""  # empty in salloc's shell, which may be on no node of the job
-    nodes: int = 1
+    components: tuple[Component, ...] = (Component(nodes=1),)
     has_gpus: bool | None = None  # None outside Slurm
-    is_heterogeneous: bool = False
-    gpus_per_node: int | None = None  # only where a step must ask, to get all the job's
+
+    @property
+    def nodes(self) -> int:
+        return sum(component.nodes for component in self.components)
 
 
 def has_gpus(environment: Mapping[str, str]) -> bool | None:
@@ -49,6 +62,18 @@ def _role(environment: Mapping[str, str], task: int) -> Role:
     return "follower" if task else "leader"
 
 
+def _components(environment: Mapping[str, str], job_id: int) -> tuple[Component, ...]:
+    def number(name: str) -> int | None:
+        return _number(environment, f"SLURM_{name}")
+
+    gpus_per_node = number("GPUS_ON_NODE") if "SLURM_GPUS_PER_TASK" in environment else None
+    # A job that a heterogeneous one has submitted inherits that one's variables.
+    if number("JOB_ID_HET_GROUP_0") != job_id:
+        return (Component(number("JOB_NUM_NODES") or 1, gpus_per_node),)
+    groups = range(number("HET_SIZE") or 1)
+    return tuple(Component(number(f"JOB_NUM_NODES_HET_GROUP_{group}") or 1, None, group) for group in groups)
+
+
 def find_place(environment: Mapping[str, str]) -> Place:
     def number(name: str) -> int | None:
         return _number(environment, f"SLURM_{name}")
@@ -63,13 +88,13 @@ def find_place(environment: Mapping[str, str]) -> Place:
         role=_role(environment, task),
         job_id=job_id,
         label=f"{array_id}_{array_task}" if array_id and array_task is not None else str(job_id),
+        cluster=environment.get("SLURM_CLUSTER_NAME", ""),
         attempt=number("RESTART_COUNT") or 0,
         step=step,
+        launch=f"{environment.get('SLURM_SRUN_COMM_HOST')}:{environment.get('SLURM_SRUN_COMM_PORT')}",
         task=task,
         tasks=tasks,
         node=environment.get("SLURMD_NODENAME", ""),
-        nodes=number("JOB_NUM_NODES") or 1,
+        components=_components(environment, job_id),
         has_gpus=has_gpus(environment),
-        is_heterogeneous="SLURM_HET_SIZE" in environment,
-        gpus_per_node=number("GPUS_ON_NODE") if "SLURM_GPUS_PER_TASK" in environment else None,
     )

@@ -21,6 +21,8 @@ FIRST_INTERVAL_S = 300.0  # until a save has been timed
 MIN_INTERVAL_S, MAX_INTERVAL_S = 60.0, 4 * 3600.0
 MAX_FRUITLESS = 3
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
+# What `scancel --signal` and `scancel JOB.STEP` leave of a command, or of the tasks that a launcher reports on.
+_KILLED = frozenset(status for number in (*ENDING_SIGNALS, signal.SIGKILL) for status in (-number, 128 + number))
 _MARGIN_S = 300.0
 _LAST_MOMENT_S = 15.0  # to report and to requeue
 
@@ -120,7 +122,9 @@ def judge(options: Options, end: Exit) -> Outcome:
             "preempted", "stopped for a preemption", standing.is_running and can_resume(options, end.progress)
         )
     if end.status and end.fault:
-        return Outcome("node_fault", f"failed with {how}, and {end.fault}", standing.is_running and not is_signalled)
+        may_be_users_doing = is_signalled or (end.status in _KILLED and not end.raised)
+        wants_requeue = standing.is_running and not may_be_users_doing
+        return Outcome("node_fault", f"failed with {how}, and {end.fault}", wants_requeue)
     if is_signalled or (not standing.is_running and (end.status or has_stopped)):
         return Outcome("stopped", f"was {'requeued' if standing.is_requeued else 'stopped'} from outside ({how})")
     if end.stop and has_stopped:
@@ -138,8 +142,12 @@ def is_fruitless(ending: str, progress: Progress | None) -> bool:
     return ending in ("hang", "node_fault") or bool(progress and progress.steps and not progress.is_stopping)
 
 
-def why_not_requeue(options: Options, attempt: int, standing: Standing | None, fruitless: Sequence[bool]) -> str | None:
-    """`fruitless` has each attempt so far."""
+def why_not_requeue(
+    options: Options, attempt: int, standing: Standing | None, fruitless: Sequence[bool], signals: Collection[int] = ()
+) -> str | None:
+    """`fruitless` has each attempt so far, and `signals` all that others have sent in this one."""
+    if (ending := ENDING_SIGNALS.intersection(signals)) and not (standing and standing.is_preempted):
+        return f"it has been sent {signal.Signals(min(ending)).name}"
     if standing and not standing.can_requeue:
         return "it is interactive or has --no-requeue"
     if attempt >= options.max_restarts:

@@ -101,4 +101,4 @@ def has_lost_tasks(readings: Mapping[str, Reading]) -> bool:
 
 
 def broken_nodes(readings: Mapping[str, Reading]) -> list[str]:
-    return [node for node, reading in readings.items() if any(gpu.is_broken for gpu in reading.gpus or ())]
+    return [reading.node for reading in readings.values() if any(gpu.is_broken for gpu in reading.gpus or ())]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE
+from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE, refresh
 from slurm_power.job.child import Child, exit_with
 from slurm_power.job.folder import RunFolder, program_name
 from slurm_power.job.options import Options
@@ -14,10 +14,12 @@ from slurm_power.job.place import Place, find_place
 from slurm_power.job.voice import say
 
 if TYPE_CHECKING:
+    from slurm_power.job.supervisor import Supervisor
     from slurm_power.slurm.records import JobStatus
 
 _SHORT_S = 0.1  # The command has the processor to itself for this long.
 _SLURM_PATIENCE_S = 5.0
+_FIRST_PROBE_S, _PROBE_EVERY_S = 5.0, 60.0  # for tasks that outlast the leader's
 _LEADER_PATIENCE_S = 660.0  # longer than the leader waits for us
 
 
@@ -27,18 +29,20 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
         if place.role == "stray" and "0" in (os.environ.get("RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
             say("put `slurm-power run --` before mpirun or torchrun; here it only runs the command")
         exit_with(Child(command, {}).wait() or 0)
-    folder, mended = RunFolder.of(place, options.folder), {}
-    if place.role == "leader" and place.attempt:
-        place = _as_slurm_has_it(place)
-        if not place.attempt and place.tasks == 1:  # Followers do not ask, and all must agree.
-            folder, mended = RunFolder.of(place, options.folder), {"SLURM_RESTART_COUNT": "0"}
+    mended = {}
+    if place.attempt:
+        place = _as_slurm_has_it(place) if place.role == "leader" else _as_the_leader_has_it(place, options)
+        if not place.attempt:
+            mended = {"SLURM_RESTART_COUNT": "0"}
+    folder = RunFolder.of(place, options.folder)
     variables = {FOLDER_VARIABLE: str(folder.path), JOB_VARIABLE: os.environ.get("SLURM_JOB_ID", "")}
     if place.role == "follower":
-        exit_with(_follow(Child(command, variables), place, folder))
+        exit_with(_follow(Child(command, variables | mended), place, folder))
     started_at, program = time.time(), program_name(command)
     try:
         folder.create(lambda: _is_superseded(place))
-        folder.write("run", {"program": program, "started_at": started_at})
+        about = {"program": program, "started_at": started_at, "cluster": place.cluster, "launch": place.launch}
+        folder.write("run", about)
     except OSError as error:
         say(f"cannot use {folder.path}: {error.strerror}; the API will not work, so name another folder with --dir")
         folder.discard()
@@ -74,6 +78,20 @@ def _as_slurm_has_it(place: Place) -> Place:
     return replace(place, label=label, attempt=place.attempt if status.attempt else 0)
 
 
+def _as_the_leader_has_it(place: Place, options: Options) -> Place:
+    """The leader's folder shows it, so that thousands of tasks need not ask slurmctld at once."""
+    first = replace(place, attempt=0)
+    deadline_s = time.monotonic() + _SLURM_PATIENCE_S + 1
+    while time.monotonic() < deadline_s:
+        if RunFolder.of(place, options.folder).read("run"):
+            return place
+        if RunFolder.of(first, options.folder).read("run").get("launch") == place.launch:
+            return first
+        time.sleep(0.2)
+        refresh(RunFolder.of(place, options.folder).path.parent)
+    return _as_slurm_has_it(place)
+
+
 def _lead(child: Child, options: Options, place: Place, folder: RunFolder, program: str, started_at: float) -> int:
     child.wait(_SHORT_S)
     from slurm_power.job.finish import Finish
@@ -82,11 +100,32 @@ def _lead(child: Child, options: Options, place: Place, folder: RunFolder, progr
     supervisor = Supervisor(
         Run(options=options, place=place, folder=folder, program=program, started_at=started_at, child=child)
     )
-    if child.wait(0) is None:
+    watches_others = options.ends_hangs and place.tasks > 1
+    if child.wait(0) is None or watches_others:
         supervisor.start()
     while child.wait(0.25) is None and not supervisor.outcome:
         pass
-    return Finish(supervisor)()
+    is_cut_short = watches_others and child.status == 0 and not supervisor.stop and _outstay_tasks(supervisor)
+    return Finish(supervisor, has_tasks_left=is_cut_short)()
+
+
+def _outstay_tasks(supervisor: "Supervisor") -> bool:
+    """Keep the hang watch going until the other tasks have ended. Return whether they hang."""
+    run, rest_s = supervisor.run, _FIRST_PROBE_S
+    began_s = time.monotonic()
+    probe_due_s = began_s + rest_s
+    while len(run.folder.ended_tasks()) < run.place.tasks - 1:
+        if supervisor.outcome:
+            return True
+        if any(at_s > began_s for at_s in run.child.signals.copy().values()):
+            break  # Whoever sent it expects task 0 to be gone.
+        if time.monotonic() >= probe_due_s:  # A task that was killed leaves no word.
+            if not any(reading.processes for reading in supervisor.eyes.everywhere().values()):
+                break
+            rest_s = min(2 * rest_s, _PROBE_EVERY_S)
+            probe_due_s = time.monotonic() + rest_s
+        time.sleep(0.25)
+    return False
 
 
 def _follow(child: Child, place: Place, folder: RunFolder) -> int:

@@ -19,6 +19,7 @@ from slurm_power.job.contact import Contact
 from slurm_power.job.eyes import Eyes
 from slurm_power.job.folder import Progress, RunFolder
 from slurm_power.job.hang import Hang, HangWatch
+from slurm_power.job.leftovers import sweep
 from slurm_power.job.options import Options
 from slurm_power.job.place import Place
 from slurm_power.job.policy import Outcome, Request
@@ -32,6 +33,7 @@ _CHORES_EVERY_S = 30.0
 _DIMMING_EVERY_S = 2.0
 _FIRST_FACTS_S, _FACTS_EVERY_S = 45.0, 3600.0  # The agents' first full report comes after 30 s.
 _REST_FACTOR = 20  # The slower slurmctld answers, the less often it is asked.
+_SWEEP_EVERY_S = 3600.0
 _FRESH_S = 2.0
 _QUICK_S = 5.0
 _GPUS_IF_UNKNOWN = 8  # on a node
@@ -79,6 +81,7 @@ class Supervisor:
         self._own_limit_w = dimming.own_limit_w(None)
         self._hang_watch = HangWatch(run.options.hang_after_s, self.eyes)
         self._polled_s = self._poll_due_s = self._chores_due_s = self._dimming_due_s = self._facts_due_s = -math.inf
+        self._sweep_due_s = -math.inf
         self._checked_s = time.monotonic()
         self._has_complained = self._has_ruled = False
 
@@ -127,8 +130,9 @@ class Supervisor:
     def why_not_requeue(self, *, is_fruitless: bool = False) -> str | None:
         if not self.contact.job:
             return "it is not a Slurm job"
+        signals = set(self.run.child.signals.copy()) - {self.own_signal}
         fruitless = [*(attempt.is_fruitless for attempt in self.earlier), is_fruitless]
-        return policy.why_not_requeue(self._options, self.run.place.attempt, self.standing, fruitless)
+        return policy.why_not_requeue(self._options, self.run.place.attempt, self.standing, fruitless, signals)
 
     def _follow_slurm(self) -> None:
         self._progress = self._folder.progress() or self._progress
@@ -162,6 +166,8 @@ class Supervisor:
             self._act_on(request)
 
     def _due_request(self) -> Request | None:
+        if self.run.child.status is not None:
+            return None  # A command that has ended by itself must not pass for one that has stopped when asked.
         request = self.standing and policy.find_request(self._options, self.standing, self._progress, time.time())
         is_late = request and time.time() >= request.deadline_at and not self.why_not_requeue()
         return request if request and (request.reason != self._asked_for or is_late) else None
@@ -202,6 +208,9 @@ class Supervisor:
 
     def _follow_daemons(self) -> None:
         self.catch_up()
+        if time.monotonic() >= self._sweep_due_s:
+            self._sweep_due_s = time.monotonic() + _SWEEP_EVERY_S
+            sweep(self._folder, self.run.place.cluster, self.contact.ended_jobs)
         if self._progress and time.monotonic() >= self._facts_due_s:
             is_first, self._facts_due_s = self._failures_per_s is None, time.monotonic()
             self._facts_due_s += _FIRST_FACTS_S if is_first else _FACTS_EVERY_S
@@ -232,15 +241,22 @@ class Supervisor:
         progress = self._progress
         hang = self._hang_watch.check(now_s, progress, _output_bytes())
         if hang and self._folder.progress() in (None, progress) and not self._is_over.is_set():
-            self.outcome = self._explain(hang)
+            self._report(hang)
+            if self._options.ends_hangs:
+                self.outcome = self._explain(hang)
+            else:
+                self._hang_watch.be_patient_after(hang, time.monotonic())
         self._checked_s = time.monotonic()
 
+    def _report(self, hang: Hang) -> None:
+        text = f"no progress for {format_duration(hang.seconds)}, and no GPU at work"
+        if where := self._folder.keep_stacks(self.eyes.stacks()):
+            text += f"; stacks in {where}"
+        if not self._options.ends_hangs:
+            text += "; the job goes on, since it may only be quiet; --hang-after TIME restarts a job that hangs"
+        say(text)
+
     def _explain(self, hang: Hang) -> Outcome:
-        where = self._folder.keep_stacks(self.eyes.stacks())
-        say(
-            f"no progress for {format_duration(hang.seconds)}, and no GPU at work"
-            + f"; stacks in {where}" * bool(where)
-        )
         cause = self._folder.marked("raised") or ("a task had ended" if hang.has_lost_tasks else None)
         return Outcome("failed", f"was stuck after {cause}") if cause else Outcome("hang", "hung", wants_requeue=True)
 

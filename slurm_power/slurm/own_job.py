@@ -87,9 +87,12 @@ class OwnJob:
             self._read_status()
         self._slurm.run("scancel", f"--signal={number}", f"{self.label}.{step}")
 
-    def run_everywhere(self, nodes: int, gpus_per_node: int | None, command: Sequence[str]) -> bytes:
+    def run_everywhere(
+        self, nodes: int, gpus_per_node: int | None, het_group: int | None, command: Sequence[str]
+    ) -> bytes:
         """One task on each node, beside the job's own steps. Its lines stay whole if they are under 1 kB."""
         shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--cpu-bind=none"]
         shape += [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else []
+        shape += [] if het_group is None else [f"--het-group={het_group}"]
         manner = ["--job-name=slurm-power-probe", "--chdir=/", "--mpi=none", "--kill-on-bad-exit=0", "--quiet"]
         return self._slurm.run("srun", f"--jobid={self._raw_id}", *shape, *manner, *command, check=False)

@@ -12,9 +12,9 @@ def test_before_its_time_limit_every_rank_saves_the_same_step_and_the_job_goes_o
     # As if a restarted task of an array had submitted it. With --export, 24.11 needs a namespace that Docker refuses.
     inherited = {"SLURM_RESTART_COUNT": "2", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
     # In turn: where Slurm 22.05 skips a prolog, so short a run could end before the agent has made up for it.
-    for script, more in ((AROUND, inherited), (UNDER, {})):
+    for script in (AROUND, UNDER):
         with monkeypatch.context() as patch:
-            patch.setattr(site, "environment", site.environment | more)
+            patch.setattr(site, "environment", site.environment | inherited)
             job = start(site, script.format("--margin 56s"), *TWO_NODES, "--time=1", doing=("", "finish"))
         site.wait_state(job, "COMPLETED", attempt=1)  # well within Slurm's own delay
         output = site.output(job)

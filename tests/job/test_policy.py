@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from slurm_power.history.rate import failure_rate_per_gpu_s
 from slurm_power.job import policy
 from slurm_power.job.attempts import recall, summarize
 from slurm_power.job.folder import Progress, RunFolder
+from slurm_power.job.leftovers import sweep
 from slurm_power.job.options import Options
 from slurm_power.job.place import find_place
 from slurm_power.job.policy import Exit, Request
@@ -58,6 +60,9 @@ def test_only_a_program_that_can_be_asked_leaves_a_draining_node():
         (Exit(status=1, standing=Standing(drained=("n1",))), "failed", False),
         (Exit(status=-signal.SIGKILL), "failed", False),
         (Exit(status=1, fault="n1 is down"), "node_fault", True),
+        (Exit(status=143, fault="a GPU is broken"), "node_fault", False),
+        (Exit(status=-signal.SIGKILL, fault="a GPU is broken"), "node_fault", False),
+        (Exit(status=143, fault="a GPU is broken", raised="rank 1 raised RuntimeError"), "node_fault", True),
         (Exit(status=1, fault="n1 is down", standing=Standing(is_running=False)), "node_fault", False),
         (Exit(status=0, stop=STOP, progress=STOPPED, standing=Standing(is_running=False)), "stopped", False),
         (Exit(status=0, stop=STOP, progress=STOPPED, signals={signal.SIGTERM}), "stopped", False),
@@ -86,6 +91,42 @@ def test_the_limits_on_requeues():
     assert "--max-restarts=50" in policy.why_not_requeue(Options(), 50, DAY, [False])
     assert "3 attempts in a row" in policy.why_not_requeue(Options(), 2, DAY, [True] * 3)
     assert "--no-requeue" in policy.why_not_requeue(Options(), 0, Standing(can_requeue=False), [False])
+
+
+def test_a_job_that_was_told_to_end_is_never_requeued_unless_that_was_its_preemption():
+    assert policy.why_not_requeue(Options(), 0, DAY, [False], {10, 15}) == "it has been sent SIGTERM"
+    assert policy.why_not_requeue(Options(), 0, DAY, [False], {signal.SIGUSR1, signal.SIGCONT}) is None
+    assert policy.why_not_requeue(Options(), 0, replace(DAY, is_preempted=True), [False], {15}) is None
+
+
+@pytest.mark.parametrize(("job_id", "parts"), [("7", [(1, 0), (2, 1)]), ("9", [(4, None)])])
+def test_the_components_of_a_heterogeneous_job_are_not_those_of_a_job_that_it_submits(job_id, parts):
+    groups = {"SLURM_JOB_NUM_NODES_HET_GROUP_0": "1", "SLURM_JOB_NUM_NODES_HET_GROUP_1": "2", "SLURM_HET_SIZE": "2"}
+    place = find_place({"SLURM_JOB_ID": job_id, "SLURM_JOB_ID_HET_GROUP_0": "7", "SLURM_JOB_NUM_NODES": "4"} | groups)
+    assert [(part.nodes, part.het_group) for part in place.components] == parts
+
+
+def test_only_the_folders_of_jobs_that_are_surely_over_are_swept(tmp_path):
+    day_s, asked = 86_400, []
+    jobs = {
+        "job-1": ("here", 99),  # cancelled
+        "job-2": ("here", 99),  # waits to restart
+        "job-3": ("here", 0),
+        "job-4": ("elsewhere", day_s),
+        "job-5": ("elsewhere", 31 * day_s),
+        "process-1": ("here", day_s),
+        "job-6": ("here", 99),  # cancelled after a hang
+    }
+    for name, (cluster, silent_s) in jobs.items():
+        folder = RunFolder(tmp_path / name / "0-pid1")
+        folder.create()
+        folder.write("run", {"cluster": cluster})
+        os.utime(folder.path / "run.json", (time.time() - silent_s,) * 2)
+    stacks = folder.keep_stacks({"n1": "stuck"})
+    sweep(RunFolder(tmp_path / "job-9/0-pid1"), "here", lambda job_ids: asked.extend(job_ids) or [1, 6])
+    assert sorted(asked) == [1, 2, 6]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["job-2", "job-3", "job-4", "job-6", "process-1"]
+    assert list((tmp_path / "job-6").iterdir()) == [stacks]
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,38 @@ def test_a_hang_leaves_the_stacks_of_a_program_with_a_copy_of_the_api(tmp_path):
     assert "in stuck_in_a_collective" in stacks.read_text()
 
 
+def test_by_default_a_quiet_program_is_reported_and_left_to_finish(tmp_path):
+    shutil.copy(api.__file__, tmp_path)
+    wrapper = (
+        "from slurm_power.job import options; options.HANG_AFTER_S = 1; import slurm_power.cli.main as m; m.main()"
+    )
+    argv = [sys.executable, "-c", wrapper, "run", sys.executable, "-Sc", "import api; api.step(1); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    with subprocess.Popen(argv, **pipes) as process:
+        deadline = threading.Timer(60, process.kill)
+        deadline.start()
+        warnings = [process.stderr.readline() for _ in range(2)]
+        has_stacks = any(tmp_path.glob(".slurm-power/*/stacks-*/*"))
+        said = process.communicate(b"\n")[1]
+        deadline.cancel()
+    assert all(b"the job goes on" in line for line in warnings)
+    assert (has_stacks, process.returncode, b"the command finished" in said) == (True, 0, True)
+    assert not (tmp_path / ".slurm-power").exists()
+
+
+def test_a_command_that_finishes_while_its_hang_is_reported_has_finished(tmp_path):
+    shutil.copy(api.__file__, tmp_path)
+    wrapper = (
+        "from slurm_power.job.finish import Finish; from slurm_power.cli.main import main; "
+        "Finish._ask_daemons = lambda self, *_, **__: open('go', 'w') and self._child.wait() or {}; main()"
+    )
+    program = "import api, os, time; api.step(1)\nwhile not os.path.exists('go'): time.sleep(0.1)"
+    argv = [sys.executable, "-c", wrapper, "run", "--hang-after", "1s", sys.executable, "-Sc", program]
+    done = subprocess.run(argv, capture_output=True, timeout=60, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert b"the command hung" in done.stderr
+    assert (done.returncode, done.stderr.endswith(b"the command finished\n")) == (0, True)
+
+
 def test_a_signal_that_the_command_has_long_outlived_is_not_its_end(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (

@@ -1,8 +1,11 @@
 """The rarer cases of `slurm-power run` on real Slurm: `make test-jobs`."""
 
 import os
+import re
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +118,75 @@ def test_a_job_that_is_cancelled_while_it_saves_stays_cancelled(site):
     job = start(site, "exec slurm-power run --signal USR1 --margin 57s -- bash canceller.sh", "--time=1")
     site.wait_state(job, "CANCELLED", attempt=0)
     assert "requeueing" not in site.output(job)
+
+
+def test_a_job_that_outlives_its_users_sigterm_is_not_requeued_however_much_later(site):
+    wrapper = "import slurm_power.job.finish as f, slurm_power.cli.main as m; f._SIGNAL_LASTS_S = 0; m.main()"
+    program = "import api, os, signal; signal.signal(15, lambda *_: 0); api.step(1); "
+    program += "os.system('exec scancel --batch --signal=TERM $SLURM_JOB_ID'); import time; time.sleep(600)"
+    (site.folder / "deaf.py").write_text(program)
+    job = start(site, f"exec {sys.executable} -c '{wrapper}' run --hang-after 5s {sys.executable} -S deaf.py")
+    site.wait_state(job, "FAILED", attempt=0)
+    assert "no requeue: it has been sent SIGTERM" in site.output(job)
+
+
+def test_a_hang_in_a_heterogeneous_job_is_seen_on_every_component(site):
+    script = f"slurm-power run --hang-after 3s --max-restarts 0 -- srun {STEPPER} : {STEPPER}"
+    site.wait_state(start(site, "true"), "COMPLETED")  # It puts the stepper in place.
+    (site.folder / "mixed.sh").write_text(
+        f"#!/bin/sh\nmkdir state-$SLURM_JOB_ID; printf hang > state-$SLURM_JOB_ID/do-0\n{script}\n"
+    )
+    job = site.submit("-N1", ":", *TWO_NODES, str(site.folder / "mixed.sh"))
+    site.wait_state(job, "RUNNING", timeout_s=120)
+    site.wait_state(job, "FAILED", attempt=0)
+    stacks = [path.read_text() for path in site.folder.glob(f".slurm-power/job-{job}/stacks-0-*/*")]
+    assert sum("in stuck_in_a_collective" in text for text in stacks) == 1
+    assert len(stacks) >= 2
+
+
+@pytest.mark.parametrize(
+    ("other", "state"), [("exec sleep 600", "FAILED"), ("sleep 1", "COMPLETED"), ("kill -9 $WRAPPER", "FAILED")]
+)
+def test_the_hang_watch_lasts_as_long_as_any_task(site, other, state):
+    first = f"{sys.executable} -Sc 'import api; api.step(1)'"
+    (site.folder / "uneven.sh").write_text(f'if [ "$SLURM_PROCID" = 0 ]; then {first}; else {other}; fi')
+    job = start(site, "srun sh -c 'WRAPPER=$$ exec slurm-power run --hang-after 4s -- sh uneven.sh'", *TWO_NODES)
+    site.wait_state(job, state, attempt=0)
+    assert ("was stuck after a task had ended" in site.output(job)) == ("600" in other)
+
+
+def test_the_next_wrapper_removes_a_cancelled_jobs_folder_but_not_a_waiting_ones(site):
+    jobs = cancelled, waiting = [start(site, f"slurm-power run -- srun {STEPPER}") for _ in range(2)]
+    for job in jobs:
+        site.wait_output(job, "began attempt 0")
+    site.cancel(cancelled)
+    site.run("scontrol", "requeuehold", str(waiting))
+    site.wait_state(waiting, "PENDING", attempt=1)
+    for path in site.folder.glob(".slurm-power/job-*/*/run.json"):
+        os.utime(path, (time.time() - 100,) * 2)
+    site.wait_output(start(site, f"slurm-power run -- {STEPPER}"), "began attempt 0")
+    site.until("the sweep", lambda: not (site.folder / f".slurm-power/job-{cancelled}").exists())
+    assert (site.folder / f".slurm-power/job-{waiting}").exists()
+
+
+def test_the_guides_trap_resubmits_a_job_that_ends_but_not_one_that_is_requeued(site):
+    guide = (Path(__file__).parents[3] / "docs/jobs.md").read_text()
+    (recipe,) = re.findall(r"(?s)```sh\n(#!/bin/bash\nrestarts.*?)```", guide)
+    (site.folder / "chain.sh").write_text(recipe.replace("python train.py", "sh -c 'echo begun; sleep 600'"))
+
+    def chain():
+        return site.run("squeue", "--noheader", "--states=all", "--name=chain.sh", "--format=%i").split()
+
+    job = site.submit(str(site.folder / "chain.sh"))
+    site.wait_output(job, "begun")
+    site.run("scontrol", "requeue", str(job))
+    site.wait_state(job, "PENDING", attempt=1)
+    assert chain() == [str(job)]
+    site.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+    site.until("the restart", lambda: site.output(job).count("begun") == 2)
+    site.run("scancel", "--batch", "--signal=TERM", str(job))
+    site.until("the next job", lambda: len(chain()) == 2)
+    site.run("scancel", "--full", "--signal=KILL", "--name=chain.sh")
 
 
 def test_a_wrapper_inside_another_leaves_all_to_that(site):
