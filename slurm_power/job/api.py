@@ -22,6 +22,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import fcntl
 import json
 import os
 import re
@@ -29,6 +30,7 @@ import signal
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +64,8 @@ _FOLDER_PATIENCE_S = 90.0  # NFS may deny for 60 s that a file exists.
 _VERDICT_PATIENCE_S = 5.0
 _CHECKPOINT_NAME = re.compile(r"run-([0-9]+)-save-([0-9]+)-step-([0-9]+)")
 _CHECKPOINT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_PIECE_BYTES = 1 << 20
 
 
 class Checkpoint(NamedTuple):
@@ -439,24 +443,82 @@ def saving() -> Iterator[None]:
         report_save(time.monotonic() - began_s)
 
 
-def _is_whole(folder: Path) -> bool:
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb", buffering=0) as file:
+        while piece := file.read(_PIECE_BYTES):
+            total = zlib.crc32(piece, total)
+    return total
+
+
+def is_whole(path: Path, share: slice | None) -> bool:
+    """Whether a checkpoint's files are as they were saved: that share of them by content, or with None all by size."""
     try:
-        manifest = json.loads((folder / "checkpoint.json").read_bytes())
+        manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["version"] > _CHECKPOINT_VERSION:
-            raise RuntimeError(f"{folder} has format version {manifest['version']}; upgrade slurm-power or its api.py")
-        return all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
+            raise RuntimeError(f"{path} has format version {manifest['version']}; upgrade slurm-power or its api.py")
+        sizes, sums = manifest["files"], manifest.get("crc32", {})
+        names = sorted(sizes, key=lambda name: (sizes[name], name))[share or slice(None)]
+        if not all((path / name).stat().st_size == sizes[name] for name in names):
+            return False
+        return share is None or all(checksum(path / name) == sums[name] for name in names if name in sums)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return False
 
 
-def latest_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint | None:
-    """The latest complete one that slurm_power.job.checkpoint has put there. A failing disk raises OSError."""
+def published(folder: Path) -> list[Checkpoint]:
+    """The latest first, whole or not."""
     try:
-        names = os.listdir(folder)
+        matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, os.listdir(folder)))
     except FileNotFoundError:
-        return None
-    matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, names))
-    for match in sorted(matches, key=lambda match: (int(match[1]), int(match[2])), reverse=True):
-        if _is_whole(Path(folder, match[0])):
-            return Checkpoint(Path(folder, match[0]), int(match[3]))
-    return None
+        return []
+    in_order = sorted(matches, key=lambda match: (int(match[1]), int(match[2])), reverse=True)
+    return [Checkpoint(folder / match[0], int(match[3])) for match in in_order]
+
+
+class _Reading(NamedTuple):
+    lock: int  # an open file, whose shared lock keeps the training from pruning this checkpoint
+    checked: object  # the files as they were when their content was checked
+
+
+_readings: dict[str, _Reading] = {}  # by folder
+
+
+def end_reading(folder: Path) -> None:
+    if reading := _readings.pop(os.path.realpath(folder), None):
+        os.close(reading.lock)
+
+
+def _begin_reading(path: Path, check_content: bool) -> bool:
+    """Return whether it is whole. Only then does it take the place of the folder's earlier reading."""
+    key = os.path.realpath(path.parent)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path / _MANIFEST, "rb") as manifest:
+        try:
+            fcntl.flock(manifest, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:  # It is being pruned.
+            return False
+        except OSError:
+            _warn(f"{path} cannot be locked, so it may be pruned while it is read; train with a higher `keep`")
+        files = {file: file.stat().st_ctime_ns for file in path.rglob("*")} if check_content else None
+        is_checked = not check_content or (key in _readings and _readings[key].checked == files)
+        if is_whole(path, None if is_checked else slice(None)):
+            end_reading(path.parent)
+            _readings[key] = _Reading(os.dup(manifest.fileno()), files)
+            return True
+    return False
+
+
+def latest_checkpoint(folder: str | os.PathLike[str], *, check_content: bool = True) -> Checkpoint | None:
+    """The latest whole one that slurm_power.job.checkpoint has put there. A failing disk raises OSError.
+
+    It is not pruned until this process ends, is given another one of that folder, or saves there itself.
+    """
+    while True:
+        found = published(Path(folder))
+        for checkpoint in found:
+            if _begin_reading(checkpoint.path, check_content):
+                return checkpoint
+            if published(Path(folder))[:1] != found[:1]:
+                break  # A later one has pushed it out.
+        else:
+            return None

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, launch, runs
+from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, choice, claim, launch, runs
 from tests.job.checkpoint_kills import at_call, check_whole, writing
 
 TOP = Path(__file__).parents[2]
@@ -93,6 +94,7 @@ def test_the_format_is_the_documented_one(folder):
         "step": 7,
         "ranks": 1,
         "files": {"rank-0/weights": 20_000, "rank-0/more/notes": 1},
+        "crc32": {"rank-0/weights": zlib.crc32(b"7,0;" * 5000), "rank-0/more/notes": zlib.crc32(b"7")},
     }
 
 
@@ -290,7 +292,7 @@ def test_runs_that_start_at_once_get_different_numbers(folder):
 
     def begin(_):
         try:
-            return runs.begin_run(folder)[0]
+            return runs.begin_run(folder, 30)
         except SupersededError:
             return None
 
@@ -299,30 +301,123 @@ def test_runs_that_start_at_once_get_different_numbers(folder):
     assert len(set(numbers)) == len(numbers) > 0
 
 
-@pytest.mark.parametrize(
-    ("job", "restarts", "age_s", "is_refused"),
-    [("7@a", 0, 1, True), ("7@a", 2, 999, False), ("7@a", 1, 999, True), ("6@a", 0, 999, True), ("6@a", 0, 1, False)],
-)
-def test_a_process_that_froze_before_its_claim_cannot_take_over(folder, mocker, job, restarts, age_s, is_refused):
-    mocker.patch.object(runs, "this_launch", return_value=launch.Launch("n2", 1, "7@a", 1, 30))
-    live = Checkpointer(folder)
-    mocker.patch.object(runs, "this_launch", return_value=launch.Launch("n1", 1, job, restarts, age_s))
-    if is_refused:
-        with pytest.raises(SupersededError, match=r"started after this one \(job 7, process 1 on n2\).*remove"):
-            Checkpointer(folder)
+@pytest.fixture
+def opener(folder, mocker):
+    """Opens the folder as a process of that job and attempt on a host of its own."""
+    mocker.patch.multiple(claim, _HEARTBEAT_S=0.01, _LONGEST_WAIT_S=0.2)
+    pids = itertools.count(1)
+
+    def open_as(job, restarts=0):
+        mocker.patch.object(runs, "this_launch", return_value=launch.Launch("n2", next(pids), job, restarts, ""))
+        return Checkpointer(folder)
+
+    return open_as
+
+
+@pytest.mark.parametrize(("job", "restarts"), [("7@a", 0), ("7@a", 1), ("8@a", 0), ("8@a", 5), ("7@b", 2), ("", 0)])
+def test_a_second_opener_is_refused_and_the_training_goes_on(folder, opener, job, restarts):
+    with opener("7@a", 1) as live:
         live.save(1, writing(1))
-        live.close()
-    else:
-        saved(folder, 1)
-    assert steps_in(folder) == [1]
+        live.wait()
+        with pytest.raises(SupersededError, match="is in use by job 7, process 1 on n2; end that first"):
+            opener(job, restarts)
+        live.save(2, writing(2))
+    assert opener(job, restarts).resume_from.step == 2
 
 
-def test_a_damaged_checkpoint_is_passed_over_and_never_pushes_out_a_whole_one(folder, caplog):
+@pytest.mark.parametrize(("job", "restarts"), [("7@a", 0), ("8@a", 0)])
+def test_a_restarted_job_takes_over_from_its_old_run_or_from_what_has_never_saved(opener, job, restarts):
+    earlier, later = opener(job, restarts), opener("7@a", 1)
+    earlier.save(1, writing(1))
+    with pytest.raises(SupersededError, match="has taken over"):
+        earlier.close()
+    later.close()
+
+
+def test_a_run_that_is_silent_gives_way_even_if_it_had_inherited_a_higher_count(opener, mocker):
+    mocker.patch.multiple(claim, _HEARTBEAT_S=600, _SILENT_S=0.05, _LONGEST_WAIT_S=30)
+    silent = opener("7@a", 3)
+    silent.save(1, writing(1))
+    silent.wait()
+    assert opener("7@a", 1).resume_from.step == 1
+
+
+def test_the_next_job_of_a_chain_waits_for_the_last_save_of_the_one_before(opener, mocker):
+    mocker.patch.object(claim, "_LONGEST_WAIT_S", 30)
+    ending = opener("7@a")
+    mocker.patch.object(claim.log, "warning", side_effect=lambda *_: (ending.save(9, writing(9)), ending.close()))
+    assert opener("8@a").resume_from.step == 9
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"short"), flip_a_bit])
+def test_a_damaged_checkpoint_is_passed_over_and_never_pushes_out_a_whole_one(folder, caplog, damage):
     saved(folder, 1, 2)
-    (api.latest_checkpoint(folder).path / "rank-0/weights").write_bytes(b"short")
+    damage(folder / "run-0001-save-000002-step-2/rank-0/weights")
+    assert api.latest_checkpoint(folder).step == 1
     assert saved(folder, 3, keep=2).resume_from.step == 1
-    assert "step-2 has a file missing or cut short" in caplog.text
+    assert "step-2 has a file missing, cut short or changed" in caplog.text
     assert check_whole(folder / "run-0001-save-000001-step-1") == 1
+
+
+@pytest.mark.parametrize("damaged", range(3))
+def test_the_ranks_share_the_check_of_a_large_checkpoint_and_agree(folder, mocker, damaged):
+    savers = meet(folder, 3)
+    for step in (1, 2):
+        for saver in savers:
+            saver.save(step, writing(step, saver.rank))
+    for saver in savers:
+        saver.close()
+    mocker.patch.object(choice, "_ALONE_BYTES", 0)
+    reads = mocker.spy(api, "checksum")
+    assert ([saver.resume_from.step for saver in meet(folder, 2)], reads.call_count) == ([2, 2], 6)
+    flip_a_bit(folder / f"run-0001-save-000002-step-2/rank-{damaged}/weights")
+    assert [saver.resume_from.step for saver in meet(folder, 4)] == [1] * 4
+    reads.side_effect = OSError(errno.EIO, "Input/output error")
+    with pytest.raises(CheckpointError, match="step-2 cannot be checked: rank 0: Input/output error"):
+        meet(folder, 2)
+
+
+def test_a_folder_from_before_checksums_and_heartbeats_opens_at_once(folder):
+    part = folder / "run-0001-save-000001-step-7/rank-0"
+    part.mkdir(parents=True)
+    writing(7)(part)
+    files = {"rank-0/weights": 20_000, "rank-0/more/notes": 1}
+    part.with_name("checkpoint.json").write_text(json.dumps({"version": 1, "step": 7, "ranks": 1, "files": files}))
+    (folder / ".claim-run-0001").mkdir()
+    old_launch = {"host": "n1", "pid": 1, "job": "7@a", "restarts": 0, "age_s": 3.5}
+    (folder / ".claim-run-0001/run.json").write_text(json.dumps({"version": 1, "launch": old_launch}))
+    assert api.latest_checkpoint(folder).step == saved(folder, 8, patience_s=1).resume_from.step == 7
+    assert steps_in(folder) == [7, 8]
+
+
+def test_a_checkpoint_is_not_pruned_until_its_reader_moves_on_or_dies(folder):
+    saved(folder, 1)
+    program = "import sys; from slurm_power.job import api\n"
+    program += "for _ in sys.stdin: print(api.latest_checkpoint(sys.argv[1]).step, flush=True)"
+    with subprocess.Popen([sys.executable, "-c", program, folder], stdin=-1, stdout=-1, bufsize=0) as reader:
+        for read, more in ((1, (2, 3)), (3, (4, 5))):
+            reader.stdin.write(b"\n")
+            assert int(reader.stdout.readline()) == read
+            saved(folder, *more, keep=1)
+            assert steps_in(folder) == [read, more[-1]]
+        reader.kill()
+    assert api.latest_checkpoint(folder).step == 5  # A training that asks keeps nothing from its own pruning.
+    saved(folder, 6, keep=1)
+    assert steps_in(folder) == [6]
+
+
+def test_a_reader_that_a_save_overtakes_gets_the_new_checkpoint(folder, mocker):
+    saved(folder, 1)
+    listings, published = [api.published(folder)], api.published
+    saved(folder, 2, keep=1)
+    mocker.patch.object(api, "published", lambda path: listings.pop() if listings else published(path))
+    assert api.latest_checkpoint(folder).step == 2
 
 
 def test_training_does_not_start_afresh_over_damaged_or_newer_checkpoints(folder):

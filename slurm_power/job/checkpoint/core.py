@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import disk, meeting, runs
+from slurm_power.job.checkpoint import choice, disk, meeting, runs
+from slurm_power.job.checkpoint.claim import Heartbeat
 from slurm_power.job.checkpoint.draft import Draft, Seat
 from slurm_power.job.checkpoint.errors import CheckpointError, SupersededError, reason
 from slurm_power.job.checkpoint.launch import rank_and_ranks
-from slurm_power.job.checkpoint.layout import Checkpoint, entries, entry_of, part_name, read_checkpoint
+from slurm_power.job.checkpoint.layout import Checkpoint, claim_name, entries, entry_of, part_name, read_checkpoint
 from slurm_power.job.checkpoint.staging import Stage, copy_into
 from slurm_power.job.checkpoint.writer import Writer
 
@@ -29,6 +30,7 @@ Self = TypeVar("Self", bound="Run")
 
 KEEP = 3
 PATIENCE_S = 1800.0
+_DAMAGED = "has a file missing, cut short or changed"
 
 
 class Run:
@@ -46,12 +48,16 @@ class Run:
         self.folder, self.rank, self.ranks = _checked_folder(folder), rank, ranks
         _check_options(rank, ranks, keep, patience_s)
         meet = functools.partial(meeting.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s)
-        run, self.resume_from = self._begin(broadcast or meet)
-        resumed = entry_of(self.resume_from.path) if self.resume_from else None
-        self._seat = Seat(self.folder, run, rank, ranks, keep, patience_s, resumed[:2] if resumed else (0, 0))
+        self.resume_from: Checkpoint | None = None
         self._saves = 0
         self._writer: Writer | None = None
         self._refusal: CheckpointError | None = None
+        self._heartbeat: Heartbeat | None = None
+        try:
+            self._seat = self._begin(broadcast or meet, keep, patience_s)
+        except BaseException:
+            self._leave()
+            raise
 
     @property
     def is_saving(self) -> bool:
@@ -65,7 +71,10 @@ class Run:
 
     def close(self) -> None:
         self._refusal = self._refusal or CheckpointError(f"{self.folder}: save() after close(); close it last")
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self._leave()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -81,23 +90,51 @@ class Run:
         except CheckpointError as error:
             log.error("slurm-power: %s", error)  # The program's own error is the one to raise.
 
-    def _begin(self, broadcast: Callable[[Any], Any]) -> tuple[int, Checkpoint | None]:
+    def _begin(self, broadcast: Callable[[Any], Any], keep: int | None, patience_s: float) -> Seat:
         """Rank 0 decides for all, its failure included."""
         start: dict[str, Any] | None = None
         try:
             if self.rank == 0:
-                start = _decide(self.folder)
+                start = self._decide(patience_s)
             start = broadcast(start)
             if "error" in start:
                 raise (SupersededError if start["is_superseded"] else CheckpointError)(start["error"])
-            resume_from = read_checkpoint(self.folder / start["resume_from"]) if start["resume_from"] else None
+            seat = Seat(self.folder, start["run"], self.rank, self.ranks, keep, patience_s, (0, 0))
+            name = start["resume_from"] or choice.check_together(seat, start["unchecked"])
+            self._mind_damage(start["latest"], name)
+            self.resume_from = read_checkpoint(self.folder / name) if name else None
         except OSError as error:
             why = start["error"] if start and "error" in start else f"{self.folder}: rank {self.rank}: {reason(error)}"
             raise CheckpointError(why) from error
         if self.rank == 0:
             # A dead run's draft may be terabytes, and whatever is left goes after the next save.
             threading.Thread(target=disk.empty_trash, args=(self.folder,), daemon=True).start()
-        return start["run"], resume_from
+        resumed = entry_of(self.resume_from.path) if self.resume_from else None
+        return seat._replace(resumed=resumed[:2]) if resumed else seat
+
+    def _decide(self, patience_s: float) -> dict[str, Any]:
+        try:
+            run = runs.begin_run(self.folder, patience_s)
+            self._heartbeat = Heartbeat(self.folder / claim_name(run))
+            names = [checkpoint.path.name for checkpoint in api.published(self.folder)]
+            name, unchecked = choice.check_alone(self.folder, names, self.ranks)
+            runs.check_is_latest(self.folder, run, entries(self.folder))
+        except Exception as error:
+            why = str(error) if isinstance(error, CheckpointError) else f"{self.folder}: {reason(error)}"
+            return {"error": why, "is_superseded": isinstance(error, SupersededError)}
+        return {"run": run, "latest": names[0] if names else None, "resume_from": name, "unchecked": unchecked}
+
+    def _mind_damage(self, latest: str | None, chosen: str | None) -> None:
+        if latest and not chosen:
+            raise CheckpointError(
+                f"{self.folder}: every checkpoint here {_DAMAGED}; restore one, or remove them all to start afresh"
+            )
+        if latest and latest != chosen and self.rank == 0:
+            log.warning("slurm-power: %s %s; resuming from %s", self.folder / latest, _DAMAGED, chosen)
+
+    def _leave(self) -> None:
+        if self._heartbeat and not self.is_saving:
+            self._heartbeat.end()
 
     def _save(self, step: int, snapshot: Callable[[Draft], Callable[[], Iterable[Path]]]) -> float:
         """`snapshot` returns the background's half, which writes into the draft and returns what it wrote."""
@@ -105,6 +142,7 @@ class Run:
         earlier_error = self._outcome()
         if self._refusal:
             raise self._refusal
+        api.end_reading(self.folder)
         # The new save starts even after a failed one, so that ranks stay in step whichever of them catch the error.
         self._saves += 1
         draft = Draft(self._seat, self._saves, step)
@@ -191,18 +229,6 @@ class Checkpointer(Run):
         part.mkdir()
         write(part)
         return [part]
-
-
-def _decide(folder: Path) -> dict[str, Any]:
-    try:
-        run, name = runs.begin_run(folder)
-        published = [entry.path.name for entry in entries(folder) if entry.kind == "checkpoint"]
-    except Exception as error:
-        why = str(error) if isinstance(error, CheckpointError) else f"{folder}: {reason(error)}"
-        return {"error": why, "is_superseded": isinstance(error, SupersededError)}
-    if name and name != published[-1]:
-        log.warning("slurm-power: %s has a file missing or cut short; resuming from %s", folder / published[-1], name)
-    return {"run": run, "resume_from": name}
 
 
 def _checked_folder(folder: str | os.PathLike[str]) -> Path:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from slurm_power.job import api
 from slurm_power.job.checkpoint import disk, runs
 from slurm_power.job.checkpoint.errors import CheckpointError, SupersededError, reason
 from slurm_power.job.checkpoint.layout import MANIFEST, VERSION, Entry, entries, save_name
@@ -52,7 +53,8 @@ class Draft:
         """Vouch for what this rank wrote, and return once the whole checkpoint is published."""
         seat = self._seat
         files = {str(path.relative_to(self.path)): path.stat().st_size for path in disk.sync_all(written)}
-        disk.write_json(self.path / _RECEIPTS / str(seat.rank), {"step": self._step, "files": files})
+        sums = {name: api.checksum(self.path / name) for name in files}
+        disk.write_json(self.path / _RECEIPTS / str(seat.rank), {"step": self._step, "files": files, "crc32": sums})
         if seat.rank:
             self._await_publication()
             return
@@ -124,16 +126,17 @@ class Draft:
         )
 
     def _publish(self) -> None:
-        folder, files = self._seat.folder, {}
+        folder, files, sums = self._seat.folder, {}, {}
         for rank in range(self._seat.ranks):
             receipt = json.loads((self.path / _RECEIPTS / str(rank)).read_bytes())
             if receipt["step"] != self._step:
                 raise CheckpointError(f"rank {rank} saved step {receipt['step']}; save at the same step on every rank")
             files.update(receipt["files"])
+            sums.update(receipt["crc32"])
         if not files:  # It would become the latest, and push out those that can be loaded.
             raise CheckpointError("no rank wrote a file; write into the folder that the function is given")
         shutil.rmtree(self.path / _RECEIPTS, ignore_errors=True)
-        manifest = {"version": VERSION, "step": self._step, "ranks": self._seat.ranks, "files": files}
+        manifest = {"version": VERSION, "step": self._step, "ranks": self._seat.ranks, "files": files, "crc32": sums}
         disk.write_json(self.path / MANIFEST, manifest)
         disk.sync(self.path)
         # A slow rank can make a swept draft again, half empty, but nothing makes `ready` again. So a later run either

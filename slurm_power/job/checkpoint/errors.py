@@ -20,7 +20,7 @@ class CheckpointError(SlurmPowerError):
 
 
 class SupersededError(CheckpointError):
-    """A later run has taken the folder, so this one should end."""
+    """Another run has the folder, so this one should end."""
 
 
 def reason(error: BaseException) -> str:

@@ -1,11 +1,10 @@
-"""Where this process comes from: its rank, its Slurm job and its age."""
+"""Where this process comes from: its rank, its host and its Slurm job."""
 
 from __future__ import annotations
 
 import os
 import re
 import socket
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +18,6 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 _KEY_VARIABLES = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
-_CLOCK_SLACK_S = 5  # Lustre's times are whole seconds, from each client's clock
-_IMPORTED_S = time.monotonic()
 
 
 class Launch(NamedTuple):
@@ -28,26 +25,28 @@ class Launch(NamedTuple):
     pid: int
     job: str  # empty outside Slurm
     restarts: int
-    age_s: float
+    pid_space: str
 
     def describe(self) -> str:
         job = f"job {self.job.partition('@')[0]}, " if self.job else ""
         return f"{job}process {self.pid} on {self.host}"
 
-    def is_older_than(self, other: Launch, seen_later_s: float) -> bool:
-        """`seen_later_s` is the time from the taking of the other's age to the taking of this one's."""
-        if not (self.job and other.job) or (self.host, self.pid) == (other.host, other.pid):
+    def has_died(self) -> bool:
+        """False where that cannot be seen from here."""
+        if not self.pid_space or self.pid_space != _pid_space():
             return False
-        if self.job == other.job and self.restarts != other.restarts:
-            return self.restarts < other.restarts
-        return self.age_s > other.age_s + seen_later_s + _CLOCK_SLACK_S
+        try:
+            os.kill(self.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
 
 
 def this_launch() -> Launch:
     job = os.environ.get("SLURM_JOB_ID", "")
     if job:
         job += "@" + os.environ.get("SLURM_CLUSTER_NAME", "")
-    return Launch(socket.gethostname(), os.getpid(), job, _number("SLURM_RESTART_COUNT"), _age_s())
+    return Launch(socket.gethostname(), os.getpid(), job, _number("SLURM_RESTART_COUNT"), _pid_space())
 
 
 def launch_key() -> str:
@@ -70,9 +69,9 @@ def _number(variable: str) -> int:
         raise CheckpointError(f"{variable} is {text!r}; set it to a whole number, or unset it") from None
 
 
-def _age_s() -> float:
+def _pid_space() -> str:
+    """The same only for processes that see the same pids. Containers and hosts may share a name."""
     try:
-        started_ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - started_ticks / os.sysconf("SC_CLK_TCK")
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
-        return time.monotonic() - _IMPORTED_S
+        return ""
