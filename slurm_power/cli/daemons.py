@@ -1,4 +1,4 @@
-"""The five long-running commands. Each imports only its own daemon, to keep the agent small."""
+"""The long-running commands. Each imports only its own daemon, to keep the agent small."""
 
 import socket
 import time
@@ -87,3 +87,12 @@ def recorder() -> None:
     from slurm_power.recorder.daemon import Recorder
 
     Recorder(_start()).run()
+
+
+@click.command()
+@config_option
+def pager() -> None:
+    """Run the pager on a backup controller: it pages when the recorder is gone."""
+    from slurm_power.recorder.pager import Pager
+
+    Pager(_start()).run()

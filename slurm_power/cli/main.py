@@ -45,7 +45,7 @@ _MODULES = {
     "manual": "completion",
     "demo": "demo",
     "lab": "lab",
-    **dict.fromkeys(("agent", "dimmerd", "watchdog", "prioritizer", "recorder"), "daemons"),
+    **dict.fromkeys(("agent", "dimmerd", "watchdog", "prioritizer", "recorder", "pager"), "daemons"),
 }
 
 

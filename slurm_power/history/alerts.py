@@ -27,6 +27,8 @@ RULES: dict[str, Rule] = {
     "over_budget": Rule("critical", ("device", "rating"), ("within_budget",)),
     **dict.fromkeys(("drain", "kept_out", "remedy_failed"), Rule("warning", ("node",), ("undrain",))),
     "agent_silent": Rule("warning", ("node",), ("agent_back",)),
+    "recorder_lost": Rule("critical", (), ("recorder_back",)),
+    "recorder_back": Rule("info", ()),
     "array_held": Rule("warning"),
     **dict.fromkeys(("recovery_ended", "nodes_let_go", "agent_back", "probation", "remedy", "release"), Rule()),
     "hold": Rule("warning", (), ("unhold",)),
@@ -55,6 +57,11 @@ _UNKNOWN = Rule()
 
 def rule_of(kind: str) -> Rule:
     return RULES.get(kind, _UNKNOWN)
+
+
+def concerns_alert(kind: str) -> bool:
+    """Whether it is a warning or worse, or ends one."""
+    return rule_of(kind).severity != "info" or kind in _ENDS
 
 
 def is_trouble(kind: str) -> bool:

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 MAX_FILES = 10_000
 _TRIM_EVERY = 100
+_ALERT_SUFFIX = "-alert"
 
 
 class Spool:
@@ -22,11 +23,12 @@ class Spool:
         self._max_files = max_files
         self._puts = 0
 
-    def put(self, data: bytes) -> bool:
+    def put(self, data: bytes, *, is_alert: bool = False) -> bool:
         """Return whether it was kept. A full disk costs history, never the caller's work."""
+        name = f"{time.time_ns():020d}-{os.urandom(4).hex()}{_ALERT_SUFFIX if is_alert else ''}"
         try:
             make_folder(self.folder, 0o700)
-            write_atomically(self.folder / f"{time.time_ns():020d}-{os.urandom(4).hex()}", data)
+            write_atomically(self.folder / name, data)
             if self._puts % _TRIM_EVERY == 0:
                 self._trim()
         except OSError as error:
@@ -52,7 +54,11 @@ class Spool:
             (self.folder / name).unlink()
 
     def _trim(self) -> None:
-        if surplus := self.names()[: -self._max_files]:
+        """Alerts have room of their own, so that routine news never pushes one out."""
+        names = self.names()
+        alerts = [name for name in names if name.endswith(_ALERT_SUFFIX)]
+        others = [name for name in names if not name.endswith(_ALERT_SUFFIX)]
+        if surplus := alerts[: -self._max_files] + others[: -self._max_files]:
             log.warning("%s is full; dropping its %d oldest records", self.folder, len(surplus))
             for name in surplus:
                 self.remove(name)

@@ -79,12 +79,12 @@ class Site(Struct, frozen=True, kw_only=True):
         return any(self._controllers_here) and not self._controllers_here[0]
 
     def daemons_here(self, hosts: Sequence[str]) -> tuple[str, ...]:
-        """For a controller. A backup that is among `[controller] hosts` has a standby of all but the recorder."""
+        """For a controller. A backup that is among `[controller] hosts` has standbys, and a pager for the recorder."""
         standbys = ("dimmerd", "watchdog", "prioritizer")
         if not self.is_backup_here:
             return (*standbys, "recorder")
         own = [name for name, is_here in zip(self.controllers, self._controllers_here, strict=True) if is_here]
-        return standbys if any(host in own or names_this_host(host) for host in hosts[1:]) else ()
+        return (*standbys, "pager") if any(host in own or names_this_host(host) for host in hosts[1:]) else ()
 
     @property
     def shared_folder(self) -> Path | None:

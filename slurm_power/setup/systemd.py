@@ -13,13 +13,13 @@ from slurm_power.setup.site import Site
 from slurm_power.text import printable
 
 # Seconds without a turn of the loop before systemd restarts a daemon. Some may wait on Slurm several times a turn.
-DAEMONS = {"dimmerd": 10, "watchdog": 300, "prioritizer": 120, "recorder": 120}
+DAEMONS = {"dimmerd": 10, "watchdog": 300, "prioritizer": 120, "recorder": 120, "pager": 120}
 _ENABLED = {"controller": "slurm-power.target", "node": "slurm-power-agent.service"}
 
 
 def _shared_lines(config: Config, daemon: str) -> dict[str, str]:
-    """dimmerd only reads there, and must start even while that mount hangs."""
-    if not config.paths.shared or daemon == "dimmerd":
+    """dimmerd only reads there, and the pager does not use it. Both must start even while that mount hangs."""
+    if not config.paths.shared or daemon in ("dimmerd", "pager"):
         return {"after_mounts": "", "shared": ""}
     return {"after_mounts": " remote-fs.target", "shared": f"\nReadWritePaths=-{config.paths.shared}"}
 

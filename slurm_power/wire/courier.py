@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+from slurm_power.history.alerts import concerns_alert
+from slurm_power.history.records import Event
 from slurm_power.history.spool import Spool
 from slurm_power.wire.key import Key
 from slurm_power.wire.messages import Message, WireError, decode, encode
@@ -51,7 +53,8 @@ class Courier:
     def post(self, message: Message, *, keep: bool = True) -> None:
         """From any thread. `keep=False` is for news that the next message repeats: no file, and no receipt."""
         data = encode(message)
-        if not (keep and self._spool.put(data)):
+        is_alert = isinstance(message, Event) and concerns_alert(message.kind)
+        if not (keep and self._spool.put(data, is_alert=is_alert)):
             self._loose.append(data)
         self._bell.ring()
 

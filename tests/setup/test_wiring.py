@@ -97,7 +97,7 @@ def test_a_backup_controller_gets_the_filter_but_no_daemon(tmp_path, places):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "daemons"), [("first", []), ("first,10.9.8.7", ["dimmerd", "watchdog", "prioritizer"])]
+    ("hosts", "daemons"), [("first", []), ("first,10.9.8.7", ["dimmerd", "watchdog", "prioritizer", "pager"])]
 )
 def test_a_backup_controller_runs_the_standbys_if_it_is_listed(tmp_path, places, hosts, daemons):
     site = site_with(tmp_path, SlurmctldHost=["first", f"{socket.gethostname()}(10.9.8.7)"])

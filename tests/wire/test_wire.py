@@ -93,3 +93,12 @@ def test_a_stranger_cannot_make_a_desk_buffer_without_limit(port):
     Desk(HOST, port, None, JobQuery)
     with socket.create_connection((HOST, port), timeout=30) as line, pytest.raises(ConnectionError):
         line.sendall(b"x" * 64 * 2**20)
+
+
+def test_routine_events_never_push_an_alert_or_its_end_out_of_a_full_spool(tmp_path, key):
+    spool = Spool(tmp_path / "spool", max_files=2)
+    courier = Courier(spool, [], 0, key)
+    for kind in ("over_budget", "within_budget", *["dim"] * 99):
+        courier.post(Event(kind=kind, summary=""))
+    kept = [decode(spool.read(name), Event).kind for name in spool.names()]
+    assert kept == ["over_budget", "within_budget", "dim", "dim"]
