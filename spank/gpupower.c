@@ -1,16 +1,19 @@
 /*
- * Adds --gpu-power and --power-tier to sbatch, srun and salloc, and shows each task its cap.
+ * Adds --gpu-power and --power-tier to sbatch, srun and salloc,, announces each job to its node's agent,
+ * and shows each task its cap.
  *
  * Slurm carries the options to the job-submit filter and to the prolog, which check them. A check here
  * stops only mistakes, since this code runs in the user's own process, and it would not know the range.
  *
  * plugstack.conf: optional /path/to/gpupower.so run_dir=/run/slurm-power
  */
+#include <fcntl.h>
 #include <limits.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <slurm/spank.h>
 
@@ -21,7 +24,9 @@ SPANK_PLUGIN(gpupower, 1)
 #define CAP_VARIABLE "SLURM_POWER_CAP_W"
 #define TIER_VARIABLE "SLURM_POWER_TIER"
 #define JOB_FILE_VERSION 1
+#define ANNOUNCEMENT_VERSION 1
 #define MAX_VALUE_BYTES 1024
+#define EXTERN_STEP 0xfffffffc
 
 #define TEXT(number) #number
 #define TEXT_OF(macro) TEXT(macro)
@@ -50,6 +55,9 @@ static struct spank_option options[] = {
 static const char *const own_variable[] = { OWN "gpu_power", OWN "power_tier" };
 static const char *const inherited_variable[] = { INHERITED "gpu_power", INHERITED "power_tier" };
 
+/* In slurmstepd, what the step was given. */
+static char step_value[2][MAX_VALUE_BYTES + 1];
+
 /*
  * sbatch lets these variables outrank #SBATCH lines. Left in place, they would give every part of a
  * heterogeneous job the first part's cap, and a job submitted from another job that job's cap.
@@ -64,8 +72,10 @@ static int on_option(int which, const char *value, int remote)
 {
 	const char *jobs = getenv(inherited_variable[which]);
 
-	if (remote)
+	if (remote) {
+		snprintf(step_value[which], sizeof(step_value[which]), "%s", value ? value : "");
 		return 0;
+	}
 	/* Here too, for when the filter is off: with 128 kB the prolog cannot start, and Slurm drains the node. */
 	if (value && strlen(value) > MAX_VALUE_BYTES) {
 		slurm_error("slurm-power: --%s has over %d characters; see --help for its values",
@@ -94,19 +104,81 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 	return 0;
 }
 
-static FILE *open_job_file(spank_t spank, int argc, char **argv)
+/* The job's file in one of the agent's folders. Returns 0 if there is no such path. */
+static int job_path(char path[PATH_MAX], spank_t spank, int argc, char **argv, const char *node, const char *folder)
 {
 	const char *run_dir = "/run/slurm-power";
-	char node[256], path[PATH_MAX];
 	uint32_t job_id;
 
 	for (int i = 0; i < argc; i++)
 		if (!strncmp(argv[i], "run_dir=", 8))
 			run_dir = argv[i] + 8;
-	if (spank_get_item(spank, S_JOB_ID, &job_id) != ESPANK_SUCCESS ||
-	    spank_getenv(spank, "SLURMD_NODENAME", node, sizeof(node)) != ESPANK_SUCCESS || strchr(node, '/'))
-		return NULL;
-	if (snprintf(path, sizeof(path), "%s/node/%s/jobs/%u", run_dir, node, job_id) >= (int) sizeof(path))
+	if (!node || strchr(node, '/') || spank_get_item(spank, S_JOB_ID, &job_id) != ESPANK_SUCCESS)
+		return 0;
+	return snprintf(path, PATH_MAX, "%s/node/%s/%s/%u", run_dir, node, folder, job_id) < PATH_MAX;
+}
+
+/* Only a hint, which spares slurmctld a question about each job that has no GPU. */
+static int may_have_gpus(spank_t spank)
+{
+	char first;
+
+	/* Just after slurmctld has restarted, 22.05 tells a node nothing of a job's GPUs. */
+	if (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 2, 0))
+		return 1;
+	return spank_getenv(spank, "SLURM_JOB_GPUS", &first, 1) != ESPANK_ENV_NOEXIST ||
+	       spank_getenv(spank, "SLURM_STEP_GPUS", &first, 1) != ESPANK_ENV_NOEXIST;
+}
+
+static int write_announcement(int file, spank_t spank)
+{
+	int is_whole = dprintf(file, "%d", ANNOUNCEMENT_VERSION) > 0;
+
+	for (int which = GPU_POWER; which <= POWER_TIER; which++) {
+		char jobs[MAX_VALUE_BYTES + 1];
+		/* The job's own option outranks that of a step inside it. */
+		int is_inherited = spank_getenv(spank, inherited_variable[which], jobs, sizeof(jobs)) == ESPANK_SUCCESS;
+		const char *value = is_inherited ? jobs : step_value[which];
+
+		if (*value)
+			is_whole &= dprintf(file, "%cSPANK_%s=%s", '\0', own_variable[which], value) > 0;
+	}
+	return is_whole;
+}
+
+/*
+ * This runs as root in slurmstepd, before the step's tasks. The job's first step leaves a file, by which the agent
+ * finds a job that no prolog has told it of. It waits for nobody and never fails.
+ */
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+	char path[PATH_MAX], draft[PATH_MAX + 16];
+	uint32_t step_id;
+	int file;
+
+	/* The extern step is not given the job's options. */
+	if (spank_context() != S_CTX_REMOTE || spank_get_item(spank, S_JOB_STEPID, &step_id) != ESPANK_SUCCESS ||
+	    step_id == EXTERN_STEP || !may_have_gpus(spank))
+		return 0;
+	/* The node's name is from slurmstepd's own environment, since the step's is the user's. */
+	if (!job_path(path, spank, argc, argv, getenv("SLURMD_NODENAME"), "announced") || !access(path, F_OK))
+		return 0;
+	snprintf(draft, sizeof(draft), "%s.%d", path, (int) getpid());
+	if ((file = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)) < 0)
+		return 0;
+	if (write_announcement(file, spank) && link(draft, path))
+		slurm_debug("slurm-power: %s was not made: %m", path);
+	close(file);
+	unlink(draft);
+	return 0;
+}
+
+static FILE *open_job_file(spank_t spank, int argc, char **argv)
+{
+	char node[256], path[PATH_MAX];
+
+	if (spank_getenv(spank, "SLURMD_NODENAME", node, sizeof(node)) != ESPANK_SUCCESS ||
+	    !job_path(path, spank, argc, argv, node, "jobs"))
 		return NULL;
 	return fopen(path, "re");
 }

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_power.agent import last_good, skipped_prolog
+from slurm_power.agent import last_good
 from slurm_power.agent.node import NodeCaps
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
@@ -36,8 +36,6 @@ def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:
     config = last_good.load_for_hook(Path(config_path), Path(run_dir))
     with alone(node, config) as caps:
         caps.run_hook(kind, os.environ)
-        if kind == "prolog":
-            skipped_prolog.note_without_agent(skipped_prolog.path_for(config, node), caps.view.claims)
         caps.sweep()
 
 

@@ -14,6 +14,7 @@ from slurm_power.slurm.parse import SlurmError
 from slurm_power.text import quoted
 
 _OPTION = "SPANK__SLURM_SPANK_OPTION_gpupower_"
+_OPTIONS = ("gpu_power", "power_tier")
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
 _LOOKUP_TIMEOUT_S = 1.5
 _HOOK_LASTS_S = 10
@@ -33,6 +34,18 @@ def _integer(environment: Mapping[str, str], name: str, default: str = "") -> in
 def asked_in(environment: Mapping[str, str], option: str) -> str | None:
     text = environment.get(_OPTION + option)
     return None if text is None else text[:64].encode(errors="replace").decode()
+
+
+def options_in_task(environment: Mapping[str, str]) -> dict[str, str]:
+    """The job's options under the names that a prolog has for them."""
+    names = (_OPTION + option for option in _OPTIONS)
+    return {name: environment[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in environment}
+
+
+def prolog_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """All that `claim_from` may read."""
+    others = {"CUDA_VISIBLE_DEVICES", *(_OPTION + option for option in _OPTIONS)}
+    return {name: value for name, value in environment.items() if name.startswith("SLURM_") or name in others}
 
 
 def claim_from(environment: Mapping[str, str], node: str) -> Claim:

@@ -1,23 +1,27 @@
 """The agent. Each job has its own thread, so that a hung NVML call never delays a kernel log line."""
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.agent import last_good, skipped_prolog
-from slurm_power.agent.claims import claim_from, job_id_in
+from slurm_power.agent import last_good
+from slurm_power.agent.caps.unclaimed_jobs import UnclaimedJobs
+from slurm_power.agent.claims import job_id_in
+from slurm_power.agent.health.missed_jobs import MissedJobs
 from slurm_power.agent.hook_server import HookServer
-from slurm_power.agent.ledger import Claim
 from slurm_power.agent.metrics_file import MetricsFile
-from slurm_power.agent.monitor import Monitor
+from slurm_power.agent.monitor import Monitor, possible_modes
 from slurm_power.agent.node import NodeCaps
 from slurm_power.config.schema import Config
 from slurm_power.service.daemon import Daemon
+from slurm_power.slurm.parse import SlurmError
 from slurm_power.wire.messages import Lease, decode, encode
 from slurm_power.wire.sockets import Bell, Link, wait
 
@@ -25,6 +29,8 @@ _BUSY_LOG_S = 0.2  # so that a storm is read in batches
 _QUIET_LOG_S = 0.5
 # The hook gives up on us after 6 s.
 _EPILOG_S = 4.0
+_LOOK_FOR_JOBS_S = 0.5
+_ASK_SLURM_AGAIN_S = 3.0
 
 
 class _Source(NamedTuple):
@@ -95,13 +101,16 @@ class Agent:
             self._caps = NodeCaps(self._node, lambda: daemon.config, daemon.record)
             self._monitor = Monitor(daemon, self._caps)
             self._power = _PowerLoop(daemon, self._caps)
+            self._unclaimed = UnclaimedJobs(self._caps, lambda: daemon.config, daemon.record)
+            self._missed = MissedJobs(self._node, lambda: daemon.config, daemon.state_dir)
+            self._despite_failure(lambda: self._missed.clear_at_boot(may_act=self._may_be_marked_down()))
             self._hooks = HookServer(daemon.run_dir, self._monitor.resetter.reset_by_hand)
-            self._skipped = skipped_prolog.SkippedPrologs(lambda: daemon.config, self._node)
 
             daemon.attempt(self._power.cycle)  # So that the first log lines meet a known inventory.
-            prologs = self._watch_prologs, self._skipped.save_next_change
-            for cycle in (self._power.cycle, self._serve_hook, self._sweep, *prologs):
+            followers = (partial(self._follow_jobs, work) for work in (self._pick_up_jobs, self._clear_missed))
+            for cycle in (self._power.cycle, self._serve_hook, self._sweep, *followers):
                 threading.Thread(target=self._repeat, args=(cycle,), daemon=True).start()
+            threading.Thread(target=self._learn_of_slurmd, daemon=True).start()
             daemon.loop(self._watch_health, self._sources, is_well=self._power.is_turning)
 
             with self._monitor.leaving():
@@ -133,36 +142,30 @@ class Agent:
         return is_done
 
     def _take_hook(self, kind: str, environment: Mapping[str, str]) -> None:
-        job_id = job_id_in(environment)
-        if kind == "prolog":
-            self._skipped.note_prolog(job_id)
-            if not (environment.get("SLURM_JOB_GPUS") or environment.get("CUDA_VISIBLE_DEVICES")):
-                self._skipped.note_no_gpus(claim_from(environment, self._node))
-                return
-        else:
-            claim = next((claim for claim in self._caps.view.claims if claim.usage.job_id == job_id), None)
-            self._skipped.note_epilog(job_id, claim)
+        self._missed.note_hook(kind, job_id_in(environment))
         self._caps.run_hook(kind, environment)
-        self._skipped.note_claims(self._caps.view.claims)
 
-    def _watch_prologs(self) -> float:
-        self._despite_failure(self._make_up_prologs)  # Slurm is asked no more often for having failed.
-        return skipped_prolog.LOOK_EVERY_S
+    def _follow_jobs(self, work: Callable[[], None]) -> float:
+        return _LOOK_FOR_JOBS_S if self._despite_failure(work) else _ASK_SLURM_AGAIN_S
 
-    def _make_up_prologs(self) -> None:
-        with self._hook_turn:  # A hook that ran alone, or a sweep, may have changed them.
-            self._skipped.note_claims(self._caps.view.claims)
-        for claim in self._skipped.find():
-            with self._hook_turn:
-                if self._skipped.is_missing(claim):
-                    self._make_up(claim)
+    def _pick_up_jobs(self) -> None:
+        if self._unclaimed.pick_up():
+            self._power.job_changed.ring()
 
-    def _make_up(self, claim: Claim) -> None:
-        self._skipped.note_prolog(claim.usage.job_id)
-        self._caps.start_job(claim)
-        self._skipped.note_claims(self._caps.view.claims)
-        self._daemon.record(skipped_prolog.event_for(claim))
-        self._power.job_changed.ring()
+    def _may_be_marked_down(self) -> bool:
+        return "enforce" in possible_modes(self._daemon.config, self._node)
+
+    def _clear_missed(self) -> None:
+        heartbeats = self._monitor.heartbeats
+        heartbeats.cleared_jobs = self._missed.clear(heartbeats.missed_jobs)
+
+    def _learn_of_slurmd(self) -> None:
+        """In every mode, since the next boot may be in another. Until slurmd is up, a node may have no slurm.conf."""
+        while not self._daemon.stopping.is_set():
+            with contextlib.suppress(SlurmError):
+                self._missed.learn_settings()
+                return
+            self._daemon.stopping.wait(_ASK_SLURM_AGAIN_S)
 
     def _check_after(self, job_id: int, began_s: float) -> None:
         if self._monitor.is_off:

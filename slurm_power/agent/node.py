@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Protocol
 
 from slurm_power.agent import claims
+from slurm_power.agent.caps.announcements import Announcements
 from slurm_power.agent.ledger import Claim, HeldLease, Ledger, Standing
 from slurm_power.agent.reconcile import Pass
 from slurm_power.config.schema import Config, for_node
 from slurm_power.files import StateFile, locked, make_folder, write_atomically
-from slurm_power.gpu.driver import Driver, NvmlUnavailableError
+from slurm_power.gpu.driver import RETRY_S, Driver, NvmlUnavailableError
 from slurm_power.gpu.records import Examination, Gpu
 from slurm_power.history.records import Event, Record
 from slurm_power.wire.messages import Lease, Report
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 5.0
 _CHILD_EXIT_S = 5.0
+# For the lock, and for each call to NVML, on the way to the safe cap. TimeoutStopSec in the agent's unit allows for it.
+_SAFE_CAP_PATIENCE_S = 15.0
 _IDLE_TALLY_S = 10.0
 _JOB_FILE_VERSION = 1
 
@@ -51,6 +54,7 @@ class NodeCaps:
         self.name = name
         self.run_dir = make_folder(paths.run / "node" / name)
         self.view = View()
+        self.announcements = Announcements(self.run_dir)
         self._config = config
         self._record = record
         self._ledger = StateFile(self.run_dir / "ledger.json", Ledger, Ledger, durable=False)
@@ -88,16 +92,35 @@ class NodeCaps:
             self._driver.is_paused = False
 
     def run_hook(self, kind: str, environment: Mapping[str, str]) -> None:
-        if kind == "prolog":
-            self.start_job(claims.claim_from(environment, self.name))
-        else:
+        job_id = claims.job_id_in(environment)
+        self.announcements.remove(job_id)  # A prolog finds one only if the last run's epilog was missed.
+        if kind == "epilog":
             with self._pass() as current:
-                self._end(current, claims.job_id_in(environment))
-
-    def start_job(self, claim: Claim) -> None:
-        config, usage = self._config(), claim.usage
-        if all(config.mode_of(part, self.name, [claim.partition]) == "off" for part in ("caps", "dimmer", "watchdog")):
+                self._end(current, job_id)
             return
+        claim = claims.claim_from(environment, self.name)
+        if self._is_off_for(claim):
+            self.announcements.write(job_id, claims.prolog_variables(environment))
+        elif claim.positions or claim.visible_devices:
+            self._start_job(claim)
+
+    def pick_up(self, claim: Claim) -> bool:
+        """Claim for an announced job that is running already. Return False if that is not needed, or not any more."""
+        if self._is_off_for(claim) or not (claim.positions or claim.visible_devices):
+            return False
+        job_id, claim.usage.energy_is_estimate = claim.usage.job_id, True
+        claim.qos = claims.look_up_qos(claim, self._config())
+        with self._pass() as current:
+            if is_new := job_id not in current.ledger.claims and job_id in self.announcements.written_ns():
+                current.ledger.claims[job_id] = claim
+        return is_new
+
+    def _is_off_for(self, claim: Claim) -> bool:
+        modes = {self._config().mode_of(part, self.name, [claim.partition]) for part in ("caps", "dimmer", "watchdog")}
+        return modes == {"off"}
+
+    def _start_job(self, claim: Claim) -> None:
+        config, usage = self._config(), claim.usage
         claim.qos = claims.look_up_qos(claim, config)
         with self._pass() as current:
             earlier = current.ledger.claims.get(usage.job_id)
@@ -138,17 +161,26 @@ class NodeCaps:
         """Fall to the safe cap now, since nobody will be here when the leases run out.
 
         A GPU that is below it stays there, unless this is `for_good`: then nobody would ever raise it.
+        A node with no power tree has no safe cap to wait for. Elsewhere this is the last chance, so it is patient.
         """
-        with self._pass() as current:
-            current.give_up_leases()
-            if for_good:
-                current.ledger.leases.clear()
+        config = self._config()
+        patience_s = _SAFE_CAP_PATIENCE_S if self.name in config.tree.feeds else 0
+        deadline_s = time.monotonic() + patience_s
+        self._driver.timeout_s = max(config.agent.nvml_timeout_s, patience_s)
+        while True:
+            with self._pass(_LOCK_TIMEOUT_S + patience_s) as current:
+                current.give_up_leases()
+                if for_good:
+                    current.ledger.leases.clear()
+            if not (current.nvml_error and current.nvml_error.kind == "hang") or time.monotonic() >= deadline_s:
+                return
+            time.sleep(RETRY_S / 10)  # For a while, the driver only repeats its last failure.
 
     @contextmanager
-    def _pass(self) -> Iterator[Pass]:
+    def _pass(self, lock_timeout_s: float = _LOCK_TIMEOUT_S) -> Iterator[Pass]:
         """Observe; let the caller change claims and leases; then decide and apply."""
         make_folder(self.run_dir)
-        with locked(self._lock_file, _LOCK_TIMEOUT_S):
+        with locked(self._lock_file, lock_timeout_s):
             current = Pass(
                 self.name, self._config(), self._ledger.load(), self._standing.load_or_recall(), time.monotonic()
             )
@@ -213,6 +245,7 @@ class NodeCaps:
             current.events.append(Event(kind="missed_epilog", summary=summary, node=self.name, job_id=job_id))
         self._send_usage(claim)
         self._published.pop(job_id, None)
+        self.announcements.remove(job_id)
         self._job_file(job_id).unlink(missing_ok=True)
 
     def _send_usage(self, claim: Claim, *, keep: bool = True) -> None:

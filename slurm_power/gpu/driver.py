@@ -41,7 +41,7 @@ class Driver:
     def __init__(self, library: Path | None, timeout_s: float) -> None:
         self.is_paused = False  # No child is started, so that a GPU can be reset.
         self._library = library
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._child: subprocess.Popen[bytes] | None = None
         self._exams: socket.socket | None = None
         self._failure: tuple[str, FailureKind, float] | None = None
@@ -93,7 +93,7 @@ class Driver:
             reply = self._exchange(request)
         if reply and not reply.error:
             return reply
-        message = f"NVML: {reply.error}" if reply else f"NVML gave no answer in {self._timeout_s:g} s"
+        message = f"NVML: {reply.error}" if reply else f"NVML gave no answer in {self.timeout_s:g} s"
         self.close()
         kind = reply.failure if reply else "hang"
         self._failure = message, kind, time.monotonic()
@@ -108,7 +108,7 @@ class Driver:
             return subprocess.Popen(argv, stdin=pipe, stdout=pipe, bufsize=0, pass_fds=[theirs.fileno()])
 
     def _exchange(self, request: object) -> _Reply | None:
-        deadline_s = time.monotonic() + self._timeout_s * (1 if self._child else _START_FACTOR)
+        deadline_s = time.monotonic() + self.timeout_s * (1 if self._child else _START_FACTOR)
         child = self._child = self._child or self._starter.submit(self._start).result()
         assert child.stdin
         assert child.stdout

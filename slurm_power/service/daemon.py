@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from slurm_power import __version__
@@ -76,7 +76,11 @@ class Daemon:
         try:
             make_folder(self.state_dir, 0o700)
             lock = make_folder(self.run_dir) / f"{self.name}.lock"
-            with locked(lock, timeout_s=1):
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(locked(lock, timeout_s=1))
+                except LockBusyError:
+                    raise SlurmPowerError(f"another {self.name} holds {lock}; stop it first") from None
                 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                     signal.signal(number, self._on_signal)
                 self._courier.start()
@@ -84,8 +88,6 @@ class Daemon:
                 yield
                 self._notifier.send("STOPPING=1")
                 log.info("%s stopped", self.name)
-        except LockBusyError:
-            raise SlurmPowerError(f"another {self.name} holds {lock}; stop it first") from None
         except PermissionError as error:
             raise SlurmPowerError(f"cannot use {error.filename}: {error.strerror}; run this as root") from None
 

@@ -33,7 +33,14 @@ class Slurm:
         self._bin_dir = bin_dir
         self._timeout_s = timeout_s
 
-    def run(self, command: str, *arguments: str, stdin: str = "", check: bool = True) -> bytes:
+    def run(
+        self,
+        command: str,
+        *arguments: str,
+        stdin: str = "",
+        check: bool = True,
+        variables: Mapping[str, str] | None = None,
+    ) -> bytes:
         # A fresh environment, since SQUEUE_FORMAT and its kin would change what we parse.
         environment = {
             "PATH": os.environ.get("PATH") or "/usr/local/bin:/usr/bin:/bin",
@@ -41,6 +48,7 @@ class Slurm:
             "SLURM_TIME_FORMAT": "%s",
             "SLURM_BITSTR_LEN": "0",  # or a long list of an array's tasks is cut short
             "LC_ALL": "C",
+            **(variables or {}),
         } | {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
         program = str(self._bin_dir / command) if self._bin_dir else command
         if not self.conf.exists():  # Slurm's commands would retry for a minute before saying so.
@@ -94,13 +102,13 @@ class Slurm:
                 return False
             raise
 
-    def gpu_positions(self, raw_id: int) -> dict[str, list[int]]:
-        """By node, a running job's GPUs as SLURM_JOB_GPUS counts them. On 22.05 this reads the whole queue."""
-        return parse.gpu_positions(self.run("squeue", "--all", f"--jobs={raw_id}", "--json"), raw_id)
+    def allocation(self, raw_id: int) -> tuple[str, str, dict[str, list[int]]]:
+        """A running job's partition and account, and by node its GPUs as SLURM_JOB_GPUS counts them.
 
-    def partition_and_account(self, raw_id: int) -> tuple[str, str]:
-        """From JSON, since without accounting an account is free text, which could pass for another line."""
-        return parse.partition_and_account(self.run("squeue", "--all", f"--jobs={raw_id}", "--json"), raw_id)
+        From JSON, since without accounting an account is free text. On 22.05 this reads the whole queue.
+        """
+        output = self.run("squeue", "--all", f"--jobs={raw_id}", "--json")
+        return *parse.partition_and_account(output, raw_id), parse.gpu_positions(output, raw_id)
 
     def statuses(self, raw_ids: Collection[int] | None = None) -> dict[int, JobStatus]:
         """Those of the given jobs, or of all jobs, that slurmctld remembers."""

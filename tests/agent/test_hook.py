@@ -3,12 +3,15 @@
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
+from slurm_power.agent import node as node_module
 from slurm_power.agent.hook_server import HookServer
 from slurm_power.agent.node import NodeCaps
 from slurm_power.config.load import load_config
+from slurm_power.files import locked
 from slurm_power.history.records import Event
 from slurm_power.lab.board import LIBRARY
 from slurm_power.setup.hooks import launchers
@@ -170,3 +173,36 @@ def test_a_gpu_that_vanishes_does_not_shift_slurms_numbers(node):
         state.slots[1], state.slots[2], state.count = state.slots[2], state.slots[3], 3
     node.hook("prolog", SLURM_JOB_GPUS="2")
     assert node.limits_w() == [700, 300, 700]
+
+
+TREE = """
+[[hardware]]
+nodes = "n1"
+gpus = 4
+gpu_max = "700W"
+overhead = "200W"
+
+[[device]]
+name = "rpp1"
+budget = "1900W"
+nodes = "n1"
+"""
+
+
+def test_the_way_to_the_safe_cap_waits_for_a_busy_lock_and_a_slow_nvml(node, monkeypatch):
+    monkeypatch.setattr(node_module, "_LOCK_TIMEOUT_S", 0.05)
+    node.configure(TREE)
+    config = node.config.model_copy(update={"agent": node.config.agent.model_copy(update={"nvml_timeout_s": 0.05})})
+    caps = NodeCaps("n1", lambda: config, lambda record, keep=True: None)
+    stopping = threading.Thread(target=caps.give_up_leases)
+    with node.board.edit() as state:
+        state.is_hung = True
+    with locked(caps.run_dir / "lock", 1):
+        stopping.start()
+        time.sleep(0.3)
+    time.sleep(0.5)
+    with node.board.edit() as state:
+        state.is_hung = False
+    stopping.join()
+    caps.close()
+    assert node.limits_w() == [config.safe_caps_w({}, ["n1"])["n1"]] * 4 != [700] * 4

@@ -118,26 +118,6 @@ def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     assert not site.new_events("undrain")
 
 
-@pytest.mark.parametrize("is_note_lost", [False, True])
-def test_a_job_that_comes_back_to_its_rebooted_node_is_capped_although_slurmd_runs_no_prolog(site, is_note_lost):
-    site.cli("release", "n1")
-    job = site.start("-wn1", "--gres=gpu:2", "--gpu-power=300W", script="srun sh -c 'echo task; sleep 600'")
-    site.wait_output(job, "task")
-    kept = site.lab.folder / "state/slurm-power/node/n1/unended.json"
-    site.until("the agent to note the job", lambda: kept.exists() and str(job) in kept.read_text())
-    wait_heard(site, "n1")
-    site.cli("lab", "fault", "n1", "freeze")
-    site.wait_state(job, "PENDING", attempt=1)
-    if is_note_lost:
-        kept.unlink()
-    site.cli("lab", "fault", "n1", "reboot")
-    site.wait_state(job, "RUNNING", attempt=1)
-    assert site.wait_event("missed_prolog", node="n1")["job_id"] == job
-    site.wait_limits("n1", [300, 300, 700, 700])
-    site.cancel(job)
-    site.wait_limits("n1", [700] * 4)
-
-
 def test_a_job_that_was_requeued_just_as_its_node_died_can_use_its_gpus_again(site):
     job = site.start("-N2", "--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
     follower = site.submit(f"--dependency=afterok:{job}", "--wrap", "true")

@@ -106,7 +106,7 @@ def test_hostile_names_and_comments_are_only_text(site):
 
 def test_an_account_cannot_pass_for_another_line_of_squeue(site):
     account = f"x\n{pending(site, '--hold') + 1}|other|b"
-    assert site.slurm.partition_and_account(pending(site, "--hold", f"--account={account}")) == ("gpu", account)
+    assert site.slurm.allocation(pending(site, "--hold", f"--account={account}"))[:2] == ("gpu", account)
 
 
 def test_the_filter_gives_first_factors_which_can_be_cleared_and_stop_without_a_prioritizer(site):

@@ -1,0 +1,1 @@
+"""Which jobs hold the node's GPUs, and the limits that follow."""

@@ -1,0 +1,124 @@
+"""Picks up the jobs that are announced on this node but hold no claim.
+
+They began under `mode = "off"` or before the hooks were installed, or their prolog failed, was skipped, or was told of
+no GPUs, as Slurm 22.05 does just after slurmctld has restarted.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+
+import psutil
+
+from slurm_power.agent import claims
+from slurm_power.agent.ledger import Claim
+from slurm_power.agent.node import NodeCaps, Recorder
+from slurm_power.agent.steps import Step, find_steps, steps_listening
+from slurm_power.config.schema import Config
+from slurm_power.history.records import Event, Usage
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+
+# Marks a job that was running when the agent started. Nothing is amiss if our prolog has not run for it.
+_WAS_RUNNING = "WAS_RUNNING"
+
+
+def _options_of(steps: list[Step]) -> dict[str, str]:
+    """From a task's environment, the batch script's first. Slurm shows a job's options nowhere else."""
+    for step in sorted(steps, key=lambda step: step.name != "batch"):
+        with contextlib.suppress(psutil.Error):
+            for task in step.stepd.children():
+                with contextlib.suppress(psutil.Error):
+                    if options := claims.options_in_task(task.environ()):
+                        return options
+    return {}
+
+
+def _claim_by_slurm(slurm: Slurm, job: JobStatus, node: str, options: Mapping[str, str]) -> Claim | None:
+    """None if the job has no GPU here. Only its options are the user's word, and the node bounds those."""
+    if not slurm.may_hold_gpus(job.id.raw):
+        return None
+    partition, account, positions = slurm.allocation(job.id.raw)
+    if not positions.get(node):
+        return None
+    usage = Usage(
+        job_id=job.id.raw, attempt=job.attempt, node=node, uid=job.uid, started_at=time.time(), account=account[:128]
+    )
+    return Claim(
+        usage=usage,
+        het_id=job.id.het_id,
+        partition=partition,
+        account=account,
+        qos=job.qos,
+        asked_power=claims.asked_in(options, "gpu_power"),
+        asked_tier=claims.asked_in(options, "power_tier"),
+        positions=",".join(map(str, positions[node])),
+    )
+
+
+class UnclaimedJobs:
+    def __init__(self, caps: NodeCaps, config: Callable[[], Config], record: Recorder) -> None:
+        self._caps = caps
+        self._announcements = caps.announcements
+        self._config = config
+        self._record = record
+        self._settled: set[tuple[int, int]] = set()  # the announcements that need no claim, with their times
+        self._settled_under: Config | None = None
+        self._has_looked_around = False
+
+    def _announce_running(self) -> None:
+        """At the agent's start. A job that began before the plugin was there may never launch another step."""
+        self._announcements.prepare()
+        known = {*self._announcements.written_ns(), *(claim.usage.job_id for claim in self._caps.view.claims)}
+        job_ids = {job_id for job_id, _ in steps_listening(self._caps.name)} - known
+        if not job_ids:
+            return
+        steps = list(find_steps())  # A socket alone would not do, since anybody can give one a step's name.
+        for job_id in job_ids & {step.job_id for step in steps}:
+            options = _options_of([step for step in steps if step.job_id == job_id])
+            self._announcements.write(job_id, options | {_WAS_RUNNING: "1"})
+
+    def pick_up(self) -> bool:
+        """Return whether there is a new claim. Slurm is asked once about a job, unless it gives no answer."""
+        if not self._has_looked_around:
+            self._announce_running()
+            self._has_looked_around = True
+        config = self._config()
+        if config.mode == "off":
+            return False
+        announced = set(self._announcements.written_ns().items())
+        if config is not self._settled_under:
+            self._settled, self._settled_under = set(), config
+        self._settled &= announced
+        held = {claim.usage.job_id for claim in self._caps.view.claims}
+        has_claimed = False
+        for job_id, written_ns in sorted(announced - self._settled):
+            if job_id not in held:
+                has_claimed |= self._claim(job_id, config)
+                self._settled.add((job_id, written_ns))
+        return has_claimed
+
+    def _claim(self, job_id: int, config: Config) -> bool:
+        node, variables = self._caps.name, self._announcements.read(job_id)
+        if "SLURM_JOB_ID" in variables:  # The prolog wrote it, so a change of mode sends no crowd to slurmctld.
+            noted = claims.claim_from(variables, node)
+            if not claims.finished([noted], config):
+                return self._caps.pick_up(noted)
+            self._announcements.remove(job_id)
+            return False
+
+        slurm = config.slurm.commands()
+        job = slurm.statuses([job_id]).get(job_id)
+        if not (job and job.state in HOLDS_NODES and node in job.nodes):
+            self._announcements.remove(job_id)  # So that its next run is announced afresh.
+            return False
+        claim = _claim_by_slurm(slurm, job, node, variables)
+        if not (claim and self._caps.pick_up(claim)):
+            return False
+        if _WAS_RUNNING not in variables:
+            summary = (
+                f"job {job_id} started a step, but no prolog had told of its GPUs; "
+                "they are claimed now, but the site's own prolog may have missed them"
+            )
+            self._record(Event(kind="missed_prolog", summary=summary, node=node, job_id=job_id))
+        return True

@@ -1,0 +1,143 @@
+"""Makes slurmd forget the jobs that Slurm ended while this node was DOWN.
+
+Nobody tells slurmd of their end, so it keeps them for ever, in memory and in its file `cred_state`. When such a job
+comes back, slurmd takes it for the old run: it runs no prolog, and makes no extern step and no job container.
+
+At a boot the file is removed before slurmd starts, as `slurmd -c` would have it. A slurmd that has gone on running is
+shown a stand-in step of each job and made to register. slurmctld then aborts the job here, unless it runs here now.
+"""
+
+import contextlib
+import logging
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from slurm_power.config.schema import Config, for_node
+from slurm_power.files import StateFile
+from slurm_power.slurm import slurmd
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+
+log = logging.getLogger(__name__)
+
+_ABORT_S = 5.0  # for slurmd to register and slurmctld to answer
+_RETRY_S = 10.0  # slurmctld aborts no job that ended within MessageTimeout, which is this by default.
+_SETTLE_S = 2.0  # A credential must be from a later second than the abort, and the epilog needs a moment to start.
+_MAX_EPILOG_S = 300.0
+_POSTPONE_S = 15
+_PURGES_AT_ONCE_FROM = (23, 2)
+
+
+class SlurmdNote(Struct):
+    """Kept on disk, since at a boot slurmctld may be out of reach, and a configless node has no slurm.conf yet."""
+
+    boot_id: str = ""
+    spool_dir: str = ""
+
+
+class MissedJobs:
+    def __init__(self, node: str, config: Callable[[], Config], state_dir: Path) -> None:
+        self._node = node
+        self._config = config
+        self._file = StateFile(state_dir / "slurmd.json", SlurmdNote, SlurmdNote)
+        self._note = self._file.load_or_recall()
+        self._settings: slurmd.SlurmdSettings | None = None
+        self._older_slurmds: set[int] | None = None  # None unless this process has removed the file
+        self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog
+        self._last_ended: deque[int] = deque(maxlen=256)
+        self._aborted_at: dict[int, float] = {}
+        self._cleared: set[int] = set()
+        self._retry_s = 0.0
+
+    def clear_at_boot(self, *, may_act: bool) -> None:
+        """Call it before the agent says that it is ready, which slurmd's unit waits for."""
+        note, boot_id = self._note, for_node(self._config().agent.boot_id_file, self._node).read_text().strip()
+        is_new_boot, note.boot_id = note.boot_id != boot_id, boot_id
+        self._file.save(note)
+        if is_new_boot and may_act and note.spool_dir and not slurmd.has_steps(Path(note.spool_dir), self._node):
+            Path(note.spool_dir, "cred_state").unlink(missing_ok=True)
+            self._older_slurmds = {p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "slurmd"}
+            psutil.process_iter.cache_clear()
+
+    def note_hook(self, kind: str, job_id: int) -> None:
+        if kind == "prolog":
+            self._unended.add(job_id)
+        else:
+            self._last_ended.append(job_id)
+            self._unended.discard(job_id)
+
+    def learn_settings(self) -> slurmd.SlurmdSettings:
+        """slurmctld is asked once."""
+        if not self._settings:
+            self._settings = slurmd.read_settings(self._config().slurm.commands(), self._node)
+            self._note.spool_dir = str(self._settings.spool_dir)
+            self._file.save(self._note)
+        return self._settings
+
+    def clear(self, missed: Collection[int]) -> tuple[int, ...]:
+        """Do what is due, which can take seconds. Return those of the jobs that would now get their prolog."""
+        self._cleared.intersection_update(missed)
+        self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
+        if job_ids := set(missed) - self._cleared:
+            self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
+        return tuple(sorted(self._cleared))
+
+    def _advance(self, job_ids: set[int], slurm: Slurm, settings: slurmd.SlurmdSettings) -> None:
+        process = slurmd.find_process(slurm, self._node)
+        if self._older_slurmds is not None and process.pid not in self._older_slurmds:
+            self._cleared |= job_ids - self._unended - set(self._last_ended)  # This slurmd has never known them.
+        jobs = slurm.statuses(job_ids - self._cleared)
+        self._cleared |= {i for i, job in jobs.items() if job.state in HOLDS_NODES and self._node in job.nodes}
+        for job_id in job_ids & self._aborted_at.keys() - self._cleared:
+            aborted_at = self._aborted_at[job_id]
+            is_kept = time.time() - aborted_at < settings.credential_s + _SETTLE_S
+            if _has_tidied_up(process, aborted_at) and not (is_kept and _may_be_skipped(slurm, jobs.get(job_id))):
+                self._cleared.add(job_id)
+        if (known := job_ids - self._cleared - self._aborted_at.keys()) and time.monotonic() >= self._retry_s:
+            self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
+            self._abort(known, process, settings.spool_dir)
+
+    def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
+        """An admin may have resumed the node already, and the abort would kill a run that started just behind it."""
+        node = slurm.nodes([self._node]).get(self._node)
+        if node and node.is_drained:
+            return
+        for job in jobs:
+            if job.state == "PENDING" and job.eligible_at and job.eligible_at < time.time() + _POSTPONE_S:
+                slurm.run("scontrol", "update", f"JobId={job.id}", f"StartTime=now+{_POSTPONE_S}")
+
+    def _abort(self, job_ids: set[int], process: psutil.Process, spool_dir: Path) -> None:
+        steps = slurmd.StandInSteps(spool_dir, self._node)
+        self._retry_s = time.monotonic() + _ABORT_S + _RETRY_S
+        with steps.listening(job_ids):
+            process.send_signal(signal.SIGHUP)  # as `systemctl reload slurmd` does; it registers, and jobs go on
+            aborted = steps.wait_for_signals(_ABORT_S)
+        for job_id in aborted:
+            self._aborted_at[job_id] = time.time()
+            log.info("slurmd has now heard of the end of job %d's run here", job_id)
+        if aborted == job_ids:
+            self._retry_s = 0
+
+
+def _has_tidied_up(process: psutil.Process, aborted_at: float) -> bool:
+    """slurmd removes the job's container only after the epilog, and would take a new run's with it."""
+    if (since_s := time.time() - aborted_at) < _SETTLE_S:
+        return False
+    for child in process.children():
+        with contextlib.suppress(psutil.Error):
+            if child.environ().get("SLURM_SCRIPT_CONTEXT") == "epilog_slurmd":
+                return since_s > _MAX_EPILOG_S
+    return True
+
+
+def _may_be_skipped(slurm: Slurm, job: JobStatus | None) -> bool:
+    """Slurm 22.05 drops its record of an ended run at most every 2 s, so only the first job to start is safe."""
+    if not job or job.state != "PENDING" or slurm.version() >= _PURGES_AT_ONCE_FROM:
+        return False
+    return len(slurm.run("squeue", "--all", "--noheader", "--states=PENDING", "--format=%A").split()) > 1

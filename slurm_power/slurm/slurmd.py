@@ -1,0 +1,116 @@
+"""This node's own slurmd: its spool folder, its process, and a stand-in for a step that it has lost."""
+
+import contextlib
+import os
+import re
+import select
+import socket
+import struct
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.parse import SlurmError
+
+_DEFAULT_CREDENTIAL_S = 120
+# From Slurm's stepd_api.h, where they have the same values from 22.05 to 26.05.
+_REQUEST_SIGNAL, _REQUEST_STATE, _STEP_RUNNING = 4, 5, 2
+_STAND_IN_STEP = 0xFFFF_FFF0  # the highest id of an ordinary step, which no job reaches
+_INT = struct.Struct("i")
+
+
+class SlurmdSettings(NamedTuple):
+    spool_dir: Path
+    credential_s: int  # how long slurmd remembers a job after its end
+
+
+def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
+    shown = slurm.run("scontrol", "show", "config").decode(errors="replace")
+    if not (spool := re.search(r"(?m)^SlurmdSpoolDir\s*= (/.*)$", shown)):
+        raise SlurmError("`scontrol show config` has no SlurmdSpoolDir; check that this Slurm is supported")
+    expiry = re.search(r"(?m)^AuthInfo\s*= .*cred_expire=(\d+)", shown)
+    folder = spool[1].replace("%n", node).replace("%h", socket.gethostname().split(".")[0])
+    return SlurmdSettings(Path(folder), int(expiry[1]) if expiry else _DEFAULT_CREDENTIAL_S)
+
+
+def find_process(slurm: Slurm, node: str) -> psutil.Process:
+    """slurmd itself is asked, since it keeps no pid file under systemd, and a host can run several."""
+    shown = slurm.run("scontrol", "show", "slurmd", variables={"SLURMD_NODENAME": node})
+    if pid := re.search(rb"(?m)^Slurmd PID\s*= (\d+)", shown):
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(int(pid[1]))).name() == "slurmd":
+                return process
+    raise SlurmError(f"`scontrol show slurmd` names no slurmd of {node} on this host; is it running?")
+
+
+def has_steps(spool_dir: Path, node: str) -> bool:
+    """A step's socket outlasts a power cut, but then refuses connections."""
+    for path in spool_dir.glob(f"{node}_[0-9]*.[0-9]*"):
+        with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
+            line.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                line.connect(os.fspath(path))
+            return True
+    return False
+
+
+class StandInSteps:
+    """slurmd tells slurmctld only of jobs that have a step's socket in its spool folder. These are such sockets."""
+
+    def __init__(self, spool_dir: Path, node: str) -> None:
+        self._spool_dir = spool_dir
+        self._node = node
+        self._job_ids: dict[socket.socket, int] = {}
+
+    def _path(self, job_id: int) -> Path:
+        return self._spool_dir / f"{self._node}_{job_id}.{_STAND_IN_STEP}"
+
+    @contextlib.contextmanager
+    def listening(self, job_ids: Collection[int]) -> Iterator[None]:
+        try:
+            for job_id in job_ids:
+                listener, path = socket.socket(socket.AF_UNIX), self._path(job_id)
+                self._job_ids[listener] = job_id
+                try:
+                    path.unlink(missing_ok=True)
+                    listener.bind(os.fspath(path))
+                except OSError as error:
+                    raise SlurmError(
+                        f"cannot make {path}: {error.strerror}; add its folder to the agent's ReadWritePaths"
+                    ) from None
+                path.chmod(0o600)
+                listener.listen()
+            yield
+        finally:
+            for listener in list(self._job_ids):
+                self._close(listener)
+
+    def wait_for_signals(self, timeout_s: float) -> set[int]:
+        """Answer slurmd. Return the jobs whose steps it has signalled, which it does once it has revoked them."""
+        signalled, deadline_s = set(), time.monotonic() + timeout_s
+        while self._job_ids and (left_s := deadline_s - time.monotonic()) > 0:
+            for listener in select.select(list(self._job_ids), [], [], left_s)[0]:
+                with listener.accept()[0] as line:
+                    if _answer(line) == _REQUEST_SIGNAL:
+                        signalled.add(self._job_ids[listener])
+                        self._close(listener)
+        return signalled
+
+    def _close(self, listener: socket.socket) -> None:
+        with listener, contextlib.suppress(OSError):
+            self._path(self._job_ids.pop(listener)).unlink(missing_ok=True)
+
+
+def _answer(line: socket.socket) -> int | None:
+    """Agree to the caller's protocol version and say that the step runs. Return any other request, unanswered."""
+    line.settimeout(1)
+    with contextlib.suppress(OSError, struct.error), line.makefile("rb") as requests:
+        line.sendall(requests.read(_INT.size))
+        while (request := _INT.unpack(requests.read(_INT.size))[0]) == _REQUEST_STATE:
+            line.sendall(_INT.pack(_STEP_RUNNING))
+        return int(request)
+    return None

@@ -1,0 +1,114 @@
+"""A job that comes back to a node that was DOWN when its last run ended gets its prolog there."""
+
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from slurm_power.agent.health.missed_jobs import MissedJobs
+from slurm_power.config.load import load_config
+from slurm_power.lab import services
+
+SPEC = {"has_tree": False, "nodes": 1, "first_job_id": 510_000}
+SCRIPT = "echo run ${SLURM_RESTART_COUNT:-0} at $SLURM_POWER_CAP_W W; sleep 600"
+
+
+@pytest.fixture
+def hooks(site):
+    """What the site's own lines in the hooks have seen. With no watchdog, a test decides when the node is DOWN."""
+    site.cli("lab", "kill", "watchdog")
+    log = site.folder / "hooks.log"
+    log.write_text("")
+    with logging_hook(site, "prolog", log), logging_hook(site, "epilog", log):
+        yield lambda job: [line.split()[0] for line in log.read_text().splitlines() if line.endswith(f" {job}")]
+
+
+@contextmanager
+def logging_hook(site, kind, log):
+    hook = site.lab.etc / "slurm-power" / kind
+    real = hook.read_text()
+    hook.write_text(real.replace("\n", f"\necho {kind} $SLURM_JOB_ID >> {log}\n", 1))
+    try:
+        yield
+    finally:
+        hook.write_text(real)
+
+
+def start(site):
+    job = site.start("--gres=gpu:2", "--gpu-power=300W", script=f"srun true; {SCRIPT}")  # A step saves slurmd's state.
+    site.wait_output(job, "run 0 at 300 W")
+    return job
+
+
+def mark_down(site, job):
+    site.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
+    site.run("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
+    site.wait_state(job, "PENDING", attempt=1)
+
+
+def lose_steps(site):
+    services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
+
+
+def resume(site, job):
+    site.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    site.run("scontrol", "update", "NodeName=n1", "State=RESUME")
+
+
+def missed_jobs(site, tmp_path):
+    config = load_config(site.lab.config_path)
+    return MissedJobs("n1", lambda: config, tmp_path)
+
+
+def test_after_a_boot_even_if_an_admin_resumes_the_node_before_it_is_up(site, hooks):
+    job = start(site)
+    site.cli("lab", "fault", "n1", "freeze")
+    mark_down(site, job)
+    resume(site, job)
+    site.cli("lab", "fault", "n1", "reboot")
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "prolog"]
+
+
+@pytest.mark.parametrize("are_steps_lost", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_lost):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    mark_down(site, job)
+    if are_steps_lost:
+        lose_steps(site)
+    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    assert (hooks(job), services.job_steps(site.lab, ["n1"])) == (["prolog", "epilog"], [])
+    resume(site, job)
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
+    assert not list(missed.learn_settings().spool_dir.glob("*.4294967280"))
+
+
+@pytest.mark.slow
+def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, hooks, tmp_path):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    mark_down(site, job)
+    lose_steps(site)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+    missed.clear([job])
+    site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    assert site.status(job).state == "PENDING"
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+
+
+def test_a_job_that_runs_on_the_node_is_left_alone_while_another_is_aborted(site, hooks, tmp_path):
+    running, missed = start(site), missed_jobs(site, tmp_path)
+    forgotten = running + 1000
+    site.until("both to be cleared", lambda: missed.clear([running, forgotten]) == (running, forgotten))
+    assert (hooks(running), hooks(forgotten)) == (["prolog"], ["epilog"])
+    assert (site.status(running).state, site.status(running).attempt) == ("RUNNING", 0)
+    site.run("srun", f"--jobid={running}", "--overlap", "true")
+
+
+def test_slurmds_state_is_kept_if_the_agent_first_starts_beside_running_jobs(site, tmp_path):
+    start(site)
+    state = missed_jobs(site, tmp_path).learn_settings().spool_dir / "cred_state"
+    missed_jobs(site, tmp_path).clear_at_boot(may_act=True)
+    assert state.exists()
