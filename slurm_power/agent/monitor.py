@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -14,6 +14,11 @@ from slurm_power.agent.checks.probes import Probes
 from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive
 from slurm_power.agent.dossier import Dossiers
 from slurm_power.agent.health.heartbeat import Baseline, HeartbeatSender
+from slurm_power.agent.health.isolation import IsolationGuard
+from slurm_power.agent.health.job_processes import NodeSteps
+from slurm_power.agent.health.old_runs import OldRuns
+from slurm_power.agent.health.suspension import Suspension
+from slurm_power.agent.health.witness import Witness
 from slurm_power.agent.kernel_log import KernelLog
 from slurm_power.agent.log_findings import LogFindings
 from slurm_power.agent.node import NodeCaps, View
@@ -28,6 +33,7 @@ from slurm_power.service.daemon import Daemon
 from slurm_power.wire.messages import Finding, Heartbeat
 
 _GOODBYE_TIMEOUT_S = 1.0
+_RETRY_S = 1.0
 _STEP_S = 1.5  # at the most; a new reading brings one on sooner
 
 
@@ -55,7 +61,8 @@ class Monitor:
         self._past = PastFile(daemon.run_dir / "gpus.json", self._boot_id)
         self._probes = Probes(caps, self._past, lambda: self._checker.expected_gpus(self._heartbeats.baseline))
         self.resetter = Resetter(caps, self._past, daemon)
-        self._stranded = StrandedSteps(node)
+        steps = NodeSteps(node, daemon.run_dir)
+        self._stranded = StrandedSteps(steps)
         self._stepped: tuple[View, Baseline | None, Outcome] | None = None
         self._stepped_s = self._view_s = -math.inf
         self._goodbye = Heartbeat(node=node, boot_id=self._boot_id, is_goodbye=True)
@@ -64,6 +71,18 @@ class Monitor:
         self._outbox = Outbox(daemon, self._heartbeats)
         self._courier = self._outbox.courier
         self._dossiers = Dossiers(node, self._log_path, self._outbox)
+        self._heartbeats.nudge = self._courier.nudge
+        suspension = Suspension(daemon.run_dir, steps, daemon.record)
+        guard = IsolationGuard(daemon, self._heartbeats, suspension, lambda: "enforce" in self._modes)
+        self._old_runs = OldRuns(daemon, self._heartbeats, suspension, guard)
+        for cycle in (guard.arm, guard.probe, guard.hold, self._old_runs.look, Witness(self._heartbeats).probe):
+            threading.Thread(target=self._repeat, args=(cycle,), daemon=True).start()
+
+    def _repeat(self, cycle: Callable[[], float]) -> None:
+        """Each has a thread of its own, so that no name server or Slurm command can delay a suspension."""
+        while not self._daemon.stopping.is_set():
+            sleep_s = self._daemon.attempt(cycle)
+            self._daemon.stopping.wait(_RETRY_S if sleep_s is None else sleep_s)
 
     @property
     def is_off(self) -> bool:
@@ -83,6 +102,7 @@ class Monitor:
         self._heartbeats.is_leaving = True
         self._courier.begin_leaving()
         try:
+            self._daemon.attempt(self._old_runs.leave)
             self._probes.close()
             yield
         finally:

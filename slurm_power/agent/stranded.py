@@ -6,14 +6,13 @@ retries for one to six minutes, and Slurm cannot start the requeued job until it
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import psutil
 
-from slurm_power.agent.steps import Step, find_steps, steps_listening
+from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable
+from slurm_power.agent.steps import Step
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +20,6 @@ log = logging.getLogger(__name__)
 _EMPTY_S = 1.0
 _ORDER_LASTS_S = 5.0
 _LOOK_EVERY_S = 0.5
-
-
-def _cgroups(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _is_alive(pid: int) -> bool:
@@ -39,26 +31,17 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _is_empty(step: Step, cgroups: Mapping[int, str]) -> bool:
-    """A process that has left its parent is still in the step's cgroup, and only slurmstepd would kill it."""
-    own = re.findall(rf"(?m):(/.*/step_{step.name})/slurm$", cgroups.get(step.stepd.pid, ""))
-    folders = "|".join(map(re.escape, (f"/job_{step.job_id}/step_{step.name}", *own)))
-    inside = (pid for pid, lines in cgroups.items() if re.search(f"(?m)({folders})(/|$)", lines))
-    children = (child.pid for child in step.stepd.children(recursive=True))
-    return not any(map(_is_alive, {*inside, *children} - {step.stepd.pid}))
-
-
 class StrandedSteps:
-    def __init__(self, node: str) -> None:
-        self._node = node
+    def __init__(self, steps: NodeSteps) -> None:
+        self._steps = steps
         self._due_s = 0.0
         self._empty_since_s: dict[psutil.Process, float] = {}
 
     def _suspects(self, requeued_at: Mapping[int, float]) -> list[Step]:
         """srun's steps of the old runs. The batch and extern steps tidy up after the job, and are left alone."""
-        here, found = steps_listening(self._node), []
-        for step in find_steps():
-            if step.job_id in requeued_at and step.name.isdigit() and (step.job_id, step.name) in here:
+        found = []
+        for step in self._steps.steps():
+            if step.job_id in requeued_at and step.name.isdigit():
                 with contextlib.suppress(psutil.Error):
                     found += [step] if step.stepd.create_time() < requeued_at[step.job_id] else []
         return found
@@ -71,11 +54,11 @@ class StrandedSteps:
         elif now_s >= self._due_s:
             heard_at = time.time() - (now_s - heard_s)
             steps = self._suspects({job_id: heard_at - ago_s for job_id, ago_s in requeued_s_ago.items()})
-            cgroups = {pid: _cgroups(pid) for pid in psutil.pids()} if steps else {}
+            table = ProcessTable()
             known, self._empty_since_s = self._empty_since_s, {}
             for step in steps:
                 with contextlib.suppress(psutil.Error):
-                    if _is_empty(step, cgroups):
+                    if not any(map(_is_alive, table.pids_of(step))):
                         self._empty_since_s[step.stepd] = since_s = known.get(step.stepd, now_s)
                         if now_s - since_s >= _EMPTY_S:
                             step.stepd.kill()

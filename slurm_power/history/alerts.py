@@ -29,6 +29,8 @@ RULES: dict[str, Rule] = {
     "agent_silent": Rule("warning", ("node",), ("agent_back",)),
     "recorder_lost": Rule("critical", (), ("recorder_back",)),
     "recorder_back": Rule("info", ()),
+    "jobs_suspended": Rule("warning", ("node",), ("jobs_resumed",)),
+    **dict.fromkeys(("jobs_resumed", "old_run_ended"), Rule()),
     "array_held": Rule("warning"),
     **dict.fromkeys(("recovery_ended", "nodes_let_go", "agent_back", "probation", "remedy", "release"), Rule()),
     "hold": Rule("warning", (), ("unhold",)),

@@ -1,4 +1,4 @@
-"""Whether a slurmd is alive.
+"""Whether a host can be reached, and whether its slurmd is alive.
 
 A frozen slurmd's port still accepts connections, so we also end our side and wait for it to end its own. That needs
 none of Slurm's protocol, and `scontrol show slurmd` cannot be aimed at another host in every build.
@@ -6,27 +6,45 @@ none of Slurm's protocol, and `scontrol show slurmd` cannot be aimed at another 
 
 import errno
 import socket
+from collections.abc import Iterable
 from typing import Literal
 
-Answer = Literal["answers", "refused", "silent", "unknown"]
+# `silent`: the host accepts the connection, and nobody serves it. `no route` and `unknown` are our own trouble.
+Answer = Literal["answers", "refused", "silent", "unreachable", "no route", "unknown"]
+REACHED: frozenset[Answer] = frozenset({"answers", "refused", "silent"})
 
-_UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN)
+_FAILURES: dict[int | None, Answer] = {
+    errno.ECONNREFUSED: "refused",
+    errno.ECONNRESET: "answers",
+    **dict.fromkeys((errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT), "unreachable"),
+    **dict.fromkeys((errno.ENETUNREACH, errno.ENETDOWN), "no route"),
+}
 
 
-def knock(address: str, port: int, timeout_s: float) -> Answer:
-    """`unknown` is our own trouble: no name service, no route, no file descriptor."""
+def knock(address: str, port: int, timeout_s: float, *, waits: bool = True) -> Answer:
+    """With `waits` off it asks only about the host, and any that accepts is `silent`."""
     try:
-        with socket.create_connection((address, port), timeout_s) as line:
-            line.shutdown(socket.SHUT_WR)
-            line.recv(1)
-    except ConnectionRefusedError:
-        return "refused"
-    except ConnectionResetError:
-        return "answers"
+        line = socket.create_connection((address, port), timeout_s)
     except TimeoutError:
-        return "silent"
-    except UnicodeError:  # not even a host name
+        return "unreachable"
+    except (UnicodeError, socket.gaierror):
         return "unknown"
     except OSError as error:
-        return "silent" if error.errno in _UNREACHABLE else "unknown"
+        return _FAILURES.get(error.errno, "unknown")
+    with line:
+        if not waits:
+            return "silent"
+        try:
+            line.shutdown(socket.SHUT_WR)
+            line.recv(1)
+        except OSError as error:
+            return "answers" if error.errno in (errno.ECONNRESET, errno.ENOTCONN) else "silent"
     return "answers"
+
+
+def probe_first(addresses: Iterable[str], port: int, timeout_s: float, *, waits: bool = True) -> Answer:
+    """By the first of a host's addresses that says anything about it."""
+    for address in filter(None, addresses):
+        if (answer := knock(address, port, timeout_s, waits=waits)) not in ("no route", "unknown"):
+            return answer
+    return "unknown"

@@ -11,12 +11,14 @@ from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
 from slurm_power.watchdog.nodes.inventory import NodeRecords
 from slurm_power.watchdog.nodes.liveness import Heard, Roll, Silence
-from slurm_power.watchdog.nodes.prober import Knocker
+from slurm_power.watchdog.nodes.peers import Peers
+from slurm_power.watchdog.nodes.prober import Prober
 from slurm_power.wire.courier import Inbox, Parcel
-from slurm_power.wire.messages import Dossier, Finding, Heartbeat, HeartbeatReply, News
+from slurm_power.wire.messages import Arming, Dossier, Finding, Heartbeat, HeartbeatReply, News
 
 _STALL_S = 2.0
 _SAVE_EVERY_S = 10.0
+_REVIEW_EVERY_S = 0.4
 # After a longer gap, too many agents may have said goodbye to nobody.
 _ROSTER_LASTS_S = 60.0
 
@@ -24,6 +26,11 @@ _ROSTER_LASTS_S = 60.0
 class _Roster(Struct):
     at: float = 0
     alive_at: dict[str, float] = {}  # by node
+    armings: dict[str, Arming] = {}
+
+
+def _evidence(silence: Silence | None) -> tuple[bool, bool]:
+    return (silence.is_isolated, silence.awaits_peers) if silence else (False, False)
 
 
 class Listener:
@@ -38,16 +45,18 @@ class Listener:
         self.missed_jobs: Mapping[str, tuple[int, ...]] = {}
         self.changed: set[str] = set()  # the nodes with news in their heartbeats
         self._roll = Roll()
-        self._knocker = Knocker(self._roll)
+        self._prober = Prober(self._roll)
+        self._peers = Peers(self._roll)
         self._roster = StateFile(self._folder / "roster.json", _Roster, _Roster, durable=False)
-        self._listened_s, self._saved_s = time.monotonic(), -math.inf
+        self._silences: dict[str, Silence] = {}
+        self._listened_s, self._saved_s, self._reviewed_s = time.monotonic(), -math.inf, -math.inf
 
     def take_over(self) -> None:
         """A node that dies while the watchdog restarts is still noticed."""
         self.records, self.resets, self.stranded = NodeRecords(self._folder), {}, {}
         roster = self._roster.load()
         if time.time() - roster.at < _ROSTER_LASTS_S:
-            self._roll.inherit(roster.alive_at, time.monotonic(), time.time())
+            self._roll.inherit(roster.alive_at, time.monotonic(), time.time(), roster.armings)
 
     def collect(self, *, is_acting: bool) -> list[Parcel]:
         """Return the findings, which are the caller's to confirm. A standby only listens."""
@@ -57,44 +66,58 @@ class Listener:
         self._listened_s, parcels = now_s, self.inbox.collect()
         for parcel in parcels:
             news = parcel.message
+            was_silent = isinstance(news, Heartbeat) and self._roll.was_silent(news.node, self._since_s())
             if isinstance(news, Heartbeat) and self._roll.hear(news, self.inbox.address_of(parcel.peer), now_s, now):
                 self.changed.add(news.node)
                 self._saved_s = min(self._saved_s, now_s - _SAVE_EVERY_S + 1)
             if is_acting and not isinstance(news, Finding):
                 try:
-                    self._answer(parcel)
+                    self._answer(parcel, was_silent=was_silent)
                 except Exception as error:  # One node's records must not cost another node its findings.
                     self._daemon.complain(error)
         if not is_acting:
             return []
+        self._daemon.attempt(self._follow_peers)
         self.inbox.confirm(parcel for parcel in parcels if not isinstance(parcel.message, Finding))
         if now_s - self._saved_s >= _SAVE_EVERY_S:
             self._saved_s = now_s
-            self._roster.save(_Roster(now, self._roll.alive_at()))
+            self._roster.save(_Roster(now, self._roll.alive_at(), self._roll.armings()))
         return [parcel for parcel in parcels if isinstance(parcel.message, Finding)]
 
-    def _answer(self, parcel: Parcel) -> None:
+    def _follow_peers(self) -> float:
+        self._peers.follow(self._daemon.config, self._since_s(), self._listened_s)
+        return 0
+
+    def _answer(self, parcel: Parcel, *, was_silent: bool) -> None:
         news = parcel.message
         if isinstance(news, Dossier):
             self.records.keep(news)
         elif not news.is_goodbye:
             baseline, (reset_id, uuids) = self.records.learn(news), self.resets.get(news.node, ("", ()))
-            stranded = {job_id: time.time() - at for job_id, at in self.stranded.get(news.node, {}).items()}
-            missed_jobs = self.missed_jobs.get(news.node, ())
-            if baseline.revision != news.baseline or uuids or stranded or missed_jobs or news.cleared_jobs:
-                briefing = HeartbeatReply(
-                    baseline=baseline.shape,
-                    revision=baseline.revision,
-                    reset_uuids=uuids,
-                    reset_id=reset_id,
-                    stranded=stranded,
-                    missed_jobs=missed_jobs,
-                )
-                self.inbox.reply(parcel.peer, briefing)
+            reply = HeartbeatReply(
+                baseline=baseline.shape if baseline.revision != news.baseline else None,
+                revision=baseline.revision,
+                reset_uuids=uuids,
+                reset_id=reset_id,
+                stranded={job_id: time.time() - at for job_id, at in self.stranded.get(news.node, {}).items()},
+                missed_jobs=self.missed_jobs.get(news.node, ()),
+                ticket=news.ticket,
+                was_silent=was_silent,
+                watchdog=self._peers.watchdog,
+                peers=self._peers.of(news.node),
+                suspects=self._peers.suspects_for(news.node),
+            )
+            self.inbox.reply(parcel.peer, reply)
 
     def knock(self) -> bool:
-        """Return whether there are new answers."""
-        return self._is_watching() and self._knocker.follow(self._daemon.config, time.monotonic())
+        """Return whether anything new is known about a silent node."""
+        if not self._is_watching():
+            return False
+        has_answers = self._prober.follow(self._daemon.config, time.monotonic())
+        if has_answers or self._listened_s - self._reviewed_s >= _REVIEW_EVERY_S:
+            before, self._silences, self._reviewed_s = self._silences, self.silences(), self._listened_s
+            return has_answers or any(_evidence(before.get(n)) != _evidence(s) for n, s in self._silences.items())
+        return False
 
     def _is_watching(self) -> bool:
         config = self._daemon.config
@@ -108,7 +131,11 @@ class Listener:
         return self._roll.alive(self._since_s())
 
     def silences(self) -> dict[str, Silence]:
-        return self._roll.silences(self._since_s()) if self._is_watching() else {}
+        if not self._is_watching():
+            return {}
+        if watchdog := self._peers.watchdog:
+            self._roll.weigh(watchdog.name, self._since_s(), time.monotonic())
+        return self._roll.silences(self._since_s())
 
     def forget(self, node: str) -> None:
         self._roll.forget(node)

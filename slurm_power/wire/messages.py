@@ -138,6 +138,25 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
 Shape = dict[str, int]
 
 
+class Endpoint(Struct, frozen=True, array_like=True, gc=False):
+    """A port by which to tell whether a host can be reached."""
+
+    name: str
+    hosts: tuple[str, ...]  # names or addresses, of which the first that resolves counts
+    port: Annotated[int, Meta(ge=0, le=65_535)]
+
+
+class Arming(Struct, frozen=True, array_like=True, gc=False):
+    """An agent's promise to suspend its jobs if it can reach neither that watchdog's host nor most of those peers."""
+
+    watchdog: str
+    peers: tuple[str, ...]
+
+    @property
+    def majority(self) -> int:
+        return len(self.peers) // 2 + 1
+
+
 class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     """An agent's sign of life: every `pulse_s`, and at once when anything in it changes."""
 
@@ -151,10 +170,13 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     baseline: str = ""  # the revision that the agent holds
     shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
+    ticket: Count = 0  # The reply repeats it, which tells a new reply from one that was long on its way.
+    arming: Arming | None = None
+    unreachable: dict[str, bool] = {}  # by key, the reply's `suspects` that it has failed to reach, or has reached
 
 
 class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
-    """The watchdog's answer to a heartbeat, when it has something to say."""
+    """The watchdog's answer to each heartbeat."""
 
     baseline: Shape | None = None
     revision: str = ""  # the baseline's
@@ -162,6 +184,11 @@ class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
     reset_id: str = ""  # The order is repeated until it shows; the agent follows each id once.
     stranded: dict[int, float] = {}  # the jobs whose last run cannot end here: raw id to seconds since the requeue
     missed_jobs: tuple[int, ...] = ()  # the raw ids of the jobs whose run Slurm ended while this node was DOWN
+    ticket: Count = 0
+    was_silent: bool = False  # It had missed this node's heartbeats until now.
+    watchdog: Endpoint | None = None  # None until it knows its peers, and the agent then keeps those that it has
+    peers: tuple[Endpoint, ...] = ()
+    suspects: dict[str, Endpoint] = {}  # the silent nodes to probe, by a key that is new for each silence
 
 
 class Dossier(Struct, frozen=True, kw_only=True, tag="dossier"):

@@ -177,6 +177,7 @@ class Link:
         self.handle.immediate = True
         self.handle.reconnect_ivl = 250
         self.handle.reconnect_ivl_max = 1000
+        self.handle.connect_timeout = 2500  # or a mended link would wait for the kernel's ever rarer SYNs
         # Without these, a connection to a controller that lost power would stay open for many minutes.
         self.handle.tcp_maxrt = self.handle.heartbeat_timeout = 15_000
         self.handle.heartbeat_ivl = 0 if is_chatty else 5000

@@ -5,12 +5,17 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from slurm_power.agent.health.job_processes import NodeSteps
+from slurm_power.files import StateFile
 
 STEPD = """
 import socket, subprocess, sys, time, psutil
 open("/proc/self/comm", "w").write(sys.argv[2])
 line = socket.socket(socket.AF_UNIX)
 line.bind(sys.argv[1])
+line.listen()
 HALF_DEAD = "import ctypes, sys, threading; threading.Thread(target=sys.stdin.read).start()"
 HALF_DEAD += "; ctypes.CDLL(None).pthread_exit(0)"
 if sys.argv[3] != "empty":
@@ -37,4 +42,6 @@ def stepds():
             process.stdout.readline()
             return process
 
+        StateFile(Path(folder, "spool.json"), str, str).save(folder)
+        start.folder, start.on_node = Path(folder), NodeSteps("unit", Path(folder))
         yield start

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from slurm_power.agent import stranded
+from slurm_power.agent.health import job_processes
 from slurm_power.agent.stranded import StrandedSteps
 from tests.agent.stepd import stepds
 
@@ -29,14 +30,14 @@ def test_only_the_named_jobs_empty_steps_on_this_node_are_ended(step):
     empty, het, busy = step("unit_7.0"), step("unit_7.1.0"), step("unit_7.2", state="busy")
     others = step("unit_7.batch"), step("unit_8.0"), step("other_7.5"), step("unit_7.3", name="impostor")
     stuck = step("unit_7.4", state="half dead")
-    StrandedSteps("unit").look({7: -5}, time.monotonic())
+    StrandedSteps(step.on_node).look({7: -5}, time.monotonic())
     assert survivors(empty, het, busy, stuck, *others) == [False, False, *[True] * 6]
 
 
 def test_a_step_of_the_next_run_and_an_old_order_are_left_alone(step):
     process = step("unit_7.0")
-    StrandedSteps("unit").look({7: 600}, time.monotonic())
-    StrandedSteps("unit").look({7: -60}, time.monotonic() - 30)
+    StrandedSteps(step.on_node).look({7: 600}, time.monotonic())
+    StrandedSteps(step.on_node).look({7: -60}, time.monotonic() - 30)
     assert survivors(process) == [True]
 
 
@@ -51,6 +52,6 @@ def test_a_step_of_the_next_run_and_an_old_order_are_left_alone(step):
 def test_a_process_that_has_left_its_parent_still_counts(step, monkeypatch, own, orphans):
     process = step("unit_7.0")
     cgroups = {process.pid: own, psutil.Process().pid: orphans}
-    monkeypatch.setattr(stranded, "_cgroups", lambda pid: cgroups.get(pid, "0::/scope/job_7/step_01/user"))
-    StrandedSteps("unit").look({7: -5}, time.monotonic())
+    monkeypatch.setattr(job_processes, "_cgroups", lambda pid: cgroups.get(pid, "0::/scope/job_7/step_01/user"))
+    StrandedSteps(step.on_node).look({7: -5}, time.monotonic())
     assert survivors(process) == [True]

@@ -1,17 +1,19 @@
-"""Which agents are alive, and what has come of knocking at the others' slurmds. No I/O."""
+"""Which agents are alive, and what the probes and the peers have found out about the silent ones. No I/O."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from slurm_power.slurm.knock import Answer
-from slurm_power.wire.messages import Heartbeat
+from slurm_power.slurm.knock import REACHED, Answer
+from slurm_power.wire.isolation import EVIDENCE_S, FRESH_S
+from slurm_power.wire.messages import Arming, Heartbeat
 
-# Two knocks must fail this far apart, which outlasts a restart of slurmd.
-SECOND_KNOCK_S = 5.0
-_KNOCK_AGAIN_S = 10.0
+# Two probes must fail this far apart, which outlasts a restart of slurmd.
+_SECOND_PROBE_S = 5.0
+_PROBE_AGAIN_S = 10.0
+_AWAIT_PEERS_S = 40.0
 
 Verdict = Literal["suspect", "dead", "answers", "unknown"]
 
@@ -29,20 +31,39 @@ class Silence(NamedTuple):
     awaits_peers: bool = False  # Their word may still come.
 
 
-@dataclass
+class Suspect(NamedTuple):
+    """A silent node that its peers are to probe."""
+
+    node: str
+    key: str
+    address: str  # that its agent last spoke from
+    peers: tuple[str, ...]
+
+
+@dataclass(slots=True)
 class _Watched:
     heard_s: float
     heard_at: float
     heartbeat: Heartbeat | None  # None if only an earlier watchdog heard it
     address: str = ""
+    arming: Arming | None = None  # None too once its host has been found up, with perhaps no agent on it
     verdict: Verdict = "suspect"
     alive_s: float = 0  # from then to its last sign of life: slurmd's answer, or what an earlier watchdog knew
     failed_s: float | None = None
-    knock_due_s: float = -math.inf
+    probe_due_s: float = -math.inf
+    excused_s: float = 0  # the part of `heard_s` that makes up for time in which no watchdog listened
+    asked_s: float | None = None  # when its peers were asked
+    unreachable_s: float = -math.inf  # when the latest probe began, if it found that
+    has_suspended: bool = False
+    is_isolated: bool = False
+    awaits_peers: bool = False
 
     @property
     def alive_at(self) -> float:
         return self.heard_at + self.alive_s
+
+    def key(self, node: str) -> str:
+        return f"{node} {self.heard_at!r}"
 
 
 class Roll:
@@ -55,18 +76,28 @@ class Roll:
     def alive_at(self) -> dict[str, float]:
         return {node: watched.alive_at for node, watched in self._watched.items()}
 
-    def inherit(self, alive_at: Mapping[str, float], now_s: float, now: float) -> None:
+    def armings(self) -> dict[str, Arming]:
+        return {node: watched.arming for node, watched in self._watched.items() if watched.arming}
+
+    def inherit(
+        self, alive_at: Mapping[str, float], now_s: float, now: float, armings: Mapping[str, Arming] | None = None
+    ) -> None:
         """Each gets its full time to speak. But a death dates from before the gap, in which jobs may have crashed."""
         for node, at in alive_at.items():
-            self._watched.setdefault(node, _Watched(now_s, now, None, alive_s=min(0, at - now)))
+            age_s, arming = max(0, now - at), (armings or {}).get(node)
+            self._watched.setdefault(node, _Watched(now_s, now, None, "", arming, alive_s=-age_s, excused_s=age_s))
+
+    def was_silent(self, node: str, since_s: float) -> bool:
+        watched = self._watched.get(node)
+        return watched.heard_s < since_s if watched else node in self._forgotten
 
     def hear(self, heartbeat: Heartbeat, address: str, now_s: float, now: float) -> bool:
         """Return whether it differs from the node's last."""
         before = self._watched.pop(heartbeat.node, None)
         self._forgotten.pop(heartbeat.node, None)
         if not heartbeat.is_goodbye:
-            self._watched[heartbeat.node] = _Watched(now_s, now, heartbeat, address)
-        return not before or before.heartbeat != heartbeat or before.knock_due_s > -math.inf
+            self._watched[heartbeat.node] = _Watched(now_s, now, heartbeat, address, heartbeat.arming)
+        return not before or before.heartbeat != heartbeat or before.probe_due_s > -math.inf
 
     def forget(self, node: str) -> None:
         if watched := self._watched.pop(node, None):
@@ -75,13 +106,15 @@ class Roll:
     def recall(self, node: str) -> None:
         """It is as silent as it was, and its slurmd is tried anew."""
         if watched := self._forgotten.pop(node, None):
-            watched.verdict, watched.failed_s, watched.knock_due_s = "suspect", None, -math.inf
+            watched.verdict, watched.failed_s, watched.probe_due_s = "suspect", None, -math.inf
+            watched.asked_s, watched.is_isolated = None, False
             self._watched = {node: watched} | self._watched
 
     def excuse(self, stalled_s: float) -> None:
         """While we were not listening, nobody was silent."""
         for watched in self._watched.values():
             watched.heard_s += stalled_s
+            watched.excused_s += stalled_s
 
     def _silent(self, since_s: float) -> list[tuple[str, _Watched]]:
         return list(takewhile(lambda entry: entry[1].heard_s < since_s, self._watched.items()))
@@ -91,27 +124,65 @@ class Roll:
             n: Heard(w.heartbeat, w.heard_at) for n, w in self._watched.items() if w.heartbeat and w.heard_s >= since_s
         }
 
+    def present(self, since_s: float) -> Collection[str]:
+        """Those that are not silent, though only an earlier watchdog may have heard them."""
+        return self._watched.keys() - {node for node, _ in self._silent(since_s)}
+
     def silences(self, since_s: float) -> dict[str, Silence]:
-        return {node: Silence(w.verdict, w.alive_at, w.failed_s is not None) for node, w in self._silent(since_s)}
+        return {
+            node: Silence(w.verdict, w.alive_at, w.failed_s is not None, w.is_isolated, w.awaits_peers)
+            for node, w in self._silent(since_s)
+        }
+
+    def suspects(self, since_s: float) -> Iterator[Suspect]:
+        for node, watched in self._silent(since_s):
+            if watched.arming:
+                yield Suspect(node, watched.key(node), watched.address, watched.arming.peers)
+
+    def weigh(self, watchdog: str, since_s: float, now_s: float) -> None:
+        """Bring each silence's evidence up to date. `watchdog` is the name by which the agents know this host."""
+        for node, watched in self._silent(since_s):
+            watched.is_isolated = watched.awaits_peers = False
+            # A node that can reach the host that it is armed against suspends nothing, whatever this one finds.
+            if not (arming := watched.arming) or arming.watchdog != watchdog:
+                continue
+            watched.asked_s = now_s if watched.asked_s is None else watched.asked_s
+            words = list(self._words(watched.key(node), arming.peers, since_s))
+            is_in_time = since_s - watched.heard_s + watched.excused_s < EVIDENCE_S
+            is_confirmed = words.count(True) >= arming.majority
+            watched.has_suspended |= is_confirmed and is_in_time
+            is_fresh = watched.verdict == "dead" and now_s - watched.unreachable_s < FRESH_S
+            watched.is_isolated = watched.has_suspended and is_confirmed and is_fresh
+            is_possible = len(words) - words.count(False) >= arming.majority and (is_in_time or watched.has_suspended)
+            watched.awaits_peers = is_possible and not watched.is_isolated and now_s - watched.asked_s < _AWAIT_PEERS_S
+
+    def _words(self, key: str, peers: Collection[str], since_s: float) -> Iterator[bool | None]:
+        """Of each peer that is not silent itself: whether it finds the node unreachable, or None if it has not said."""
+        for peer in peers:
+            if (watched := self._watched.get(peer)) and watched.heard_s >= since_s:
+                yield watched.heartbeat.unreachable.get(key) if watched.heartbeat else None
 
     def to_knock(self, since_s: float, now_s: float, most: int) -> dict[str, str]:
         """With the address that each agent last spoke from."""
-        due = sorted((w.knock_due_s, n, w.address) for n, w in self._silent(since_s) if w.knock_due_s <= now_s)
+        due = sorted((w.probe_due_s, n, w.address) for n, w in self._silent(since_s) if w.probe_due_s <= now_s)
         return {node: address for _, node, address in due[:most]}
 
     def note_knock(self, node: str, answer: Answer, began_s: float) -> None:
         watched = self._watched.get(node)
-        if not watched or watched.heard_s > began_s:
+        if not watched or watched.heard_s - watched.excused_s > began_s:
             return
+        if answer in REACHED:
+            watched.arming = None
+        watched.unreachable_s = began_s if answer == "unreachable" else -math.inf
         # Its goodbye may have come while no watchdog ran, and a refusal shows that the host is up.
         if answer == "refused" and not watched.heartbeat:
             answer = "unknown"
-        watched.knock_due_s = began_s + _KNOCK_AGAIN_S
+        watched.probe_due_s = began_s + (_SECOND_PROBE_S if watched.arming else _PROBE_AGAIN_S)
         if answer == "answers":
             watched.alive_s = began_s - watched.heard_s
         if answer in ("answers", "unknown"):
             watched.verdict, watched.failed_s = "answers" if answer == "answers" else "unknown", None
         elif watched.failed_s is None:
-            watched.verdict, watched.failed_s, watched.knock_due_s = "suspect", began_s, began_s + SECOND_KNOCK_S
+            watched.verdict, watched.failed_s, watched.probe_due_s = "suspect", began_s, began_s + _SECOND_PROBE_S
         else:
             watched.verdict = "dead"

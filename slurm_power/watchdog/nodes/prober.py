@@ -1,41 +1,40 @@
-"""Knocks at silent nodes' slurmds, off the watchdog's own thread."""
+"""Probes silent nodes' slurmds, off the watchdog's own thread."""
 
 import random
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from slurm_power.config.schema import Config
-from slurm_power.slurm.knock import Answer, knock
+from slurm_power.slurm.knock import Answer, probe_first
 from slurm_power.slurm.moves import Moves
 from slurm_power.watchdog.nodes.liveness import Roll
 
 _TIMEOUT_S = 3.0
-_AT_ONCE = 64
-_WITNESSES = 3
+_AT_ONCE = 256  # A hall's worth of racks can go at once, and each node's probe must stay fresh.
+_CONTROLS = 3
 _GAP_S = 0.5
 
 
 def _round(moves: Moves, silent: Mapping[str, str], others: Sequence[str]) -> dict[str, Answer]:
-    witnesses = random.sample(others, min(len(others), _WITNESSES))
-    addresses = moves.slurmd_addresses([*silent, *witnesses])
+    controls = random.sample(others, min(len(others), _CONTROLS))
+    addresses = moves.slurmd_addresses([*silent, *controls])
 
     def ask(node: str) -> Answer:
         if node not in addresses:
             return "unknown"
         address, port = addresses[node]
-        answer = knock(address, port, _TIMEOUT_S)
         # Where names follow hosts, as in containers and clouds, a dead node's name is gone too.
-        return knock(silent[node], port, _TIMEOUT_S) if answer == "unknown" and silent.get(node) else answer
+        return probe_first((address, silent.get(node, "")), port, _TIMEOUT_S)
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         answers = dict(zip(silent, pool.map(ask, silent), strict=True))
-        # Unless some slurmd answers the same knock, the fault may be on our side.
-        if "answers" in answers.values() or "answers" in pool.map(ask, witnesses):
+        # Unless some slurmd answers the same probe, the fault may be on our side.
+        if "answers" in answers.values() or "answers" in pool.map(ask, controls):
             return answers
     return dict.fromkeys(silent, "unknown")
 
 
-class Knocker:
+class Prober:
     def __init__(self, roll: Roll) -> None:
         self._roll = roll
         self._helper = ThreadPoolExecutor(max_workers=1)

@@ -1,0 +1,193 @@
+"""Suspends this node's jobs when it is cut off, so that the watchdog can restart them elsewhere with no fence."""
+
+import math
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from slurm_power.agent.health.heartbeat import HeartbeatSender
+from slurm_power.agent.health.suspension import Suspension
+from slurm_power.errors import SlurmPowerError
+from slurm_power.files import StateFile
+from slurm_power.service.daemon import Daemon
+from slurm_power.slurm.knock import REACHED, knock
+from slurm_power.wire.isolation import ARMED_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS
+from slurm_power.wire.messages import Arming, Endpoint
+
+_IDLE_S = 0.5
+_RETRY_S = 30.0  # for a peer that could not be reached
+_SAVE_EVERY_S = 30.0
+_STALL_S = 2.0
+_CAP_KILL = 1 << 5
+
+
+class Targets(Struct, frozen=True):
+    """What an arming's promise is about. Each has one numeric address, since no name server is left in a cut."""
+
+    watchdog: Endpoint
+    peers: tuple[Endpoint, ...]
+
+    @property
+    def arming(self) -> Arming:
+        return Arming(self.watchdog.name, tuple(peer.name for peer in self.peers))
+
+    def are_lost(self, unreachable: Collection[Endpoint]) -> bool:
+        return self.watchdog in unreachable and sum(peer in unreachable for peer in self.peers) >= self.arming.majority
+
+
+class _Saved(Struct):
+    targets: list[Targets] = []
+    armed_until_s: float = 0
+
+
+def _checked(endpoint: Endpoint) -> Endpoint | None:
+    """By an address at which it can be reached now. So no firewall can make a peer look lost."""
+    try:
+        found = socket.getaddrinfo(endpoint.hosts[0], None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    for address in (str(entry[4][0]) for entry in found):
+        if knock(address, endpoint.port, PROBE_TIMEOUT_S, waits=False) in REACHED:
+            return replace(endpoint, hosts=(address,))
+    return None
+
+
+def _unreachable(endpoints: Collection[Endpoint]) -> set[Endpoint]:
+    """Any failure counts, since with its interface gone a host fails in many ways."""
+    with ThreadPoolExecutor(len(endpoints)) as pool:
+        answers = pool.map(lambda end: knock(end.hosts[0], end.port, PROBE_TIMEOUT_S, waits=False), endpoints)
+        return {endpoint for endpoint, answer in zip(endpoints, answers, strict=True) if answer not in REACHED}
+
+
+def _may_signal_users() -> bool:
+    """An agent that is not root serves a Slurm that is not either, whose jobs are all its own user's."""
+    found = re.search(r"(?m)^CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return os.geteuid() != 0 or bool(found and int(found[1], 16) & _CAP_KILL)
+
+
+class IsolationGuard:
+    """`arm`, `probe` and `hold` are each repeated by a thread, and return the time to sleep."""
+
+    def __init__(
+        self, daemon: Daemon, heartbeats: HeartbeatSender, suspension: Suspension, may_act: Callable[[], bool]
+    ) -> None:
+        self.may_act = may_act
+        self.is_cut_off = suspension.is_active  # as the latest round found
+        self.ticket = 1  # The watchdog has heard this node since it was last cut off, once it has answered this.
+        self._daemon = daemon
+        self._heartbeats = heartbeats
+        self._suspension = suspension
+        self._file = StateFile(daemon.run_dir / "peers.json", _Saved, _Saved, durable=False)
+        saved = self._file.load_or_recall()
+        # The last is the newest. The others stay in force until the watchdog has heard of that one.
+        self._targets, self._armed_until_s = saved.targets, saved.armed_until_s
+        self._armed_ticket = 1
+        self._offer: tuple[Endpoint, ...] = ()
+        self._retry_s = self._saved_s = -math.inf
+        self._is_host_lost = False
+        self._lost_rounds = self._host_returns = self._stalls = 0
+        self._held = time.monotonic(), time.time()
+
+    @property
+    def returns(self) -> int:
+        """It grows with each sign that this node has been away."""
+        return self._heartbeats.returns + self._host_returns + self._stalls
+
+    def arm(self) -> float:
+        """Follow the watchdog's choice of peers."""
+        heartbeats, reply, now_s = self._heartbeats, self._heartbeats.reply, time.monotonic()
+        if not self.may_act():
+            self._targets, self._offer = [], ()
+        elif heartbeats.is_answered():
+            self._armed_until_s = now_s + self._daemon.config.watchdog.silent_s + ARMED_S
+            if reply.ticket >= self._armed_ticket:
+                self._targets = self._targets[-1:]
+            if reply.watchdog and ((reply.watchdog, *reply.peers) != self._offer or now_s >= self._retry_s):
+                self._take(reply.watchdog, reply.peers)
+        self._promise()
+        if now_s - self._saved_s >= _SAVE_EVERY_S and heartbeats.is_answered():
+            self._save()
+        return _IDLE_S
+
+    def _take(self, watchdog: Endpoint, peers: tuple[Endpoint, ...]) -> None:
+        self._offer, self._retry_s = (watchdog, *peers), time.monotonic() + _RETRY_S
+        usable = peers if peers and self._daemon.attempt(self._check_means) is not None else ()
+        with ThreadPoolExecutor(1 + len(usable)) as pool:
+            host, *checked = pool.map(_checked, (watchdog, *usable))
+        if not host:
+            return
+        targets = Targets(host, tuple(filter(None, checked)))
+        if len(targets.peers) == len(peers):
+            self._retry_s = math.inf
+        if self._targets[-1:] != [targets]:
+            self._targets = [*self._targets, targets]
+            self._save()
+            self._promise()
+            self._armed_ticket = self._heartbeats.new_ticket()
+
+    def _check_means(self) -> float:
+        """A node that could not suspend its jobs, or not find out whether to resume them, must promise nothing."""
+        if not _may_signal_users():
+            raise SlurmPowerError(
+                "the agent lacks CAP_KILL, so this node's jobs cannot be suspended if it is cut off; "
+                "run `slurm-power install` here again"
+            )
+        self._suspension.steps.find_spool(self._daemon.config.slurm.commands())
+        return 0
+
+    def _promise(self) -> None:
+        heartbeats = self._heartbeats
+        is_lasting = time.monotonic() - heartbeats.answered_s < PROMISED_S
+        arming = self._targets[-1].arming if is_lasting and self._targets and self._targets[-1].peers else None
+        if arming != heartbeats.arming:
+            heartbeats.arming = arming
+            heartbeats.nudge()
+
+    def _save(self) -> None:
+        self._saved_s = time.monotonic()
+        self._file.save(_Saved(self._targets, self._armed_until_s + _SAVE_EVERY_S))
+
+    def probe(self) -> float:
+        """The peers are left in peace while the watchdog answers, or its host does."""
+        began_s, targets = time.monotonic(), self._targets
+        is_armed = began_s < self._armed_until_s or self._suspension.is_active
+        unreachable: set[Endpoint] = set()
+        if targets and not self._heartbeats.is_answered() and (is_armed or self._is_host_lost):
+            peers = {peer for each in targets for peer in each.peers} if is_armed and self._is_host_lost else set()
+            unreachable = _unreachable({each.watchdog for each in targets} | peers)
+        was_host_lost = self._is_host_lost
+        self._is_host_lost = any(each.watchdog in unreachable for each in targets)
+        if was_host_lost and not self._is_host_lost:
+            self._host_returns += 1
+        if was_host_lost or not self._is_host_lost:  # Otherwise the peers have yet to be tried.
+            self._note_round(is_lost=any(each.are_lost(unreachable) for each in targets))
+        return max(0, began_s + PROBE_EVERY_S - time.monotonic()) if unreachable or was_host_lost else PROBE_EVERY_S
+
+    def _note_round(self, *, is_lost: bool) -> None:
+        self._lost_rounds = self._lost_rounds + 1 if is_lost else 0
+        with self._suspension.lock:
+            if is_lost and (self._lost_rounds >= ROUNDS or self._suspension.is_active) and self.may_act():
+                self.is_cut_off, self.ticket = True, self._heartbeats.new_ticket()
+                self._suspension.suspend()
+            else:
+                self.is_cut_off = False
+
+    def hold(self) -> float:
+        """Keep what starts meanwhile suspended too. It waits for nothing outside, so it also notices a stall."""
+        (then_s, then), self._held = self._held, (time.monotonic(), time.time())
+        # A virtual machine's monotonic clock may stand still in a pause, and its wall clock is set afterwards.
+        if max(self._held[0] - then_s, self._held[1] - then) > _STALL_S:
+            self._stalls += 1
+        with self._suspension.lock:
+            if self._suspension.is_active and self.may_act():
+                self._suspension.suspend()
+            elif self._suspension.is_active:
+                self._suspension.resume("the watchdog no longer enforces there")
+        return _IDLE_S

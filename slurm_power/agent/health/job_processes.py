@@ -1,0 +1,139 @@
+"""The processes of the job steps on this node."""
+
+import contextlib
+import os
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from slurm_power.agent.steps import Step, find_steps
+from slurm_power.files import StateFile
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.parse import SlurmError
+
+
+class NodeSteps:
+    """A host can run several slurmds, even of several clusters. Only a step's socket says whose it is."""
+
+    def __init__(self, node: str, run_dir: Path) -> None:
+        self.node = node
+        self._file = StateFile(run_dir / "spool.json", str, str, durable=False)
+        self._spool = self._file.load_or_recall()  # An agent that starts in a cut cannot ask.
+        self._is_current = False
+
+    @property
+    def has_spool(self) -> bool:
+        return bool(self._spool)
+
+    def find_spool(self, slurm: Slurm) -> None:
+        """Until this has worked once, no step counts as this node's."""
+        if not self._is_current:
+            spool = _spool_dir(slurm, self.node)
+            if not spool.is_dir():
+                raise SlurmError(f"SlurmdSpoolDir is {spool}, which this node lacks; correct conf under [slurm]")
+            self._spool, self._is_current = str(spool), True
+            self._file.save(self._spool)
+
+    def sockets(self, *, is_anywhere: bool = False) -> dict[str, int]:
+        """The job of each, by the name that /proc gives an open socket. It is far cheaper than `steps`."""
+        # Only those that listen, since each connection to one has its name too.
+        line = rf"(?ma) 00010000 \w+ \w+ +(\d+) (.*)/{re.escape(self.node)}_(\d{{1,10}})\.[\d.]+$"
+        found = re.findall(line, Path("/proc/net/unix").read_text(errors="replace"))
+        return {
+            f"socket:[{inode}]": int(job_id)
+            for inode, folder, job_id in found
+            if is_anywhere or str(Path(folder)) == self._spool
+        }
+
+    def steps(self) -> list[Step]:
+        if not (sockets := self.sockets()):
+            return []
+        found = [step for step in find_steps() if _holds_one(step, sockets)]
+        # A task has its slurmstepd's title and files from the fork until the exec.
+        stepds = {step.stepd.pid for step in found}
+        return [step for step in found if _parent(step.stepd.pid) not in stepds]
+
+
+def _spool_dir(slurm: Slurm, node: str) -> Path:
+    found = re.search(
+        r"(?m)^SlurmdSpoolDir *= (/.*)$", slurm.run("scontrol", "show", "config").decode(errors="replace")
+    )
+    if not found:
+        raise SlurmError("`scontrol show config` has no SlurmdSpoolDir; report it with `sinfo -V`")
+    return Path(found[1].replace("%n", node).replace("%h", socket.gethostname().split(".")[0]))
+
+
+def _holds_one(step: Step, sockets: Mapping[str, int]) -> bool:
+    if step.job_id not in sockets.values():
+        return False
+    try:
+        links = list(Path(f"/proc/{step.stepd.pid}/fd").iterdir())
+        return any(_target(link) in sockets for link in links)
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    except PermissionError:  # With no CAP_SYS_PTRACE, its job's id must do.
+        return True
+
+
+def _target(link: Path) -> str:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:
+        return ""
+
+
+def _parent(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid()
+    except psutil.Error:
+        return None
+
+
+def _cgroups(pid: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def is_frozen(pid: int) -> bool:
+    """By the freezer of cgroup v1, with which Slurm suspends a job, and in which even SIGKILL waits for the thaw."""
+    if found := re.search(r"(?m)^\d+:freezer:(/.+)$", _cgroups(pid)):
+        with contextlib.suppress(OSError):
+            return Path(f"/sys/fs/cgroup/freezer{found[1]}/freezer.state").read_text().strip() != "THAWED"
+    return False
+
+
+class ProcessTable:
+    """One reading of all processes, which is made when it is first needed."""
+
+    @cached_property
+    def _children(self) -> dict[int | None, list[int]]:
+        children = defaultdict(list)
+        for pid in psutil.pids():
+            children[_parent(pid)].append(pid)
+        return children
+
+    @cached_property
+    def _in_steps(self) -> dict[int, str]:
+        return {pid: lines for pid in psutil.pids() if "/step_" in (lines := _cgroups(pid))}
+
+    def pids_of(self, step: Step) -> list[int]:
+        """Without its slurmstepd, and parents first. One that has left its parent is still in the step's cgroup."""
+        own = re.findall(rf"(?m):(/.*/step_{step.name})/slurm$", self._in_steps.get(step.stepd.pid, ""))
+        folders = "|".join(map(re.escape, (f"/job_{step.job_id}/step_{step.name}", *own)))
+        inside = {pid for pid, lines in self._in_steps.items() if re.search(f"(?m)({folders})(/|$)", lines)}
+        inside.discard(step.stepd.pid)
+        offspring = {child for pid in (step.stepd.pid, *inside) for child in self._children.get(pid, ())}
+        found = dict.fromkeys([*self._children.get(step.stepd.pid, ()), *sorted(inside - offspring)])
+        generation = list(found)
+        while generation:
+            generation = [child for pid in generation for child in self._children.get(pid, ()) if child not in found]
+            found |= dict.fromkeys(generation)
+        # An admin's login may have been adopted by a job, and the agent started from it.
+        return [pid for pid in found if pid != os.getpid()]

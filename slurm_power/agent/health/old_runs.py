@@ -1,0 +1,132 @@
+"""After any gap in which Slurm may have moved this node's jobs, ends their old runs, and resumes the others."""
+
+import math
+import time
+from collections.abc import Collection
+
+from slurm_power.agent.health.heartbeat import HeartbeatSender
+from slurm_power.agent.health.isolation import IsolationGuard
+from slurm_power.agent.health.suspension import Suspension, is_starting
+from slurm_power.agent.steps import Step
+from slurm_power.history.records import Event
+from slurm_power.service.daemon import Daemon
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import CRASHED, RAN, JobStatus
+from slurm_power.wire.isolation import ALONE_S
+
+_LOOK_EVERY_S = 0.25
+# A launch that was on its way in the gap can still arrive afterwards.
+_WATCH_S = 60.0
+_ALONE_EVERY_S = 3.0
+_RETRY_S, _MAX_RETRY_S = 1.0, 30.0
+_ONE_BY_ONE = 8  # For more than one job, squeue fetches the whole queue.
+_LEAVING_TIMEOUT_S = 2.0
+_OVER = RAN | CRASHED | {"PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
+
+
+def is_old(job: JobStatus | None, node: str) -> bool:
+    """A run that is still ending here is Slurm's to end, and a state that we do not know proves nothing."""
+    return job is None or node not in job.nodes or job.state in _OVER
+
+
+def _old_jobs(slurm: Slurm, node: str, job_ids: Collection[int]) -> set[int]:
+    groups = [[job_id] for job_id in job_ids] if len(job_ids) <= _ONE_BY_ONE else [list(job_ids)]
+    jobs = {job_id: job for group in groups for job_id, job in slurm.statuses(group).items()}
+    old = {job_id for job_id in job_ids if is_old(jobs.get(job_id), node)}
+    if old and node not in slurm.nodes([node]):
+        raise SlurmError(f"the Slurm of {slurm.conf} has no node {node}; correct conf under [slurm]")
+    return old
+
+
+class OldRuns:
+    """One thread repeats `look`."""
+
+    def __init__(
+        self, daemon: Daemon, heartbeats: HeartbeatSender, suspension: Suspension, guard: IsolationGuard
+    ) -> None:
+        self._daemon = daemon
+        self._node = daemon.host
+        self._heartbeats = heartbeats
+        self._suspension = suspension
+        self._steps = suspension.steps
+        self._guard = guard
+        self._returns = 0
+        self._is_due = True
+        self._watch_until_s = self._ask_s = -math.inf
+        self._retry_s = _RETRY_S
+        self._vetted: Collection[str] = ()  # the steps' sockets
+        self._alone_since_s: float | None = None
+        self._ended: set[int] = set()
+
+    def look(self) -> float:
+        if self._guard.returns != self._returns:
+            self._returns, self._is_due, self._retry_s = self._guard.returns, True, _RETRY_S
+            self._ask_s, self._watch_until_s = -math.inf, time.monotonic() + _WATCH_S
+        if self._guard.is_cut_off:
+            self._alone_since_s, self._ask_s = None, -math.inf
+        elif self._guard.may_act() and self._has_question():
+            self._ask()
+        return _LOOK_EVERY_S
+
+    def _has_question(self) -> bool:
+        now_s = time.monotonic()
+        if now_s < self._ask_s:
+            return False
+        if self._is_due or self._suspension.is_active or (self._heartbeats.stranded and not self._steps.has_spool):
+            return True
+        return now_s < self._watch_until_s and not self._steps.sockets().keys() <= set(self._vetted)
+
+    def _ask(self) -> None:
+        guard, heartbeats, began_s = self._guard, self._heartbeats, time.monotonic()
+        ticket, sockets = guard.ticket, self._steps.sockets()
+        was_heard = heartbeats.is_answered(ticket)  # From then on it marks nothing DOWN that Slurm would not show.
+        try:
+            is_settled = self._end_old_runs(self._daemon.config.slurm.commands())
+        except SlurmError:
+            self._alone_since_s, self._ask_s = None, time.monotonic() + self._retry_s
+            self._retry_s = _RETRY_S if self._suspension.is_active else min(2 * self._retry_s, _MAX_RETRY_S)
+            raise
+        self._is_due, self._vetted = not is_settled, sockets
+        with self._suspension.lock:
+            if not (self._suspension.is_active and is_settled) or guard.ticket != ticket:
+                self._alone_since_s = None
+            elif was_heard and heartbeats.is_answered(ticket):
+                self._resume("it is in touch with the watchdog and with Slurm again")
+            elif self._alone_since_s is None:
+                self._alone_since_s = began_s
+            elif began_s - self._alone_since_s >= ALONE_S:
+                self._resume(f"Slurm has answered for {ALONE_S:g} s")
+            elif began_s - self._alone_since_s >= _ALONE_EVERY_S:
+                self._ask_s = began_s + _ALONE_EVERY_S
+
+    def _resume(self, why: str) -> None:
+        self._suspension.resume(why, self._ended)
+        self._alone_since_s, self._ended, self._watch_until_s = None, set(), time.monotonic() + _WATCH_S
+
+    def _end_old_runs(self, slurm: Slurm) -> bool:
+        """Return whether none is left. The steps are listed first, so that none of them is newer than the answer."""
+        steps: dict[int, list[Step]] = {}
+        if self._steps.sockets(is_anywhere=True) or self._heartbeats.stranded:
+            self._steps.find_spool(slurm)
+        for step in self._steps.steps():
+            steps.setdefault(step.job_id, []).append(step)
+        old = _old_jobs(slurm, self._node, steps)
+        is_settled = not any(is_starting(step) for job_id in old for step in steps[job_id])
+        for job_id in sorted(old):
+            self._suspension.kill(steps[job_id])
+            if job_id not in self._ended:
+                summary = f"{self._node} has ended its old run of job {job_id}, which Slurm no longer has there"
+                self._daemon.record(Event(kind="old_run_ended", summary=summary, node=self._node, job_id=job_id))
+        self._ended = old | self._ended if self._suspension.is_active else old
+        return is_settled
+
+    def leave(self) -> float:
+        """With no agent, nobody would resume a job. Those that Slurm has moved are ended first, if it answers."""
+        settings = self._daemon.config.slurm
+        try:
+            if self._suspension.is_active:
+                self._end_old_runs(Slurm(settings.conf, settings.bin, _LEAVING_TIMEOUT_S))
+        finally:
+            self._suspension.close("its agent is stopping", self._ended)
+        return 0

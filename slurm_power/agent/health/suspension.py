@@ -1,0 +1,162 @@
+"""Stops, continues and kills the processes of this node's jobs, and remembers which it has stopped.
+
+It uses signals and not the cgroup freezer, which Slurm's own suspend uses, and which not every site has.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable, is_frozen
+from slurm_power.agent.steps import Step
+from slurm_power.files import StateFile
+from slurm_power.history.records import Event
+
+# slurmd reports a failed launch if a slurmstepd dies as it starts, so a younger one is left to go on.
+_STARTING_S = 2.0
+# Each pass finds what was forked during the last.
+_PASSES = 10
+
+
+class _Stopped(Struct):
+    is_active: bool = False
+    job_ids: set[int] = set()
+    started_s: dict[int, float] = {}  # by pid, parents first: the time since boot that tells it from a later process
+
+
+def _started_s(pid: int) -> float | None:
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+    except (OSError, IndexError):
+        return None
+    return int(ticks) / os.sysconf("SC_CLK_TCK")
+
+
+def is_starting(step: Step) -> bool:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - (_started_s(step.stepd.pid) or 0) < _STARTING_S
+
+
+def _send(pids: Iterable[int], number: int) -> None:
+    """One that we may not signal must not spare the rest."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return True
+
+
+def _is_srun(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/comm").read_bytes() == b"srun\n"
+    except OSError:
+        return False
+
+
+def _jobs(job_ids: Collection[int]) -> str:
+    return f"{'job' if len(job_ids) == 1 else 'jobs'} {', '.join(map(str, sorted(job_ids)))}"
+
+
+class Suspension:
+    """Any thread may call it."""
+
+    def __init__(self, run_dir: Path, steps: NodeSteps, record: Callable[[Event], None]) -> None:
+        self.lock = threading.RLock()
+        self.steps = steps
+        self._node = steps.node
+        self._record = record
+        self._file = StateFile(run_dir / "suspended.json", _Stopped, _Stopped, durable=False)
+        self._state = self._file.load_or_recall()
+        self._is_closed = False
+
+    @property
+    def is_active(self) -> bool:
+        return self._state.is_active
+
+    def suspend(self) -> None:
+        """Call it again for what starts later. slurmstepd is stopped too, so that it reports nothing of an old run."""
+        with self.lock:
+            if self._is_closed:
+                return
+            state, had_jobs = self._state, bool(self._state.job_ids)
+            state.is_active, steps = True, self.steps.steps()
+            state.job_ids |= {step.job_id for step in steps}
+            self._stop(steps)
+            if steps and not had_jobs:
+                why = f"{self._node} can reach neither the watchdog's host nor its peers"
+                self._tell("jobs_suspended", f"{why}, so it has suspended {_jobs(state.job_ids)}", state.job_ids)
+
+    def _stop(self, steps: Collection[Step]) -> list[int]:
+        """Return the steps' processes. Any that Slurm or its user has stopped is not ours to continue."""
+        ours = self._state.started_s
+        for _ in range(_PASSES):
+            table = ProcessTable()
+            pids = [pid for step in steps for pid in table.pids_of(step)]
+            stepds = [step.stepd.pid for step in steps if step.stepd.is_running() and not is_starting(step)]
+            running = {pid: at_s for pid in (*stepds, *pids) if not _is_stopped(pid) and (at_s := _started_s(pid))}
+            is_new = not running.items() <= ours.items()
+            ours |= running
+            self._file.save(self._state)  # first, so that a later agent can continue them
+            _send(running, signal.SIGSTOP)
+            if not is_new:
+                break
+        return pids
+
+    def _continue(self, pids: Iterable[int]) -> None:
+        """Children first, so that no shell sees one stopped."""
+        ours = self._state.started_s
+        pids = [pid for pid in reversed(list(pids)) if pid in ours]
+        _send((pid for pid in pids if _started_s(pid) == ours[pid]), signal.SIGCONT)
+        for pid in pids:
+            ours.pop(pid, None)
+
+    def kill(self, steps: Collection[Step]) -> None:
+        """End these steps of one old run, with no chance for them to write or to report."""
+        with self.lock:
+            steps = [step for step in steps if step.stepd.is_running()]
+            if self._is_closed or not steps:
+                return
+            pids = self._stop(steps)
+            # A parent's death can continue its stopped children, and an srun that wakes cancels the new run's step.
+            _send([*filter(_is_srun, reversed(pids)), *reversed(pids)], signal.SIGKILL)
+            stepds = [step.stepd.pid for step in steps if not is_starting(step)]
+            if any(map(is_frozen, pids)):  # Only slurmstepd would thaw them, as Slurm aborts the job.
+                self._continue(stepds)
+            else:
+                _send(stepds, signal.SIGKILL)
+            for pid in (*pids, *stepds):
+                self._state.started_s.pop(pid, None)
+            self._file.save(self._state)
+
+    def resume(self, why: str, ended: Collection[int] = ()) -> None:
+        """`ended` are the jobs that were killed meanwhile."""
+        with self.lock:
+            if not (self._state.is_active or self._state.started_s):
+                return
+            self._continue(self._state.started_s)
+            job_ids, self._state = self._state.job_ids, _Stopped()
+            self._file.save(self._state)
+            if job_ids:
+                left = job_ids - set(ended)
+                what = f"has resumed {_jobs(left)}" if left else "has no job left to resume"
+                self._tell("jobs_resumed", f"{self._node} {what}, since {why}", left)
+
+    def close(self, why: str, ended: Collection[int] = ()) -> None:
+        """Resume for good."""
+        with self.lock:
+            self._is_closed = True
+            self.resume(why, ended)
+
+    def _tell(self, kind: str, summary: str, job_ids: Collection[int]) -> None:
+        self._record(Event(kind=kind, summary=summary, node=self._node, details={"job_ids": sorted(job_ids)}))
