@@ -29,8 +29,8 @@ from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.user import User
 from slurm_power.meters.reading import Reading
 from slurm_power.recorder.client import ask_overview
-from slurm_power.watchdog.bulletin import health_bulletin
 from slurm_power.watchdog.journal import Incident, Journal
+from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import HealthBulletin, PowerBulletin
 from slurm_power.wire.key import load_key
 from slurm_power.wire.messages import Finding, Message, encode
@@ -91,7 +91,9 @@ def incidents(config: Config) -> HealthBulletin:
     for number, node in enumerate(random.Random(4).sample(range(NODES), INCIDENTS), 1):
         fault = {"code": f"xid{number % 7}", "meaning": "off the bus", "evidence": "", "action": "requeue"}
         finding = Finding(node=f"n{node}", time=now - number, **fault)
-        journal.incidents[number] = Incident(number=number, finding=finding, opened_at=now, drain="ours")
+        journal.incidents[number] = Incident(
+            number=number, finding=finding, opened_at=now, phase="drained", phase_at=now
+        )
     return health_bulletin("vm", journal, {}, config, now)
 
 

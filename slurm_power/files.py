@@ -5,10 +5,10 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -82,7 +82,18 @@ class Envelope(msgspec.Struct):
 class StateFile(Generic[T]):
     """One value kept as versioned JSON. While the disk refuses writes, the newest value lives in memory."""
 
-    def __init__(self, path: Path, kind: type[T], empty: Callable[[], T], *, durable: bool = True) -> None:
+    def __init__(
+        self,
+        path: Path,
+        kind: type[T],
+        empty: Callable[[], T],
+        *,
+        durable: bool = True,
+        upgrades: Sequence[Callable[[Any], Any]] = (),
+    ) -> None:
+        """Each of `upgrades` takes the decoded JSON of one version to the next, beginning with version 1."""
+        self._upgrades = upgrades
+        self._version = STATE_VERSION + len(upgrades)
         self.path = path
         self._kind = kind
         self._empty = empty
@@ -97,11 +108,11 @@ class StateFile(Generic[T]):
             if self._unsaved is None:
                 self._on_disk = self.path.read_bytes()
             envelope = msgspec.json.decode(self._unsaved or self._on_disk or b"", type=Envelope)
-            if envelope.version > STATE_VERSION:
+            if envelope.version > self._version:
                 raise SlurmPowerError(
                     f"{self.path} has format version {envelope.version}, from a newer slurm-power; upgrade this host"
                 )
-            return msgspec.json.decode(envelope.data, type=self._kind)
+            return msgspec.json.decode(self._upgraded(envelope), type=self._kind)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except msgspec.DecodeError as error:
@@ -110,6 +121,15 @@ class StateFile(Generic[T]):
             self.path.replace(aside)
         self._on_disk = None
         return self._empty()
+
+    def _upgraded(self, envelope: Envelope) -> bytes:
+        data = bytes(envelope.data)
+        for upgrade in self._upgrades[max(0, envelope.version - STATE_VERSION) :]:
+            try:
+                data = msgspec.json.encode(upgrade(msgspec.json.decode(data)))
+            except (LookupError, TypeError, AttributeError) as error:
+                raise msgspec.DecodeError(f"it is not of version {envelope.version}: {error!r}") from None
+        return data
 
     def load_or_recall(self) -> T:
         """For a caller that must go on when the disk fails: the last value seen. Saves then fail until a load works."""
@@ -127,7 +147,7 @@ class StateFile(Generic[T]):
         self._last = value
         if self._is_unreadable:
             return False
-        data = msgspec.json.encode({"version": STATE_VERSION, "data": value})
+        data = msgspec.json.encode({"version": self._version, "data": value})
         try:
             if data != self._on_disk:
                 make_folder(self.path.parent)

@@ -78,7 +78,8 @@ class LogFindings:
             return replace(finding, action="drain")  # Jobs that have run on since then may finish.
         later = {claim.usage.job_id for claim in view.claims if claim.usage.started_at > now - age_s}
         attempts = {job_id: attempt for job_id, attempt in finding.attempts.items() if job_id not in later}
-        return replace(finding, time=now - age_s, attempts=attempts)
+        node_attempts = {job_id: attempt for job_id, attempt in finding.node_attempts.items() if job_id not in later}
+        return replace(finding, time=now - age_s, unread_s=age_s, attempts=attempts, node_attempts=node_attempts)
 
     def _unless_told(self, finding: Finding, is_history: bool, view: View, now: float) -> list[Finding]:
         """A job that lands on the fault while its storm lasts makes it news again."""

@@ -113,3 +113,41 @@ RULES: dict[str, Rule] = {
     "host-oom": Rule("ignore", "node ran out of memory", "", "Check `ConstrainRAMSpace` and `MemSpecLimit`."),
     "log-gap": Rule("ignore", "kernel log lines were lost", "", "If it keeps coming, boot with `log_buf_len=16M`."),
 }
+
+# Faults of memory, links, power and flash. Every other Xid is one that a job's own code can bring about.
+_HARDWARE_XIDS = (
+    48,
+    54,
+    63,
+    64,
+    74,
+    79,
+    92,
+    94,
+    95,
+    *range(121, 126),
+    136,
+    140,
+    143,
+    *NVLINK5_XIDS,
+    156,
+    157,
+    171,
+    172,
+)
+_FATAL = {key.partition("-")[0] for key, rule in RULES.items() if rule.action == "requeue"} | {"gpu-recovery"}
+
+
+def is_gpu_fault(code: str) -> bool:
+    return code.startswith(("xid", "sxid", "gpu-", "nvml-"))
+
+
+def is_certain(code: str, action: ActionName) -> bool:
+    """Whether the driver itself says that a GPU can run no job. A site's own rule or check may be mistaken."""
+    if code in ("xid79", "gpu-lost"):
+        return action != "ignore"
+    return action == "requeue" and (code in _FATAL or code.startswith("sxid"))
+
+
+def can_be_a_jobs_doing(code: str) -> bool:
+    return code.startswith("xid") and code[3:].isdigit() and int(code[3:]) not in _HARDWARE_XIDS

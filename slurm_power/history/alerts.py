@@ -24,6 +24,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("recovery_stuck", "not_requeued", "job_held"), Rule("critical", ("job_id",), ("restart", "recovery_ended"))
     ),
+    "not_fenced": Rule("critical", ("group",), ("not_fenced_ended",)),
+    "not_fenced_ended": Rule("info", ("group",)),
+    "fenced": Rule(),
+    "fence_failed": Rule("warning", ("node",), ("fenced", "undrain")),
     "over_budget": Rule("critical", ("device", "rating"), ("within_budget",)),
     **dict.fromkeys(("drain", "kept_out", "remedy_failed"), Rule("warning", ("node",), ("undrain",))),
     "agent_silent": Rule("warning", ("node",), ("agent_back",)),

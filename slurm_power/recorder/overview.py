@@ -95,6 +95,8 @@ class RecoveryView(Struct, frozen=True, kw_only=True):
     since: float
     stage: str  # moving, requeued, held or stays
     is_stuck: bool
+    why: str = ""  # it stays or is held
+    next: str = ""
 
 
 class OutOfService(Struct, frozen=True, kw_only=True):

@@ -202,8 +202,8 @@ def _incidents(overview: Overview) -> Iterator[Problem]:
         step = f"slurm-power node {nodes[0]}; drain by hand if need be"
         yield _say("warning", "would_drain", what, "nothing, in observe mode", step, nodes=hostlist.fold(nodes))
     if "dead_nodes" in overview.brakes:
-        done = "none was marked DOWN, in case the network is at fault"
-        step = "check the network and the racks' power; if dead: scontrol update NodeName=LIST State=DOWN Reason=dead"
+        done = "drained, but their jobs are left to Slurm, in case the network is at fault"
+        step = "check the network and the racks' power; once off: scontrol update NodeName=LIST State=DOWN Reason=dead"
         yield _say("critical", "brake", "several nodes stopped answering at once", done, step)
 
 
@@ -214,11 +214,11 @@ def _recovery_problem(jobs: Sequence[RecoveryView]) -> Problem:
     events = tuple(dict.fromkeys(job.event for job in jobs[:100]))
     about: dict[str, Any] = {"since": min(job.since for job in jobs), "events": events}
     if first.stage == "stays":
-        what, done = f"{who} left on a failed node, after {where}", "it cannot be requeued; its user was told"
-        return _say("critical", "not_requeued", what, done, f"scancel {first.job}", **about)
+        what, done = f"{who} left on a failed node, after {where}", f"not requeued, since {first.why}"
+        return _say("critical", "not_requeued", what, done, first.next, **about)
     if first.stage == "held":
-        step = f"ask its user what changed; then scontrol release {first.job}"
-        return _say("critical", "job_held", f"{who} held after {where}", "held, after too many faults", step, **about)
+        step = f"once its user agrees: scontrol release {first.job}"
+        return _say("critical", "job_held", f"{who} held after {where}", f"held, since {first.why}", step, **about)
     done = "requeued, at the head of the queue" if first.stage == "requeued" else "the requeue is under way"
     if first.is_stuck:
         step = f"scontrol show job {first.job} has the reason; for Resources, return or free a node"
@@ -228,7 +228,7 @@ def _recovery_problem(jobs: Sequence[RecoveryView]) -> Problem:
 
 
 def _recoveries(overview: Overview) -> Iterator[Problem]:
-    return map(_recovery_problem, _groups(overview.recoveries, lambda job: (job.stage, job.is_stuck)))
+    return map(_recovery_problem, _groups(overview.recoveries, lambda job: (job.stage, job.is_stuck, job.why)))
 
 
 def _daemons(overview: Overview) -> Iterator[Problem]:

@@ -23,7 +23,7 @@ from slurm_power.setup.site import Site, survey
 from slurm_power.slurm.commands import RESERVATION_PREFIX
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.text import printable
-from slurm_power.watchdog.apply import Hands
+from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.journal import REASON_PREFIX, journal_file
 
 
@@ -115,10 +115,10 @@ class Uninstall:
         slurm = config.slurm.commands()
         if cleared := clear_site_factors(config, dry_run=self.dry_run):
             self._did("clear", "Cleared", f"our site factors on {cleared} pending jobs")
-        if (journal := journal_file(config.paths.shared_dir).load()).recoveries:
+        if (journal := journal_file(config.paths.shared_dir).load()).placements or journal.renewals:
             if not self.dry_run:
-                Hands(config.slurm).abandon(journal)
-            self._did("take", "Took", f"back our boosts of {len(journal.recoveries)} requeued jobs")
+                Applier(config.slurm).abandon(journal)
+            self._did("take", "Took", f"back our boosts of {len(journal.placements)} requeued jobs")
         for name in slurm.reservation_names():
             if name.startswith(RESERVATION_PREFIX):
                 if not self.dry_run:

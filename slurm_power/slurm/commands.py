@@ -178,12 +178,12 @@ class Slurm:
         if not (after and after.is_drained):
             raise SlurmError(f"{node} is not drained after the update; see slurmctld's log")
 
-    def undrain(self, node: str) -> None:
-        # UNDRAIN, since RESUME would also revive a node that is DOWN.
-        self.run("scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
+    def resume(self, node: str) -> None:
+        # UNDRAIN would leave the reason behind.
+        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         after = self.nodes([node]).get(node)
-        if after and after.is_drained:
-            raise SlurmError(f"{node} is still drained after the update; see slurmctld's log")
+        if after and after.states & {"DOWN", "DRAIN"}:
+            raise SlurmError(f"{node} is still out of service after the update; see slurmctld's log")
 
     def requeue(self, job: JobStatus, *, is_held: bool = False) -> None:
         """A job that ran when it was read, and has since ended or been cancelled, is left so."""

@@ -1,12 +1,14 @@
 """What moving a job off a failed node asks of Slurm, beyond what both back ends do."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.commands import RESERVATION_PREFIX, Slurm
 from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import JobStatus
 from slurm_power.text import quoted
 
 JOB_RESERVATION_PREFIX = f"{RESERVATION_PREFIX}job-"
@@ -15,14 +17,50 @@ JOB_RESERVATION_PREFIX = f"{RESERVATION_PREFIX}job-"
 _KEEP_FLAGS = "Flags=FLEX,IGNORE_JOBS,STATIC_ALLOC,NO_HOLD_JOBS_AFTER_END"
 _TASKS_A_CALL = 5000
 _DEPENDENCY_STATE = re.compile(r"\((?:failed|unfulfilled|fulfilled)\)")
+_PARKED = "+99999"  # minutes after a job's start or cancellation, for which a parked dependent waits
+_GPU_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
+_DETAIL_FIELDS = (
+    *("JobID", "Nice", "Reservation", "Partition", "PriorityLong", "EndTime", "exit_code", "DerivedEC", "BatchHost"),
+    *("tres-alloc", *_GPU_REQUESTS, "Reason"),
+)
+# srun gives a step whose launch has timed out Slurm's error number 5004 for a wait status, which reads as this.
+_TIMED_OUT = (0, 12)
+_ENDED = ("already finished", "no longer pending", "Invalid job")
+
+
+class JobSize(NamedTuple):
+    nodes: int = 0
+    cpus: int = 0
+    gpu_request: str = ""  # as Slurm shows it; empty also where only --ntasks-per-gpu or --exclusive brings GPUs
+
+    def fits_in(self, other: "JobSize") -> bool:
+        return self.nodes <= other.nodes and self.cpus <= other.cpus and self.gpu_request == other.gpu_request
+
+
+class Dependent(NamedTuple):
+    job_id: int
+    uid: int
+    dependency: str  # as `scontrol update` takes it
+
+    def waits_for(self, job: JobStatus) -> bool:
+        ids = "|".join(map(re.escape, (str(job.id), str(job.id.array_id or job.id.raw))))
+        is_named = re.search(rf":(?:{ids})(?![\d_])", self.dependency) is not None
+        return is_named or ("singleton" in self.dependency and self.uid == job.uid and self.job_id != job.id.raw)
+
+
+_NO_SIZE = JobSize()
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobDetail:
     nice: int = 0
     reservation: str = ""
-    submitted_at: float | None = None  # A requeue renews it, once the job is PENDING.
+    partition: str = ""
+    size: JobSize = _NO_SIZE
+    has_no_priority: bool = False  # It is held, or an admin has suspended it.
     ended_at: float | None = None
+    exit: tuple[int, int] = (0, 0)  # the script's status and signal
+    has_step_timed_out: bool = False  # srun got no answer from a node
     batch_host: str = ""
     reason: str = ""
 
@@ -45,6 +83,37 @@ class JobDetail:
         return self.reason.replace("_", " ") == "launch failed requeued held"
 
 
+def _exit(shown: str) -> tuple[int, int]:
+    """22.05 shows a wait status, and later releases the exit status and the signal."""
+    status, colon, signal = shown.partition(":")
+    if colon:
+        return int(status), int(signal)
+    raw = int(shown) if shown.isdigit() else 0
+    return (0, raw & 0x7F) if raw & 0x7F else (raw >> 8 & 0xFF, 0)
+
+
+def _plain(dependency: str) -> str:
+    return _DEPENDENCY_STATE.sub("", dependency).replace("_*", "")
+
+
+def read_detail(line: str) -> JobDetail:
+    shown = dict(zip(_DETAIL_FIELDS, (value.strip() for value in line.split("|")[: len(_DETAIL_FIELDS)]), strict=True))
+    counts = dict(re.findall(r"(?:^|,)(node|cpu)=(\d+)", shown["tres-alloc"]))
+    gpu_request = ",".join(f"{name}={shown[name]}" for name in _GPU_REQUESTS if re.search("gpu|shard|mps", shown[name]))
+    return JobDetail(
+        nice=int(shown["Nice"]),
+        reservation="" if shown["Reservation"] == "(null)" else shown["Reservation"],
+        partition=shown["Partition"],
+        size=JobSize(int(counts.get("node", 0)), int(counts.get("cpu", 0)), gpu_request),
+        has_no_priority=shown["PriorityLong"] == "0",
+        ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
+        exit=_exit(shown["exit_code"]),
+        has_step_timed_out=_exit(shown["DerivedEC"]) == _TIMED_OUT,
+        batch_host=shown["BatchHost"],
+        reason=shown["Reason"],
+    )
+
+
 class Moves:
     """Jobs are named as squeue shows them. Every failure is a SlurmError."""
 
@@ -63,14 +132,18 @@ class Moves:
     def kill_wait_s(self) -> int:
         return self._setting("KillWait")
 
+    def prolog_makes_container(self) -> bool:
+        return bool(re.search(r"(?mi)^PrologFlags *= .*Contain", self._text("scontrol", "show", "config")))
+
     def slurmctld_started_at(self) -> int:
         return self._setting("BOOT_TIME")
 
     def detail(self, raw_id: int) -> JobDetail | None:
         """One job a call, since a reason can hold free text, which could pass for another user's job."""
-        fields = "JobID:|,Nice:|,Reservation:|,SubmitTime:|,EndTime:|,BatchHost:|,Reason:|"
+        fields = ",".join(f"{name}:|" for name in _DETAIL_FIELDS)
+        choice = ("--all", "--array", "--noheader", "--noconvert", "--states=all", f"--jobs={raw_id}")
         try:
-            shown = self._text("squeue", "--all", "--array", "-h", "--states=all", f"--jobs={raw_id}", "-O", fields)
+            shown = self._text("squeue", *choice, "-O", fields)
         except SlurmError as error:
             if "Invalid job id" not in str(error):
                 raise
@@ -80,15 +153,7 @@ class Moves:
         if not line:
             return None
         try:
-            nice, reservation, submit, end, host, reason = (value.strip() for value in line.split("|")[1:7])
-            return JobDetail(
-                nice=int(nice),
-                reservation="" if reservation == "(null)" else reservation,
-                submitted_at=int(submit) if submit.isdigit() else None,
-                ended_at=int(end) if end.isdigit() else None,
-                batch_host=host,
-                reason=reason,
-            )
+            return read_detail(line)
         except ValueError:
             raise SlurmError(f"cannot read squeue's line {quoted(line)}; report it with `sinfo -V`") from None
 
@@ -100,31 +165,72 @@ class Moves:
         usual_port = 0 if all(int(row[2]) for row in rows) else self._setting("SlurmdPort")
         return {name: (address, int(port) or usual_port) for name, address, port, _ in rows if name in nodes}
 
+    def preemptible_partitions(self) -> set[str]:
+        """Under preemption by QOS, any job may have to give way."""
+        kind = re.search(r"(?m)^PreemptType *= preempt/(\w+)", self._text("scontrol", "show", "config"))
+        if not kind or kind[1] == "none":
+            return set()
+        shown = self._text("sinfo", "--all", "--noheader", "-O", "PartitionName:|,PriorityTier:|,PreemptMode:|")
+        rows = re.findall(r"(?m)^([^|]+)\|(\d+)\|([^|]*)\|$", shown)
+        top = max((int(tier) for _, tier, _ in rows), default=0)
+        return {name for name, tier, mode in rows if kind[1] != "partition_prio" or (int(tier) < top and mode != "OFF")}
+
+    def reservations(self) -> dict[str, list[int]]:
+        """Those that we have made for jobs, each with the raw ids of the jobs in it."""
+        names = [name for name in self._slurm.reservation_names() if name.startswith(JOB_RESERVATION_PREFIX)]
+        if not names:
+            return {}
+        shown = self._text("squeue", "--all", "--noheader", "-O", "JobID:|,Reservation:|")
+        inside = re.findall(r"(?m)^(\d+)\|([^|(]+)\|$", shown)
+        return {name: [int(job) for job, theirs in inside if name in theirs.split(",")] for name in names}
+
     def keep_nodes(self, name: str, nodes: Collection[str], uid: int, minutes: int) -> None:
-        if self._slurm.reserved_nodes(name):
+        if (kept := self._slurm.reserved_nodes(name)) == set(nodes):
             return
+        if kept:  # for the job's last restart
+            self.delete_reservation(name)
         terms = (f"ReservationName={name}", f"Nodes={hostlist.fold(nodes)}", f"Users={uid}", f"Duration={minutes}")
         self._slurm.run("scontrol", "create", *terms, "StartTime=now", _KEEP_FLAGS)
 
-    def postpone(self, job: str) -> None:
-        """By two minutes. A job that is ending for good is left as it is."""
+    def delete_reservation(self, name: str) -> None:
+        """Slurm refuses while any job is in it."""
+        if (inside := self.reservations().get(name)) is not None:
+            for job in self._slurm.statuses(inside).values():
+                self.set_reservation(str(job.id), "")
+            self._slurm.delete_reservation(name)
+
+    def _update(self, job: str, change: str) -> None:
+        """A job that has just ended is left as it is."""
         try:
-            self._slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+120")
+            self._slurm.run("scontrol", "update", f"JobId={job}", change)
         except SlurmError as error:
-            if not any(words in str(error) for words in ("already finished", "no longer pending", "Invalid job")):
+            if not any(words in str(error) for words in _ENDED):
                 raise
+
+    def postpone(self, job: str) -> None:
+        """By two minutes."""
+        self._update(job, "StartTime=now+120")
 
     def set_reservation(self, job: str, name: str) -> None:
         """An empty name takes the job out of its reservation."""
-        self._slurm.run("scontrol", "update", f"JobId={job}", f"Reservation={name}")
+        self._update(job, f"Reservation={name}")
 
     def set_nice(self, job: str, nice: int) -> None:
         """Slurm accepts and ignores it for a job whose priority an admin has set."""
-        self._slurm.run("scontrol", "update", f"JobId={job}", f"Nice={nice}")
+        self._update(job, f"Nice={nice}")
 
-    def cancel_waiting(self, job: str) -> None:
-        """One that has just started, or is cancelled already, is left so."""
-        self._slurm.run("scancel", "--state=PENDING", job, check=False)
+    def cancel_waiting(self, job: str) -> bool:
+        """Return False for one that has just started, or that somebody else has cancelled."""
+        try:
+            self._slurm.run("scancel", "--state=PENDING", job)
+        except SlurmError as error:
+            if not any(words in str(error) for words in ("No active jobs match", *_ENDED)):
+                raise
+            return False
+        return True
+
+    def hold(self, job: str) -> None:
+        self._slurm.run("scontrol", "uhold", job)
 
     def hold_waiting(self, array_id: int) -> None:
         """In the way that their user may undo. Tasks that run, or that somebody has held, are not touched."""
@@ -134,21 +240,32 @@ class Moves:
         for first in range(0, len(tasks), _TASKS_A_CALL):
             self._slurm.run("scontrol", "uhold", f"{array_id}_[{','.join(tasks[first : first + _TASKS_A_CALL])}]")
 
-    def release(self, job: str) -> None:
-        self._slurm.run("scontrol", "release", job)
-
     def notify(self, job: str, text: str) -> None:
         """It reaches a batch job's error output, or the terminal of an srun or salloc."""
         self._slurm.run("scontrol", "notify", job, text)
 
+    def _dependencies(self) -> list[tuple[str, str, str]]:
+        shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", "JobID:|,UserID:|,Dependency:|")
+        return [row for row in re.findall(r"(?m)^(\d+)\|(\d+)\|([\w:,?+*()]+)\|$", shown) if row[2] != "(null)"]
+
+    def dependents(self) -> list[Dependent]:
+        return [Dependent(int(job), int(uid), _plain(text)) for job, uid, text in self._dependencies()]
+
     def revive_dependents(self, ids: Collection[str]) -> None:
         """Slurm never looks again at a dependency that it has found failed, until that is set anew."""
         failed = re.compile(rf":(?:{'|'.join(map(re.escape, ids))})(?:_\*)?(?:\+\d+)?\(failed\)")
-        shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", "JobID:|,Dependency:|")
-        for raw_id, dependency in re.findall(r"(?m)^(\d+)\|([\w:,?+*()]+)\|$", shown):
+        for raw_id, _, dependency in self._dependencies():
             if failed.search(dependency):
-                plain = _DEPENDENCY_STATE.sub("", dependency).replace("_*", "")
-                self._slurm.run("scontrol", "update", f"JobId={raw_id}", f"Dependency={plain}")
+                self._update(raw_id, f"Dependency={_plain(dependency)}")
+
+    def park_dependent(self, raw_id: int, job: str) -> None:
+        """Make it wait for something that the other job's cancellation neither brings about nor rules out."""
+        self._update(str(raw_id), f"Dependency=after:{job}{_PARKED}")
+
+    def restore_dependencies(self, dependencies: Mapping[int, str]) -> None:
+        for dependent in self.dependents():
+            if dependent.job_id in dependencies and dependent.dependency.endswith(_PARKED):
+                self._update(str(dependent.job_id), f"Dependency={dependencies[dependent.job_id]}")
 
     def set_down(self, node: str, reason: str) -> None:
         self._slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", f"Reason={reason}")
@@ -156,12 +273,6 @@ class Moves:
         # While the old job's share of it is not yet freed, Slurm's commands show MIXED in place of DOWN.
         if after and not after.states & {"DOWN", "MIXED"}:
             raise SlurmError(f"{node} is not DOWN after the update; see slurmctld's log")
-
-    def resume(self, node: str) -> None:
-        self._slurm.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
-        after = self._slurm.nodes([node]).get(node)
-        if after and after.states & {"DOWN", "DRAIN"}:
-            raise SlurmError(f"{node} is still out of service after the update; see slurmctld's log")
 
     def reboot(self, node: str) -> None:
         """With no reason and no next state, so that the node comes back drained as it was."""

@@ -46,12 +46,12 @@ class Pyslurm:
         if not (after and after.is_drained):
             raise SlurmError(f"{node} is not drained after the update; see slurmctld's log")
 
-    def undrain(self, node: str) -> None:
-        # UNDRAIN, since RESUME would also revive a node that is DOWN.
-        self._call(calls.update_node, node, "UNDRAIN", None)
+    def resume(self, node: str) -> None:
+        # UNDRAIN would leave the reason behind.
+        self._call(calls.update_node, node, "RESUME", None)
         after = self.nodes([node]).get(node)
-        if after and after.is_drained:
-            raise SlurmError(f"{node} is still drained after the update; see slurmctld's log")
+        if after and after.states & {"DOWN", "DRAIN"}:
+            raise SlurmError(f"{node} is still out of service after the update; see slurmctld's log")
 
     def requeue(self, job: JobStatus, *, is_held: bool = False) -> None:
         # pyslurm cannot ask that only a running job be requeued, and would bring back one that was just cancelled.

@@ -1,17 +1,17 @@
 """Carries out the watchdog's commands."""
 
-import contextlib
 from typing import assert_never
 
 from slurm_power.config.schema import SlurmAccess
+from slurm_power.slurm.boost import boosted
 from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX, Moves
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.jobs.placement import CAN_CHANGE, reservation_of
 from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.recovery import reservation_of, take_back
 
 
-class Hands:
+class Applier:
     def __init__(self, access: SlurmAccess) -> None:
         self._slurm = access.client()
         self._commands = access.commands()
@@ -25,70 +25,68 @@ class Hands:
                 self._moves.keep_nodes(name, nodes, uid, minutes)
             case c.Requeue(job, is_held):
                 self._slurm.requeue(job, is_held=is_held)
+            case c.Hold(job):
+                self._moves.hold(str(job.id.het_id or job.id))
             case c.HoldArray(array_id):
                 self._moves.hold_waiting(array_id)
             case c.Postpone(job):
                 self._moves.postpone(str(job.id))
             case c.SetDown(node, reason):
                 self._moves.set_down(node, reason)
-            case c.Renew(job, is_held):
-                self._moves.cancel_waiting(str(job.id))
-                self._slurm.requeue(job, is_held=is_held)
-                self._moves.revive_dependents((str(job.id), str(job.id.array_id or job.id.raw)))
+            case c.Renew(job, is_held, dependents):
+                for raw_id in dependents:
+                    self._moves.park_dependent(raw_id, str(job.id))
+                if job.state == "CANCELLED" or self._moves.cancel_waiting(str(job.id)):
+                    self._slurm.requeue(job, is_held=is_held)
+            case c.RestoreDependencies(dependencies):
+                self._moves.restore_dependencies(dict(dependencies))
+            case c.ReviveDependents(ids):
+                self._moves.revive_dependents(ids)
             case c.Place():
                 self._place(command)
-            case c.LiftHold(job):
-                self._moves.release(str(job.id))
             case c.ClearDelay(job):
                 self._slurm.clear_requeue_delay(job)
-            case c.LetGo():
-                self._let_go(command)
+            case c.SetNice(job, nice):
+                self._moves.set_nice(str(job.id), nice)
+            case c.LeaveReservation(job):
+                self._moves.set_reservation(str(job.id), "")
+            case c.DeleteReservation(name):
+                self._moves.delete_reservation(name)
             case c.Notify(job_id, text):
                 self._moves.notify(str(job_id), text)
-            case c.Return(node, is_down):
-                (self._moves.resume if is_down else self._slurm.undrain)(node)
+            case c.Return(node):
+                self._slurm.resume(node)
             case c.Reboot(node):
                 self._moves.reboot(node)
             case _:
                 assert_never(command)
 
     def _place(self, place: c.Place) -> None:
-        if place.reservation and place.reservation in self._commands.reservation_names():
+        if place.reservation:
             try:
                 for _, job in place.jobs:
                     self._moves.set_reservation(job, place.reservation)
             except SlurmError:
                 # A reservation that the job cannot enter would keep its own nodes from it.
-                self._let_go(c.LetGo(place.jobs, place.reservation, None))
+                self._moves.delete_reservation(place.reservation)
                 raise
-        for _, job in place.jobs if place.nice is not None else ():
-            self._moves.set_nice(job, place.nice or 0)
-        self._moves.revive_dependents(place.revives)
-
-    def _let_go(self, let_go: c.LetGo) -> None:
-        for raw_id, job in let_go.jobs:
-            detail = self._moves.detail(raw_id)
-            try:
-                if detail and let_go.nice and detail.nice == let_go.nice[0]:
-                    self._moves.set_nice(job, let_go.nice[1])
-                if detail and detail.reservation == let_go.reservation:
-                    self._moves.set_reservation(job, "")
-            except SlurmError as error:
-                if not any(words in str(error) for words in ("already finished", "no longer pending", "Invalid job")):
-                    raise
-        if let_go.reservation and let_go.reservation in self._commands.reservation_names():
-            self._commands.delete_reservation(let_go.reservation)
+        for _, job in place.jobs:
+            self._moves.set_nice(job, place.nice)
 
     def sweep(self, journal: Journal) -> None:
-        """Delete the jobs' reservations that the journal does not know. One that is in use ends by itself."""
-        known = {reservation_of(raw_id) for raw_id, recovery in journal.recoveries.items() if recovery.keeps}
+        """Delete the jobs' reservations that the journal does not know."""
+        known = {reservation_of(raw_id) for raw_id in journal.placements}
         for name in self._commands.reservation_names():
             if name.startswith(JOB_RESERVATION_PREFIX) and name not in known:
-                with contextlib.suppress(SlurmError):
-                    self._commands.delete_reservation(name)
+                self._moves.delete_reservation(name)
 
     def abandon(self, journal: Journal) -> None:
-        """For uninstall: take back every boost and reservation."""
-        for raw_id, recovery in journal.recoveries.items():
-            if let_go := take_back(raw_id, recovery):
-                self._let_go(let_go)
+        """For uninstall: take back every boost and reservation, and give dependents their dependencies back."""
+        for placement in journal.placements.values():
+            for job in self._slurm.statuses(placement.parts).values():
+                detail = self._moves.detail(job.id.raw)
+                if detail and detail.nice == boosted(placement.nice) and job.state in CAN_CHANGE:
+                    self._moves.set_nice(str(job.id), placement.nice)
+        for renewal in journal.renewals.values():
+            self._moves.restore_dependencies(renewal.dependencies)
+        self.sweep(Journal())

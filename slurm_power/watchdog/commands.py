@@ -1,6 +1,7 @@
 """What the watchdog can ask of Slurm. Each may be repeated without harm, but for a reboot."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from slurm_power.slurm.records import JobStatus
 
@@ -28,6 +29,13 @@ class Requeue:
 
 
 @dataclass(frozen=True)
+class Hold:
+    """In the way that the job's user may undo."""
+
+    job: JobStatus
+
+
+@dataclass(frozen=True)
 class HoldArray:
     array_id: int
 
@@ -47,10 +55,21 @@ class SetDown:
 
 @dataclass(frozen=True)
 class Renew:
-    """Cancel a pending job and requeue it at once."""
+    """Cancel a pending job and requeue it at once, while its dependents wait for something else."""
 
     job: JobStatus
     is_held: bool
+    dependents: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RestoreDependencies:
+    dependencies: tuple[tuple[int, str], ...]  # by raw id
+
+
+@dataclass(frozen=True)
+class ReviveDependents:
+    ids: tuple[str, ...]  # by which other jobs depend on one that had failed
 
 
 @dataclass(frozen=True)
@@ -59,13 +78,7 @@ class Place:
 
     jobs: Parts
     reservation: str | None
-    nice: int | None
-    revives: tuple[str, ...]  # the ids by which other jobs depend on it
-
-
-@dataclass(frozen=True)
-class LiftHold:
-    job: JobStatus
+    nice: int
 
 
 @dataclass(frozen=True)
@@ -74,12 +87,21 @@ class ClearDelay:
 
 
 @dataclass(frozen=True)
-class LetGo:
-    """Take back whatever of a `Place` is still as we left it."""
+class SetNice:
+    job: JobStatus
+    nice: int
 
-    jobs: Parts
-    reservation: str | None
-    nice: tuple[int, int] | None  # ours, and the job's own
+
+@dataclass(frozen=True)
+class LeaveReservation:
+    job: JobStatus
+
+
+@dataclass(frozen=True)
+class DeleteReservation:
+    """Whatever jobs are in it are taken out first."""
+
+    reservation: str
 
 
 @dataclass(frozen=True)
@@ -91,7 +113,6 @@ class Notify:
 @dataclass(frozen=True)
 class Return:
     node: str
-    is_down: bool
 
 
 @dataclass(frozen=True)
@@ -99,36 +120,26 @@ class Reboot:
     node: str
 
 
+# In their order within a cycle. A reservation must exist before its nodes come free, a hold before Slurm's own
+# requeue, and a favour must have ended before its job can start.
 Command = (
     Drain
+    | SetNice
+    | LeaveReservation
+    | DeleteReservation
     | KeepNodes
     | Requeue
+    | Hold
     | HoldArray
     | Postpone
     | SetDown
     | Renew
+    | RestoreDependencies
+    | ReviveDependents
     | Place
-    | LiftHold
     | ClearDelay
-    | LetGo
     | Notify
     | Return
     | Reboot
 )
-# The order within a turn. A reservation must exist before its nodes come free, and a hold before Slurm's own requeue.
-ORDER = (
-    Drain,
-    KeepNodes,
-    Requeue,
-    HoldArray,
-    Postpone,
-    SetDown,
-    Renew,
-    Place,
-    LiftHold,
-    ClearDelay,
-    LetGo,
-    Notify,
-    Return,
-    Reboot,
-)
+ORDER = get_args(Command)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,25 @@ from slurm_power.service.figures import Figure
 from slurm_power.service.leader import Leadership
 from slurm_power.service.pause import answer_pause, pause_of
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.watchdog import answers, metrics
-from slurm_power.watchdog.apply import Hands
-from slurm_power.watchdog.bulletin import health_bulletin
+from slurm_power.watchdog import metrics, rpc
+from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Command, Drain
-from slurm_power.watchdog.dead import is_excused
+from slurm_power.watchdog.cycle import BUSY_S, Plan
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import journal_file
 from slurm_power.watchdog.listener import Listener
-from slurm_power.watchdog.observe import Eyes
+from slurm_power.watchdog.nodes.dead import is_excused
+from slurm_power.watchdog.nodes.fence import Fences
+from slurm_power.watchdog.observe import Observer
 from slurm_power.watchdog.report import notice
 from slurm_power.watchdog.restarts import Restarts
-from slurm_power.watchdog.turn import BUSY_S, Plan
+from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import HealthBulletin
 from slurm_power.wire.desk import Asker, Desk
 from slurm_power.wire.messages import Finding, NodeQuery, PauseRequest, RestartRequest, WatchdogQuestion
 
 # Enough to drain, to requeue, and to see both done.
-_TURNS_IN_A_ROW = 4
+_DECISIONS_IN_A_ROW = 4
 # With nothing urgent, a slow slurmctld is kept busy for at most a tenth of the time.
 _REST_FACTOR = 10
 _MAX_REST_S = 30.0
@@ -43,7 +45,8 @@ _BULLETIN_EVERY_S = 1.0
 class Watchdog:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("watchdog", config_path)
-        self._eyes = Eyes()
+        self._observer = Observer()
+        self._fences = Fences()
         self._restarts = Restarts()
         self._is_acting = self._is_swept = False
         self._is_saved = True
@@ -76,6 +79,7 @@ class Watchdog:
         self._desk.serve(self._answer)
         self._daemon.attempt(self._announce)
         if not self._is_acting:
+            self._fences.follow(config, ())
             return math.inf
 
         mild = [parcel for parcel in parcels if parcel.message.action == "ignore"]
@@ -118,14 +122,16 @@ class Watchdog:
     def _has_news(self) -> bool:
         journal, listener = self._journal, self._listener
         changed, listener.changed = listener.changed, set()
-        cared_for = {*journal.silent, *journal.waived, *(i.node for i in journal.incidents.values())} if changed else ()
-        return listener.knock() or not changed.isdisjoint(cared_for) or bool(changed and journal.is_network_doubted)
+        cared_for = chain(
+            journal.silent, journal.waived, journal.missed_jobs, (i.node for i in journal.incidents.values())
+        )
+        return listener.knock() or self._fences.has_news() or bool(changed and not changed.isdisjoint(cared_for))
 
     def _work(self, findings: list[Finding]) -> None:
         self._due_s = time.monotonic() + 1  # in case Slurm does not answer
-        for _ in range(_TURNS_IN_A_ROW):
+        for _ in range(_DECISIONS_IN_A_ROW):
             began_s = time.monotonic()
-            plan = self._turn(findings)
+            plan = self._decide(findings)
             rest_s = (time.monotonic() - began_s) * (1 if plan.wake_s <= BUSY_S else _REST_FACTOR)
             self._due_s, findings = time.monotonic() + max(plan.wake_s, min(rest_s, _MAX_REST_S)), []
             if not self._done:
@@ -133,30 +139,33 @@ class Watchdog:
             self._due_s = -math.inf  # The next step follows at once.
         if not self._is_swept and self._daemon.config.ever_acts("watchdog"):
             self._due_s, due_s = time.monotonic() + 1, self._due_s
-            Hands(self._daemon.config.slurm).sweep(self._journal)
+            Applier(self._daemon.config.slurm).sweep(self._journal)
             self._is_swept, self._due_s = True, due_s
 
-    def _turn(self, findings: list[Finding]) -> Plan:
+    def _decide(self, findings: list[Finding]) -> Plan:
         config, journal, listener = self._daemon.config, self._journal, self._listener
         silences = listener.silences()
         if not (findings or silences or journal.has_work):
             self._done = set()
             return Plan(journal)
-        seen = self._eyes.look(config.slurm, journal, findings, silences)
+        fences = self._fences.states()
+        seen = self._observer.look(config.slurm, journal, findings, silences)
         for name in silences:
             if name not in seen.nodes or is_excused(seen.nodes[name]):
                 listener.forget(name)  # until its agent speaks again
         pause = pause_of(config, "watchdog", time.time())
         seen = replace(seen, heartbeats=listener.alive(), pause=pause, done=self._done, refused=self._refused)
-        plan = decide(journal, seen, config, time.time())
+        plan = decide(journal, replace(seen, fences=fences, host=self._daemon.host), config, time.time())
         self._check_lead()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.
         for event in plan.events:
             self._daemon.record(event, is_news=not event.revision)
         self._journal, listener.resets, listener.stranded = plan.journal, plan.resets, plan.stranded
+        listener.missed_jobs = {node: tuple(raw_ids) for node, raw_ids in plan.journal.missed_jobs.items()}
         for name in plan.lost_drains:
             listener.recall(name)  # Only a fresh verdict marks it DOWN again.
         self._is_saved = self._file.save(plan.journal)
+        self._fences.follow(config, plan.fences if self._is_saved else ())
         # What is not on disk could be done twice, or never undone. A drain is harmless either way.
         self._apply([command for command in plan.commands if self._is_saved or isinstance(command, Drain)])
         return plan
@@ -167,11 +176,11 @@ class Watchdog:
             raise SlurmPowerError("another controller is taking over, and carries on from the journal")
 
     def _apply(self, commands: list[Command]) -> None:
-        hands, self._done, self._refused = Hands(self._daemon.config.slurm), set(), set()
+        applier, self._done, self._refused = Applier(self._daemon.config.slurm), set(), set()
         for command in commands:
             self._check_lead()
             try:
-                hands.run(command)
+                applier.run(command)
                 self._done.add(command)
             except SlurmError as error:  # One that fails does not hold up the others.
                 self._refused.add(command)
@@ -193,14 +202,14 @@ class Watchdog:
         if isinstance(question, NodeQuery):
             if self._access.hides("nodes", asker.uid) or (question.with_evidence and not is_admin):
                 raise SlurmPowerError(f"{asker.name} may not see that; run this as root")
-            node = answers.find_node(config, question.node)
-            view = answers.node_view(config, self._journal, records, node, heard, time.time())
+            node = rpc.find_node(config, question.node)
+            view = rpc.node_view(config, self._journal, records, node, heard, time.time())
             if view["incident"] and not is_admin:
                 view["incident"] |= {"evidence": None} | ({"jobs": []} if self._access.hides("jobs", asker.uid) else {})
-            return view | ({"dossiers": answers.dossiers_view(records, node.name)} if question.with_evidence else {})
+            return view | ({"dossiers": rpc.dossiers_view(records, node.name)} if question.with_evidence else {})
         if not is_admin:
             raise SlurmPowerError(f"{asker.name} may not release a node; run this as root or the Slurm user")
-        done = answers.release(config, self._journal, records, question, heard, asker.name)
+        done = rpc.release(config, self._journal, records, question, heard, asker.name)
         self._file.save(self._journal)
         summary = f"{asker.name} released {question.node}" + " with a new baseline" * question.new_baseline
         self._daemon.record(Event(kind="release", node=question.node, summary=summary, details=done))

@@ -4,16 +4,17 @@ Each command is issued again until Slurm's state shows its effect, and events re
 shown. So a watchdog that is killed at any point carries on from its journal, and repeats nothing.
 """
 
-from collections.abc import Iterable
-
 import msgspec
 
 from slurm_power.config.schema import Config
-from slurm_power.watchdog import brakes, comeback, dead, incidents, late_launch, renewal, report, revenant, victims
+from slurm_power.watchdog import report
 from slurm_power.watchdog.commands import ORDER
-from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.recovery import Step
-from slurm_power.watchdog.turn import QUIET_S, Plan, Snapshot, Turn
+from slurm_power.watchdog.cycle import QUIET_S, Cycle, Plan, Snapshot
+from slurm_power.watchdog.jobs import affected, blame, placement, slurm_workarounds
+from slurm_power.watchdog.jobs.recovery import Step
+from slurm_power.watchdog.journal import SLURM_SAVES_S, Journal
+from slurm_power.watchdog.nodes import dead, incident, return_to_service
+from slurm_power.watchdog.rate_limits import DrainLimit
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
 
 # A storm's count comes every minute, and a finding that is older than this is refused for its age.
@@ -21,62 +22,77 @@ _REMEMBER_S = 2 * MAX_FINDING_AGE_S
 
 
 def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> Plan:
-    turn = Turn(msgspec.msgpack.decode(msgspec.msgpack.encode(journal), type=Journal), snapshot, config, now)
-    turn.journal.rewind(now)
-    _forget_the_old(turn)
-    renewal.carry_on(turn)
-    for incident in list(turn.open.values()):
-        incidents.review(turn, incident)
-    for finding in [*snapshot.findings, *dead.find_dead(turn)]:
-        incidents.admit(turn, finding)
-    limit = brakes.FleetLimit(turn)
-    for incident in turn.open.values():
-        incidents.drain(turn, incident, limit)
-        victims.take_on_jobs(turn, incident)
-        dead.mark_down(turn, incident)
-        comeback.bring_back(turn, incident)
-        turn.wake_in(QUIET_S)
+    journal = msgspec.msgpack.decode(msgspec.msgpack.encode(journal), type=Journal)  # a copy, and a quick one
+    journal.rewind(now)
+    if journal.host != snapshot.host:
+        journal.host, journal.failover_at = snapshot.host, now if journal.host else 0
+    cycle = Cycle(journal, snapshot, config, now)
+    _forget_the_old(cycle)
+    slurm_workarounds.carry_on(cycle)
+    _see_to_nodes(cycle)
+    _see_to_jobs(cycle)
+    slurm_workarounds.note(cycle)
+    for number, one in list(journal.incidents.items()):
+        report.publish(cycle, one)
+        cycle.wake_in(QUIET_S)
+        is_settled = all(recovery.phase == "closed" for recovery in one.recoveries)
+        if not one.is_open and is_settled and now - one.phase_at >= SLURM_SAVES_S:
+            del journal.incidents[number]
+    cycle.plan.commands.sort(key=lambda command: ORDER.index(type(command)))
+    return cycle.plan
+
+
+def _see_to_nodes(cycle: Cycle) -> None:
+    for one in cycle.journal.incidents.values():
+        incident.review(cycle, one)
+    for finding in [*cycle.snapshot.findings, *dead.find_dead(cycle)]:
+        incident.admit(cycle, finding)
+    limit = DrainLimit(cycle)
+    for one in cycle.open.values():
+        incident.drain(cycle, one, limit)
     limit.finish()
-    brakes.hold_arrays(turn)
-    for incident in turn.journal.incidents.values():
-        revenant.rescue(turn, incident)
-        revenant.end_old_steps(turn, incident)
-        late_launch.follow(turn, incident)
-    for raw_id in list(turn.journal.recoveries):
-        Step(turn, raw_id).take()
-    renewal.note(turn)
-    in_use = {recovery.incident for recovery in turn.journal.recoveries.values()}
-    for number, incident in list(turn.journal.incidents.items()):
-        report.publish(turn, incident)
-        is_watched = any(revenant.at_risk(incident, now)) or late_launch.followed(incident, now)
-        if not (incident.is_open or number in in_use or is_watched):
-            del turn.journal.incidents[number]
-    turn.plan.commands.sort(key=lambda command: ORDER.index(type(command)))
-    return turn.plan
+    dead.stop_old_runs(cycle)
+    for one in cycle.open.values():
+        return_to_service.bring_back(cycle, one)
 
 
-def _forget_the_old(turn: Turn) -> None:
-    journal, now, window_s = turn.journal, turn.now, turn.limits.drain_window_s
+def _see_to_jobs(cycle: Cycle) -> None:
+    for one in cycle.open.values():
+        affected.take_on_jobs(cycle, one)
+    affected.follow_outages(cycle)
+    blame.hold_arrays(cycle)
+    for one, recovery in cycle.journal.recoveries:
+        Step(cycle, one, recovery).take()
+    for raw_id, favours in list(cycle.journal.placements.items()):
+        placement.follow(cycle, raw_id, favours)
 
-    def recent(times: Iterable[float], span_s: float) -> list[float]:
-        return [at for at in times if now - at < span_s]
 
-    journal.drained_at, journal.downed_at = recent(journal.drained_at, window_s), recent(journal.downed_at, window_s)
+def _forget_the_old(cycle: Cycle) -> None:
+    journal, now = cycle.journal, cycle.now
     journal.findings = {name: seen for name, seen in journal.findings.items() if now - seen[0] < _REMEMBER_S}
     journal.noted_at = {name: at for name, at in journal.noted_at.items() if now - at < MAX_FINDING_AGE_S}
     journal.requeued_at = {
-        job: kept for job, times in journal.requeued_at.items() if (kept := recent(times, brakes.REQUEUE_WINDOW_S))
+        job: runs
+        for job, times in journal.requeued_at.items()
+        if (runs := {attempt: at for attempt, at in times.items() if now - at < blame.REQUEUE_WINDOW_S})
     }
     journal.strikes = {
-        node: kept for node, times in journal.strikes.items() if (kept := recent(times, comeback.STRIKE_WINDOW_S))
+        node: kept
+        for node, times in journal.strikes.items()
+        if (kept := [at for at in times if now - at < return_to_service.STRIKE_WINDOW_S])
     }
     journal.hits = {
         job: fresh
         for job, hits in journal.hits.items()
-        if (fresh := [hit for hit in hits if now - hit.time < brakes.HIT_WINDOW_S])
+        if (fresh := [hit for hit in hits if now - hit.time < blame.HIT_WINDOW_S])
     }
+    for node, raw_ids in list(journal.missed_jobs.items()):
+        if heard := cycle.snapshot.heartbeats.get(node):
+            journal.missed_jobs[node] = [raw_id for raw_id in raw_ids if raw_id not in heard.heartbeat.cleared_jobs]
+        if not journal.missed_jobs[node]:
+            del journal.missed_jobs[node]
     for node, keys in list(journal.waived.items()):
-        if (heard := turn.snapshot.heartbeats.get(node)) and heard.heartbeat.is_checked:
+        if (heard := cycle.snapshot.heartbeats.get(node)) and heard.heartbeat.is_checked:
             journal.waived[node] = [key for key in keys if key in heard.heartbeat.faults]
         if not journal.waived[node]:
             del journal.waived[node]

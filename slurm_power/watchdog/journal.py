@@ -1,4 +1,4 @@
-"""What the watchdog has taken on. It is on disk before any command goes to Slurm."""
+"""What the watchdog has taken on, and what it must undo. It is on disk before any command goes to Slurm."""
 
 from pathlib import Path
 from typing import Literal
@@ -6,32 +6,106 @@ from typing import Literal
 from msgspec import Struct
 
 from slurm_power.files import StateFile
+from slurm_power.slurm.moves import JobSize
+from slurm_power.watchdog.journal_upgrade import from_version_1
 from slurm_power.wire.messages import Finding
 
 REASON_PREFIX = "pwr:"
+DEAD = "dead"  # the code of a node from which neither agent nor slurmd answers
+# slurmctld saves its state up to 5 s late, and writing that takes time too. Until then a crash can undo a change.
+SLURM_SAVES_S = 15
 
-# due: we mean to drain. ours, theirs: drained, by us or by somebody else. withheld: by a pause or a brake.
-DrainState = Literal["due", "ours", "theirs", "withheld"]
+IncidentPhase = Literal[
+    "due",  # We mean to drain the node.
+    "withheld",  # A pause or a brake keeps it in service.
+    "drained",
+    "probation",  # It shows a repair.
+    "returning",
+    "theirs",  # It is out of service for somebody else's reason.
+    "lifted",  # That somebody has resumed it.
+    "closed",
+]
+DrainState = Literal["due", "ours", "theirs", "withheld"]  # the phase, as `status` and the metrics show it
+_DRAIN_STATES: dict[IncidentPhase, DrainState] = {
+    "due": "due",
+    "withheld": "withheld",
+    "theirs": "theirs",
+    "lifted": "theirs",
+}
+
+RecoveryPhase = Literal[
+    "waiting",  # for proof that the old run cannot write
+    "stays",  # on the node, and a person has been told why
+    "requeue",
+    "stopping",
+    "delayed",  # pending, with Slurm's delay after a requeue
+    "pending",
+    "held",
+    "starting",
+    "running",
+    "ended",  # with no restart of ours
+    "closed",
+]
+# The run as we found it. Slurm itself has requeued one whose launch was lost.
+Found = Literal["running", "crashed", "launch_timed_out", "launch_lost"]
+PlacementPhase = Literal["reserve", "reserved", "given", "undo", "undone"]
 Outcome = Literal["moving", "requeued", "restarted", "held", "stays", "ended"]
+
+
+def _not_after(at: float | None, now: float) -> float | None:
+    return None if at is None else min(at, now)
 
 
 class Cause(Struct):
     finding: Finding  # the newest with its key
     heard_at: float
+    blamed_job: str = ""  # It has logged this on many nodes, so the GPU may be sound.
 
 
-class Fate(Struct, kw_only=True):
-    """One job's part in an incident, as the drain event shows it. Times are seconds after the fault."""
+class Recovery(Struct, kw_only=True):
+    """One job on its way to other nodes. For a heterogeneous job, its leader."""
 
-    job: str
     job_id: int
-    attempt: int
-    fate: Outcome = "moving"
-    why: str = ""
-    requeued_s: float | None = None
-    stopped_s: float | None = None
-    restarted_s: float | None = None
+    label: str
+    parts: dict[int, str]  # raw id to the id that squeue shows
+    uid: int
+    attempt: int  # the restart count of the run that was hit; no later run is ever requeued
+    next_attempt: int  # of the run that takes its place
+    cause: str
+    what: str
+    fault_at: float
+    began_at: float
+    found: Found = "running"
+    node_count: int = 0
+    old_nodes: list[str] = []  # Of a run that is ending, Slurm shows only those that it waits for.
+    hold: Literal["", "suspect", "max_requeues"] = ""  # the brake that keeps it from running again
+    phase: RecoveryPhase = "waiting"
+    phase_at: float
+    why: str = ""  # it stays, is held or has ended
+    next_step: str = ""  # for on-call, while it stays or is held
+    requeued_at: float | None = None
+    stopped_at: float | None = None
+    restarted_at: float | None = None
     nodes: str = ""  # where it runs again
+    is_user_told: bool = False
+
+    def enter(self, phase: RecoveryPhase, now: float) -> None:
+        if phase != self.phase:
+            self.phase, self.phase_at = phase, now
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.outcome not in ("restarted", "ended")
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.restarted_at is not None:
+            return "restarted"
+        if self.phase in ("ended", "closed"):
+            return "ended"
+        if self.phase in ("stays", "held"):
+            return "stays" if self.phase == "stays" else "held"
+        return "moving" if self.requeued_at is None else "requeued"
 
 
 class Incident(Struct, kw_only=True):
@@ -40,70 +114,67 @@ class Incident(Struct, kw_only=True):
     number: int
     finding: Finding  # the worst so far
     opened_at: float
+    phase: IncidentPhase = "due"
+    phase_at: float
     causes: dict[str, Cause] = {}  # by key
     lines: int = 0
-    is_open: bool = True
-    drain: DrainState = "due"
+    group: int = 0  # Nodes that died together share the number of the first one's incident.
+    died_with_others: bool = False
     reasons: list[str] = []  # all that we have asked Slurm to show
     their_reason: str | None = None  # if it was out of service before we came
-    lifted_at: float | None = None  # when that somebody was seen to have resumed it
     detected_s: float = 0.0  # after the fault
     drained_at: float | None = None
-    is_drain_saved: bool = False  # Until it is, a crash of slurmctld can undo it.
-    is_counted: bool = False  # against the fleet limit and the node's strikes
+    drain_stood_s: float = 0.0  # as far as we have seen, and up to SLURM_SAVES_S
+    admitted_at: float | None = None  # when the brakes let it through, and began to count it
+    # Why a dead node's old runs cannot write. An earlier release marked nodes DOWN on an assumption.
+    proof: Literal["", "fenced", "isolated", "assumed"] = ""
+    proof_at: float = 0.0
+    old_runs: list[int] = []  # the raw ids of the jobs that it had while it was dead
     # The findings whose jobs are still to be moved. That waits for the drain, or they could land here again.
     unmoved: list[Finding] = []
-    fates: list[Fate] = []
-    parts: dict[int, list[int]] = {}  # by a heterogeneous job's id, the raw ids that its steps go by
-    renewed: list[int] = []  # those of its jobs whose move has cost a second restart; see renewal.py
-    launches: dict[int, float] = {}  # the jobs that it was to launch, and when each last ran; see late_launch.py
-    is_down_counted: bool = False
-    back_at: float | None = None  # when a dead node was first heard again
-    well_since: float | None = None
+    recoveries: list[Recovery] = []
     remedies_at: dict[str, float] = {}
     returned_by: str = ""
     told: list[str] = []  # the events that are said once
     report: str = ""  # a digest of the drain event as it was last sent
     revision: int = 0
 
+    def enter(self, phase: IncidentPhase, now: float) -> None:
+        if phase != self.phase:
+            self.phase, self.phase_at = phase, now
+
     @property
     def node(self) -> str:
         return self.finding.node
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase != "closed"
+
+    @property
+    def drain(self) -> DrainState:
+        return _DRAIN_STATES.get(self.phase, "ours")
+
+    @property
+    def is_mended(self) -> bool:
+        return self.phase in ("probation", "returning")
 
     @property
     def heard_at(self) -> float:
         return max((cause.heard_at for cause in self.causes.values()), default=self.opened_at)
 
 
-class Recovery(Struct, kw_only=True):
-    """One job on its way to other nodes. For a heterogeneous job, its leader."""
+class Placement(Struct, kw_only=True):
+    """The boost and the reservation of one restart of one job. It outlives the recovery until both are undone."""
 
-    attempt: int  # the restart count of the run that was hit; no later run is ever requeued
-    label: str
-    parts: dict[int, str]  # raw id to the id that squeue shows
+    attempt: int  # the recovery's
+    parts: dict[int, str]
     uid: int
-    incident: int
-    node: str
-    cause: str
-    what: str
-    fault_at: float
-    began_at: float
-    # requeue: we do. down: Slurm does, once the node is DOWN. hold: a brake has tripped. stay: Slurm would refuse.
-    way: Literal["requeue", "down", "hold", "stay"] = "requeue"
-    is_job_suspect: bool = False  # It has met this fault on one node after another.
-    has_crashed: bool = False
-    is_launch_lost: bool = False  # Slurm had requeued it already, for a launch that the node missed.
-    is_kept: bool = False
-    keeps: list[str] = []  # its nodes, while a reservation of ours may exist
-    nice: int | None = None  # its own, while our boost may be on it
-    requeued_at: float | None = None
-    pending_at: float | None = None
-    is_placed: bool = False
-    is_delay_cleared: bool = False
-    refusals: int = 0  # in a row, of a command that the job can do without
-    launched_at: float | None = None
-    is_user_told: bool = False
-    settled_at: float | None = None  # From then on it only takes back what we changed.
+    sizes: dict[int, JobSize]  # of each part, in the run that was hit
+    nice: int  # the job's own
+    nodes: list[str]  # to reserve
+    phase: PlacementPhase = "reserve"
+    phase_at: float
 
 
 class Hit(Struct, array_like=True):
@@ -117,49 +188,69 @@ class Hit(Struct, array_like=True):
 
 
 class Renewal(Struct):
-    """See renewal.py."""
+    """See jobs/slurm_workarounds.py."""
 
     attempt: int  # that the job waits to begin
     at: float
-    has_begun: bool = False
+    phase: Literal["stopping", "renew", "restore"] = "stopping"
     is_held: bool = False
+    dependencies: dict[int, str] = {}  # of the jobs that wait for it, by raw id
 
 
 class Journal(Struct, kw_only=True):
     last_number: int = 0
+    host: str = ""  # whose watchdog wrote it
+    failover_at: float = 0.0  # when that last changed
     incidents: dict[int, Incident] = {}  # by number
-    recoveries: dict[int, Recovery] = {}  # by raw job id
+    placements: dict[int, Placement] = {}  # by raw job id
     renewals: dict[int, Renewal] = {}  # by raw job id
+    outages: dict[str, tuple[float, float]] = {}  # by node: when it fell silent, and when it was last seen so
+    missed_jobs: dict[str, list[int]] = {}  # by node: those that ended while it was DOWN, until slurmd knows
     findings: dict[str, tuple[float, int]] = {}  # by id: when it last came, and its count
     noted_at: dict[str, float] = {}  # what observe mode has said
-    drained_at: list[float] = []
-    downed_at: list[float] = []
-    requeued_at: dict[int, list[float]] = {}  # by raw job id
+    requeued_at: dict[int, dict[int, float]] = {}  # by raw job id and restart count
     hits: dict[int, list[Hit]] = {}  # by the id of the job, array or heterogeneous job
     strikes: dict[str, list[float]] = {}  # by node
     waived: dict[str, list[str]] = {}  # by node: the standing faults with which an admin resumed it
     arrays_to_hold: dict[int, str] = {}  # with the reason
-    braked_at: float | None = None
-    is_network_doubted: bool = False
-    silent: list[str] = []  # the nodes whose agents have an open alert
+    # The open alerts.
+    brakes: list[Literal["drains", "dead-nodes"]] = []
+    unfenced: list[int] = []  # the groups of dead nodes whose jobs are left to Slurm
+    silent: list[str] = []  # the nodes whose agents are
+
+    @property
+    def recoveries(self) -> list[tuple[Incident, Recovery]]:
+        """Those that are still followed. A job has at most one."""
+        return [
+            (i, recovery) for i in self.incidents.values() for recovery in i.recoveries if recovery.phase != "closed"
+        ]
 
     @property
     def has_work(self) -> bool:
-        alerts = (self.braked_at, self.is_network_doubted, self.silent)
-        return any((self.incidents, self.recoveries, self.renewals, self.arrays_to_hold, self.waived, *alerts))
+        to_do = (self.incidents, self.placements, self.renewals, self.outages, self.arrays_to_hold, self.waived)
+        return any((*to_do, self.missed_jobs, self.brakes, self.unfenced, self.silent))
 
     def rewind(self, now: float) -> None:
         """After the clock has been set back, nothing may wait for it to catch up with a time in here."""
-        causes = [cause for incident in self.incidents.values() for cause in incident.causes.values()]
-        for entry in (*self.incidents.values(), *causes, *self.recoveries.values(), *self.renewals.values()):
-            for name in entry.__struct_fields__:
-                if name.rpartition("_")[2] in ("at", "since") and isinstance(at := getattr(entry, name), float):
-                    setattr(entry, name, min(at, now))
-        for times in (self.drained_at, self.downed_at, *self.requeued_at.values(), *self.strikes.values()):
-            times[:] = [min(at, now) for at in times]
         for incident in self.incidents.values():
+            incident.opened_at, incident.phase_at = min(incident.opened_at, now), min(incident.phase_at, now)
+            incident.drained_at, incident.proof_at = _not_after(incident.drained_at, now), min(incident.proof_at, now)
+            incident.admitted_at = _not_after(incident.admitted_at, now)
             incident.remedies_at = {remedy: min(at, now) for remedy, at in incident.remedies_at.items()}
+            for cause in incident.causes.values():
+                cause.heard_at = min(cause.heard_at, now)
+        for _, recovery in self.recoveries:
+            recovery.began_at, recovery.phase_at = min(recovery.began_at, now), min(recovery.phase_at, now)
+            recovery.stopped_at, recovery.fault_at = _not_after(recovery.stopped_at, now), min(recovery.fault_at, now)
+        for placement in self.placements.values():
+            placement.phase_at = min(placement.phase_at, now)
+        for renewal in self.renewals.values():
+            renewal.at = min(renewal.at, now)
+        self.failover_at = min(self.failover_at, now)
+        self.outages = {node: (min(since, now), min(at, now)) for node, (since, at) in self.outages.items()}
+        self.strikes = {node: [min(at, now) for at in times] for node, times in self.strikes.items()}
+        self.requeued_at = {job: {n: min(at, now) for n, at in runs.items()} for job, runs in self.requeued_at.items()}
 
 
 def journal_file(shared_dir: Path) -> StateFile[Journal]:
-    return StateFile(shared_dir / "watchdog/journal.json", Journal, Journal)
+    return StateFile(shared_dir / "watchdog/journal.json", Journal, Journal, upgrades=[from_version_1])

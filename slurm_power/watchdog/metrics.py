@@ -6,14 +6,15 @@ from typing import get_args
 
 from slurm_power.config.schema import Config
 from slurm_power.service.figures import Figure, by
+from slurm_power.watchdog.jobs.recovery import is_stuck
 from slurm_power.watchdog.journal import DrainState, Journal, Recovery
 
 MAX_CODES = 20
-_STAYING = {"hold": "held", "stay": "not_requeued"}
+_STAYING = {"held": "held", "stays": "not_requeued"}
 
 
 def _state(recovery: Recovery, stuck_s: float, now: float) -> str:
-    return _STAYING.get(recovery.way) or ("stuck" if now - recovery.began_at > stuck_s else "moving")
+    return _STAYING.get(recovery.outcome) or ("stuck" if is_stuck(recovery, stuck_s, now) else "moving")
 
 
 def figures(journal: Journal, alive: int, config: Config, now: float) -> Iterator[Figure]:
@@ -29,10 +30,10 @@ def figures(journal: Journal, alive: int, config: Config, now: float) -> Iterato
     yield by("code", "watchdog_faults", f"The same nodes, by the {MAX_CODES} commonest causes.", codes)
 
     states = Counter(dict.fromkeys(("moving", "stuck", *_STAYING.values()), 0))
-    states.update(_state(r, config.watchdog.stuck_s, now) for r in journal.recoveries.values() if r.settled_at is None)
+    states.update(_state(r, config.watchdog.stuck_s, now) for _, r in journal.recoveries if r.is_under_way)
     yield by("state", "watchdog_recoveries", "Jobs that a fault has hit, and that do not yet run again.", states)
 
-    brakes = {"drains": journal.braked_at is not None, "dead-nodes": journal.is_network_doubted}
+    brakes = {name: name in journal.brakes for name in ("drains", "dead-nodes")}
     yield by("brake", "watchdog_braked", "1 while a brake holds the watchdog back.", brakes)
     agents = {"alive": alive, "silent": len(journal.silent)}
     yield by("state", "watchdog_agents", "Agents that are heard, and silent ones on nodes that may be at work.", agents)

@@ -1,14 +1,15 @@
 """The drain reason and the drain event. No I/O."""
 
 import hashlib
+from collections import Counter
 from typing import Any
 
 import msgspec
 
 from slurm_power.history.records import Event
 from slurm_power.text import printable
-from slurm_power.watchdog.journal import REASON_PREFIX, Incident
-from slurm_power.watchdog.turn import Turn
+from slurm_power.watchdog.cycle import Cycle
+from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Recovery
 from slurm_power.wire.messages import Finding
 
 _EVIDENCE = ("check", "code", "meaning", "action", "evidence", "remedy", "advice", "count")
@@ -26,7 +27,7 @@ def drain_reason(incident: Incident) -> str:
     return REASON_PREFIX + "; ".join(filter(None, parts)).replace('"', "'")
 
 
-def evidence(finding: Finding) -> dict[str, Any]:
+def evidence_of(finding: Finding) -> dict[str, Any]:
     return {name: getattr(finding, name) for name in (*_EVIDENCE, *_WHERE)}
 
 
@@ -43,7 +44,7 @@ def notice(finding: Finding, outcome: str = "that is no reason to drain the node
             node=finding.node,
             job_id=job_id,
             summary=f"{describe(finding)}{_times(finding.count)}; {outcome}, so nothing was done{hint}",
-            details=evidence(finding),
+            details=evidence_of(finding),
         )
         for job_id in finding.attempts or (None,)
     ]
@@ -62,24 +63,50 @@ def next_command(incident: Incident) -> str:
     return f"slurm-power node {node}" + " --bundle" * ("replace" in finding.remedy)
 
 
+def _after_s(at: float | None, fault_at: float) -> float | None:
+    return None if at is None else round(max(0, at - fault_at), 1)
+
+
+def _job_story(recovery: Recovery) -> dict[str, Any]:
+    found = {"running": "", "launch_lost": "its launch was lost"}.get(recovery.found, "it had crashed")
+    return {
+        "job": recovery.label,
+        "job_id": recovery.job_id,
+        "attempt": recovery.attempt,
+        "fate": recovery.outcome,
+        "why": recovery.why or found,
+        "requeued_s": _after_s(recovery.requeued_at, recovery.fault_at),
+        "stopped_s": _after_s(recovery.stopped_at, recovery.fault_at),
+        "restarted_s": _after_s(recovery.restarted_at, recovery.fault_at),
+        "nodes": recovery.nodes,
+    }
+
+
+def job_outcomes(incident: Incident) -> dict[str, int]:
+    """A job that has moved twice counts once."""
+    return dict(Counter({recovery.job_id: recovery.outcome for recovery in incident.recoveries}.values()))
+
+
 def story(incident: Incident) -> dict[str, Any]:
     """Stages are in seconds after the fault, each for the slowest job."""
-    finding = incident.finding
-    drained_s = None if incident.drained_at is None else round(max(0, incident.drained_at - finding.time), 1)
+    finding, jobs = incident.finding, [_job_story(recovery) for recovery in incident.recoveries]
+    drained_s = _after_s(incident.drained_at, finding.time)
     stages = {"detected_s": incident.detected_s, "drained_s": drained_s}
     for stage in ("requeued_s", "stopped_s", "restarted_s"):
-        stages[stage] = max((s for fate in incident.fates if (s := getattr(fate, stage)) is not None), default=None)
-    return evidence(finding) | {
+        stages[stage] = max((job[stage] for job in jobs if job[stage] is not None), default=None)
+    return evidence_of(finding) | {
         "count": incident.lines,
         "seconds": drained_s,
         "stages": stages,
-        "jobs": msgspec.to_builtins(incident.fates),
+        "jobs": jobs,
+        "proof": incident.proof or None,
+        "group": incident.group or None,
         "also": [describe(cause.finding) for key, cause in incident.causes.items() if key != finding.key],
         "next": next_command(incident),
     }
 
 
-def publish(turn: Turn, incident: Incident) -> None:
+def publish(cycle: Cycle, incident: Incident) -> None:
     """One event holds the whole incident, and is brought up to date as its jobs move."""
     if incident.drained_at is None:
         return
@@ -90,14 +117,14 @@ def publish(turn: Turn, incident: Incident) -> None:
     serial = f" (serial {printable(finding.gpu_serial)})" if finding.gpu_serial else ""
     what = f"{describe(finding)}{serial}{_times(incident.lines)}"
     # The summary counts the jobs and does not name them, since PrivateData may hide them from its reader.
-    fates = list({fate.job_id: fate.fate for fate in incident.fates}.values())  # the latest of each job
-    jobs = "jobs: " + ", ".join(f"{fates.count(f)} {f}" for f in dict.fromkeys(fates)) if fates else "no job moved"
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in job_outcomes(incident).items())
+    jobs = f"jobs: {counts}" if counts else "no job moved"
     if incident.their_reason is None:
         kind, summary = "drain", f"{incident.node} drained: {what}; {jobs}; next: {details['next']}"
     else:
         kept = f'{incident.node} is out of service already ("{printable(incident.their_reason, 80)}")'
         kind, summary = "fault", f"{what}; {kept}, and keeps that reason; {jobs}; next: {details['next']}"
-    turn.plan.events.append(
+    cycle.plan.events.append(
         Event(
             id=f"{finding.id}-{kind}-report",
             revision=incident.revision,

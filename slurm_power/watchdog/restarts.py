@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm.backend import Backend
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
-from slurm_power.watchdog.recovery import MAX_REQUEUE_DELAY_S, RESTART_DELAY_S
+from slurm_power.watchdog.jobs.recovery import MAX_REQUEUE_DELAY_S, RESTART_DELAY_S
 from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import RestartRequest
 

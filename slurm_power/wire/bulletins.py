@@ -63,6 +63,8 @@ class RecoveryLine(Struct, frozen=True, array_like=True, gc=False):
     since: float
     stage: str
     is_stuck: bool
+    why: str = ""  # it stays or is held
+    next: str = ""
 
 
 class _Bulletin(Struct, frozen=True, kw_only=True):

@@ -120,6 +120,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     pci: str | None = None
     attempts: dict[int, int] = {}  # the jobs on that GPU: raw id to restart count
     node_attempts: dict[int, int] = {}  # likewise, the jobs on any of the node's GPUs
+    unread_s: Seconds = 0  # how long its line had been in the log, as when the agent was down
     count: int = 1  # log lines so far; a storm's finding is sent again with the same id and a higher count
     id: str = field(default_factory=new_id)
     check: str = KERNEL_LOG  # the name that `[checks]` knows it by

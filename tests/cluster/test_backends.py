@@ -109,24 +109,24 @@ def test_nodes(site, slurm):
     assert slurm.nodes([]) == {}
 
 
-def test_drain_and_undrain(site, slurm):
+def test_drain_and_resume(site, slurm):
     reason = "pwr:xid79 gpu3 é; State=DOWN $(id) 'a'"
     slurm.drain("n1", reason)
     assert slurm.nodes() == site.slurm.nodes()
     assert (site.node("n1").states, site.node("n1").reason) == ({"IDLE", "DRAIN"}, reason)
     assert not site.node("n2").is_drained
-    slurm.undrain("n1")
-    assert not site.node("n1").is_drained
+    slurm.resume("n1")
+    assert (site.node("n1").is_drained, site.node("n1").reason) == (False, "")
     # Slurm 25.11 calls the node NOT_RESPONDING until it has pinged it.
     site.until("n1 to be idle", lambda: slurm.nodes()["n1"].states == {"IDLE"})
 
 
-def test_undrain_leaves_a_down_node_down(site, slurm):
+def test_resume_revives_a_down_node_and_leaves_no_reason(site, slurm):
     site.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=fan")
     site.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=" + os.fsdecode(b"caf\xe9"))
     assert slurm.nodes()["n2"].reason.startswith("caf")
-    slurm.undrain("n2")
-    assert slurm.nodes()["n2"].states - {"NOT_RESPONDING"} == {"DOWN"}
+    slurm.resume("n2")
+    assert (slurm.nodes()["n2"].states - {"NOT_RESPONDING"}, slurm.nodes()["n2"].reason) == ({"IDLE"}, "")
 
 
 def test_a_job_from_request_to_end(site, slurm):
@@ -170,7 +170,7 @@ def test_unknown_ids(site, slurm):
     for write in (slurm.requeue, slurm.clear_requeue_delay):
         with pytest.raises(SlurmError, match="Invalid job id"):
             write(UNKNOWN)
-    for write in (partial(slurm.drain, reason="pwr:test"), slurm.undrain):
+    for write in (partial(slurm.drain, reason="pwr:test"), slurm.resume):
         with pytest.raises(SlurmError, match="Invalid node name"):
             write("n9")
 
@@ -184,7 +184,7 @@ def test_refused_writes_change_nothing(site, slurm):
     with pytest.raises(SlurmError, match="reason"):
         slurm.drain("n1", "")
     assert site.status(job.id.raw) == job
-    assert not site.node("n1").is_drained
+    assert (site.node("n1").is_drained, site.node("n1").reason) == (False, "")
 
 
 def test_the_last_task_of_an_array_restarts_alone(site, slurm):
@@ -242,7 +242,7 @@ def test_a_missing_slurm_conf(name, tmp_path):
 def assert_every_call_fails(name, site):
     slurm = connect(name, site.lab.slurm_conf, None, 1)
     calls = [slurm.settings, slurm.jobs, slurm.statuses, slurm.nodes, slurm.site_factors]
-    calls += [partial(slurm.drain, "n9", "pwr:test"), partial(slurm.undrain, "n9")]
+    calls += [partial(slurm.drain, "n9", "pwr:test"), partial(slurm.resume, "n9")]
     calls += [partial(slurm.requeue, UNKNOWN), partial(slurm.clear_requeue_delay, UNKNOWN)]
     calls += [partial(slurm.statuses, [UNKNOWN.id.raw]), partial(slurm.set_site_factors, {str(UNKNOWN.id): 1})]
     with ThreadPoolExecutor(len(calls)) as threads:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from slurm_power.lab import cluster
+from slurm_power.lab import cluster, faults
 from slurm_power.lab.keeper import started_file
 from slurm_power.slurm.moves import Moves
 
@@ -30,9 +30,7 @@ def wait_heard(site, *nodes):
     site.until("a heartbeat", lambda: all(site.json("node", node)["is_checked"] for node in nodes))
 
 
-def test_a_frozen_nodes_job_runs_again_and_the_node_returns_once_it_thaws(site):
-    site.edit_slurm_conf(lambda conf: conf + "KillWait=2\n")  # Its return waits that long.
-    site.reset()
+def test_a_frozen_nodes_job_runs_again_once_the_node_is_off_and_that_returns_once_it_boots(site):
     job = site.start("-N2", "--gres=gpu:4", script="srun sh -c 'echo task $SLURMD_NODENAME; sleep 600'")
     bystander = site.start("-wn2", script="srun sleep 600")
     waiting = site.submit("-N3", "--time=5", "--gres=gpu:4", "--wrap", "sleep 600")
@@ -43,6 +41,8 @@ def test_a_frozen_nodes_job_runs_again_and_the_node_returns_once_it_thaws(site):
     assert "n1" not in site.wait_state(job, "RUNNING", attempt=1).nodes
     # Its step on n2 would have gone on reporting to n1 for over a minute.
     assert re.findall(r"ended step (\S+),", (site.lab.logs / "agent-n2.log").read_text()) == [f"{job}.0"]
+    assert faults.is_off(site.lab, "n1")
+    assert site.wait_event("fenced", node="n1")["time"] <= site.wait_event("requeue", job_id=job)["time"]
     assert (site.status(bystander).state, site.status(bystander).attempt) == ("RUNNING", 0)
     node = site.node("n1")
     assert (node.states >= {"DOWN", "DRAIN"}, node.reason.startswith("pwr:dead")) == (True, True)
@@ -51,13 +51,14 @@ def test_a_frozen_nodes_job_runs_again_and_the_node_returns_once_it_thaws(site):
 
     site.cli("lab", "repair", "n1")
     assert "after a repair" in site.wait_event("undrain", node="n1")["summary"]
+    assert site.node("n1").reason == ""
     site.cancel(job)
     site.wait_state(waiting, "RUNNING")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("silent_s", [3, 13])  # The node is found dead as its launch times out, or well after.
-def test_a_job_that_is_sent_to_a_frozen_node_runs_elsewhere_and_outlives_the_thaw(site, silent_s):
+def test_a_job_that_is_sent_to_a_frozen_node_runs_elsewhere_and_outlives_the_nodes_return(site, silent_s):
     site.configure(site.first_config.replace("silent_s = 3", f"silent_s = {silent_s}"))
     site.cli("release", "n[1-4]")
     wait_heard(site, "n1")
@@ -68,31 +69,57 @@ def test_a_job_that_is_sent_to_a_frozen_node_runs_elsewhere_and_outlives_the_tha
     moved = site.status(job).attempt
 
     site.cli("lab", "repair", "n1")
-    if silent_s < 10 and site.slurm.version() >= (23, 2):  # In 24.11, such a node has no launch to report.
-        site.wait_event("undrain", node="n1")
-        site.until("the job to run", lambda: site.status(job).state == "RUNNING")
-        return
-    site.wait_output(job, f"task of {moved + 1}.")
-    site.wait_output(job, "reported the launch that it had missed")
-    assert site.run("squeue", "--noheader", f"--jobs={job}", "--format=%T %y").split() == ["RUNNING", "0"]
+    site.wait_event("undrain", node="n1")
+    assert (site.status(job).state, site.status(job).attempt) == ("RUNNING", moved)
+    assert site.run("squeue", "--noheader", f"--jobs={job}", "--format=%y").strip() == "0"
 
 
 @pytest.mark.slow
-def test_a_cancelled_job_that_a_waking_node_brings_back_is_not_run_again(site):
+def test_jobs_that_ended_after_a_lost_launch_stay_ended_and_their_dependents_wait_for_that(site):
     site.configure(site.first_config.replace("silent_s = 3", "silent_s = 13"))  # so that the launch times out first
     site.cli("release", "n[1-4]")
     wait_heard(site, "n1")
     site.cli("lab", "fault", "n1", "freeze")
-    job = site.start("-N2", "--gres=gpu:4")
-    site.wait_event("restart", job_id=job)
-    site.cancel(job)
-    journal = next((site.lab.folder / "state/slurm-power/watchdog").glob("journal*.json"))
-    site.until("the watchdog to see it", lambda: f'"launches":{{"{job}":0' in journal.read_text().replace(" ", ""))
+    script = "echo begun; until [ -e go-$SLURM_JOB_ID ]; do sleep 0.1; done"
+    cancelled, done = jobs = [site.submit("-N2", "--wrap", script) for _ in range(2)]
+    after = [
+        site.submit("-xn1", f"--dependency={kind}:{done}", "--kill-on-invalid-dep=yes", "--wrap", "true")
+        for kind in ("afterany", "afterok")
+    ]
+    for job in jobs:
+        site.wait_output(job, "begun")
+    waits = site.run("squeue", "--noheader", "--states=PENDING", "--sort=i", "--format=%E").split()
+    assert waits == [f"{kind}:{done}(unfulfilled)" for kind in ("afterany", "afterok")]
+    site.run("scancel", str(cancelled))
+    (site.folder / f"go-{done}").touch()
     site.cli("lab", "repair", "n1")
     site.wait_event("undrain", node="n1")
-    if "JobHeldAdmin" not in site.run("squeue", "--noheader", f"--jobs={job}", "--format=%r"):  # as 24.11 calls it
-        assert f"scancel {job}" in site.wait_event("recovery_stuck", job_id=job)["summary"]
-    assert (site.status(job).state, site.output(job).count("begun")) == ("PENDING", 1)
+    for job in after:
+        site.wait_state(job, "COMPLETED")
+    assert [(site.status(job).state, site.output(job).count("begun")) for job in jobs] == [
+        ("CANCELLED", 1),
+        ("COMPLETED", 1),
+    ]
+
+
+@pytest.mark.slow
+def test_a_job_whose_srun_gave_up_in_a_short_outage_runs_again(site):
+    site.configure(site.first_config.replace("silent_s = 3", "silent_s = 13"))
+    site.cli("release", "n[1-4]")
+    site.run("scontrol", "update", "NodeName=n[3-4]", "State=DRAIN", "Reason=test")
+    script = "until [ -e go-$SLURM_JOB_ID ]; do sleep 0.1; done; srun true"
+    job = site.start("-N2", "--gres=gpu:4", script=script)
+    wait_heard(site, "n2")
+    site.cli("pause", "watchdog")  # So that the outage is a short one, however slow this machine is.
+    site.cli("lab", "fault", "n2", "freeze")
+    (site.folder / f"go-{job}").touch()
+    site.wait_state(job, "COMPLETING", attempt=0)
+    site.wait_event("would_drain", node="n2")
+    site.cli("lab", "repair", "n2")
+    site.until("the node to answer", lambda: not site.json("node", "n2")["incident"])
+    site.cli("unpause")
+    site.wait_state(job, "COMPLETED", attempt=1)
+    assert not site.new_events("drain")
 
 
 @pytest.mark.slow
@@ -144,7 +171,7 @@ def test_a_job_that_is_held_as_its_node_is_marked_down_can_use_gpus_once_release
     site.run("scontrol", "release", str(job))
     site.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     site.wait_state(job, "COMPLETED", attempt=attempt)
-    site.cli("lab", "repair", dead)  # A frozen agent could not take up the next test's config.
+    site.cli("lab", "repair", dead)  # Or its agent could not take up the next test's config.
 
 
 @pytest.mark.slow
@@ -157,7 +184,6 @@ def test_a_job_that_failed_to_launch_on_a_dead_node_while_the_watchdog_was_down_
     site.cli("lab", "fault", "n2", "freeze")
     job = site.submit("-wn[1-2]", "--gres=gpu:4", "--wrap", "srun true")
     site.wait_state(job, "COMPLETING", attempt=0)
-    time.sleep(7)  # A crash up to 5 s before a fault is put down to it anyway.
     site.cli("lab", "start", "watchdog")
     assert "had crashed" in site.wait_event("requeue", job_id=job)["summary"]
     site.cli("lab", "repair", "n2")

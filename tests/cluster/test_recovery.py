@@ -121,6 +121,64 @@ def test_a_job_that_is_being_cancelled_is_not_brought_back(site):
     assert not site.new_events(job_id=job, kind="requeue")
 
 
+def test_a_gpus_fault_reruns_no_job_that_has_no_gpu_had_ended_or_was_stopped(site):
+    script = "until [ -e go-$SLURM_JOB_ID ]; do sleep 0.1; done; exit 3"
+    hit, failed, stopped = (site.start("-wn1", "--gres=gpu:1", script=script) for _ in range(3))
+    cpu_only = site.start("-wn1", script=script)
+    (site.folder / f"go-{failed}").touch()
+    site.run("scancel", "--full", "--signal=TERM", str(stopped))
+    for job in (failed, stopped):
+        site.wait_state(job, "FAILED")
+    site.cli("lab", "fault", "n1", "xid79")
+    site.wait_state(hit, "PENDING", attempt=1)
+    assert [site.status(job).attempt for job in (failed, stopped, cpu_only)] == [0, 0, 0]
+    assert [job["job_id"] for job in site.json("node", "n1")["incident"]["jobs"]] == [hit]
+
+
+@pytest.mark.slow
+def test_a_suspended_job_pages_and_moves_once_it_is_resumed(site):
+    job = site.start(*WHOLE)
+    site.run("scontrol", "suspend", str(job))
+    site.cli("lab", "fault", "n1", "xid79")
+    page = site.wait_event("not_requeued", job_id=job)
+    site.run(*page["summary"].partition("next: ")[2].split())
+    assert page["key"] in site.wait_event("restart", job_id=job)["resolves"]
+
+
+@pytest.mark.slow
+def test_a_boost_is_taken_back_from_a_job_that_is_cancelled_and_then_requeued(site):
+    job = site.start("-N4", "--nice=7", *WHOLE)
+    site.cli("lab", "fault", "n1", "xid79")
+    site.until("the boost", lambda: int(field(site, job, "Nice")) < 0)
+    site.cancel(job)
+    site.wait_event("recovery_ended", job_id=job)
+    site.until("no reservation", lambda: not site.slurm.reservation_names())
+    site.run("scontrol", "requeue", str(job))
+    wait_tidy(site, job, nice="7")
+
+
+@pytest.mark.slow
+def test_one_jobs_xids_on_every_node_hold_the_job_and_the_nodes_come_back(site):
+    job = site.start("-N4", *WHOLE)
+    site.until("its claims", lambda: site.attempt("slurm-power", "job", str(job)).returncode == 0)
+    site.cli("lab", "log", "n[1-4]", "NVRM: Xid (PCI:0000:18:00): 119, pid=1, name=python, Timeout waiting for RPC")
+    assert site.wait_event("job_held", job_id=job)["details"]["is_job_suspect"]
+    for node in site.lab.spec.node_names:
+        assert f"job {job} is the likely cause" in site.wait_event("undrain", node=node)["summary"]
+    wait_tidy(site, job)
+    assert "held" in field(site, job, "Reason").lower()
+
+
+@pytest.mark.slow
+def test_nodes_that_have_lost_a_gpu_take_no_job_whatever_the_brake_says(site):
+    site.configure(site.first_config.replace("max_drains = 100", "max_drains = 1"))
+    jobs = [site.start(*WHOLE, script='[ "$SLURM_RESTART_COUNT" ] || sleep 600') for _ in range(3)]
+    site.cli("lab", "fault", "n[1-3]", "xid79")
+    for job in jobs:
+        assert site.wait_state(job, "COMPLETED", attempt=1).nodes == ("n4",)
+    assert len(site.new_events("brake")) == 1
+
+
 def test_a_job_that_is_cancelled_after_it_was_read_is_not_requeued(site):
     job = site.start(*WHOLE)
     running = site.status(job)
@@ -132,13 +190,17 @@ def test_a_job_that_is_cancelled_after_it_was_read_is_not_requeued(site):
 
 def test_holding_an_array_leaves_its_running_tasks_and_an_admins_hold_alone(site):
     array = site.submit("--array=1-5%1", *WHOLE, "--wrap", "sleep 600")
-    site.until("a task", lambda: site.slurm.started())
+
+    def running():
+        return [str(job.id) for job in site.slurm.started().values() if job.state == "RUNNING"]
+
+    site.until("a task", running)
     site.run("scontrol", "hold", f"{array}_3")
     Moves(site.slurm).hold_waiting(array)
     reasons = [field(site, f"{array}_{task}", "Reason") for task in range(2, 6)]
     assert reasons == ["JobHeldUser", "JobHeldAdmin", "JobHeldUser", "JobHeldUser"]
     assert field(site, f"{array}_1", "PriorityLong") != "0"
-    assert [str(job.id) for job in site.slurm.started().values()] == [f"{array}_1"]
+    assert running() == [f"{array}_1"]
 
 
 @pytest.mark.parametrize("reason", ["a | b", "two\nlines"])
@@ -230,6 +292,21 @@ def test_a_watchdog_that_is_killed_at_every_step_drains_once_and_requeues_once(s
     site.configure(site.first_config)
     number = site.wait_event("restart", job_id=job)["event"]
     assert [event["kind"] for event in site.new_events(event=number)] == ["drain", "requeue", "restart"]
+
+
+@pytest.mark.slow
+def test_an_urgent_job_gets_the_nodes_of_a_requeued_one_that_it_could_have_preempted(site):
+    preempt = (
+        "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\nPartitionName=high Nodes=n[1-4] PriorityTier=9\n"
+    )
+    site.edit_slurm_conf(lambda text: text + preempt)
+    site.reset()
+    job = site.start("-N4", *WHOLE)
+    site.cli("lab", "fault", "n1", "xid79")
+    site.until("the boost", lambda: int(field(site, job, "Nice")) < 0)
+    site.start("-phigh", "-N2", *WHOLE)
+    assert not site.slurm.reservation_names()
+    site.edit_slurm_conf(lambda text: text.replace(preempt, ""))
 
 
 def test_a_heterogeneous_job_moves_as_a_whole(site):

@@ -15,7 +15,7 @@ from slurm_power.history.records import Event, Record, Span, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder.answers import Answers
 from slurm_power.recorder.roll import Roll
-from slurm_power.watchdog.answers import find_node
+from slurm_power.watchdog.rpc import find_node
 from slurm_power.wire import messages as m
 from slurm_power.wire.desk import Asker
 from tests.dimmer.hall import panel

@@ -13,8 +13,8 @@ from slurm_power.recorder.survey import Sight, Survey
 from slurm_power.recorder.tidings import Tidings
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_groups import parse_groups
-from slurm_power.watchdog.bulletin import health_bulletin
 from slurm_power.watchdog.nodes.liveness import Heard
+from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import Bulletin, CurtailmentLine, DimmedLine, HealthBulletin, PowerBulletin, cut_to_fit
 from slurm_power.wire.messages import decode, encode
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES
@@ -219,10 +219,10 @@ def test_an_incident_from_the_fault_to_the_restart():
 
 def test_a_storm_folds_and_the_brake_comes_first():
     world = World("max_drains = 5", nodes=300)
-    world.settle(*(world.finding(f"n{number}", code="xid79", remedy="reboot") for number in range(1, 301)))
+    world.settle(*(world.finding(f"n{number}", "drain", "nvml-hang", remedy="reboot") for number in range(1, 301)))
     overview = Recorder(world.config).follow_world(world)
     assert alarms(overview) == [("critical", "brake"), ("warning", "drain")]
-    assert overview.problems[0].what == "295 nodes (n[6-300]) are faulty and in service: xid79 bad"
+    assert overview.problems[0].what == "295 nodes (n[6-300]) are faulty and in service: nvml-hang bad"
     assert overview.problems[1].next == "scontrol reboot n[1-5]"
 
 

@@ -1,11 +1,13 @@
 import socket
 import threading
-from dataclasses import replace
 
 import pytest
 
+from slurm_power.history.alerts import dedup_key, resolved_keys, rule_of
+from slurm_power.service.pause import Pause
 from slurm_power.slurm.knock import knock
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import Roll
 from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
@@ -19,10 +21,11 @@ def test_a_dead_nodes_job_keeps_its_other_nodes_and_slurm_does_the_requeue():
     world.settle()
     assert world.deeds == ["Drain", "KeepNodes", "SetDown", "Place", "ClearDelay"]
     assert world.nodes["n1"].reason.startswith("pwr:dead")
-    world.heartbeat()
+    assert (world.fenced, world.event("drain").details["proof"]) == (["n1"], "fenced")
+    world.heartbeat(boot_id="second", cleared_jobs=(7,))
     world.wait(1)
     world.wait(300)
-    assert world.did(c.Return) == [c.Return("n1", is_down=True)]
+    assert world.did(c.Return) == [c.Return("n1")]
 
 
 @pytest.mark.parametrize("verdict", ["answers", "unknown"])
@@ -47,24 +50,148 @@ def test_no_answer_is_expected_of_a_node_that_sleeps_reboots_or_is_being_worked_
     assert (world.commands, world.kinds) == ([], [])
 
 
-def test_many_silent_nodes_suggest_the_network_so_none_is_marked_down():
-    world = World()
-    world.fall_silent("n1")
-    world.fall_silent("n2", "n3", verdict="suspect")
+def dead_under_a_job(*, has_fence=False, **silence):
+    world = World(has_fence=has_fence)
+    world.set_node("n1", "ALLOCATED")
+    world.run_job(7, "n1", "n2")
+    world.fall_silent("n1", **silence)
+    return world
+
+
+@pytest.mark.parametrize("has_fence", [False, True])
+def test_with_no_proof_a_dead_node_is_drained_and_pages_and_its_job_goes_on_when_it_wakes(has_fence):
+    world = dead_under_a_job(has_fence=has_fence)
+    world.fence_error = "its BMC gives no answer"
     world.settle()
-    assert (world.commands, world.kinds) == ([], ["brake"])
+    world.wait(200)
+    page = world.event("not_fenced")
+    assert (world.deeds, rule_of(page.kind).severity) == (["Drain"], "critical")
+    assert ("fence_failed" in world.kinds, "State=DOWN" in page.summary) == (has_fence, True)
+    world.heartbeat()
+    world.settle()
+    assert (world.deeds, world.jobs[7].attempt) == (["Drain"], 0)
+    assert resolved_keys(world.event("not_fenced_ended")) == [dedup_key(page)]
+
+
+@pytest.mark.parametrize("has_fence", [False, True])
+def test_the_word_of_its_peers_is_proof_where_there_is_no_fence_or_it_has_failed(has_fence):
+    world = dead_under_a_job(has_fence=has_fence, awaits_peers=True)
+    world.fence_error = "its BMC gives no answer"
+    world.settle()
+    assert (world.deeds, "not_fenced" in world.kinds) == (["Drain"], False)
+    world.silences["n1"] = world.silences["n1"]._replace(is_isolated=True, awaits_peers=False)
+    world.settle()
+    assert world.deeds == ["Drain", "KeepNodes", "SetDown", "Place", "ClearDelay"]
+
+
+def test_a_job_that_slurms_own_timeout_requeues_keeps_slurms_delay_until_the_node_is_back():
+    world = dead_under_a_job()
+    world.settle()
+    world._obey(c.SetDown("n1", world.nodes["n1"].reason))
+    world.settle()
+    assert (world.deeds, "not_fenced_ended" in world.kinds, world.journal.missed_jobs) == (["Drain"], True, {"n1": [7]})
+    world.heartbeat()
+    world.settle()
+    assert world.deeds == ["Drain", "ClearDelay"]
+
+
+def test_a_job_that_crashed_beside_a_dead_node_waits_for_proof_too():
+    world = dead_under_a_job()
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
+    world.settle()
+    assert not world.did(c.Requeue)
+    world.heartbeat()
+    world.settle()
+    assert len(world.did(c.Requeue)) == 1
+
+
+def test_a_node_that_is_heard_while_it_is_being_fenced_still_has_its_job_moved():
+    world = dead_under_a_job(has_fence=True)
+    world.fences["n1"] = FenceState()
+    world.settle()
+    world.heartbeat()
+    world.settle()
+    del world.heartbeats["n1"]
+    world.fences["n1"] = FenceState(world.now)
+    world.settle()
+    assert (world.jobs[7].attempt, "recovery_ended" in world.kinds) == (1, False)
+
+
+def test_a_pause_or_an_empty_node_calls_for_no_fence():
+    world = dead_under_a_job(has_fence=True)
+    world.pause = Pause(set_by="root", set_at=0)
+    world.settle()
+    world.end_job(7, "COMPLETED")
+    world.pause = None
+    world.settle()
+    assert (world.fenced, world.deeds) == ([], ["Drain", "SetDown"])
+
+
+def test_a_node_returns_only_once_its_slurmd_knows_of_the_jobs_that_ended_without_it():
+    world = dead_under_a_job(has_fence=True)
+    world.configure("probation_s = 1")
+    world.settle()
+    world.heartbeat()
+    world.wait(30)
+    assert (world.journal.missed_jobs, world.drained) == ({"n1": [7]}, ["n1"])
+    world.heartbeat(cleared_jobs=(7,))
+    world.settle()
+    assert (world.journal.missed_jobs, world.drained) == ({}, [])
+
+
+def rack(*names, nodes=8, has_fence=True, **silence):
+    world = World(nodes=nodes, has_fence=has_fence)
+    for raw, name in enumerate(names, start=7):
+        world.set_node(name, "ALLOCATED")
+        world.run_job(raw, name)
+    world.fall_silent(*names, **silence)
+    world.settle()
+    return world
+
+
+@pytest.mark.parametrize(("silence", "fenced"), [({}, 4), ({"is_isolated": True}, 0)])
+def test_a_rack_that_fails_together_counts_once_and_is_powered_off_only_for_want_of_other_proof(silence, fenced):
+    world = rack("n1", "n2", "n3", "n4", **silence)
+    assert ([job.attempt for job in world.jobs.values()], len(world.fenced)) == ([1] * 4, fenced)
+    assert {event.details["group"] for event in world.events.values() if event.kind == "drain"} == {1}
+    assert "brake" not in world.kinds
+
+
+def test_a_rack_with_no_proof_pages_once_and_comes_straight_back():
+    world = rack("n1", "n2", "n3", has_fence=False)
+    assert (world.drained, "n[1-3]" in world.event("not_fenced").summary) == (["n1", "n2", "n3"], True)
+    for name in ("n1", "n2", "n3"):
+        world.heartbeat(name)
+    world.settle()
+    assert (world.drained, world.journal.strikes) == ([], {})
+
+
+def test_most_of_the_cluster_is_never_powered_off():
+    world = rack("n1", "n2", "n3", nodes=4)
+    assert (world.fenced, world.deeds, world.kinds.count("brake")) == ([], ["Drain"] * 3, 1)
     world.heartbeat("n2")
     world.heartbeat("n3")
     world.settle()
-    assert (world.drained, "brake_released" in world.kinds) == (["n1"], True)
+    assert (world.fenced, world.drained, "brake_released" in world.kinds) == (["n1"], ["n1"], True)
 
 
-def test_nodes_that_die_one_by_one_meet_the_same_limit():
-    world = World()
+def test_nodes_that_die_one_by_one_meet_the_limit_but_take_no_new_job():
+    world = World(nodes=8)
     for node in ("n1", "n2", "n3"):
         world.fall_silent(node)
+        world.wait(30)
+    assert (world.drained, len(world.did(c.SetDown)), world.kinds.count("brake")) == (["n1", "n2", "n3"], 2, 1)
+
+
+def test_a_node_that_dies_again_and_again_trips_no_brake():
+    world = World("probation_s = 1\nmax_strikes = 9")
+    for _ in range(4):
+        world.fall_silent("n1")
+        world.wait(30)
+        world.heartbeat()
         world.settle()
-    assert (world.drained, world.kinds.count("brake")) == (["n1", "n2"], 1)
+        world.wait(30)
+    assert (len(world.did(c.SetDown)), "brake" in world.kinds) == (4, False)
 
 
 @pytest.mark.parametrize("may_kill", [False, True])
@@ -77,7 +204,7 @@ def test_killing_a_job_for_good_is_opt_in(may_kill):
     assert (world.drained, bool(world.did(c.SetDown)), "not_requeued" in world.kinds) == (["n1"], may_kill, True)
     world.end_job(7, "CANCELLED")
     world.settle()
-    assert len(world.did(c.SetDown)) == 1
+    assert (len(world.did(c.SetDown)), world.fenced) == (1, ["n1"] if may_kill else [])
 
 
 def verdicts(roll, *answers):
@@ -132,17 +259,6 @@ def test_a_knock_tells_a_live_server_from_a_frozen_and_a_stopped_one():
     assert knock("127.0.0.1", port, 30) == "refused"
 
 
-@pytest.mark.parametrize(("batch_host", "is_rescued"), [("n1", False), ("n2", True)])
-def test_a_job_whose_failure_the_node_lived_to_report_is_not_rescued(batch_host, is_rescued):
-    world = World()
-    world.run_job(7, "n1", "n2")
-    world.end_job(7, "FAILED")
-    world.details[7] = replace(world.details[7], batch_host=batch_host)
-    world.fall_silent("n1")
-    world.settle()
-    assert bool(world.did(c.Requeue)) == is_rescued
-
-
 def test_a_node_dies_when_its_slurmd_last_answers_and_not_when_its_agent_does():
     roll = Roll()
     roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
@@ -161,114 +277,3 @@ def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault(
     world.heartbeat()
     world.settle()
     assert (world.jobs[7].attempt, world.jobs[8].state, world.kinds.count("recovery_ended")) == (1, "RUNNING", 2)
-
-
-def moved_off_a_node_that_woke(after_s):
-    world = World("probation_s = 1")
-    world.set_node("n1", "ALLOCATED")
-    world.run_job(7, "n1", "n2")
-    world.fall_silent("n1")
-    world.settle()
-    world.run_job(7, "n2", "n3", attempt=1)
-    world.wait(100)
-    world.heartbeat()
-    world.step()
-    world.wait(after_s)
-    return world
-
-
-@pytest.mark.parametrize(("after_s", "requeues"), [(0, 1), (20, 1), (90, 0)])
-def test_a_job_that_fails_as_its_old_node_wakes_is_rescued_once(after_s, requeues):
-    world = moved_off_a_node_that_woke(after_s)
-    world.end_job(7, "FAILED")
-    world.settle()
-    assert len(world.did(c.Requeue)) == requeues
-    world.run_job(7, "n2", "n3", attempt=2)
-    world.settle()
-    world.end_job(7, "FAILED")
-    world.wait(60)
-    assert (len(world.did(c.Requeue)), world.journal.incidents) == (requeues, {})
-
-
-def test_a_job_that_moves_twice_is_one_job_in_the_drain_event():
-    world = moved_off_a_node_that_woke(0)
-    world.end_job(7, "FAILED")
-    world.settle()
-    assert "jobs: 1 requeued;" in world.event("drain").summary
-
-
-def test_a_thawed_node_is_not_returned_while_its_old_runs_may_still_be_ending():
-    world = World("probation_s = 1")
-    world.set_node("n1", "ALLOCATED")
-    world.run_job(7, "n1", "n2")
-    world.fall_silent("n1")
-    world.settle()
-    world.heartbeat()
-    world.settle()
-    assert (world.journal.incidents[1].well_since < world.now - 2, world.did(c.Return)) == (True, [])
-    world.wait(35)
-    assert len(world.did(c.Return)) == 1
-
-
-def completing_on_a_dead_node(release, *, nodes=("n1",), can_requeue=True):
-    world = World()
-    world.release = release
-    for node in nodes:
-        world.set_node(node, "COMPLETING")
-    world.run_job(7, *nodes, attempt=1, can_requeue=can_requeue)
-    world.jobs[7] = replace(world.jobs[7], state="COMPLETING")
-    world.fall_silent(*nodes)
-    while not world.did(c.SetDown):
-        world.step()
-        assert world.now < 2000
-    return world
-
-
-@pytest.mark.parametrize(
-    ("release", "state", "renewals"), [((23, 2), "PENDING", 1), ((23, 11), "PENDING", 0), ((23, 2), "CANCELLED", 0)]
-)
-def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_renewed_once(release, state, renewals):
-    world = completing_on_a_dead_node(release)
-    world.jobs[7] = replace(world.jobs[7], state=state)
-    world.settle()
-    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
-
-
-@pytest.mark.parametrize("away_s", [0, 3600])
-def test_a_renewal_that_was_cut_short_after_the_cancellation_is_finished(away_s):
-    world = completing_on_a_dead_node((22, 5))
-    world.step(obeys=False)
-    world.jobs[7] = replace(world.jobs[7], state="CANCELLED")
-    world.wait(away_s)
-    assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 2)
-
-
-def test_a_job_that_slurm_would_not_let_us_requeue_is_not_cancelled():
-    world = completing_on_a_dead_node((22, 5), can_requeue=False)
-    world.settle()
-    assert world.did(c.Renew) == []
-
-
-def test_a_job_whose_last_two_nodes_go_down_together_is_renewed():
-    world = completing_on_a_dead_node((22, 5), nodes=("n1", "n2"))
-    world.settle()
-    assert len(world.did(c.Renew)) == 1
-
-
-def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed_and_can_still_be_rescued():
-    world = World()
-    world.release, world.kills_hang = (22, 5), True
-    world.set_node("n1", "COMPLETING")
-    world.run_job(7, "n1")
-    world.end_job(7, "COMPLETING", "NonZeroExitCode")
-    world.fall_silent("n1")
-    world.settle()
-    order = [c.Requeue, c.Postpone, c.SetDown, c.Renew]
-    assert [type(command) for command in world.did(*order)] == order
-    world.run_job(7, "n2", attempt=2)
-    world.wait(100)
-    world.heartbeat()
-    world.step()
-    world.end_job(7, "FAILED")
-    world.settle()
-    assert len(world.did(c.Requeue)) == 2

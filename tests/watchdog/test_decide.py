@@ -18,13 +18,15 @@ def test_one_drain_then_one_requeue_whichever_step_is_lost(lost_step, lost):
     world.run_job(8, "n1")
     for step in range(24):
         if step == 12:
-            world.run_job(7, "n2", "n3", attempt=1)
+            world.restart(7, "n2", "n3")
         world.step(fault, **{lost: step != lost_step})
-    assert list(dict.fromkeys(world.deeds))[:6] == ["Drain", "KeepNodes", "Requeue", "Place", "ClearDelay", "LetGo"]
+    steps = ["Drain", "KeepNodes", "Requeue", "Place", "ClearDelay", "SetNice", "DeleteReservation"]
+    assert list(dict.fromkeys(world.deeds))[:7] == steps
     assert (world.deeds.count("Drain"), world.deeds.count("Requeue")) == (1, 1)
     assert world.deeds.count("Notify") in ((1, 2) if lost == "saves" else (1,))
     assert sorted(world.kinds) == ["drain", "requeue", "restart"]
-    assert not world.journal.recoveries
+    world.wait(15)
+    assert (world.journal.recoveries, world.journal.placements) == ([], {})
 
 
 def test_the_delay_is_cleared_only_in_a_later_second_than_the_revocation():
@@ -56,11 +58,11 @@ def test_a_second_fault_just_after_a_restart_keeps_the_jobs_own_nice():
     world = World()
     world.run_job(7, "n1", "n2", nice=5)
     world.settle(world.finding(is_node_wide=True))
-    world.run_job(7, "n3", "n2", attempt=1, nice=world.did(c.Place)[0].nice)
-    world.step(world.finding("n3", is_node_wide=True))
-    world.run_job(7, "n3", "n2", attempt=1, nice=world.did(c.LetGo)[0].nice[1])
+    world.restart(7, "n3", "n2")
+    world.settle(world.finding("n3", is_node_wide=True))
+    world.restart(7, "n4", "n2")
     world.settle()
-    assert (world.jobs[7].attempt, world.journal.recoveries[7].nice) == (2, 5)
+    assert (world.jobs[7].attempt, world.details[7].nice, world.reservations) == (2, 5, set())
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_only_a_job_that_crashed_from_the_fault_is_rescued(state, reason, age_s,
     world.run_job(7, "n1")
     world.end_job(7, state, reason)
     world.now += age_s
-    world.settle(world.finding(is_node_wide=True))
+    world.settle(world.finding(is_node_wide=True, attempts={7: 0}))
     assert bool(world.did(c.Requeue)) == is_rescued
 
 
@@ -92,15 +94,20 @@ def test_a_contained_memory_error_moves_only_the_job_that_it_kills():
     assert [requeue.job.id.raw for requeue in world.did(c.Requeue)] == [7]
 
 
-def test_a_process_that_outlives_sigkill_does_not_hold_its_job():
+@pytest.mark.parametrize("doubt", [None, "slurmd", "agent"])
+def test_a_process_that_outlives_sigkill_does_not_hold_its_job_if_it_was_sent_that_signal(doubt):
     world = World()
     world.run_job(7, "n1", "n2")
     world.kills_hang = True
+    if doubt == "slurmd":
+        world.set_node("n1", "NOT_RESPONDING")
+    if doubt != "agent":
+        world.heartbeat()
     world.settle(world.finding(is_node_wide=True))
     world.wait(25)
     assert not world.did(c.SetDown), "a job may take all of KillWait to save its state"
     world.wait(15)
-    assert world.deeds[-3:] == ["SetDown", "Place", "ClearDelay"]
+    assert world.deeds[3:] == ([] if doubt else ["SetDown", "Place", "ClearDelay"])
 
 
 def test_a_worse_fault_replaces_our_own_reason():

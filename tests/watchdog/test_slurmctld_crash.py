@@ -12,6 +12,7 @@ def crash(world):
     world.slurmctld_started_at = int(world.now)
     world.set_node("n1", "ALLOCATED")
     world.run_job(7, "n1", "n2")
+    world.reservations.clear()
 
 
 @pytest.mark.parametrize("is_dead", [False, True])
@@ -27,7 +28,39 @@ def test_a_lost_drain_and_requeue_are_made_again_and_counted_once(is_dead):
     world.settle()
     assert sorted(world.deeds) == sorted(first)
     assert (world.drained, world.jobs[7].attempt, len(world.journal.strikes["n1"])) == (["n1"], 1, 1)
-    assert world.kinds == ["drain", "requeue"]
+    assert [kind for kind in world.kinds if kind != "fenced"] == ["drain", "requeue"]
+    assert len(world.journal.requeued_at[7]) == 1
+
+
+def test_a_lost_requeue_is_made_again_although_the_drain_was_saved_and_the_job_ran_again():
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.settle(world.finding(attempts={7: 0}))
+    world.restart(7, "n2", "n3")
+    world.settle()
+    world.run_job(7, "n1", "n2")
+    world.wait(120)
+    assert (len(world.did(c.Requeue)), world.jobs[7].attempt) == (2, 1)
+
+
+def test_a_lost_return_to_service_is_made_again():
+    world = World("probation_s = 1")
+    world.settle(world.finding())
+    drained = world.nodes["n1"]
+    world.heartbeat(boot_id="second")
+    world.settle()
+    world.nodes["n1"] = drained
+    world.wait(120)
+    assert (len(world.did(c.Return)), world.drained) == (2, [])
+
+
+def test_a_drain_that_a_failover_loses_is_made_again():
+    world = World()
+    world.settle(world.finding())
+    world.host = "backup"
+    world.set_node("n1", "IDLE")
+    world.settle()
+    assert (len(world.did(c.Drain)), "undrain" in world.kinds) == (2, False)
 
 
 @pytest.mark.parametrize(("drained_s", "has_restarted"), [(0, False), (20, True)])

@@ -5,20 +5,24 @@ from dataclasses import replace
 import msgspec
 
 from slurm_power.config.load import parse_config
-from slurm_power.slurm.moves import JobDetail
-from slurm_power.slurm.records import JobId, JobStatus, Node
+from slurm_power.slurm.moves import JobDetail, JobSize
+from slurm_power.slurm.records import HOLDS_NODES, JobId, JobStatus, Node
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.cycle import Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
+from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import Heard, Silence
-from slurm_power.watchdog.turn import Snapshot
 from slurm_power.wire.messages import Finding, Heartbeat
 
 STEP_S = 0.5
+FENCE = '\n[[fence]]\ntype = "redfish"\nnodes = "n[1-20]"\nurl = "https://%n-bmc.invalid"\n'
 
 
 class World:
-    def __init__(self, settings="", nodes=4):
+    def __init__(self, settings="", nodes=4, *, has_fence=True):
+        self.has_fence, self.fence_error, self.fences, self.fenced = has_fence, "", {}, []
+        self.reservations, self.preemptible, self.dependents, self.host = set(), (), (), "ctl"
         self.configure(settings)
         self.nodes = {}
         for number in range(1, nodes + 1):
@@ -28,12 +32,12 @@ class World:
         self.pause, self.resets, self.kills_hang = None, {}, False
 
     def configure(self, settings):
-        self.config = parse_config('mode = "enforce"\n[watchdog]\n' + settings)
+        self.config = parse_config('mode = "enforce"\n[watchdog]\n' + settings + (FENCE if self.has_fence else ""))
 
     def set_node(self, name, *states, reason=""):
         self.nodes[name] = Node(name=name, states=frozenset(states), reason=reason, partitions=("p",), gpus=4)
 
-    def run_job(self, raw, *nodes, attempt=0, can_requeue=True, array_id=None, **detail):
+    def run_job(self, raw, *nodes, attempt=0, can_requeue=True, array_id=None, has_gpus=True, **detail):
         job_id = JobId(raw=raw, array_id=array_id, array_task=raw if array_id else None)
         self.jobs[raw] = JobStatus(
             id=job_id,
@@ -45,11 +49,20 @@ class World:
             can_requeue=can_requeue,
             eligible_at=0,
         )
-        self.details[raw] = JobDetail(**detail)
+        self.details[raw] = JobDetail(size=JobSize(len(nodes), len(nodes), "gpu:1" if has_gpus else ""), **detail)
 
-    def end_job(self, raw, state, reason=""):
+    def change(self, raw, **detail):
+        self.details[raw] = replace(self.details[raw], **detail)
+
+    def restart(self, raw, *nodes):
+        self.set_state(raw, "RUNNING", nodes=nodes)
+
+    def end_job(self, raw, state, reason="", **detail):
         self.jobs[raw] = replace(self.jobs[raw], state=state)
-        self.details[raw] = JobDetail(submitted_at=int(self.now), ended_at=int(self.now), reason=reason)
+        self.change(raw, ended_at=int(self.now), reason=reason, **detail)
+
+    def set_state(self, raw, state, **more):
+        self.jobs[raw] = replace(self.jobs[raw], state=state, **more)
 
     def finding(self, node="n1", action="requeue", code="xid48", **more):
         usual = {"time": self.now, "meaning": "bad", "evidence": "", "remedy": "reset", "boot_id": "first"}
@@ -61,17 +74,36 @@ class World:
         )
         self.silences.pop(node, None)
 
-    def fall_silent(self, *nodes, verdict="dead"):
+    def fall_silent(self, *nodes, verdict="dead", **more):
+        """The other nodes' agents are heard, unless they have fallen silent too."""
+        for node in self.nodes.keys() - self.heartbeats.keys() - self.silences.keys():
+            self.heartbeat(node)
         for node in nodes:
             self.heartbeats.pop(node, None)
-            self.silences[node] = Silence(verdict, self.now - 20)
+            self.silences[node] = Silence(verdict, self.now - 20, **more)
+
+    def _in_reservation(self, name):
+        return [raw for raw, detail in self.details.items() if detail.reservation == name]
 
     def step(self, *findings, obeys=True, saves=True):
         heard = {node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()}
         seen = Snapshot(self.nodes, self.jobs, findings, self.details, heard, self.silences, self.pause, self.done)
-        seen = replace(seen, fleet_size=len(self.nodes), release=self.release)
-        seen = replace(seen, slurmctld_started_at=self.slurmctld_started_at)
+        seen = replace(
+            seen,
+            fences=self.fences,
+            reservations={name: self._in_reservation(name) for name in self.reservations},
+            preemptible=self.preemptible,
+            dependents=self.dependents,
+            host=self.host,
+            fleet_size=len(self.nodes),
+            release=self.release,
+            prolog_makes_container=self.prolog_makes_container,
+            slurmctld_started_at=self.slurmctld_started_at,
+        )
         plan = decide(self.journal, seen, self.config, self.now)
+        for node in set(plan.fences) - self.fences.keys():
+            self.fenced.append(node)
+            self.fences[node] = FenceState(self.now, self.fence_error)
         if saves:
             self.journal = msgspec.json.decode(msgspec.json.encode(plan.journal), type=Journal)
         for event in plan.events:
@@ -86,15 +118,18 @@ class World:
 
     release = (24, 11)
     slurmctld_started_at = 0
+    prolog_makes_container = False
 
     def _requeue(self, job):
         for part in [part for part in self.jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]:
             state, nodes = ("COMPLETING", part.nodes[:1]) if self.kills_hang else ("PENDING", ())
+            if part.state == "SUSPENDED" and self.details[part.id.raw].has_no_priority:
+                self.change(part.id.raw, reason="JobHeldAdmin")
             self.jobs[part.id.raw] = replace(
                 part, state=state, attempt=part.attempt + 1, nodes=nodes, eligible_at=self.now + 121
             )
 
-    def _obey(self, command):
+    def _obey(self, command):  # noqa: C901 (one flat case for each command)
         match command:
             case c.Drain(node, reason):
                 self.set_node(node, *self.nodes[node].states, "DRAIN", reason=reason)
@@ -104,16 +139,32 @@ class World:
                 for job in [job for job in self.jobs.values() if node in job.nodes]:
                     if job.state == "COMPLETING":
                         self.jobs[job.id.raw] = replace(job, state="PENDING", nodes=())
+                    elif job.state not in HOLDS_NODES:
+                        continue
                     elif job.can_requeue:
                         self._requeue(job)
                     else:
                         self.end_job(job.id.raw, "NODE_FAIL")
-            case c.Requeue(job) | c.Renew(job):
+            case c.Requeue(job, is_held) | c.Renew(job, is_held):
+                self.change(job.id.raw, reason="JobHeldUser" if is_held else "")
                 self._requeue(job)
+            case c.Hold(job):
+                self.change(job.id.raw, reason="JobHeldUser")
+            case c.KeepNodes(name):
+                self.reservations.add(name)
+            case c.Place(jobs, reservation, nice):
+                for raw, _ in jobs:
+                    self.change(raw, nice=nice, reservation=reservation or self.details[raw].reservation)
+            case c.SetNice(job, nice):
+                self.change(job.id.raw, nice=nice)
+            case c.LeaveReservation(job):
+                self.change(job.id.raw, reservation="")
+            case c.DeleteReservation(name):
+                self.reservations.remove(name)
+                for raw in self._in_reservation(name):
+                    self.change(raw, reservation="")
             case c.ClearDelay(job):
                 self.jobs[job.id.raw] = replace(job, eligible_at=self.now)
-            case c.LiftHold(job):
-                self.details[job.id.raw] = JobDetail()
             case c.Return(node):
                 self.set_node(node, "IDLE")
 

@@ -31,7 +31,7 @@ def _knock():
 
 def _undo():
     """The watchdog never lifts its drain."""
-    from slurm_power.watchdog import comeback
+    from slurm_power.watchdog.nodes import return_to_service as comeback
 
     comeback.bring_back = lambda turn, incident: None
 

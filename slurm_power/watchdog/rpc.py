@@ -9,14 +9,14 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm.hostlist import check_name
 from slurm_power.slurm.records import Node
 from slurm_power.text import printable, quoted
-from slurm_power.watchdog.apply import Hands
-from slurm_power.watchdog.comeback import probation_s, unmended
+from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Return
+from slurm_power.watchdog.cycle import is_taken_out
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Journal
 from slurm_power.watchdog.nodes.inventory import NodeRecords
 from slurm_power.watchdog.nodes.liveness import Heard
+from slurm_power.watchdog.nodes.return_to_service import is_mended, probation_s
 from slurm_power.watchdog.report import describe, story
-from slurm_power.watchdog.turn import is_taken_out
 from slurm_power.wire.messages import ReleaseRequest
 
 _FROM_BASELINE = ("gpu-missing", "nvlink-down", "pcie-narrow", "ib-down", "ib-slow", "memory-missing")
@@ -51,12 +51,15 @@ def _way_back(config: Config, journal: Journal, incident: Incident, heard: Heard
         return f"it was drained {strikes} times in 30 days, and stays out until: {release}"
     if not limits.auto_return:
         return f"auto_return is off; once it is mended: {release}"
-    if incident.well_since is not None:
-        left_s = incident.well_since + probation_s(journal, incident.node, limits.probation_s) - now
+    if incident.is_mended:
+        left_s = incident.phase_at + probation_s(journal, incident.node, limits.probation_s) - now
         return f"it shows a repair, and returns in {max(0, left_s):.0f} s if it stays well"
+    if not heard and incident.proof == "fenced":
+        return "it was powered off, and returns once you have powered it on and it shows a repair"
     if not heard:
         return f"it returns once its agent is back and shows a repair, or with: {release}"
-    faults = [describe(finding) for finding in unmended(incident, heard.heartbeat)] or heard.heartbeat.faults
+    findings = [cause.finding for cause in incident.causes.values() if not cause.blamed_job]
+    faults = [describe(f) for f in findings if not is_mended(f, heard.heartbeat)] or heard.heartbeat.faults
     waits_for = f"a repair of {', '.join(faults)}" if faults else "its checks to finish"
     return f"it waits for {waits_for}; to return it anyway: {release}"
 
@@ -114,7 +117,7 @@ def release(
         records.forget_baseline(node.name)
     is_returned = is_out and node.reason.startswith(REASON_PREFIX)
     if is_returned:
-        Hands(config.slurm).run(Return(node.name, is_down="DOWN" in node.states))
+        Applier(config.slurm).run(Return(node.name))
     if incident and (is_returned or incident.drain == "withheld"):
         incident.returned_by = by
     strikes = len(journal.strikes.pop(node.name, ()))

@@ -1,25 +1,25 @@
 """Sums up the journal for `slurm-power status`. No I/O."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
 from slurm_power.config.schema import Config
 from slurm_power.config.watchdog import Watchdog
-from slurm_power.watchdog.comeback import probation_s
+from slurm_power.watchdog.jobs.recovery import is_stuck
 from slurm_power.watchdog.journal import Incident, Journal, Recovery
 from slurm_power.watchdog.nodes.liveness import Heard
-from slurm_power.watchdog.report import describe, next_command
+from slurm_power.watchdog.nodes.return_to_service import probation_s
+from slurm_power.watchdog.report import describe, job_outcomes, next_command
 from slurm_power.wire.bulletins import HealthBulletin, IncidentLine, RecoveryLine, cut_to_fit
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
 
 
 def _incident(journal: Journal, incident: Incident, limits: Watchdog) -> IncidentLine:
-    finding, node, well_since = incident.finding, incident.node, incident.well_since
+    finding, node = incident.finding, incident.node
     is_kept_out = incident.drain == "ours" and len(journal.strikes.get(node, ())) >= limits.max_strikes
     returns_at = None
-    if well_since is not None and limits.auto_return and not is_kept_out:
-        returns_at = well_since + probation_s(journal, node, limits.probation_s)
+    if incident.is_mended and limits.auto_return and not is_kept_out:
+        returns_at = incident.phase_at + probation_s(journal, node, limits.probation_s)
     return IncidentLine(
         event=incident.number,
         node=node,
@@ -27,25 +27,30 @@ def _incident(journal: Journal, incident: Incident, limits: Watchdog) -> Inciden
         code=finding.code,
         summary=describe(finding),
         drain=incident.drain,
-        jobs=dict(Counter(fate.fate for fate in incident.fates)),
+        jobs=job_outcomes(incident),
         next=next_command(incident),
         returns_at=returns_at,
         is_kept_out=is_kept_out,
     )
 
 
-def _recovery(journal: Journal, raw_id: int, recovery: Recovery, limits: Watchdog, now: float) -> RecoveryLine:
-    fates = journal.incidents[recovery.incident].fates
+def _recovery(journal: Journal, incident: Incident, recovery: Recovery, limits: Watchdog, now: float) -> RecoveryLine:
+    stage, why, next_step = recovery.outcome, recovery.why, recovery.next_step
+    if recovery.phase in ("waiting", "stopping") and incident.group in journal.unfenced and not incident.proof:
+        stage, why = "stays", "its old run may still be writing, so it is left to Slurm's timeout"
+        next_step = f"power {incident.node} off; then scontrol update NodeName={incident.node} State=DOWN Reason=dead"
     return RecoveryLine(
-        event=recovery.incident,
-        job_id=raw_id,
+        event=incident.number,
+        job_id=recovery.job_id,
         job=recovery.label,
         uid=recovery.uid,
-        node=recovery.node,
+        node=incident.node,
         cause=recovery.cause,
         since=recovery.fault_at,
-        stage=next((f.fate for f in fates if (f.job_id, f.attempt) == (raw_id, recovery.attempt)), "moving"),
-        is_stuck=recovery.way in ("requeue", "down") and now - recovery.began_at > limits.stuck_s,
+        stage=stage,
+        is_stuck=is_stuck(recovery, limits.stuck_s, now),
+        why=why,
+        next=next_step,
     )
 
 
@@ -66,16 +71,16 @@ def health_bulletin(
 ) -> HealthBulletin:
     limits = config.watchdog
     brakes: dict[Literal["drains", "dead_nodes"], bool] = {
-        "drains": journal.braked_at is not None,
-        "dead_nodes": journal.is_network_doubted,
+        "drains": "drains" in journal.brakes,
+        "dead_nodes": "dead-nodes" in journal.brakes,
     }
     bulletin = HealthBulletin(
         host=host,
         incidents=[_incident(journal, one, limits) for one in reversed(journal.incidents.values()) if one.is_open],
         recoveries=[
-            _recovery(journal, raw_id, recovery, limits, now)
-            for raw_id, recovery in journal.recoveries.items()
-            if recovery.settled_at is None
+            _recovery(journal, incident, recovery, limits, now)
+            for incident, recovery in journal.recoveries
+            if recovery.is_under_way
         ],
         observed=_observed(journal, heartbeats, config, now),
         silent=list(journal.silent),

@@ -1,0 +1,137 @@
+"""Begins a recovery for each job that a fault has hit. No I/O."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from slurm_power.config.checks import DEAD_NODE
+from slurm_power.slurm.records import HOLDS_NODES, STARTED, JobStatus
+from slurm_power.watchdog import rate_limits
+from slurm_power.watchdog.cycle import BUSY_S, WATCHFUL_S, Cycle
+from slurm_power.watchdog.jobs import blame, evidence
+from slurm_power.watchdog.journal import DEAD, Found, Incident, Recovery
+from slurm_power.watchdog.nodes import dead
+from slurm_power.watchdog.report import describe
+from slurm_power.wire.messages import Finding
+
+# A contained memory error ends the one process that it hits, and spares the GPU's other jobs.
+_KILLS_ONE_JOB = "xid94"
+_CRASH_FOLLOWS_S = 30
+# After an outage, for srun to give up and its script to end.
+_OUTAGE_SHOWS_S = 45
+
+
+def candidates(jobs: Mapping[int, JobStatus], finding: Finding) -> list[JobStatus]:
+    return [job for job in jobs.values() if job.state in STARTED and evidence.may_be_hit(job, finding)]
+
+
+def take_on_jobs(cycle: Cycle, incident: Incident) -> None:
+    if incident.phase in ("due", "withheld", "lifted"):
+        return
+    if cycle.may_act(incident.node):
+        incident.unmoved = [finding for finding in incident.unmoved if not _take_on_all(cycle, incident, finding)]
+    else:
+        incident.unmoved = [finding for finding in incident.unmoved if candidates(cycle.snapshot.jobs, finding)]
+
+
+def _take_on_all(cycle: Cycle, incident: Incident, finding: Finding) -> bool:
+    """Return whether all its jobs are seen to."""
+    waiting = [hit for hit in candidates(cycle.snapshot.jobs, finding) if not _take_on(cycle, incident, finding, hit)]
+    if waiting:
+        cycle.wake_in(BUSY_S if cycle.now - incident.heard_at < _CRASH_FOLLOWS_S else WATCHFUL_S)
+    return not waiting
+
+
+def _how_found(cycle: Cycle, incident: Incident, hit: JobStatus, finding: Finding) -> Found | None:
+    detail = cycle.snapshot.details.get(hit.id.raw)
+    if not evidence.is_hit(hit, detail, finding):
+        return None
+    if hit.state in HOLDS_NODES:
+        return "running"
+    if finding.code == DEAD and evidence.has_launch_timed_out(hit, detail, finding.time):
+        return "launch_timed_out"
+    if evidence.has_crashed_from(hit, detail, finding, incident.heard_at):
+        return "crashed"
+    # Slurm gives up on a launch after MessageTimeout, which is sooner than we find the node dead.
+    is_launch_lost = finding.code == DEAD and hit.state == "COMPLETING" and detail and detail.is_launching
+    return "launch_lost" if is_launch_lost and hit.attempt and not hit.id.het_id else None
+
+
+def _take_on(cycle: Cycle, incident: Incident, finding: Finding, hit: JobStatus) -> bool:
+    """Return whether the job is seen to."""
+    job, found = cycle.snapshot.jobs.get(hit.id.het_id or hit.id.raw, hit), _how_found(cycle, incident, hit, finding)
+    if not found:
+        return True
+    attempt, known = job.attempt - (found == "launch_lost"), cycle.recoveries.get(job.id.raw)
+    if known and known.attempt == attempt and known.is_under_way:
+        # A recovery from a dead node comes to nothing if that answers again, and then this fault still needs one.
+        return known.cause != DEAD or any(known is other for other in incident.recoveries)
+    if known and known.phase == "stopping" and hit.state == "COMPLETING":
+        return True  # That is the run that we have just requeued.
+    if found == "running" and finding.code == _KILLS_ONE_JOB and len(finding.attempts) > 1:
+        return cycle.now - finding.time > _CRASH_FOLLOWS_S
+    if found == "running" and hit.id.raw not in finding.attempts and _is_braked(incident):
+        return False
+    _begin(cycle, incident, finding, job, found)
+    return True
+
+
+def _is_braked(incident: Incident) -> bool:
+    """The node was drained past the limit, so only the jobs move that are on the failed GPU or have crashed."""
+    return incident.drain == "ours" and incident.admitted_at is None and rate_limits.is_limited(incident)
+
+
+def _begin(cycle: Cycle, incident: Incident, finding: Finding, job: JobStatus, found: Found) -> None:
+    jobs, details = cycle.snapshot.jobs, cycle.snapshot.details
+    parts = [part for part in jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]
+    attempt = job.attempt - (found == "launch_lost")
+    recovery = Recovery(
+        job_id=job.id.raw,
+        label=str(job.id.het_id or job.id),
+        parts={part.id.raw: str(part.id) for part in parts},
+        uid=job.uid,
+        attempt=attempt,
+        next_attempt=attempt + 1,
+        cause=finding.code,
+        what=describe(finding),
+        fault_at=finding.time,
+        began_at=cycle.now,
+        found=found,
+        node_count=sum(details[part.id.raw].size.nodes for part in parts if part.id.raw in details),
+        old_nodes=sorted({name for part in parts for name in part.nodes}),
+        phase_at=cycle.now,
+    )
+    if found != "launch_lost":  # That is Slurm's requeue and not the job's doing, so no brake counts it.
+        blame.hold_if_due(cycle, job, recovery)
+    if earlier := cycle.recoveries.get(job.id.raw):
+        earlier.enter("closed", cycle.now)
+    others = [old for old in incident.recoveries if (old.job_id, old.attempt) != (job.id.raw, attempt)]
+    incident.recoveries, cycle.recoveries[job.id.raw] = [*others, recovery], recovery
+
+
+def follow_outages(cycle: Cycle) -> None:
+    """A node that is back before it is found dead has no drain, but a job's srun may have given up on it."""
+    journal = cycle.journal
+    for name, silence in dead.watched_silences(cycle).items():
+        if silence.has_failed_probe and cycle.config.checks.mode_of(DEAD_NODE) == "enforce":
+            journal.outages[name] = silence.since, cycle.now
+    for name, (since, seen_at) in list(journal.outages.items()):
+        if cycle.may_act(name) and not (name in cycle.open and cycle.open[name].unmoved):
+            _take_on_timed_out(cycle, name, since)
+        if cycle.now - seen_at > _OUTAGE_SHOWS_S:
+            del journal.outages[name]
+        cycle.wake_in(WATCHFUL_S)
+
+
+def _take_on_timed_out(cycle: Cycle, name: str, since: float) -> None:
+    finding = replace(dead.dead_finding(name, since), meaning="no answer for a while")
+    for hit in candidates(cycle.snapshot.jobs, finding):
+        job = cycle.snapshot.jobs.get(hit.id.het_id or hit.id.raw, hit)
+        known = cycle.recoveries.get(job.id.raw)
+        is_known = known and (known.phase == "stopping" or (known.attempt == job.attempt and known.is_under_way))
+        has_timed_out = evidence.has_launch_timed_out(hit, cycle.snapshot.details.get(hit.id.raw), since)
+        if has_timed_out and job.can_requeue and not is_known:
+            incident = cycle.open.get(name)
+            if not incident:
+                cycle.close(incident := cycle.open_incident(finding))
+            _begin(cycle, incident, finding, job, "launch_timed_out")

@@ -1,0 +1,74 @@
+"""What shows that a fault has hit a job, and that the job did not end by itself or by its user's wish. No I/O."""
+
+import math
+import signal
+
+from slurm_power.config.fault_codes import is_gpu_fault
+from slurm_power.slurm.moves import JobDetail
+from slurm_power.slurm.records import JobStatus
+from slurm_power.watchdog.journal import DEAD
+from slurm_power.wire.messages import Finding
+
+# A crash can be stamped before its fault: Slurm rounds down, a line is read a moment late, and a probe later still.
+_LOGGED_LEADS_S, _PROBED_LEADS_S = 2, 5
+# Within this long of a fault, a step that was told to stop is one that srun ended because a task had failed.
+_SRUN_ENDS_S = 10
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+
+
+def _is_named(job: JobStatus, finding: Finding) -> bool:
+    """The agent knew of this run on the GPU, or on any of the node's if the fault is node-wide."""
+    attempts = finding.attempts | finding.node_attempts if finding.is_node_wide else finding.attempts
+    return attempts.get(job.id.raw) == job.attempt
+
+
+def may_be_hit(job: JobStatus, finding: Finding) -> bool:
+    return finding.action == "requeue" and (
+        _is_named(job, finding) or (finding.is_node_wide and finding.node in job.nodes)
+    )
+
+
+def is_hit(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:
+    """A GPU's fault hits no job that has no GPU."""
+    if not may_be_hit(job, finding):
+        return False
+    is_of_a_gpu = finding.gpu_uuid is not None or is_gpu_fault(finding.code)
+    return not is_of_a_gpu or _is_named(job, finding) or bool(detail and detail.size.gpu_request)
+
+
+def has_failed(job: JobStatus, detail: JobDetail) -> bool:
+    return job.state == "FAILED" or (job.state == "COMPLETING" and detail.has_crashed)
+
+
+def has_launch_timed_out(job: JobStatus, detail: JobDetail | None, since: float) -> bool:
+    """Its srun gave up on a node that fell silent at that time."""
+    if not detail or not has_failed(job, detail):
+        return False
+    return detail.has_step_timed_out and (detail.ended_at or 0) > since
+
+
+def _was_stopped(detail: JobDetail, fault_at: float) -> bool:
+    """As by `scancel --signal`, after which Slurm calls a job FAILED and not CANCELLED."""
+    status, script_signal = detail.exit
+    is_at_fault = math.floor(fault_at) <= (detail.ended_at or 0) <= fault_at + _SRUN_ENDS_S
+    return script_signal in _STOP_SIGNALS or (status - 128 in _STOP_SIGNALS and not is_at_fault)
+
+
+def has_crashed_since(job: JobStatus, detail: JobDetail | None, node: str, code: str, fault_at: float) -> bool:
+    """For a run that was on the node when the fault came."""
+    if not detail or not has_failed(job, detail) or _was_stopped(detail, fault_at):
+        return False
+    # A dead node reports no failure, so a script that failed there did so while the node lived.
+    return code != DEAD or detail.batch_host != node
+
+
+def has_crashed_from(job: JobStatus, detail: JobDetail | None, finding: Finding, heard_at: float) -> bool:
+    if not detail or not has_crashed_since(job, detail, finding.node, finding.code, finding.time):
+        return False
+    ended_at = detail.ended_at or 0
+    if finding.code == DEAD:  # Had it ended before, the node would have seen it off.
+        return job.is_on(finding.node) and ended_at >= math.floor(finding.time)
+    if _is_named(job, finding):  # Its epilog had not yet found the node well.
+        return ended_at >= finding.time - (_PROBED_LEADS_S if finding.is_standing else _LOGGED_LEADS_S)
+    # The node's clock may be behind Slurm's, which would put the fault before an earlier failure.
+    return ended_at > max(finding.time, heard_at - finding.unread_s)

@@ -1,0 +1,102 @@
+"""What old releases of Slurm need. No I/O.
+
+Before 23.02, slurmd remembers a job for two minutes after its end. It skips the prolog of a new run in that time if
+any other job or step has started or ended on the node within 2 s.
+
+Before 23.11, a requeued job keeps its old GPU records if the last node that it is COMPLETING on goes DOWN. Its next
+run then cannot start a step, and its GPUs are never freed. Only a requeue from a finished state clears the records,
+so the job is cancelled and requeued at once. Its dependents must not see that.
+"""
+
+from slurm_power.slurm.records import CRASHED, JobStatus
+from slurm_power.watchdog.commands import ClearDelay, Postpone, Renew, Requeue, RestoreDependencies, SetDown
+from slurm_power.watchdog.cycle import BUSY_S, Cycle
+from slurm_power.watchdog.journal import Incident, Recovery, Renewal
+
+PROLOG_FIXED_IN = (23, 2)
+_REQUEUE_FIXED_IN = (23, 11)
+_LASTS_S = 600
+_APART_S = 4  # for one job to launch its first step, and those 2 s to pass
+
+
+def would_skip_prolog(cycle: Cycle, incident: Incident, recovery: Recovery) -> bool:
+    """Whether the job must not start now, lest it meets another on a node that it had."""
+    if cycle.snapshot.release >= PROLOG_FIXED_IN or recovery.node_count < 2:
+        return False
+    if cycle.snapshot.prolog_makes_container:  # Without its prolog it would fail, so it takes no chance.
+        others = (job for job in cycle.snapshot.jobs.values() if job.id.raw not in recovery.parts)
+        healthy = set(recovery.old_nodes) - cycle.open.keys()
+        if len(recovery.old_nodes) < recovery.node_count or any(job.is_on(name) for job in others for name in healthy):
+            return True
+    cleared = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, ClearDelay)}
+    for other_incident, other in cycle.journal.recoveries:
+        has_shared = other_incident.node == incident.node or not set(other.old_nodes).isdisjoint(recovery.old_nodes)
+        is_starting = other.phase in ("pending", "starting", "running") and cycle.now - other.phase_at < _APART_S
+        if other is not recovery and other.node_count > 1 and has_shared and (is_starting or other.job_id in cleared):
+            return True
+    return False
+
+
+def note(cycle: Cycle) -> None:
+    """Once the cycle's other commands are known."""
+    downed = {command.node for command in cycle.plan.commands if isinstance(command, SetDown)}
+    requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
+    if not downed or cycle.snapshot.release >= _REQUEUE_FIXED_IN:
+        return
+    for job in cycle.snapshot.jobs.values():
+        # Slurm itself requeues a job with --no-requeue whose launch fails, but would not let us.
+        if not (job.nodes and downed.issuperset(job.nodes) and job.can_requeue) or job.id.het_id:
+            continue
+        if job.id.raw in requeued and job.state not in CRASHED:  # It will be COMPLETING when the node goes DOWN.
+            cycle.journal.renewals[job.id.raw] = Renewal(job.attempt + 1, cycle.now)
+        elif job.state == "COMPLETING" and job.attempt:
+            cycle.journal.renewals[job.id.raw] = Renewal(job.attempt, cycle.now)
+        else:
+            continue
+        cycle.do(Postpone(job))  # Such a requeue has no delay either, so the job could start before it is renewed.
+
+
+def carry_on(cycle: Cycle) -> None:
+    for raw_id, renewal in list(cycle.journal.renewals.items()):
+        if renewal.phase != "restore":
+            _renew(cycle, raw_id, renewal)
+        restore = RestoreDependencies(tuple(renewal.dependencies.items()))
+        if renewal.phase != "restore":
+            continue
+        is_hopeless = restore in cycle.snapshot.refused and cycle.now - renewal.at > _LASTS_S
+        if not renewal.dependencies or restore in cycle.snapshot.done or is_hopeless:
+            del cycle.journal.renewals[raw_id]
+        else:
+            cycle.do(restore)
+
+
+def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
+    job, recovery = cycle.snapshot.jobs.get(raw_id), cycle.recoveries.get(raw_id)
+    has_begun = renewal.phase == "renew"
+    # A cancellation is the user's, unless a renewal of ours was cut short after it.
+    was_done = any(isinstance(command, Renew) and command.job.id.raw == raw_id for command in cycle.snapshot.done)
+    if not job or job.attempt != renewal.attempt or was_done:
+        if job and recovery and has_begun and job.attempt == renewal.attempt + 1:
+            recovery.next_attempt = job.attempt
+        renewal.phase = "restore"
+    elif job.state == "CANCELLED" and has_begun:
+        cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
+    elif job.state not in ("COMPLETING", "PENDING", "REQUEUE_HOLD") or cycle.now - renewal.at > _LASTS_S:
+        renewal.phase = "restore"
+    elif job.state == "COMPLETING":
+        cycle.wake_in(BUSY_S)
+    else:
+        if not has_begun:
+            _prepare(cycle, job, renewal)
+        cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
+
+
+def _prepare(cycle: Cycle, job: JobStatus, renewal: Renewal) -> None:
+    detail = cycle.snapshot.details.get(job.id.raw)
+    renewal.phase, renewal.is_held = "renew", bool(detail and detail.is_held)
+    # One that waits for two renewed jobs has been parked for the first, which knows what it really waits for.
+    parked = {raw: text for other in cycle.journal.renewals.values() for raw, text in other.dependencies.items()}
+    for dependent in cycle.snapshot.dependents:
+        real = dependent._replace(dependency=parked.get(dependent.job_id, dependent.dependency))
+        if real.waits_for(job):
+            renewal.dependencies[dependent.job_id] = real.dependency

@@ -1,0 +1,122 @@
+"""Remedies, and the return to service. No I/O."""
+
+from slurm_power.slurm.records import Node
+from slurm_power.units import format_duration
+from slurm_power.watchdog.commands import Reboot, Return
+from slurm_power.watchdog.cycle import WATCHFUL_S, Cycle, is_empty
+from slurm_power.watchdog.journal import DEAD, Cause, Incident, Journal
+from slurm_power.wire.messages import Finding, Heartbeat
+
+STRIKE_WINDOW_S = 30 * 86_400
+_RESET_TAKES_S = 120
+_CLEARING_TAKES_S = 180  # at the most, for the agent to make slurmd forget the jobs that it missed
+_MAX_DOUBLINGS = 10
+_PROBES_LOOK_S = 3  # A fault makes the agent run them at once.
+
+
+def is_mended(finding: Finding, heartbeat: Heartbeat) -> bool:
+    """Time alone mends nothing: a fault that was only logged needs a reset, a reboot or another GPU."""
+    if finding.is_standing:
+        return heartbeat.is_checked and finding.key not in heartbeat.faults
+    if (
+        finding.gpu_uuid
+        and heartbeat.is_checked
+        and finding.gpu_uuid not in heartbeat.gpu_uuids
+        and not heartbeat.faults
+    ):
+        return True
+    if finding.remedy not in ("reset", "reboot"):
+        return False
+    has_rebooted = bool(finding.boot_id) and heartbeat.boot_id != finding.boot_id
+    return has_rebooted or heartbeat.reset_at.get(finding.gpu_uuid or "", 0) > finding.time
+
+
+def _is_over(cycle: Cycle, incident: Incident, cause: Cause) -> bool:
+    """A fault that was a job's doing needs no repair, if the GPUs pass their checks after it."""
+    if cause.blamed_job and (later := cycle.heartbeat_since(incident, _PROBES_LOOK_S)):
+        return later.is_checked and not later.faults
+    heartbeat = cycle.heartbeat_since(incident)
+    return heartbeat is not None and is_mended(cause.finding, heartbeat)
+
+
+def unmended(cycle: Cycle, incident: Incident) -> list[Finding]:
+    return [cause.finding for cause in incident.causes.values() if not _is_over(cycle, incident, cause)]
+
+
+def probation_s(journal: Journal, node: str, first_s: float) -> float:
+    relapses = max(0, len(journal.strikes.get(node, ())) - 1)
+    return first_s * 2.0 ** min(relapses, _MAX_DOUBLINGS)
+
+
+def _excuse(cycle: Cycle, incident: Incident) -> str:
+    """Why the fault was not the node's own, if it was not."""
+    culprits = {cause.blamed_job for cause in incident.causes.values()}
+    if culprits and all(culprits):
+        return f"its GPUs are sound, and job {min(culprits)} is the likely cause"
+    if incident.causes.keys() == {DEAD} and incident.died_with_others and incident.proof != "fenced":
+        return "it fell silent together with other nodes, and is well"
+    return ""
+
+
+def bring_back(cycle: Cycle, incident: Incident) -> None:
+    if incident.drain != "ours":
+        return
+    node, heartbeat = cycle.snapshot.nodes[incident.node], cycle.heartbeat_since(incident)
+    if incident.phase == "returning" and incident.returned_by:
+        if cycle.may_act(node.name):
+            cycle.do(Return(node.name))
+        return
+    if not heartbeat or any(state.startswith("REBOOT") for state in node.states):
+        incident.enter("drained", cycle.now)
+        return
+    if Reboot(node.name) in cycle.snapshot.refused:
+        summary = f"Slurm refused to reboot {node.name}; see the watchdog's log, and `slurm-power doctor`"
+        cycle.tell("remedy_failed", incident, summary, remedy="reboot")
+    if (faults := unmended(cycle, incident)) or heartbeat.faults or not heartbeat.is_checked:
+        incident.enter("drained", cycle.now)
+        has_strikes_left = len(cycle.journal.strikes.get(node.name, ())) < cycle.limits.max_strikes
+        if faults and cycle.may_act(node.name) and is_empty(node) and has_strikes_left:
+            _try_remedy(cycle, incident, node, faults)
+    else:
+        incident.enter("probation", cycle.now)
+        _serve_probation(cycle, incident, node)
+
+
+def _serve_probation(cycle: Cycle, incident: Incident, node: Node) -> None:
+    journal, limits, step = cycle.journal, cycle.limits, f"to return it: slurm-power release {node.name}"
+    if excuse := _excuse(cycle, incident):
+        journal.strikes[node.name] = [at for at in journal.strikes.get(node.name, ()) if at < incident.opened_at]
+    strikes = len(journal.strikes.get(node.name, ()))
+    wait_s = 0 if excuse else probation_s(journal, node.name, limits.probation_s)
+    if strikes >= limits.max_strikes and not excuse:
+        summary = f"{node.name} looks well, but was drained {strikes} times in 30 days, and stays out; {step}"
+        cycle.tell("kept_out", incident, summary, strikes=strikes)
+    elif not limits.auto_return:
+        cycle.tell("probation", incident, f"{node.name} shows a repair, and auto_return is off; {step}")
+    elif cycle.now - incident.phase_at < wait_s:
+        summary = f"{node.name} shows a repair, and returns to service if it stays well for {format_duration(wait_s)}"
+        cycle.tell("probation", incident, summary, probation_s=wait_s)
+        cycle.wake_in(incident.phase_at + wait_s - cycle.now)
+    elif node.name in journal.missed_jobs and cycle.now - incident.phase_at < _CLEARING_TAKES_S:
+        cycle.wake_in(WATCHFUL_S)
+    elif cycle.may_act(node.name):
+        why = f"since {excuse}" if excuse else f"after a repair and {format_duration(wait_s)} of probation"
+        incident.enter("returning", cycle.now)
+        incident.returned_by = f"the watchdog, {why}"
+        cycle.do(Return(node.name))
+
+
+def _try_remedy(cycle: Cycle, incident: Incident, node: Node, faults: list[Finding]) -> None:
+    """Each at most once: a reset where that is enough, and then a reboot."""
+    allowed, tried_at = cycle.limits.remedies, incident.remedies_at
+    if "reboot" in tried_at or not all(fault.remedy in ("reset", "reboot") for fault in faults):
+        return
+    uuids = tuple(sorted({fault.gpu_uuid or "" for fault in faults}))
+    may_reset = "reset" in allowed and all(uuids) and all(fault.remedy == "reset" for fault in faults)
+    if may_reset and cycle.now - tried_at.setdefault("reset", cycle.now) < _RESET_TAKES_S:
+        cycle.tell("remedy", incident, f"{node.name} is empty, and its agent is asked to reset the GPU", remedy="reset")
+        cycle.plan.resets[node.name] = f"{incident.number}-{tried_at['reset']}", uuids
+    elif "reboot" in allowed:
+        tried_at["reboot"] = cycle.now
+        cycle.tell("remedy", incident, f"{node.name} is empty, and Slurm is asked to reboot it", remedy="reboot")
+        cycle.do(Reboot(node.name))

@@ -1,0 +1,152 @@
+"""Which jobs run again."""
+
+import signal
+
+import pytest
+
+from slurm_power.history.alerts import rule_of
+from slurm_power.slurm.moves import JobSize, read_detail
+from slurm_power.watchdog import commands as c
+from tests.watchdog.world import World
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "FAILED"])
+@pytest.mark.parametrize(
+    ("fault", "moves"),
+    [
+        ({"code": "xid79"}, False),
+        ({"code": "sxid12028", "gpu_uuid": None}, False),
+        ({"code": "check-failed", "gpu_uuid": None}, True),
+    ],
+)
+def test_a_gpus_fault_never_reruns_a_job_that_has_no_gpu(state, fault, moves):
+    world = World()
+    world.run_job(7, "n1", has_gpus=False)
+    finding = world.finding(is_node_wide=True, **fault)
+    world.step(finding)
+    world.now += 1
+    world.end_job(7, state)
+    world.settle()
+    assert bool(world.did(c.Requeue)) == moves
+
+
+def test_the_agent_knows_of_gpus_that_the_jobs_request_does_not_show():
+    world = World()
+    world.run_job(7, "n1", has_gpus=False)
+    world.settle(world.finding(code="xid79", is_node_wide=True, node_attempts={7: 0}))
+    assert world.jobs[7].attempt == 1
+
+
+@pytest.mark.parametrize("clock_s", [-45, 0, 45])
+@pytest.mark.parametrize(
+    ("before_s", "has_claim", "moves"), [(0.2, True, True), (0.2, False, False), (2, False, False)]
+)
+def test_a_job_that_had_ended_before_the_fault_stays_ended_whatever_the_nodes_clock(
+    clock_s, before_s, has_claim, moves
+):
+    world = World()
+    world.run_job(7, "n1")
+    world.end_job(7, "FAILED", exit=(3, 0))
+    world.now += before_s
+    world.settle(world.finding(time=world.now + clock_s, is_node_wide=True, attempts={7: 0} if has_claim else {}))
+    assert bool(world.did(c.Requeue)) == moves
+
+
+def test_a_job_that_crashed_while_its_agent_was_down_runs_again():
+    world = World()
+    world.run_job(7, "n1")
+    world.now += 2
+    world.end_job(7, "FAILED", exit=(1, 0))
+    world.now += 28
+    world.settle(world.finding(time=world.now - 30, unread_s=30, is_node_wide=True))
+    assert world.jobs[7].attempt == 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "after_s", "moves"),
+    [
+        ((0, signal.SIGTERM), 0, False),
+        ((0, signal.SIGINT), 0, False),
+        ((143, 0), -1, False),
+        ((143, 0), 60, False),
+        pytest.param((143, 0), 1, True, id="srun ended the other tasks"),
+        ((0, signal.SIGABRT), 0, True),
+        ((1, 0), 60, True),
+    ],
+)
+def test_a_job_that_its_user_stopped_with_a_signal_stays_stopped(ending, after_s, moves):
+    world = World()
+    world.run_job(7, "n1")
+    finding = world.finding(attempts={7: 0})
+    world.now += after_s
+    world.end_job(7, "FAILED", exit=ending)
+    world.now = max(world.now, finding.time)
+    world.settle(finding)
+    assert bool(world.did(c.Requeue)) == moves
+
+
+@pytest.mark.parametrize(
+    ("state", "batch_host", "moves"), [("COMPLETING", "n2", True), ("COMPLETING", "n1", False), ("FAILED", "n2", False)]
+)
+def test_a_job_whose_end_the_node_lived_to_see_is_not_rerun_for_its_death(state, batch_host, moves):
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.end_job(7, state, "NonZeroExitCode", batch_host=batch_host)
+    world.fall_silent("n1")
+    world.settle()
+    assert bool(world.did(c.Requeue)) == moves
+
+
+@pytest.mark.parametrize("has_timed_out", [False, True])
+@pytest.mark.parametrize("is_back", [False, True])
+def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_back, has_timed_out):
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.settle()
+    if is_back:
+        world.heartbeat("n2")
+        world.settle()
+    world.end_job(7, "FAILED", exit=(140, 0), has_step_timed_out=has_timed_out)
+    world.settle()
+    assert (len(world.did(c.Requeue)), world.drained) == (has_timed_out, [])
+    world.heartbeat("n2")
+    world.restart(7, "n1", "n2")
+    world.settle()
+    world.wait(60)
+    world.wait(60)
+    assert not world.journal.has_work
+
+
+def suspended():
+    world = World()
+    world.set_node("n1", "ALLOCATED")
+    world.run_job(7, "n1", has_no_priority=True)
+    world.set_state(7, "SUSPENDED")
+    return world
+
+
+def test_a_suspended_job_pages_and_moves_once_it_is_resumed():
+    world = suspended()
+    world.settle(world.finding(attempts={7: 0}))
+    assert (world.deeds, "scontrol resume 7" in world.event("not_requeued").summary) == (["Drain"], True)
+    world.set_state(7, "RUNNING")
+    world.change(7, has_no_priority=False)
+    world.settle()
+    assert (world.jobs[7].attempt, world.deeds[-1]) == (1, "ClearDelay")
+
+
+def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
+    world = suspended()
+    world.fall_silent("n1")
+    world.settle()
+    page = world.event("job_held")
+    assert ("scontrol release 7" in page.summary, rule_of(page.kind).severity) == (True, "critical")
+
+
+@pytest.mark.parametrize(("job", "step"), [("35840", "5004"), ("140:0", "0:12")])
+def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, step):
+    line = f"7|0|(null)|gpu|1|1000|{job}|{step}|n1|cpu=4,mem=1G,node=2|N/A|gres/gpu:2|N/A|N/A|a | b|"
+    detail = read_detail(line)
+    assert (detail.exit, detail.has_step_timed_out) == ((140, 0), True)
+    assert detail.size == JobSize(2, 4, "tres-per-node=gres/gpu:2")

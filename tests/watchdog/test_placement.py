@@ -1,0 +1,98 @@
+"""The boost and the reservation end with their reason."""
+
+import pytest
+
+from slurm_power.slurm.boost import boosted
+from slurm_power.slurm.moves import JobSize
+from slurm_power.watchdog import commands as c
+from tests.watchdog.world import World
+
+KEPT = "slurm-power-job-7"
+
+
+def placed():
+    world = World()
+    world.run_job(7, "n1", "n2", nice=5)
+    world.settle(world.finding(attempts={7: 0}))
+    assert (world.details[7].nice, world.details[7].reservation) == (boosted(5), KEPT)
+    return world
+
+
+@pytest.mark.parametrize(("state", "nodes"), [("CANCELLED", ()), ("FAILED", ("n2", "n3")), ("COMPLETED", ("n2", "n3"))])
+def test_a_boost_on_a_job_that_has_ended_is_taken_back_when_its_user_requeues_it(state, nodes):
+    world = placed()
+    world.set_state(7, state, nodes=nodes)
+    world.settle()
+    world.wait(250)
+    assert (world.reservations, world.did(c.SetNice)) == (set(), [])
+    world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
+    world.step()
+    assert world.details[7].nice == 5
+    world.step()
+    world.wait(15)
+    assert (world.details[7].nice, world.deeds[-1], world.journal.placements) == (5, "SetNice", {})
+
+
+def test_a_boost_is_forgotten_once_slurm_forgets_the_job():
+    world = placed()
+    del world.jobs[7]
+    world.settle()
+    world.wait(15)
+    assert (world.journal.placements, world.reservations) == ({}, set())
+
+
+def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_second_favour():
+    world = placed()
+    world.commands = []
+    world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
+    world.settle()
+    assert world.deeds == ["SetNice", "DeleteReservation"]
+
+
+@pytest.mark.parametrize(
+    ("size", "keeps"),
+    [
+        (JobSize(4, 2, "gpu:1"), False),
+        (JobSize(2, 8, "gpu:1"), False),
+        (JobSize(2, 2, "gpu:4"), False),
+        (JobSize(1, 1, "gpu:1"), True),
+    ],
+)
+def test_a_job_that_grows_loses_its_favours(size, keeps):
+    world = placed()
+    world.change(7, size=size)
+    world.settle()
+    assert (world.details[7].nice != 5, bool(world.reservations)) == (keeps, keeps)
+
+
+def test_another_job_is_taken_out_of_the_reservation():
+    world = placed()
+    world.run_job(8, reservation=KEPT)
+    world.step()
+    assert (world.details[8].reservation, world.details[7].reservation) == ("", KEPT)
+
+
+def test_a_nice_that_somebody_has_set_since_is_left_alone():
+    world = placed()
+    world.change(7, nice=-20)
+    world.settle()
+    world.restart(7, "n2", "n3")
+    world.settle()
+    assert world.details[7].nice == -20
+
+
+def test_a_boost_that_a_crash_of_slurmctld_brings_back_is_taken_back_again():
+    world = placed()
+    world.restart(7, "n2", "n3")
+    world.settle()
+    world.change(7, nice=boosted(5))
+    world.wait(120)
+    assert world.details[7].nice == 5
+
+
+def test_a_job_that_could_be_preempted_gets_no_reservation():
+    world = World()
+    world.preemptible = {"scavenger"}
+    world.run_job(7, "n1", "n2", partition="scavenger")
+    world.settle(world.finding(attempts={7: 0}))
+    assert world.deeds == ["Drain", "Requeue", "Place", "ClearDelay"]

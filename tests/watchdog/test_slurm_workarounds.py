@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+
+from slurm_power.slurm.moves import Dependent
+from slurm_power.watchdog import commands as c
+from tests.watchdog.world import World
+
+
+def completing_on_a_dead_node(release, *, nodes=("n1",), can_requeue=True):
+    world = World()
+    world.release = release
+    for node in nodes:
+        world.set_node(node, "COMPLETING")
+    world.run_job(7, *nodes, attempt=1, can_requeue=can_requeue)
+    world.jobs[7] = replace(world.jobs[7], state="COMPLETING")
+    world.fall_silent(*nodes)
+    while not world.did(c.SetDown):
+        world.step()
+        assert world.now < 2000
+    return world
+
+
+@pytest.mark.parametrize(
+    ("release", "state", "renewals"), [((23, 2), "PENDING", 1), ((23, 11), "PENDING", 0), ((23, 2), "CANCELLED", 0)]
+)
+def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_renewed_once(release, state, renewals):
+    world = completing_on_a_dead_node(release)
+    world.jobs[7] = replace(world.jobs[7], state=state)
+    world.settle()
+    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+
+
+@pytest.mark.parametrize("away_s", [0, 3600])
+def test_a_renewal_that_was_cut_short_after_the_cancellation_is_finished(away_s):
+    world = completing_on_a_dead_node((22, 5))
+    world.step(obeys=False)
+    world.jobs[7] = replace(world.jobs[7], state="CANCELLED")
+    world.wait(away_s)
+    assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 2)
+
+
+def test_a_job_that_slurm_would_not_let_us_requeue_is_not_cancelled():
+    world = completing_on_a_dead_node((22, 5), can_requeue=False)
+    world.settle()
+    assert world.did(c.Renew) == []
+
+
+def test_a_job_whose_last_two_nodes_go_down_together_is_renewed():
+    world = completing_on_a_dead_node((22, 5), nodes=("n1", "n2"))
+    world.settle()
+    assert len(world.did(c.Renew)) == 1
+
+
+def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed():
+    world = World()
+    world.release, world.kills_hang = (22, 5), True
+    world.set_node("n1", "COMPLETING")
+    world.run_job(7, "n1")
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
+    world.fall_silent("n1")
+    world.settle()
+    order = [c.Requeue, c.Postpone, c.SetDown, c.Renew]
+    assert [type(command) for command in world.did(*order)] == order
+    assert (world.jobs[7].attempt, world.deeds[-1]) == (2, "ClearDelay")
+
+
+def test_a_cancellation_that_came_just_before_ours_stands():
+    world = completing_on_a_dead_node((22, 5))
+    world.step()
+    world.set_state(7, "CANCELLED", attempt=1)  # The renewal found it so, and left it.
+    world.settle()
+    assert (world.jobs[7].state, len(world.did(c.Renew))) == ("CANCELLED", 1)
+
+
+def test_its_dependents_wait_for_something_else_meanwhile():
+    world = completing_on_a_dead_node((22, 5))
+    waits = {8: "afterany:7", 9: "afterok:3:7,after:4", 10: "singleton", 11: "afterany:77", 12: "afterany:7_2"}
+    world.dependents = [Dependent(raw, 1, text) for raw, text in waits.items()]
+    world.settle()
+    assert world.did(c.Renew)[0].dependents == (8, 9, 10)
+    assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
+
+
+@pytest.mark.parametrize(("release", "apart_s"), [((22, 5), 4), ((23, 2), 0)])
+def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_prolog(release, apart_s):
+    world = World()
+    world.release = release
+    for raw in (7, 8):
+        world.run_job(raw, "n1", "n2")
+    world.settle(world.finding(is_node_wide=True))
+    world.settle()
+    assert world.jobs[8].eligible_at - world.jobs[7].eligible_at == pytest.approx(apart_s, abs=0.5)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_another(is_shared):
+    world = World()
+    world.release, world.prolog_makes_container = (22, 5), True
+    world.run_job(7, "n1", "n2")
+    world.run_job(8, "n2" if is_shared else "n3")
+    world.settle(world.finding(is_node_wide=True))
+    assert bool(world.did(c.ClearDelay)) != is_shared
