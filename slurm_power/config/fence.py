@@ -110,7 +110,7 @@ class AgentFence(_Fence):
 
     type: Literal["fence-agent"] = Field(description="The kind of fence.")
     nodes: HostSet = Field(description=_NODES)
-    program: Annotated[str, Field(pattern=r"^[^\x00]+$")] = Field(description="Such as `/usr/sbin/fence_ipmilan`.")
+    program: Annotated[str, Field(pattern=r"^[^\x00]+$")] = Field(description="Such as `/usr/sbin/fence_redfish`.")
     options: Annotated[dict[OptionName, str], BeforeValidator(_options)] = Field(
         {}, description='What it reads from its standard input, such as `{ ip = "%n-bmc", username = "admin" }`.'
     )

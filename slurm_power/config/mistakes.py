@@ -32,7 +32,7 @@ def _follow(path: Place) -> tuple[Place, list[type[BaseModel]]]:
     place: Place = ()
     sections: list[type[BaseModel]] = [Config]
     for key in path:
-        if len(sections) > 1:
+        if len(sections) > 1 and isinstance(key, str):
             sections = [section for section in sections if type_name(section) == key]
             continue
         place += (key,)

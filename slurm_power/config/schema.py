@@ -222,7 +222,11 @@ class Config(Section):
         hosts = (socket.gethostname() if host in _THIS_HOST else host for host in self.controller.hosts)
         if any(is_same_host(node, host) for host in hosts):
             return None
-        return next((fence for fence in self.fence if node in fence.nodes), None)
+        return self._fences_by_node.get(node)
+
+    @cached_property
+    def _fences_by_node(self) -> dict[str, Fence]:
+        return {node: fence for fence in self.fence for node in fence.nodes}
 
     @cached_property
     def tree(self) -> PowerTree:

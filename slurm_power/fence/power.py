@@ -1,8 +1,9 @@
 """The way in to every kind of fence. Its calls block for at most the fence's `timeout_s`, and share no state."""
 
+import re
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from slurm_power.config.fence import AgentFence, RedfishFence
 from slurm_power.config.schema import Config, is_same_host
@@ -10,7 +11,19 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.fence.commands import AgentSwitch, CommandSwitch
 from slurm_power.fence.error import FenceError as FenceError
 from slurm_power.fence.redfish import RedfishSwitch
+from slurm_power.slurm.commands import find_conf
 from slurm_power.text import printable
+
+_SLURMCTLD_HOST = re.compile(r'(?im)^[^#\n]*\b(?:SlurmctldHost|ControlMachine|BackupController)\s*=\s*"?([^\s#("]+)')
+
+
+def _unlisted_controllers(config: Config) -> list[str]:
+    """Those that `[controller] hosts` may leave out. Asking Slurm would hang on the very one that has frozen."""
+    hosts = [socket.gethostname()]
+    with suppress(OSError):
+        for names in _SLURMCTLD_HOST.findall(find_conf(config.slurm.conf).read_text(errors="replace")):
+            hosts += names.split(",")
+    return hosts
 
 
 @contextmanager
@@ -18,8 +31,8 @@ def _switch(config: Config, node: str) -> Iterator[RedfishSwitch | AgentSwitch |
     try:
         if not (table := config.fence_of(node)):
             raise FenceError("there is none; add a [[fence]] for it, unless it is a controller")
-        if is_same_host(node, socket.gethostname()):
-            raise FenceError("it is this controller; take it out of [[fence]]")
+        if any(is_same_host(node, host) for host in _unlisted_controllers(config)):
+            raise FenceError("it is a controller, which is never powered off; take it out of [[fence]]")
         fence = table.for_node(node)
         if isinstance(fence, RedfishFence):
             yield RedfishSwitch(fence)

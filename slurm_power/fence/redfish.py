@@ -15,7 +15,6 @@ from slurm_power.meters.http_reply import Reply
 T = TypeVar("T")
 
 _POLL_S = 0.25
-_ASK_AGAIN_S = 5.0
 _MAX_SYSTEMS_SHOWN = 4
 
 
@@ -40,7 +39,7 @@ class RedfishSwitch(HttpClient):
         super().__init__(fence)
         self._fence = fence
         self._system_url = fence.url if fence.names_a_system else None
-        self._asked_s: float | None = None
+        self._has_asked = False
         self._trouble = explain_http(TimeoutError(), fence.timeout_s)
 
     def power_off(self) -> None:
@@ -91,15 +90,14 @@ class RedfishSwitch(HttpClient):
         system = await self._read_system()
         if (state := system["PowerState"]) == "Off":
             return True
-        now_s = asyncio.get_running_loop().time()
-        if self._asked_s is None or (state == "On" and now_s - self._asked_s > _ASK_AGAIN_S):
+        if not self._has_asked:  # Only once, since a second request may start the BMC's wait again.
             reply = _check_not_busy(await self._request(self._reset_url(system), {"ResetType": "ForceOff"}))
-            is_first, self._asked_s = self._asked_s is None, now_s
+            self._has_asked = True
             if reply.status not in (200, 201, 202, 204):
                 # Many refuse to power off a system that has just gone off, or is on its way.
                 if (state := (await self._read_system())["PowerState"]) == "Off":
                     return True
-                if is_first and state != "PoweringOff":
+                if state != "PoweringOff":
                     raise FenceError(self._refusal(reply))
         self._trouble = (
             f"its PowerState is still {self._shown(state)} after {self._fence.timeout_s:g} s; "

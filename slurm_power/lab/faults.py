@@ -11,13 +11,14 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
     """Return the GPU's index, if the fault is one GPU's."""
     if kind not in hardware.KINDS:
         raise SlurmPowerError(f"{quoted(kind)} is not a fault; choose from {', '.join(hardware.KINDS)}")
+    if kind in (*hardware.MACHINE_KINDS, "reboot") and not (lab.spec.in_containers or "bmc" in lab.spec.ports):
+        # Its keeper would ignore the order.
+        raise SlurmPowerError("an older slurm-power started this lab; run `slurm-power lab down`, and then `lab up`")
     if kind in hardware.MACHINE_KINDS:
         if lab.spec.in_containers:
             raise SlurmPowerError(
                 f"{kind} is not emulated in containers; use `docker kill` or `docker network disconnect`"
             )
-        if "black-hole" not in lab.spec.ports:
-            raise SlurmPowerError(f"this lab is older than {kind}; run `slurm-power lab down`, and then `lab up`")
         if kind == "bmc-down" and not lab.spec.has_fence:
             raise SlurmPowerError("this lab has no BMCs; start one without --no-fence")
         cluster.tell_keeper(lab, kind, f"slurmd:{node}")

@@ -26,6 +26,8 @@ compiles stdio.h || need gcc libc6-dev
 if [ "${1:-}" = --tests ]; then
     for lua in lua5.1 lua5.2 lua5.3 lua5.4; do has $lua || need $lua; done
     has chromium || has chromium-headless-shell || need chromium-headless-shell
+    has fence_dummy || need fence-agents
+    has ipmitool || need ipmitool
     has git || need git
     has man || need man-db
     has openssl || need openssl

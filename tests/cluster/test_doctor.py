@@ -1,13 +1,20 @@
 """`doctor` passes the lab, and names each mistake that is planted in it."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import pytest
+from msgspec.structs import replace
 
+from slurm_power.config.load import parse_config
 from slurm_power.lab.cluster import tell_keeper
+from slurm_power.setup.doctor.fence import check_fences
+from slurm_power.setup.doctor.findings import Patient
+from slurm_power.setup.places import Places
+from slurm_power.setup.site import SiteNode, survey
 
 SPEC = {"nodes": 2}
 
@@ -43,6 +50,25 @@ def edited(path, old, new):
 
 def test_the_lab_passes(site):
     assert diagnosis(site) == []
+
+
+def test_what_is_said_of_fences(site):
+    real = survey(site.slurm)
+
+    def said(text, slurm=real):
+        places = Places(config=site.lab.config_path)
+        found = check_fences(Patient(parse_config(text), "", slurm, places, ["controller"], None))
+        return "\n".join(f"{finding.level}: {finding.message}" for finding in found)
+
+    text, nodes = site.first_config, 'type = "redfish"\nnodes = "n[1-2]"'
+    assert said(text) == "ok: the fence gives the power state of 2 nodes"
+    assert re.fullmatch(r"note: there is no .*wait for Slurm's own SlurmdTimeout.*", said(""))
+    assert "note: there is no [[fence]] for n2:" in said(text.replace(nodes, nodes.replace("[1-2]", "1")))
+    assert "warning: [[fence]] names n3," in said(text.replace(nodes, nodes.replace("2", "3")))
+    assert "note: n2 is among the controllers" in said(text.replace('hosts = "127.0.0.1', 'hosts = "127.0.0.1,n2'))
+    assert "fault: n1's fence: it answered HTTP 401" in said(text.replace('"admin"', '"guest"'))
+    aliased = replace(real, settings={"SlurmctldHost": ["head(10.0.0.1)"]}, nodes={"n1": SiteNode("head.site", 4)})
+    assert "fault: n1 runs slurmctld" in said(text, aliased)
     assert site.cli("doctor").endswith("Faults: 0. Warnings: 0.\n")
 
 

@@ -1,10 +1,16 @@
 """The lab's BMCs, power switches and cables. The suite is off, so that only these tests act."""
 
 import json
+import select
+import socket
+import ssl
 import sys
+import threading
 import urllib.error
 import urllib.request
 from base64 import b64encode
+from contextlib import contextmanager, suppress
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import psutil
 import pytest
@@ -17,6 +23,8 @@ from slurm_power.lab.meter import panel_draw_w
 from slurm_power.lab.network import library_path
 from slurm_power.lab.services import is_alive, job_steps, with_descendants
 from tests.cluster.site import site_of
+from tests.fence.fences import fenced, installed
+from tests.meters.servers import certificate
 
 CONNECT = """
 import socket, sys
@@ -95,6 +103,30 @@ def post(site, node, reset_type, password=None):
             return error.code
 
 
+@contextmanager
+def behind_tls(port, certificate_file):
+    """Gives a port that leads to that one, for a client that speaks only HTTPS."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate_file, certificate_file.with_suffix(".key"))
+
+    class Relay(BaseRequestHandler):
+        def handle(self):
+            with (
+                suppress(OSError),
+                context.wrap_socket(self.request, server_side=True) as outer,
+                socket.create_connection(("127.0.0.1", port)) as inner,
+            ):
+                while data := (source := select.select([outer, inner], [], [])[0][0]).recv(65_536):
+                    (inner if source is outer else outer).sendall(data)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
 def test_power_off_leaves_no_process_and_a_boot_keeps_the_spool(site):
     lab, config = site.lab, load_config(site.lab.config_path)
     job = site.start(
@@ -135,6 +167,30 @@ def test_the_bmc_wants_its_password_and_can_boot_the_node(site):
     assert faults.is_off(site.lab, "n2")
     assert post(site, "n2", "On") == 204
     site.until("slurmd", lambda: connects(site, "controller", "n2") == ["accepted"])
+
+
+@pytest.mark.slow
+def test_fence_redfish_drives_the_emulated_bmc(site, tmp_path, monkeypatch):
+    authority = certificate(tmp_path, "ca")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authority))
+    with behind_tls(site.lab.spec.ports["bmc"], certificate(tmp_path, "127.0.0.1", authority)) as port:
+        options = {"ip": "127.0.0.1", "ipport": port, "username": bmc.USERNAME, "systems_uri": f"{bmc.SYSTEMS}/%n"}
+        keys = {"options": options, "secret_files": {"password": bmc.password_path(site.lab)}}
+        power_off(fenced("fence-agent", "n[1-2]", program=installed("fence_redfish"), **keys), "n2")
+    assert [faults.is_off(site.lab, node) for node in ("n1", "n2")] == [False, True]
+
+
+@pytest.mark.slow
+def test_slurm_reaches_a_cut_node_only_once_it_is_repaired(site):
+    site.reset()
+    faults.inject(site.lab, "n2", "cable-cut")
+    cut = site.submit("-w", "n2", "--wrap", "echo begun")
+    site.wait_state(cut, "RUNNING")
+    site.start("-w", "n1", script="true")
+    assert site.output(cut) == ""
+    faults.repair(site.lab, "n2")
+    site.run("scancel", str(cut))
+    site.start("-w", "n2", script="true")
 
 
 @pytest.mark.parametrize(("kind", "slurmd"), [("power-loss", "silent"), ("bmc-down", "accepted")])
