@@ -39,7 +39,7 @@ def check_targets(patient: Patient) -> Iterator[Finding]:
     daemons = patient.site.daemons_here(patient.config.controller.hosts) if "controller" in patient.roles else ()
     if not patient.config.notify:
         yield skipped("the config has no [[notify]] table")
-    elif "recorder" not in daemons or not is_owner(patient):
-        yield skipped("root reads their secrets, on the recorder's host")
+    elif not {"recorder", "pager"}.intersection(daemons) or not is_owner(patient):
+        yield skipped("root reads their secrets, on the controllers")
     else:
         yield from inspect_targets(patient.config)
