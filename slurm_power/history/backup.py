@@ -6,11 +6,13 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.files import LockBusyError, locked
 
+_PREFIX = ".slurm-power-backup-"
 _STEP_PAGES = 4096
 _SPARE_BYTES = 100 * 10**6  # The recorder may be on the same disk.
 
@@ -74,10 +76,22 @@ def _check_places(history: Path, target: Path) -> None:
         raise SlurmPowerError(f"{target.parent} has {free // 10**6:,} MB free; choose a disk with {needed_mb:,} MB")
 
 
+def _remove_abandoned(parent: Path) -> None:
+    """A backup that was killed leaves its draft. One that is at work has locked its folder before it made that."""
+    for draft in parent.glob(f"{_PREFIX}*/unfinished"):
+        with suppress(LockBusyError, OSError):
+            if draft.parent.lstat().st_uid == os.geteuid():
+                with locked(draft.with_name("lock"), timeout_s=0):
+                    shutil.rmtree(draft.parent)
+
+
 def back_up(history: Path, target: Path, show: Callable[[float], None] = lambda _: None) -> dict[str, int]:
     """`target` appears only once it is whole and verified. `show` takes the share that is copied."""
+    _remove_abandoned(target.parent)
     _check_places(history, target)
-    with tempfile.TemporaryDirectory(prefix=".slurm-power-backup-", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder, ExitStack() as stack:
+        with suppress(OSError):  # Where nothing can be locked, nothing is taken for abandoned.
+            stack.enter_context(locked(Path(folder) / "lock", timeout_s=1))
         draft = Path(folder) / "unfinished"
         draft.touch(0o600)
         try:

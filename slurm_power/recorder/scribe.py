@@ -95,9 +95,15 @@ class Scribe:
 def _write(comments: Comments, job: Accounted, line: str, first: CommentField, keeps_case: bool) -> None:
     fields: tuple[CommentField, ...] = (first, "SystemComment")
     for field in dict.fromkeys(fields):
-        before = comments.read(job.label, field)
+        read_s, before = time.monotonic(), comments.read(job.label, field)
         if after := appended(before, line, keeps_case=keeps_case):
             if after.lower() != before.lower():
                 comments.write(job.label, field, after)
+                theirs = comments.overwritten(field, after, time.monotonic() - read_s)
+                if theirs is not None and theirs.lower() != before.lower():
+                    comments.write(job.label, field, theirs)
+                    raise SlurmError(
+                        f"another tool set job {job.label}'s {field} meanwhile, and that has been put back"
+                    )
             return
     log.info("job %s gets no summary in sacct, since other tools use its comments", job.label)

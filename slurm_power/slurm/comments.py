@@ -1,9 +1,10 @@
 """An ended job's comments in the accounting database.
 
 slurmctld refuses updates of a finished job, and `AdminComment+=` appends on no release that we support. That
-leaves sacctmgr, which can only replace a comment.
+leaves sacctmgr, which can only replace a comment, whatever it has become since it was read.
 """
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from slurm_power.slurm.records import CRASHED, RAN
 
 CommentField = Literal["AdminComment", "SystemComment"]
 _FINAL = RAN | CRASHED | {"PREEMPTED", "DEADLINE", "BOOT_FAIL"}
+_COLUMNS = {"AdminComment": "admin_comment", "SystemComment": "system_comment"}
+_CLOCK_SKEW_S = 60
 _SACCT = ("sacct", "--allocations", "--noheader", "--parsable2")
 
 
@@ -57,6 +60,25 @@ class Comments:
         return (
             self._slurm.run(*_SACCT, f"--jobs={label}", f"--format={field}").decode(errors="replace").removesuffix("\n")
         )
+
+    def overwritten(self, field: CommentField, ours: str, within_s: float) -> str | None:
+        """What another tool set at most so long before our latest write of `ours`, by slurmdbd's transactions."""
+        choice = ("Action=Modify Job", f"Start=now-{math.ceil(within_s) + _CLOCK_SKEW_S}")
+        shown = self._slurm.run("sacctmgr", "-nP", "show", "transactions", *choice, "format=TimeStamp,Where,Info")
+        parts = re.split(r"(?m)^(\d+)\|(job_db_inx=\d+)\|", shown.decode(errors="replace"))[1:]
+        setting = re.compile(rf"(?s)(?:^|, ){_COLUMNS[field]}='(.*?)'(?:, \w+=|\n$)")
+        writes = [
+            (int(at), job, found[1])
+            for at, job, info in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+            if (found := setting.search(info))
+        ]
+        while writes and writes[-1][2].lower() != ours.lower():
+            writes.pop()
+        if not writes:
+            return None
+        *earlier, (our_at, our_job, _) = writes
+        theirs = [text for at, job, text in earlier if job == our_job and our_at - at <= math.ceil(within_s)]
+        return theirs[-1] if theirs else None
 
     def write(self, label: str, field: CommentField, text: str) -> None:
         self._slurm.run("sacctmgr", "--immediate", "modify", "job", "where", f"JobID={label}", "set", f"{field}={text}")

@@ -130,3 +130,12 @@ def test_a_clock_that_is_ahead_from_the_start_costs_no_record_for_a_day(store, m
     for _ in range(2):
         pruner.step(Recorder())
     assert counts(store)["power"] == 0
+
+
+def test_a_backup_removes_what_a_killed_one_left_but_not_the_draft_of_one_at_work(tmp_path):
+    history, shelf = tmp_path / "history.sqlite", tmp_path / "shelf"
+    Store(history).close()
+    (shelf / ".slurm-power-backup-killed").mkdir(parents=True)
+    (shelf / ".slurm-power-backup-killed/unfinished").touch()
+    back_up(history, shelf / "outer", lambda _: back_up(history, shelf / "inner"))
+    assert sorted(path.name for path in shelf.iterdir()) == ["inner", "outer"]

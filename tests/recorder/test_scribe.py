@@ -56,6 +56,9 @@ class Database:
     def read(self, _label, field):
         return self.fields[field]
 
+    def overwritten(self, _field, _ours, _within_s):
+        return None
+
     def write(self, _label, field, text):
         self.fields[field], self.writes = text, self.writes + 1
 

@@ -14,6 +14,9 @@ import pytest
 
 from slurm_power.lab import cluster
 from slurm_power.lab.needs import find
+from slurm_power.recorder import scribe
+from slurm_power.slurm.comments import Comments
+from slurm_power.slurm.parse import SlurmError
 
 SPEC = {"nodes": 2}
 pytestmark = pytest.mark.skipif(not (find("slurmdbd") and find("mariadbd")), reason="needs slurmdbd and mariadb-server")
@@ -119,6 +122,28 @@ def test_what_others_wrote_is_kept_to_the_letter(site, theirs):
         assert (admin, theirs != "billed to ml") == (theirs, True)
     else:
         assert (admin.startswith(f"{theirs} slurm-power("), " " in theirs and "{" not in theirs) == (True, True)
+
+
+@pytest.mark.parametrize("theirs", ["billed to ml", "js1:short", "a|b, c"])
+def test_a_write_that_comes_between_our_read_and_our_write_is_put_back(site, monkeypatch, theirs):
+    job, other = (site.submit("--wrap", "true") for _ in range(2))  # With no GPU, the recorder leaves them alone.
+    database, line = Comments(site.slurm), "slurm-power(dimmed=0s)"
+    site.until("their ends", lambda: sum(bool(j.ended_at) for j in database.jobs([f"{job},{other}"]).values()) == 2)
+    accounted, write = database.jobs([str(job)])[job], database.write
+
+    def interrupted(label, field, text):
+        monkeypatch.undo()
+        write(label, field, theirs)
+        write(str(other), field, "not this one")
+        write(label, field, text)
+
+    monkeypatch.setattr(database, "write", interrupted)
+    with pytest.raises(SlurmError, match="has been put back"):
+        scribe._write(database, accounted, line, "AdminComment", keeps_case=False)
+    assert database.read(str(job), "AdminComment") == theirs
+    scribe._write(database, accounted, line, "AdminComment", keeps_case=False)
+    fields = [database.read(str(job), field) for field in ("AdminComment", "SystemComment")]
+    assert " ".join(fields).strip() == f"{theirs} {line}"
 
 
 def test_each_part_of_an_array_or_heterogeneous_job_gets_its_own(site):
