@@ -1,5 +1,6 @@
 """Where the wrapper finds itself, by its environment. No I/O."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -63,15 +64,23 @@ def _role(environment: Mapping[str, str], task: int) -> Role:
 
 
 def _components(environment: Mapping[str, str], job_id: int) -> tuple[Component, ...]:
-    def number(name: str) -> int | None:
-        return _number(environment, f"SLURM_{name}")
-
-    gpus_per_node = number("GPUS_ON_NODE") if "SLURM_GPUS_PER_TASK" in environment else None
     # A job that a heterogeneous one has submitted inherits that one's variables.
-    if number("JOB_ID_HET_GROUP_0") != job_id:
-        return (Component(number("JOB_NUM_NODES") or 1, gpus_per_node),)
-    groups = range(number("HET_SIZE") or 1)
-    return tuple(Component(number(f"JOB_NUM_NODES_HET_GROUP_{group}") or 1, None, group) for group in groups)
+    if _number(environment, "SLURM_JOB_ID_HET_GROUP_0") != job_id:
+        return (_component(environment, None),)
+    return tuple(_component(environment, group) for group in range(_number(environment, "SLURM_HET_SIZE") or 1))
+
+
+def _component(environment: Mapping[str, str], het_group: int | None) -> Component:
+    suffix = "" if het_group is None else f"_HET_GROUP_{het_group}"
+
+    def numbers(name: str, pattern: str = r"^[0-9]{1,9}$") -> list[int]:
+        return list(map(int, re.findall(pattern, environment.get(f"SLURM_{name}{suffix}", ""))))
+
+    per_task = sum(numbers("GPUS_PER_TASK", r"(?:^|[:,])([0-9]{1,9})(?=,|$)"))  # like a100:2
+    tasks = numbers("TASKS_PER_NODE", r"(?:^|,)([0-9]{1,9})")  # like 4(x2),3
+    # Where nodes differ, a step that asks for the most fails. One that asked for fewer could miss the busy GPU.
+    gpus = max([*numbers("GPUS_ON_NODE"), per_task * max(tasks, default=1)]) if per_task else None
+    return Component(sum(numbers("JOB_NUM_NODES")) or 1, gpus, het_group)
 
 
 def find_place(environment: Mapping[str, str]) -> Place:

@@ -67,7 +67,7 @@ def margin_s(options: Options, progress: Progress | None, limit_s: float) -> flo
 
 
 def find_request(options: Options, standing: Standing, progress: Progress | None, now: float) -> Request | None:
-    if not standing.is_running:
+    if standing.is_paused or not standing.is_running:
         return None
     if standing.is_preempted:  # For a job with no time limit, squeue does not show the end of the grace time.
         return Request("preempted", "the job is preempted", (standing.ends_at or math.inf) - _LAST_MOMENT_S / 5)

@@ -240,7 +240,9 @@ class Supervisor:
             self._hang_watch.reset(now_s)  # We were suspended, and so was the program.
         progress = self._progress
         hang = self._hang_watch.check(now_s, progress, _output_bytes())
-        if hang and self._folder.progress() in (None, progress) and not self._is_over.is_set():
+        if hang and (standing := self.poll()) and standing.is_paused:
+            self._hang_watch.reset(time.monotonic())
+        elif hang and self._folder.progress() in (None, progress) and not self._is_over.is_set():
             self._report(hang)
             if self._options.ends_hangs:
                 self.outcome = self._explain(hang)

@@ -14,6 +14,7 @@ from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 class Standing:
     is_running: bool = True  # this attempt
     is_requeued: bool = False
+    is_paused: bool = False  # by `scancel --signal=STOP` or `scontrol suspend`
     can_requeue: bool = True
     started_at: float | None = None
     ends_at: float | None = None
@@ -56,6 +57,7 @@ class OwnJob:
         return Standing(
             is_running=state in HOLDS_NODES and not is_requeued,
             is_requeued=is_requeued,
+            is_paused=state in ("STOPPED", "SUSPENDED"),
             can_requeue="0" not in (is_batch, requeue),
             started_at=int(start) if start.isdigit() else None,
             ends_at=int(end) if end.isdigit() else None,

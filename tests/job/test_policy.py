@@ -106,6 +106,12 @@ def test_the_components_of_a_heterogeneous_job_are_not_those_of_a_job_that_it_su
     assert [(part.nodes, part.het_group) for part in place.components] == parts
 
 
+@pytest.mark.parametrize(("per_task", "tasks", "gpus"), [("1", "2(x12)", 2), ("a100:2", "1,3(x4)", 6), ("", "8", None)])
+def test_a_probe_asks_for_every_gpu_that_a_node_of_the_job_may_have(per_task, tasks, gpus):
+    shape = {"SLURM_GPUS_PER_TASK": per_task, "SLURM_TASKS_PER_NODE": tasks, "SLURM_GPUS_ON_NODE": "2"}
+    assert find_place({"SLURM_JOB_ID": "7"} | shape).components[0].gpus_per_node == gpus
+
+
 def test_only_the_folders_of_jobs_that_are_surely_over_are_swept(tmp_path):
     day_s, asked = 86_400, []
     jobs = {

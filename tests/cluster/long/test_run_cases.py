@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slurm_power.lab.board import Board
-from tests.cluster.wrapped import STEPPER, TWO_NODES, start, steps_in, summaries
+from tests.cluster.wrapped import STEPPER, TWO_NODES, start, steps_in, summaries, tell
 
 SPEC = {"first_job_id": 33_000}
 WATCHDOG = "max_drains = 100\nmax_strikes = 100"
@@ -130,14 +130,39 @@ def test_a_job_that_outlives_its_users_sigterm_is_not_requeued_however_much_late
     assert "no requeue: it has been sent SIGTERM" in site.output(job)
 
 
+def probes(site, job):
+    """The number of the job's latest step, which shows for as long as that runs."""
+    steps = site.run("squeue", "--steps", "--noheader", "--format=%i")
+    return max(map(int, re.findall(rf"(?m)^{job}(?:\+0)?\.(\d+)", steps)), default=0)
+
+
+def test_a_job_that_its_user_has_paused_does_not_hang(site):
+    job = start(site, f"slurm-power run --hang-after 4s -- srun {STEPPER}", *TWO_NODES)
+    site.wait_output(job, "began attempt 0")
+    site.run("scancel", "--signal=STOP", str(job))
+    site.until("several looks", lambda: probes(site, job) > 4)
+    site.run("scancel", "--signal=CONT", str(job))
+    tell(site, job, 0, "finish")
+    site.wait_state(job, "COMPLETED", attempt=0)
+    assert "no progress" not in site.output(job)
+
+
 def test_a_hang_in_a_heterogeneous_job_is_seen_on_every_component(site):
     script = f"slurm-power run --hang-after 3s --max-restarts 0 -- srun {STEPPER} : {STEPPER}"
     site.wait_state(start(site, "true"), "COMPLETED")  # It puts the stepper in place.
     (site.folder / "mixed.sh").write_text(
         f"#!/bin/sh\nmkdir state-$SLURM_JOB_ID; printf hang > state-$SLURM_JOB_ID/do-0\n{script}\n"
     )
-    job = site.submit("-N1", ":", *TWO_NODES, str(site.folder / "mixed.sh"))
+    for node in ("n2", "n3"):  # Only the second task's GPU works.
+        Board(site.lab.node_dir(node)).load([1], 600)
+    job = site.submit(
+        "-wn1", ":", "-wn[2-3]", "--ntasks-per-node=2", "-n4", "--gpus-per-task=1", str(site.folder / "mixed.sh")
+    )
     site.wait_state(job, "RUNNING", timeout_s=120)
+    site.until("several looks", lambda: probes(site, job) > 6)
+    assert "no progress" not in site.output(job)
+    for node in ("n2", "n3"):
+        Board(site.lab.node_dir(node)).load([1], 0)
     site.wait_state(job, "FAILED", attempt=0)
     stacks = [path.read_text() for path in site.folder.glob(f".slurm-power/job-{job}/stacks-0-*/*")]
     assert sum("in stuck_in_a_collective" in text for text in stacks) == 1
