@@ -190,7 +190,8 @@ class Finish:
         answers = self._ask_daemons(attempt, is_requeue=is_requeue)
         if answers.get("is_recorded"):
             attempt.keep(is_recorded=True)
-        if self._run.options.is_quiet and not outcome.wants_requeue and self._child.status is not None:
+        has_stepped_in = outcome.wants_requeue or self._child.status is None or self._has_tasks_left
+        if self._run.options.is_quiet and not has_stepped_in:
             return
         progress, name = attempt.progress, f"job {self._label}" if self._label else "the command"
         when = f"after {format_duration(attempt.summary.seconds)}"
