@@ -1,11 +1,14 @@
-"""What the checker sees: Slurm's own commands, and the emulated boards' files. It imports nothing of the suite."""
+"""What the checker sees: Slurm's own commands, the emulated boards' files, and the jobs' journal.
+
+It imports nothing of the suite.
+"""
 
 import struct
 import subprocess
 import time
 from typing import NamedTuple
 
-NODE_DRAW_W = 200
+NODE_DRAW_W = 2000  # Beside four GPUs. With much less, any meter that read low would be plainly wrong.
 NOT_JUDGED = "helper"  # the name of a job that is no part of the stream
 _HEADER_BYTES, _SLOTS = 32, 16
 # The first fields of nvml.c's `struct gpu`, from load_until_ns to is_lost.
@@ -19,15 +22,35 @@ class Gpu(NamedTuple):
 
 
 class Job(NamedTuple):
-    name: str
+    name: str  # with the number of an array's task
     state: str
     restarts: int
-    gpus: dict[str, list[int]]  # by node
+    gpus: dict[str, list[int]]  # for each of its nodes
+    raw_id: int = 0
+    nice: int = 0
+    reason: str = ""
 
 
 class Node(NamedTuple):
     state: str
     reason: str
+
+
+class Line(NamedTuple):
+    """What one run of a job wrote; see job.py."""
+
+    at_s: float
+    name: str
+    restarts: int
+    node: str
+    what: str
+    detail: str = "-"
+
+
+class Sight(NamedTuple):
+    jobs: list[Job]
+    nodes: dict[str, Node]
+    reservations: tuple[str, ...] = ()
 
 
 def read_board(path):
@@ -43,28 +66,40 @@ def read_board(path):
     return gpus
 
 
+def has_power(gpus):
+    return gpus[0].draw_w > 0
+
+
 def panel_w(nodes_gpus, field="draw_w"):
-    return sum(NODE_DRAW_W + sum(getattr(gpu, field) for gpu in gpus) for gpus in nodes_gpus)
+    return sum(NODE_DRAW_W + sum(getattr(gpu, field) for gpu in gpus) for gpus in nodes_gpus if has_power(gpus))
 
 
-def _numbers(text):
+def numbers(text):
     spans = (span.split("-") for span in text.split(","))
     return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
 
 
-def _job(record):
+def node_names(hostlist):
+    return [f"n{number}" for number in numbers(hostlist.strip("n[]"))]
+
+
+def parse_jobs(record):
+    """The waiting tasks of an array share one record."""
     words = [word.partition("=")[::2] for word in record.split()]
     fields, gpus, nodes = dict(words), {}, []
     for key, value in words:
         if key == "Nodes":
-            nodes = [f"n{number}" for number in _numbers(value.strip("n[]"))]
-        elif key == "GRES" and "IDX:" in value:
-            gpus |= dict.fromkeys(nodes, _numbers(value.partition("IDX:")[2].rstrip(")")))
-    return Job(fields["JobName"], fields["JobState"], int(fields["Restarts"]), gpus)
+            nodes = node_names(value)
+        elif key == "GRES":
+            gpus |= dict.fromkeys(nodes, numbers(value.partition("IDX:")[2].rstrip(")")) if "IDX:" in value else [])
+    name, tasks = fields["JobName"], fields.get("ArrayTaskId")
+    rest = fields["JobState"], int(fields["Restarts"]), gpus, int(fields["JobId"]), int(fields["Nice"])
+    names = [f"{name}_{task}" for task in numbers(tasks)] if tasks else [name]
+    return [Job(each, *rest, fields["Reason"]) for each in names]
 
 
 def read_slurm(environment):
-    """Jobs and nodes, or None while slurmctld gives no answer. All job names are the chaos run's own."""
+    """None while slurmctld gives no answer. All job names are the chaos run's own."""
 
     def lines(*argv):
         done = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=4, check=True)
@@ -73,7 +108,26 @@ def read_slurm(environment):
     try:
         records = lines("scontrol", "--details", "--oneliner", "show", "jobs")
         nodes = [line.split("|", 2) for line in lines("sinfo", "--noheader", "--Node", "--format=%N|%T|%E")]
+        reserved = lines("scontrol", "--oneliner", "show", "reservations")
     except subprocess.SubprocessError:
         return None
-    jobs = [_job(record) for record in records if record.startswith("JobId=") and NOT_JUDGED not in record]
-    return jobs, {name: Node(state, "" if reason == "none" else reason) for name, state, reason in nodes}
+    judged = [record for record in records if record.startswith("JobId=") and NOT_JUDGED not in record]
+    return Sight(
+        [job for record in judged for job in parse_jobs(record)],
+        {name: Node(state, "" if reason == "none" else reason) for name, state, reason in nodes},
+        tuple(line.split()[0].partition("=")[2] for line in reserved if line.startswith("ReservationName=")),
+    )
+
+
+class Journal:
+    def __init__(self, path, began_s):
+        self._path, self._began_s, self._offset = path, began_s, 0
+        path.touch()
+
+    def new_lines(self):
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole, end, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole + end)
+        rows = map(str.split, whole.decode().splitlines())
+        return [Line(float(at) - self._began_s, name, int(restarts), *rest) for at, name, restarts, *rest in rows]

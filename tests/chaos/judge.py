@@ -1,162 +1,150 @@
 """The promises that must hold under chaos. It imports nothing of the suite, and does no I/O.
 
-Besides what the eyes see, it is told only what was done to the cluster: jobs, budgets, and faults.
+Those to each job are in job_judge.py. Each time limit runs only while nothing disturbs the parts that must keep it.
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
 
+from tests.chaos.deeds import FATAL, Breaches, Deeds, Stopwatches
 from tests.chaos.eyes import panel_w
+from tests.chaos.job_judge import JobJudge
 
 OVER_BUDGET_S = 10
-SETTLED_S = 15  # after an upset; and for as long again, a job's caps may differ
-DRAINED_S = 240  # after a repair; each relapse doubles a node's probation
-RESCUED_S = 90  # for a job that has FAILED to be requeued
+SETTLED_S = 15  # for which a job's caps may differ
+FOUND_S, FOUND_DEAD_S = 15, 45  # from a fatal fault, or from the start of an outage, to the drain
+RETURNED_S = 25  # from a repair to the end of the drain
+OLD_STATE_S = 122  # for which an old slurmd that was not rebooted would skip the prolog of a job that it had
+TIDIED_S = 15  # for a boost or a reservation to end
 _BACK_UNDER_S = 3  # A shorter dip, as between two steps of training, does not end an overload.
-_UNSEEN_RESTARTS = 2  # for each job and fault
-_SEEN_LATE_S = 3  # Slurm is read once a second.
-_ALIVE = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING", "REQUEUED", "COMPLETED")
-
-
-@dataclass
-class Fault:
-    """A good reason to take a node out, and to restart each job on it once."""
-
-    node: str
-    from_s: float
-    until_s: float = math.inf
-    restarted: Counter = field(default_factory=Counter)  # by job, and whether no run was seen
-    was_drained: bool = False
-    woke_s: float = math.inf  # when a frozen or cut-off node came back with its old processes
-    hit_on_waking: set[str] = field(default_factory=set)
-
-
-@dataclass
-class Run:
-    nodes: set[str]
-    from_s: float
+_BOOSTED_NICE = -1_000_000
+_JOB_RESERVATION = "slurm-power-job-"
 
 
 class Judge:
-    def __init__(self, panels, budgets_w):
-        self.panels, self.budgets_w = panels, dict(budgets_w)
-        self.asked_w = {}  # by the name of each job that Slurm has accepted: its cap, or None
-        self.faults = []
-        self.unsettled_until_s = {}  # by node
-        self.breaches = {}  # by rule and subject: when, and what was seen
-        self.jobs, self.nodes, self.boards = {}, {}, {}
-        self.longest_over_s = self._seen_s = 0.0
-        self._restarts = {}  # by job: the most that were seen
-        self._runs = {}  # by job and restart count
-        self._completing_s = {}  # by job: when its latest spell of COMPLETING was first and last seen
-        self._since_s, self._over_at_s = {}, {}
+    def __init__(self, panels, budgets_w, *, is_old_slurm=False):
+        self.panels, self.deeds, self.breaches = panels, Deeds(budgets_w), Breaches()
+        self._is_old_slurm = is_old_slurm
+        self.of_jobs = JobJudge(self.deeds, self.breaches, is_old_slurm=is_old_slurm)
+        self.nodes, self.boards, self.reservations = {}, {}, ()
+        self.longest_over_s = 0.0
         self.settled_looks = 0  # at a running job's caps
+        self._stopwatches, self._over_s = Stopwatches(), {}
+        self._known = set()  # the faults that had drained their node, or should have, at the last look
+        self._started = set()  # each job's name and restart count
 
-    def breach(self, now_s, rule, subject, text):
-        self.breaches.setdefault((rule, subject), (now_s, text))
-
-    def _lasted_s(self, key, is_so, now_s):
-        if not is_so:
-            self._since_s.pop(key, None)
-            return 0
-        return now_s - self._since_s.setdefault(key, now_s)
+    @property
+    def jobs(self):
+        return self.of_jobs.jobs
 
     def see_boards(self, boards, now_s):
         self.boards = boards
         for panel, nodes in self.panels.items():
-            under, budget_w = [boards[node] for node in nodes], self.budgets_w[panel]
+            under, budget_w = [boards[node] for node in nodes], self.deeds.budgets_w[panel]
             if not panel_w(under, "least_w") <= budget_w < panel_w(under):
                 continue
-            if now_s - self._over_at_s.get(panel, -math.inf) > _BACK_UNDER_S:
-                self._since_s[panel] = now_s
-            self._over_at_s[panel], over_s = now_s, now_s - self._since_s[panel]
-            self.longest_over_s = max(self.longest_over_s, over_s)
-            if over_s > OVER_BUDGET_S:
-                self.breach(now_s, "budget", panel, f"draws {panel_w(under)} W of {budget_w:.0f} W for {over_s:.0f} s")
+            from_s, last_s = self._over_s.get(panel, (0, -math.inf))
+            from_s = now_s if now_s - last_s > _BACK_UNDER_S else from_s
+            self._over_s[panel] = from_s, now_s
+            self.longest_over_s = max(self.longest_over_s, now_s - from_s)
+            if now_s - from_s > OVER_BUDGET_S:
+                text = f"draws {panel_w(under)} W of {budget_w:.0f} W for {now_s - from_s:.0f} s"
+                self.breaches.add(now_s, "budget", panel, text)
 
-    def see_slurm(self, jobs, nodes, now_s):
-        for job in jobs:
-            self._follow(job, now_s)
+    def see_slurm(self, sight, asked_s, now_s):
+        self.of_jobs.see_jobs(sight.jobs, asked_s, now_s)
+        self.nodes, self.reservations = sight.nodes, sight.reservations
+        for job in self.jobs.values():
             self._check_caps(job, now_s)
-        self.nodes, self._seen_s = nodes, now_s
-        for name, node in nodes.items():
-            self._check_node(name, node, now_s)
-
-    def _follow(self, job, now_s):
-        before, self.jobs[job.name] = self.jobs.get(job.name), job
-        failed_s = self._lasted_s(("failed", job.name), job.state == "FAILED", now_s)
-        if job.state not in (*_ALIVE, "FAILED") or failed_s > RESCUED_S:
-            self.breach(now_s, "lost", job.name, f"is {job.state}")
-        # A crash of slurmctld can undo a requeue, and making it again is the same restart.
-        for restarts in range(self._restarts.get(job.name, 0), job.restarts):
-            self._restarts[job.name] = restarts + 1
-            self._explain_restart(job.name, self._runs.get((job.name, restarts)), now_s)
-        if job.state == "RUNNING":
-            self._runs.setdefault((job.name, job.restarts), Run(set(job.gpus), now_s))
-        elif job.state == "COMPLETING":
-            goes_on = before and before.state == job.state
-            self._completing_s[job.name] = self._completing_s[job.name][0] if goes_on else now_s, now_s
-
-    def _explain_restart(self, name, run, now_s):
-        # Slurm also counts a launch that fails, and some requeues of a job that has not run again.
-        # Those must wait while it is COMPLETING, which a node that was away can drag out.
-        began_s, last_s = self._completing_s.get(name, (0, -math.inf))
-        from_s = began_s if self._seen_s - last_s <= _SEEN_LATE_S else self._seen_s
-        is_unseen, run = not run, run or Run(set(self.nodes), from_s)
-        met = [fault for fault in self.faults if fault.node in run.nodes and run.from_s <= fault.until_s + _SEEN_LATE_S]
-        most = _UNSEEN_RESTARTS if is_unseen else 1
-        if unused := [fault for fault in met if fault.restarted[name, is_unseen] < most]:
-            unused[0].restarted[name, is_unseen] += 1
-        elif woken := [fault for fault in self.faults if self._may_have_ended(fault, name, now_s)]:
-            woken[0].hit_on_waking.add(name)
-        else:
-            self.breach(now_s, "requeue", name, f"was requeued {'twice for one' if met else 'for no'} fault: {run}")
-
-    def _may_have_ended(self, fault, name, now_s):
-        """The old srun of a job that has moved off the node cancels its step as it wakes, and can hit the new run's."""
-        has_moved = fault.restarted[name, False] and name not in fault.hit_on_waking
-        return has_moved and 0 <= now_s - fault.woke_s <= RESCUED_S
-
-    def was_started_on(self, fault):
-        """Whether a job was sent to the node while it had that fault."""
-        runs = list(self._runs.values())
-        return any(fault.node in run.nodes and run.from_s >= fault.from_s - _SEEN_LATE_S for run in runs)
+            self._check_start(job, now_s)
+            self._check_boost(job, now_s)
+        for name in sight.reservations:
+            self._check_reservation(name, now_s)
+        for name, node in sight.nodes.items():
+            self._check_node(name, node, asked_s)
 
     def _check_caps(self, job, now_s):
-        held = job.gpus if job.state == "RUNNING" else {}
+        held = {node: gpus for node, gpus in job.gpus.items() if gpus and job.state == "RUNNING"}
         limits_w = {self.boards[node][index].limit_w for node, indices in held.items() for index in indices}
-        is_settled = all(now_s > self.unsettled_until_s.get(node, -math.inf) + SETTLED_S for node in held)
-        self.settled_looks += bool(held) and is_settled
-        asked_w = self.asked_w.get(job.name) or math.inf
-        is_wrong = len(limits_w) > 1 or max(limits_w, default=0) > asked_w
-        if self._lasted_s(job.name, is_settled and is_wrong, now_s) > SETTLED_S:
-            self.breach(now_s, "one cap", job.name, f"asked for {asked_w} W, and has {sorted(limits_w)} on {held}")
+        calm_s = self.deeds.calm_s(["dimmerd", *(f"agent:{node}" for node in held)], now_s)
+        self.settled_looks += bool(held) and calm_s > SETTLED_S
+        cap_w = self.deeds.orders[job.name].cap_w or math.inf
+        is_wrong = len(limits_w) > 1 or max(limits_w, default=0) > cap_w
+        if min(calm_s, self._stopwatches.lasted_s(("caps", job.name), is_wrong, now_s)) > SETTLED_S:
+            self.breaches.add(now_s, "one cap", job.name, f"asked for {cap_w} W, and has {sorted(limits_w)} on {held}")
 
-    def _check_node(self, name, node, now_s):
-        # A late finding may still drain a node that has been mended.
-        mended_s = max((fault.until_s for fault in self.faults if fault.node == name), default=-math.inf)
-        if node.reason and now_s > mended_s + DRAINED_S:
-            self.breach(now_s, "drain", name, f"is healthy, but {node.state}: {node.reason}")
-        for fault in self.faults:
-            fault.was_drained |= fault.node == name and bool(node.reason) and now_s < fault.until_s
+    def _check_start(self, job, now_s):
+        if job.state != "RUNNING" or (job.name, job.restarts) in self._started:
+            return
+        self._started.add((job.name, job.restarts))
+        # A crash of slurmctld can forget a drain.
+        is_remembered = self.deeds.calm_s(["slurmctld"], now_s) > FOUND_S
+        for fault in self._known:
+            if fault.node in job.gpus and now_s < fault.until_s and is_remembered:
+                self.breaches.add(now_s, "broken node", job.name, f"started on {fault.node}, which has {fault.kind}")
+
+    def _outlasts(self, key, is_so, nodes, now_s):
+        return min(self._stopwatches.lasted_s(key, is_so, now_s), self.deeds.able_s(nodes, now_s)) > TIDIED_S
+
+    def _check_boost(self, job, now_s):
+        """Slurm lets nobody change a job that has ended."""
+        is_left = job.nice < _BOOSTED_NICE and job.state == "RUNNING"
+        if self._outlasts(("boost", job.name, job.restarts), is_left, job.gpus, now_s):
+            self.breaches.add(now_s, "boost left", job.name, f"runs with Nice={job.nice}")
+
+    def _check_reservation(self, name, now_s):
+        if not name.startswith(_JOB_RESERVATION):
+            return
+        job = next((job for job in self.jobs.values() if name == f"{_JOB_RESERVATION}{job.raw_id}"), None)
+        is_left = not job or job.state not in ("PENDING", "COMPLETING")
+        if self._outlasts((name, job and job.restarts), is_left, job.gpus if job else (), now_s):
+            self.breaches.add(now_s, "reservation left", name, f"is there while its job is {job and job.state}")
+
+    def _check_node(self, name, node, asked_s):
+        is_out = bool(node.reason)
+        faults = [fault for fault in self.deeds.faults if fault.node == name and not fault.is_past]
+        faults = [fault for fault in faults if fault.from_s < math.inf]
+        for fault in faults:
+            fault.was_drained |= is_out and asked_s < fault.until_s
+            may_return = asked_s > fault.until_s and not self._would_skip_prolog(fault, asked_s)
+            waited_s = self._stopwatches.lasted_s(fault, may_return, asked_s)
+            fault.is_past = min(waited_s, self.deeds.able_s([name], asked_s)) > RETURNED_S
+            self._check_drained(fault, is_out, asked_s)
+        if is_out and not faults:
+            self.breaches.add(asked_s, "drain", name, f"is healthy, but {node.state}: {node.reason}")
+
+    def _would_skip_prolog(self, fault, now_s):
+        has_old_state = self._is_old_slurm and fault.is_outage and not fault.was_off
+        return has_old_state and now_s < fault.until_s + OLD_STATE_S and self.of_jobs.awaits_restart(fault)
+
+    def _check_drained(self, fault, is_out, asked_s):
+        self._known.discard(fault)
+        if asked_s >= fault.until_s or not (fault.is_outage or fault.kind in FATAL):
+            return
+        able_s = min(asked_s - fault.from_s, self.deeds.able_s([] if fault.is_outage else [fault.node], asked_s))
+        is_due = able_s > (FOUND_DEAD_S if fault.is_outage else FOUND_S)
+        # A drain that was there as the fault began may be an earlier one's, and about to end.
+        if is_due or (is_out and asked_s - fault.from_s > FOUND_S):
+            self._known.add(fault)
+        if is_due and not is_out:
+            self.breaches.add(asked_s, "undrained", fault.node, f"is in service {able_s:.0f} s into {fault.kind}")
 
     def unproven(self):
         """A suite that did nothing, or a run that gave a check no chance, must not pass."""
         # Not all, since a fault may come and go while the watchdog or slurmctld is away.
-        if 2 * (drained := sum(fault.was_drained for fault in self.faults)) < len(self.faults):
-            yield "unproven", "drains", f"came during only {drained} of {len(self.faults)} faults"
+        fatal = [fault for fault in self.deeds.faults if fault.kind in FATAL]
+        if 2 * (drained := sum(fault.was_drained for fault in fatal)) < len(fatal):
+            yield "unproven", "drains", f"came during only {drained} of {len(fatal)} fatal faults"
         if not self.settled_looks:
             yield "unproven", "caps", "were never seen settled"
 
     def left_behind(self, max_w):
         """What is amiss, for a cluster that has been left in peace with full budgets."""
-        for name in self.asked_w:
-            if (state := self.jobs[name].state if name in self.jobs else "unknown to Slurm") != "COMPLETED":
-                yield "lost", name, f"is {state}"
+        yield from self.of_jobs.unfinished()
         for name, node in self.nodes.items():
-            if node.state != "idle":
+            if node.state != "idle" or node.reason:
                 yield "drain", name, f"is {node.state}: {node.reason}"
+        for name in self.reservations:
+            yield "reservation left", name, "is still there"
         for name, gpus in self.boards.items():
             if (limits_w := [gpu.limit_w for gpu in gpus]) != [max_w] * len(gpus):
                 yield "cap left", name, f"has {limits_w}"

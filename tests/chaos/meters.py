@@ -11,10 +11,10 @@ LIES = {
     "nan": lambda watts, first: float("nan"),
     "negative": lambda watts, first: -watts,
     "stuck": lambda watts, first: first,
-    "half": lambda watts, first: watts / 2,
     "triple": lambda watts, first: watts * 3,
     "text": lambda watts, first: "<html>",
 }
+LOW = {f"{percent}%-low": 1 - percent / 100 for percent in (10, 20, 30, 50)}
 
 
 class Meters(ThreadingHTTPServer):
@@ -28,7 +28,7 @@ class Meters(ThreadingHTTPServer):
         while self.troubles.get(panel, ("",))[0] == "hang":
             time.sleep(0.1)
         lie, first_w = self.troubles.get(panel, (None, 0))
-        return LIES[lie](self.draw_w(panel), first_w) if lie in LIES else self.draw_w(panel)
+        return LIES[lie](self.draw_w(panel), first_w) if lie in LIES else self.draw_w(panel) * LOW.get(lie, 1)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,6 +1,7 @@
 /*
- * Preloaded into a lab's daemons, so that one of them can be given a wrong clock, a cut cable or a full disk without
- * root, and without touching the machine. Each reads its state from the file $CHAOS_FOLDER/SERVICE; see world.py.
+ * Preloaded into a lab's daemons, so that one of them can be given a wrong clock, stalled connections or a full disk
+ * without root, and without touching the machine.
+ * Each reads its state from the file $CHAOS_FOLDER/SERVICE; see world.py.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -23,21 +24,17 @@
 
 static const volatile struct { int64_t ahead_s, is_cut, is_full; } untouched, *state = &untouched;
 
-/* The name passes through the environment to the service's helpers and steps. */
+/* The name passes through the environment to the service's helpers. */
 __attribute__((constructor)) static void find_state(int argc, char **argv)
 {
 	char text[PATH_MAX];
 	void *mapped;
 	int file;
 
-	if (argc > 4 && !strcmp(argv[3], "slurm_power"))
+	if (argc > 4 && !strcmp(argv[3], "slurm_power")) {
 		snprintf(text, sizeof(text), argc > 6 ? "%s:%s" : "%s", argv[4], argv[argc - 1]);
-	else if (argc > 3 && !strcmp(basename(argv[0]), "slurmd"))
-		snprintf(text, sizeof(text), "slurmd:%s", argv[3]);
-	else
-		text[0] = 0;
-	if (text[0])
 		setenv("CHAOS_SERVICE", text, 0);
+	}
 	if (!getenv("CHAOS_SERVICE") || !getenv("CHAOS_FOLDER"))
 		return;
 	snprintf(text, sizeof(text), "%s/%s", getenv("CHAOS_FOLDER"), getenv("CHAOS_SERVICE"));
@@ -59,7 +56,7 @@ int clock_gettime(clockid_t clock, struct timespec *now)
 }
 
 /* As with TCP through a cut that mends, nothing is refused, and all of it comes late. */
-static void wait_for_cable(int descriptor)
+static void wait_while_cut(int descriptor)
 {
 	int domain = 0;
 	socklen_t size = sizeof(domain);
@@ -72,14 +69,14 @@ static void wait_for_cable(int descriptor)
 ssize_t send(int descriptor, const void *data, size_t size, int flags)
 {
 	REAL(send);
-	wait_for_cable(descriptor);
+	wait_while_cut(descriptor);
 	return real(descriptor, data, size, flags);
 }
 
 ssize_t recv(int descriptor, void *data, size_t size, int flags)
 {
 	REAL(recv);
-	wait_for_cable(descriptor);
+	wait_while_cut(descriptor);
 	return real(descriptor, data, size, flags);
 }
 

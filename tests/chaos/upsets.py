@@ -5,17 +5,16 @@ import os
 import random
 import signal
 import sqlite3
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
-from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.layout import DAEMONS
 from slurm_power.lab.services import send_signal
-from tests.chaos.eyes import NOT_JUDGED
-from tests.chaos.judge import Fault
+from tests.chaos import eyes, job
+from tests.chaos.deeds import Fault
 
-_MOVE_S = 420  # A node that dies while the watchdog is away may be left to Slurm's own timeout.
-_SEEN_S = 90
+_ORDER_S = 180  # for a daemon to take an order, whatever else is being done to it
+_REACHES_S = 3  # for a new budget to reach the agents
 BAD_CONFIGS = {
     "empty": lambda text: "",
     "cut-short": lambda text: text[: text.index('nodes = "n[3-4]"') + 11],
@@ -25,115 +24,147 @@ BAD_CONFIGS = {
 }
 
 
-@contextmanager
-def _unsettling(world, service):
-    """dimmerd matters to every job's cap, and an agent to its own node's."""
-    kind, _, node = service.partition(":")
-    nodes = world.lab.spec.node_names if kind == "dimmerd" else [node] if node else []
-    until_s = world.judge.unsettled_until_s
-    world.unsettling.extend(nodes)
-    until_s |= dict.fromkeys(nodes, math.inf)
-    yield
-    for node in nodes:
-        world.unsettling.remove(node)
-    until_s |= {node: world.now_s for node in nodes if node not in world.unsettling}
-
-
-@contextmanager
-def _broken(world, node):
-    world.judge.faults.append(fault := Fault(node, world.now_s))
-    with _unsettling(world, f"agent:{node}"):
-        yield fault
-    fault.until_s = world.now_s
-
-
-def _stay_dark_until_seen(world, fault):
-    """srun gives up on a launch to a dark node. Were that back before a watchdog looked, nothing would tell why."""
-
-    def is_seen():
-        return fault.was_drained and not _has_jobs(world, fault.node)
-
-    if world.judge.was_started_on(fault):
-        with suppress(SlurmPowerError):  # If it never is, the job is lost, and that shows.
-            cluster.wait_for("its drain", is_seen, _SEEN_S, every_s=1)
-    fault.woke_s = world.now_s
-
-
-@contextmanager
-def _held_down(world, service):
-    world.held_down.add(service)
-    yield
-    cluster.tell_keeper(world.lab, "start", service)
-    world.held_down.remove(service)
-
-
 def _kill(world, service):
+    world.killed.add(service)
     cluster.tell_keeper(world.lab, "kill", service)
     if service.startswith("agent:"):  # its unit's ExecStopPost
         world.site.attempt("slurm-power", "agent", "--node", service.partition(":")[2], "--safe-cap")
 
 
 def kill(world, service):
-    with _unsettling(world, service), _held_down(world, service):
+    with world.holding_down(service):
         _kill(world, service)
         yield
 
 
 def stop(world, service):
     """An agent's unit would kill it after 10 s, so it is never stopped for longer."""
-    process = [cluster.processes(world.lab).get(service)]
-    # One that is refusing a bad config as it is stopped ends once it goes on.
-    with _unsettling(world, service), _may_die(world, [service] * bool(world.may_die[service])):
-        send_signal(filter(None, process), signal.SIGSTOP)
+    found = [process for name, process in cluster.processes(world.lab).items() if name == service]
+    with world.disturbing(service):
+        send_signal(found, signal.SIGSTOP)
         yield
-        send_signal(filter(None, process), signal.SIGCONT)
-
-
-def kill_slurmctld(world):
-    """Only once it has saved its state, since Slurm itself would lose the jobs of its last few seconds.
-
-    No job may start meanwhile. The partition is up again once the new slurmctld has read its config.
-    """
-    with _held_down(world, "slurmctld"), world.submitting:
-        world.site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-        world.site.kill_slurmctld(held := world.site.submit("--hold", f"--job-name={NOT_JUDGED}", "--wrap", "true"))
-        yield
-    world.site.run("scancel", str(held))
-    world.site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
-
-
-def stop_slurmctld(world):
-    """Not while a job starts, since its srun would give up on slurmctld after MessageTimeout."""
-
-    def have_launched():
-        running = world.site.run("squeue", "--noheader", "--states=RUNNING", "--format=%A.0").split()
-        return set(running) <= set(world.site.run("squeue", "--noheader", "--steps", "--format=%i").split())
-
-    world.site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    with suppress(SlurmPowerError):  # One on a dark node may never.
-        cluster.wait_for("jobs to launch", have_launched, 5)
-    yield from stop(world, "slurmctld")
-    world.site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+        send_signal(found, signal.SIGCONT)
 
 
 def cut_off(world, service):
-    with _unsettling(world, service), world.lever([service], "is_cut", True):
+    with world.disturbing(service), world.lever([service], "is_cut", True):
         yield
 
 
-def cut_off_node(world, node):
-    with _broken(world, node) as fault, world.lever([f"agent:{node}", f"slurmd:{node}"], "is_cut", True):
+def _insist(world, *argv):
+    is_done = world.wait_until(lambda: not world.site.attempt(*argv).returncode, _ORDER_S, every_s=2)
+    assert is_done or world.is_over.is_set(), f"{' '.join(argv)} is refused: {world.site.attempt(*argv).stderr}"
+
+
+@contextmanager
+def _no_launches(world):
+    """An srun gives up on a slurmctld that is away for MessageTimeout, and its job fails, with or without us."""
+
+    def have_launched():
+        attempts = [list(each.values()) for each in list(world.judge.of_jobs.attempts.values())]
+        return not any(run.is_launching and world.now_s - run.began_s < 30 for each in attempts for run in each)
+
+    with world.submitting, world.gate(job.NO_LAUNCH):
+        _insist(world, "scontrol", "update", "PartitionName=gpu", "State=DOWN")
+        world.is_over.wait(1.5)  # for the checker to read the journal
+        world.wait_until(have_launched, 10)
         yield
-        _stay_dark_until_seen(world, fault)
+        _insist(world, "scontrol", "update", "PartitionName=gpu", "State=UP")
+
+
+def stop_slurmctld(world):
+    with _no_launches(world):
+        yield from stop(world, "slurmctld")
+
+
+@contextmanager
+def _slurmctld_killed(world, just_before=lambda: None):
+    """Slurm itself would forget the jobs that began or ended since it last saved, so none does before the crash."""
+    saved = world.lab.folder / "state/slurmctld/job_state"
+    with _no_launches(world):
+        with ExitStack() as stack:
+            with world.gate(job.NO_END):
+                world.is_over.wait(1)  # for the ends that are on their way
+                helper = world.site.submit("--hold", f"--job-name={eyes.NOT_JUDGED}", "--wrap", "true")
+                before_ns = saved.stat().st_mtime_ns
+                world.site.run("scontrol", "update", f"JobId={helper}", "Comment=saved")
+                world.wait_until(lambda: saved.stat().st_mtime_ns != before_ns, 20, every_s=0.05)
+                just_before()
+                stack.enter_context(world.holding_down("slurmctld"))
+                _kill(world, "slurmctld")
+            yield
+        _insist(world, "scancel", str(helper))
+
+
+def kill_slurmctld(world):
+    with _slurmctld_killed(world):
+        yield
+
+
+def forget_drain(world, node):
+    """slurmctld saves at most every 5 s, so it is killed between a drain and its next save."""
+    with _broken(world, node, "xid79") as fault:
+
+        def drain():
+            fault.from_s = world.now_s
+            faults.inject(world.lab, node, "xid79")
+            world.wait_until(lambda: fault.was_drained, 3)
+
+        with _slurmctld_killed(world, just_before=drain):
+            pass
+        yield
+
+
+@contextmanager
+def _broken(world, node, kind):
+    world.deeds.faults.append(fault := Fault(node, kind, math.inf))
+    yield fault
+    fault.was_off = not eyes.has_power(world.board(node))
+    if fault.was_off:
+        world.killed -= {f"agent:{node}", f"slurmd:{node}"}
+    faults.repair(world.lab, node)
+    fault.until_s = world.now_s
+
+
+def break_node(world, node, kind):
+    with _broken(world, node, kind) as fault:
+        fault.from_s = world.now_s
+        index = faults.inject(world.lab, node, kind)
+        fault.gpu = index if kind == "xid48" else None
+        yield
+
+
+def lose_node(world, node, kind):
+    """It may be fenced meanwhile, and then stays off until its repair."""
+    with world.holding_down(f"agent:{node}", f"slurmd:{node}"), _broken(world, node, kind) as fault:
+        fault.from_s = world.now_s
+        if kind == "daemons-killed":
+            _kill(world, f"slurmd:{node}")
+            _kill(world, f"agent:{node}")
+        else:
+            faults.inject(world.lab, node, kind)
+        yield
+
+
+def lose_node_and_bmc(world, node, kind):
+    if world.lab.spec.has_fence:
+        faults.inject(world.lab, node, "bmc-down")
+    yield from lose_node(world, node, kind)
+
+
+def tease_node(world, node, kind):
+    """Something that is no reason to drain."""
+    faults.inject(world.lab, node, kind)
+    yield
 
 
 def _services_on(host):
-    return DAEMONS if host == "controller" else [f"agent:{host}"]
+    """dimmerd and the recorder may have a host of their own."""
+    return {"controller": DAEMONS, "dimmerd": ["dimmerd", "recorder"]}.get(host, [f"agent:{host}"])
 
 
 def fill_disk(world, host):
-    """A recorder that starts on a full disk says so, and ends."""
-    with _may_die(world, ["recorder"] * (host == "controller")), world.lever(_services_on(host), "is_full", True):
+    with world.disturbing(f"disk:{host}"), world.lever(_services_on(host), "is_full", True):
         yield
 
 
@@ -149,64 +180,26 @@ def upset_meter(world, panel, how):
 
 
 def curtail(world, panel, percent):
-    world.site.until("dimmerd", lambda: not world.site.attempt("slurm-power", "curtail").returncode)
-    world.site.cli("curtail", panel, "--to", f"{percent}%")
-    world.judge.budgets_w[panel] = world.budgets_w[panel] * percent / 100
+    """The new budget counts once it has been able to reach the panel's nodes. Afterwards all may fail."""
+    way = ["dimmerd", *(f"agent:{node}" for node in world.lab.spec.panels[panel])]
+    _insist(world, "slurm-power", "curtail", panel, "--to", f"{percent}%")
+    ordered_s = world.now_s
+    if world.wait_until(lambda: min(world.now_s - ordered_s, world.deeds.calm_s(way, world.now_s)) > _REACHES_S, 15):
+        world.deeds.budgets_w[panel] = world.budget_w * percent / 100
     yield
-    world.judge.budgets_w[panel] = world.budgets_w[panel]
-    world.site.until("dimmerd", lambda: not world.site.attempt("slurm-power", "curtail", panel, "--clear").returncode)
+    world.deeds.budgets_w[panel] = world.budget_w
+    _insist(world, "slurm-power", "curtail", panel, "--clear")
 
 
-def break_node(world, node, kind):
-    with _broken(world, node) as fault, _held_down(world, f"agent:{node}"), _held_down(world, f"slurmd:{node}"):
-        faults.inject(world.lab, node, kind)
+def pause(world):
+    with world.disturbing("pause"):
+        _insist(world, "slurm-power", "pause")
         yield
-        if kind == "freeze":
-            _stay_dark_until_seen(world, fault)
-        faults.repair(world.lab, node)
-
-
-def reboot_node(world, node):
-    """A real one takes minutes, so the node stays dark until it is seen to be."""
-    with _broken(world, node), _held_down(world, f"agent:{node}"), _held_down(world, f"slurmd:{node}"):
-        faults.inject(world.lab, node, "freeze")
-        yield
-        with suppress(SlurmPowerError):  # If it never is, a job that was on it is lost, and that shows.
-            cluster.wait_for("its jobs to move", lambda: not _has_jobs(world, node), _MOVE_S, every_s=1)
-        _boot(world, node)
-
-
-def _boot(world, node):
-    """On a bad config its agent refuses to start, and the supervisor goes on trying."""
-    was_excused = world.may_die[f"agent:{node}"]
-    try:
-        faults.inject(world.lab, node, "reboot")
-    except SlurmPowerError:
-        if not (was_excused or world.may_die[f"agent:{node}"]):
-            raise
-
-
-def _has_jobs(world, node):
-    return any(node in job.gpus and job.state == "RUNNING" for job in list(world.judge.jobs.values()))
-
-
-def tease_node(world, node, kind):
-    """Something that is no reason to drain."""
-    faults.inject(world.lab, node, kind)
-    yield
-
-
-@contextmanager
-def _may_die(world, services):
-    for service in services:
-        world.may_die[service] += 1
-    yield
-    for service in services:
-        world.may_die[service] -= 1
+        _insist(world, "slurm-power", "unpause")
 
 
 def spoil_config(world, how):
-    with _may_die(world, [*DAEMONS, *(f"agent:{node}" for node in world.lab.spec.node_names)]):
+    with world.disturbing("config"):
         world.lab.config_path.write_text(BAD_CONFIGS[how](world.config))
         yield
         world.lab.config_path.write_text(world.config)
@@ -217,7 +210,7 @@ def _history(world):
 
 
 def lock_history(world):
-    with _may_die(world, ["recorder"]), closing(sqlite3.connect(_history(world), timeout=30)) as database:
+    with world.disturbing("history"), closing(sqlite3.connect(_history(world), timeout=30)) as database:
         database.execute("BEGIN EXCLUSIVE")
         yield
 
@@ -225,13 +218,35 @@ def lock_history(world):
 def damage_history(world):
     """It is mended as the recorder's message says."""
     path = _history(world)
-    with closing(sqlite3.connect(path, timeout=30)) as database:
-        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    with _may_die(world, ["recorder"]):
+    with world.disturbing("history"):
+        with closing(sqlite3.connect(path, timeout=30)) as database, suppress(sqlite3.OperationalError):
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         with path.open("r+b") as file:
             file.write(random.Random(0).randbytes(os.path.getsize(path)))
         yield
-        with _held_down(world, "recorder"):
+        with world.holding_down("recorder"):
             _kill(world, "recorder")
             for file in path.parent.glob(f"{path.name}*"):
                 file.unlink()
+
+
+def cancel(world, how):
+    """A user's `scancel`, plain or by `signal`. It goes for a job that a fault has met, if there is one."""
+    orders, attempts = world.deeds.orders, world.judge.of_jobs.attempts
+    broken = {fault.node for fault in world.deeds.faults if fault.until_s == math.inf}
+
+    def suits(seen):
+        order = orders[seen.name]
+        is_awaited = any(other.parent == seen.name and other.dependency == "afterok" for other in orders.values())
+        if is_awaited or min(order.cancelled_s, order.signalled_s) < math.inf:
+            return False
+        if how == "signal":
+            return seen.state == "RUNNING" and attempts[seen.name][seen.restarts].began_s is not None
+        return seen.state in ("RUNNING", "PENDING")
+
+    with world.submitting:
+        if found := list(filter(suits, world.judge.jobs.copy().values())):
+            seen = max(found, key=lambda seen: (bool(broken & set(seen.gpus)), seen.restarts, bool(seen.gpus)))
+            world.note(f"    {seen.name} is cancelled ({how})")
+            (world.signal if how == "signal" else world.cancel)(orders[seen.name])
+    yield

@@ -1,27 +1,66 @@
-"""Safety rules that can be taken out of the running daemons, and the promise that must then break."""
+"""Safety rules that can be taken out of the running daemons. trials.py has the promise that must then break."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import time
+from unittest import mock
 
 
-class Rule(NamedTuple):
-    take_out: Callable[[], None]
-    breaks: str
+def _replace(name, stand_in):
+    """It fails if the product no longer has that name."""
+    mock.patch(f"slurm_power.{name}", stand_in).start()
+
+
+def _nothing(*_, **__):
+    return None
 
 
 def _safe_cap():
     """Without a lease, a GPU goes to its maximum."""
-    from slurm_power.agent import limits
+    from slurm_power.agent.limits import allowance
 
-    real = limits.allowance
+    def unsafe(uuid, leases, _, now_s):
+        return allowance(uuid, [lease for lease in leases if now_s < lease.expires_s], 700, now_s)
 
-    def allowance(uuid, leases, _, now_s):
-        return real(uuid, [lease for lease in leases if now_s < lease.expires_s], 700, now_s)
-
-    limits.allowance = allowance
+    _replace("agent.limits.allowance", unsafe)
 
 
-def _knock():
+def _same_cap():
+    """dimmerd takes each node's share of a job for a job of its own."""
+    from msgspec.structs import replace
+
+    from slurm_power.dimmer.fleet import Fleet
+
+    take = Fleet.take
+
+    def take_apart(fleet, report, *arguments, **options):
+        gpus = [replace(gpu, job_ids=tuple(10 * i + int(report.node[1:]) for i in gpu.job_ids)) for gpu in report.gpus]
+        return take(fleet, replace(report, gpus=tuple(gpus)), *arguments, **options)
+
+    Fleet.take = take_apart
+
+
+def _epilog():
+    """A job's claim outlives it."""
+    _replace("agent.node.NodeCaps._end", _nothing)
+
+
+def _rescue():
+    """A job that has crashed from a fault is left so."""
+    _replace("watchdog.jobs.evidence.has_crashed_since", _nothing)
+
+
+def _ended():
+    """Any job that has failed on the node is taken for a victim, however long ago that was."""
+    _replace("watchdog.jobs.evidence.has_crashed_from", lambda job, *_: job.state == "FAILED")
+
+
+def _has_gpu():
+    """A GPU's fault hits every job on the node."""
+    from slurm_power.watchdog.jobs.evidence import may_be_hit
+
+    _replace("watchdog.jobs.evidence.is_hit", lambda job, _, finding: may_be_hit(job, finding))
+
+
+def _probe():
     """A silent agent alone counts as a dead node."""
     from slurm_power.watchdog.nodes.liveness import Roll
 
@@ -29,23 +68,66 @@ def _knock():
     Roll.note_knock = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)
 
 
-def _undo():
+def _fence():
+    """A dead node counts as off, though nobody has switched it off."""
+    _replace("watchdog.nodes.fence.power_off", _nothing)
+
+
+def _suspend():
+    """A node that is cut off lets its jobs run on."""
+    _replace("agent.health.suspension.Suspension.suspend", _nothing)
+
+
+def _drain():
+    """A brake keeps in service a node that has lost a GPU."""
+    _replace("watchdog.rate_limits.DrainLimit.admits", _nothing)
+    _replace("watchdog.nodes.incident.is_certainly_broken", _nothing)
+
+
+def _return():
     """The watchdog never lifts its drain."""
-    from slurm_power.watchdog.nodes import return_to_service as comeback
-
-    comeback.bring_back = lambda turn, incident: None
+    _replace("watchdog.nodes.return_to_service.bring_back", _nothing)
 
 
-def _epilog():
-    """A job's claim outlives it."""
-    from slurm_power.agent.node import NodeCaps
+def _tidy():
+    """A restarted job keeps its boost and its reservation."""
+    _replace("watchdog.jobs.placement._undo", _nothing)
 
-    NodeCaps._end = lambda *_: None
+
+def _in_time():
+    """A job that crashes is requeued only after its epilog has stopped waiting."""
+    from slurm_power.watchdog.apply import Applier
+    from slurm_power.watchdog.commands import Requeue
+
+    run = Applier.run
+
+    def run_late(applier, command):
+        if isinstance(command, Requeue):
+            time.sleep(10)
+        run(applier, command)
+
+    Applier.run = run_late
+
+
+def _prolog():
+    """slurmd keeps its record of a run that ended while its node was DOWN."""
+    _replace("agent.health.missed_jobs.MissedJobs.clear_at_boot", _nothing)
+    _replace("agent.health.missed_jobs.MissedJobs.clear", lambda _, missed: tuple(missed))
 
 
 RULES = {
-    "safe-cap": Rule(_safe_cap, "budget"),
-    "knock": Rule(_knock, "requeue"),
-    "undo": Rule(_undo, "drain"),
-    "epilog": Rule(_epilog, "cap left"),
+    "safe-cap": _safe_cap,
+    "same-cap": _same_cap,
+    "epilog": _epilog,
+    "rescue": _rescue,
+    "ended": _ended,
+    "has-gpu": _has_gpu,
+    "probe": _probe,
+    "fence": _fence,
+    "suspend": _suspend,
+    "drain": _drain,
+    "return": _return,
+    "tidy": _tidy,
+    "in-time": _in_time,
+    "prolog": _prolog,
 }

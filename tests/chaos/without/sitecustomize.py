@@ -3,7 +3,7 @@
 import os
 import sys
 
-from rules import RULES
-
 if "slurm_power" in sys.orig_argv:
-    RULES[os.environ["CHAOS_WITHOUT"]].take_out()
+    from rules import RULES
+
+    RULES[os.environ["CHAOS_WITHOUT"]]()

@@ -1,0 +1,189 @@
+"""The promises to each job. It imports nothing of the suite, and does no I/O."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.chaos.deeds import FATAL, Stopwatches
+from tests.chaos.eyes import node_names, numbers
+from tests.chaos.job import OWN_FAILURE
+
+RESCUED_S = 15  # for a watchdog that is able to act to requeue a job that a fault has made fail
+_TOLD_S = 1  # for a job's end to reach Slurm
+_SIGNALLED_S = 3  # for a signal to reach a job
+_READY_S = 5  # for a watchdog that has been disturbed to hear from the agents again
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD")
+_ALIVE = (*_WAITING, "RUNNING", "COMPLETING", "CONFIGURING", "SUSPENDED")
+
+
+@dataclass
+class Attempt:
+    """One value of a job's restart count. It is a run only if the job's own script began."""
+
+    gpus: dict[str, list[int] | None] = field(default_factory=dict)  # for each node; None while they are unknown
+    placed_s: float = math.inf  # It had no nodes before this.
+    began_s: float | None = None
+    is_launching: bool = False  # Its srun has yet to start a task.
+    ended_s: float = math.inf  # by its own record
+    ending: str = ""  # completed, failed (by itself), stopped (by its user) or crashed
+    was_watched: bool = False  # whether the watchdog could act as it crashed
+    is_confirmed: bool = False  # Slurm has shown that it ended.
+    is_left: bool = False  # It failed, and its node was mended in a pause, where stock Slurm's rules hold.
+
+
+class JobJudge:
+    def __init__(self, deeds, breaches, *, is_old_slurm):
+        """Before Slurm 23.11, the watchdog finishes some requeues with a second one."""
+        self._deeds, self._breaches, self._is_old_slurm = deeds, breaches, is_old_slurm
+        self.jobs = {}  # by name, as last seen
+        self.attempts = defaultdict(lambda: defaultdict(Attempt))  # by name and restart count
+        self._writer = defaultdict(int)  # by name: the newest run that has written
+        self._explained = defaultdict(int)  # by name: so many restarts
+        self._used = set()  # a job's name, a fault, and what that has explained
+        self._stopwatches, self._looked_s = Stopwatches(), 0.0
+
+    def see_lines(self, lines):
+        for line in lines:
+            attempt, order = self.attempts[line.name][line.restarts], self._deeds.orders.get(line.name)
+            if line.restarts < (newest := self._writer[line.name]):
+                text = f"wrote as run {line.restarts} on {line.node} after run {newest} had begun"
+                self._breaches.add(line.at_s, "one writer", line.name, text)
+            self._writer[line.name] = max(newest, line.restarts)
+            attempt.is_launching = line.what == "launch"
+            if line.what == "begin":
+                self._begin(line, attempt)
+            elif line.what == "task":
+                attempt.gpus[line.node] = [] if line.detail == "-" else numbers(line.detail)
+            elif line.what == "no-prolog":
+                self._breaches.add(
+                    line.at_s, "prolog", line.name, f"began run {line.restarts} on {line.node} with none"
+                )
+            elif line.what == "end":
+                attempt.ended_s = line.at_s
+                attempt.ending = {0: "completed", OWN_FAILURE: "failed"}.get(int(line.detail), "crashed")
+                attempt.was_watched = self._deeds.able_s(attempt.gpus, line.at_s) > _READY_S
+            elif line.what == "term" and order and 0 <= line.at_s - order.signalled_s <= _SIGNALLED_S:
+                attempt.ended_s, attempt.ending = line.at_s, "stopped"
+
+    def _begin(self, line, attempt):
+        if attempt.began_s is not None:
+            self._breaches.add(line.at_s, "rerun", line.name, f"began twice with {line.restarts} restarts")
+        attempt.began_s, attempt.placed_s = line.at_s, min(attempt.placed_s, self._looked_s)
+        attempt.gpus = dict.fromkeys(node_names(line.detail)) | attempt.gpus
+
+    def see_jobs(self, jobs, asked_s, now_s):
+        """Slurm was asked at `asked_s`. All lines that were written before its answer have been seen."""
+        for job in jobs:
+            if order := self._deeds.orders.get(job.name):  # sbatch may have yet to return
+                self.jobs[job.name] = job
+                self._follow(job, order, asked_s, now_s)
+        self._looked_s = asked_s
+
+    def _follow(self, job, order, asked_s, now_s):
+        attempt = self.attempts[job.name][job.restarts]
+        if job.state == "RUNNING":
+            attempt.gpus |= job.gpus
+            attempt.placed_s = min(attempt.placed_s, self._looked_s)
+        attempt.is_confirmed |= job.state not in _ALIVE
+        # A crash of slurmctld can undo a requeue, and making it again is the same restart.
+        for restarts in range(self._explained[job.name], job.restarts):
+            self._explained[job.name] = restarts + 1
+            self._explain_restart(job.name, restarts, now_s)
+        if asked_s > order.cancelled_s and job.state in (*_WAITING, "RUNNING"):
+            self._breaches.add(now_s, "rerun", job.name, f"is {job.state} after its user cancelled it")
+        # One that a fault has ended may show that for as long as it takes to notice.
+        is_dead = job.state not in _ALIVE and not self.is_finished(job.name)
+        if is_dead and self._deeds.calm_s(["pause"], now_s) < _READY_S:
+            faults = self._faults_under(job.name, attempt, attempt.ended_s)
+            attempt.is_left = bool(faults) and all(fault.until_s < now_s for fault in faults)
+        dead_s = self._stopwatches.lasted_s(job.name, is_dead, now_s)
+        if min(dead_s, self._deeds.able_s(attempt.gpus, now_s)) > RESCUED_S:
+            self._breaches.add(now_s, "lost", job.name, f"is {job.state} ({job.reason})")
+        if order.parent:
+            self._check_dependent(job.name, order, now_s)
+
+    def is_finished(self, name):
+        """Whether it is in the state that its script, its user or a pause meant."""
+        if not (job := self.jobs.get(name)):
+            return False
+        order, attempt = self._deeds.orders[name], self.attempts[name][job.restarts]
+        if min(order.cancelled_s, order.signalled_s) < math.inf and job.state in ("CANCELLED", "FAILED"):
+            return True
+        return attempt.is_left or (job.state, attempt.ending) in (("COMPLETED", "completed"), ("FAILED", "failed"))
+
+    def _faults_under(self, name, attempt, until_s):
+        """Those that could have harmed it, and began in time."""
+
+        def harms(fault):
+            gpus = attempt.gpus[fault.node]
+            is_on_its_gpu = fault.gpu is None or gpus is None or fault.gpu in gpus
+            return fault.is_outage or (fault.kind in FATAL and self._deeds.orders[name].has_gpus and is_on_its_gpu)
+
+        met = [fault for fault in self._deeds.faults if fault.from_s <= until_s and attempt.placed_s <= fault.until_s]
+        return [fault for fault in met if fault.node in attempt.gpus and harms(fault)]
+
+    def _use(self, name, faults, purpose):
+        """Each fault explains one restart of a job, for each purpose."""
+        unused = [fault for fault in faults if (name, fault, purpose) not in self._used]
+        self._used.update((name, fault, purpose) for fault in unused[:1])
+        return bool(unused)
+
+    def _explain_restart(self, name, restarts, now_s):
+        attempt = self.attempts[name][restarts]
+        has_ended = attempt.ending not in ("", "crashed")
+        faults = self._faults_under(name, attempt, attempt.ended_s + _TOLD_S if has_ended else now_s)
+        # Under a fault, a job's own failure looks like a crash, and Slurm may never hear of its end.
+        if has_ended and (not faults or (attempt.is_confirmed and attempt.ending != "failed")):
+            self._breaches.add(now_s, "rerun", name, f"was requeued after run {restarts} had {attempt.ending}")
+        elif not self._use(name, faults, "run") and not self._is_no_run(name, restarts, now_s):
+            text = f"was requeued {'twice for one' if faults else 'for no'} fault, at restart {restarts}: {attempt}"
+            self._breaches.add(now_s, "requeue", name, text)
+
+    def _is_no_run(self, name, restarts, now_s):
+        """Whether Slurm counted a launch that failed, or the mending of a requeue."""
+        attempts = self.attempts[name]
+        if attempts[restarts].began_s is not None:
+            return False
+        placed = [attempts[count] for count in range(restarts) if attempts[count].gpus]
+        if self._is_old_slurm and self._deeds.orders[name].has_gpus and placed:
+            outages = [fault for fault in self._faults_under(name, placed[-1], now_s) if fault.is_outage]
+            if self._use(name, outages, "mending"):
+                return True
+        if attempts[restarts].gpus:  # Slurm may send a job to a node again that it does not know to be out.
+            return any(fault.is_outage for fault in self._faults_under(name, attempts[restarts], now_s))
+        # It was given nodes and lost them between two looks.
+        anywhere = Attempt(dict.fromkeys(fault.node for fault in self._deeds.faults), self._looked_s)
+        return self._use(name, self._faults_under(name, anywhere, now_s), "run")
+
+    def _check_dependent(self, name, order, now_s):
+        began_s = min((run.began_s for run in self.attempts[name].values() if run.began_s is not None), default=None)
+        if began_s is None:
+            return
+        parent, runs = self._deeds.orders[order.parent], list(self.attempts[order.parent].values())
+        ended = [run for run in runs if run.ended_s <= began_s]
+        if order.dependency == "afterok":
+            is_due = any(run.ending == "completed" for run in ended)
+        else:
+            is_stopped = min(parent.cancelled_s, parent.signalled_s) <= began_s + _SIGNALLED_S
+            is_due = is_stopped or any(self._frees_dependents(order.parent, run, began_s) for run in runs)
+        if not is_due:
+            text = f"began at {began_s:.1f} s, before the end of {order.parent} ({order.dependency})"
+            self._breaches.add(now_s, "dependent", name, text)
+
+    def _frees_dependents(self, name, run, by_s):
+        """Stock Slurm starts them after any failure. We promise better where the watchdog is told of it in time."""
+        if run.ended_s > by_s:
+            return False
+        is_in_outage = any(fault.is_outage for fault in self._faults_under(name, run, by_s))
+        return run.ending != "crashed" or is_in_outage or not run.was_watched
+
+    def awaits_restart(self, fault):
+        """Whether a job that it took off its node has yet to run again."""
+        moved = {name for name, used, _ in self._used if used is fault}
+        return any(self.jobs[name].state in (*_WAITING, "COMPLETING") for name in moved)
+
+    def unfinished(self):
+        for name in list(self._deeds.orders):
+            if not self.is_finished(name):
+                job = self.jobs.get(name)
+                yield "lost", name, f"is {job.state} ({job.reason})" if job else "is unknown to Slurm"
