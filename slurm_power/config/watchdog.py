@@ -12,15 +12,19 @@ Remedy = Literal["reset", "reboot"]
 class Watchdog(Section):
     """[The watchdog](watchdog.md): its brakes, dead nodes, and the return to service."""
 
-    max_drains: Count = Field(6, description="It drains at most this many nodes in `drain_window_s`.")
-    max_downs: Count = Field(2, description="With more dead nodes than this in `drain_window_s`, it marks none DOWN.")
+    max_drains: Count = Field(
+        6, description="It drains at most this many nodes in `drain_window_s`, but for those that are certainly broken."
+    )
+    max_downs: Count = Field(
+        2, description="It marks nodes DOWN for at most this many failures in `drain_window_s`. A rack is one."
+    )
     drain_window_s: Seconds = Field(600, description="The period over which drains and dead nodes are counted.")
     max_drained_percent: Annotated[Count, Field(le=100)] = Field(
         20, description="It keeps at most this share of the nodes drained, or `max_drains` nodes if that is more."
     )
     max_requeues: Count = Field(5, description="It restarts one job at most this often in a day, and then holds it.")
     max_nodes_per_job: PositiveCount = Field(
-        3, description="A job or array that meets the same fault on this many nodes in turn, within an hour, is held."
+        3, description="A job or array that meets the same fault on this many nodes within an hour is its likely cause."
     )
     keep_nodes_s: Seconds = Field(300, description="How long a requeued job keeps its healthy nodes while it waits.")
     stuck_s: Seconds = Field(600, description="A job that is not running again after this long raises an alert.")

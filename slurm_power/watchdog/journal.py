@@ -91,6 +91,8 @@ class Recovery(Struct, kw_only=True):
 
     def enter(self, phase: RecoveryPhase, now: float) -> None:
         if phase != self.phase:
+            if self.phase == "stays" and not self.hold:
+                self.why = ""
             self.phase, self.phase_at = phase, now
 
     @property

@@ -34,11 +34,7 @@ def _incident(journal: Journal, incident: Incident, limits: Watchdog) -> Inciden
     )
 
 
-def _recovery(journal: Journal, incident: Incident, recovery: Recovery, limits: Watchdog, now: float) -> RecoveryLine:
-    stage, why, next_step = recovery.outcome, recovery.why, recovery.next_step
-    if recovery.phase in ("waiting", "stopping") and incident.group in journal.unfenced and not incident.proof:
-        stage, why = "stays", "its old run may still be writing, so it is left to Slurm's timeout"
-        next_step = f"power {incident.node} off; then scontrol update NodeName={incident.node} State=DOWN Reason=dead"
+def _recovery(incident: Incident, recovery: Recovery, limits: Watchdog, now: float) -> RecoveryLine:
     return RecoveryLine(
         event=incident.number,
         job_id=recovery.job_id,
@@ -47,10 +43,10 @@ def _recovery(journal: Journal, incident: Incident, recovery: Recovery, limits: 
         node=incident.node,
         cause=recovery.cause,
         since=recovery.fault_at,
-        stage=stage,
+        stage=recovery.outcome,
         is_stuck=is_stuck(recovery, limits.stuck_s, now),
-        why=why,
-        next=next_step,
+        why=recovery.why,
+        next=recovery.next_step,
     )
 
 
@@ -78,7 +74,7 @@ def health_bulletin(
         host=host,
         incidents=[_incident(journal, one, limits) for one in reversed(journal.incidents.values()) if one.is_open],
         recoveries=[
-            _recovery(journal, incident, recovery, limits, now)
+            _recovery(incident, recovery, limits, now)
             for incident, recovery in journal.recoveries
             if recovery.is_under_way
         ],

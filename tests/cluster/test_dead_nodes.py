@@ -141,8 +141,9 @@ def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     cluster.start(site.lab, "slurmctld")
 
     site.until("a run on other nodes", lambda: (run := site.status(job)).state == "RUNNING" and "n2" not in run.nodes)
-    assert site.node("n2").reason.startswith("pwr:")
-    assert not site.new_events("undrain")
+    number = site.wait_event("drain", node="n2")["event"]
+    assert site.node("n2").reason.endswith(f"event {number}")
+    assert not site.new_events("undrain", event=number)
 
 
 def test_a_job_that_was_requeued_just_as_its_node_died_can_use_its_gpus_again(site):

@@ -15,7 +15,15 @@ def event(kind, **fields):
 
 def test_only_what_needs_a_person_pages():
     pages = {kind for kind, rule in RULES.items() if rule.severity == "critical"}
-    assert pages == {"brake", "recovery_stuck", "not_requeued", "job_held", "over_budget", "recorder_lost"}
+    assert pages == {
+        "brake",
+        "recovery_stuck",
+        "not_requeued",
+        "job_held",
+        "not_fenced",
+        "over_budget",
+        "recorder_lost",
+    }
     assert [rule_of(kind).severity for kind in ("drain", "requeue", "restart")] == ["warning", "info", "info"]
     assert {rule_of(f"would_{kind}").severity for kind in RULES} == {"info"}
 

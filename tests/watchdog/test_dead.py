@@ -66,6 +66,7 @@ def test_with_no_proof_a_dead_node_is_drained_and_pages_and_its_job_goes_on_when
     world.wait(200)
     page = world.event("not_fenced")
     assert (world.deeds, rule_of(page.kind).severity) == (["Drain"], "critical")
+    assert world.event("drain").details["jobs"][0]["fate"] == "stays"
     assert ("fence_failed" in world.kinds, "State=DOWN" in page.summary) == (has_fence, True)
     world.heartbeat()
     world.settle()

@@ -88,7 +88,17 @@ class Step:
     def _stay(self, why: str, next_step: str) -> None:
         self._enter("stays")
         self._recovery.why, self._recovery.next_step = why, next_step
+
+    def _page_and_stay(self, why: str, next_step: str) -> None:
+        self._stay(why, next_step)
         self._tell("not_requeued", f"{self._name} stays on {self._node}, since {why}; next: {next_step}")
+
+    def _wait(self) -> None:
+        if self._incident.group in self._cycle.journal.unfenced:  # That is one page for all such jobs.
+            down = f"scontrol update NodeName={self._node} State=DOWN Reason=dead"
+            self._stay("its old run may still be writing", f"power {self._node} off; then {down}")
+        else:
+            self._enter("waiting")
 
     def _may_still_write(self) -> bool:
         return dead.may_still_write(self._cycle, set(self._recovery.parts))
@@ -118,13 +128,13 @@ class Step:
         elif not has_failed and recovery.cause == DEAD and not dead.is_away(cycle, self._incident):
             self._end(f"{self._node} answers again")
         elif not job.can_requeue:
-            self._stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
+            self._page_and_stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
             self._tell_user("{}; this job cannot be requeued, so end it and start it again")
         elif job.state == "SUSPENDED" and self._detail.has_no_priority and recovery.cause != DEAD:
             # A requeue would run it against the admin's wish, or leave it held for good.
-            self._stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
+            self._page_and_stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
         elif not cycle.may_act(self._node) or (recovery.found != "launch_timed_out" and self._may_still_write()):
-            self._enter("waiting")
+            self._wait()
         else:
             self._enter("requeue")
             placement.begin(cycle, recovery)
