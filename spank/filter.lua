@@ -205,28 +205,139 @@ end
 -- The same forms as in slurm_power/slurm/tres.py, up to millions.
 local COUNT_UNITS = { [""] = 1, k = 1024, kib = 1024, kb = 1e3, m = 2 ^ 20, mib = 2 ^ 20, mb = 1e6 }
 
-local function gpus_in(request)
-    local count = 0
-    for item in (request or ""):sub(1, 200):gmatch("[^,]+") do
-        local rest = item:gsub("^gres[:/]", ""):match("^gpu(.*)")
-        if rest and rest:find("^[:=]") or rest == "" then
-            local number, unit = rest:lower():match("[:=]%s*%+?(%d+)(%a*)$")
-            count = count + (COUNT_UNITS[unit] and tonumber(number) * COUNT_UNITS[unit] or 1)
+-- Raises the count of each type in `most`. A shard or a share of MPS may be all of a GPU.
+local function count_gpus(most, request, times)
+    local counts = {}
+    for item in (request or ""):lower():gmatch("[^,]+") do
+        local name, rest = item:gsub("^%s*gres[:/]", ""):match("^(%a+)(.*)")
+        if (name == "gpu" or name == "shard" or name == "mps") and (rest == "" or rest:find("^[:=]")) then
+            local kind, number, unit = rest:match("^(.-)[:=]%s*%+?(%d+)(%a*)$")
+            local is_count = COUNT_UNITS[unit] ~= nil
+            kind = is_count and kind or rest
+            local count = is_count and name ~= "mps" and tonumber(number) * COUNT_UNITS[unit] or 1
+            counts[kind] = (counts[kind] or 0) + count
         end
     end
-    return count
+    for kind, count in pairs(counts) do
+        most[kind] = math.max(most[kind] or 0, count * times)
+    end
 end
 
--- As far as the request tells; the prioritizer's first pass has Slurm's own count.
-local function gpus_of(job)
-    local nodes = given(job.min_nodes) or 1
-    local tasks = given(job.num_tasks) or nodes * (given(job.ntasks_per_node, 65534) or 1)
-    return math.max(
-        gpus_in(job.tres_per_job),
-        gpus_in(job.tres_per_node) * nodes,
-        gpus_in(job.tres_per_socket) * nodes * (given(job.sockets_per_node, 65534) or 1),
-        gpus_in(job.tres_per_task) * tasks
-    )
+-- Slurm has not placed the job yet, so each task may need a node of its own.
+local function most_nodes(job)
+    local least, tasks, node_tasks = given(job.min_nodes), given(job.num_tasks), given(job.ntasks_per_node, 65534)
+    local by_tasks = tasks and math.ceil(tasks / (node_tasks or 1))
+    return math.max(least or 1, given(job.max_nodes) or by_tasks or 1)
+end
+
+local MAX_REQUEST_BYTES = 200
+
+-- The most that the request could come to, or nothing if it does not tell. The prioritizer's first pass knows better.
+local function gpus_of(job, names, partitions)
+    local is_untold = job.shared == 0 or (job.het_job_offset or 4294967294) ~= 4294967294
+        or (job.req_nodes and not given(job.max_nodes))
+    for _, name in ipairs(names) do
+        is_untold = is_untold or (partitions[name] or {}).max_share == 0
+    end
+    local nodes, most, gpus = most_nodes(job), {}, 0
+    local tasks_per_gpu = given(job.ntasks_per_tres, 65534)
+    local tasks = given(job.num_tasks) or nodes * (given(job.ntasks_per_node, 65534) or tasks_per_gpu or 1)
+    local sockets = nodes * (given(job.sockets_per_node, 65534) or 1)
+    for unit, times in pairs({ job = 1, node = nodes, socket = sockets, task = tasks }) do
+        local request = job["tres_per_" .. unit]
+        if is_untold or #(request or "") > MAX_REQUEST_BYTES then
+            return nil
+        end
+        count_gpus(most, request, times)
+    end
+    for _, count in pairs(most) do
+        gpus = gpus + count
+    end
+    return math.max(gpus, tasks_per_gpu and tasks / tasks_per_gpu or 0)
+end
+
+-- Notes of what only we see, which must outlast a restart. slurm_power/prioritizer/filter_notes.py reads them too.
+
+local SPARE_LINES = 1000
+local NOTE_LASTS_S, USERS_NOTE_LASTS_S = 3600, 90 * 86400
+local notes, lines_left = nil, SPARE_LINES
+
+local function digits(number)
+    return string.format("%.0f", number)
+end
+
+local function write_notes(how, keys)
+    local file = io.open(settings.notes, how)
+    if not file then
+        return
+    end
+    for _, key in ipairs(keys) do
+        local entry = notes[key]
+        file:write(key, entry and " " .. digits(entry.time) .. " " .. digits(entry.value) or "", "\n")
+    end
+    file:close()
+end
+
+-- Returns the value and when it was noted, or nothing.
+local function noted(key)
+    if not notes then
+        notes = {}
+        local file = io.open(settings.notes)
+        for name, rest in (file and file:read("*a") or ""):gmatch("(%S+)([^\n]*)\n") do
+            local time, value = rest:match("^ (%d+) (%-?%d+)$")
+            notes[name], lines_left = time and { time = tonumber(time), value = tonumber(value) }, lines_left - 1
+        end
+        if file then
+            file:close()
+        end
+    end
+    local entry = notes[key] or {}
+    return entry.value, entry.time
+end
+
+-- slurm.jobs may lack the newest jobs, and its records may be freed ones, so only its keys are read.
+local function forget_old_notes()
+    local kept = {}
+    for key, entry in pairs(notes) do
+        local is_users = key:find("^user:")
+        local is_young = os.time() - entry.time < (is_users and USERS_NOTE_LASTS_S or NOTE_LASTS_S)
+        if is_young or (not is_users and slurm.jobs[key:match("%d*$")]) then
+            kept[#kept + 1] = key
+        else
+            notes[key] = nil
+        end
+    end
+    write_notes("w", kept)
+    lines_left = #kept + SPARE_LINES
+end
+
+-- With no value, it takes the note away.
+local function note(key, value)
+    local old, time = noted(key)
+    if old == value and (not value or os.time() - time < NOTE_LASTS_S) then
+        return
+    end
+    notes[key], lines_left = value and { time = os.time(), value = value }, lines_left - 1
+    write_notes("a", { key })
+    if lines_left < 0 then
+        forget_old_notes()
+    end
+end
+
+local function user_key(uid, factor)
+    return "user:" .. digits(uid) .. ":" .. digits(factor)
+end
+
+-- From a strength of 1,000 up, as in slurm_power/prioritizer/scale.py.
+local function looks_ours(factor)
+    return factor % 10 == 7 and factor <= settings.strength
+end
+
+-- A new job has no id yet, so the site's own factor is noted for its user.
+local function note_sites_factor(job)
+    if job.site_factor and job.site_factor > 0 and looks_ours(job.site_factor) then
+        note(user_key(job.user_id, job.site_factor), job.site_factor)
+    end
 end
 
 -- The format is that of slurm_power/prioritizer/first_factors.py.
@@ -261,28 +372,42 @@ local function offered_factor(minutes, gpus)
     return factor
 end
 
-local function give_first_factor(job, partitions)
-    -- sprio hides a job that is not eligible, so its factor could not be taken back.
-    local must_wait = job.priority == 0 or (job.dependency or "") ~= "" or (job.begin_time or 0) > 0
-    if not settings.first_factors or must_wait or job.site_factor ~= 4294967294 then
-        return
+local function is_offered(names)
+    if not settings.first_factors then
+        return false
     end
     local now = os.time()
     if math.abs(now - offer_read_at) >= 2 then
         offer, offer_read_at = read_offer(), now
     end
-    local names = partitions_of(job, partitions)
     for _, name in ipairs(names) do
         if now > offer.valid_until or not offer.names:find(" " .. name .. " ", 1, true) then
-            return
+            return false
         end
     end
-    local partition = partitions[names[1]] or {}
+    return true
+end
+
+local function give_first_factor(job, partitions)
+    -- sprio hides a job that is not eligible, so its factor could not be taken back.
+    local must_wait = job.priority == 0 or (job.dependency or "") ~= "" or (job.begin_time or 0) > 0
+    local names = partitions_of(job, partitions)
+    if must_wait or job.site_factor ~= 4294967294 or not is_offered(names) then
+        return
+    end
     local minutes = job.time_limit
     if minutes == 4294967294 then
-        minutes = given(partition.default_time) or partition.max_time
+        minutes = 0
+        for _, name in ipairs(names) do
+            local partition = partitions[name] or {}
+            minutes = math.max(minutes, given(partition.default_time) or given(partition.max_time) or math.huge)
+        end
     end
-    job.site_factor = offered_factor(given(minutes) or math.huge, gpus_of(job))
+    local gpus = gpus_of(job, names, partitions)
+    local factor = gpus and offered_factor(given(minutes) or math.huge, gpus)
+    if factor and not noted(user_key(job.user_id, factor)) then
+        job.site_factor = factor
+    end
 end
 
 -- The watchdog's favours to a requeued job: a boost by Nice, and a reservation of its nodes.
@@ -389,7 +514,7 @@ local function label(record)
     if record.array_job_id ~= 0 and record.array_task_id ~= NO_VAL then
         return string.format("%.0f_%.0f", record.array_job_id, record.array_task_id)
     end
-    return string.format("%.0f", record.het_job_id ~= 0 and record.het_job_id or record.job_id)
+    return digits(record.het_job_id ~= 0 and record.het_job_id or record.job_id)
 end
 
 local function is_boosted(record)
@@ -424,6 +549,94 @@ local function check_favours(job, record, uid)
     return NOT_NOW
 end
 
+-- Site factors: the prioritizer's writes never replace another's.
+
+local function factor_of(record)
+    return record.site_factor ~= NO_VAL and record.site_factor or 0
+end
+
+-- Slurm hides an update's SiteFactor from us. So we note the factor that a job had before anybody but the prioritizer
+-- updated it. If it has another one later, one of those updates has set that.
+local function has_anothers_factor(record)
+    local present, before = factor_of(record), noted(digits(record.job_id))
+    return present ~= 0 and ((before or present) ~= present or noted(user_key(record.user_id, present)) ~= nil)
+end
+
+local OTHER_FIELDS = {
+    priority = NO_VAL, nice = NO_VAL, reservation = TEXT, begin_time = 0, end_time = 0, dependency = TEXT,
+    time_limit = NO_VAL, time_min = NO_VAL, exc_nodes = TEXT, array_inx = TEXT, requeue = NO_VAL16,
+    reboot = NO_VAL16, delay_boot = NO_VAL, wait4switch = NO_VAL, name = TEXT, comment = TEXT, admin_comment = TEXT,
+    extra = TEXT, wckey = TEXT, work_dir = TEXT, std_in = TEXT, std_out = TEXT, std_err = TEXT, mail_user = TEXT,
+    mail_type = NO_VAL16, tres_bind = TEXT, tres_freq = TEXT,
+}
+
+-- An admin's update in which we see nothing is a SiteFactor, which may be the very one that the job has.
+local function sets_factor(job, uid)
+    local resets_age = math.floor((job.bitflags or 0) / 2 ^ 21) % 2 == 1 -- ResetAccrueTime
+    return is_admin(uid)
+        and not (resets_age or sets_any(job, OTHER_FIELDS) or sets_any(job, BEFORE_NICE) or sets_any(job, AFTER_NICE))
+end
+
+local function note_factor(record, is_set)
+    local key, present = digits(record.job_id), factor_of(record)
+    if is_set or present == 0 then
+        note(key, 0)
+    elseif not noted(key) then
+        note(key, present)
+    end
+end
+
+-- The prioritizer names the factor that it has read in place of a partition, so that its update fails without us.
+-- The name moves to a field that updates ignore, where the next record of an array finds it.
+local function take_condition(job, uid)
+    local prefix = settings.if_factor
+    if not is_admin(uid) then
+        return nil
+    elseif (job.partition or ""):sub(1, #prefix) == prefix then
+        job.acctg_freq, job.partition = job.partition, ""
+    end
+    local name = job.acctg_freq or ""
+    return name:sub(1, #prefix) == prefix and name:sub(#prefix + 1) or nil
+end
+
+local function may_replace(record, condition)
+    local is_hidden = record.direct_set_prio ~= 0 and record.priority ~= 0 -- by an admin's Priority
+    if tonumber(condition) ~= factor_of(record) or is_hidden or has_anothers_factor(record) then
+        return false
+    end
+    note(digits(record.job_id), nil)
+    return true
+end
+
+-- Or a job could be submitted small, and start large before the prioritizer's next pass.
+local function drop_outgrown_factor(job, record)
+    local is_ours = job.site_factor == NO_VAL and looks_ours(factor_of(record)) and not has_anothers_factor(record)
+    if is_ours and is_single(record) and (sets_any(job, BEFORE_NICE) or is_longer(job, record)) then
+        if is_offered(partitions_of(record, {})) then
+            job.site_factor = 0
+        end
+    end
+end
+
+-- On Slurm 22.05, a job keeps the GPUs of its --ntasks-per-gpu when it loses tasks. It had a CPU for each at least.
+local function note_cpus(job, record, uid)
+    local is_changed = job.num_tasks ~= NO_VAL or job.min_cpus ~= NO_VAL
+    if is_changed and (uid == record.user_id or is_admin(uid)) and not wants_gpus(record) then
+        local key = "cpus:" .. digits(record.array_job_id ~= 0 and record.array_job_id or record.job_id)
+        if not noted(key) then
+            note(key, record.min_cpus)
+        end
+    end
+end
+
+local function follow_update(job, record, uid, is_factor_set)
+    note_factor(record, is_factor_set)
+    if not is_started(record) then
+        drop_outgrown_factor(job, record)
+        note_cpus(job, record, uid)
+    end
+end
+
 -- The hooks.
 
 local site_submit, site_modify = slurm_job_submit, slurm_job_modify
@@ -446,6 +659,7 @@ function slurm_job_submit(job, partitions, uid)
     if verdict ~= nil and verdict ~= slurm.SUCCESS then
         return verdict
     end
+    guarded(note_sites_factor, job)
     local refusal = guarded(check_new_reservation, job, uid)
     if refusal or settings.mode == "off" then
         return refusal or verdict
@@ -464,12 +678,23 @@ end
 
 -- We judge what was asked, and not what the site's function adds to every update, our daemons' included.
 function slurm_job_modify(job, record, partitions, uid)
+    local condition = guarded(take_condition, job, uid)
+    if condition then
+        if not guarded(may_replace, record, condition) then
+            return NOT_NOW
+        end
+        return site_modify(job, record, partitions, uid)
+    end
     local refusal, nice = guarded(check_favours, job, record, uid)
     refusal = refusal or guarded(check_moved_reservation, job, record, uid)
     if refusal then
         return refusal
     end
+    local is_factor_set = guarded(sets_factor, job, uid)
     local verdict = site_modify(job, record, partitions, uid)
+    if verdict == nil or verdict == slurm.SUCCESS then
+        guarded(follow_update, job, record, uid, is_factor_set)
+    end
     if nice then
         job.nice = nice
     end

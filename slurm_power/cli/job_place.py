@@ -15,7 +15,7 @@ _SETTERS = {
 }
 _BASES = {
     "similar jobs": "from its user's finished jobs of this name, size and time limit",
-    "the user's jobs": "from its user's finished jobs with this time limit",
+    "the user's jobs": "from its user's finished jobs of this size and time limit",
     "time limit": "which is its time limit",
 }
 

@@ -3,12 +3,13 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import itemgetter
 
 from slurm_power.config.schema import Config
 from slurm_power.config.types import ModeName
+from slurm_power.prioritizer.filter_notes import FilterNotes
 from slurm_power.prioritizer.ranking import Ranking
 from slurm_power.prioritizer.scale import Scale
 from slurm_power.slurm.records import Job
@@ -25,6 +26,7 @@ class Snapshot:
     owned: Owned
     offered: Sequence[int] = ()  # each strength at which the filter may have given first factors
     fixed: Container[int] = ()  # the jobs whose Priority an admin has set, which take no factor
+    notes: FilterNotes = field(default_factory=FilterNotes)
 
 
 @dataclass(frozen=True)
@@ -72,25 +74,41 @@ def _out_of_reach(jobs: Sequence[Job]) -> set[int]:
     return {job.id.raw for job in shared if address_of(job).isdigit()}
 
 
-def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int, max_updates: int) -> Plan:
-    """`wish` gives a job's factor, and the one that it would get if it is only observed."""
+def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
+    """What is ours by now, and the raw ids of the jobs whose factor an admin or the site's own plugin has set."""
     # A running or ended job keeps its factor, and has it still if it is requeued.
     remembered = map(_unit, snapshot.jobs) if snapshot.owned else ()
     owned = {unit: snapshot.owned[unit] for unit in remembered if unit in snapshot.owned}
     from_filter = {factor for strength in snapshot.offered for factor in Scale(strength).marked_factors()}
-    changes, would_update, others = [], {}, _out_of_reach(snapshot.jobs)
+    shown = [(job, _unit(job), factor) for job in snapshot.jobs if (factor := snapshot.factors.get(job.id.raw))]
+    noted = {job.id.raw for job, _, factor in shown if snapshot.notes.is_anothers(job, factor)}
+    for job, unit, factor in shown:
+        if unit not in snapshot.owned and factor in from_filter and job.id.raw not in noted:
+            owned[unit] = sorted({factor, *owned.get(unit, ())})
+    for job, unit, factor in shown:
+        # Tasks that split off an array have no note of their own, and a standby has none of this host's.
+        if job.id.raw in noted and job.id.array_task is None:
+            owned[unit] = [ours for ours in owned.get(unit, ()) if ours != factor]
+    return owned, noted | {job.id.raw for job, unit, factor in shown if factor not in owned.get(unit, ())}
+
+
+def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int, max_updates: int) -> Plan:
+    """`wish` gives a job's factor, and the one that it would get if it is only observed."""
+    owned, others = _ownership(snapshot)
+    taken = {(job.id.array_id, snapshot.factors[job.id.raw]) for job in snapshot.jobs if job.id.raw in others}
+    changes, would_update, others = [], {}, others | _out_of_reach(snapshot.jobs)
     for job in snapshot.jobs:
         if job.state != "PENDING" or (present := snapshot.factors.get(raw := job.id.raw)) is None:
             continue
-        if present:
-            if (unit := _unit(job)) not in owned and present in from_filter:
-                owned[unit] = [present]
-            if present not in owned.get(unit, ()):
-                others.add(raw)  # An admin, or the site's own plugin, has set it.
         if raw in others or raw in snapshot.fixed:
             others.add(raw)
             continue
         wanted, observed = wish(job)
+        # Ours must differ from another's factor in the same array, and from those that the site's filter gives.
+        while wanted and (
+            (job.id.array_id and (job.id.array_id, wanted) in taken) or snapshot.notes.is_sites(job, wanted)
+        ):
+            wanted -= 1
         if observed:
             would_update[str(job.id)] = observed
         # A fall of one step waits, or a backlog that hovers at a step's edge would rewrite the queue at each pass.
@@ -99,7 +117,9 @@ def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int
     updates = {}
     for _, job, wanted, present in heapq.nlargest(max_updates, changes, key=itemgetter(0)):
         updates[address_of(job)], unit = wanted, _unit(job)
-        owned[unit] = sorted({present, wanted, *(owned.get(unit, ()) if job.id.array_id else ())} - {0})
+        # An admin's Priority makes any factor read as 0, and the update then fails.
+        earlier = owned.get(unit, ()) if job.id.array_id or not present else ()
+        owned[unit] = sorted({present, wanted, *earlier} - {0})
     return Plan(updates, owned, would_update, others)
 
 

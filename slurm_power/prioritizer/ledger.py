@@ -3,6 +3,7 @@
 from slurm_power.config.schema import Paths
 from slurm_power.files import StateFile
 from slurm_power.prioritizer.decide import Owned, Snapshot
+from slurm_power.prioritizer.filter_notes import read_notes
 from slurm_power.slurm.backend import Backend
 
 _NAME = "prioritizer/site-factors.json"
@@ -12,6 +13,7 @@ class Ledger:
     """Make a new one whenever another host may have written."""
 
     def __init__(self, paths: Paths) -> None:
+        self._paths = paths
         self._old_path = paths.state / _NAME
         self._file: StateFile[Owned] = StateFile(paths.shared_dir / _NAME, Owned, dict)
         self._offers: StateFile[list[int]] = StateFile(paths.shared_dir / "prioritizer/offers.json", list[int], list)
@@ -25,7 +27,8 @@ class Ledger:
     def snapshot(self, slurm: Backend) -> Snapshot:
         jobs = slurm.jobs()
         factors = slurm.site_factors() if any(job.state == "PENDING" for job in jobs) else {}
-        return Snapshot(jobs, factors, self.owned, self.offered)
+        notes = read_notes(self._paths)  # last, so that it tells of every factor that we have read
+        return Snapshot(list(map(notes.with_first_size, jobs)), factors, self.owned, self.offered, notes=notes)
 
     def save(self, owned: Owned) -> bool:
         """Return whether it is on disk."""

@@ -1,8 +1,7 @@
 """One pass over the queue: observe, decide, apply, and say what came of it."""
 
-import logging
+import contextlib
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -10,37 +9,23 @@ from functools import partial
 
 from slurm_power.config.schema import Config, Paths
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.prioritizer import first_factors
-from slurm_power.prioritizer.decide import Plan, Snapshot, address_of, decide, take_back, wanted_factors
+from slurm_power.prioritizer import filter_notes, first_factors
+from slurm_power.prioritizer.decide import Plan, Snapshot, decide, take_back, wanted_factors
 from slurm_power.prioritizer.explain import Explanation, pool_standings, setter
 from slurm_power.prioritizer.ledger import Ledger
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, partitions_of
+from slurm_power.prioritizer.pools import Partition, partitions_of, with_all_gpus
 from slurm_power.prioritizer.predict import Predictor
 from slurm_power.prioritizer.ranking import Met, backlogs_met, rank
 from slurm_power.prioritizer.run_times import RunTimes
 from slurm_power.prioritizer.scale import Scale
+from slurm_power.prioritizer.site_factors import set_factors
 from slurm_power.service.shared import pack
 from slurm_power.service.standings import PoolStanding, Standing, Standings, standings_path
 from slurm_power.slurm.backend import Backend
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import Job
-
-log = logging.getLogger(__name__)
 
 _NODES_EVERY_S = 60.0
 _TRY_AGAIN_S = 60.0
-
-
-def _set_factors(slurm: Backend, snapshot: Snapshot, updates: Mapping[str, int]) -> tuple[dict[int, int], list[Job]]:
-    """Return the factors afterwards, and the jobs that did not take theirs."""
-    after = slurm.set_site_factors(updates)
-    log.debug("set %d site factors", len(updates))
-    shown = (job for job in snapshot.jobs if job.id.raw in after)
-    unmoved = [job for job in shown if updates.get(address_of(job), after[job.id.raw]) != after[job.id.raw]]
-    if unmoved and os.geteuid() not in (0, slurm.settings().slurm_uid):
-        raise SlurmError(f"job {unmoved[0].id} did not take its site factor; run this as root or the Slurm user")
-    return after, unmoved
 
 
 def clear(config: Config, *, dry_run: bool = False) -> int:
@@ -54,7 +39,7 @@ def clear(config: Config, *, dry_run: bool = False) -> int:
     updates = list(take_back(snapshot).items())
     batch = config.prioritizer.max_updates
     for start in range(0, 0 if dry_run else len(updates), batch):
-        _set_factors(slurm, snapshot, dict(updates[start : start + batch]))
+        set_factors(config.slurm, snapshot, dict(updates[start : start + batch]))
     return len(updates)
 
 
@@ -64,6 +49,8 @@ class Passes:
     def __init__(self, paths: Paths, is_in_charge: Callable[[], bool], clock: Callable[[], float] = time.time) -> None:
         self._is_in_charge, self._clock = is_in_charge, clock
         self._ledger = Ledger(paths)
+        with contextlib.suppress(OSError):  # Where the Slurm user is not ours, install has made it.
+            make_folder(filter_notes.notes_path(paths).parent)
         self.run_times = RunTimes(paths)
         self._partitions: dict[str, Partition] = {}
         self.standings: Standings | None = None
@@ -87,7 +74,7 @@ class Passes:
         if not offering and first_factors.withdraw(config.paths):
             self._offered_s = began_s
         snapshot, now, policy = self._observe(slurm), self._clock(), POLICIES[settings.policy]
-        self.run_times.learn(snapshot.jobs)
+        self.run_times.learn(with_all_gpus(job, self._partitions) if job.ended_at else job for job in snapshot.jobs)
         predictor = self.run_times.predictor if settings.predict else Predictor()
 
         rankings = rank(snapshot.jobs, snapshot.factors, self._partitions, policy, predictor, now, self._met_s)
@@ -95,7 +82,7 @@ class Passes:
         plan = decide(snapshot, wanted_factors(rankings, settings.strength), config, is_paused=is_paused)
 
         # Slurm may have been slow, so the lead is checked again.
-        if not self._is_in_charge() or (after := self._apply(slurm, snapshot, plan, began_s)) is None:
+        if not self._is_in_charge() or (after := self._apply(config, snapshot, plan, began_s)) is None:
             return None
         self._looked_s = began_s
         if offering:  # Only after a pass that worked, since first factors that nobody ages would starve large jobs.
@@ -104,12 +91,12 @@ class Passes:
         self._publish(config, now, pool_standings(rankings), explanation.jobs(rankings, predictor))
         return plan
 
-    def _apply(self, slurm: Backend, snapshot: Snapshot, plan: Plan, began_s: float) -> Mapping[int, int] | None:
+    def _apply(self, config: Config, snapshot: Snapshot, plan: Plan, began_s: float) -> Mapping[int, int] | None:
         """Return the factors afterwards, or None if the ledger could not be written."""
         is_saved, after = self._ledger.save(plan.owned), snapshot.factors
         # After a restart, a factor that we had not recorded would pass for an admin's.
         if updates := {job: factor for job, factor in plan.updates.items() if is_saved or not factor}:
-            after, unmoved = _set_factors(slurm, snapshot, updates)
+            after, unmoved = set_factors(config.slurm, snapshot, updates)
             self._unmoved |= {job.id.raw: (job.priority, began_s) for job in unmoved}
         return after if is_saved else None
 

@@ -1,9 +1,11 @@
 """Which jobs compete for the same GPUs: those of partitions that share a node. No I/O."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from slurm_power.slurm.records import Node
+from slurm_power.slurm.records import Job, Node
 
 _UNUSABLE = frozenset({"DOWN", "DRAIN", "FAIL", "FUTURE", "NOT_RESPONDING"})
 
@@ -15,18 +17,45 @@ class Pool(NamedTuple):
 
 class Partition(NamedTuple):
     pool: Pool
-    node_gpus: int = 0  # the fewest on any of its nodes
+    node_gpus: int = 0  # the most on any of its nodes
+    gpus_per_shard: float = 0  # likewise
+    node_cpus: int = 0  # likewise, of the nodes with GPUs
 
 
 def partitions_of(nodes: Iterable[Node]) -> dict[str, Partition]:
     gpus: dict[tuple[str, ...], int] = {}
-    fewest: dict[str, int] = {}
+    node_gpus: dict[str, int] = {}
+    per_shard: dict[str, float] = {}
+    node_cpus: dict[str, int] = {}
     for node in nodes:
         gpus[node.partitions] = gpus.get(node.partitions, 0) + (0 if node.states & _UNUSABLE else node.gpus)
-        fewest |= {name: min(node.gpus, fewest.get(name, node.gpus)) for name in node.partitions}
+        for name in node.partitions:
+            node_gpus[name] = max(node_gpus.get(name, 0), node.gpus)
+            per_shard[name] = max(per_shard.get(name, 0), node.gpus / node.shards if node.shards else 0)
+            node_cpus[name] = max(node_cpus.get(name, 0), node.cpus if node.gpus else 0)
     pools: dict[str, Pool] = {}
     for partitions, count in gpus.items():
         joined = {pools[name] for name in partitions if name in pools}
         names = sorted({*partitions, *(name for pool in joined for name in pool.partitions)})
         pools |= dict.fromkeys(names, Pool(tuple(names), count + sum(pool.gpus for pool in joined)))
-    return {name: Partition(pool, fewest[name]) for name, pool in pools.items()}
+    return {name: Partition(pool, node_gpus[name], per_shard[name], node_cpus[name]) for name, pool in pools.items()}
+
+
+def _most_gpus(job: Job, partition: Partition) -> int:
+    _, node_gpus, gpus_per_shard, node_cpus = partition
+    if not (job.whole_nodes or job.most_gpus or job.shards or job.cpus > node_cpus):
+        return 0
+    # Slurm's count of nodes leaves CPUs and GPUs out while a job is held, and after an update.
+    nodes = math.ceil(job.cpus / node_cpus) if node_cpus else 0
+    whole_nodes = max(job.whole_nodes, nodes, math.ceil(job.gpus / (node_gpus or 1))) if job.whole_nodes else 0
+    shared = math.ceil(job.shards * gpus_per_shard)
+    return max(job.most_gpus, whole_nodes * node_gpus, nodes * job.gpus_per_node, shared)
+
+
+def with_all_gpus(job: Job, partitions: Mapping[str, Partition]) -> Job:
+    """Where its GPUs depend on the nodes that it gets, it counts the most that its partitions could give."""
+    gpus = job.gpus
+    for name in job.partitions:
+        if name in partitions and (most := _most_gpus(job, partitions[name])) > gpus:
+            gpus = max(gpus, min(most, partitions[name].pool.gpus or most))
+    return job if gpus == job.gpus else replace(job, gpus=gpus)

@@ -9,8 +9,7 @@ from slurm_power.prioritizer.queue import Floats, Ints
 
 # The newest job's share of a mean. Users change what they run, so about the last few count.
 _NEWEST = 0.25
-# Of the time limit. It bounds what a user can gain by running trivial jobs first.
-_LEAST = 0.01
+_LEAST = 0.01  # of the time limit
 
 
 class Kind(NamedTuple):
@@ -19,11 +18,11 @@ class Kind(NamedTuple):
     limit_s: int
     user: int
     gpus: int
-    stem: str | None  # None for any name, and then `gpus` only tells whether there are some
+    stem: str | None  # None for any name
 
     @property
     def wider(self) -> "Kind":
-        return Kind(self.limit_s, self.user, min(self.gpus, 1), None)
+        return Kind(self.limit_s, self.user, self.gpus, None)
 
 
 class Predictor:
@@ -59,10 +58,11 @@ class Predictor:
         return number
 
     def learn(self, number: int, run_s: float) -> None:
+        """A job lowers a mean by no more than it ran, so trivial jobs cannot pass a long one off as short."""
         wider = self._wider.item(number)
         for known in (number, wider):
             mean_s = self._mean_s.item(known if known in self._learned else wider)
-            self._mean_s[known] = mean_s + _NEWEST * (run_s - mean_s)
+            self._mean_s[known] = mean_s + max(_NEWEST * (run_s - mean_s), -run_s)
             self._learned.pop(known, None)
             self._learned[known] = None
 

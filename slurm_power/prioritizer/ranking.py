@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import starmap
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from slurm_power.prioritizer.backlog import backlogs_s
 from slurm_power.prioritizer.policies import Policy
-from slurm_power.prioritizer.pools import Partition, Pool
+from slurm_power.prioritizer.pools import Partition, Pool, with_all_gpus
 from slurm_power.prioritizer.predict import Kind, Predictor
 from slurm_power.prioritizer.queue import Cluster, Floats, Ints, Queue
 from slurm_power.slurm.records import HOLDS_NODES, Job, name_stem
@@ -101,15 +100,14 @@ def _rivals(jobs: Sequence[Job], eligible: Container[int], partitions: Mapping[s
     found: dict[Pool, _Rivals] = defaultdict(lambda: _Rivals([], defaultdict(list)))
 
     @cache
-    def home(names: tuple[str, ...]) -> tuple[str, int, _Rivals, _Rivals]:
+    def home(names: tuple[str, ...]) -> tuple[str, _Rivals, _Rivals]:
         name = max(sorted(names), key=crowds.__getitem__)
-        pool, node_gpus = partitions.get(name) or Partition(Pool((name,), 0))
-        return name, node_gpus, found[pool], found[Pool(pool.partitions, 0)]
+        pool = partitions[name].pool if name in partitions else Pool((name,), 0)
+        return name, found[pool], found[Pool(pool.partitions, 0)]
 
     for job in (*waiting, *(job for job in jobs if job.state in HOLDS_NODES)):
-        name, node_gpus, with_gpus, without = home(job.partitions)
-        if job.whole_nodes * node_gpus > job.gpus:
-            job = replace(job, gpus=job.whole_nodes * node_gpus)
+        name, with_gpus, without = home(job.partitions)
+        job = with_all_gpus(job, partitions)
         rivals = with_gpus if job.gpus else without
         (rivals.lanes[name, job.qos] if job.state == "PENDING" else rivals.running).append(job)
     return found

@@ -1,5 +1,6 @@
 """Works out what a host should have for its roles, and puts in place what differs."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -12,7 +13,8 @@ import msgspec
 from slurm_power.config.load import parse_config, read_config_text
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import STATE_VERSION
+from slurm_power.files import STATE_VERSION, make_folder
+from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.setup import hooks, systemd, wiring
 from slurm_power.setup.bundle import Bundle, build_digest
 from slurm_power.setup.fetch import fetch
@@ -185,6 +187,15 @@ def _make_shared_folder(folder: Path | None, config_path: Path) -> None:
         ) from None
 
 
+def _make_notes_folder(installation: Installation) -> None:
+    """The filter writes there, as the Slurm user."""
+    notes = notes_path(installation.config.paths)
+    make_folder(notes.parent)
+    for path in (notes.parent, notes):
+        with contextlib.suppress(FileNotFoundError):
+            os.chown(path, installation.site.slurm_uid, -1, follow_symlinks=False)
+
+
 def carry_out(installation: Installation) -> None:
     places, changed = installation.places, {item.path for item in installation.changes}
     is_live = systemd.manages(places)
@@ -193,6 +204,8 @@ def carry_out(installation: Installation) -> None:
     put(installation.changes, places.root)
     for path in installation.obsolete:
         under(places.root, path).unlink(missing_ok=True)
+    if places.root == HOST_ROOT and "controller" in installation.roles:
+        _make_notes_folder(installation)
     if places.lib / hooks.FILTER in changed:
         hooks.make_slurmctld_reload(under(places.root, installation.site.job_submit))
     if places.root == HOST_ROOT and "slurm-power-watchdog.service" in installation.units:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from slurm_power.config.caps import CapRule, Caps
 from slurm_power.config.schema import Config
+from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.first_factors import table_path
 from slurm_power.setup.assets import asset
 from slurm_power.slurm.boost import BOOST, BOOST_SPREAD
-from slurm_power.slurm.commands import RESERVATION_PREFIX
+from slurm_power.slurm.commands import IF_FACTOR, RESERVATION_PREFIX
 
 
 def _literal(value: object) -> str:
@@ -57,6 +58,9 @@ def render_filter(config: Config) -> str:
         "rules": [_rule(config.caps), *map(_rule, config.caps.rule)],
         "leaves_comment": config.recorder.sacct_field != "AdminComment" or None,
         "first_factors": str(table_path(config.paths)) if config.ever_acts("prioritizer") else None,
+        "strength": config.prioritizer.strength,
+        "notes": str(notes_path(config.paths)),
+        "if_factor": IF_FACTOR,
         "reservation_prefix": RESERVATION_PREFIX,
         "boost": BOOST,
         "boost_spread": BOOST_SPREAD,

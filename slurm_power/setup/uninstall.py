@@ -176,7 +176,9 @@ class Uninstall:
                 self.say(f"Keeping {path}; --purge removes it")
                 continue
             if not self.dry_run:
-                _remove_own(here, ("watchdog", "prioritizer") if path in shared else ("node", *systemd.DAEMONS))
+                _remove_own(
+                    here, ("watchdog", "prioritizer") if path in shared else ("node", "filter", *systemd.DAEMONS)
+                )
             self._did("remove", "Removed", str(path))
 
 

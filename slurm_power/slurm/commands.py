@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,19 @@ from pathlib import Path
 from slurm_power.slurm import hostlist, parse
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import HOLDS_NODES, STARTED, Job, JobStatus, Node, Settings
+from slurm_power.slurm.tasks_per_gpu import TasksPerGpu
 from slurm_power.text import printable
 
 # Where Slurm's packages keep slurm.conf, and where a configless slurmd caches it.
 USUAL_CONFS = (Path("/etc/slurm/slurm.conf"), Path("/run/slurm/conf/slurm.conf"))
 RESERVATION_PREFIX = "slurm-power-"  # of all that we make
 POWER_HOLD = f"{RESERVATION_PREFIX}hold"
+# An update that names this partition, with a site factor after it, asks the filter to go on only if the job has that
+# factor. The filter takes the name out. Without the filter Slurm knows no such partition, and changes nothing.
+IF_FACTOR = "slurm-power-if-factor-"
 _MAX_NAMED = 1000  # jobs or nodes on one command line
+# By slurm.conf, since a client lasts for one cycle.
+_TASKS_PER_GPU: dict[Path, TasksPerGpu] = defaultdict(TasksPerGpu)
 
 
 def find_conf(configured: Path | None = None) -> Path:
@@ -90,8 +97,11 @@ class Slurm:
     def jobs(self) -> list[Job]:
         """Every job that slurmctld remembers."""
         # 26.05's own format does not say which jobs are --exclusive.
-        as_json = "--json=v0.0.44" if self.version() == (26, 5) else "--json"
-        return parse.jobs(self.run("squeue", "--all", "--states=all", as_json))
+        as_json = "--json=v0.0.44" if (release := self.version()) == (26, 5) else "--json"
+        jobs = parse.jobs(self.run("squeue", "--all", "--states=all", as_json))
+        if release >= (23, 2):
+            return jobs
+        return _TASKS_PER_GPU[self.conf].counted(jobs, lambda text: self.run("scontrol", stdin=text, check=False))
 
     def may_hold_gpus(self, raw_id: int) -> bool:
         """A cheap guess, which the job's own text can make true."""
@@ -200,12 +210,24 @@ class Slurm:
         if after and after.state == "PENDING" and after.eligible_at and after.eligible_at == job.eligible_at:
             raise SlurmError(f"job {job.id} kept its start time after the update; see slurmctld's log")
 
-    def set_site_factors(self, factors: Mapping[str, int]) -> dict[int, int]:
-        """Set them by job id in one process, and return what Slurm then holds, as `site_factors` does."""
-        script = "".join(f"update JobId={job} SiteFactor={factor}\n" for job, factor in factors.items())
+    def set_site_factors(self, factors: Mapping[str, int], expected: Mapping[str, int] | None = None) -> dict[int, int]:
+        """Set them by job id in one process, and return what Slurm then holds, as `site_factors` does.
+
+        With `expected`, each is set only where the job still has that factor, and nobody else has given it.
+        """
+        conditions = {job: f" Partition={IF_FACTOR}{factor}" for job, factor in (expected or {}).items()}
+        lines = (f"update JobId={job}{conditions.get(job, '')} SiteFactor={new}\n" for job, new in factors.items())
         # A job that has just started or ended makes its own line fail; the read-back shows which.
-        self.run("scontrol", stdin=script, check=False)
+        self.run("scontrol", stdin="".join(lines), check=False)
         return self.site_factors()
+
+    def lacks_filter(self, waiting_job: str) -> bool:
+        """Asks for a change that the filter refuses in one way, and Slurm alone in another."""
+        try:
+            self.run("scontrol", "update", f"JobId={waiting_job}", f"Partition={IF_FACTOR}none")
+        except SlurmError as error:
+            return "invalid partition" in str(error).lower()
+        return False
 
     def reservation_names(self) -> list[str]:
         shown = self.run("scontrol", "--oneliner", "show", "reservation").decode(errors="replace")

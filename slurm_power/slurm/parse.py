@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypedDict
+from functools import lru_cache
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import RAN, Job, JobId, JobStatus, Node, Settings
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.tres import gpu_count, gres_count, requested
 from slurm_power.text import printable, quoted
 
 Json = dict[str, Any]
@@ -20,7 +21,8 @@ STATUS_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
     *("State", "RestartCnt", "UserID", "BatchFlag", "Requeue", "EligibleTime", "NodeList", "QOS"),
 )
-NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Gres", "Reason")
+NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "CPUs", "Gres", "Reason")
+_NO_GPU = re.compile(r"\bgpu(:[^:,]+)?:\s*\+?0+[a-zA-Z]{0,3}(,|$)")
 _NO_VALUE = {0xFFFE, 0xFFFF, 0xFFFF_FFFE, 0xFFFF_FFFF}
 
 
@@ -34,7 +36,8 @@ _JOB_KEYS = (
     *("array_job_id", "array_task_id", "array_task_string", "array_max_tasks"),
     *("name", "user_id", "account", "qos", "partition", "priority", "job_state", "state_reason", "time_limit"),
     *("submit_time", "eligible_time", "start_time", "end_time"),
-    *("nodes", "node_count", "shared", "tasks", "tasks_per_node", "sockets_per_node", "gres_detail"),
+    *("nodes", "node_count", "max_nodes", "shared", "sockets_per_node", "gres_detail", "flags"),
+    *("tasks", "tasks_per_node", "tasks_per_tres", "cpus", "required_nodes"),
     *("tres_req_str", "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task"),
 )
 _QueuedJob = TypedDict("_QueuedJob", dict.fromkeys(_JOB_KEYS, Any), total=False)  # type: ignore[misc]
@@ -89,20 +92,65 @@ def _words(value: Any) -> list[str]:
     return [word.upper() for word in ([value] if isinstance(value, str) else value or [])]
 
 
-def _gpus(job: Json) -> int:
-    if allocated := sum(map(gpu_count, job.get("gres_detail") or [])):
-        return allocated
+class _Size(NamedTuple):
+    gpus: int
+    most_gpus: int
+    shards: int
+
+
+@lru_cache(maxsize=1024)  # A long queue has few different ones.
+def _asked(requests: tuple[str, ...], nodes: int, most_nodes: int, sockets: int, tasks: int, node_tasks: int) -> _Size:
+    def count(name: str, nodes: int) -> int:
+        times = (1, nodes, nodes * sockets, max(tasks, nodes * (node_tasks or 1)))
+        return requested(zip(requests, times, strict=True), name)
+
+    def gpus(nodes: int) -> int:
+        # A job's share of MPS is of one GPU on each node.
+        return count("gpu", nodes) or (nodes if count("mps", nodes) else 0)
+
+    return _Size(gpus(nodes), gpus(most_nodes), count("shard", most_nodes))
+
+
+@lru_cache(maxsize=1024)
+def _node_count(names: str) -> int:
+    try:
+        return len(set(hostlist.expand(names)))
+    except ValueError:
+        return 0
+
+
+def _wants_whole_nodes(job: Json) -> bool:
+    """Up to 23.02, which gives the state as one word, an update to `gpu:0` is shown, but the job gets what it had."""
+    is_zeroed = isinstance(job["job_state"], str) and _NO_GPU.search(job.get("tres_per_node") or "")
+    return bool(is_zeroed) or "NONE" in _words(job.get("shared"))
+
+
+def _node_range(job: Json) -> tuple[int, int]:
+    """Slurm gives a job as many nodes of its range as it can."""
     nodes = _number(job.get("node_count")) or 1
-    tasks = _number(job.get("tasks")) or nodes * (_small_number(job.get("tasks_per_node")) or 1)
-    sockets = nodes * (_small_number(job.get("sockets_per_node")) or 1)
+    if job.get("nodes"):
+        return nodes, nodes
+    # A requeued job shows the count of its last run there, whatever it has asked for since.
+    if asked := re.search(r"\bnode=(\d+)", job.get("tres_req_str") or ""):
+        nodes = max(nodes, int(asked[1]))
+    if named := job.get("required_nodes"):  # Slurm does not count them again when an update names more.
+        nodes = max(nodes, _node_count(named))
+    most = _number(job.get("max_nodes")) or 0
+    if most <= nodes or {"USE_MIN_NODES", "PREFER_MINIMUM_NODE_COUNT"} & set(_words(job.get("flags"))):
+        return nodes, nodes
+    return nodes, most
+
+
+def _size(job: Json, nodes: int, most_nodes: int, tasks: int) -> _Size:
+    if allocated := sum(map(gpu_count, job.get("gres_detail") or [])):
+        return _Size(allocated, 0, 0)
+    requests = tuple(job.get(f"tres_per_{unit}") or "" for unit in ("job", "node", "socket", "task"))
+    sockets, node_tasks = _small_number(job.get("sockets_per_node")), _small_number(job.get("tasks_per_node"))
+    asked = _asked(requests, nodes, most_nodes, sockets or 1, tasks, node_tasks or 0)
+    tasks_per_gpu = _small_number(job.get("tasks_per_tres"))
     # tres_req_str has GPUs only where the site accounts for them.
-    return max(
-        gpu_count(job.get("tres_req_str")),
-        gpu_count(job.get("tres_per_job")),
-        gpu_count(job.get("tres_per_node")) * nodes,
-        gpu_count(job.get("tres_per_socket")) * sockets,
-        gpu_count(job.get("tres_per_task")) * tasks,
-    )
+    gpus = max(asked.gpus, gpu_count(job.get("tres_req_str")), tasks // tasks_per_gpu if tasks_per_gpu else 0)
+    return _Size(gpus, asked.most_gpus if asked.most_gpus > gpus else 0, asked.shards)
 
 
 def _waiting_tasks(job: Json) -> tuple[range, ...]:
@@ -117,6 +165,8 @@ def _job(job: Json) -> Job:
     states = _words(job["job_state"])
     # One that was cancelled while it waited has a start and an end too, but no nodes.
     has_run = states[0] in RAN and "COMPLETING" not in states and job.get("nodes")
+    (nodes, most_nodes), tasks = _node_range(job), _number(job.get("tasks")) or 0
+    size = _size(job, nodes, most_nodes, tasks)
     return Job(
         id=JobId(
             raw=job["job_id"],
@@ -128,7 +178,12 @@ def _job(job: Json) -> Job:
         name=job.get("name") or "",
         state="COMPLETING" if "COMPLETING" in states else states[0],
         partitions=tuple((job.get("partition") or "").split(",")),
-        gpus=_gpus(job),
+        gpus=size.gpus,
+        most_gpus=size.most_gpus,
+        shards=size.shards,
+        gpus_per_node=gpu_count(job.get("tres_per_node")),
+        cpus=_number(job.get("cpus")) or 0,
+        launched_tasks=tasks,
         time_limit_s=limit_min * 60 if limit_min else None,
         submitted_at=_number(job.get("submit_time")) or None,
         eligible_at=_number(job.get("eligible_time")) or None,
@@ -139,7 +194,7 @@ def _job(job: Json) -> Job:
         qos=job.get("qos") or "",
         waiting_tasks=_waiting_tasks(job),
         max_tasks=_number(job.get("array_max_tasks")) or None,
-        whole_nodes=(_number(job.get("node_count")) or 1) if "NONE" in _words(job.get("shared")) else 0,
+        whole_nodes=most_nodes if _wants_whole_nodes(job) else 0,
         reason=job.get("state_reason") or "",
     )
 
@@ -179,6 +234,8 @@ def nodes(output: bytes) -> list[Node]:
             reason=node.get("reason") or "",
             partitions=tuple(node.get("partitions") or ()),
             gpus=gpu_count(node.get("gres")),
+            shards=gres_count(node.get("gres"), "shard"),
+            cpus=_number(node.get("cpus")) or 0,
         )
         for node in _records(output, "nodes")
     ]
@@ -191,13 +248,15 @@ def node_lines(output: bytes) -> dict[str, Node] | None:
         values = line.removesuffix("|").split("|", len(NODE_FIELDS) - 1)
         if len(values) < len(NODE_FIELDS) or not line.endswith("|"):
             return None
-        name, states, partition, gres, reason = values
+        name, states, partition, cpus, gres, reason = values
         found[name] = Node(
             name=name,
             states=frozenset(states.upper().split("+")),
             reason="" if reason == "none" else reason,
             partitions=(*(found[name].partitions if name in found else ()), partition),
             gpus=gpu_count(gres),
+            shards=gres_count(gres, "shard"),
+            cpus=_integer(cpus) or 0,
         )
     return found
 

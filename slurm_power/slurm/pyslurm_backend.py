@@ -63,6 +63,6 @@ class Pyslurm:
         if after and after.state == "PENDING" and after.eligible_at and after.eligible_at == job.eligible_at:
             raise SlurmError(f"job {job.id} kept its start time after the update; see slurmctld's log")
 
-    def set_site_factors(self, factors: Mapping[str, int]) -> dict[int, int]:
+    def set_site_factors(self, factors: Mapping[str, int], expected: Mapping[str, int] | None = None) -> dict[int, int]:
         # pyslurm can name neither a whole array nor a task that has no record yet, and cannot read the factors back.
-        return self._commands.set_site_factors(factors)
+        return self._commands.set_site_factors(factors, expected)

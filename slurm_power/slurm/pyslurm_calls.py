@@ -5,7 +5,7 @@ from typing import Any
 
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import JobId, JobStatus, Node, Settings
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.tres import gpu_count, gres_count
 
 _INVALID_JOB_ID = 2017  # ESLURM_INVALID_JOB_ID
 _RAW_IDS = range(1, 0xFFFF_FFFE)
@@ -77,16 +77,21 @@ def read_nodes(pyslurm: Any, names: frozenset[str] | None) -> dict[str, Node] | 
             reason=_reason(node),
             partitions=tuple(node.partitions),
             gpus=gpus,
+            shards=gres_count(_gres(node), "shard"),
+            cpus=node.total_cpus or 0,
         )
     return found
 
 
+def _gres(node: Any) -> str:
+    return ",".join(f"{name}:{count}" for name, count in node.configured_gres.items())
+
+
 def _gpus(node: Any) -> int | None:
     try:
-        gres = node.configured_gres
+        gpus = gpu_count(_gres(node))
     except ValueError:  # It expects a plain number in the third place, which `bandwidth:lustre:4G` lacks.
         return None
-    gpus = gpu_count(",".join(f"{name}:{count}" for name, count in gres.items()))
     return gpus if gpus < _IMPLAUSIBLE_GPUS else None
 
 

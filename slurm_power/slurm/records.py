@@ -81,6 +81,12 @@ class Job:
     waiting_tasks: tuple[range, ...] = ()  # of an array, those that share this record
     max_tasks: int | None = None  # that its array may run at once
     whole_nodes: int = 0  # that it wants to itself
+    most_gpus: int = 0  # if its range of nodes could give it more than `gpus`
+    shards: int = 0
+    gpus_per_node: int = 0
+    cpus: int = 0
+    launched_tasks: int = 0  # its --ntasks
+    has_hidden_gpus: bool = False  # Its request is one that Slurm does not show.
     reason: str = ""  # Slurm's word for why it waits
 
     @property
@@ -96,6 +102,8 @@ class Node:
     reason: str
     partitions: tuple[str, ...]
     gpus: int
+    shards: int = 0
+    cpus: int = 0
 
     @property
     def is_drained(self) -> bool:

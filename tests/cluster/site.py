@@ -15,7 +15,6 @@ from slurm_power.lab.cluster import running, wait_for
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.services import service_names
 from slurm_power.lab.user import User
-from slurm_power.service.standings import standings_path
 
 TRAIN = "srun slurm-power lab train"
 DEADLINE_S = 60
@@ -88,15 +87,7 @@ class Site(User):
         return self.until(f"the last record of job {job}", ended)
 
     def set_factor_by_hand(self, job_id, factor):
-        """A pass that is under way can still overwrite it, and a lab has one every second. No later pass may."""
-        standings = standings_path(load_config(self.lab.config_path).paths)
-        for _ in range(3):
-            self.run("scontrol", "update", f"JobId={job_id}", f"SiteFactor={factor}")
-            set_ns = time.time_ns()
-            self.until("the end of a pass", lambda set_ns=set_ns: standings.stat().st_mtime_ns > set_ns)
-            if self.slurm.site_factors()[job_id] == factor:
-                return
-        raise AssertionError(f"the prioritizer keeps overwriting job {job_id}'s factor")
+        self.run("scontrol", "update", f"JobId={job_id}", f"SiteFactor={factor}")
 
     def set_limit_by_hand(self, node, index, watts):
         with Board(self.lab.node_dir(node)).edit() as state:
@@ -145,13 +136,13 @@ class Site(User):
         return all(node.states == {"IDLE"} for node in nodes)
 
     def reset(self):
+        for name in self.lab.spec.node_names:
+            faults.repair(self.lab, name)
         self.configure(self.first_config)
         for name in set(service_names(self.lab)) - set(cluster.tell_keeper(self.lab, "list")):
             cluster.start(self.lab, name)
         # A job that starts before its node has registered with a new slurmctld gets a prolog with no GPUs.
         self.until("the nodes to register", lambda: "unk" not in self.run("sinfo", "--noheader", "--format=%t"))
-        for name in self.lab.spec.node_names:
-            faults.repair(self.lab, name)
         if jobs := self.run("squeue", "--noheader", "--format=%F").split():
             self.attempt("scancel", *set(jobs))
         self.until("an empty queue", lambda: not self.run("squeue", "--noheader"))

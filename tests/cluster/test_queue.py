@@ -6,6 +6,8 @@ It learns from every job that ends here, so tests that compare jobs use time lim
 import json
 import time
 
+import pytest
+
 SPEC = {"nodes": 1, "has_tree": False}
 
 
@@ -76,6 +78,56 @@ def test_an_admins_factor_and_hold_stay_and_ours_go_when_switched_off(site):
     assert site.run("squeue", "-h", "-j", str(held), "-o", "%r").strip() == "JobHeldUser"
 
 
+def test_a_write_from_an_old_reading_replaces_no_admins_factor(site):
+    site.start("--gres=gpu:4")
+    changed, pinned, ours, array = pending(site), pending(site), pending(site), pending(site, "--array=1-3")
+    wait_factors(site, changed, pinned, ours, array)
+    site.cli("lab", "kill", "prioritizer")
+    read = site.slurm.site_factors()
+    for job, factor in ((changed, 50_000), (pinned, read[pinned]), (f"{array}_2", 60_000)):
+        site.set_factor_by_hand(job, factor)
+    before = site.slurm.site_factors()
+    for factor in (107, 0):
+        after = site.slurm.set_site_factors(dict.fromkeys(map(str, read), factor), {str(j): read[j] for j in read})
+        assert after == before | {ours: factor, array: factor}
+        read |= {ours: factor, array: factor}
+
+
+@pytest.mark.slow
+def test_an_admins_factor_that_looks_like_a_first_factor_stays_even_if_slurmctld_restarts(site):
+    site.start("--gres=gpu:4")
+    site.until("first factors", lambda: first_factor(site))
+    held = pending(site, "--hold")
+    site.set_factor_by_hand(held, 1007)
+    site.kill_slurmctld(held)
+    site.cli("lab", "start", "slurmctld")
+    site.until("the release", lambda: site.attempt("scontrol", "release", str(held)).returncode == 0)
+    assert place(site, held, set_by="another")["site_factor"] == 1007
+    assert site.slurm.set_site_factors({str(held): 0}, {str(held): 1007})[held] == 1007
+
+
+def test_a_job_that_grows_loses_its_factor_in_that_update(site):
+    site.start("--gres=gpu:4")
+    site.until("first factors", lambda: first_factor(site))
+    site.cli("lab", "kill", "prioritizer")
+    ours, theirs = pending(site, "--time=1"), pending(site, "--time=1")
+    site.set_factor_by_hand(theirs, 1007)
+    site.run("scontrol", "update", f"JobId={ours},{theirs}", "TimeLimit=600")
+    assert site.slurm.site_factors() == {ours: 0, theirs: 1007}
+
+
+def test_other_updates_leave_a_factor_ours(site):
+    site.start("--gres=gpu:4")
+    job_id = pending(site)
+    wait_factors(site, job_id)
+    site.cli("lab", "kill", "prioritizer")
+    for change in ("Comment=x", "Nice=5", "AdminComment=y", "StartTime=now", "Requeue=0", "ResetAccrueTime"):
+        site.run("scontrol", "update", f"JobId={job_id}", change)
+    assert site.slurm.set_site_factors({str(job_id): 0}, {str(job_id): site.slurm.site_factors()[job_id]}) == {
+        job_id: 0
+    }
+
+
 def test_a_pause_outlasts_a_restart_and_ends_by_itself(site):
     site.start("--gres=gpu:4")
     log = site.lab.logs / "prioritizer.log"
@@ -123,13 +175,14 @@ def test_the_filter_gives_first_factors_which_can_be_cleared_and_stop_without_a_
     site.until("the filter to give no more factors", lambda: not first_factor(site))
 
 
-def test_a_job_like_one_that_ended_early_goes_first_and_job_says_why(site):
-    site.wait_state(pending(site, "--time=7:00:00", "--job-name=eval-1"), "COMPLETED")
+def test_a_job_that_ended_early_takes_its_run_time_off_the_next_and_job_says_why(site):
+    early = site.submit("--gres=gpu:4", "--time=7:00:00", "--job-name=eval-1", "--wrap", "sleep 1")
+    site.wait_state(early, "COMPLETED")
     site.start("--gres=gpu:4")
-    unknown = pending(site, "--time=6:00:00", "--job-name=train")
+    unknown = pending(site, "--time=8:30:00", "--job-name=train")
     known, held = pending(site, "--time=7:00:00", "--job-name=eval-2"), pending(site, "--hold")
-    assert place(site, known, place=1, predicted_from="similar jobs")["predicted_s"] < 5.5 * 3600
-    assert place(site, unknown, place=2, jobs=2, set_by="prioritizer")["predicted_s"] == 6 * 3600
+    assert place(site, known, place=1, predicted_from="similar jobs")["predicted_s"] in range(25_140, 25_200)
+    assert place(site, unknown, place=2, jobs=2, set_by="prioritizer")["predicted_s"] == 8.5 * 3600
     assert "number 2 of 2 in gpu" in site.cli("job", unknown)
     place(site, held, place=None)
     assert "JobHeldUser" in site.cli("job", held)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from slurm_power.config.load import parse_config
 from slurm_power.prioritizer.decide import Snapshot, decide, take_back, wanted_factors
+from slurm_power.prioritizer.filter_notes import FilterNotes
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.prioritizer.pools import Partition, Pool
 from slurm_power.prioritizer.predict import Predictor
@@ -19,9 +20,10 @@ ARRAY = [
 ]
 
 
-def plan(jobs, factors, owned=None, offered=(), config=CONFIG):
+def plan(jobs, factors, owned=None, offered=(), config=CONFIG, notes=None):
     rankings = rank(jobs, factors, {"p": Partition(Pool(("p",), 64))}, POLICIES["balanced"], Predictor(), NOW)
-    return decide(Snapshot(jobs, factors, owned or {}, offered), wanted_factors(rankings, 10_000), config)
+    snapshot = Snapshot(jobs, factors, owned or {}, offered, notes=FilterNotes(notes or {}))
+    return decide(snapshot, wanted_factors(rankings, 10_000), config)
 
 
 @given(st.integers(1, 10**9), st.floats(0, 1), st.floats(0, 1))
@@ -89,6 +91,28 @@ def test_a_first_factor_is_ours_but_only_on_a_job_that_is_new_to_us():
     assert plan([job(1)], {1: 47}).others == {1}, "the filter has given none"
     assert plan([job(1)], {1: 50}, offered=[10_000]).others == {1}
     assert plan([job(1)], {1: 47}, {"1": [87]}, offered=[10_000]).others == {1}
+
+
+def test_a_factor_that_the_filter_saw_another_give_is_not_ours_whatever_its_value():
+    for notes in ({"1": 0}, {"1": 87}, {"user:0:47": 47}):
+        for owned in ({}, {"1": [47]}):
+            result = plan([job(1)], {1: 47}, owned, [10_000], notes=notes)
+            assert (result.others, result.updates) == ({1}, {})
+            assert plan([job(1)], {1: 47}, result.owned, [10_000]).others == {1}, "nor a standby's"
+    assert plan([job(1)], {1: 47}, offered=[10_000], notes={"1": 47}).others == set()
+    assert plan(ARRAY, {1: 87, 2: 47}, offered=[10_000], notes={"2": 87}).others == {2}
+    assert plan(ARRAY, {1: 47, 2: 47}, offered=[10_000], notes={"1": 87}).others == {1, 2}, "split off since"
+
+
+def test_we_never_give_a_job_a_factor_that_would_pass_for_anothers():
+    right = plan([job(1)], {1: 0}).updates["1"]
+    assert plan([job(1)], {1: 0}, notes={f"user:0:{right}": right}).updates == {"1": right - 1}
+    right = plan(ARRAY, {1: 0, 2: 0}).updates["1_0"]
+    assert plan(ARRAY, {1: right, 2: 0}).updates == {"1_0": right - 1}
+
+
+def test_a_factor_that_an_admins_priority_hides_stays_ours():
+    assert 47 in plan([job(1)], {1: 0}, {"1": [47]}).owned["1"]
 
 
 def test_all_of_ours_are_taken_back_and_only_those():

@@ -1,5 +1,5 @@
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, Pool, partitions_of
+from slurm_power.prioritizer.pools import Partition, Pool, partitions_of, with_all_gpus
 from slurm_power.prioritizer.predict import Predictor
 from slurm_power.prioritizer.ranking import backlogs_met, rank
 from slurm_power.slurm.records import Node
@@ -22,7 +22,8 @@ def test_partitions_that_share_a_node_are_one_pool_of_the_gpus_in_service():
         return Node(name="n", states=frozenset({state}), reason="", partitions=tuple(partitions), gpus=gpus)
 
     found = partitions_of([node("a"), node("b", gpus=4), node("c"), node("ab"), node("a", "DRAIN"), node("")])
-    assert found == {"a": (Pool(("a", "b"), 20), 8), "b": (Pool(("a", "b"), 20), 4), "c": (Pool(("c",), 8), 8)}
+    shared, alone = Partition(Pool(("a", "b"), 20), 8), Partition(Pool(("c",), 8), 8)
+    assert found == {"a": shared, "b": shared, "c": alone}
 
 
 def test_the_backlog_is_the_work_that_waits_for_the_same_gpus():
@@ -51,6 +52,18 @@ def test_naming_an_idle_partition_too_gains_nothing():
 def test_an_exclusive_job_counts_all_the_gpus_of_its_nodes():
     (ranking,) = rankings(job(1, gpus=2, whole_nodes=2), job(2, gpus=0, whole_nodes=1))
     assert ranking.queue.gpus.tolist() == [8, 4]
+
+
+def test_a_size_that_depends_on_the_nodes_counts_the_most_that_the_partition_could_give():
+    partitions = {"p": Partition(Pool(("p",), 16), node_gpus=4, gpus_per_shard=0.5, node_cpus=32)}
+    for fields, gpus in [
+        ({"gpus": 5, "whole_nodes": 1}, 8),
+        ({"gpus": 4, "most_gpus": 4000}, 16),
+        ({"gpus": 0, "shards": 5}, 3),
+        ({"gpus": 2, "gpus_per_node": 2, "cpus": 65}, 6),
+        ({"gpus": 0, "cpus": 65}, 0),
+    ]:
+        assert with_all_gpus(job(1, **fields), partitions).gpus == gpus, fields
 
 
 def test_a_job_waits_from_when_it_became_eligible():

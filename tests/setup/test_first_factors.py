@@ -24,7 +24,7 @@ function slurm_job_submit() return 0 end
 function slurm_job_modify() return 0 end
 dofile("%s")
 local reads, open, now = 0, io.open, os.time()
-io.open = function(path) reads = reads + 1 return open(path) end
+io.open = function(path) reads = reads + (path:find("first%%-factors") and 1 or 0) return open(path) end
 os.time = function() return now end
 local partitions = {
     gpu = { flag_default = 1, default_time = 30, max_time = 600 },
@@ -33,7 +33,7 @@ local partitions = {
 local job
 for _ = 1, 3 do
     job = { site_factor = 4294967294, time_limit = 4294967294, priority = 4294967294, min_nodes = 4294967294 }
-    job.num_tasks, job.ntasks_per_node, job.begin_time = 4294967294, 65534, 0
+    job.num_tasks, job.ntasks_per_node, job.begin_time, job.user_id = 4294967294, 65534, 0, 1000
     for key, value in pairs({ %s }) do job[key] = value end
     assert(slurm_job_submit(job, partitions, 1000) == 0)
 end
@@ -71,6 +71,16 @@ def test_requests_are_read_in_every_spelling(tmp_path, lua):
         ("tres_per_job = 'gres:gpu:1K'", 30, 1024),
         ("tres_per_job = 'gres/gpu=3', partition = 'long'", 1440, 4),
         ("tres_per_task = 'cpu=4,gres/gpu:a100=2', ntasks_per_node = 4, min_nodes = 2", 30, 16),
+        ("num_tasks = 16, ntasks_per_tres = 1", 30, 16),
+        ("min_nodes = 4, max_nodes = 4, ntasks_per_tres = 2", 30, 4),
+        ("tres_per_node = 'gres:gpu:4', min_nodes = 1, max_nodes = 8", 30, 32),
+        ("tres_per_node = 'gres:gpu:4', num_tasks = 16, ntasks_per_node = 4", 30, 16),
+        ("tres_per_node = 'gres:gpu:4', num_tasks = 4", 30, 16),
+        ("tres_per_node = 'gres:gpu:a:2,gres:gpu:3090:2', tres_per_job = 'gres:gpu:b:4'", 30, 8),
+        ("tres_per_node = 'gres:gpu:4', tres_per_job = 'gres:gpu:8'", 30, 8),
+        ("tres_per_node = 'gres:shard:4'", 30, 4),
+        ("tres_per_node = 'gres:mps:50', min_nodes = 2", 30, 2),
+        ("tres_per_node = 'gres:gpu', partition = 'gpu,long'", 1440, 1),
         ("tres_per_node = 'gres:gpumem:64', time_limit = 4294967295", None, 0),
     ]:
         assert first_factor(tmp_path, lua, fields) == prioritizers_factor("balanced", minutes, gpus), fields
@@ -80,6 +90,12 @@ def test_some_jobs_get_none(tmp_path, lua):
     for fields in ("priority = 0", "dependency = 'afterok:1'", "begin_time = 9", "partition = 'gpu,other'"):
         assert first_factor(tmp_path, lua, fields) == UNSET, fields
     assert first_factor(tmp_path, lua, "site_factor = 500") == 500
+
+
+def test_a_request_whose_size_cannot_be_told_gets_none(tmp_path, lua):
+    padded = "tres_per_node = string.rep('gres:nic:1,', 30) .. 'gres:gpu:8'"
+    for fields in ("shared = 0", "het_job_offset = 0", "req_nodes = 'n[1-9]'", padded):
+        assert first_factor(tmp_path, lua, fields) == UNSET, fields
 
 
 def test_an_old_or_damaged_table_gives_none_and_costs_no_job(tmp_path, lua):

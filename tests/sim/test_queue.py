@@ -164,7 +164,7 @@ def test_no_policy_sees_a_duration_before_its_job_ends(name):
 
 def test_prediction_learns_from_jobs_that_have_ended():
     # The last two wait together. The one with the longer limit is like the first, which ended early.
-    jobs = [(0, 10, 990, 1), (20, 50, 0, 1), (1, 100, 800, 1), (1, 10, 990, 1)]
+    jobs = [(0, 10, 990, 1), (20, 50, 0, 1), (1, 100, 895, 1), (1, 10, 990, 1)]
     assert starts(jobs, Shape(1, 1), "shortest")[2:] == [80, 70]
     assert starts(jobs, Shape(1, 1), "shortest", predicts=False)[2:] == [70, 170]
 

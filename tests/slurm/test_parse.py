@@ -128,3 +128,27 @@ def test_23_02_without_slurmdbd_is_explained():
     error = {"description": "function 0x7fea5f87a717 returned NULL list", "source": "slurmdb_qos_get"}
     with pytest.raises(SlurmError, match="needs slurmdbd"):
         parse.jobs(json.dumps({"errors": [error], "jobs": [{"job_id": 1, "qos": None}]}).encode())
+
+
+def wrapped(number):
+    return {"set": True, "infinite": False, "number": number}
+
+
+@pytest.mark.parametrize(
+    ("fields", "sizes"),
+    [
+        ({"tasks": wrapped(16), "tasks_per_tres": wrapped(2)}, (8, 0, 0)),
+        ({"tasks": wrapped(16), "tasks_per_tres": wrapped(0)}, (0, 0, 0)),
+        ({"tres_per_job": "gres/gpu:a:4", "tres_per_node": "gres/gpu:b:1,gres/gpu:3090:2"}, (10, 0, 0)),
+        ({"tres_per_job": "gres/gpu:8", "tres_per_node": "gres/gpu:4"}, (8, 0, 0)),
+        ({"tres_per_node": "gres/gpu:4", "max_nodes": wrapped(5)}, (8, 20, 0)),
+        ({"tres_per_node": "gres/gpu:4", "max_nodes": wrapped(5), "flags": ["PREFER_MINIMUM_NODE_COUNT"]}, (8, 0, 0)),
+        ({"tres_per_node": "gres/gpu:4", "tres_req_str": "cpu=3,node=3"}, (12, 0, 0)),
+        ({"tres_per_node": "gres/shard:3"}, (0, 0, 6)),
+        ({"tres_per_node": "gres/mps:50"}, (2, 0, 0)),
+    ],
+)
+def test_requests_in_the_json_of_later_releases(fields, sizes):
+    record = {"job_id": 1, "job_state": ["PENDING"], "node_count": wrapped(2), **fields}
+    (job,) = parse.jobs(json.dumps({"jobs": [record]}).encode())
+    assert (job.gpus, job.most_gpus, job.shards) == sizes

@@ -1,0 +1,45 @@
+"""What the job-submit filter has seen of updates to jobs, and Slurm does not show. spank/filter.lua writes it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from slurm_power.config.schema import Paths
+from slurm_power.slurm.records import Job
+
+FOLDER = "filter"  # in the state folder, and the Slurm user's
+
+
+def notes_path(paths: Paths) -> Path:
+    return paths.state / FOLDER / "notes"
+
+
+class FilterNotes(NamedTuple):
+    values: Mapping[str, int] = {}
+
+    def is_sites(self, job: Job, factor: int) -> bool:
+        """Whether the site's own filter gives this site factor to the user's jobs."""
+        return bool(self.values) and f"user:{job.uid}:{factor}" in self.values
+
+    def is_anothers(self, job: Job, present: int) -> bool:
+        """A job's note has its site factor from before the updates that were not ours."""
+        return self.values.get(str(job.id.raw), present) != present or self.is_sites(job, present)
+
+    def with_first_size(self, job: Job) -> Job:
+        """Slurm 22.05 leaves a job all the GPUs that --ntasks-per-gpu came to, when an update takes tasks away."""
+        if not job.has_hidden_gpus:
+            return job
+        cpus = self.values.get(f"cpus:{job.id.array_id or job.id.raw}", 0)
+        return replace(job, most_gpus=max(job.most_gpus, cpus))
+
+
+def read_notes(paths: Paths) -> FilterNotes:
+    """Each line has a key, a time and a value, or the key alone to take its note away."""
+    try:
+        text = notes_path(paths).read_text(errors="replace")
+    except OSError:  # The filter still refuses to replace a factor that it knows for another's.
+        return FilterNotes()
+    last = dict(re.findall(r"(?ma)^(\S+)(?: \d+ (-?\d{1,10}))?\n", text))
+    return FilterNotes({key: int(value) for key, value in last.items() if value})

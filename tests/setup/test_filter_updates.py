@@ -1,0 +1,100 @@
+"""The filter's modify hook under each Lua. tests/cluster has the same against Slurm itself."""
+
+import subprocess
+
+import pytest
+
+from slurm_power.config.load import parse_config
+from slurm_power.prioritizer.filter_notes import notes_path, read_notes
+from slurm_power.setup.lua import render_filter
+from slurm_power.slurm.boost import BOOST, BOOST_SPREAD, boosted
+from slurm_power.slurm.commands import IF_FACTOR
+
+pytestmark = pytest.mark.parametrize("lua", ["lua5.1", "lua5.2", "lua5.3", "lua5.4"])
+NOT_NOW, NO_ACCESS, NICE_OFFSET, USER = 2020, 2052, 2**31, 54321
+HARNESS = """
+local NO_VAL = 4294967294.0
+slurm = { SUCCESS = 0, log_user = function() end, log_info = error, jobs = { ["7"] = {} } }
+function slurm_job_submit(job) job.site_factor = job.sites or job.site_factor return 0 end
+function slurm_job_modify() return 0 end
+dofile("%s")
+local function with(fields, defaults)
+    for key, value in pairs(fields) do defaults[key] = type(value) == "number" and value + 0.0 or value end
+    return defaults
+end
+function update(uid, changes, fields)
+    local job = with(changes, {
+        nice = NO_VAL, time_limit = NO_VAL, site_factor = NO_VAL, num_tasks = NO_VAL, min_cpus = NO_VAL, begin_time = 0,
+    })
+    local record = with(fields or {}, {
+        job_id = 7.0, user_id = 54321.0, array_job_id = 0, array_task_id = NO_VAL, het_job_id = 0, job_state = 0,
+        nice = 2147483648, restart_cnt = 1, time_limit = 60, site_factor = 0, direct_set_prio = 0, priority = 1,
+    })
+    local verdict = slurm_job_modify(job, record, {}, uid)
+    print(string.format("%%d %%.0f", verdict, job.nice == NO_VAL and -1 or job.nice - 2147483648))
+end
+%s
+"""
+
+
+def config_in(folder):
+    return parse_config(f'mode = "off"\n[paths]\nstate = "{folder}"')
+
+
+def run(folder, lua, *calls):
+    """Each update's verdict, and the Nice that it now sets, or -1."""
+    notes_path(config_in(folder).paths).parent.mkdir(exist_ok=True)
+    (folder / "filter.lua").write_text(render_filter(config_in(folder)))
+    (folder / "main.lua").write_text(HARNESS % (folder / "filter.lua", "\n".join(calls)))
+    lines = subprocess.check_output([lua, folder / "main.lua"], text=True).splitlines()
+    return [tuple(map(int, line.split())) for line in lines]
+
+
+def replace(read, present, fields=""):
+    changes = f"partition = '{IF_FACTOR}{read}'"
+    return f"update(0, {{ {changes} }}, {{ site_factor = {present}, {fields} }})"
+
+
+def test_no_nice_of_a_users_own_disguises_a_boost(tmp_path, lua):
+    for own in (0, 100, 600_000_000, 2_147_483_645):
+        record = f"{{ nice = {NICE_OFFSET + boosted(own)} }}"
+        calls = (f"update({USER}, {{ {change} }}, {record})" for change in ("min_nodes = 4", "begin_time = 9", ""))
+        assert run(tmp_path, lua, *calls) == [(NOT_NOW, -1), (0, min(own, BOOST_SPREAD)), (0, -1)]
+    assert boosted(-2 * BOOST) == -2 * BOOST
+
+
+def test_only_an_admin_puts_only_its_own_job_in_a_reservation(tmp_path, lua):
+    entries = ((0, 7), (0, 8), (USER, 7))
+    calls = (f"update({uid}, {{ reservation = 'slurm-power-job-{job}' }})" for uid, job in entries)
+    assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, NO_ACCESS, NO_ACCESS]
+
+
+def test_a_factor_is_replaced_only_if_it_is_the_one_that_was_read_and_nobody_elses(tmp_path, lua):
+    calls = (
+        replace(47, 47),
+        replace(47, 500),
+        replace(0, 0, "direct_set_prio = 1"),
+        "update(0, {}, { site_factor = 47 })",
+    )
+    assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, NOT_NOW, NOT_NOW, 0]
+    assert run(tmp_path, lua, replace(47, 47), replace(47, 47, "job_id = 8")) == [(NOT_NOW, -1), (0, -1)]
+
+
+def test_a_factor_is_anothers_if_an_update_has_changed_it(tmp_path, lua):
+    """An operator looks like any user."""
+    updates = (f"update({USER}, {{}}, {{ site_factor = {present} }})" for present in (47, 87, 1007))
+    calls = next(updates), replace(47, 47), *updates, replace(1007, 1007), replace(0, 0), replace(1007, 1007)
+    assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, 0, 0, 0, NOT_NOW, 0, 0]
+
+
+def test_a_factor_from_the_sites_own_filter_stays(tmp_path, lua):
+    submit = f"slurm_job_submit({{ sites = 47, user_id = {USER} }}, {{}}, {USER})"
+    assert run(tmp_path, lua, submit, replace(47, 47), replace(47, 47, "user_id = 1")) == [(NOT_NOW, -1), (0, -1)]
+
+
+def test_notes_last_as_long_as_their_jobs(tmp_path, lua):
+    paths = config_in(tmp_path).paths
+    notes_path(paths).parent.mkdir()
+    notes_path(paths).write_text("".join(f"{job} 1 47\n" for job in range(1, 1200)) + "damaged")
+    run(tmp_path, lua, "update(0, {}, { job_id = 5000 })")
+    assert read_notes(paths).values == {"7": 47, "5000": 0}
