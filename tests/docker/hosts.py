@@ -65,6 +65,43 @@ class Hosts:
     def wait_output(self, job, text):
         self.until(f"{text!r} from job {job}", lambda: text in self.attempt("login", f"cat slurm-{job}.out").stdout)
 
+    def docker(self, verb, host):
+        subprocess.run(["docker", verb, f"{self.project}-{host}-1"], check=True, capture_output=True)
+
+    @contextmanager
+    def out(self, host, way):
+        """`kill`, `pause` or `disconnect` it, and bring it back afterwards."""
+        if way == "disconnect":
+            with self.cut_off(host):
+                yield
+            return
+        self.docker(way, host)
+        try:
+            yield
+        finally:
+            self.docker("start" if way == "kill" else "unpause", host)
+
+    def armed(self):
+        """The nodes that have told the watchdog of three peers."""
+        roster = self.attempt("controller", "cat /var/lib/slurm-power/watchdog/roster.json").stdout
+        armings = json.loads(roster)["data"]["armings"] if roster else {}
+        return {node for node, (_, peers) in armings.items() if len(peers) == 3}
+
+    def wait_armed(self):
+        self.until("every node to be armed", lambda: self.armed() == set(NODES))
+
+    def lift_brakes(self):
+        """For one fault after another."""
+        self.run(
+            "controller", "sed -i '/^.watchdog.$/a max_drains = 100\\nmax_strikes = 100' /etc/slurm/slurm-power.toml"
+        )
+
+    def wait_idle(self):
+        wait_for("four idle nodes", lambda: self.attempt("login", "sinfo -h -o '%t %D'").stdout == "idle 4\n", 300, 1)
+
+    def nodes_of(self, job):
+        return self.run("login", f"scontrol show hostnames $(squeue -hj {job} -o %N)").split()
+
     @contextmanager
     def cut_off(self, host):
         network, container = f"{self.project}_cluster", f"{self.project}-{host}-1"

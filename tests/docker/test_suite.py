@@ -19,7 +19,7 @@ def hosts(running):
     running.cancel_all()
     running.run("login", "slurm-power curtail --clear")
     running.until("every GPU at 700 W", lambda: set(running.limits_w(*NODES)) == {700})
-    running.until("four idle nodes", lambda: running.run("login", "sinfo -h -o '%t %D'") == "idle 4\n")
+    running.wait_idle()
     return running
 
 
@@ -63,7 +63,7 @@ def test_a_qos_bounds_a_job_at_submit_time_and_on_the_node(hosts):
 def test_a_job_is_dimmed_evenly_and_runs_again_after_a_gpu_fault(hosts):
     job = hosts.start("-N3 --gres=gpu:4", TRAIN)
     hosts.wait_output(job, "step 10:")
-    nodes = hosts.run("login", f"scontrol show hostnames $(squeue -hj {job} -o %N)").split()
+    nodes = hosts.nodes_of(job)
     hosts.run("login", "slurm-power curtail rpp1 --to 60% && slurm-power curtail rpp2 --to 80%")
     hosts.until("one cap", lambda: len(limits_w := set(hosts.limits_w(*nodes))) == 1 and max(limits_w) < 700)
 
@@ -87,7 +87,8 @@ def test_a_node_cut_from_the_network_falls_to_its_safe_cap_and_its_panel_keeps_i
         draws_w.append(2 * NODE_DRAW_W + sum(gpu["draw_w"] for gpu in gpus))
         return all(gpu["limit_w"] == order["safe_cap_w"] for gpu in gpus[:4]) and gpus[0]["draw_w"] > 400
 
-    hosts.run("login", "slurm-power pause watchdog")  # It would take the node for dead, and end its job.
+    hosts.run("login", "slurm-power pause watchdog")  # or the node would suspend its job, and the watchdog move it
+    hosts.until("the nodes to hear of it", lambda: not hosts.armed())
     with hosts.cut_off("n1"):
         second = hosts.start("-wn2 --gres=gpu:4", TRAIN)
         hosts.until("the safe cap, under load", has_fallen)

@@ -93,11 +93,12 @@ class IsolationGuard:
         self._retry_s = self._saved_s = -math.inf
         self._is_host_lost = False
         self._lost_rounds = self._host_returns = self._stalls = 0
-        self._held = time.monotonic(), time.time()
+        self._awake = time.monotonic(), time.time()
 
     @property
     def returns(self) -> int:
         """It grows with each sign that this node has been away."""
+        self._notice_stall()
         return self._heartbeats.returns + self._host_returns + self._stalls
 
     def arm(self) -> float:
@@ -166,6 +167,7 @@ class IsolationGuard:
         self._is_host_lost = any(each.watchdog in unreachable for each in targets)
         if was_host_lost and not self._is_host_lost:
             self._host_returns += 1
+            self._retry_s = -math.inf  # It may be back under another address.
         if was_host_lost or not self._is_host_lost:  # Otherwise the peers have yet to be tried.
             self._note_round(is_lost=any(each.are_lost(unreachable) for each in targets))
         return max(0, began_s + PROBE_EVERY_S - time.monotonic()) if unreachable or was_host_lost else PROBE_EVERY_S
@@ -179,12 +181,15 @@ class IsolationGuard:
             else:
                 self.is_cut_off = False
 
-    def hold(self) -> float:
-        """Keep what starts meanwhile suspended too. It waits for nothing outside, so it also notices a stall."""
-        (then_s, then), self._held = self._held, (time.monotonic(), time.time())
+    def _notice_stall(self) -> None:
+        (then_s, then), self._awake = self._awake, (time.monotonic(), time.time())
         # A virtual machine's monotonic clock may stand still in a pause, and its wall clock is set afterwards.
-        if max(self._held[0] - then_s, self._held[1] - then) > _STALL_S:
+        if max(self._awake[0] - then_s, self._awake[1] - then) > _STALL_S:
             self._stalls += 1
+
+    def hold(self) -> float:
+        """Keep what starts meanwhile suspended too."""
+        self._notice_stall()  # here too, since this thread never waits for Slurm
         with self._suspension.lock:
             if self._suspension.is_active and self.may_act():
                 self._suspension.suspend()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,6 +14,7 @@ from slurm_power.agent.steps import Step, find_steps
 from slurm_power.files import StateFile
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.slurmd import read_settings
 
 
 class NodeSteps:
@@ -33,7 +33,7 @@ class NodeSteps:
     def find_spool(self, slurm: Slurm) -> None:
         """Until this has worked once, no step counts as this node's."""
         if not self._is_current:
-            spool = _spool_dir(slurm, self.node)
+            spool = read_settings(slurm, self.node).spool_dir
             if not spool.is_dir():
                 raise SlurmError(f"SlurmdSpoolDir is {spool}, which this node lacks; correct conf under [slurm]")
             self._spool, self._is_current = str(spool), True
@@ -57,15 +57,6 @@ class NodeSteps:
         # A task has its slurmstepd's title and files from the fork until the exec.
         stepds = {step.stepd.pid for step in found}
         return [step for step in found if _parent(step.stepd.pid) not in stepds]
-
-
-def _spool_dir(slurm: Slurm, node: str) -> Path:
-    found = re.search(
-        r"(?m)^SlurmdSpoolDir *= (/.*)$", slurm.run("scontrol", "show", "config").decode(errors="replace")
-    )
-    if not found:
-        raise SlurmError("`scontrol show config` has no SlurmdSpoolDir; report it with `sinfo -V`")
-    return Path(found[1].replace("%n", node).replace("%h", socket.gethostname().split(".")[0]))
 
 
 def _holds_one(step: Step, sockets: Mapping[str, int]) -> bool:

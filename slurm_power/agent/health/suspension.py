@@ -160,3 +160,8 @@ class Suspension:
 
     def _tell(self, kind: str, summary: str, job_ids: Collection[int]) -> None:
         self._record(Event(kind=kind, summary=summary, node=self._node, details={"job_ids": sorted(job_ids)}))
+
+
+def resume_abandoned(run_dir: Path) -> None:
+    """For an agent that was killed with jobs suspended, and will not start again."""
+    Suspension(run_dir, NodeSteps(run_dir.name, run_dir), lambda _: None).close("its agent is gone")

@@ -1,0 +1,108 @@
+"""The choice of peers, and when their word shows that a silent node's jobs cannot write."""
+
+import socket
+from collections import Counter
+
+import pytest
+
+from slurm_power.slurm.knock import knock
+from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.watchdog.nodes.peers import Ring
+from slurm_power.wire.isolation import ALONE_S, EVIDENCE_S, FRESH_S
+from slurm_power.wire.messages import Arming, Heartbeat
+
+SILENT_S = 13
+ARMING = Arming("ctl", ("a", "b", "c"))
+FLEET = [f"n{number}" for number in range(400)]
+
+
+def peers(ring):
+    return {node: ring.peers_of(node) for node in FLEET}
+
+
+def test_peers_are_far_apart_share_the_load_and_stay_until_one_is_lost():
+    ring = Ring(FLEET)
+    ring.choose_among(set(FLEET))
+    before = peers(ring)
+    assert before["n9"] == ["n109", "n209", "n309"]
+    assert set(Counter(peer for chosen in before.values() for peer in chosen).values()) == {3}
+    ring.choose_among(set(FLEET) - {"n109"})
+    assert {node for node, chosen in peers(ring).items() if chosen != before[node]} == {"n9", "n209", "n309"}
+
+
+@pytest.mark.parametrize("count", range(6))
+def test_a_small_cluster_has_as_many_peers_as_it_can(count):
+    ring = Ring(FLEET)
+    ring.choose_among(set(FLEET[:count]))
+    for node, chosen in peers(ring).items():
+        assert (len(set(chosen)), node in chosen) == (min(3, len(set(FLEET[:count]) - {node})), False)
+
+
+def silence(*answers, words=(True, True, None), arming=ARMING, at_s=30, age_s=1, roll=None):
+    """Of n1, last heard at 0, once its probes have had these answers and its peers have said these words."""
+    if not roll:
+        roll = Roll()
+        roll.hear(Heartbeat(node="n1", boot_id="", arming=arming), "", 0, 0)
+    key = next((suspect.key for suspect in roll.suspects(at_s - SILENT_S)), "")
+    for peer, word in zip(ARMING.peers, words, strict=False):
+        roll.hear(Heartbeat(node=peer, boot_id="", unreachable={} if word is None else {key: word}), "", at_s, at_s)
+    for answer in answers:
+        roll.note_knock("n1", answer, at_s - age_s)
+    roll.weigh("ctl", at_s - SILENT_S, at_s)
+    found = roll.silences(at_s - SILENT_S)["n1"]
+    return "isolated" if found.is_isolated else "awaited" if found.awaits_peers else "no evidence"
+
+
+GONE = ("unreachable", "unreachable")
+
+
+@pytest.mark.parametrize(
+    ("answers", "terms", "expected"),
+    [
+        (GONE, {}, "isolated"),
+        (GONE[:1], {}, "awaited"),
+        (GONE, {"words": (True, None, False)}, "awaited"),
+        (GONE, {"age_s": FRESH_S + 1}, "awaited"),
+        (GONE, {"words": (True, False, False)}, "no evidence"),
+        (GONE, {"words": (True,)}, "no evidence"),
+        (GONE, {"arming": None}, "no evidence"),
+        (GONE, {"arming": Arming("another host", ARMING.peers)}, "no evidence"),
+        (GONE, {"at_s": SILENT_S + EVIDENCE_S + 1}, "no evidence"),
+        *(((first, *GONE), {}, "no evidence") for first in ("refused", "silent", "answers")),
+    ],
+)
+def test_what_counts_as_isolated(answers, terms, expected):
+    assert silence(*answers, **terms) == expected
+
+
+def test_evidence_lasts_while_it_is_renewed_and_the_wait_for_it_ends():
+    rolls = Roll(), Roll()
+    for roll, words in zip(rolls, [(True, True), (None, None)], strict=True):
+        roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
+        silence(*GONE, words=words, roll=roll)
+    assert silence(*GONE, at_s=600, roll=rolls[0]) == "isolated"
+    assert silence(*GONE, at_s=75, words=(None, None), roll=rolls[1]) == "no evidence"
+    assert 2 * FRESH_S < ALONE_S
+
+
+@pytest.mark.parametrize(("gap_s", "expected"), [(20, "isolated"), (EVIDENCE_S, "no evidence")])
+def test_a_new_watchdog_counts_on_a_promise_from_when_it_was_made(gap_s, expected):
+    roll = Roll()
+    roll.inherit({"n1": 5000}, 0, 5000 + gap_s, {"n1": ARMING})
+    assert silence(*GONE, roll=roll) == expected
+
+
+def test_a_word_about_an_earlier_silence_does_not_count():
+    roll = Roll()
+    roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
+    (earlier,) = roll.suspects(1)
+    roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 5, 5)
+    for peer in ARMING.peers:
+        roll.hear(Heartbeat(node=peer, boot_id="", unreachable={earlier.key: True}), "", 30, 30)
+    assert silence(*GONE, words=(), roll=roll) == "awaited"
+
+
+def test_a_host_that_ignores_a_connection_is_unreachable_and_one_that_accepts_is_not():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
+        answers = [knock(*server.getsockname(), 0.2) for _ in range(2)]  # The first fills its queue.
+    assert answers == ["silent", "unreachable"]
