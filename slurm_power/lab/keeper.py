@@ -33,6 +33,7 @@ from slurm_power.lab.meter import serve_meters
 from slurm_power.lab.network import Network
 from slurm_power.lab.services import (
     JUST_BOOTED,
+    has_stopped,
     is_alive,
     node_processes,
     send_signal,
@@ -76,6 +77,8 @@ class Keeper:
         self._turn = threading.Lock()  # between the main loop and the BMCs' threads
         self._network = Network(lab)
         self._cut: set[str] = set()
+        # By frozen node, what its agent, Slurm or a user had stopped, which a thaw must not continue.
+        self._stopped_before: dict[str, set[psutil.Process]] = {}
         self._booting: set[str] = set()  # Their slurmds wait for their agents.
         self.off: set[str] = set()
         self.silent_bmcs: set[str] = set()
@@ -184,10 +187,12 @@ class Keeper:
         if order == "freeze":
             self._finish_boots(frozen=node)
             with Board(self._lab.node_dir(node)).edit():  # so that no process is stopped while it holds this lock
-                send_signal(family := node_processes(self._lab, node), signal.SIGSTOP)
+                family = node_processes(self._lab, node)
+                self._stopped_before.setdefault(node, set(filter(has_stopped, family)))
+                send_signal(family, signal.SIGSTOP)
                 wait_stopped(family)
-        elif order == "thaw":
-            send_signal(node_processes(self._lab, node), signal.SIGCONT)
+        elif order == "thaw" and node in self._stopped_before:
+            send_signal(set(node_processes(self._lab, node)) - self._stopped_before.pop(node), signal.SIGCONT)
         elif order == "reboot":
             self._crash(node)
             self._boot(node)

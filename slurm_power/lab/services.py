@@ -116,7 +116,7 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)  # psutil checks that the pid has not been reused.
 
 
-def _has_stopped(process: psutil.Process) -> bool:
+def has_stopped(process: psutil.Process) -> bool:
     try:
         states = {psutil.Process(thread.id).status() for thread in process.threads()}
     except psutil.NoSuchProcess:  # It may have been only one of its threads.
@@ -128,7 +128,7 @@ def wait_stopped(processes: Iterable[psutil.Process], timeout_s: float = 2) -> N
     """SIGSTOP takes a moment, in which a thread may still take a lock and then keep it until it is thawed."""
     deadline_s = time.monotonic() + timeout_s
     for process in processes:
-        while not _has_stopped(process) and time.monotonic() < deadline_s:
+        while not has_stopped(process) and time.monotonic() < deadline_s:
             time.sleep(0.002)
 
 

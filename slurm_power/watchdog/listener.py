@@ -10,7 +10,7 @@ from slurm_power.config.checks import DEAD_NODE
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
 from slurm_power.watchdog.nodes.inventory import NodeRecords
-from slurm_power.watchdog.nodes.liveness import Heard, Roll, Silence
+from slurm_power.watchdog.nodes.liveness import Heard, Liveness, Silence
 from slurm_power.watchdog.nodes.peers import Peers
 from slurm_power.watchdog.nodes.prober import Prober
 from slurm_power.wire.courier import Inbox, Parcel
@@ -44,9 +44,9 @@ class Listener:
         self.stranded: Mapping[str, Mapping[int, float]] = {}
         self.missed_jobs: Mapping[str, tuple[int, ...]] = {}
         self.changed: set[str] = set()  # the nodes with news in their heartbeats
-        self._roll = Roll()
-        self._prober = Prober(self._roll)
-        self._peers = Peers(self._roll)
+        self._liveness = Liveness()
+        self._prober = Prober(self._liveness)
+        self._peers = Peers(self._liveness)
         self._roster = StateFile(self._folder / "roster.json", _Roster, _Roster, durable=False)
         self._silences: dict[str, Silence] = {}
         self._listened_s, self._saved_s, self._reviewed_s = time.monotonic(), -math.inf, -math.inf
@@ -56,18 +56,20 @@ class Listener:
         self.records, self.resets, self.stranded = NodeRecords(self._folder), {}, {}
         roster = self._roster.load()
         if time.time() - roster.at < _ROSTER_LASTS_S:
-            self._roll.inherit(roster.alive_at, time.monotonic(), time.time(), roster.armings)
+            self._liveness.inherit(roster.alive_at, time.monotonic(), time.time(), roster.armings)
 
     def collect(self, *, is_acting: bool) -> list[Parcel]:
         """Return the findings, which are the caller's to confirm. A standby only listens."""
         now_s, now = time.monotonic(), time.time()
         if now_s - self._listened_s > _STALL_S:
-            self._roll.excuse(now_s - self._listened_s)
+            self._liveness.excuse(now_s - self._listened_s)
         self._listened_s, parcels = now_s, self.inbox.collect()
         for parcel in parcels:
             news = parcel.message
-            was_silent = isinstance(news, Heartbeat) and self._roll.was_silent(news.node, self._since_s())
-            if isinstance(news, Heartbeat) and self._roll.hear(news, self.inbox.address_of(parcel.peer), now_s, now):
+            was_silent = isinstance(news, Heartbeat) and self._liveness.was_silent(news.node, self._since_s())
+            if isinstance(news, Heartbeat) and self._liveness.hear(
+                news, self.inbox.address_of(parcel.peer), now_s, now
+            ):
                 self.changed.add(news.node)
                 self._saved_s = min(self._saved_s, now_s - _SAVE_EVERY_S + 1)
             if is_acting and not isinstance(news, Finding):
@@ -81,7 +83,7 @@ class Listener:
         self.inbox.confirm(parcel for parcel in parcels if not isinstance(parcel.message, Finding))
         if now_s - self._saved_s >= _SAVE_EVERY_S:
             self._saved_s = now_s
-            self._roster.save(_Roster(now, self._roll.alive_at(), self._roll.armings()))
+            self._roster.save(_Roster(now, self._liveness.alive_at(), self._liveness.armings()))
         return [parcel for parcel in parcels if isinstance(parcel.message, Finding)]
 
     def _follow_peers(self) -> float:
@@ -128,17 +130,17 @@ class Listener:
         return self._listened_s - self._daemon.config.watchdog.silent_s
 
     def alive(self) -> dict[str, Heard]:
-        return self._roll.alive(self._since_s())
+        return self._liveness.alive(self._since_s())
 
     def silences(self) -> dict[str, Silence]:
         if not self._is_watching():
             return {}
         if watchdog := self._peers.watchdog:
-            self._roll.weigh(watchdog.name, self._since_s(), time.monotonic())
-        return self._roll.silences(self._since_s())
+            self._liveness.weigh(watchdog.name, self._since_s(), time.monotonic())
+        return self._liveness.silences(self._since_s())
 
     def forget(self, node: str) -> None:
-        self._roll.forget(node)
+        self._liveness.forget(node)
 
     def recall(self, node: str) -> None:
-        self._roll.recall(node)
+        self._liveness.recall(node)

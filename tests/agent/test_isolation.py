@@ -26,7 +26,7 @@ class Node:
         clock = SimpleNamespace(monotonic=lambda: self.now_s, time=lambda: self.now_s)
         for module in (heartbeat, isolation, witness):
             monkeypatch.setattr(module, "time", clock)
-        monkeypatch.setattr(isolation, "knock", self._probe)
+        monkeypatch.setattr(isolation, "probe", self._probe)
         monkeypatch.setattr(witness, "probe_first", self._probe)
         monkeypatch.setattr(isolation, "_may_signal_users", lambda: True)
         self._daemon = SimpleNamespace(run_dir=folder, config=Config(), attempt=lambda work: work())

@@ -10,7 +10,7 @@ import pytest
 
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.keeper import started_file
-from slurm_power.lab.services import is_alive, job_steps, with_descendants
+from slurm_power.lab.services import has_stopped, is_alive, job_steps, with_descendants
 from slurm_power.wire.isolation import PROBE_TIMEOUT_S, SPAN_S
 
 SPEC = {"first_job_id": 47_000, "has_fence": False, "gpus": 1, "has_tree": False}
@@ -52,7 +52,11 @@ def name_of(process):
 
 
 def are_stopped(processes):
-    return all(process.status() == psutil.STATUS_STOPPED for process in processes if is_alive(process))
+    """A shell whose child was stopped between vfork and exec waits for it, and cannot take the signal."""
+    return all(
+        has_stopped(p) or (any(map(has_stopped, p.children())) and p.status() == psutil.STATUS_DISK_SLEEP)
+        for p in processes
+    )
 
 
 def wait_writing(site, job):

@@ -5,10 +5,10 @@ import pytest
 
 from slurm_power.history.alerts import dedup_key, resolved_keys, rule_of
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.knock import knock
+from slurm_power.slurm.probe import probe
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.fence import FenceState
-from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
 
@@ -211,37 +211,37 @@ def test_killing_a_job_for_good_is_opt_in(may_kill):
 def verdicts(roll, *answers):
     found = []
     for number, answer in enumerate(answers):
-        roll.note_knock("n1", answer, began_s=20 + 10 * number)
+        roll.note_probe("n1", answer, began_s=20 + 10 * number)
         found.append(roll.silences(since_s=10)["n1"].verdict)
     return found
 
 
-def test_two_knocks_in_a_row_must_fail():
-    roll = Roll()
+def test_two_probes_in_a_row_must_fail():
+    roll = Liveness()
     roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 0)
     expected = ["suspect", "answers", "suspect", "unknown", "suspect", "dead"]
     assert verdicts(roll, "silent", "answers", "refused", "unknown", "silent", "refused") == expected
 
 
 def test_a_refusal_does_not_count_against_a_node_whose_goodbye_may_have_been_missed():
-    roll = Roll()
+    roll = Liveness()
     roll.inherit({"n1": 0}, 0, 0)
     assert verdicts(roll, "refused", "refused", "silent", "silent") == ["unknown", "unknown", "suspect", "dead"]
 
 
 def test_a_death_dates_from_the_last_sign_of_life_that_any_watchdog_had():
-    first, second, third = Roll(), Roll(), Roll()
+    first, second, third = Liveness(), Liveness(), Liveness()
     for node, at in (("n1", 1000), ("n2", 1000), ("ahead", 5000)):
         first.hear(Heartbeat(node=node, boot_id=""), "", 0, at)
     second.inherit(first.alive_at(), 0, 1020)
     third.inherit(second.alive_at(), 0, 1040)
     assert not third.silences(since_s=-1)
-    third.note_knock("n2", "answers", 15)
+    third.note_probe("n2", "answers", 15)
     assert {node: s.since for node, s in third.silences(since_s=1).items()} == {"n1": 1000, "n2": 1055, "ahead": 1020}
 
 
 def test_nothing_follows_a_goodbye_or_our_own_stall():
-    roll = Roll()
+    roll = Liveness()
     for node in ("n1", "n2"):
         roll.hear(Heartbeat(node=node, boot_id=""), "", 0, 0)
     roll.hear(Heartbeat(node="n1", boot_id="", is_goodbye=True), "", 1, 1)
@@ -250,18 +250,18 @@ def test_nothing_follows_a_goodbye_or_our_own_stall():
     assert not roll.silences(since_s=50)
 
 
-def test_a_knock_tells_a_live_server_from_a_frozen_and_a_stopped_one():
+def test_a_probe_tells_a_live_server_from_a_frozen_and_a_stopped_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        assert knock("127.0.0.1", port, 0.1) == "silent"
+        assert probe("127.0.0.1", port, 0.1) == "silent"
         server.accept()[0].close()
         threading.Thread(target=lambda: server.accept()[0].close()).start()
-        assert knock("127.0.0.1", port, 30) == "answers"
-    assert knock("127.0.0.1", port, 30) == "refused"
+        assert probe("127.0.0.1", port, 30) == "answers"
+    assert probe("127.0.0.1", port, 30) == "refused"
 
 
 def test_a_node_dies_when_its_slurmd_last_answers_and_not_when_its_agent_does():
-    roll = Roll()
+    roll = Liveness()
     roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
     verdicts(roll, "answers", "answers", "silent", "silent")
     assert roll.silences(since_s=10)["n1"][:3] == ("dead", 5030, True)

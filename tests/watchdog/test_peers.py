@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from slurm_power.slurm.knock import knock
-from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.watchdog.nodes.peers import Ring
 from slurm_power.wire.isolation import ALONE_S, EVIDENCE_S, FRESH_S
 from slurm_power.wire.messages import Arming, Heartbeat
@@ -38,18 +37,18 @@ def test_a_small_cluster_has_as_many_peers_as_it_can(count):
         assert (len(set(chosen)), node in chosen) == (min(3, len(set(FLEET[:count]) - {node})), False)
 
 
-def silence(*answers, words=(True, True, None), arming=ARMING, at_s=30, age_s=1, roll=None):
+def silence(*answers, words=(True, True, None), arming=ARMING, at_s=30, age_s=1, liveness=None):
     """Of n1, last heard at 0, once its probes have had these answers and its peers have said these words."""
-    if not roll:
-        roll = Roll()
-        roll.hear(Heartbeat(node="n1", boot_id="", arming=arming), "", 0, 0)
-    key = next((suspect.key for suspect in roll.suspects(at_s - SILENT_S)), "")
+    if not liveness:
+        liveness = Liveness()
+        liveness.hear(Heartbeat(node="n1", boot_id="", arming=arming), "", 0, 0)
+    key = next((suspect.key for suspect in liveness.suspects(at_s - SILENT_S)), "")
     for peer, word in zip(ARMING.peers, words, strict=False):
-        roll.hear(Heartbeat(node=peer, boot_id="", unreachable={} if word is None else {key: word}), "", at_s, at_s)
+        liveness.hear(Heartbeat(node=peer, boot_id="", unreachable={} if word is None else {key: word}), "", at_s, at_s)
     for answer in answers:
-        roll.note_knock("n1", answer, at_s - age_s)
-    roll.weigh("ctl", at_s - SILENT_S, at_s)
-    found = roll.silences(at_s - SILENT_S)["n1"]
+        liveness.note_probe("n1", answer, at_s - age_s)
+    liveness.weigh("ctl", at_s - SILENT_S, at_s)
+    found = liveness.silences(at_s - SILENT_S)["n1"]
     return "isolated" if found.is_isolated else "awaited" if found.awaits_peers else "no evidence"
 
 
@@ -76,30 +75,30 @@ def test_what_counts_as_isolated(answers, terms, expected):
 
 
 def test_evidence_lasts_while_it_is_renewed_and_the_wait_for_it_ends():
-    rolls = Roll(), Roll()
-    for roll, words in zip(rolls, [(True, True), (None, None)], strict=True):
-        roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
-        silence(*GONE, words=words, roll=roll)
-    assert silence(*GONE, at_s=600, roll=rolls[0]) == "isolated"
-    assert silence(*GONE, at_s=75, words=(None, None), roll=rolls[1]) == "no evidence"
+    watchers = Liveness(), Liveness()
+    for liveness, words in zip(watchers, [(True, True), (None, None)], strict=True):
+        liveness.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
+        silence(*GONE, words=words, liveness=liveness)
+    assert silence(*GONE, at_s=600, liveness=watchers[0]) == "isolated"
+    assert silence(*GONE, at_s=75, words=(None, None), liveness=watchers[1]) == "no evidence"
     assert 2 * FRESH_S < ALONE_S
 
 
 @pytest.mark.parametrize(("gap_s", "expected"), [(20, "isolated"), (EVIDENCE_S, "no evidence")])
 def test_a_new_watchdog_counts_on_a_promise_from_when_it_was_made(gap_s, expected):
-    roll = Roll()
-    roll.inherit({"n1": 5000}, 0, 5000 + gap_s, {"n1": ARMING})
-    assert silence(*GONE, roll=roll) == expected
+    liveness = Liveness()
+    liveness.inherit({"n1": 5000}, 0, 5000 + gap_s, {"n1": ARMING})
+    assert silence(*GONE, liveness=liveness) == expected
 
 
 def test_a_word_about_an_earlier_silence_does_not_count():
-    roll = Roll()
-    roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
-    (earlier,) = roll.suspects(1)
-    roll.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 5, 5)
+    liveness = Liveness()
+    liveness.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 0, 0)
+    (earlier,) = liveness.suspects(1)
+    liveness.hear(Heartbeat(node="n1", boot_id="", arming=ARMING), "", 5, 5)
     for peer in ARMING.peers:
-        roll.hear(Heartbeat(node=peer, boot_id="", unreachable={earlier.key: True}), "", 30, 30)
-    assert silence(*GONE, words=(), roll=roll) == "awaited"
+        liveness.hear(Heartbeat(node=peer, boot_id="", unreachable={earlier.key: True}), "", 30, 30)
+    assert silence(*GONE, words=(), liveness=liveness) == "awaited"
 
 
 def test_a_host_that_ignores_a_connection_is_unreachable_and_one_that_accepts_is_not():

@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
 
@@ -102,11 +102,11 @@ def test_a_watchdog_that_was_away_does_not_drain_again_for_a_mended_or_old_fault
 
 @pytest.mark.parametrize(("has_left", "verdicts"), [(False, {"n1": "suspect"}), (True, {})])
 def test_a_recalled_node_must_be_found_dead_anew_unless_its_agent_has_spoken_since(has_left, verdicts):
-    roll = Roll()
+    roll = Liveness()
     roll.hear(Heartbeat(node="n1", boot_id="first"), "", 0, 0)
     roll.hear(Heartbeat(node="n2", boot_id="first"), "", 50, 50)
     for at_s in (20, 25):
-        roll.note_knock("n1", "refused", at_s)
+        roll.note_probe("n1", "refused", at_s)
     assert roll.silences(40)["n1"].verdict == "dead"
     roll.forget("n1")
     if has_left:

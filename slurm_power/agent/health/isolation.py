@@ -17,7 +17,7 @@ from slurm_power.agent.health.suspension import Suspension
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.knock import REACHED, knock
+from slurm_power.slurm.probe import REACHED, probe
 from slurm_power.wire.isolation import ARMED_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS
 from slurm_power.wire.messages import Arming, Endpoint
 
@@ -54,7 +54,7 @@ def _checked(endpoint: Endpoint) -> Endpoint | None:
     except (OSError, UnicodeError):
         return None
     for address in (str(entry[4][0]) for entry in found):
-        if knock(address, endpoint.port, PROBE_TIMEOUT_S, waits=False) in REACHED:
+        if probe(address, endpoint.port, PROBE_TIMEOUT_S, waits=False) in REACHED:
             return replace(endpoint, hosts=(address,))
     return None
 
@@ -62,7 +62,7 @@ def _checked(endpoint: Endpoint) -> Endpoint | None:
 def _unreachable(endpoints: Collection[Endpoint]) -> set[Endpoint]:
     """Any failure counts, since with its interface gone a host fails in many ways."""
     with ThreadPoolExecutor(len(endpoints)) as pool:
-        answers = pool.map(lambda end: knock(end.hosts[0], end.port, PROBE_TIMEOUT_S, waits=False), endpoints)
+        answers = pool.map(lambda end: probe(end.hosts[0], end.port, PROBE_TIMEOUT_S, waits=False), endpoints)
         return {endpoint for endpoint, answer in zip(endpoints, answers, strict=True) if answer not in REACHED}
 
 

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_power.agent.health.heartbeat import HeartbeatSender
-from slurm_power.slurm.knock import REACHED, Answer, probe_first
+from slurm_power.slurm.probe import REACHED, Answer, probe_first
 from slurm_power.wire.isolation import PROBE_EVERY_S, PROBE_TIMEOUT_S, SPAN_S
 from slurm_power.wire.messages import Endpoint
 

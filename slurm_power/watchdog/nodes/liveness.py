@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from slurm_power.slurm.knock import REACHED, Answer
+from slurm_power.slurm.probe import REACHED, Answer
 from slurm_power.wire.isolation import EVIDENCE_S, FRESH_S
 from slurm_power.wire.messages import Arming, Heartbeat
 
@@ -66,8 +66,8 @@ class _Watched:
         return f"{node} {self.heard_at!r}"
 
 
-class Roll:
-    """An agent that has said goodbye, or was never heard, is not on it, and nothing follows from its silence."""
+class Liveness:
+    """An agent that has said goodbye, or was never heard, is not watched, and nothing follows from its silence."""
 
     def __init__(self) -> None:
         self._watched: dict[str, _Watched] = {}  # the longest silent first
@@ -162,12 +162,12 @@ class Roll:
             if (watched := self._watched.get(peer)) and watched.heard_s >= since_s:
                 yield watched.heartbeat.unreachable.get(key) if watched.heartbeat else None
 
-    def to_knock(self, since_s: float, now_s: float, most: int) -> dict[str, str]:
+    def to_probe(self, since_s: float, now_s: float, most: int) -> dict[str, str]:
         """With the address that each agent last spoke from."""
         due = sorted((w.probe_due_s, n, w.address) for n, w in self._silent(since_s) if w.probe_due_s <= now_s)
         return {node: address for _, node, address in due[:most]}
 
-    def note_knock(self, node: str, answer: Answer, began_s: float) -> None:
+    def note_probe(self, node: str, answer: Answer, began_s: float) -> None:
         watched = self._watched.get(node)
         if not watched or watched.heard_s - watched.excused_s > began_s:
             return

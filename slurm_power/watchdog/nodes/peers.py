@@ -15,7 +15,7 @@ from slurm_power.config.schema import Config
 from slurm_power.service.hosts import first_label, names_this_host, place_among
 from slurm_power.service.pause import pause_of
 from slurm_power.slurm.moves import Moves
-from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Endpoint
 
 _PEERS = 3
@@ -84,8 +84,8 @@ def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
 
 
 class Peers:
-    def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness = liveness
         self._helper = ThreadPoolExecutor(max_workers=1)
         self._lookup: Future[_Directory] | None = None
         self._directory: _Directory | None = None
@@ -114,7 +114,7 @@ class Peers:
     def follow(self, config: Config, since_s: float, now_s: float) -> None:
         if now_s - self._followed_s < _FOLLOW_EVERY_S:
             return
-        self._followed_s, present = now_s, self._roll.present(since_s)
+        self._followed_s, present = now_s, self._liveness.present(since_s)
         is_enforced = config.ever_acts("watchdog") and config.checks.mode_of(DEAD_NODE) == "enforce"
         self._is_arming = is_enforced and not pause_of(config, "watchdog", time.time())
         self._refresh(config, present, since_s, now_s)
@@ -124,7 +124,7 @@ class Peers:
             directory.ring.choose_among(set(present) - directory.controllers)
             self._present, self._chosen = present, {}
         self._suspects = {}
-        for suspect in self._roll.suspects(since_s):
+        for suspect in self._liveness.suspects(since_s):
             if slurmd := directory.slurmds.get(suspect.node):
                 # Where names follow hosts, as in containers and clouds, a dead node's name is gone too.
                 endpoint = replace(slurmd, hosts=(*slurmd.hosts, suspect.address))
@@ -141,5 +141,5 @@ class Peers:
         is_current = directory and directory.config is config and directory.asked.issuperset(present)
         if not is_current or now_s - self._asked_s >= _ASK_LATEST_S:
             # A node keeps its place in the ring while it is away, so that the others keep their peers.
-            nodes = frozenset({*present, *self._roll.silences(since_s), *(directory.slurmds if directory else ())})
+            nodes = frozenset({*present, *self._liveness.silences(since_s), *(directory.slurmds if directory else ())})
             self._asked_s, self._lookup = now_s, self._helper.submit(_look_up, config, nodes)

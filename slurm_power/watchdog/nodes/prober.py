@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from slurm_power.config.schema import Config
-from slurm_power.slurm.knock import Answer, probe_first
 from slurm_power.slurm.moves import Moves
-from slurm_power.watchdog.nodes.liveness import Roll
+from slurm_power.slurm.probe import Answer, probe_first
+from slurm_power.watchdog.nodes.liveness import Liveness
 
 _TIMEOUT_S = 3.0
 _AT_ONCE = 256  # A hall's worth of racks can go at once, and each node's probe must stay fresh.
@@ -35,8 +35,8 @@ def _round(moves: Moves, silent: Mapping[str, str], others: Sequence[str]) -> di
 
 
 class Prober:
-    def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness = liveness
         self._helper = ThreadPoolExecutor(max_workers=1)
         self._round: tuple[float, Future[dict[str, Answer]]] | None = None
         self._next_s = 0.0
@@ -46,11 +46,11 @@ class Prober:
         if self._round and self._round[1].done():
             (began_s, answers), self._round = self._round, None
             for node, answer in answers.result().items():
-                self._roll.note_knock(node, answer, began_s)
+                self._liveness.note_probe(node, answer, began_s)
             return True
         if not self._round and now_s >= self._next_s:
             self._next_s, since_s = now_s + _GAP_S, now_s - config.watchdog.silent_s
-            if silent := self._roll.to_knock(since_s, now_s, _AT_ONCE):
-                moves, others = Moves(config.slurm.commands()), list(self._roll.alive(since_s))
+            if silent := self._liveness.to_probe(since_s, now_s, _AT_ONCE):
+                moves, others = Moves(config.slurm.commands()), list(self._liveness.alive(since_s))
                 self._round = now_s, self._helper.submit(_round, moves, silent, others)
         return False

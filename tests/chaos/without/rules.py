@@ -62,10 +62,10 @@ def _has_gpu():
 
 def _probe():
     """A silent agent alone counts as a dead node."""
-    from slurm_power.watchdog.nodes.liveness import Roll
+    from slurm_power.watchdog.nodes.liveness import Liveness
 
-    note = Roll.note_knock
-    Roll.note_knock = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)
+    note = Liveness.note_probe
+    Liveness.note_probe = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)
 
 
 def _fence():

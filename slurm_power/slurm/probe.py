@@ -21,7 +21,7 @@ _FAILURES: dict[int | None, Answer] = {
 }
 
 
-def knock(address: str, port: int, timeout_s: float, *, waits: bool = True) -> Answer:
+def probe(address: str, port: int, timeout_s: float, *, waits: bool = True) -> Answer:
     """With `waits` off it asks only about the host, and any that accepts is `silent`."""
     try:
         line = socket.create_connection((address, port), timeout_s)
@@ -45,6 +45,6 @@ def knock(address: str, port: int, timeout_s: float, *, waits: bool = True) -> A
 def probe_first(addresses: Iterable[str], port: int, timeout_s: float, *, waits: bool = True) -> Answer:
     """By the first of a host's addresses that says anything about it."""
     for address in filter(None, addresses):
-        if (answer := knock(address, port, timeout_s, waits=waits)) not in ("no route", "unknown"):
+        if (answer := probe(address, port, timeout_s, waits=waits)) not in ("no route", "unknown"):
             return answer
     return "unknown"
