@@ -83,6 +83,7 @@ class Supervisor:
         self._polled_s = self._poll_due_s = self._chores_due_s = self._dimming_due_s = self._facts_due_s = -math.inf
         self._sweep_due_s = -math.inf
         self._checked_s = time.monotonic()
+        self._continued_s: float | None = None
         self._has_complained = self._has_ruled = False
 
     def start(self) -> None:
@@ -236,7 +237,11 @@ class Supervisor:
             self._orders["is_dimmed"] = dimming.is_dimmed(self.eyes.gpus_here(), self._own_limit_w)
         if not self._options.hang_after_s:
             return
-        if now_s - self._checked_s > max(self._options.hang_after_s / 4, 4 * _TICK_S):
+        # A frozen process gets no signal, and a gap does not show a suspension that fell within a probe.
+        continued_s = self.run.child.signals.get(signal.SIGCONT)
+        is_late = now_s - self._checked_s > max(self._options.hang_after_s / 4, 4 * _TICK_S)
+        if is_late or continued_s != self._continued_s:
+            self._continued_s = continued_s
             self._hang_watch.reset(now_s)  # We were suspended, and so was the program.
         progress = self._progress
         hang = self._hang_watch.check(now_s, progress, _output_bytes())

@@ -187,6 +187,27 @@ def test_a_command_that_finishes_while_its_hang_is_reported_has_finished(tmp_pat
     assert (done.returncode, done.stderr.endswith(b"the command finished\n")) == (0, True)
 
 
+def test_a_suspension_during_a_probe_does_not_count_towards_a_hang(tmp_path):
+    shutil.copy(api.__file__, tmp_path)
+    wrapper = """
+import os
+from slurm_power.cli.main import main
+from slurm_power.job.eyes import Eyes
+look, looks = Eyes.everywhere, []
+def everywhere(eyes):
+    print("look", flush=True)
+    if not looks:
+        looks.append(os.system(f"kill -STOP {os.getpid()}; sleep 1; kill -CONT {os.getpid()}"))
+    return look(eyes)
+Eyes.everywhere = everywhere
+main()
+"""
+    program = "import api, time; api.step(1); time.sleep(600)"
+    argv = [sys.executable, "-c", wrapper, "run", "--hang-after", "1s", sys.executable, "-Sc", program]
+    done = subprocess.run(argv, capture_output=True, timeout=60, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, done.stdout.count(b"look") >= 3) == (75, True)  # A hang takes two after the suspension.
+
+
 def test_a_signal_that_the_command_has_long_outlived_is_not_its_end(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (
