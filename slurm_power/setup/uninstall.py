@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_power.agent.alone import alone
+from slurm_power.agent.health.suspension import resume_abandoned
 from slurm_power.agent.last_good import LAST_GOOD
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config, Override
@@ -110,6 +111,8 @@ class Uninstall:
                 raise SlurmPowerError(
                     f"the {lock.stem} still runs, and holds {lock}; stop it, and run this again"
                 ) from None
+        for folder in run.glob("node/*"):  # An agent that was killed may have left jobs suspended.
+            resume_abandoned(folder)
 
     def _clear_slurm(self, config: Config) -> None:
         slurm = config.slurm.commands()
