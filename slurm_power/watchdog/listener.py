@@ -66,12 +66,7 @@ class Listener:
         self._listened_s, parcels = now_s, self.inbox.collect()
         for parcel in parcels:
             news = parcel.message
-            was_silent = isinstance(news, Heartbeat) and self._liveness.was_silent(news.node, self._since_s())
-            if isinstance(news, Heartbeat) and self._liveness.hear(
-                news, self.inbox.address_of(parcel.peer), now_s, now
-            ):
-                self.changed.add(news.node)
-                self._saved_s = min(self._saved_s, now_s - _SAVE_EVERY_S + 1)
+            was_silent = isinstance(news, Heartbeat) and self._hear(news, parcel.peer, now)
             if is_acting and not isinstance(news, Finding):
                 try:
                     self._answer(parcel, was_silent=was_silent)
@@ -85,6 +80,14 @@ class Listener:
             self._saved_s = now_s
             self._roster.save(_Roster(now, self._liveness.alive_at(), self._liveness.armings()))
         return [parcel for parcel in parcels if isinstance(parcel.message, Finding)]
+
+    def _hear(self, heartbeat: Heartbeat, peer: bytes, now: float) -> bool:
+        """Return whether it ends a silence."""
+        was_silent = self._liveness.was_silent(heartbeat.node, self._since_s())
+        if self._liveness.hear(heartbeat, self.inbox.address_of(peer), self._listened_s, now):
+            self.changed.add(heartbeat.node)
+            self._saved_s = min(self._saved_s, self._listened_s - _SAVE_EVERY_S + 1)
+        return was_silent
 
     def _follow_peers(self) -> float:
         self._peers.follow(self._daemon.config, self._since_s(), self._listened_s)

@@ -129,7 +129,6 @@ def words(node, peer, *rounds):
     said = []
     for is_lost in rounds:
         node.lost = {"e"} if is_lost else set()
-        node.answer(suspects={"e 1": endpoint("e")})
         peer.probe()
         said.append(node.heartbeats.say()[0].unreachable.get("e 1"))
         node.now_s += SPAN_S / 5
@@ -138,7 +137,8 @@ def words(node, peer, *rounds):
 
 def test_a_peer_bears_witness_only_after_an_unbroken_span_and_never_once_it_has_reached_the_node(node):
     peer = Witness(node.heartbeats)
+    node.answer(suspects={"e 1": endpoint("e")})
     assert words(node, peer, *[True] * 6) == [*[None] * 5, True]
-    node.now_s += 60
+    node.now_s += 20
     assert words(node, peer, True) == [None]
     assert words(node, peer, False, *[True] * 9) == [False] * 10

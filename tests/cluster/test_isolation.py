@@ -51,12 +51,13 @@ def name_of(process):
         return ""
 
 
-def are_stopped(processes):
+def is_held_by_child(process):
     """A shell whose child was stopped between vfork and exec waits for it, and cannot take the signal."""
-    return all(
-        has_stopped(p) or (any(map(has_stopped, p.children())) and p.status() == psutil.STATUS_DISK_SLEEP)
-        for p in processes
-    )
+    return process.status() == psutil.STATUS_DISK_SLEEP and any(map(has_stopped, process.children()))
+
+
+def are_stopped(processes):
+    return all(has_stopped(process) or is_held_by_child(process) for process in processes)
 
 
 def wait_writing(site, job):
@@ -135,6 +136,7 @@ def test_a_restarted_agent_still_suspends_and_one_that_stops_resumes(armed):
     cluster.start(site.lab, f"agent:{node}")
     site.until("the suspension", lambda: are_stopped(family))
     os.kill(pid_of(site, f"agent:{node}"), signal.SIGTERM)
+    site.until("the agent to end", lambda: f"agent:{node}" not in cluster.tell_keeper(site.lab, "list"))
     wait_writing(site, job)
 
 

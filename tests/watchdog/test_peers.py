@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from slurm_power.slurm.probe import probe
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.watchdog.nodes.peers import Ring
 from slurm_power.wire.isolation import ALONE_S, EVIDENCE_S, FRESH_S
@@ -103,5 +104,5 @@ def test_a_word_about_an_earlier_silence_does_not_count():
 
 def test_a_host_that_ignores_a_connection_is_unreachable_and_one_that_accepts_is_not():
     with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
-        answers = [knock(*server.getsockname(), 0.2) for _ in range(2)]  # The first fills its queue.
+        answers = [probe(*server.getsockname(), 0.2) for _ in range(2)]  # The first fills its queue.
     assert answers == ["silent", "unreachable"]

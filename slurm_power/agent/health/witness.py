@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from slurm_power.agent.health.heartbeat import HeartbeatSender
 from slurm_power.slurm.probe import REACHED, Answer, probe_first
-from slurm_power.wire.isolation import PROBE_EVERY_S, PROBE_TIMEOUT_S, SPAN_S
+from slurm_power.wire.isolation import EVIDENCE_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, SPAN_S
 from slurm_power.wire.messages import Endpoint
 
 _AT_ONCE = 128
@@ -26,7 +26,8 @@ class Witness:
 
     def probe(self) -> float:
         heartbeats, began_s = self._heartbeats, time.monotonic()
-        suspects = heartbeats.reply.suspects if heartbeats.is_answered() else {}
+        # A watchdog that is busy with Slurm answers late, and must not break the span by that.
+        suspects = heartbeats.reply.suspects if began_s - heartbeats.answered_s < EVIDENCE_S else {}
         # One that was reached once was up, perhaps with no agent to suspend anything. That stands for this silence.
         reached = {key for key in heartbeats.reply.suspects if heartbeats.unreachable.get(key) is False}
         asked = {key: suspect for key, suspect in suspects.items() if key not in reached}

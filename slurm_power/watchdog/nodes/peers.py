@@ -19,6 +19,7 @@ from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Endpoint
 
 _PEERS = 3
+_NAMES_A_CALL = 2000  # Names that do not fold must still fit in one argument.
 _FOLLOW_EVERY_S = 0.5
 _ASK_SOONEST_S, _ASK_LATEST_S = 2.0, 300.0
 
@@ -72,8 +73,11 @@ def _controllers(hosts: Sequence[str], slurmds: Collection[Endpoint]) -> Iterato
 def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
     slurm, hosts = config.slurm.commands(), config.controller.hosts
     host = hosts[(place_among(hosts) or 0) if len(hosts) > 1 else 0]
-    addresses = Moves(slurm).slurmd_addresses(nodes)
-    slurmds = {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
+    names = sorted(nodes)
+    slurmds: dict[str, Endpoint] = {}
+    for first in range(0, len(names), _NAMES_A_CALL):
+        addresses = Moves(slurm).slurmd_addresses(set(names[first : first + _NAMES_A_CALL]))
+        slurmds |= {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
     partitions: dict[str, tuple[str, ...]] = {}
     if any(override.partitions for override in config.override):
         partitions = {name: node.partitions for name, node in slurm.nodes(slurmds).items()}
