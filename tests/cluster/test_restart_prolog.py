@@ -1,5 +1,6 @@
 """A job that comes back to a node that was DOWN when its last run ended gets its prolog there."""
 
+import re
 import signal
 from contextlib import contextmanager
 
@@ -40,14 +41,24 @@ def start(site):
     return job
 
 
-def mark_down(site, job):
+def wait_for_slurmctld_to_give_up(site):
+    """It tries for 10 s to tell a node that is DOWN of the job's end."""
+    site.until("slurmctld to give up", lambda: re.search(r"Agent count: +0", site.run("sdiag")))
+
+
+def mark_down(site, job, fault):
+    site.cli("lab", "fault", "n1", fault)
     site.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     site.run("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
     site.wait_state(job, "PENDING", attempt=1)
+    wait_for_slurmctld_to_give_up(site)
 
 
-def lose_steps(site):
-    services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
+def cut_off_and_return(site, job, *, are_steps_lost=True):
+    mark_down(site, job, "cable-cut")
+    if are_steps_lost:
+        services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
+    site.cli("lab", "repair", "n1")
 
 
 def resume(site, job):
@@ -60,22 +71,22 @@ def missed_jobs(site, tmp_path):
     return MissedJobs("n1", lambda: config, tmp_path)
 
 
+@pytest.mark.slow
 def test_after_a_boot_even_if_an_admin_resumes_the_node_before_it_is_up(site, hooks):
     job = start(site)
-    site.cli("lab", "fault", "n1", "freeze")
-    mark_down(site, job)
+    mark_down(site, job, "power-loss")
     resume(site, job)
-    site.cli("lab", "fault", "n1", "reboot")
+    site.cli("lab", "repair", "n1")
     assert "run 1 at 300 W" in site.wait_output(job, "run 1")
     assert hooks(job) == ["prolog", "prolog"]
 
 
-@pytest.mark.parametrize("are_steps_lost", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("are_steps_lost", [True, False])
 def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_lost):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    mark_down(site, job)
-    if are_steps_lost:
-        lose_steps(site)
+    cut_off_and_return(site, job, are_steps_lost=are_steps_lost)
+    assert hooks(job) == ["prolog"]
     site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
     assert (hooks(job), services.job_steps(site.lab, ["n1"])) == (["prolog", "epilog"], [])
     resume(site, job)
@@ -87,8 +98,7 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
 @pytest.mark.slow
 def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, hooks, tmp_path):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    mark_down(site, job)
-    lose_steps(site)
+    cut_off_and_return(site, job)
     site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
     resume(site, job)
     missed.clear([job])
