@@ -82,7 +82,7 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
 
 
-@pytest.mark.parametrize(("release", "apart_s"), [((22, 5), 4), ((23, 2), 0)])
+@pytest.mark.parametrize(("release", "apart_s"), [((22, 5), 3), ((23, 2), 0)])
 def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_prolog(release, apart_s):
     world = World()
     world.release = release

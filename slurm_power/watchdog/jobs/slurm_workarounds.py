@@ -16,7 +16,7 @@ from slurm_power.watchdog.journal import Incident, Recovery, Renewal
 PROLOG_FIXED_IN = (23, 2)
 _REQUEUE_FIXED_IN = (23, 11)
 _LASTS_S = 600
-_APART_S = 4  # for one job to launch its first step, and those 2 s to pass
+_APART_S = 3  # for one job to be launched, and those 2 s to pass
 
 
 def would_skip_prolog(cycle: Cycle, incident: Incident, recovery: Recovery) -> bool:
@@ -31,7 +31,8 @@ def would_skip_prolog(cycle: Cycle, incident: Incident, recovery: Recovery) -> b
     cleared = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, ClearDelay)}
     for other_incident, other in cycle.journal.recoveries:
         has_shared = other_incident.node == incident.node or not set(other.old_nodes).isdisjoint(recovery.old_nodes)
-        is_starting = other.phase in ("pending", "starting", "running") and cycle.now - other.phase_at < _APART_S
+        started_at = other.phase_at if other.phase == "pending" else other.restarted_at
+        is_starting = started_at is not None and 0 <= cycle.now - started_at < _APART_S
         if other is not recovery and other.node_count > 1 and has_shared and (is_starting or other.job_id in cleared):
             return True
     return False
