@@ -80,16 +80,23 @@ def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
     remembered = map(_unit, snapshot.jobs) if snapshot.owned else ()
     owned = {unit: snapshot.owned[unit] for unit in remembered if unit in snapshot.owned}
     from_filter = {factor for strength in snapshot.offered for factor in Scale(strength).marked_factors()}
-    shown = [(job, _unit(job), factor) for job in snapshot.jobs if (factor := snapshot.factors.get(job.id.raw))]
-    noted = {job.id.raw for job, _, factor in shown if snapshot.notes.is_anothers(job, factor)}
-    for job, unit, factor in shown:
-        if unit not in snapshot.owned and factor in from_filter and job.id.raw not in noted:
+    notes, factors, others, noted = snapshot.notes, snapshot.factors, set(), []
+    for job in snapshot.jobs:
+        if not (factor := factors.get(job.id.raw)):
+            continue
+        unit = _unit(job)
+        if notes.values and notes.is_anothers(job, factor):
+            noted.append(job)
+        elif unit not in snapshot.owned and factor in from_filter:
             owned[unit] = sorted({factor, *owned.get(unit, ())})
-    for job, unit, factor in shown:
-        # Tasks that split off an array have no note of their own, and a standby has none of this host's.
-        if job.id.raw in noted and job.id.array_task is None:
-            owned[unit] = [ours for ours in owned.get(unit, ()) if ours != factor]
-    return owned, noted | {job.id.raw for job, unit, factor in shown if factor not in owned.get(unit, ())}
+        elif factor not in owned.get(unit, ()):
+            others.add(job.id.raw)
+    # Tasks that split off an array have no note of their own, and a standby has none of this host's.
+    lost = {_unit(job): factors[job.id.raw] for job in noted if job.id.array_task is None}
+    owned |= {unit: [ours for ours in owned.get(unit, ()) if ours != factor] for unit, factor in lost.items()}
+    tasks = (job for job in snapshot.jobs if job.id.array_id and _unit(job) in lost)
+    split = (job for job in tasks if factors.get(job.id.raw) == lost[_unit(job)])
+    return owned, others | {job.id.raw for job in (*noted, *split)}
 
 
 def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int, max_updates: int) -> Plan:

@@ -54,6 +54,8 @@ def _most_gpus(job: Job, partition: Partition) -> int:
 
 def with_all_gpus(job: Job, partitions: Mapping[str, Partition]) -> Job:
     """Where its GPUs depend on the nodes that it gets, it counts the most that its partitions could give."""
+    if not (job.whole_nodes or job.most_gpus or job.shards or (job.gpus_per_node and job.cpus > 1)):
+        return job
     gpus = job.gpus
     for name in job.partitions:
         if name in partitions and (most := _most_gpus(job, partitions[name])) > gpus:

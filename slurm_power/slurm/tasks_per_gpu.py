@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from slurm_power.slurm.records import HOLDS_NODES, Job
 
-_ASKED_AT_ONCE = 1000
+_ASKED_AT_ONCE = 250  # Each takes some milliseconds, and all must fit in one command's timeout.
 
 
 def _key(job: Job) -> int:
