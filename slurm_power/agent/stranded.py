@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable
+from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable, kill_stepd
 from slurm_power.agent.steps import Step
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,6 @@ class StrandedSteps:
                     if not any(map(_is_alive, table.pids_of(step))):
                         self._empty_since_s[step.stepd] = since_s = known.get(step.stepd, now_s)
                         if now_s - since_s >= _EMPTY_S:
-                            step.stepd.kill()
+                            kill_stepd(step)
                             log.warning("ended step %d.%s, which was empty and waited for a lost node", *step[:2])
             self._due_s = time.monotonic() + _LOOK_EVERY_S

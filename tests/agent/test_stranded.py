@@ -8,6 +8,7 @@ import pytest
 from slurm_power.agent import stranded
 from slurm_power.agent.health import job_processes
 from slurm_power.agent.stranded import StrandedSteps
+from slurm_power.lab.cluster import wait_for
 from tests.agent.stepd import stepds
 
 
@@ -55,3 +56,15 @@ def test_a_process_that_has_left_its_parent_still_counts(step, monkeypatch, own,
     monkeypatch.setattr(job_processes, "_cgroups", lambda pid: cgroups.get(pid, "0::/scope/job_7/step_01/user"))
     StrandedSteps(step.on_node).look({7: -5}, time.monotonic())
     assert survivors(process) == [True]
+
+
+def test_an_ended_step_leaves_no_cgroup_and_another_slurmds_tasks_do_not_count(step, monkeypatch, tmp_path):
+    process = step("unit_7.0")
+    cgroups = {process.pid: "5:freezer:/slurm_unit/job_7", psutil.Process().pid: "5:freezer:/slurm_other/job_7/step_0"}
+    monkeypatch.setattr(job_processes, "_cgroups", lambda pid: cgroups.get(pid, ""))
+    monkeypatch.setattr(job_processes, "_CGROUP_ROOT", tmp_path)
+    for folder in ("step_0/task_0", "step_batch"):
+        (tmp_path / "freezer/slurm_unit/job_7" / folder).mkdir(parents=True)
+    StrandedSteps(step.on_node).look({7: -5}, time.monotonic())
+    assert survivors(process) == [False]
+    wait_for("the removal", lambda: [path.name for path in tmp_path.rglob("step_*")] == ["step_batch"], 30)

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import re
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +17,9 @@ from slurm_power.files import StateFile
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.slurmd import read_settings
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_EXIT_S = 10.0  # for killed processes to go
 
 
 class NodeSteps:
@@ -96,8 +101,35 @@ def is_frozen(pid: int) -> bool:
     """By the freezer of cgroup v1, with which Slurm suspends a job, and in which even SIGKILL waits for the thaw."""
     if found := re.search(r"(?m)^\d+:freezer:(/.+)$", _cgroups(pid)):
         with contextlib.suppress(OSError):
-            return Path(f"/sys/fs/cgroup/freezer{found[1]}/freezer.state").read_text().strip() != "THAWED"
+            return Path(f"{_CGROUP_ROOT}/freezer{found[1]}/freezer.state").read_text().strip() != "THAWED"
     return False
+
+
+def _job_cgroups(step: Step) -> set[str]:
+    """Those of its job, by where its slurmstepd is. Another slurmd on the host may have a job of the same number."""
+    folder = rf"(?m):/(.*/job_{step.job_id}(?=/|$)|.*(?=/step_{step.name}/slurm$))"
+    return set(re.findall(folder, _cgroups(step.stepd.pid)))
+
+
+def kill_stepd(step: Step) -> None:
+    """It cannot remove its step's cgroups then, so that is done for it."""
+    jobs = _job_cgroups(step)
+    with contextlib.suppress(psutil.Error):
+        step.stepd.kill()
+    if jobs:
+        threading.Thread(target=_remove_cgroups, args=(jobs, f"step_{step.name}"), daemon=True).start()
+
+
+def _remove_cgroups(jobs: Iterable[str], step: str) -> None:
+    """The kernel refuses to remove one that is in use. Version 1 has a tree for each controller."""
+    folders = [root / job for job in jobs for root in (_CGROUP_ROOT, *_CGROUP_ROOT.glob("*/"))]
+    deadline_s = time.monotonic() + _EXIT_S
+    while (folders := [job for job in folders if (job / step).is_dir()]) and time.monotonic() < deadline_s:
+        time.sleep(0.2)
+        for job in folders:
+            for folder in (*(found for found, _, _ in os.walk(job / step, topdown=False)), str(job)):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
 
 
 class ProcessTable:
@@ -116,9 +148,8 @@ class ProcessTable:
 
     def pids_of(self, step: Step) -> list[int]:
         """Without its slurmstepd, and parents first. One that has left its parent is still in the step's cgroup."""
-        own = re.findall(rf"(?m):(/.*/step_{step.name})/slurm$", self._in_steps.get(step.stepd.pid, ""))
-        folders = "|".join(map(re.escape, (f"/job_{step.job_id}/step_{step.name}", *own)))
-        inside = {pid for pid, lines in self._in_steps.items() if re.search(f"(?m)({folders})(/|$)", lines)}
+        folders = [re.compile(rf"(?m):/{re.escape(job)}/step_{step.name}(/|$)") for job in _job_cgroups(step)]
+        inside = {pid for folder in folders for pid, lines in self._in_steps.items() if folder.search(lines)}
         inside.discard(step.stepd.pid)
         offspring = {child for pid in (step.stepd.pid, *inside) for child in self._children.get(pid, ())}
         found = dict.fromkeys([*self._children.get(step.stepd.pid, ()), *sorted(inside - offspring)])

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable, is_frozen
+from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable, is_frozen, kill_stepd
 from slurm_power.agent.steps import Step
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
@@ -130,11 +130,13 @@ class Suspension:
             pids = self._stop(steps)
             # A parent's death can continue its stopped children, and an srun that wakes cancels the new run's step.
             _send([*filter(_is_srun, reversed(pids)), *reversed(pids)], signal.SIGKILL)
-            stepds = [step.stepd.pid for step in steps if not is_starting(step)]
+            started = [step for step in steps if not is_starting(step)]
+            stepds = [step.stepd.pid for step in started]
             if any(map(is_frozen, pids)):  # Only slurmstepd would thaw them, as Slurm aborts the job.
                 self._continue(stepds)
             else:
-                _send(stepds, signal.SIGKILL)
+                for step in started:
+                    kill_stepd(step)
             for pid in (*pids, *stepds):
                 self._state.started_s.pop(pid, None)
             self._file.save(self._state)
