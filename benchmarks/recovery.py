@@ -27,7 +27,7 @@ from slurm_power.slurm.records import JobStatus
 
 RUNS, STOCK_RUNS, IN_A_ROW = 10, 3, 50
 WORST_S = 90
-TARGETS_S = {"fatal Xid": 6, "ignores SIGTERM": 40, "frozen node": 45}
+TARGETS_S = {"fatal Xid": 6, "ignores SIGTERM": 40, "frozen node": 30}
 HEALTH_CHECK_S, TUNED_DELAY_S, RIVAL_S = 30, 10, 240
 SHAPE = ("-N2", "--gres=gpu:1")
 # One job and one node meet more faults here than any brake would allow.
@@ -133,9 +133,8 @@ def time_ours(case: Case, number: int, runs: int) -> list[float]:
             node, took_s = strike(user, case, job_id, run)
             times_s.append(took_s)
             mend(user, node)
-            # A node that thaws can end the new run with its old srun, and the watchdog then restarts it once more.
             job = wait_for("the job", lambda: running(user, job_id), WORST_S, every_s=1)
-            if job.attempt > (run + 1) * (1 + (case.fault == "frozen node")):
+            if job.attempt > run + 1:
                 sys.exit(f"{case}: after {run + 1} faults the job has {job.attempt} restarts")
         return times_s
 

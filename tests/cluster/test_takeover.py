@@ -51,7 +51,7 @@ def test_the_backup_finishes_what_the_primary_began_and_hands_back(site):
     factor = site.until("the standby's site factor", lambda: site.slurm.site_factors()[waiting])
 
     (idle,) = set(site.lab.spec.node_names) - {bad, spare}
-    site.cli("lab", "fault", idle, "xid79")
+    site.cli("lab", "fault", idle, "xid63")
     site.until("the fleet limit", lambda: " brake: " in log_of(site, "watchdog-backup"))
 
     for name in (*DAEMONS, "slurmctld"):
