@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.records import Gpu
-from slurm_power.slurm.gres import GresGpus
+from slurm_power.slurm.gres import GresGpu, GresGpus
 from slurm_power.text import quoted
 
 
@@ -54,29 +54,62 @@ def _minor(files: Sequence[str]) -> int:
 
 def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu]) -> Sequence[Gpu | None]:
     by_minor = {gpu.minor: gpu for gpu in gpus}
-    listed = [by_minor.get(_minor(files)) for files in gres.devices]
+    listed = [by_minor.get(_minor(device.files)) for device in gres.devices if device.files]
     if not gres.autodetect:
         if not listed:
             raise NumberingError("gres.conf has no File= or AutoDetect for this node's GPUs; add one")
         return listed
-    # With autodetection, File= lines choose among the GPUs but do not order them.
-    chosen = [gpu for gpu in gpus if not listed or gpu in listed]
-    if any(gpu.mig_uuids or gpu.minor is None for gpu in chosen) or None in listed:
+    if gres.autodetect not in ("nvml", "nvidia"):
+        raise NumberingError(f"the GPU order under AutoDetect={gres.autodetect} is unknown; use nvml or nvidia")
+    is_all_listed = 0 < len(listed) == len(gres.devices)
+    if None in listed or any(gpu.mig_uuids or gpu.minor is None for gpu in gpus if gpu in listed or not is_all_listed):
         raise NumberingError(
             "with AutoDetect, a GPU that is split or unreadable makes Slurm's numbers ambiguous; "
             "repair the GPU, or list the node's devices in gres.conf under AutoDetect=off"
         )
-    if gres.count and gres.count < len(chosen):
-        chosen = _first_files(chosen, gres.count)
-    if gres.autodetect == "nvml":
-        return sorted(chosen, key=lambda gpu: gpu.index)
+    found = sorted((gpu for gpu in gpus if gpu.minor is not None), key=_by_minor)
+    detected, only_listed = _matched(gres.devices, found) if gres.devices else (found, [])
     if gres.autodetect == "nvidia":
-        return sorted(chosen, key=lambda gpu: gpu.minor or 0)
-    raise NumberingError(f"the GPU order under AutoDetect={gres.autodetect} is unknown; use nvml or nvidia")
+        return sorted([*detected, *only_listed], key=_by_minor)
+    # Slurm orders them by their NVLink tables, which follow NVML's indices. One that it only read of has no table.
+    return [*sorted(detected, key=lambda gpu: gpu.index), *only_listed]
 
 
-def _first_files(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
-    """Slurm takes those with the lowest minors, unless the type in Gres= chooses among unlike ones."""
-    if len({gpu.max_w for gpu in gpus}) > 1:
-        raise NumberingError(f"Gres= takes {count} of {len(gpus)} unlike GPUs; name them in gres.conf with File=")
-    return sorted(gpus, key=lambda gpu: gpu.minor or 0)[:count]
+def _by_minor(gpu: Gpu) -> int:
+    return gpu.minor or 0
+
+
+def _matched(devices: Sequence[GresGpu], gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
+    """The GPUs that Slurm pairs with a configured one, and those that it takes on the word of File= alone."""
+    by_minor, kinds = {gpu.minor: gpu for gpu in gpus}, _kinds(devices, gpus)
+    detected, only_listed = [], []
+    for minor, kind in sorted((_minor(device.files), device.kind) for device in devices if device.files):
+        gpu = by_minor[minor]
+        # With no model to go by, the config is taken to be right.
+        if not kind or not gpu.model or kinds[gpu] == kind:
+            detected.append(gpu)
+        else:
+            only_listed.append(gpu)
+    unlisted = [device.kind for device in devices if not device.files]
+    if any(unlisted) and not all(gpu.model for gpu in gpus):
+        if len(devices) < len(gpus):
+            raise NumberingError("Gres= picks GPUs by a model that NVML does not tell; name them with File=")
+        return list(gpus), []
+    for kind in unlisted:
+        detected += [gpu for gpu in gpus if gpu not in detected and kind in ("", kinds[gpu])][:1]
+    return detected, only_listed
+
+
+def _kinds(devices: Sequence[GresGpu], gpus: Sequence[Gpu]) -> dict[Gpu, str]:
+    """Each GPU takes the longest configured type that is part of its model's name, while any of that type is left."""
+
+    def longest_first(name: str) -> tuple[int, str]:
+        return -len(name), name
+
+    left = sorted((device.kind for device in devices if device.kind), key=longest_first)
+    kinds = {gpu: (gpu.model or "").lower().replace(" ", "_") for gpu in gpus}
+    for gpu, model in sorted(kinds.items(), key=lambda item: longest_first(item[1])):
+        if kind := next((kind for kind in left if kind in model), None):
+            left.remove(kind)
+            kinds[gpu] = kind
+    return kinds

@@ -97,6 +97,7 @@ def _identity(handle: Any) -> Json:
             "minor": _optional(pynvml.nvmlDeviceGetMinorNumber, handle),
             "pci": f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}" if pci else None,
             "serial": _optional(pynvml.nvmlDeviceGetSerial, handle),
+            "model": _optional(pynvml.nvmlDeviceGetName, handle),
         }
     return _identities[uuid]
 

@@ -21,6 +21,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     minor: int | None = None
     pci: str | None = None
     serial: str | None = None
+    model: str | None = None
     mig_uuids: tuple[str, ...] = ()
     min_w: int | None = None
     max_w: int | None = None
@@ -42,6 +43,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
             minor=self.minor,
             pci=self.pci,
             serial=self.serial,
+            model=self.model,
             mig_uuids=self.mig_uuids,
             min_w=self.min_w,
             max_w=self.max_w,

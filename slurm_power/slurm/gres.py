@@ -2,31 +2,41 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm import hostlist
 
 _MAX_INCLUDE_DEPTH = 8
+_MAX_GPUS = 1024  # Slurm's own limit for one node
 _GPUS = re.compile(r"(?i)(?:^|,)gpu(?::(?!no_consume)([^:,]+))??(?::no_consume)?(?::([0-9]+))?(?=,|$)")
 
 _Files = tuple[str, ...]
 
 
+class GresGpu(NamedTuple):
+    """One GPU or MIG slice."""
+
+    kind: str  # its type, in lower case; empty if it has none
+    files: _Files  # empty if autodetection is to find it
+
+
 @dataclass(frozen=True)
 class GresGpus:
-    """`devices` has one entry per GPU or MIG slice, in Slurm's order: the device files that make it up."""
+    """`devices` has those that the node's Gres= takes. With no autodetection, they are in Slurm's order."""
 
     autodetect: str | None
-    devices: tuple[_Files, ...]
-    count: int | None = None  # by slurm.conf, where that matters and it says
+    devices: tuple[GresGpu, ...]
 
 
 def read_gres_conf(path: Path, node: str, slurm_conf: Path) -> GresGpus:
     for_all = for_node = None
-    typed: list[tuple[str, _Files]] = []
+    listed: list[GresGpu] = []
     for place, keys in _lines(path, depth=0):
         try:
             if "nodename" in keys and node not in hostlist.expand(keys["nodename"]):
@@ -36,26 +46,30 @@ def read_gres_conf(path: Path, node: str, slurm_conf: Path) -> GresGpus:
             elif "autodetect" in keys:
                 for_node = keys["autodetect"].lower()
             if keys.get("name", "").lower() == "gpu":
-                typed += [(keys.get("type", "").lower(), files) for files in _devices(keys)]
+                listed += [GresGpu(keys.get("type", "").lower(), files) for files in _devices(keys)]
         except ValueError as error:
             raise SlurmPowerError(f"{place}: {error}") from None
-    devices = tuple(files for _, files in typed)
-    if (autodetect := for_node or for_all) not in (None, "off"):
-        return GresGpus(autodetect, devices, sum(count for _, count in _wanted(slurm_conf, node)) or None)
-    if len({kind for kind, _ in typed}) < 2:
-        return GresGpus(None, devices)
-    if not (wanted := _wanted(slurm_conf, node)):
+    autodetect = None if (for_node or for_all) == "off" else for_node or for_all
+    if not autodetect and len({gpu.kind for gpu in listed}) < 2:
+        return GresGpus(None, tuple(listed))
+    if wanted := _wanted(slurm_conf, node):
+        return GresGpus(autodetect, tuple(gpu for gpu in _taken(listed, wanted) if autodetect or gpu.files))
+    if not autodetect:
         raise SlurmPowerError(
             f"{node} has several types of GPU, which Slurm numbers in the order of its Gres=; give that in {slurm_conf}"
         )
-    return GresGpus(None, tuple(_by_type(typed, wanted)))
+    return GresGpus(autodetect, tuple(listed))
 
 
-def _by_type(typed: list[tuple[str, _Files]], wanted: list[tuple[str, int]]) -> Iterator[_Files]:
+def _taken(listed: list[GresGpu], wanted: list[tuple[str, int]]) -> Iterator[GresGpu]:
+    """Each type takes the first of its lines in gres.conf. A Gres= with no type takes any, and drops their types."""
+    counts: Counter[str] = Counter()
     for kind, count in wanted:
-        taken = [entry for entry in typed if kind in ("", entry[0])][:count]
-        typed = [entry for entry in typed if entry not in taken]
-        yield from (files for _, files in taken)
+        counts[kind] += count
+    for kind, count in counts.items():
+        files = [gpu.files for gpu in listed if kind in ("", gpu.kind)][:count]
+        yield from (GresGpu(kind, each) for each in files)
+        yield from repeat(GresGpu(kind, ()), min(count, _MAX_GPUS) - len(files))
 
 
 def _wanted(slurm_conf: Path, node: str) -> list[tuple[str, int]]:

@@ -9,7 +9,9 @@ from slurm_power.setup.doctor.host import _numbering
 from slurm_power.setup.site import Site, SiteNode
 from slurm_power.slurm.gres import read_gres_conf
 
-GPUS = [Gpu(index=index, uuid=f"GPU-{index}", minor=minor) for index, minor in enumerate([2, 3, 1, 0])]
+GPUS = [
+    Gpu(index=index, uuid=f"GPU-{index}", minor=minor, model="NVIDIA H100") for index, minor in enumerate([2, 3, 1, 0])
+]
 SPLIT = [Gpu(index=0, uuid="GPU-0", minor=2, mig_uuids=("MIG-a", "MIG-b")), *GPUS[1:]]
 
 
@@ -69,10 +71,12 @@ def test_slurm_conf_chooses_and_orders_too(resolve, tmp_path, conf, nodes, indic
     assert resolve(conf, "0,1") == indices
 
 
-def test_no_guess_is_made_at_which_gpu_is_the_displays(resolve, tmp_path):
-    (tmp_path / "slurm.conf").write_text("NodeName=n2 Gres=gpu:a100:4")
-    with pytest.raises(SlurmPowerError, match="takes 4 of 5 unlike GPUs"):
-        resolve("AutoDetect=nvml", "0", gpus=[*GPUS, Gpu(index=4, uuid="GPU-4", minor=4, max_w=50)])
+def test_a_type_leaves_the_displays_gpu_out_and_no_guess_is_made_without_its_model(resolve, tmp_path):
+    (tmp_path / "slurm.conf").write_text("NodeName=n2 Gres=gpu:h100:3")
+    display = Gpu(index=3, uuid="GPU-3", minor=0, model="NVIDIA T400")
+    assert resolve("AutoDetect=nvml", "0,1,2", gpus=[*GPUS[:3], display]) == [0, 1, 2]
+    with pytest.raises(SlurmPowerError, match="by a model that NVML does not tell"):
+        resolve("AutoDetect=nvml", "0", gpus=[*GPUS[:3], Gpu(index=3, uuid="GPU-3", minor=0)])
 
 
 def test_an_included_file_counts(resolve, tmp_path):
