@@ -109,9 +109,9 @@ def minutes(folder: Path) -> None:
 
     ratings, summer, costs_s = config.tree.ratings, Minutes(), []
     for second in range(0, 600, 3):
-        measured = SimpleNamespace(latest_w=(watts := draws_w()), shown_w=watts, is_estimate=watts < 0)
-        gauge = SimpleNamespace(ratings=ratings, measured=measured)
-        costs_s.append(timed(lambda gauge=gauge, now=START + second: summer.note(gauge, now))[1])
+        reading = SimpleNamespace(latest_w=(watts := draws_w()), shown_w=watts, is_estimate=watts < 0)
+        devices = SimpleNamespace(ratings=ratings, reading=reading)
+        costs_s.append(timed(lambda devices=devices, now=START + second: summer.note(devices, now))[1])
     usual_ms, most_ms = 1e3 * np.percentile(costs_s, (50, 100))
     print(f"\ndimmerd, {len(ratings):,} devices: {usual_ms:.2f} ms a decision, {most_ms:.1f} ms at most")
 

@@ -22,17 +22,17 @@ class Bulletins:
         self._dimmed: dict[int, DimmedLine] = {}
 
     def write(self, controller: Controller, outcome: Outcome, errors: Mapping[str, str], now: float) -> PowerBulletin:
-        self._follow(controller.gauge.ratings)
+        self._follow(controller.devices.ratings)
         self._dimmed = {line.job_id: line for scene in outcome.scenes for line in self._jobs(scene, now)}
-        kept, measured = controller.keepsake(), controller.gauge.measured
-        troubles = measured.troubles if measured else {}
-        lost = {d: errors.get(d) or troubles.get(d) or "it reads again, on probation" for d in kept.lost_meters}
+        reading = controller.devices.reading
+        troubles = reading.troubles if reading else {}
+        lost = {d: errors.get(d) or troubles.get(d) or "it reads again, on probation" for d in controller.lost_meters}
         bulletin = PowerBulletin(
             host=self._host,
             is_standby=bool(controller.is_standby),
             devices=self._devices(outcome.snapshot),
             dimmed=sorted(self._dimmed.values(), key=lambda job: job.gpus * (job.limit_w - job.cap_w)),
-            short=sorted(set(kept.short.values())),
+            short=sorted(controller.short_devices),
             lost_meters=list(lost.items()),
             held=list(outcome.held),
             curtailments=[

@@ -11,8 +11,8 @@ from msgspec import Struct
 from slurm_power.config.schema import Config
 from slurm_power.dimmer import appetite, curtail
 from slurm_power.dimmer.decide import decide
+from slurm_power.dimmer.estimate.devices import DeviceReading, Devices
 from slurm_power.dimmer.fleet import OBSERVE, Fleet
-from slurm_power.dimmer.gauge import Gauge, Measured
 from slurm_power.dimmer.grid import Grid
 from slurm_power.dimmer.model import NO_CAUSE, Array, Plan, Snapshot
 from slurm_power.dimmer.narrate import JobNarrator, MeterNarrator
@@ -72,17 +72,18 @@ class Decision:
     at_s: float
     grid: Grid
     presence: Presence
-    measured: Measured
+    reading: DeviceReading
     snapshot: Snapshot
     plan: Plan
 
 
-class Keepsake(Struct, frozen=True, kw_only=True):
-    """What should outlast a restart: alerts that still need their end, and load that only a lost meter had shown."""
+class SavedState(Struct, frozen=True, kw_only=True):
+    """What should outlast a restart: alerts that still need their end, and what the meters have shown and proven."""
 
     short: dict[str, str] = {}
     lost_meters: list[str] = []
     unlisted_w: dict[str, int] = {}
+    proven_overhead_w: dict[str, int] = {}
 
 
 class Controller:
@@ -94,7 +95,7 @@ class Controller:
         self.may_requeue = True  # False during a pause
         self.last: Decision | None = None
         self._grid = Grid(config)
-        self._fleet, self.gauge = Fleet(self._grid), Gauge(self._grid)
+        self._fleet, self.devices = Fleet(self._grid), Devices(self._grid)
         self._started_s = self._ticked_s = self._configured_s = started_s
         self._regular_s = self._early_s = -math.inf  # when the next decision of each kind may be made
         self._has_news = self._must_tell_all = False
@@ -109,10 +110,19 @@ class Controller:
     def fleet(self) -> Fleet:
         return self._fleet
 
+    @property
+    def short_devices(self) -> set[str]:
+        """Those that are over their budgets with every job at its floor."""
+        return set(self._relief.short.values())
+
+    @property
+    def lost_meters(self) -> list[str]:
+        return self._meters.lost
+
     def configure(self, config: Config, now: float) -> None:
         grid, self._configured_s = Grid(config), self._ticked_s
         self._fleet.fit(grid)
-        self.gauge = Gauge(grid, self.gauge)
+        self.devices = Devices(grid, self.devices)
         self._regular_s = min(self._regular_s, self._ticked_s + config.dimmer.interval_s)
         if [rating.name for rating in grid.ratings] != [rating.name for rating in self._grid.ratings]:
             self._fleet.real.cause[:] = self._fleet.pretended.cause[:] = NO_CAUSE
@@ -123,13 +133,19 @@ class Controller:
         self.orders, self._has_news, self._must_tell_all, self._early_s = orders, True, True, -math.inf
         self._follow_orders(now)
 
-    def keepsake(self) -> Keepsake:
-        return Keepsake(short=self._relief.short, lost_meters=self._meters.lost, unlisted_w=self.gauge.unlisted_w())
+    def saved_state(self) -> SavedState:
+        return SavedState(
+            short=self._relief.short,
+            lost_meters=self._meters.lost,
+            unlisted_w=self.devices.overhead.unlisted_w(),
+            proven_overhead_w=self.devices.meters.proven_overhead_w(),
+        )
 
-    def recall(self, kept: Keepsake) -> None:
+    def recall(self, kept: SavedState) -> None:
         self._relief.recall(kept.short, self._started_s)
         self._meters.recall(kept.lost_meters, self._started_s)
-        self.gauge.recall(kept.unlisted_w)
+        self.devices.overhead.recall(kept.unlisted_w)
+        self.devices.meters.recall(kept.proven_overhead_w)
 
     def let_sleep(self, nodes: Collection[str]) -> None:
         """These are powered down, by Slurm's word. One that reports is awake all the same."""
@@ -150,7 +166,7 @@ class Controller:
 
     def is_due(self, readings: Mapping[str, Reading], now_s: float) -> bool:
         """Each interval, and early for an overshoot, a new job or a new budget."""
-        self._has_news |= self.gauge.dials.take(readings, self._budget_w)
+        self._has_news |= self.devices.meters.windows.take(readings, self._budget_w)
         return now_s >= self._regular_s or (self._has_news and now_s >= self._early_s)
 
     def tick(
@@ -167,28 +183,26 @@ class Controller:
         presence = self._presence(now_s)
         appetite.learn(fleet, grid.slopes, settings, max(1e-3, now_s - self._ticked_s))
         survey = Survey(grid, fleet, presence, settings, is_pretending=False)
-        self.gauge.dials.take(readings, self._budget_w)
-        measured = self.gauge.measure(survey.telemetry, self._budget_w, settings, now_s)
+        self.devices.meters.windows.take(readings, self._budget_w)
+        reading = self.devices.read(survey.telemetry, self._budget_w, self._limiting(), settings, now_s)
 
-        snapshot = self._snapshot(survey, measured, now_s, is_early=is_early)
+        snapshot = self._snapshot(survey, reading, now_s, is_early=is_early)
         plan = decide(snapshot, settings)
         told = np.flatnonzero(survey.grant(plan) | (presence.is_live & self._must_tell_all)).tolist()
         self._ticked_s, self._must_tell_all = now_s, False
-        self.last = Decision(now_s, grid, presence, measured, snapshot, plan)
+        self.last = Decision(now_s, grid, presence, reading, snapshot, plan)
         leases = _Leases(dict.fromkeys(map(grid.nodes.__getitem__, told)), lambda n: self._lease(fleet.reports[n]))
 
         dims = self._narrator.tell(snapshot, plan, grid.ratings, survey.members, np.array(True))
         scenes = [Scene(snapshot, plan, survey.members, np.array(True))]
-        pretended = self._pretend(presence, measured, now_s, scenes, is_early=is_early)
+        pretended = self._pretend(presence, reading, now_s, scenes, is_early=is_early)
         events: list[Event] = []
         requeues = []
         if not snapshot.is_starting and self.config.ever_acts("dimmer"):
             is_patient, errors = now_s - self._configured_s < _FIRST_READING_S, errors or {}
-            troubles = {
-                d: why for d, why in measured.troubles.items() if d in readings or d in errors or not is_patient
-            }
+            troubles = {d: why for d, why in reading.troubles.items() if d in readings or d in errors or not is_patient}
             events += self._meters.tell(troubles, errors, now_s)
-            events += self._meters.tell_unlisted(self.gauge.unlisted_w(), now_s)
+            events += self._meters.tell_unlisted(self.devices.overhead.unlisted_w(), now_s)
             events += self._relief.alerts(grid, plan.short_w * grid.has_enforced, plan.stuck_w, settings, now_s)
             for requeue in self._relief.requeues(grid, snapshot, plan, settings, now_s) if self.may_requeue else ():
                 job_ids = survey.members.get(requeue.job_id) or [requeue.job_id]
@@ -203,6 +217,14 @@ class Controller:
             nodes = {node for device in bottoms_w for node in config.tree.nodes_under[device]}
             for node, cap_w in config.safe_caps_w(bottoms_w, nodes).items():
                 self._safe_w[self._grid.rows[node]] = cap_w
+
+    def _limiting(self) -> Array:
+        """By rating, whether it held a job back in the last decision."""
+        is_limiting = np.zeros(len(self._grid.ratings), bool)
+        if self.last and self.last.grid is self._grid:
+            cause = self.last.plan.cause
+            is_limiting[cause[cause >= 0].astype(int)] = True
+        return is_limiting
 
     def _presence(self, now_s: float) -> Presence:
         grid, nodes = self._grid, self._fleet.nodes
@@ -220,9 +242,9 @@ class Controller:
         fallback_w = np.where(nodes.revision >= self.orders.revision, self._safe_w, grid.full_safe_w)
         return Presence(is_live=is_live, is_asleep=is_asleep, safe_w=self._safe_w, fallback_w=fallback_w)
 
-    def _snapshot(self, survey: Survey, measured: Measured, now_s: float, *, is_early: bool) -> Snapshot:
+    def _snapshot(self, survey: Survey, reading: DeviceReading, now_s: float, *, is_early: bool) -> Snapshot:
         return Snapshot(
-            panels=survey.panels(measured, self._budget_w),
+            panels=survey.panels(reading, self._budget_w),
             loads=survey.loads(),
             demand=survey.demand(),
             idle=survey.idle(),
@@ -232,12 +254,12 @@ class Controller:
         )
 
     def _pretend(
-        self, presence: Presence, measured: Measured, now_s: float, scenes: list[Scene], *, is_early: bool
+        self, presence: Presence, reading: DeviceReading, now_s: float, scenes: list[Scene], *, is_early: bool
     ) -> Iterator[Event]:
         if not (self._fleet.gpus.mode == OBSERVE).any():
             return iter(())
         survey = Survey(self._grid, self._fleet, presence, self.config.dimmer, is_pretending=True)
-        snapshot = self._snapshot(survey, measured, now_s, is_early=is_early)
+        snapshot = self._snapshot(survey, reading, now_s, is_early=is_early)
         plan = decide(snapshot, self.config.dimmer)
         survey.grant(plan)
         scenes.append(Scene(snapshot, plan, survey.members, survey.is_observed, is_pretending=True))

@@ -11,7 +11,7 @@ import msgspec
 
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.bulletin import Bulletins
-from slurm_power.dimmer.controller import Controller, Keepsake
+from slurm_power.dimmer.controller import Controller, SavedState
 from slurm_power.dimmer.heap import settle_heap
 from slurm_power.dimmer.metrics import DimmerMetrics
 from slurm_power.dimmer.minutes import Minutes
@@ -39,7 +39,7 @@ class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
         self._orders_file = StateFile(self._daemon.state_dir / "curtailments.json", Orders, Orders)
-        self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", Keepsake, Keepsake, durable=False)
+        self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
         self._peers: dict[str, bytes] = {}
@@ -136,11 +136,11 @@ class Dimmerd:
                 self._daemon.record(Event(kind="takeover", summary=summary))
         self._was_standby = bool(controller.is_standby) and not controller.is_starting(now_s)
         if not (controller.is_standby or controller.is_starting(now_s) or controller.config.mode == "off"):
-            for minute in self._minutes.note(controller.gauge, time.time(), outcome.snapshot):
+            for minute in self._minutes.note(controller.devices, time.time(), outcome.snapshot):
                 self._daemon.record(minute, keep=False)  # In the spool, an outage's minutes would push out events.
         if now_s >= self._save_s:
             self._save_s = now_s + _SAVE_S
-            self._kept_file.save(controller.keepsake())
+            self._kept_file.save(controller.saved_state())
         self._daemon.announce(self._bulletins.write(controller, outcome, self._poller.errors, time.time()))
 
     def _of_own_meters(self, events: Iterator[Event]) -> Iterator[Event]:

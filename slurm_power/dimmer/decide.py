@@ -21,8 +21,9 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
     least_w = loads.min_w if settings.below_floors else loads.floor_w
     lease_w = np.minimum(loads.lease_w, loads.cap_w)
 
-    binding_w = np.where(_is_tight(snapshot, lease_w), room_w, np.inf)
     at_floor_w = demand.total_w(loads.floor_w, len(room_w))
+    test_w = np.clip(room_w - at_floor_w, 0, panels.test_w)  # A meter's test takes no job below its floor.
+    binding_w = np.where(_is_tight(snapshot, lease_w), room_w - test_w, np.inf)
     at_least_w = demand.total_w(least_w, len(room_w)) if settings.below_floors else at_floor_w
     even_w, cause = _even_w(snapshot, least_w, binding_w - at_least_w)
     target_w = traded_w(snapshot, even_w, cause, binding_w, settings)
@@ -77,7 +78,7 @@ def _is_tight(snapshot: Snapshot, lease_w: Array) -> Array:
     """
     panels, demand, count = snapshot.panels, snapshot.demand, len(snapshot.panels.budget_w)
     if snapshot.is_starting:
-        return np.greater(panels.shown_w, panels.budget_w)
+        return np.greater(np.maximum(panels.shown_w, panels.least_latest_w), panels.budget_w)
     holds_back = demand.total_w(_top_w(snapshot.loads), count) > demand.total_w(lease_w, count)
     is_tight: Array = panels.is_hot | panels.has_silent | holds_back
     return is_tight

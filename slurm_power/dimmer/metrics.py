@@ -58,15 +58,15 @@ class DimmerMetrics:
             if not self._devices or self._devices.grid is not last.grid:
                 self._devices = _Devices(last.grid)
             yield one("dimmer_trigger_ratio", "The load that it keeps devices to.", config.dimmer.trigger_percent / 100)
-            yield from _device_figures(self._devices, last, set(self._controller.keepsake().short.values()))
+            yield from _device_figures(self._devices, last, self._controller.short_devices)
             yield from _job_figures(last)
-            if last.grid.ratings is self._controller.gauge.ratings:  # Otherwise a reload has moved the fleet's rows.
+            if last.grid.ratings is self._controller.devices.ratings:  # Otherwise a reload has moved the fleet's rows.
                 yield from _node_figures(last, self._controller.fleet)
 
 
 def _device_figures(devices: _Devices, last: Decision, short: set[str]) -> Iterator[Figure]:
     panels, loads, plan, names = last.snapshot.panels, last.snapshot.loads, last.plan, last.grid.panels_of
-    is_metered = devices.has_meter & np.array([name not in last.measured.troubles for name in names], bool)
+    is_metered = devices.has_meter & np.array([name not in last.reading.troubles for name in names], bool)
     # With no meter, a sum that leaves out a silent node or an unreadable GPU is no reading.
     is_known = is_metered[devices.of_rating] | (panels.latest_w - panels.shown_w < 1)
     draw_w, budget_w = np.where(is_known, panels.shown_w, math.nan), panels.budget_w[devices.first]

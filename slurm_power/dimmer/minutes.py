@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from slurm_power.config.tree import Rating
-from slurm_power.dimmer.gauge import Gauge
+from slurm_power.dimmer.estimate.devices import Devices
 from slurm_power.dimmer.model import Array, Snapshot
 from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
 from slurm_power.history.records import PowerMinute
@@ -23,27 +23,27 @@ class Minutes:
         self._slots: dict[int, Array] = {}
         self._peak_w = self._is_estimate = self._limits_w = np.zeros(0)
 
-    def note(self, gauge: Gauge, now: float, snapshot: Snapshot | None = None) -> list[PowerMinute]:
+    def note(self, devices: Devices, now: float, snapshot: Snapshot | None = None) -> list[PowerMinute]:
         """After each decision. Returns the minute that has ended, and at first the one that has just begun."""
-        measured = gauge.measured
-        if measured is None or not gauge.ratings:
+        reading = devices.reading
+        if reading is None or not devices.ratings:
             return []
         minute, second = divmod(math.floor(now), 60)
-        names = self._names if gauge.ratings is self._ratings else pack_names([r.name for r in gauge.ratings])
+        names = self._names if devices.ratings is self._ratings else pack_names([r.name for r in devices.ratings])
         done, is_first = [], names != self._names
         if is_first or minute != self._minute:
             done = [self._summary()] if self._slots else []
             self._names, self._minute, self._slots = names, minute, {}
-            self._peak_w, self._is_estimate = np.full(len(gauge.ratings), math.nan), np.zeros(len(gauge.ratings))
-            self._limits_w = np.full((len(Limits._fields), len(gauge.ratings)), math.nan)
-        self._ratings = gauge.ratings
+            self._peak_w, self._is_estimate = np.full(len(devices.ratings), math.nan), np.zeros(len(devices.ratings))
+            self._limits_w = np.full((len(Limits._fields), len(devices.ratings)), math.nan)
+        self._ratings = devices.ratings
         # Until a meter's first reading, dimmerd assumes the worst. That is no measurement.
-        draw_w = np.where(np.isnan(measured.shown_w), math.nan, measured.latest_w)
+        draw_w = np.where(np.isnan(reading.shown_w), math.nan, reading.latest_w)
         self._slots.setdefault(second * _SLOTS // 60, draw_w)
         self._peak_w = np.fmax(self._peak_w, draw_w)
-        self._is_estimate = np.maximum(self._is_estimate, measured.is_estimate)
+        self._is_estimate = np.maximum(self._is_estimate, reading.is_estimate)
         if snapshot:
-            limits = Limits(snapshot.panels.budget_w, snapshot.demand.mean_limit_w(len(gauge.ratings)))
+            limits = Limits(snapshot.panels.budget_w, snapshot.demand.mean_limit_w(len(devices.ratings)))
             self._limits_w = np.fmin(self._limits_w, limits)
         return [*done, self._summary()] if is_first else done
 

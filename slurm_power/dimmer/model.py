@@ -49,11 +49,16 @@ class Panels:
     latest_w: Array
     is_estimate: Array  # The last two are not, or not only, a meter's.
     shown_w: Array  # the latest, with nothing for silent nodes; NaN until a meter's first reading
+    # The GPUs' readings plus the least overhead that counts. A meter that reads low cannot hide these.
+    least_average_w: Array
+    least_latest_w: Array
+    test_w: Array  # to take from the jobs for now, to see whether the meter follows
     has_silent: Array  # A node under it may be on its way to the safe cap.
 
     @property
     def is_hot(self) -> Array:
-        hot: Array = (self.average_w >= self.usable_w) | (self.latest_w > self.budget_w)
+        average_w, latest_w = np.fmax(self.average_w, self.least_average_w), np.fmax(self.latest_w, self.least_latest_w)
+        hot: Array = (average_w >= self.usable_w) | (latest_w > self.budget_w)
         return hot
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from slurm_power.config.tree import Rating
-from slurm_power.dimmer.gauge import PROBATION_S
+from slurm_power.dimmer.estimate.meter_state import PROBATION_S
 from slurm_power.dimmer.model import NO_CAUSE, SILENT_PEER, Array, Panels, Plan, Snapshot
 from slurm_power.history.records import Event
 from slurm_power.units import format_power
@@ -22,7 +22,9 @@ def amount(rating: Rating, watts: float) -> str:
 def _why(rating: Rating, panels: Panels, panel: int) -> tuple[str, dict[str, Any]]:
     budget_w, latest_w, average_w = (float(w[panel]) for w in (panels.budget_w, panels.latest_w, panels.average_w))
     budget = amount(rating, budget_w)
-    if average_w >= panels.usable_w[panel] or latest_w > budget_w:
+    if panels.test_w[panel]:
+        state = "is full, and its meter is being tested for about a minute, which may free more of its budget"
+    elif average_w >= panels.usable_w[panel] or latest_w > budget_w:
         draws = "would draw" if rating.without else "may draw" if panels.is_estimate[panel] else "draws"
         state = f"{draws} {amount(rating, latest_w)} (average {amount(rating, average_w)}) of its {budget}"
     else:
@@ -127,4 +129,4 @@ class MeterNarrator:
             self._failed_s[device] = now_s
         for device in [device for device, at_s in self._failed_s.items() if now_s - at_s > PROBATION_S]:
             del self._failed_s[device]
-            yield Event(kind="meter_back", summary=f"{device}'s meter reads again", details={"device": device})
+            yield Event(kind="meter_back", summary=f"{device}'s meter is used again", details={"device": device})

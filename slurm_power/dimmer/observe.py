@@ -1,4 +1,4 @@
-"""Builds a snapshot from the fleet and the gauge, and writes a plan's leases back to the fleet. No I/O."""
+"""Builds a snapshot from the fleet and the devices' readings, and writes a plan's leases back to the fleet. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,8 +11,9 @@ from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
 from slurm_power.dimmer.appetite import peak_w
 from slurm_power.dimmer.decide import DEADBAND_W
+from slurm_power.dimmer.estimate.devices import DeviceReading
+from slurm_power.dimmer.estimate.telemetry import Telemetry
 from slurm_power.dimmer.fleet import ENFORCE, OBSERVE, UNHEARD, Fleet
-from slurm_power.dimmer.gauge import Measured, Telemetry
 from slurm_power.dimmer.grid import Grid
 from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE, Array, Demand, Idle, Loads, Panels, Plan, draw_at
 from slurm_power.dimmer.slopes import pinned
@@ -117,6 +118,7 @@ class Survey:
             watts > _WORKING * grid.gpus * grid.gpu_max_w
             for watts in (known_w, _by_node(np.add, np.maximum(draw_w, self._peak_w * is_moved)))
         )
+        used = known_w / np.maximum(1, _by_node(np.add, gpus.limit_w * is_known))
         self.telemetry = Telemetry(
             known_w=grid.total(known_w),
             unknown_w=total(self._held_w, self._is_live & ~is_known) + self._unseen_w,
@@ -124,6 +126,7 @@ class Survey:
             declared_w=grid.overhead_w - grid.total(grid.node_overhead_w * presence.is_asleep),
             working_w=grid.total(overhead_w * is_working),
             due_w=grid.total(overhead_w * is_due),
+            resting_w=grid.total(overhead_w * np.maximum(0, 1 - used)),
             moved_w=grid.moved(known_w + overhead_w),
         )
 
@@ -260,21 +263,24 @@ class Survey:
             lease_w=_by_node(np.minimum, np.where(is_idle, self._lease_w, np.inf)),
         )
 
-    def panels(self, measured: Measured, budget_w: Array) -> Panels:
+    def panels(self, reading: DeviceReading, budget_w: Array) -> Panels:
         grid = self._grid
         # Idle nodes are taken to be the ones whose overhead is below what was declared.
         idle_overhead_w = grid.total(grid.node_overhead_w * np.minimum(1, self._resting / np.maximum(1, grid.gpus)))
         return Panels(
             budget_w=budget_w,
             usable_w=budget_w * self._settings.trigger_percent / 100,
-            fixed_w=self._fixed_w + measured.other_w,
+            fixed_w=self._fixed_w + reading.other_w,
             sag_w=self._sag_w,
             idle_draw_w=self._idle_draw_w,
-            waking_w=np.clip(self.telemetry.declared_w - measured.other_w, 0, idle_overhead_w),
-            average_w=measured.average_w,
-            latest_w=measured.latest_w,
-            is_estimate=measured.is_estimate,
-            shown_w=measured.shown_w,
+            waking_w=np.clip(self.telemetry.declared_w - reading.other_w, 0, idle_overhead_w),
+            average_w=reading.average_w,
+            latest_w=reading.latest_w,
+            is_estimate=reading.is_estimate,
+            shown_w=reading.shown_w,
+            least_average_w=reading.least_average_w,
+            least_latest_w=reading.least_latest_w,
+            test_w=reading.test_w,
             has_silent=self._unseen_w > 0,
         )
 

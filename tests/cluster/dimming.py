@@ -1,6 +1,24 @@
 """Steps that the tests of dimmerd share."""
 
+from slurm_power.dimmer.controller import SavedState
+from slurm_power.files import StateFile
+from slurm_power.lab.layout import NODE_DRAW_W
 from tests.cluster.site import TRAIN
+
+
+def save_proof(site, state="slurm-power"):
+    """As an earlier run of dimmerd leaves it. Proving a meter takes a minute, which one slow test spends."""
+    path = site.lab.folder / "state" / state / "dimmerd/keepsake.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    proven_w = {panel: NODE_DRAW_W * len(nodes) for panel, nodes in site.lab.spec.panels.items()}
+    StateFile(path, SavedState, SavedState).save(SavedState(proven_overhead_w=proven_w))
+
+
+def prove_meters(site):
+    site.cli("lab", "kill", "dimmerd")
+    save_proof(site)
+    site.cli("lab", "start", "dimmerd")
+    site.until("dimmerd", lambda: site.attempt("slurm-power", "curtail").returncode == 0)
 
 
 def curtail(site, to="70%", *more):

@@ -2,8 +2,13 @@ import pytest
 
 from slurm_power.lab.cluster import processes, tell_keeper
 from slurm_power.lab.meter import panel_draw_w
-from tests.cluster.dimming import curtail, even_cap_w, training
+from tests.cluster.dimming import curtail, even_cap_w, prove_meters, training
 from tests.cluster.site import TRAIN
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _proven_meters(shared_site):
+    prove_meters(shared_site)
 
 
 def test_a_full_panel_is_not_dimmed_until_it_is_curtailed(site):

@@ -6,11 +6,18 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from slurm_power.lab.cluster import processes
 from slurm_power.lab.meter import panel_draw_w
-from tests.cluster.dimming import curtail, even_cap_w, limits_during, training
+from tests.cluster.dimming import curtail, even_cap_w, limits_during, prove_meters, save_proof, training
 
 SPEC = {"first_job_id": 600_000}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _proven_meters(shared_site):
+    prove_meters(shared_site)
 
 
 def dimmed(site):
@@ -30,6 +37,7 @@ def standby(site):
         site.cli("lab", "kill", f"agent:{node}")
         site.cli("lab", "start", f"agent:{node}")
     own = re.sub(r'(?m)^(state|run) = "(.*)"', r'\1 = "\2-standby"', both)
+    save_proof(site, "slurm-power-standby")
     config = site.folder / "standby.toml"
     config.write_text(own.replace('listen = "127.0.0.1"', 'listen = "127.0.0.2"'))
     log, command = site.lab.logs / "standby.log", [sys.executable, "-m", "slurm_power", "dimmerd", "--config", config]

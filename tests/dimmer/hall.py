@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from slurm_power.agent.obedience import ignores_limit
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
-from slurm_power.dimmer.controller import Controller
+from slurm_power.dimmer.controller import Controller, SavedState
 from slurm_power.meters.reading import Reading
 from slurm_power.wire.messages import CurtailRequest, GpuReport, Report
 
@@ -48,7 +48,7 @@ class Gpu:
 
 
 class Hall:
-    def __init__(self, *tables, dimmer="", mode="enforce", node_w=200):
+    def __init__(self, *tables, dimmer="", mode="enforce", node_w=200, is_proven=True, warm_s=10):
         self.text = f'mode = "{mode}"\n[dimmer]\n{dimmer}\n' + "".join(tables)
         self.config = parse_config(self.text)
         self.tree, self.node_w = self.config.tree, node_w
@@ -61,11 +61,16 @@ class Hall:
             max_w = int(self.tree.hardware[node].gpu_max)
             first_w = max(200, safe_w) if self.config.mode_of("dimmer", node) == "enforce" else max_w
             self.gpus[node] = [Gpu(max_w, first_w, first_w, max_w) for _ in range(self.tree.hardware[node].gpus)]
-        self.restart()
-        self.run(10)
+        self._readings, self.controller = {}, Controller(self.config, self.now_s)
+        if is_proven:  # as after an earlier run of dimmerd
+            shown_w = {rating.name: node_w * sum(rating.shares.values()) for rating in self.tree.ratings}
+            self.controller.recall(SavedState(proven_overhead_w=shown_w))
+        self.run(warm_s)
 
     def restart(self):
+        saved = SavedState(proven_overhead_w=self.controller.saved_state().proven_overhead_w)
         self.controller, self._readings = Controller(self.config, self.now_s), {}
+        self.controller.recall(saved)
 
     def reload(self, text):
         self.config = parse_config(text)

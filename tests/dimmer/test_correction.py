@@ -19,7 +19,7 @@ def test_with_no_meter_the_corrected_draw_fills_the_budget_and_the_safe_cap_stay
     hall = busy(f"correction = {factor}")
     assert 5950 < factor * hall.draw_w("a") <= 6000
     assert hall.controller.safe_cap_w("n1") == 500
-    assert hall.controller.gauge.measured.latest_w[0] == pytest.approx(factor * hall.draw_w("a"))
+    assert hall.controller.devices.reading.latest_w[0] == pytest.approx(factor * hall.draw_w("a"))
     hall.curtail("a", "70%")
     assert max(hall.run(30, lambda: factor * hall.draw_w("a"))[1:]) <= 0.7 * 6001
 

@@ -33,7 +33,7 @@ def test_a_bad_meter_gives_one_event_and_a_cautious_estimate(kind):
     assert hall.cap_w(1) == 475, "the declared overhead counts in place of the measured one"
     assert len(hall.told("meter_lost")) == 1
     hall.meters.clear()
-    hall.run(90)
+    hall.run(150)  # One that has read low must prove itself again.
     assert (hall.cap_w(1), len(hall.told("meter_back"))) == (500, 1)
 
 
@@ -64,7 +64,7 @@ def test_a_lost_meter_keeps_the_unlisted_load_that_it_had_shown():
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {400}
     hall.reload(hall.text.replace("[[device]]", device("b", 1000, more="") + "[[device]]"))
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {400}
-    kept = hall.controller.keepsake()
+    kept = hall.controller.saved_state()
     hall.restart()
     hall.controller.recall(kept)
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {400}
@@ -225,6 +225,7 @@ def test_a_standby_that_starts_as_the_first_dimmerd_cuts_takes_over_with_no_cap_
     hall.start(1, "n1", "n2")
     hall.run(30)
     standby, stale = Controller(hall.config, hall.now_s), [hall._report(node) for node in hall.gpus]
+    standby.recall(hall.controller.saved_state())
 
     def decide(reports):
         for report in reports:
@@ -287,8 +288,8 @@ def test_a_reload_may_move_and_drop_nodes():
     hall = shared()
     hall.reload(hall.text.replace('n[1-2]"\nmeter', 'n2"\nmeter').replace("4536", "2268"))
     hall.meters["a"] = lambda watts: Reading(hall.node_draw_w("n2"), hall.now_s)
-    hall.run(60)
-    assert hall.cap_w(2) == 500
+    hall.run(150)  # The meter shows less overhead than before, and must prove that.
+    assert (hall.cap_w(2), hall.told("meter_lost")) == (500, [])
 
 
 def test_leases_are_not_renewed_once_decisions_have_stopped():

@@ -35,7 +35,7 @@ def fetched(store, hall, hides=False):
 
 
 def record(hall, minutes, store, seconds):
-    for found in hall.run(seconds, lambda: minutes.note(hall.controller.gauge, hall.now_s)):
+    for found in hall.run(seconds, lambda: minutes.note(hall.controller.devices, hall.now_s)):
         store.add(decode(encode(minute), Record) for minute in found)
 
 

@@ -88,7 +88,7 @@ def test_an_alert_that_was_open_at_a_restart_still_ends():
     hall = overloaded()
     hall.curtail("a", "3500W")
     hall.run(10)
-    kept = hall.controller.keepsake()
+    kept = hall.controller.saved_state()
     hall.restart()
     hall.controller.recall(kept)
     hall.run(45)

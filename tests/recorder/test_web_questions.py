@@ -45,7 +45,7 @@ def test_a_minute_has_the_lowest_budget_and_cap(store):
 
     def recording(readings, now_s, now):
         outcome = tick(readings, now_s, now)
-        store.add(decode(encode(m), Record) for m in minutes.note(hall.controller.gauge, now, outcome.snapshot))
+        store.add(decode(encode(m), Record) for m in minutes.note(hall.controller.devices, now, outcome.snapshot))
         return outcome
 
     hall.controller.tick = recording

@@ -28,8 +28,8 @@ def _watts(rating: Rating, reading: Reading) -> float:
     return watts or math.nan
 
 
-class Dials:
-    def __init__(self, grid: Grid, old: "Dials | None" = None) -> None:
+class MeterWindows:
+    def __init__(self, grid: Grid, old: "MeterWindows | None" = None) -> None:
         """What `old` knew of the ratings that are still there is kept."""
         self._grid = grid
         self.metered = {name: at for name, at in grid.panels_of.items() if grid.ratings[at[0]].device.meter}

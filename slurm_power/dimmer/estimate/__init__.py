@@ -1,0 +1,1 @@
+"""What the devices of the power tree draw, and how far their meters are believed."""

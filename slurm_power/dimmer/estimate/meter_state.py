@@ -1,0 +1,179 @@
+"""How far each rating's meter is believed, and the least overhead that counts whatever it reads. No I/O."""
+
+import math
+from collections.abc import Mapping
+from enum import IntEnum
+
+import numpy as np
+
+from slurm_power.config.power import Dimmer
+from slurm_power.dimmer.estimate.meter_gain import MeterGain
+from slurm_power.dimmer.estimate.meter_window import MeterWindows
+from slurm_power.dimmer.estimate.overhead import Shown
+from slurm_power.dimmer.estimate.plateaus import STANDARD_ERRORS
+from slurm_power.dimmer.estimate.telemetry import WAKING_SHARE, Telemetry
+from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.model import Array
+
+# A meter that has failed must read well for this long, or caps would follow it as it comes and goes.
+PROBATION_S = 30.0
+_FEWEST_SAMPLES = 3  # by which to find fault with a meter
+_SURE_SAMPLES = 7  # by which a rise in overhead is more than a late reading
+# A meter that leaves nodes at work less than this share of their declared overhead has lost a phase, or the like.
+_LEAST_OVERHEAD = 0.4
+# These are shares of the load.
+_NOISE = 0.02
+_DOUBTFUL = 0.05  # A meter that reads this much less than it has proven earns nothing.
+_WORTH_A_TEST = 0.025
+# A meter that moves with its GPUs may show this much less than it has proven, and this much more for resting nodes.
+# Together they fit between the default trigger and the budget, so they can overload nothing.
+_SLACK, _RESTING_SLACK = 0.005, 0.02
+# A test takes this share of the GPUs' draw away, and gives it back. Its times are in steps of `window_s`.
+_TEST_SHARE = 0.25
+_EXACT = 0.004  # of the watts that a test takes
+_TEST_WINDOWS, _VERDICT_WINDOWS = 5, 15
+_TEST_EVERY_S, _FAILED_TEST_EVERY_S = 900.0, 3600.0
+_PASSING_S = 120.0
+
+
+class MeterState(IntEnum):
+    NONE = 0
+    AWAITED = 1  # It has not been read yet, or too few times to judge.
+    OK = 2
+    STALE = 3
+    FROZEN = 4
+    LOW = 5  # It disagrees with the GPUs.
+    FALLEN = 6  # Its reading dropped while theirs did not.
+    UNPROVEN = 7  # It shows far less than was declared, and a test did not bear that out.
+    PROBATION = 8
+
+
+_TROUBLES = {
+    MeterState.STALE: "it has given no usable reading for {window_s:g} s",
+    MeterState.FROZEN: "its figure stays the same while the load changes",
+    MeterState.LOW: "it reads too little for its nodes' GPUs and overhead; check its scale and phases",
+    MeterState.FALLEN: "its reading fell while its GPUs' draw did not; check its scale and phases",
+    MeterState.UNPROVEN: (
+        "it reads well below its GPUs plus their declared overhead, and their changes of draw have not proven it; "
+        "check its scale and phases, and the config's overhead"
+    ),
+}
+
+
+class MeterStates:
+    def __init__(self, grid: Grid, old: "MeterStates | None" = None) -> None:
+        """What `old` knew of the ratings that are still there is kept."""
+        self._grid = grid
+        self.windows: MeterWindows = MeterWindows(grid, old.windows if old else None)
+        self._gain: MeterGain = MeterGain(grid, old._gain if old else None)
+        self._has_meter = np.array([bool(rating.device.meter) for rating in grid.ratings], bool)
+        # Supplies share unevenly between feeds, so such a rating's meter proves nothing, and earns nothing.
+        self.is_what_if = np.array([bool(rating.without) for rating in grid.ratings], bool)
+        self._times: Array = np.full((4, len(grid.ratings)), -math.inf)
+        if old:
+            self._times = grid.carried(old._grid, old._times, -math.inf)
+        self._failed_s, self._tested_s, self._failed_test_s, self._unwanted_s = self._times
+        self._proven_w = np.full(len(grid.ratings), math.nan)
+        self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
+        self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
+        self.least_overhead_w, self.test_w = grid.overhead_w, np.zeros(len(grid.ratings))
+
+    @property
+    def is_believed(self) -> Array:
+        is_believed: Array = (self.state == MeterState.OK) | (self.state == MeterState.PROBATION)
+        return is_believed
+
+    def read(self, seen: Telemetry, settings: Dimmer, now_s: float) -> Array:
+        """A row of averages and one of latest readings, with NaN where there are none to use."""
+        rows = self.windows.read(now_s - settings.window_s)
+        self.windows.notice_frozen(rows[1], seen.known_w, seen.unknown_w, settings, now_s)
+        self._is_stale = np.isnan(rows[1])
+        rows[:, self.windows.is_frozen > 0] = math.nan
+        has_risen = self._gain.take(seen, np.where(self.is_what_if, math.nan, rows[1]), settings, now_s)
+        self._tested_s[has_risen & ~self.is_believed] = -math.inf
+        return rows
+
+    def judge(
+        self, seen: Telemetry, shown: Shown, budget_w: Array, is_limiting: Array, settings: Dimmer, now_s: float
+    ) -> None:
+        """`is_limiting` has the ratings that held a job back in the last decision."""
+        gain, plateau, load_w = self._gain, self._gain.plateau, seen.known_w + seen.declared_w
+        is_sure = (shown.samples >= _SURE_SAMPLES) & (seen.unknown_w < _SLACK * load_w)
+        gain.raise_shown(np.where(is_sure, shown.median_w, math.nan))
+        proven_w = np.fmin(seen.declared_w, gain.most_overhead_w(seen.known_w))
+        fans_w, gap_w = WAKING_SHARE * seen.resting_w, proven_w - shown.median_w
+        slack_w = _SLACK * np.minimum(load_w, budget_w) + np.minimum(fans_w, _RESTING_SLACK * load_w)
+        is_near = gain.follows & ~(gap_w > _DOUBTFUL * load_w)
+        least_w = np.where(gap_w > _DOUBTFUL * load_w + fans_w, seen.declared_w, proven_w - slack_w * is_near)
+        self.least_overhead_w, self._proven_w = least_w, np.where(gain.follows, proven_w, math.nan)
+
+        # Tests and alerts go by plateaus, which a late meter does not upset.
+        most_shown_w = plateau.overhead_w + STANDARD_ERRORS * np.sqrt(plateau.variance)
+        withheld_w = np.where(plateau.blocks > 0, least_w - np.fmax(most_shown_w, shown.median_w), 0)
+        is_doubtful = np.where(plateau.blocks > 0, proven_w - most_shown_w, 0) > _DOUBTFUL * load_w
+        is_cleared = (plateau.blocks > 0) & (
+            proven_w - np.fmax(plateau.overhead_w, shown.median_w) < _DOUBTFUL / 2 * load_w
+        )
+        gain.clear(is_cleared)
+        is_wanted = is_limiting & self._grid.has_enforced & shown.has_reading & (withheld_w > _WORTH_A_TEST * load_w)
+        self._unwanted_s[~is_wanted] = now_s
+        # What the fans of resting nodes can explain mostly passes with a checkpoint, or with the next job.
+        fans_w = np.maximum(fans_w, WAKING_SHARE * plateau.resting_w)
+        may_pass = (withheld_w < fans_w + _WORTH_A_TEST * load_w) & (now_s - self._unwanted_s < _PASSING_S)
+        self._test(is_wanted & ~may_pass, seen, settings, now_s)
+        windows = (now_s - self._tested_s) / settings.window_s
+        is_verdict_due = (windows >= _VERDICT_WINDOWS) & (windows < _VERDICT_WINDOWS + 2)
+        self._failed_test_s[is_doubtful & (is_verdict_due | gain.is_low)] = now_s
+        self._failed_test_s[is_cleared] = -math.inf
+
+        is_too_low = shown.median_w < _LEAST_OVERHEAD * seen.working_w - _NOISE * budget_w
+        # The first samples may have the meter on one side of a step in load, and the agents on the other.
+        is_unjudged = is_too_low & (shown.samples < _FEWEST_SAMPLES)
+        states = {
+            MeterState.NONE: ~self._has_meter,
+            MeterState.STALE: self._is_stale,
+            MeterState.FROZEN: ~shown.has_reading,
+            MeterState.AWAITED: is_unjudged,
+            MeterState.LOW: is_too_low | gain.is_low,
+            MeterState.FALLEN: gain.has_fallen & is_doubtful,
+            MeterState.UNPROVEN: np.isfinite(self._failed_test_s),
+            MeterState.PROBATION: now_s - self._failed_s <= PROBATION_S,
+        }
+        self.state = np.select(list(states.values()), list(states), MeterState.OK)
+        self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES))] = now_s
+
+    def _test(self, is_wanted: Array, seen: Telemetry, settings: Dimmer, now_s: float) -> None:
+        """Under a steady load nothing would ever prove a meter, so its jobs are dimmed for a moment."""
+        every_s = np.where(np.isfinite(self._failed_test_s), _FAILED_TEST_EVERY_S, _TEST_EVERY_S)
+        begins = is_wanted & (now_s - self._tested_s > every_s)
+        if begins.any():
+            self._tested_s[begins] = now_s
+            fallen_w = self._gain.shown_w - self._gain.plateau.overhead_w
+            self._gain.forget_proof(begins & (fallen_w > _WORTH_A_TEST * (seen.known_w + seen.declared_w)))
+        # The lower plateau need last only until it is exact enough.
+        plateau = self._gain.plateau
+        is_enough = (plateau.gpus_w < self._tested_from_w - self.test_w / 2) & (
+            np.sqrt(plateau.variance) < _EXACT * self.test_w
+        )
+        is_testing = (now_s - self._tested_s < _TEST_WINDOWS * settings.window_s) & ~is_enough
+        self.test_w = np.where(begins, _TEST_SHARE * seen.known_w, self.test_w * is_testing)
+        np.copyto(self._tested_from_w, plateau.gpus_w, where=begins)
+
+    def troubles(self, settings: Dimmer) -> dict[str, str]:
+        """By device, why its meter is not believed."""
+        states = self.state.tolist()
+        return {
+            device: _TROUBLES[states[panel]].format(window_s=settings.window_s)
+            for device, (panel, *_) in self.windows.metered.items()
+            if states[panel] in _TROUBLES
+        }
+
+    def proven_overhead_w(self) -> dict[str, int]:
+        at = np.flatnonzero(np.isfinite(self._proven_w))
+        return {self._grid.ratings[panel].name: int(self._proven_w[panel]) for panel in at.tolist()}
+
+    def recall(self, proven_overhead_w: Mapping[str, int]) -> None:
+        for panel, rating in enumerate(self._grid.ratings):
+            if rating.name in proven_overhead_w and rating.device.meter:
+                self._gain.recall(panel, proven_overhead_w[rating.name])
+                self._proven_w[panel] = proven_overhead_w[rating.name]

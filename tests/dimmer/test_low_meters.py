@@ -1,0 +1,148 @@
+"""Nodes with 2,300 W of overhead beside 2,800 W of GPUs, where a low meter looks most like a low overhead."""
+
+import random
+from dataclasses import dataclass
+from itertools import groupby
+
+import pytest
+
+from slurm_power.meters.reading import Reading
+from tests.dimmer.hall import Hall, device, hardware
+
+BUDGET_W = 7900
+PACES = {"default": "", "lab": "interval_s = 1\nraise_w_per_s = 50"}
+
+
+@dataclass
+class Site:
+    pace: str = "default"
+    lag_s: int = 0
+    noise: float = 0
+    node_w: int = 2300
+    fans: float = 0  # the share of a node's overhead that goes when it is idle
+    idle_nodes: int = 0
+    is_proven: bool = False
+    scale: float = 1
+    seed: int = 1
+
+    def __post_init__(self):
+        nodes = f"n[1-{2 + self.idle_nodes}]"
+        self.budget_w = BUDGET_W + self.idle_nodes * (2300 + 280)
+        tables = hardware(nodes, overhead=2300), device("a", 0.97 * self.budget_w, nodes)
+        self.hall = Hall(*tables, dimmer=PACES[self.pace], node_w=self.node_w, is_proven=self.is_proven, warm_s=0)
+        self.hall.is_slow, self.hall.meters["a"] = self.lag_s > 0 and self.pace == "default", self._read
+        self._true_w, self._chance = [], random.Random(self.seed)
+
+    def _read(self, watts):
+        self._true_w = [*self._true_w, watts][-self.lag_s - 1 :]
+        return Reading(self._true_w[0] * self.scale * self._chance.gauss(1, self.noise), self.hall.now_s)
+
+    def run(self, seconds, scale_per_s=0):
+        """Return the longest time over the budget."""
+
+        def is_over():
+            self.scale += scale_per_s
+            idle = sum(gpus[0].wants_w < 200 for gpus in self.hall.gpus.values())
+            self.hall.extra_w["a"] = -self.fans * self.node_w * idle
+            return self.hall.draw_w("a") > self.budget_w
+
+        return max((len(list(run)) for over, run in groupby(self.hall.run(seconds, is_over)) if over), default=0)
+
+    def fill(self, after_s=30):
+        self.run(after_s)
+        self.hall.start(1, "n1", "n2")
+        return self
+
+
+SITES = {
+    "exact": {},
+    "lab": {"pace": "lab", "lag_s": 1},
+    "late and noisy": {"lag_s": 5, "noise": 0.005},
+    "very noisy": {"pace": "lab", "lag_s": 2, "noise": 0.02},
+    "fans": {"fans": 0.2, "lag_s": 2, "noise": 0.002},
+    "half idle": {"idle_nodes": 2, "noise": 0.002},
+}
+QUICK = ("lab", "late and noisy")
+sites = pytest.mark.parametrize(
+    "traits",
+    [pytest.param(traits, id=name, marks=() if name in QUICK else pytest.mark.slow) for name, traits in SITES.items()],
+)
+
+
+@sites
+@pytest.mark.parametrize(("scale", "idle_s"), [(0.9, 30), (0.9, 0), (0.75, 30), (0.5, 0)])
+def test_a_meter_that_is_low_from_the_start_earns_nothing(traits, scale, idle_s):
+    site = Site(**traits, scale=scale).fill(idle_s)
+    assert site.run(260) <= 10
+    assert (len(site.hall.told("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
+
+
+@sites
+@pytest.mark.parametrize(("scale", "over_s"), [(0.9, 1), (0.8, 1), (0.5, 1), (0.9, 300), (0.6, 120)])
+def test_a_proven_meter_that_drops_or_drifts_earns_nothing(traits, scale, over_s):
+    site = Site(**traits, is_proven=True).fill()
+    site.run(40)
+    assert max(site.run(over_s, (scale - 1) / over_s), site.run(200)) <= 10
+    assert (len(site.hall.told("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
+
+
+@pytest.mark.parametrize("scale", [0.9, 0.7])
+def test_a_meter_that_drops_loses_the_watts_that_it_had_earned_until_it_is_mended(scale):
+    site = Site(node_w=1800).fill()
+    site.run(150)
+    earned_w = site.hall.cap_w(1)
+    site.scale = scale
+    assert site.run(200) == 0
+    assert site.hall.cap_w(1) == (0.97 * BUDGET_W - 4600) // 8 < earned_w
+    site.scale = 1
+    assert site.run(200) == 0
+    assert site.hall.cap_w(1) == pytest.approx(earned_w, abs=5)
+    assert len(site.hall.told("meter_back")) == 1
+
+
+@sites
+def test_an_honest_meter_raises_nothing_as_jobs_come_and_go(traits):
+    site = Site(**traits).fill()
+    for wants_w, seconds in ((700, 100), (70, 15), (700, 60), (300, 50), (70, 90), (700, 100)):
+        site.hall.want(1, wants_w)
+        assert site.run(seconds) <= 10
+    assert not site.hall.told("meter_lost")
+    assert not any("being tested" in event.summary for event in site.hall.told("dim"))
+
+
+@pytest.mark.parametrize("traits", [{}, {"pace": "lab"}, {"lag_s": 5}, {"noise": 0.001}])
+def test_under_a_steady_load_a_short_test_proves_an_honest_meter(traits):
+    site = Site(**traits, node_w=1800).fill(after_s=0)
+    site.run(20)
+    assert site.hall.cap_w(1) <= (0.97 * BUDGET_W - 4600) / 8, "it has earned nothing yet"
+    assert site.run(130) == 0
+    assert min(site.hall.run(200, lambda: site.hall.draw_w("a"))) > 0.96 * BUDGET_W
+    assert not site.hall.told("meter_lost")
+    assert any("meter is being tested" in event.summary for event in site.hall.told("dim"))
+
+
+def test_a_test_takes_no_job_below_its_floor_and_holds_no_node():
+    site = Site(node_w=1800).fill(after_s=0)
+    site.hall.reload(site.hall.text.replace("[dimmer]", "[dimmer]\nfloor = 370\nbelow_floors = true"))
+    assert min(site.hall.run(200, lambda: site.hall.cap_w(1))) == 370
+    assert not site.hall.told("over_budget")
+    assert "have not proven it" in site.hall.told("meter_lost")[0].summary
+
+
+def test_a_low_meter_hides_no_curtailment_and_a_restart_forgives_nothing():
+    site = Site(scale=0.8).fill()
+    site.run(100)
+    site.hall.restart()
+    site.hall.curtail("a", "7000W")
+    site.budget_w = 7000
+    assert site.run(200) <= 3
+
+
+def test_a_node_that_is_powered_down_is_no_fault_of_the_meter():
+    site = Site(node_w=1800, idle_nodes=1, is_proven=True).fill()
+    site.run(60)
+    site.hall.silent.add("n3")
+    site.hall.controller.let_sleep({"n3"})
+    site.hall.meters["a"] = lambda watts: Reading(watts - 1800 - 280, site.hall.now_s)
+    site.hall.run(300)
+    assert not site.hall.told("meter_lost")
