@@ -41,6 +41,13 @@ def _print_curtailments(answer: dict[str, Any]) -> None:
         for order in orders
     )
     for order in orders:
+        if (lower_w := order["held_lower_to_w"]) is not None:
+            click.echo(
+                f"note: {order['device']}'s curtailment to {format_power(lower_w)} still holds in place of "
+                f"{format_power(order['to_w'])}, since the lowest one counts. To raise the budget, "
+                f"run `slurm-power curtail {order['device']} --clear` and curtail it again",
+                err=True,
+            )
         if count := order["nodes_not_enforced"]:
             click.echo(
                 f"warning: {order['device']} has nodes that are not in enforce mode ({count}); they keep their limits",

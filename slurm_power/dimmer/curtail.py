@@ -1,7 +1,10 @@
 """Curtailments: a device's budget lowered by hand. No I/O."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
@@ -11,6 +14,37 @@ from slurm_power.units import format_duration, format_instant, format_power, par
 from slurm_power.wire.messages import Curtailment, CurtailRequest, Orders
 
 MAX_CURTAILMENTS = 100  # Every report and lease carries them all.
+
+
+class SavedOrders(Struct, frozen=True):
+    """The orders, and those that the clock has ended: it may only have leapt, and be set back."""
+
+    revision: float = 0
+    curtailments: tuple[Curtailment, ...] = ()
+    ended: tuple[Curtailment, ...] = ()
+
+    @property
+    def orders(self) -> Orders:
+        return Orders(self.revision, self.curtailments)
+
+    def at(self, now: float) -> "SavedOrders":
+        """With no new revision: a dimmerd that has been away must not outrank what the other was told meanwhile."""
+        known = dict.fromkeys(self.curtailments + self.ended)
+        lasting = [order for order in known if not order.ends_at or order.ends_at > now]
+        ended = sorted((order for order in known if order.ends_at and order.ends_at <= now), key=_end)
+        return SavedOrders(self.revision, _by_start(lasting), tuple(ended[-MAX_CURTAILMENTS:]))
+
+    def with_orders(self, orders: Orders, cleared: CurtailRequest | None = None) -> "SavedOrders":
+        ended = (order for order in self.ended if not cleared or cleared.device not in (None, order.device))
+        return SavedOrders(orders.revision, orders.curtailments, tuple(ended))
+
+
+def _end(order: Curtailment) -> float:
+    return order.ends_at or math.inf
+
+
+def _by_start(curtailments: Iterable[Curtailment]) -> tuple[Curtailment, ...]:
+    return tuple(sorted(curtailments, key=lambda order: order.starts_at))
 
 
 def budgets_w(orders: Orders, config: Config, now: float) -> dict[str, float]:
@@ -28,11 +62,11 @@ def budgets_w(orders: Orders, config: Config, now: float) -> dict[str, float]:
 
 def revised(orders: Orders, curtailments: Iterable[Curtailment], now: float) -> Orders:
     # Later than the last revision even if the clock has stepped back.
-    return Orders(max(now, orders.revision + 0.001), tuple(curtailments))
+    return Orders(max(now, orders.revision + 0.001), _by_start(curtailments))
 
 
 def amend(orders: Orders, request: CurtailRequest, config: Config, user: str, now: float) -> Orders:
-    """One that starts now replaces the device's that are in force. One for later replaces only its like."""
+    """A new one never lifts another: the lowest in force holds, whichever came last."""
     devices = config.tree.devices
     is_known = request.device in devices or any(order.device == request.device for order in orders.curtailments)
     if request.device is not None and not (is_known if request.clear else request.device in devices):
@@ -42,15 +76,26 @@ def amend(orders: Orders, request: CurtailRequest, config: Config, user: str, no
     if request.clear:
         return revised(orders, (o for o in orders.curtailments if request.device not in (None, o.device)), now)
     order = _order(request, orders, config, user, now)
-    kept = [
-        old
-        for old in orders.curtailments
-        if old.device != order.device
-        or (old.starts_at != order.starts_at and not (old.has_begun(now) and order.has_begun(now)))
-    ]
+    kept = [old for old in orders.curtailments if not _covers(order, old, now)]
     if len(kept) >= MAX_CURTAILMENTS:
         raise SlurmPowerError(f"there are {len(kept)} curtailments, which is the most; clear some, or curtail a parent")
-    return revised(orders, sorted([*kept, order], key=lambda order: order.starts_at), now)
+    return revised(orders, [*kept, order], now)
+
+
+def _covers(new: Curtailment, old: Curtailment, now: float) -> bool:
+    """Whether the new one is at least as low for all of the time that the old one has left."""
+    if new.device != old.device or new.to_w > old.to_w or _end(new) < _end(old):
+        return False
+    if new.has_begun(now) and old.has_begun(now):
+        return not new.ramp_s or old.starts_at + old.ramp_s <= now  # The new ramp starts from the present budget.
+    return new.starts_at == old.starts_at and new.ramp_s <= old.ramp_s
+
+
+def lower_than(order: Curtailment, orders: Orders, now: float) -> Curtailment | None:
+    """The lowest that holds in its place, now or when it begins."""
+    at = now if order.has_begun(now) else order.starts_at
+    others = (o for o in orders.curtailments if o.device == order.device and o.to_w < order.to_w and o.is_in_force(at))
+    return min(others, key=lambda other: other.to_w, default=None)
 
 
 def _order(request: CurtailRequest, orders: Orders, config: Config, user: str, now: float) -> Curtailment:
@@ -69,7 +114,7 @@ def _order(request: CurtailRequest, orders: Orders, config: Config, user: str, n
     return Curtailment(
         device=request.device,
         # Just before, so that one which follows another without a gap does not begin by lifting it.
-        from_w=budgets_w(orders, config, max(now, starts_at - 1)).get(request.device, full_w),
+        from_w=max(to_w, budgets_w(orders, config, max(now, starts_at - 1)).get(request.device, full_w)),
         to_w=to_w,
         starts_at=starts_at,
         ramp_s=request.ramp_s,
@@ -94,7 +139,10 @@ def tell(before: Orders, then: float, after: Orders, now: float, config: Config,
     for order in after.curtailments:
         details = {"device": order.device, "to_w": order.to_w, "starts_at": order.starts_at}
         if order.is_in_force(now) and order not in was:
-            yield Event(kind="curtail", summary=f"{order.device} {_terms(order, config)}", details=details)
+            summary = f"{order.device} {_terms(order, config)}"
+            if lower := lower_than(order, after, now):
+                summary += f"; its curtailment to {format_power(lower.to_w)} still holds"
+            yield Event(kind="curtail", summary=summary, details=details)
         elif order not in known:
             summary = f"at {format_instant(order.starts_at)}, {order.device} will be {_terms(order, config)}"
             yield Event(kind="curtail_planned", summary=summary, details=details)

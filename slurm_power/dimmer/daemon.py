@@ -1,5 +1,6 @@
 """dimmerd's loop. It never calls Slurm to decide, so it guards the panels while slurmctld is down."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import msgspec
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.bulletin import Bulletins
 from slurm_power.dimmer.controller import Controller, SavedState
+from slurm_power.dimmer.curtail import SavedOrders
 from slurm_power.dimmer.heap import settle_heap
 from slurm_power.dimmer.metrics import DimmerMetrics
 from slurm_power.dimmer.minutes import Minutes
@@ -33,19 +35,23 @@ _QUEUE = 4  # for each agent
 # Dimming a whole hall makes thousands of events, and leases must not wait while they are written.
 _EVENTS_PER_TURN = 50
 _SAVE_S = 5.0
+# The `curtail` command goes on to the next host after 10 s. By the second time, every agent has reported.
+_STALL_S, _CATCHING_UP_S = 8.0, 6.0
 
 
 class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
-        self._orders_file = StateFile(self._daemon.state_dir / "curtailments.json", Orders, Orders)
+        self._orders_file = StateFile(self._daemon.state_dir / "curtailments.json", SavedOrders, SavedOrders)
         self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
         self._peers: dict[str, bytes] = {}
         self._events: deque[Iterator[Event]] = deque()
         self._was_standby = False
-        self._as_ordered = Orders(revision=-1)
+        self._saved = SavedOrders()
+        self._cycled_s = self._behind_until_s = -math.inf
+        self._revision_then = 0.0
         self._minutes = Minutes()
         self._bulletins = Bulletins(self._daemon.host)
 
@@ -54,7 +60,8 @@ class Dimmerd:
         with daemon.running():
             address = config.controller.listen_address
             self._controller = Controller(config, time.monotonic())
-            self._controller.obey(self._orders_file.load(), time.time())
+            self._saved = self._orders_file.load()
+            self._controller.obey(self._saved.orders, time.time())
             self._controller.recall(self._kept_file.load())
             self._told_at = time.time()
             self._access = Access(config.slurm.client())
@@ -73,6 +80,7 @@ class Dimmerd:
             self._controller.configure(self._daemon.config, time.time())
             self._follow_config()
         began_s = time.monotonic()
+        self._notice_absence(began_s)
         self._take_reports()
         self._desk.serve(self._answer)
         self._follow_clock()
@@ -98,8 +106,8 @@ class Dimmerd:
                 self._daemon.complain(WireError(f"dropped a report: {error}"))
                 continue
             self._peers[report.node] = peer
-            if report.orders.revision > controller.orders.revision:
-                self._keep(report.orders)
+            if report.orders.revision != self._saved.revision:
+                self._learn_orders(report.orders)
             if lease := controller.take_report(report, time.monotonic()):
                 self._hub.send(peer, encode(lease))
 
@@ -150,25 +158,37 @@ class Dimmerd:
                 summary = f"for the standby dimmerd on {self._daemon.host}, {event.summary}"
                 yield Event(kind=event.kind, summary=summary, node=self._daemon.host, details=event.details)
 
-    def _keep(self, orders: Orders) -> None:
-        self._controller.obey(orders, time.time())
-        self._orders_file.save(orders)  # If the disk is full, the agents' copies stand in.
+    def _keep(self, saved: SavedOrders) -> None:
+        self._saved = saved
+        self._controller.obey(saved.orders, time.time())
+        self._orders_file.save(saved)  # If the disk is full, the agents' copies stand in.
+
+    def _notice_absence(self, now_s: float) -> None:
+        """While this dimmerd was down or frozen, another may have taken orders."""
+        if now_s - self._cycled_s > _STALL_S and len(self._controller.config.controller.hosts) > 1:
+            self._behind_until_s, self._revision_then = now_s + _CATCHING_UP_S, self._saved.revision
+        self._cycled_s = now_s
+
+    def _learn_orders(self, theirs: Orders) -> None:
+        ours = self._saved
+        if time.monotonic() < self._behind_until_s and self._revision_then < theirs.revision < ours.revision:
+            # We took an order before we had heard of these, and it must not outrank them.
+            self._revision_then = theirs.revision
+            if missed := set(theirs.curtailments) - set(ours.curtailments):
+                self._keep(ours.with_orders(curtail.revised(ours.orders, [*ours.curtailments, *missed], time.time())))
+        elif theirs.revision > ours.revision:
+            self._revision_then = theirs.revision
+            self._keep(ours.with_orders(theirs))
 
     def _follow_clock(self) -> None:
-        # Ended curtailments are remembered, since the clock may only have leapt, and be set back.
-        if self._controller.orders.revision != self._as_ordered.revision:
-            self._as_ordered = self._controller.orders
-        orders, now = self._as_ordered, time.time()
-        lasting = [order for order in orders.curtailments if not order.ends_at or order.ends_at > now]
-        # With no new revision: a dimmerd that has been away must not outrank what the other was told meanwhile.
-        self._change_orders(Orders(orders.revision, tuple(lasting)), None, now)
+        self._change_orders(self._saved.at(now := time.time()), None, now)
 
-    def _change_orders(self, orders: Orders, user: str | None, now: float) -> None:
+    def _change_orders(self, saved: SavedOrders, user: str | None, now: float) -> None:
         before, config = self._controller.orders, self._controller.config
-        events = list(curtail.tell(before, self._told_at, orders, now, config, user or "the clock"))
+        events = list(curtail.tell(before, self._told_at, saved.orders, now, config, user or "the clock"))
         self._told_at = now
-        if events or orders != before:
-            self._keep(orders)
+        if events or saved != self._saved:
+            self._keep(saved)
         for event in events if user or not self._controller.is_standby else ():
             self._daemon.record(event)
 
@@ -177,7 +197,12 @@ class Dimmerd:
         if request.clear or request.to is not None or request.device is not None:
             if not self._access.is_admin(asker.uid):
                 raise SlurmPowerError(f"{asker.name} may not change a budget; run this as root or as the Slurm user")
-            self._change_orders(curtail.amend(controller.orders, request, config, asker.name, now), asker.name, now)
+            if request.clear and time.monotonic() < self._behind_until_s:
+                # It may have waited here while its sender went on to the standby, and gave newer orders there.
+                raise SlurmPowerError(f"dimmerd has only just started or woken; try again in {_CATCHING_UP_S:g} s")
+            cleared = request if request.clear else None
+            amended = curtail.amend(controller.orders, request, config, asker.name, now)
+            self._change_orders(self._saved.with_orders(amended, cleared), asker.name, now)
         elif self._access.hides("nodes", asker.uid):
             raise SlurmPowerError(f"PrivateData keeps the nodes' power from {asker.name}; run this as root")
         orders = [order for order in controller.orders.curtailments if order.device in config.tree.devices]
@@ -191,7 +216,9 @@ class Dimmerd:
         else:
             safe_w = config.safe_caps_w(controller.orders.bottoms_w(tree.devices, order.starts_at), nodes)
         lowest = min(safe_w, key=safe_w.__getitem__, default=None)
+        lower = curtail.lower_than(order, controller.orders, now)
         return msgspec.structs.asdict(order) | {
+            "held_lower_to_w": lower.to_w if lower else None,
             "is_in_force": order.is_in_force(now),
             "budget_w": tree.devices[order.device].budget,
             "safe_cap_w": safe_w[lowest] if lowest else None,

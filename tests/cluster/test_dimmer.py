@@ -179,6 +179,13 @@ def test_a_slip_in_the_config_keeps_nobody_from_the_daemons(site):
     assert site.json("curtail", "--clear")["curtailments"] == []
 
 
+def test_a_higher_curtailment_lifts_no_lower_one_and_says_so(site):
+    curtail(site, "70%")
+    done = site.attempt("slurm-power", "curtail", "rpp1", "--to", "90%")
+    assert (done.returncode, "curtailment to 4480 W still holds in place of 5760 W" in done.stderr) == (0, True)
+    assert [order["held_lower_to_w"] for order in site.json("curtail")["curtailments"]] == [None, 4480]
+
+
 def test_a_curtailment_ends_by_itself(site):
     curtail(site, "70%", "--for", "2s")
     assert "by the clock" in site.wait_event("uncurtail")["summary"]

@@ -1,11 +1,15 @@
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
+from slurm_power.dimmer.curtail import SavedOrders
 from slurm_power.dimmer.daemon import Dimmerd
 from slurm_power.errors import SlurmPowerError
+from slurm_power.files import StateFile
 from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import CurtailRequest, Orders
 from tests.dimmer.hall import device, hardware, panel
@@ -28,23 +32,56 @@ def test_a_ramp_starts_from_the_present_budget_but_the_safe_cap_goes_straight_do
     assert orders.bottoms_w(CONFIG.tree.devices, 10) == {"a": 700}
 
 
-def test_the_safe_cap_rises_only_at_the_top_of_a_ramp_up():
-    orders = amend(amend(NONE, 0, to="500W"), 10, to="900W", ramp_s=100)
-    assert [orders.bottoms_w(CONFIG.tree.devices, now)["a"] for now in (60, 110)] == [500, 900]
+@pytest.mark.parametrize("ramp_s", [0, 20])
+def test_the_lowest_holds_whichever_came_last_and_the_other_is_there_when_it_ends(ramp_s):
+    low, high = {"to": "500W", "for_s": 100}, {"to": "900W", "for_s": 200, "ramp_s": ramp_s}
+    for first, second in ((low, high), (high, low)):
+        orders = amend(amend(NONE, 0, **first), 1, **second)
+        assert budgets_w(orders, 2, 99, 102, 199, 202) == [500, 500, 900, 900, 1000]
+        assert [orders.bottoms_w(CONFIG.tree.devices, now)["a"] for now in (2, 102)] == [500, 900]
+        assert {curtail.lower_than(o, orders, 2) for o in orders.curtailments} == {
+            None,
+            min(orders.curtailments, key=lambda order: order.to_w),
+        }
+
+
+TERMS = st.fixed_dictionaries(
+    {
+        "to": st.sampled_from(["500W", "700W", "100%"]),
+        "starts_at": st.sampled_from([None, 40, 60]),
+        "ramp_s": st.sampled_from([0, 10, 30]),
+        "for_s": st.sampled_from([None, 35, 90]),
+    }
+)
+
+
+@given(st.lists(TERMS, max_size=5))
+def test_no_new_curtailment_ever_raises_a_budget(requests):
+    orders = NONE
+    for now, terms in enumerate(requests):
+        before, orders, times = orders, amend(orders, 5 * now, **terms), range(5 * now, 160, 5)
+        assert all(new <= old for new, old in zip(budgets_w(orders, *times), budgets_w(before, *times), strict=True))
+
+
+def test_a_script_that_repeats_its_curtailment_does_not_fill_the_list():
+    orders = NONE
+    for now in range(2 * curtail.MAX_CURTAILMENTS):
+        orders = amend(orders, now, to="80%", for_s=3600)
+    assert len(orders.curtailments) == 1
 
 
 def test_a_planned_curtailment_waits_for_its_time_and_outlasts_one_for_now():
     orders = amend(amend(NONE, 0, to="600W", starts_at=100, for_s=50, ramp_s=20), 5, to="900W", for_s=200)
     assert budgets_w(orders, 99, 115, 149, 150, 205) == [900, 700, 600, 900, 1000]
     assert orders.bottoms_w(CONFIG.tree.devices, 99) == {"a": 900}
-    assert budgets_w(amend(orders, 6, to="800W", starts_at=100), 120) == [800], "the same start replaces it"
+    assert budgets_w(amend(orders, 6, to="800W", starts_at=100), 120) == [600]
     assert not amend(orders, 6, clear=True).curtailments
 
 
 def test_one_for_now_stays_in_force_on_a_clock_that_is_behind():
     orders = amend(NONE, 5000, to="600W", ramp_s=20)
     assert (budgets_w(orders, 10), orders.bottoms_w(CONFIG.tree.devices, 10)) == ([600], {"a": 600})
-    assert budgets_w(amend(orders, 10, to="800W"), 10, 6000) == [800, 800], "a new one still replaces it"
+    assert budgets_w(amend(orders, 10, to="800W"), 10, 6000) == [600, 600]
 
 
 def test_each_change_is_told_once():
@@ -81,12 +118,23 @@ def test_private_data_keeps_the_list_from_those_who_may_not_see_nodes():
         Dimmerd._answer(dimmerd, Asker(5, "ann"), CurtailRequest())
 
 
-def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_with_the_clock(monkeypatch):
-    ordered = amend(NONE, 100, to="90%", for_s=3600)
-    controller = SimpleNamespace(orders=ordered)
-    dimmerd = SimpleNamespace(_controller=controller, _as_ordered=NONE)
-    dimmerd._change_orders = lambda orders, *_: setattr(controller, "orders", orders)
-    for now, orders in ((101, ordered), (86_500, Orders(ordered.revision)), (110, ordered)):
-        monkeypatch.setattr("slurm_power.dimmer.daemon.time", SimpleNamespace(time=lambda now=now: now))
-        Dimmerd._follow_clock(dimmerd)
-        assert controller.orders == orders
+def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart_and_a_new_order(tmp_path):
+    ordered, path = amend(NONE, 100, to="600W", for_s=3600), tmp_path / "curtailments.json"
+    StateFile(path, Orders, Orders).save(ordered)  # as the first release wrote it
+    file = StateFile(path, SavedOrders, SavedOrders)
+    assert file.load().orders == ordered
+    file.save(file.load().at(86_500))
+    leapt = file.load()
+    assert not leapt.curtailments
+    assert leapt.at(110).orders == ordered
+    assert budgets_w(leapt.with_orders(amend(leapt.orders, 86_501, to="900W")).at(110).orders, 110, 4000) == [600, 900]
+    assert not leapt.with_orders(NONE, CurtailRequest(clear=True)).at(110).curtailments
+
+
+def test_an_order_to_a_dimmerd_that_has_been_away_does_not_lift_what_the_other_was_told():
+    theirs, ours = amend(NONE, 100, to="600W"), amend(NONE, 200, to="900W")
+    saved = SavedOrders().with_orders(ours)
+    dimmerd = SimpleNamespace(_saved=saved, _behind_until_s=float("inf"), _revision_then=0)
+    dimmerd._keep = lambda saved: setattr(dimmerd, "_saved", saved)
+    Dimmerd._learn_orders(dimmerd, theirs)
+    assert (budgets_w(dimmerd._saved.orders, 300), dimmerd._saved.revision > ours.revision) == ([600], True)
