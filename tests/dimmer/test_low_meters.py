@@ -121,6 +121,24 @@ def test_under_a_steady_load_a_short_test_proves_an_honest_meter(traits):
     assert any("meter is being tested" in event.summary for event in site.hall.told("dim"))
 
 
+@pytest.mark.parametrize(("node_w", "extra_w"), [(2300, 900), (1900, 700)])
+def test_another_load_that_comes_and_goes_is_no_fault_of_the_meter(node_w, extra_w):
+    site = Site(node_w=node_w, is_proven=True).fill()
+    for watts in (0, extra_w, 0, extra_w):
+        site.hall.extra_w["a"] = watts
+        assert max(site.hall.run(200, lambda: site.hall.draw_w("a"))[10:]) <= BUDGET_W
+        assert site.hall.draw_w("a") > 0.96 * BUDGET_W
+    assert not site.hall.told("meter_lost")
+
+
+def test_a_doubted_meter_still_counts_where_it_shows_more():
+    site = Site(scale=0.9).fill()
+    site.run(100)
+    site.hall.extra_w["a"] = 1500
+    site.hall.run(60)
+    assert 0.9 * site.hall.draw_w("a") <= BUDGET_W
+
+
 def test_a_test_takes_no_job_below_its_floor_and_holds_no_node():
     site = Site(node_w=1800).fill(after_s=0)
     site.hall.reload(site.hall.text.replace("[dimmer]", "[dimmer]\nfloor = 370\nbelow_floors = true"))

@@ -44,15 +44,19 @@ class _Sums(NamedTuple):
         return mean
 
 
-def _step(before: Plateau, after: Plateau) -> tuple[Array, Array]:
+def _step(before: Plateau, after: Plateau, declared_w: Array) -> tuple[Array, Array]:
     """One step's terms of the sums, with zeros where there is none; and whether it may serve as proof."""
     is_step = before.blocks > 0
     gpus_w = np.where(is_step, after.gpus_w - before.gpus_w, 1)
     fans = np.maximum(0, WAKING_SHARE * (before.resting_w - after.resting_w) / gpus_w)
     variance = (before.variance + after.variance) / gpus_w**2
+    gain = 1 + (after.overhead_w - before.overhead_w) / gpus_w
+    # dimmerd cuts the GPUs when another load rises, which looks like a low gain. But a meter with that gain
+    # could not show as much of the declared load as this one does.
+    shares = [(side.gpus_w + side.overhead_w) / np.maximum(1, side.gpus_w + declared_w) for side in (before, after)]
+    is_step &= gain + STANDARD_ERRORS * np.sqrt(variance) + 1 - _TRUE_GAIN > np.minimum(1, np.maximum(*shares))
     # A change of cap moves no fan in the time, so it says more than a job's start.
     weight = is_step / np.where(is_step, variance + fans**2, 1)
-    gain = 1 + (after.overhead_w - before.overhead_w) / gpus_w
     may_prove = (gpus_w > 0) & (gain < _HIGHEST_GAIN + fans)
     shown_w = np.maximum(before.overhead_w, after.overhead_w)
     return weight * np.array([np.ones(len(gain)), gain, weight * variance, fans, shown_w]), may_prove
@@ -85,7 +89,8 @@ class MeterGain:
     @property
     def has_fallen(self) -> Array:
         """Whether its reading has dropped by itself."""
-        return self._has_fallen > 0
+        has_fallen: Array = self._has_fallen > 0
+        return has_fallen
 
     def take(self, seen: Telemetry, meter_w: Array, settings: Dimmer, now_s: float) -> Array:
         """Return whose readings have risen by themselves, as that of a mended meter does."""
@@ -97,15 +102,14 @@ class MeterGain:
         has_moved = self._moved > (_LEAST_MOVEMENT * meter_w) ** 2
         self._follows[has_moved & (2 * self._followed > self._moved)] = True
 
-        terms, may_prove = _step(change.before, change.after)
+        terms, may_prove = _step(change.before, change.after, seen.declared_w)
         self._rises += terms * (change.ends_step & may_prove)
         np.copyto(self._steps, _faded(self._steps) + terms, where=change.ends_step)
         has_shifted = change.has_fallen | change.has_risen
         self._steps[:, has_shifted] = 0
         np.copyto(self._has_fallen, change.has_fallen, where=has_shifted)
         self.forget_proof(change.has_fallen)
-        has_risen: Array = change.has_risen
-        return has_risen
+        return change.has_risen
 
     def forget_proof(self, chosen: Array) -> None:
         self._rises[:, chosen | self.is_low] = 0
@@ -133,7 +137,7 @@ class MeterGain:
 
     def _judge(self) -> None:
         """A step counts from its second plateau's first block, and grows more exact with each further one."""
-        terms, may_prove = _step(self._plateaus.before, self._plateaus.present)
+        terms, may_prove = _step(self._plateaus.before, self._plateaus.present, self._plateaus.declared_w)
         steps = _Sums(*np.where(terms[0] > 0, _faded(self._steps) + terms, self._steps))
         self.is_low: Array = steps.gain_at(STANDARD_ERRORS) < _LOW_GAIN
         rises = _Sums(*(self._rises + terms * may_prove))

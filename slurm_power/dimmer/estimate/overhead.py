@@ -74,9 +74,9 @@ class Overhead:
         return Shown(median_w, np.fmax(awake_w, surprise_w), count, ~np.isnan(latest_w), ~np.isnan(self._learned_w))
 
     def learn(self, shown: Shown, is_believed: Array) -> Array:
-        """Return the overhead by the meter, or what it last showed while it was believed; NaN if it never was."""
+        """Return the higher of what the meter shows, even a doubted one, and what it last showed while believed."""
         np.copyto(self._learned_w, np.maximum(0, shown.median_w), where=is_believed)
-        metered_w: Array = np.fmax(self._learned_w, shown.soon_w * is_believed)
+        metered_w: Array = np.fmax(self._learned_w, shown.soon_w * shown.has_reading)
         return metered_w
 
     def mean_gpus_w(self, window_s: float, now_s: float) -> Array:
