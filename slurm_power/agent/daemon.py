@@ -81,7 +81,8 @@ class _PowerLoop:
         is_due = now_s - self._reported_s >= config.dimmer.interval_s - config.agent.interval_s / 2
         has_primary = False
         for host, link in self._links.items() if is_due or news != self._reported else ():
-            if link.send(encode(replace(report, has_primary=has_primary))):
+            is_to_standby = host != config.controller.hosts[0]
+            if link.send(encode(replace(report, has_primary=has_primary, is_to_standby=is_to_standby))):
                 self._reported_s, self._reported = now_s, news
             has_primary |= host in self._caps.view.lessors
 

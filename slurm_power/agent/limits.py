@@ -21,6 +21,12 @@ class Limit:
     watts: int
     source: str  # flag, bound, default, site, shared, dimmer, safe_cap
     device: str | None = None
+    is_lapsed: bool = False  # It is from a lease that has ended, and the other dimmerd has yet to take it over.
+
+    @property
+    def is_leased(self) -> bool:
+        """If it is not, a dimmerd starts from this limit and not from its own last lease."""
+        return self.source == "dimmer" and not self.is_lapsed
 
 
 @dataclass(frozen=True)
@@ -108,13 +114,18 @@ def curve_name(claims: Sequence[Claim], curves: Sequence[JobCurve], node: str, g
 def allowance(uuid: str, leases: Iterable[HeldLease], safe_cap_w: int, now_s: float) -> Limit:
     """What the power tree allows a GPU now."""
     held = [lease for lease in leases if uuid in lease.limits_w]
-    if live := [lease for lease in held if now_s < lease.expires_s]:
-        lowest = min(live, key=lambda lease: lease.limits_w[uuid])
-        return Limit(lowest.limits_w[uuid], "dimmer", lowest.causes.get(uuid))
-    recent_w = [
-        lease.limits_w[uuid] for lease in held if now_s < lease.expires_s + _PERIODS_BEFORE_RISING * lease.lease_s
-    ]
-    return Limit(min([safe_cap_w, *recent_w]), "safe_cap")
+
+    def watts(lease: HeldLease) -> int:
+        return lease.limits_w[uuid]
+
+    recent = [lease for lease in held if now_s < lease.expires_s + _PERIODS_BEFORE_RISING * lease.lease_s]
+    if not (live := [lease for lease in held if now_s < lease.expires_s]):
+        return Limit(min([safe_cap_w, *map(watts, recent)]), "safe_cap")
+    # The dimmerd that is gone may have been the only one to see an overload. Its lease holds until the other has
+    # answered a report that says so, and from there that one raises it only into watts that it knows to be free.
+    answered_s = max(lease.expires_s - lease.lease_s for lease in live)
+    lowest = min([*live, *(lease for lease in recent if answered_s < lease.expires_s)], key=watts)
+    return Limit(watts(lowest), "dimmer", lowest.causes.get(uuid), is_lapsed=now_s >= lowest.expires_s)
 
 
 def target(gpu: Range, claims: Sequence[Claim], allowed: Limit | None, config: Config, node: str) -> Target:

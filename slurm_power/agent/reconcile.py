@@ -246,7 +246,7 @@ class Pass:
                 lease_w=self._allowed[gpu.uuid].watts if target else max_w,
                 limit_w=gpu.limit_w or max_w,
                 draw_w=gpu.draw_w,
-                has_lease=target is not None and self._allowed[gpu.uuid].source == "dimmer",
+                has_lease=target is not None and self._allowed[gpu.uuid].is_leased,
                 het_ids=tuple(claim.het_id for claim in claims if claim.het_id),
                 attempt=claims[0].usage.attempt if claims else 0,
                 curve=limits.curve_name(claims, self.config.dimmer.curve, self.node, max_w),

@@ -240,7 +240,14 @@ class Controller:
             if was_standby and not self.is_standby:
                 self._relief = Relief()  # Its alerts went unsaid, and those that still hold are due now.
         fallback_w = np.where(nodes.revision >= self.orders.revision, self._safe_w, grid.full_safe_w)
-        return Presence(is_live=is_live, is_asleep=is_asleep, safe_w=self._safe_w, fallback_w=fallback_w)
+        is_taken_over = is_live & (nodes.is_to_standby > nodes.has_primary)
+        return Presence(
+            is_live=is_live,
+            is_asleep=is_asleep,
+            is_taken_over=is_taken_over,
+            safe_w=self._safe_w,
+            fallback_w=fallback_w,
+        )
 
     def _snapshot(self, survey: Survey, reading: DeviceReading, now_s: float, *, is_early: bool) -> Snapshot:
         return Snapshot(

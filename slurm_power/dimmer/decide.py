@@ -23,7 +23,9 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
 
     at_floor_w = demand.total_w(loads.floor_w, len(room_w))
     test_w = np.clip(room_w - at_floor_w, 0, panels.test_w)  # A meter's test takes no job below its floor.
-    binding_w = np.where(_is_tight(snapshot, lease_w), room_w - test_w, np.inf)
+    contested_w = _contested_w(snapshot, room_w)
+    is_tight = _is_tight(snapshot, lease_w) | (contested_w > 0)
+    binding_w = np.where(is_tight, room_w - np.maximum(test_w, contested_w), np.inf)
     at_least_w = demand.total_w(least_w, len(room_w)) if settings.below_floors else at_floor_w
     even_w, cause = _even_w(snapshot, least_w, binding_w - at_least_w)
     target_w = traded_w(snapshot, even_w, cause, binding_w, settings)
@@ -32,7 +34,8 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
         lease_w = _raised_w(snapshot, _floored_w(snapshot, lease_w, least_w), target_w, room_w, settings)
 
     # Watts that a job is on its way to taking are not there for idle GPUs.
-    idle_w, idle_cause = _idle_leases_w(snapshot, room_w - _counted_w(snapshot, np.maximum(lease_w, target_w)))
+    spare_w = room_w - contested_w - _counted_w(snapshot, np.maximum(lease_w, target_w))
+    idle_w, idle_cause = _idle_leases_w(snapshot, spare_w)
     is_pressed = panels.is_hot | _under(snapshot, target_w < loads.floor_w)
     return Plan(
         # The next job on these GPUs starts on this lease, and should not inherit this job's own low cap.
@@ -45,6 +48,16 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
         short_w=is_pressed * np.maximum(0, at_floor_w - room_w),
         stuck_w=panels.is_hot * np.maximum(0, at_least_w - room_w),
     )
+
+
+def _contested_w(snapshot: Snapshot, room_w: Array) -> Array:
+    """Another dimmerd counts our nodes at their safe caps, so they need give up nothing below those."""
+    panels, loads = snapshot.panels, snapshot.loads
+    if snapshot.is_starting or not panels.contested_w.any():
+        return np.zeros(len(room_w))
+    at_safe_w = snapshot.demand.total_w(np.clip(loads.safe_w, loads.floor_w, loads.cap_w), len(room_w))
+    contested_w: Array = np.clip(room_w - at_safe_w, 0, panels.contested_w)
+    return contested_w
 
 
 def _under(snapshot: Snapshot, chosen_loads: Array) -> Array:

@@ -65,13 +65,14 @@ class Nodes(NamedTuple):
     has_settled: Array  # The report's draws were not read just after a change.
     revision: Array  # of the curtailments that it knows
     has_primary: Array
+    is_to_standby: Array
 
 
 _BLANK_GPU = Gpus(*np.array([UNHEARD, 0, 0, 0, NO_CURVE, 0, 0, 0, 0, 0, 0, math.nan]))
 _BLANK_LANE = Lane(*np.array([math.nan, NO_CAUSE, 0]))
 _BLANK_MEMORY = Memory(*np.array([UNHEARD, 0, 0, 0, 0, 0, 0, 0, 0]))
 _BLANK = np.array([*_BLANK_GPU, *_BLANK_LANE, *_BLANK_LANE, *_BLANK_MEMORY])[:, None, None]
-_BLANK_NODE = np.array([-math.inf, math.inf, 1, -1, 0])[:, None]
+_BLANK_NODE = np.array([-math.inf, math.inf, 1, -1, 0, 0])[:, None]
 
 
 _figures = attrgetter("obeys", "min_w", "max_w", "cap_w", "limit_w")
@@ -147,7 +148,8 @@ class Fleet:
             pairs = list(zip(before, gpus, strict=True))
             has_started = any(gpu.job_ids and gpu.job_ids != old.job_ids for old, gpu in pairs)
             changed_s = report.sent_s if any(gpu.limit_w != old.limit_w for old, gpu in pairs) else changed_s
-        self._node_table[:, row] = now_s, changed_s, has_settled, report.orders.revision, report.has_primary
+        lessors = report.has_primary, report.is_to_standby
+        self._node_table[:, row] = now_s, changed_s, has_settled, report.orders.revision, *lessors
         return has_started
 
     def _take_changes(self, report: Report, before: tuple[GpuReport, ...], is_starting: bool) -> None:

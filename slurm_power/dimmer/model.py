@@ -53,6 +53,7 @@ class Panels:
     least_average_w: Array
     least_latest_w: Array
     test_w: Array  # to take from the jobs for now, to see whether the meter follows
+    contested_w: Array  # what another dimmerd may have lent, unknown to this one
     has_silent: Array  # A node under it may be on its way to the safe cap.
 
     @property

@@ -28,6 +28,7 @@ class Presence:
 
     is_live: Array
     is_asleep: Array
+    is_taken_over: Array  # It has only this standby's lease.
     safe_w: Array
     fallback_w: Array  # the safe cap that it keeps to if it is silent: it may have missed a curtailment
 
@@ -109,6 +110,7 @@ class Survey:
             return grid.total(_by_node(np.add, by_gpu * chosen))
 
         self._unseen_w = grid.total(unseen_w)
+        self._unseen_more_w = grid.total(unseen * grid.gpu_max_w - unseen_w)
         self._fixed_w = total(most_w, self._is_live & ~is_moved) + self._unseen_w
         self._idle_draw_w = total(most_w, is_resting)
         self._sag_w = total(np.maximum(0, self._peak_w - self._fleet.memory.usual_w), is_moved)
@@ -281,8 +283,15 @@ class Survey:
             least_average_w=reading.least_average_w,
             least_latest_w=reading.least_latest_w,
             test_w=reading.test_w,
+            contested_w=self._contested_w(reading),
             has_silent=self._unseen_w > 0,
         )
+
+    def _contested_w(self, reading: DeviceReading) -> Array:
+        """Where a standby leases alone, the first dimmerd may be alive, and raising the nodes that are silent here."""
+        is_taken_over = self._grid.total(self._presence.is_taken_over) > 0
+        # Nor does it know what the first one's meter has shown.
+        return np.where(is_taken_over, np.where(reading.is_unread, np.inf, np.maximum(0, self._unseen_more_w)), 0)
 
     def grant(self, plan: Plan) -> Array:
         """Return, by node, whether a lease has changed."""

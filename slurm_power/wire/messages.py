@@ -90,6 +90,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
     gpus: tuple[GpuReport, ...]
     orders: Orders = Orders()
     has_primary: bool = False  # It holds a lease from a dimmerd that is listed before the one that gets this.
+    is_to_standby: bool = False  # The dimmerd that gets this is not the first that is listed.
 
 
 class Lease(Struct, frozen=True, kw_only=True, tag="lease"):

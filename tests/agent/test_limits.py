@@ -91,6 +91,13 @@ def test_of_two_dimmers_the_lower_wins():
     assert allowance("a", [HeldLease({"a": 650}, 9, 9), HeldLease({"a": 600}, 9, 9)], 450, 0).watts == 600
 
 
+def test_a_lower_lease_that_ends_holds_until_the_other_dimmerd_has_heard_of_that():
+    gone = HeldLease({"a": 300}, 9, 9)
+    held = allowance("a", [gone, HeldLease({"a": 650}, 17, 9)], 450, 10)
+    assert (held.watts, held.is_leased) == (300, False)
+    assert allowance("a", [gone, HeldLease({"a": 330}, 19, 9)], 450, 11) == Limit(330, "dimmer")
+
+
 CURVES = "".join(
     f'[[dimmer.curve]]\nname = "{name}"\n{keys}\ncap_w = [300, {max_w}]\nthroughput = [1, 2]\n'
     for name, max_w, keys in [

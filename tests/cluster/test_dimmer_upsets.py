@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from slurm_power.lab.cluster import processes
+from slurm_power.lab.layout import NODE_DRAW_W
 from slurm_power.lab.meter import panel_draw_w
 from tests.cluster.dimming import curtail, even_cap_w, limits_during, prove_meters, save_proof, training
 
@@ -70,6 +71,26 @@ def test_a_standby_takes_over_with_no_cap_moving(site):
         site.wait_event("takeover")
         site.cli("curtail", "--clear")
         site.wait_limits("n1", [700] * 4)
+
+
+@pytest.mark.slow
+def test_a_standby_guards_the_panel_while_the_first_dimmerd_is_frozen_and_when_it_wakes(site):
+    with standby(site):
+        job_id = training(site, "-N2", "-wn[1-2]")
+        cap_w, first = dimmed(site), processes(site.lab)["dimmerd"]
+        first.suspend()
+        try:
+            assert limits_during(site, job_id, 11, "n1", "n2") == {cap_w}
+            site.wait_event("takeover")
+            # Both wait at the frozen one, and go on to the standby.
+            site.cli("curtail", "rpp1", "--clear")
+            order = curtail(site, "60%")
+            site.until("the lower budget", lambda: panel_draw_w(site.lab, "rpp1") <= order["to_w"])
+        finally:
+            first.resume()
+        highest_w = max(limits_during(site, job_id, 12, "n1", "n2"))
+        assert 8 * highest_w + 2 * NODE_DRAW_W <= order["to_w"]
+        assert [kept["to_w"] for kept in site.json("curtail")["curtailments"]] == [order["to_w"]]
 
 
 def test_sighup_takes_a_new_budget_and_a_bad_file_keeps_the_old(site):

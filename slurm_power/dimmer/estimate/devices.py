@@ -22,6 +22,7 @@ class DeviceReading:
     average_w: Array
     latest_w: Array
     is_estimate: Array
+    is_unread: Array  # It has a meter, which has never been read.
     shown_w: Array  # the latest, with nothing for silent nodes; NaN until a meter's first reading
     # The GPUs' readings plus the least overhead that counts. A meter that reads low cannot hide these.
     least_average_w: Array
@@ -67,6 +68,7 @@ class Devices:
             average_w=np.fmax(average_w, is_estimate * (other_w(declared.beside(gpus_w - seen.unknown_w)) + gpus_w)),
             latest_w=np.fmax(latest_w, is_estimate * (other_now_w + seen.known_w + seen.unknown_w)),
             is_estimate=is_estimate,
+            is_unread=is_unread,
             shown_w=np.where(is_believed, latest_w, np.where(is_awaited, math.nan, other_now_w + seen.known_w)),
             least_average_w=least_w + known_w,
             least_latest_w=least_w + seen.known_w,

@@ -54,7 +54,7 @@ class Agent:
                 lease_w=allowed.watts,
                 limit_w=limit_w,
                 draw_w=draw_w,
-                has_lease=allowed.source == "dimmer",
+                has_lease=allowed.is_leased,
                 curve=curve,
             )
             for uuid, allowed, limit_w, draw_w in zip(self._uuids, self._allowed, self.limits_w, draws_w, strict=True)
