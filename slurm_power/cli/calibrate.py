@@ -37,6 +37,12 @@ def _offset_s(text: str) -> float:
     "--device", metavar="NAME", help="The config's device that the meter is on. With two feeds, both: rpp1a,rpp1b."
 )
 @click.option("--cap", "cap_w", type=POWER, help="The GPUs' cap while the samples were taken. Default: the safe cap.")
+@click.option(
+    "--overhead-from",
+    type=click.Choice(["meter", "supplies"]),
+    default="meter",
+    help="What measured the nodes' overhead. Only with their own supplies is a bias credited. Default: meter.",
+)
 @click.option("--gpus-per-node", type=click.IntRange(1, 1000), metavar="N", help="In place of a config.")
 @click.option("--gpu-max", "gpu_max_w", type=POWER, help="In place of a config: the highest limit of one GPU.")
 @click.option("--host-power", "host_w", type=POWER, help="In place of a config: one node's most, apart from its GPUs.")

@@ -28,6 +28,7 @@ def tree(overhead=2620, budget=30_600, more=""):
 
 def report(nodes=NODES, meter=METER, config=None, **terms):
     terms.setdefault("devices", ("rpp1",) if config else ())
+    terms.setdefault("overhead_from", "supplies")
     return calibrate(nodes, meter, Request(config=config and parse_config(config), **terms))
 
 
@@ -81,7 +82,26 @@ def test_other_load_is_told_from_bias_and_counts_once():
     undeclared, declared = (report(nodes, meter, tree(more=more), cap_w=600) for more in ("", "other_load = 2000"))
     assert declared["best"]["other_load_w"] == pytest.approx(2000, abs=300)
     assert declared["proposal"]["correction"] == pytest.approx(1 / 1.06, abs=0.02)
-    assert undeclared["proposal"]["correction"] > declared["proposal"]["correction"] + 0.06
+    (device,) = parse_config(undeclared["proposal"]["config"]).device
+    assert (device.other_load, device.correction) == pytest.approx((2000, 1 / 1.06), rel=0.1)
+    assert undeclared["proposal"]["cap_w"] == pytest.approx(declared["proposal"]["cap_w"], abs=10)
+
+
+@pytest.mark.parametrize("gpu_w", [450, 520, 550, 580, 600])
+def test_by_default_a_true_overhead_is_not_corrected_again_however_far_the_gpus_stay_below_their_cap(gpu_w):
+    true_w = TRUE_W * (8 * gpu_w + 2200) / 7000
+    request = Request(config=parse_config(tree(2200, 28_870)), devices=("rpp1",), cap_w=600)
+    proposal = calibrate(nodes_of(true_w), meter_of(4 * true_w), request)["proposal"]
+    assert proposal["correction"] >= 1
+    assert 4 * (8 * proposal["cap_w"] + 2200) <= 0.97 * 28_870
+
+
+@pytest.mark.parametrize("drift", [-0.01, 0.0005, 0.003])
+def test_a_clock_that_drifts_earns_no_more_than_the_true_bias(drift):
+    (series,) = METER.series
+    drifting = replace(series, times_s=START + (series.times_s - START) * (1 + drift))
+    found = report(meter=Recording("m", [drifting], []), config=tree(), cap_w=600)
+    assert found["refusal"] or found["proposal"]["correction"] >= 1 / 1.06
 
 
 def test_minutes_with_a_node_missing_are_left_out():

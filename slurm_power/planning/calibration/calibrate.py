@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from slurm_power.config.schema import Config
 from slurm_power.planning.calibration.choose import check_all_cords, nodes_of, one_meter, some_nodes
@@ -25,6 +25,7 @@ class Request:
     excluded: Collection[str] = ()
     offset_s: float | None = None
     other_w: float | None = None
+    overhead_from: Literal["meter", "supplies"] = "meter"
 
 
 def calibrate(nodes: Recording, meter: Recording, request: Request) -> dict[str, Any]:
@@ -32,7 +33,13 @@ def calibrate(nodes: Recording, meter: Recording, request: Request) -> dict[str,
     panel = None
     if request.config and request.devices:
         nodes, sampled = nodes_of(nodes, request.config.tree, request.devices)
-        panel = Panel(request.config, request.devices, sampled, request.cap_w)
+        panel = Panel(
+            request.config,
+            request.devices,
+            sampled,
+            request.cap_w,
+            has_supplies_overhead=request.overhead_from == "supplies",
+        )
     report: dict[str, Any] = {
         "device": ",".join(request.devices) or None,
         "nodes": len(nodes.names),
@@ -59,7 +66,8 @@ def calibrate(nodes: Recording, meter: Recording, request: Request) -> dict[str,
 
 def _proposal(comparison: Comparison, panel: Panel | None, request: Request, nodes: int) -> Proposal:
     if not panel and (gpus := request.gpus) and request.cap_w:
-        panel = described_panel(comparison, next(iter(request.devices), "panel"), nodes, gpus, request.cap_w)
+        name, is_supplies = next(iter(request.devices), "panel"), request.overhead_from == "supplies"
+        panel = described_panel(comparison, name, nodes, gpus, request.cap_w, has_supplies_overhead=is_supplies)
     return propose(comparison, panel) if panel else propose_correction(comparison, "the panel")
 
 

@@ -25,13 +25,17 @@ class Panel:
     sampled: list[str]  # those of its nodes that have samples
     cap_w: float | None  # in force while they were taken; None for the safe cap
     described: Gpus | None = None  # if the config is made up
+    has_supplies_overhead: bool = False  # The config's overhead came from the supplies that were sampled.
+    found_w: int = 0  # other load that the meter showed, and that has been added to the config
 
     @property
     def name(self) -> str:
         return ",".join(self.names)
 
 
-def described_panel(comparison: Comparison, name: str, nodes: int, gpus: Gpus, cap_w: float) -> Panel:
+def described_panel(
+    comparison: Comparison, name: str, nodes: int, gpus: Gpus, cap_w: float, *, has_supplies_overhead: bool
+) -> Panel:
     """If no budget is given, today's cap is taken to fill it by the nodes' own figures."""
     names, gpus_w = [f"n{number}" for number in range(nodes)], gpus.per_node * cap_w
     overhead_w = max(0.0, comparison.peak_w / nodes - gpus_w) if gpus.host_w is None else gpus.host_w
@@ -44,4 +48,11 @@ def described_panel(comparison: Comparison, name: str, nodes: int, gpus: Gpus, c
     kind = Hardware.model_validate(
         {"nodes": names, "gpus": gpus.per_node, "gpu_max": round(gpus.max_w), "overhead": round(overhead_w, 3)}
     )
-    return Panel(Config(device=(device,), hardware=(kind,)), (name,), names, cap_w, gpus)
+    return Panel(
+        Config(device=(device,), hardware=(kind,)),
+        (name,),
+        names,
+        cap_w,
+        gpus,
+        has_supplies_overhead or gpus.host_w is None,
+    )

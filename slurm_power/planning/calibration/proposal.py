@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_power.config.corrections import device_corrections
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
@@ -18,6 +18,7 @@ from slurm_power.units import format_power
 
 # A supply's error changes with its load, so a bias seen far below full load says little about the limit.
 MIN_LOAD_SHARE = 0.7
+_LEAST_UNDECLARED = 0.01  # of the nodes' load
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def propose_correction(comparison: Comparison, name: str) -> Proposal:
     """For a panel of which nothing else is known."""
     correction = _bounded(comparison.factor(math.inf, with_margin=True))
     note = "For a cap, name the panel with --device, or describe its nodes with --cap, --gpus-per-node and --gpu-max."
-    lines = f"# In the [[device]] table of {name}:\n# correction = {correction}\n"
+    lines = f"# In the [[device]] table of {name}, and only if its nodes' overhead came from these supplies:\n"
+    lines += f"# correction = {correction}\n"
     if (other_w := comparison.best.fixed_w) >= 1:
         lines += f'# other_load = "{other_w:.0f}W"    # or more; the correction leaves it out\n'
     lines += "version = 1\n"
@@ -43,10 +45,19 @@ def propose_correction(comparison: Comparison, name: str) -> Proposal:
 
 
 def propose(comparison: Comparison, panel: Panel) -> Proposal:
+    panel = _with_found_load(comparison, panel)
     config, tree = panel.config, panel.config.tree
     nodes = nodes_on(tree, panel.names)
     before = _lowest(_static_caps(config, tree, is_corrected=False), nodes)
     correction, notes = _correction(comparison, panel, before.cap_w)
+    if correction < 1 and not panel.has_supplies_overhead:
+        # The samples cannot tell: a true overhead beside GPUs below their cap looks just like a supply's.
+        overhead = "--host-power" if panel.described else "the config's overhead"
+        notes.append(
+            f"No bias is credited, since {overhead} may have come from a true meter, and would be corrected twice. "
+            f"If it came from these supplies, add --overhead-from supplies for a correction of {correction}."
+        )
+        correction = 1.0
     notes += _assumptions(panel, correction)
     devices = [d.model_copy(update={"correction": correction}) if d.name in panel.names else d for d in config.device]
     caps = _static_caps(config, PowerTree(devices, config.hardware), is_corrected=True)
@@ -65,6 +76,22 @@ def propose(comparison: Comparison, panel: Panel) -> Proposal:
         cap_w=after.cap_w,
         bound_by=after.bound_by.name if after.bound_by else None,
     )
+
+
+def _with_found_load(comparison: Comparison, panel: Panel) -> Panel:
+    """Laid on the nodes, an undeclared load would shrink with them in a curtailment, and miss the safe caps."""
+    tree = panel.config.tree
+    unsampled = [tree.hardware[node] for node in set(nodes_on(tree, panel.names)) - set(panel.sampled)]
+    declared_w = sum(kind.gpus * kind.gpu_max + kind.overhead for kind in unsampled)
+    declared_w += sum(_other_w(tree, tree.ratings_of(name)[0]) for name in panel.names)
+    if (found_w := math.ceil(comparison.best.fixed_w - declared_w)) < _LEAST_UNDECLARED * comparison.peak_w:
+        return panel
+    devices = tuple(
+        device.model_copy(update={"other_load": device.other_load + found_w}) if device.name in panel.names else device
+        for device in panel.config.device
+    )
+    fields = {name: getattr(panel.config, name) for name in Config.model_fields} | {"device": devices}
+    return replace(panel, config=Config.model_construct(**fields), found_w=found_w)
 
 
 def _correction(comparison: Comparison, panel: Panel, safe_cap_w: int) -> tuple[float, list[str]]:
@@ -98,6 +125,8 @@ def _correction(comparison: Comparison, panel: Panel, safe_cap_w: int) -> tuple[
 
 
 def _assumptions(panel: Panel, correction: float) -> Iterator[str]:
+    if panel.found_w:
+        yield f"The meter shows {format_power(panel.found_w)} of other load that the config lacks; raise other_load."
     if correction > 1:
         yield _too_high(panel, correction)
     elif panel.described and not panel.described.budget_w:
@@ -105,9 +134,6 @@ def _assumptions(panel: Panel, correction: float) -> Iterator[str]:
             f"With no --budget, {panel.cap_w:g} W is taken to have been chosen by these supplies' figures. "
             "If a true meter showed that it fills the panel, keep it."
         )
-    elif correction < 1:
-        overhead = "--host-power" if panel.described else "the config's overhead"
-        yield f"This holds only if {overhead} came from these supplies. One from a true meter has no bias to correct."
 
 
 def _bounded(factor: float) -> float:
@@ -156,12 +182,14 @@ def _device_lines(panel: Panel, name: str, correction: float) -> Iterator[str]:
         yield (
             "# Add its nodes." if panel.described.budget_w else "# Add its nodes, and its true budget; this is a guess."
         )
+    elif panel.found_w:
+        yield f"# Put the last two lines in the table that {name} has, in place of any with their keys."
     elif device.correction:
         yield f"# Put the last line in place of the correction that {name} has."
     else:
         yield f"# Add the last line to the table that {name} has."
     yield from ("[[device]]", f'name = "{name}"', f'budget = "{device.budget:.0f}W"')
-    if panel.described and device.other_load:
+    if (panel.described or panel.found_w) and device.other_load:
         yield f'other_load = "{device.other_load:.0f}W"'
     yield f"correction = {correction}"
 
