@@ -46,6 +46,13 @@ def test_a_real_meter_outranks_the_correction_even_once_it_is_lost():
     assert max(hall.run(60, lambda: hall.cap_w(1))) == 500
 
 
+def test_a_correction_that_was_measured_against_a_low_meter_earns_nothing_beside_it():
+    hall = busy(f"correction = 0.85\n{METER}")
+    for meter in (lambda watts: Reading(0.85 * watts, hall.now_s), lambda watts: None):
+        hall.meters["a"] = meter
+        assert max(hall.run(120, lambda: hall.draw_w("a"))) <= 6000 / 0.97
+
+
 def test_a_meter_that_sums_the_nodes_is_corrected():
     hall = busy(f"correction = 0.9\nmeter_sums_nodes = true\nother_load = 400\n{METER}")
     hall.meters["a"] = lambda watts: Reading(watts / 0.9, hall.now_s)

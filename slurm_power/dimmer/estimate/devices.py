@@ -53,9 +53,12 @@ class Devices:
         metered_w = self.overhead.learn(shown, is_believed)
         declared = self._correction.of(seen.declared_w, seen.working_w, seen.unknown_w)
 
+        # A correction was measured against the meter, so it earns no more than that has proven.
+        metered_w = np.fmax(metered_w, np.where(meters.state == MeterState.NONE, math.nan, meters.least_overhead_w))
+
         def other_w(declared_w: Array) -> Array:
             """A correction changes only the estimate. What a meter has shown stands."""
-            most_w: Array = np.fmax(metered_w, np.where(is_estimate, declared_w, meters.least_overhead_w))
+            most_w: Array = np.fmax(metered_w, declared_w * is_estimate)
             return most_w
 
         other_now_w = other_w(declared.beside(seen.known_w))
