@@ -196,7 +196,7 @@ kernel_log = "{home}/nodes/%n/kernel.log"
 boot_id_file = "{home}/nodes/%n/boot_id"
 usage_interval_s = 1
 sweep_interval_s = 5
-{_fence(lab) if spec.has_fence else ""}
+
 # Quicker than the defaults, so that there is something to watch.
 [dimmer]
 interval_s = 1
@@ -222,4 +222,4 @@ sysfs = "{home}/nodes/%n/infiniband"
 
 [checks.storage]
 mounts = ["{home}/nodes/%n/scratch"]
-{_tree(lab) if spec.has_tree else ""}"""
+{_tree(lab) if spec.has_tree else ""}{_fence(lab) if spec.has_fence else ""}"""

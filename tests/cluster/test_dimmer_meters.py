@@ -36,7 +36,7 @@ def test_an_honest_meter_earns_its_watts_and_a_low_one_overloads_nothing(site):
         return sorted(event["details"]["device"] for event in site.new_events("meter_lost"))
 
     with Meters(lambda panel: scales[panel] * true_w(panel)) as meters:
-        config = re.sub(r"http://127.0.0.1:\d+", f"http://127.0.0.1:{meters.server_port}", site.first_config)
+        config = re.sub(r":\d+(?=/redfish/v1/PowerEquipment)", f":{meters.server_port}", site.first_config)
         site.configure(config.replace('"300W"', '"2300W"').replace('"6400W"', f'"{BUDGET_W}W"'))
         training(site, "-N2", "-wn[1-2]")
         training(site, "-N2", "-wn[3-4]")
