@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from slurm_power.config.corrections import device_corrections
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
@@ -90,7 +91,9 @@ def _with_found_load(comparison: Comparison, panel: Panel) -> Panel:
         device.model_copy(update={"other_load": device.other_load + found_w}) if device.name in panel.names else device
         for device in panel.config.device
     )
-    fields = {name: getattr(panel.config, name) for name in Config.model_fields} | {"device": devices}
+    # Not a copy, which would keep the old tree.
+    fields: dict[str, Any] = {name: getattr(panel.config, name) for name in Config.model_fields}
+    fields["device"] = devices
     return replace(panel, config=Config.model_construct(**fields), found_w=found_w)
 
 
