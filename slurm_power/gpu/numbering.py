@@ -61,10 +61,14 @@ def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu]) -> Sequence[Gpu | None
         return listed
     if gres.autodetect not in ("nvml", "nvidia"):
         raise NumberingError(f"the GPU order under AutoDetect={gres.autodetect} is unknown; use nvml or nvidia")
+    if gres.autodetect == "nvml" and not listed and any(gpu.mig_uuids for gpu in gpus):
+        parents = _parents_of_devices(gpus)
+        if len(gres.devices) in (0, len(parents)) and all(gpu.minor is not None for gpu in gpus):
+            return parents
     is_all_listed = 0 < len(listed) == len(gres.devices)
     if None in listed or any(gpu.mig_uuids or gpu.minor is None for gpu in gpus if gpu in listed or not is_all_listed):
         raise NumberingError(
-            "with AutoDetect, a GPU that is split or unreadable makes Slurm's numbers ambiguous; "
+            "with AutoDetect, an unreadable GPU, or slices and only some devices, make Slurm's numbers ambiguous; "
             "repair the GPU, or list the node's devices in gres.conf under AutoDetect=off"
         )
     found = sorted((gpu for gpu in gpus if gpu.minor is not None), key=_by_minor)
@@ -73,6 +77,12 @@ def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu]) -> Sequence[Gpu | None
         return sorted([*detected, *only_listed], key=_by_minor)
     # Slurm orders them by their NVLink tables, which follow NVML's indices. One that it only read of has no table.
     return [*sorted(detected, key=lambda gpu: gpu.index), *only_listed]
+
+
+def _parents_of_devices(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """For each device. A slice's NVLink table gives its place in its GPU as its index, and ties go by file."""
+    devices = [(place, gpu) for gpu in gpus for place in range(len(gpu.mig_uuids)) or [gpu.index]]
+    return [gpu for _, gpu in sorted(devices, key=lambda device: (device[0], _by_minor(device[1])))]
 
 
 def _by_minor(gpu: Gpu) -> int:

@@ -103,7 +103,7 @@ def test_a_mig_slice_means_its_parent(resolve, visible):
         ("Name=gpu File=/dev/dri/renderD128", "0", GPUS, "no /dev/nvidiaN"),
         ("Name=gpu File=/dev/nvidia[0-", "0", GPUS, r"gres.conf:1: .*unmatched"),
         ("Include gres.conf", "0", GPUS, "look for a loop"),
-        ("AutoDetect=nvml", "1", SPLIT, "ambiguous"),
+        ("AutoDetect=nvml\nName=gpu File=/dev/nvidia[0-3]", "1", SPLIT, "ambiguous"),
         (TWO_TYPES, "0", GPUS, "several types"),
         ("AutoDetect=rsmi", "1", GPUS, "is unknown"),
         ("", "GPU-9", GPUS, "none of the 4"),
@@ -115,11 +115,13 @@ def test_no_guess_is_made(resolve, conf, positions, gpus, message):
 
 
 @pytest.mark.parametrize(
-    ("release", "gpus", "faults"), [((24, 11), SPLIT, 1), ((25, 11), SPLIT, 0), ((24, 11), SPLIT[:1], 0)]
+    ("release", "gpus", "taken", "faults"),
+    [((24, 11), SPLIT, 4, 1), ((24, 11), SPLIT, 5, 0), ((25, 11), SPLIT, 4, 0), ((24, 11), SPLIT[:1], 1, 0)],
 )
-def test_doctor_tells_of_whole_gpus_that_slurm_only_numbers(tmp_path, release, gpus, faults):
+def test_doctor_tells_of_whole_gpus_that_slurm_only_numbers(tmp_path, release, gpus, taken, faults):
     (tmp_path / "gres.conf").write_text("AutoDetect=nvml")
-    nodes = {"n2": SiteNode("n2", len(gpus) + 1)}
+    (tmp_path / "slurm.conf").write_text(f"NodeName=n2 Gres=gpu:{taken}")
+    nodes = {"n2": SiteNode("n2", taken)}
     site = Site(release=release, conf=str(tmp_path / "slurm.conf"), bin_dir="", settings={}, nodes=nodes)
     found = list(_numbering(SimpleNamespace(site=site), "n2", gpus))
     assert ["AutoDetect=off" in str(finding) for finding in found] == [True] * faults

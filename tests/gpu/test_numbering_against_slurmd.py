@@ -53,6 +53,14 @@ def slurmds_order(folder, gpus, is_detected, lines, gres):
 
 
 def _fake(gpu, count, folder):
+    """A line for the GPU, or one for each of its slices, with the links and files that Slurm's NVML plugin gives."""
+    lines = []
+    for place, name in enumerate(gpu.mig_uuids):
+        (cap := folder / f"cap{gpu.minor}{place}").touch()
+        links = ",".join("-1" if other == place else "0" for other in range(len(gpu.mig_uuids)))
+        lines.append(f"a100_1g.5gb|1|0|{links}|{folder / gpu.uuid},{cap}|{name}\n")
+    if lines:
+        return "".join(lines)
     links = ",".join("-1" if other == gpu.index else "0" for other in range(count))
     return f"{gpu.model.lower().replace(' ', '_')}|1|0|{links}|{folder / gpu.uuid}\n"
 
@@ -71,3 +79,22 @@ def test_a_job_gets_the_gpus_that_slurmd_hands_out(tmp_path, seeds):
         assert ours == expected, (seed, node)
         compared += len(expected)
     assert compared > len(seeds)
+
+
+def random_split_gpu(chance, index, minor):
+    slices = chance.choice([0, 0, 1, 2, 7]) if index else chance.randint(1, 7)
+    names = tuple(f"MIG-{minor}-{place}" for place in range(slices))
+    return Gpu(index=index, minor=minor, uuid=f"nvidia{minor}", model="A100 SXM", mig_uuids=names)
+
+
+@pytest.mark.skipif(not SLURMD, reason="needs slurmd")
+@pytest.mark.parametrize("seed", range(12))
+def test_whole_gpus_and_slices_of_one_node_are_numbered_as_slurmd_does(tmp_path, seed):
+    chance = random.Random(seed)
+    gpus = [random_split_gpu(chance, *place) for place in enumerate(chance.sample(range(12), chance.randint(2, 8)))]
+    whole, slices = sum(not gpu.mig_uuids for gpu in gpus), sum(len(gpu.mig_uuids) for gpu in gpus)
+    gres = f"gpu:a100_sxm:{whole},gpu:1g.5gb:{slices}" if whole and seed % 2 else f"gpu:{whole + slices}"
+    expected = slurmds_order(tmp_path / "node", gpus, True, [], gres)
+    (tmp_path / "gres.conf").write_text("AutoDetect=nvml")
+    conf = read_gres_conf(tmp_path / "gres.conf", "g1", tmp_path / "node/slurm.conf")
+    assert [job_uuids(str(number), "", gpus, lambda: conf)[0] for number in range(whole + slices)] == expected
