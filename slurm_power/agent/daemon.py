@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.agent import last_good
+from slurm_power.agent import heap, last_good
 from slurm_power.agent.caps.unclaimed_jobs import UnclaimedJobs
 from slurm_power.agent.claims import job_id_in
 from slurm_power.agent.health.missed_jobs import MissedJobs
@@ -89,6 +89,7 @@ class _PowerLoop:
 
 class Agent:
     def __init__(self, config_path: Path, node: str) -> None:
+        heap.share_one_heap()
         self._node = node
         self._daemon = Daemon("agent", config_path, node)
         self._kept: Config | None = None
@@ -196,6 +197,7 @@ class Agent:
         config = self._daemon.config
         if config is not self._kept and self._despite_failure(self._keep_config):
             self._kept = config
+            heap.return_free_pages()
         self._monitor.look()
         self._despite_failure(lambda: self._metrics.follow(self._caps.view, is_wanted=config.metrics.agent_file))
         handle = self._monitor.log_handle

@@ -1,5 +1,6 @@
 """The kinds of value that the config holds, each read as people write it."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,16 @@ from slurm_power.units import Amount, parse_amount, parse_power_w
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def model_post_init(self, _context: Any, /) -> None:
+        """A large tree has thousands of tables with the same keys, and every node holds it in memory."""
+        object.__setattr__(self, "__pydantic_fields_set__", _one_set_of(frozenset(self.model_fields_set)))
+
+
+@lru_cache(maxsize=256)
+def _one_set_of(keys: frozenset[str]) -> set[str]:
+    """Tables are frozen, and a copy of one gets a set of its own."""
+    return set(keys)
 
 
 def _power_text(value: Any) -> str:

@@ -2,13 +2,13 @@
 
 import re
 import signal
-from contextlib import contextmanager
 
 import pytest
 
 from slurm_power.agent.health.missed_jobs import MissedJobs
 from slurm_power.config.load import load_config
 from slurm_power.lab import services
+from tests.cluster.hooks import logging_hook
 
 SPEC = {"has_tree": False, "nodes": 1, "first_job_id": 510_000}
 SCRIPT = "echo run ${SLURM_RESTART_COUNT:-0} at $SLURM_POWER_CAP_W W; sleep 600"
@@ -22,17 +22,6 @@ def hooks(site):
     log.write_text("")
     with logging_hook(site, "prolog", log), logging_hook(site, "epilog", log):
         yield lambda job: [line.split()[0] for line in log.read_text().splitlines() if line.endswith(f" {job}")]
-
-
-@contextmanager
-def logging_hook(site, kind, log):
-    hook = site.lab.etc / "slurm-power" / kind
-    real = hook.read_text()
-    hook.write_text(real.replace("\n", f"\necho {kind} $SLURM_JOB_ID >> {log}\n", 1))
-    try:
-        yield
-    finally:
-        hook.write_text(real)
 
 
 def start(site):

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.cluster import test_isolation as isolation
-from tests.cluster.test_restart_prolog import SCRIPT, logging_hook, wait_for_slurmctld_to_give_up
+from tests.cluster.hooks import logging_hook
+from tests.cluster.test_restart_prolog import SCRIPT, wait_for_slurmctld_to_give_up
 
 SPEC = isolation.SPEC | {"first_job_id": 530_000}
 WATCHDOG = isolation.WATCHDOG

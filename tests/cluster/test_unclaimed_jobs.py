@@ -1,24 +1,13 @@
 """Running jobs that hold no claim are picked up, with their own options."""
 
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
+from tests.cluster.hooks import no_hook
 from tests.cluster.site import TRAIN
 
 SPEC = {"nodes": 2, "first_job_id": 520_000}
-
-
-@contextmanager
-def no_prolog(site):
-    prolog = site.lab.etc / "slurm-power/prolog"
-    real = prolog.read_text()
-    prolog.write_text("#!/bin/sh\n")
-    try:
-        yield
-    finally:
-        prolog.write_text(real)
 
 
 def wait_claimed(site, job, cap_w, tier):
@@ -51,7 +40,7 @@ def test_jobs_that_began_under_off_are_capped_and_recorded_with_no_further_step(
 def test_a_step_announces_its_job_and_is_believed_only_for_options_within_the_bounds(site):
     site.add_config('[[caps.rule]]\naccount = "small"\nmax = "400W"\nmax_tier = "normal"\n')
     forged = "SLURM_JOB_ACCOUNT=big SLURM_JOB_GPUS=0,1,2,3 SLURMD_NODENAME=n1 srun"
-    with no_prolog(site):
+    with no_hook(site, "prolog"):
         own = site.start("-N2", "--gres=gpu:1", "--gpu-power=250W", script=f"{forged} --gpu-power=700W sleep 600")
         site.until("its own cap", lambda: site.limits_w() == [250, 700, 700, 700] * 2)
         script = f"{forged} --gpu-power=700W --power-tier=critical sleep 600"
@@ -66,7 +55,7 @@ def test_a_step_announces_its_job_and_is_believed_only_for_options_within_the_bo
 def test_a_job_from_before_the_hooks_and_the_plugin_is_found_when_the_agent_starts(site):
     site.cli("lab", "kill", "agent:n1")
     shutil.rmtree(site.lab.run_dir / "slurm-power/node/n1/announced")
-    with no_prolog(site):
+    with no_hook(site, "prolog"):
         job = site.start("-wn1", "--gres=gpu:2", "--gpu-power=350W", "--power-tier=flexible")
         site.start("-wn1")
     site.cli("lab", "start", "agent:n1")

@@ -1,23 +1,13 @@
 """Per-job caps through arrays, heterogeneous jobs, and things that go wrong on a node."""
 
 import time
-from contextlib import contextmanager
 
 import pytest
 
+from tests.cluster.hooks import no_hook
+
 SPEC = {"has_tree": False, "nodes": 2, "first_job_id": 500_000}
 FREE = [700] * 4
-
-
-@contextmanager
-def no_epilog(site):
-    epilog = site.lab.etc / "slurm-power/epilog"
-    real = epilog.read_text()
-    epilog.write_text("#!/bin/sh\n")
-    try:
-        yield
-    finally:
-        epilog.write_text(real)
 
 
 def test_array_tasks_are_capped_and_recorded_one_by_one(site):
@@ -88,7 +78,7 @@ def test_a_job_is_capped_although_its_prolog_is_told_of_no_gpus(site):
 
 def test_the_agent_restores_after_a_missed_epilog(site):
     job_id = site.start("-wn1", "--gres=gpu:2", "--gpu-power=300W")
-    with no_epilog(site):
+    with no_hook(site, "epilog"):
         site.cancel(job_id)
     site.wait_limits("n1", FREE)
     site.wait_event("missed_epilog", job_id=job_id)
@@ -97,7 +87,7 @@ def test_the_agent_restores_after_a_missed_epilog(site):
 def test_with_no_agent_the_next_job_clears_up_after_a_missed_epilog(site):
     site.cli("lab", "kill", "agent:n1")
     job_id = site.start("-wn1", "--gres=gpu:2", "--gpu-power=500W")
-    with no_epilog(site):
+    with no_hook(site, "epilog"):
         site.cancel(job_id)
     assert site.limits_w("n1") == [500, 500, 700, 700]
     following = site.start("-wn1", "--gres=gpu:1", "--gpu-power=300W")
@@ -109,7 +99,7 @@ def test_with_no_agent_the_next_job_clears_up_after_a_missed_epilog(site):
 def test_an_allocation_between_steps_keeps_its_cap_through_a_sweep(site):
     site.run("salloc", "--no-shell", "-wn1", "--gres=gpu:1", "--gpu-power=300W")
     gone = site.start("-wn1", "--gres=gpu:1", "--gpu-power=400W")
-    with no_epilog(site):
+    with no_hook(site, "epilog"):
         site.cancel(gone)
     site.wait_event("missed_epilog", job_id=gone)
     assert site.limits_w("n1") == [300, 700, 700, 700]
