@@ -114,26 +114,26 @@ RULES: dict[str, Rule] = {
     "log-gap": Rule("ignore", "kernel log lines were lost", "", "If it keeps coming, boot with `log_buf_len=16M`."),
 }
 
-# Faults of memory, links, power and flash. Every other Xid is one that a job's own code can bring about.
-_HARDWARE_XIDS = (
-    48,
-    54,
-    63,
-    64,
-    74,
-    79,
-    92,
-    94,
-    95,
-    *range(121, 126),
-    136,
-    140,
-    143,
-    *NVLINK5_XIDS,
-    156,
-    157,
-    171,
-    172,
+# The timeouts, halts and errors of a GPU's engines and firmware, which a job's own code can bring about.
+_JOBS_XIDS = (
+    13,
+    31,
+    32,
+    37,
+    38,
+    43,
+    44,
+    45,
+    46,
+    61,
+    62,
+    109,
+    119,
+    120,
+    137,
+    *_ENGINE_XIDS,
+    *range(96, 106),
+    *range(126, 136),
 )
 _FATAL = {key.partition("-")[0] for key, rule in RULES.items() if rule.action == "requeue"} | {"gpu-recovery"}
 
@@ -150,4 +150,4 @@ def is_certain(code: str, action: ActionName) -> bool:
 
 
 def can_be_a_jobs_doing(code: str) -> bool:
-    return code.startswith("xid") and code[3:].isdigit() and int(code[3:]) not in _HARDWARE_XIDS
+    return code.startswith("xid") and code[3:].isdigit() and int(code[3:]) in _JOBS_XIDS

@@ -25,7 +25,7 @@ _FATES = {
     "restarted": "running again",
     "held": "held",
     "stays": "left on the node",
-    "ended": "ended",
+    "ended": "not restarted",
 }
 _WITHOUT: dict[str, tuple[Severity, str]] = {
     "dimmerd": ("critical", "enforced nodes fall to their safe caps by themselves"),

@@ -23,8 +23,9 @@ _DETAIL_FIELDS = (
     *("JobID", "Nice", "Reservation", "Partition", "PriorityLong", "EndTime", "exit_code", "DerivedEC", "BatchHost"),
     *("tres-alloc", *_GPU_REQUESTS, "Reason"),
 )
-# srun gives a step whose launch has timed out Slurm's error number 5004 for a wait status, which reads as this.
-_TIMED_OUT = (0, 12)
+# srun gives a step whose launch has timed out Slurm's error number 5004 for a wait status. Later releases
+# show only its low bits.
+_TIMED_OUT = ("5004", "0:12")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
 
 
@@ -108,7 +109,7 @@ def read_detail(line: str) -> JobDetail:
         has_no_priority=shown["PriorityLong"] == "0",
         ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
         exit=_exit(shown["exit_code"]),
-        has_step_timed_out=_exit(shown["DerivedEC"]) == _TIMED_OUT,
+        has_step_timed_out=shown["DerivedEC"] in _TIMED_OUT,
         batch_host=shown["BatchHost"],
         reason=shown["Reason"],
     )
@@ -131,6 +132,10 @@ class Moves:
 
     def kill_wait_s(self) -> int:
         return self._setting("KillWait")
+
+    def can_boost(self) -> bool:
+        """Under priority/basic a boost would wrap round, and put the job last."""
+        return bool(re.search(r"(?m)^PriorityType *= priority/multifactor", self._text("scontrol", "show", "config")))
 
     def prolog_makes_container(self) -> bool:
         return bool(re.search(r"(?mi)^PrologFlags *= .*Contain", self._text("scontrol", "show", "config")))
@@ -222,7 +227,9 @@ class Moves:
     def cancel_waiting(self, job: str) -> bool:
         """Return False for one that has just started, or that somebody else has cancelled."""
         try:
-            self._slurm.run("scancel", "--state=PENDING", job)
+            self._slurm.run(
+                "scancel", "--verbose", "--state=PENDING", job
+            )  # Only then does no match count as a failure.
         except SlurmError as error:
             if not any(words in str(error) for words in ("No active jobs match", *_ENDED)):
                 raise

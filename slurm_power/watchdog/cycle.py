@@ -40,6 +40,7 @@ class Snapshot:
     kill_wait_s: float = 30
     fleet_size: int = 0
     release: tuple[int, int] = (99, 0)  # Slurm's
+    can_boost: bool = True
     prolog_makes_container: bool = False
     slurmctld_started_at: float = 0  # only where a fresh drain has gone
 

@@ -130,11 +130,11 @@ class Watchdog:
     def _work(self, findings: list[Finding]) -> None:
         self._due_s = time.monotonic() + 1  # in case Slurm does not answer
         for _ in range(_DECISIONS_IN_A_ROW):
-            began_s = time.monotonic()
+            began_s, done_before = time.monotonic(), self._done
             plan = self._decide(findings)
             rest_s = (time.monotonic() - began_s) * (1 if plan.wake_s <= BUSY_S else _REST_FACTOR)
             self._due_s, findings = time.monotonic() + max(plan.wake_s, min(rest_s, _MAX_REST_S)), []
-            if not self._done:
+            if self._done <= done_before:  # Slurm may accept a command and ignore it.
                 break
             self._due_s = -math.inf  # The next step follows at once.
         if not self._is_swept and self._daemon.config.ever_acts("watchdog"):

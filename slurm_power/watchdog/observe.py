@@ -22,7 +22,7 @@ _ASK_AGAIN_S = 600
 class Observer:
     def __init__(self) -> None:
         self._kill_wait_s, self._fleet_size, self._asked_s = 0, 0, -math.inf
-        self._release, self._prolog_makes_container = (0, 0), False
+        self._release, self._can_boost, self._prolog_makes_container = (0, 0), False, False
 
     def look(
         self, access: SlurmAccess, journal: Journal, findings: Sequence[Finding], silences: Mapping[str, Silence]
@@ -30,7 +30,7 @@ class Observer:
         slurm, moves = access.client(), Moves(access.commands())
         if time.monotonic() - self._asked_s > _ASK_AGAIN_S:
             self._kill_wait_s, self._fleet_size = moves.kill_wait_s(), len(access.commands().node_states())
-            self._prolog_makes_container = moves.prolog_makes_container()
+            self._can_boost, self._prolog_makes_container = moves.can_boost(), moves.prolog_makes_container()
             self._release, self._asked_s = access.commands().version(), time.monotonic()
         troubled = {finding.node for finding in findings} | {incident.node for incident in journal.incidents.values()}
         nodes = slurm.nodes({*troubled, *silences, *journal.silent, *journal.outages})
@@ -72,6 +72,7 @@ class Observer:
             kill_wait_s=self._kill_wait_s,
             fleet_size=self._fleet_size,
             release=self._release,
+            can_boost=self._can_boost,
             prolog_makes_container=self._prolog_makes_container,
             slurmctld_started_at=moves.slurmctld_started_at() if is_drain_gone else 0,
         )

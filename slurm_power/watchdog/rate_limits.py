@@ -100,7 +100,14 @@ class DeadNodeLimit:
     def __init__(self, cycle: Cycle, silences: Mapping[str, Silence]) -> None:
         self._cycle = cycle
         self._groups = {i.group for i in cycle.open.values() if DEAD in i.causes and _is_recent(cycle, i)}
-        self._silent = [name for name, silence in silences.items() if silence.verdict in ("dead", "suspect")]
+        self._silent = {name for name, silence in silences.items() if silence.verdict in ("dead", "suspect")}
+        # Those that are DOWN, or drained and empty, are no longer probed, but have failed with the others all the same.
+        groups = {cycle.open[name].group for name in self._silent & cycle.open.keys()}
+        self._silent |= {
+            incident.node
+            for incident in cycle.open.values()
+            if DEAD in incident.causes and incident.group in groups and not cycle.heartbeat_since(incident)
+        }
         self.is_many = len(self._silent) > cycle.limits.max_downs
         self._holds_any = False
 

@@ -13,6 +13,7 @@ from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Recovery
 from slurm_power.wire.messages import Finding
 
 _EVIDENCE = ("check", "code", "meaning", "action", "evidence", "remedy", "advice", "count")
+_WORDS = {"stays": "left on the node", "ended": "not restarted"}
 _WHERE = ("gpu_index", "gpu_uuid", "gpu_serial", "pci", "subject")
 
 
@@ -117,7 +118,7 @@ def publish(cycle: Cycle, incident: Incident) -> None:
     serial = f" (serial {printable(finding.gpu_serial)})" if finding.gpu_serial else ""
     what = f"{describe(finding)}{serial}{_times(incident.lines)}"
     # The summary counts the jobs and does not name them, since PrivateData may hide them from its reader.
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in job_outcomes(incident).items())
+    counts = ", ".join(f"{count} {_WORDS.get(outcome, outcome)}" for outcome, count in job_outcomes(incident).items())
     jobs = f"jobs: {counts}" if counts else "no job moved"
     if incident.their_reason is None:
         kind, summary = "drain", f"{incident.node} drained: {what}; {jobs}; next: {details['next']}"

@@ -188,6 +188,11 @@ def test_a_job_that_is_cancelled_after_it_was_read_is_not_requeued(site):
         assert site.status(job).state == "CANCELLED"
 
 
+def test_a_renewal_knows_its_own_cancellation_from_the_users(site):
+    job = site.submit("--hold", "--wrap", "true")
+    assert [Moves(site.slurm).cancel_waiting(str(job)) for _ in range(2)] == [True, False]
+
+
 def test_holding_an_array_leaves_its_running_tasks_and_an_admins_hold_alone(site):
     array = site.submit("--array=1-5%1", *WHOLE, "--wrap", "sleep 600")
 

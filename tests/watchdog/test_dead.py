@@ -176,6 +176,33 @@ def test_most_of_the_cluster_is_never_powered_off():
     assert (world.fenced, world.drained, "brake_released" in world.kinds) == (["n1"], ["n1"], True)
 
 
+def test_idle_nodes_count_towards_most_of_the_cluster_even_once_they_are_drained():
+    world = World(nodes=8)
+    world.set_node("n1", "ALLOCATED")
+    world.run_job(7, "n1")
+    world.fall_silent(*(f"n{number}" for number in range(1, 8)))
+    world.settle()
+    assert (world.fenced, world.kinds.count("brake")) == ([], 1)
+
+
+def test_the_last_of_a_rack_wait_for_their_peers_too():
+    world = rack("n1", "n2", "n3", "n4", awaits_peers=True)
+    for names in (("n1", "n2"), ("n3", "n4")):
+        for name in names:
+            world.silences[name] = world.silences[name]._replace(is_isolated=True, awaits_peers=False)
+        world.settle()
+    assert (world.fenced, len(world.did(c.SetDown))) == ([], 4)
+
+
+@pytest.mark.parametrize("boot_id", ["first", "second"])
+def test_a_fence_that_has_not_powered_its_node_off_is_found_out(boot_id):
+    world = dead_under_a_job(has_fence=True, boot_id="first")
+    world.settle()
+    world.heartbeat(boot_id=boot_id)
+    world.settle()
+    assert ("fence_failed" in world.kinds) == (boot_id == "first")
+
+
 def test_nodes_that_die_one_by_one_meet_the_limit_but_take_no_new_job():
     world = World(nodes=8)
     for node in ("n1", "n2", "n3"):

@@ -150,3 +150,24 @@ def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, ste
     detail = read_detail(line)
     assert (detail.exit, detail.has_step_timed_out) == ((140, 0), True)
     assert detail.size == JobSize(2, 4, "tres-per-node=gres/gpu:2")
+
+
+@pytest.mark.parametrize("ending", [(0, signal.SIGUSR2), (143, 0)])
+def test_a_job_that_its_user_stops_in_an_outage_stays_stopped(ending):
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.end_job(7, "FAILED", exit=ending, has_step_timed_out=True)
+    world.settle()
+    assert not world.commands
+
+
+@pytest.mark.parametrize("lost_step", range(6))
+def test_a_crashed_jobs_dependents_are_revived_whichever_step_is_lost(lost_step):
+    world = World()
+    world.run_job(7, "n1")
+    world.end_job(7, "FAILED")
+    finding = world.finding(attempts={7: 0})
+    for step in range(16):
+        world.step(finding, obeys=step != lost_step)
+    assert world.deeds == ["Drain", "Requeue", "ReviveDependents", "Place", "ClearDelay"]

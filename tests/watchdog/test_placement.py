@@ -96,3 +96,28 @@ def test_a_job_that_could_be_preempted_gets_no_reservation():
     world.run_job(7, "n1", "n2", partition="scavenger")
     world.settle(world.finding(attempts={7: 0}))
     assert world.deeds == ["Drain", "Requeue", "Place", "ClearDelay"]
+
+
+def test_the_reservation_ends_when_its_job_leaves_it():
+    world = placed()
+    world.change(7, reservation="")
+    world.step()
+    assert not world.reservations
+
+
+def test_a_boost_that_slurm_will_not_take_back_is_tried_only_now_and_then(monkeypatch):
+    world = placed()
+    obey = world._obey
+    monkeypatch.setattr(world, "_obey", lambda command: isinstance(command, c.SetNice) or obey(command))
+    world.restart(7, "n2", "n3")
+    for _ in range(100):
+        world.step()
+    assert len(world.did(c.SetNice)) == 2
+
+
+def test_there_is_no_boost_where_it_would_put_the_job_last():
+    world = World()
+    world.can_boost = False
+    world.run_job(7, "n1", "n2")
+    world.settle(world.finding(attempts={7: 0}))
+    assert (world.details[7].nice, world.details[7].reservation) == (0, KEPT)

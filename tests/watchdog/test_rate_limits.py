@@ -195,6 +195,7 @@ def test_one_jobs_xids_on_many_nodes_blame_the_job_and_sound_nodes_come_straight
     assert world.details[7].is_held == ("job_held" in world.kinds) == (action == "requeue")
 
 
-def test_a_fault_of_the_hardware_on_many_nodes_is_never_the_jobs_doing():
-    world = logged_everywhere("requeue", "xid74", gap_steps=0)
+@pytest.mark.parametrize("code", ["xid74", "xid48", "xid154"])
+def test_a_fault_of_the_hardware_on_many_nodes_is_never_the_jobs_doing(code):
+    world = logged_everywhere("requeue", code, gap_steps=0)
     assert (len(world.drained), world.details[7].is_held) == (8, False)

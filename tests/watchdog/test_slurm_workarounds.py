@@ -93,6 +93,17 @@ def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_pr
     assert world.jobs[8].eligible_at - world.jobs[7].eligible_at == pytest.approx(apart_s, abs=0.5)
 
 
+def test_jobs_of_one_node_restart_apart_where_they_may_return_to_one_that_they_have_just_left():
+    world = World()
+    world.release = (22, 5)
+    for nodes in (("n1", "n1"), ("n2", "n3")):
+        for raw, node in zip((7, 8), nodes, strict=True):
+            world.run_job(raw, node, attempt=int(node != "n1"))
+        world.settle(*(world.finding(node, is_node_wide=True) for node in sorted(set(nodes))))
+        world.settle()
+        assert (abs(world.jobs[8].eligible_at - world.jobs[7].eligible_at) > 2) == ("n1" not in nodes)
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_another(is_shared):
     world = World()
@@ -103,7 +114,9 @@ def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_anot
     assert bool(world.did(c.ClearDelay)) != is_shared
 
 
-@pytest.mark.xfail(strict=True, reason="Only Slurm's own two minutes would rule out that job 8 starts a step just then.")
+@pytest.mark.xfail(
+    strict=True, reason="Only Slurm's own two minutes would rule out that job 8 starts a step just then."
+)
 def test_no_job_on_slurm_22_05_restarts_where_a_neighbours_step_could_cost_it_its_prolog():
     world = World()
     world.release = (22, 5)

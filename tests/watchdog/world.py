@@ -97,6 +97,7 @@ class World:
             host=self.host,
             fleet_size=len(self.nodes),
             release=self.release,
+            can_boost=self.can_boost,
             prolog_makes_container=self.prolog_makes_container,
             slurmctld_started_at=self.slurmctld_started_at,
         )
@@ -118,7 +119,7 @@ class World:
 
     release = (24, 11)
     slurmctld_started_at = 0
-    prolog_makes_container = False
+    prolog_makes_container, can_boost = False, True
 
     def _requeue(self, job):
         for part in [part for part in self.jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]:

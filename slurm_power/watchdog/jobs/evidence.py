@@ -13,6 +13,7 @@ from slurm_power.wire.messages import Finding
 _LOGGED_LEADS_S, _PROBED_LEADS_S = 2, 5
 # Within this long of a fault, a step that was told to stop is one that srun ended because a task had failed.
 _SRUN_ENDS_S = 10
+_TIMEOUT_TAKES_S, _TIMED_OUT_STATUS = 10, 140  # srun's, at the least
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 
@@ -44,7 +45,9 @@ def has_launch_timed_out(job: JobStatus, detail: JobDetail | None, since: float)
     """Its srun gave up on a node that fell silent at that time."""
     if not detail or not has_failed(job, detail):
         return False
-    return detail.has_step_timed_out and (detail.ended_at or 0) > since
+    status, script_signal = detail.exit
+    was_stopped = script_signal != 0 or (status - 128 in _STOP_SIGNALS and status != _TIMED_OUT_STATUS)
+    return detail.has_step_timed_out and not was_stopped and (detail.ended_at or 0) > since + _TIMEOUT_TAKES_S
 
 
 def _was_stopped(detail: JobDetail, fault_at: float) -> bool:

@@ -207,10 +207,15 @@ class Step:
 
     def _wait_in_queue(self, job: JobStatus) -> None:
         cycle, recovery = self._cycle, self._recovery
-        is_first_sight = recovery.stopped_at is None
+        is_first_sight = recovery.phase not in ("delayed", "pending", "held")
         recovery.stopped_at = recovery.stopped_at or cycle.now
         if is_first_sight and recovery.found in ("crashed", "launch_timed_out"):
-            cycle.do(ReviveDependents((recovery.label, str(job.id.array_id or job.id.raw))))
+            revive = ReviveDependents((recovery.label, str(job.id.array_id or job.id.raw)))
+            is_hopeless = revive in cycle.snapshot.refused and cycle.now - recovery.stopped_at > _URGENT_S
+            if revive not in cycle.snapshot.done and not is_hopeless:
+                self._enter("stopping")
+                cycle.do(revive)
+                return
         if self._detail.is_held:
             self._note_hold(job, is_first_sight=is_first_sight)
         elif job.attempt != recovery.next_attempt:

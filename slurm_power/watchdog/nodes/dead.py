@@ -24,7 +24,7 @@ def is_excused(node: Node) -> bool:
     return _is_expected_silent(node) or (is_taken_out(node) and is_empty(node))
 
 
-def dead_finding(node: str, since: float) -> Finding:
+def dead_finding(node: str, since: float, boot_id: str = "") -> Finding:
     return Finding(
         id=f"{DEAD}-{node}-{since:.0f}",
         node=node,
@@ -35,6 +35,7 @@ def dead_finding(node: str, since: float) -> Finding:
         action="requeue",
         is_node_wide=True,
         is_standing=True,
+        boot_id=boot_id,
         remedy="power-cycle",
         advice="Look at its console and its switch port, and power-cycle it through its BMC.",
         evidence="the agent fell silent with no goodbye, and slurmd failed two probes that another node passed",
@@ -53,7 +54,7 @@ def watched_silences(cycle: Cycle) -> dict[str, Silence]:
 def find_dead(cycle: Cycle) -> list[Finding]:
     silences = watched_silences(cycle)
     _tell_of_silent_agents(cycle, silences)
-    return [dead_finding(name, silence.since) for name, silence in silences.items() if silence.verdict == "dead"]
+    return [dead_finding(name, s.since, s.boot_id) for name, s in silences.items() if s.verdict == "dead"]
 
 
 def _tell_of_silent_agents(cycle: Cycle, silences: dict[str, Silence]) -> None:
@@ -123,6 +124,13 @@ def stop_old_runs(cycle: Cycle) -> None:
 
 def _note_fence(cycle: Cycle, incident: Incident) -> None:
     fence, cause = cycle.snapshot.fences.get(incident.node), incident.causes.get(DEAD)
+    heartbeat = cycle.heartbeat_since(incident)
+    if cause and heartbeat and incident.proof == "fenced" and heartbeat.boot_id == cause.finding.boot_id:
+        summary = (
+            f"{incident.node} is back with no reboot, although its fence said that it was off, so its jobs may have "
+            "run twice, and another machine may be off; correct its [[fence]]"
+        )
+        cycle.tell("fence_failed", incident, summary, cause="no reboot")
     if not (fence and cause) or fence.ended_at is None or fence.ended_at < cause.finding.time:
         return
     if fence.error:
@@ -150,17 +158,16 @@ def _mark_down(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_jo
         return ""
     fence, has_fence = cycle.snapshot.fences.get(node.name), cycle.config.fence_of(node.name) is not None
     has_failed = fence is not None and bool(fence.error)
-    # A rack whose switch is rebooting comes back by itself, unless it has been powered off.
-    prefers_peers = limit.is_many and (silence.is_isolated or silence.awaits_peers)
     cycle.wake_in(WATCHFUL_S)
-    is_fencing = has_jobs and has_fence and not has_failed and not prefers_peers
-    if is_fencing:
-        cycle.plan.fences.append(node.name)
-    if silence.is_isolated or not has_jobs:  # A BMC that has lost its power too takes long to fail.
+    if silence.is_isolated or not has_jobs:
         if has_jobs:
             incident.proof, incident.proof_at = "isolated", cycle.now
         _set_down(cycle, incident, node)
-    elif not is_fencing and not silence.awaits_peers:
+    elif silence.awaits_peers and limit.is_many:
+        pass  # A rack whose switch is rebooting comes back by itself, unless it has been powered off.
+    elif has_fence and not has_failed:
+        cycle.plan.fences.append(node.name)
+    elif not silence.awaits_peers:
         return "its fence has failed" if has_fence else "it has no fence"
     return ""
 
@@ -175,7 +182,7 @@ def _tell_of_unfenced(cycle: Cycle, unfenced: dict[str, str]) -> None:
             nodes = hostlist.fold(other.node for other in cycle.open.values() if other.group == incident.group)
             summary = (
                 f"no answer from {nodes}, where jobs may still be writing, and {why}; they wait for Slurm's timeout. "
-                f"To move them now, power off, and then: scontrol update NodeName={nodes} State=DOWN Reason=dead"
+                f"To move them sooner, power off, and then: scontrol update NodeName={nodes} State=DOWN Reason=dead"
             )
             details = {"group": incident.group, "nodes": nodes}
             cycle.say("not_fenced", summary, node=name, incident=incident.number, details=details)

@@ -29,6 +29,7 @@ class Silence(NamedTuple):
     has_failed_probe: bool = False
     is_isolated: bool = False  # Its peers cannot reach it either, so it is off or has suspended its jobs.
     awaits_peers: bool = False  # Their word may still come.
+    boot_id: str = ""  # in its last heartbeat
 
 
 class Suspect(NamedTuple):
@@ -130,7 +131,14 @@ class Liveness:
 
     def silences(self, since_s: float) -> dict[str, Silence]:
         return {
-            node: Silence(w.verdict, w.alive_at, w.failed_s is not None, w.is_isolated, w.awaits_peers)
+            node: Silence(
+                w.verdict,
+                w.alive_at,
+                w.failed_s is not None,
+                w.is_isolated,
+                w.awaits_peers,
+                w.heartbeat.boot_id if w.heartbeat else "",
+            )
             for node, w in self._silent(since_s)
         }
 
