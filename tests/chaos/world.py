@@ -96,7 +96,8 @@ class World:
 
     def signal(self, order):
         order.signalled_s = self.now_s
-        self.site.attempt("scancel", "--full", "--signal=TERM", order.slurm_name)
+        # If the job has just been requeued, scancel goes on trying for over a minute.
+        self.site.attempt("timeout", "2", "scancel", "--full", "--signal=TERM", order.slurm_name)
 
     @contextmanager
     def disturbing(self, *subjects):
