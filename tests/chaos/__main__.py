@@ -38,7 +38,9 @@ def trial(rule, *, is_kept):
     broken = broken_by(rule, folder, is_kept=is_kept)
     print(f"{'with' if is_kept else 'without'} {rule}, the checker finds: {', '.join(broken) or 'nothing'}")
     if broken if is_kept else not promises.issubset(broken):
-        sys.exit(f"that should have been: {'nothing' if is_kept else ', '.join(sorted(promises))}")
+        sys.exit(
+            f"that should have been: {'nothing' if is_kept else ', '.join(sorted(promises))}; logs are in {folder}"
+        )
     shutil.rmtree(folder)
 
 
@@ -51,7 +53,7 @@ def run(seed, count, *, has_fence):
         try:
             storm.run(bookings)
         except BaseException:
-            print(report(world))
+            print(report(world), f"logs are in {world.lab.logs}", sep="\n")
             raise
         for amiss in judge.unproven():
             judge.breaches.add(world.now_s, *amiss)
@@ -62,7 +64,7 @@ def run(seed, count, *, has_fence):
         summarize(storm)
         verdict = f"after {storm.made.total()} upsets in {world.now_s:.0f} s"
     if judge.breaches:
-        sys.exit(f"{name} failed {verdict}: {', '.join(judge.breaches.promises)}")
+        sys.exit(f"{name} failed {verdict}: {', '.join(judge.breaches.promises)}; logs are in {world.lab.logs}")
     shutil.rmtree(folder)
     print(f"{name} passed {verdict}")
 
@@ -74,6 +76,8 @@ def summarize(storm):
     print(", ".join(f"{count} {kind}" for kind, count in sorted(storm.made.items())))
     restarts = sum(job.restarts for job in judge.jobs.values())
     print(f"{len(judge.jobs)} jobs, {restarts} restarts; a panel was over budget for {judge.longest_over_s:.1f} s")
+    gaps = judge.of_jobs.known_gaps
+    print(f"{len(gaps)} prologs skipped in the known gap on Slurm 22.05", *gaps, sep="; ")
     drained, off = sum(fault.was_drained for fault in faults), sum(fault.was_off for fault in faults)
     print(f"{len(faults)} faults: {drained} drained, {off} off; {judge.settled_looks} looks at settled caps")
 

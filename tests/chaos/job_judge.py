@@ -9,6 +9,8 @@ from tests.chaos.eyes import node_names, numbers
 from tests.chaos.job import OWN_FAILURE
 
 RESCUED_S = 15  # for a watchdog that is able to act to requeue a job that a fault has made fail
+OLD_STATE_S = 122  # for which an old slurmd remembers a run, and may skip the prolog of the job's next
+PROLOG_FIXED_IN, _REQUEUE_FIXED_IN = (23, 2), (23, 11)
 _TOLD_S = 1  # for a job's end to reach Slurm
 _SIGNALLED_S = 3  # for a signal to reach a job
 _READY_S = 5  # for a watchdog that has been disturbed to hear from the agents again
@@ -25,6 +27,7 @@ class Attempt:
     began_s: float | None = None
     is_launching: bool = False  # Its srun has yet to start a task.
     ended_s: float = math.inf  # by its own record
+    left_s: float = -math.inf  # when Slurm had requeued it, and was last seen to be ending it
     ending: str = ""  # completed, failed (by itself), stopped (by its user) or crashed
     was_watched: bool = False  # whether the watchdog could act as it crashed
     is_confirmed: bool = False  # Slurm has shown that it ended.
@@ -32,9 +35,9 @@ class Attempt:
 
 
 class JobJudge:
-    def __init__(self, deeds, breaches, *, is_old_slurm):
-        """Before Slurm 23.11, the watchdog finishes some requeues with a second one."""
-        self._deeds, self._breaches, self._is_old_slurm = deeds, breaches, is_old_slurm
+    def __init__(self, deeds, breaches, release):
+        self._deeds, self._breaches, self._release = deeds, breaches, release
+        self.known_gaps = []  # the prologs that an old slurmd skipped because we had restarted the job early
         self.jobs = {}  # by name, as last seen
         self.attempts = defaultdict(lambda: defaultdict(Attempt))  # by name and restart count
         self._writer = defaultdict(int)  # by name: the newest run that has written
@@ -55,9 +58,7 @@ class JobJudge:
             elif line.what == "task":
                 attempt.gpus[line.node] = [] if line.detail == "-" else numbers(line.detail)
             elif line.what == "no-prolog":
-                self._breaches.add(
-                    line.at_s, "prolog", line.name, f"began run {line.restarts} on {line.node} with none"
-                )
+                self._note_skipped_prolog(line)
             elif line.what == "end":
                 attempt.ended_s = line.at_s
                 attempt.ending = {0: "completed", OWN_FAILURE: "failed"}.get(int(line.detail), "crashed")
@@ -70,6 +71,20 @@ class JobJudge:
             self._breaches.add(line.at_s, "rerun", line.name, f"began twice with {line.restarts} restarts")
         attempt.began_s, attempt.placed_s = line.at_s, min(attempt.placed_s, self._looked_s)
         attempt.gpus = dict.fromkeys(node_names(line.detail)) | attempt.gpus
+
+    def _note_skipped_prolog(self, line):
+        """The known gap is a return, within Slurm's own delay, to a node that has been up since the last run there."""
+
+        def has_been_up_since(from_s):
+            return not any(f.node == line.node and f.is_outage and f.until_s > from_s for f in self._deeds.faults)
+
+        earlier = [run for count, run in self.attempts[line.name].items() if count < line.restarts]
+        recent = [run for run in earlier if line.node in run.gpus and line.at_s - run.left_s <= OLD_STATE_S]
+        text = f"began run {line.restarts} on {line.node} with none"
+        if self._release < PROLOG_FIXED_IN and any(has_been_up_since(run.placed_s) for run in recent):
+            self.known_gaps.append(f"{line.name} {text}")
+        else:
+            self._breaches.add(line.at_s, "prolog", line.name, text)
 
     def see_jobs(self, jobs, asked_s, now_s):
         """Slurm was asked at `asked_s`. All lines that were written before its answer have been seen."""
@@ -84,6 +99,8 @@ class JobJudge:
         if job.state == "RUNNING":
             attempt.gpus |= job.gpus
             attempt.placed_s = min(attempt.placed_s, self._looked_s)
+        if job.state == "COMPLETING" and job.restarts:
+            self.attempts[job.name][job.restarts - 1].left_s = now_s
         attempt.is_confirmed |= job.state not in _ALIVE
         # A crash of slurmctld can undo a requeue, and making it again is the same restart.
         for restarts in range(self._explained[job.name], job.restarts):
@@ -130,6 +147,7 @@ class JobJudge:
 
     def _explain_restart(self, name, restarts, now_s):
         attempt = self.attempts[name][restarts]
+        attempt.left_s = now_s
         has_ended = attempt.ending not in ("", "crashed")
         faults = self._faults_under(name, attempt, attempt.ended_s + _TOLD_S if has_ended else now_s)
         # Under a fault, a job's own failure looks like a crash, and Slurm may never hear of its end.
@@ -145,7 +163,7 @@ class JobJudge:
         if attempts[restarts].began_s is not None:
             return False
         placed = [attempts[count] for count in range(restarts) if attempts[count].gpus]
-        if self._is_old_slurm and self._deeds.orders[name].has_gpus and placed:
+        if self._release < _REQUEUE_FIXED_IN and self._deeds.orders[name].has_gpus and placed:
             outages = [fault for fault in self._faults_under(name, placed[-1], now_s) if fault.is_outage]
             if self._use(name, outages, "mending"):
                 return True

@@ -7,13 +7,12 @@ import math
 
 from tests.chaos.deeds import FATAL, Breaches, Deeds, Stopwatches
 from tests.chaos.eyes import panel_w
-from tests.chaos.job_judge import JobJudge
+from tests.chaos.job_judge import OLD_STATE_S, PROLOG_FIXED_IN, JobJudge
 
 OVER_BUDGET_S = 10
 SETTLED_S = 15  # for which a job's caps may differ
 FOUND_S, FOUND_DEAD_S = 15, 45  # from a fatal fault, or from the start of an outage, to the drain
 RETURNED_S = 25  # from a repair to the end of the drain
-OLD_STATE_S = 122  # for which an old slurmd that was not rebooted would skip the prolog of a job that it had
 TIDIED_S = 15  # for a boost or a reservation to end
 _BACK_UNDER_S = 3  # A shorter dip, as between two steps of training, does not end an overload.
 _BOOSTED_NICE = -1_000_000
@@ -21,10 +20,10 @@ _JOB_RESERVATION = "slurm-power-job-"
 
 
 class Judge:
-    def __init__(self, panels, budgets_w, *, is_old_slurm=False):
+    def __init__(self, panels, budgets_w, release):
         self.panels, self.deeds, self.breaches = panels, Deeds(budgets_w), Breaches()
-        self._is_old_slurm = is_old_slurm
-        self.of_jobs = JobJudge(self.deeds, self.breaches, is_old_slurm=is_old_slurm)
+        self._release = release
+        self.of_jobs = JobJudge(self.deeds, self.breaches, release)
         self.nodes, self.boards, self.reservations = {}, {}, ()
         self.longest_over_s = 0.0
         self.settled_looks = 0  # at a running job's caps
@@ -113,7 +112,7 @@ class Judge:
             self.breaches.add(asked_s, "drain", name, f"is healthy, but {node.state}: {node.reason}")
 
     def _would_skip_prolog(self, fault, now_s):
-        has_old_state = self._is_old_slurm and fault.is_outage and not fault.was_off
+        has_old_state = self._release < PROLOG_FIXED_IN and fault.is_outage and not fault.was_off
         return has_old_state and now_s < fault.until_s + OLD_STATE_S and self.of_jobs.awaits_restart(fault)
 
     def _check_drained(self, fault, is_out, asked_s):

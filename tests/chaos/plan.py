@@ -100,7 +100,7 @@ def _deck(chance, seed):
     if "recorder" not in safe:
         yield Upset(upsets.damage_history, (), (5, 15), {"recorder"})
     for panel in PANELS:
-        yield Upset(upsets.curtail, (panel, chance.randint(80, 92)), (15, 35), {f"budget:{panel}"})
+        yield Upset(upsets.curtail, (panel, chance.randint(85, 94)), (15, 35), {f"budget:{panel}"})
     for how in ("plain", "plain", "signal", "signal"):
         yield Upset(upsets.cancel, (how,), (0, 0), set())
 

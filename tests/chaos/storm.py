@@ -119,4 +119,4 @@ def report(world):
     breaches = [(at_s, f"BREACH {rule}: {who} {text}") for (rule, who), (at_s, text) in world.judge.breaches.items()]
     lines = [f"{at_s:7.1f} {text}" for at_s, text in (*sorted(world.timeline + breaches), *sorted(breaches))]
     began = time.strftime("%T", time.localtime(time.time() - world.now_s))
-    return "\n".join([f"seconds from {began}", *lines, f"logs are in {world.lab.logs}"])
+    return "\n".join([f"seconds from {began}", *lines])

@@ -16,7 +16,7 @@ class Supervisor:
     def __init__(self, world):
         self._world = world
         self._absent_s = defaultdict(lambda: -math.inf)  # by service: when it was last seen not to run
-        self._starting = set()
+        self._starting, self._down = set(), set()
 
     def look(self):
         """As `Restart=always` does. A daemon that has died by itself is a breach all the same."""
@@ -28,32 +28,36 @@ class Supervisor:
                 self._see_running(service)
                 continue
             world.deeds.touch(service, world.now_s)
-            if not held[service] and not world.held_down[service]:
-                self._restart(service)
+            node = service.partition(":")[2]
+            is_off = bool(node) and not eyes.has_power(world.board(node))
+            if not is_off and service not in self._down | world.killed:
+                self._judge_death(service)
             self._absent_s[service] = world.now_s
+            self._down.add(service)
             self._starting.add(service)
+            if not held[service] and not world.held_down[service]:
+                if is_off:
+                    self._switch_on(node)
+                world.killed.discard(service)
+                self._down.remove(service)
+                cluster.tell_keeper(world.lab, "start", service)
 
     def _see_running(self, service):
+        self._down.discard(service)
         if service in self._starting:
             self._world.deeds.touch(service, self._world.now_s)
             with contextlib.suppress(SlurmPowerError):
                 cluster.tell_keeper(self._world.lab, "probe", service)
                 self._starting.remove(service)
 
-    def _restart(self, service):
-        world, node = self._world, service.partition(":")[2]
-        if node and not eyes.has_power(world.board(node)):
-            self._switch_on(node)
-        elif service in world.killed:
-            world.killed.remove(service)
-        elif service in cluster.tell_keeper(world.lab, "list"):  # with its node
+    def _judge_death(self, service):
+        world = self._world
+        if service in cluster.tell_keeper(world.lab, "list"):  # Its node has just been switched on.
             return
-        else:
-            log = (world.lab.logs / log_name(service)).read_text(errors="replace")
-            last_words = log.rstrip().rpartition("\n")[2]
-            if not last_words.startswith("slurm-power: ") or not self._had_reason_to_refuse(service):
-                world.judge.breaches.add(world.now_s, "crash", service, f"ended by itself, after: {last_words[:300]}")
-        cluster.tell_keeper(world.lab, "start", service)
+        log = (world.lab.logs / log_name(service)).read_text(errors="replace")
+        last_words = log.rstrip().rpartition("\n")[2]
+        if not last_words.startswith("slurm-power: ") or not self._had_reason_to_refuse(service):
+            world.judge.breaches.add(world.now_s, "crash", service, f"ended by itself, after: {last_words[:300]}")
 
     def _had_reason_to_refuse(self, service):
         """Only a daemon that is starting may give up, and only for what it met then."""

@@ -17,7 +17,7 @@ class Story:
     def __init__(self, *, is_old_slurm=False, **order):
         self.deeds, self.breaches, self.now_s = Deeds({}), Breaches(), 100
         self.order = self.deeds.orders["a"] = Order(**order)
-        self.judge = JobJudge(self.deeds, self.breaches, is_old_slurm=is_old_slurm)
+        self.judge = JobJudge(self.deeds, self.breaches, (22, 5) if is_old_slurm else (24, 11))
         self.show("PENDING")
 
     def show(self, state, restarts=0, gpus=None, name="a", for_s=1):
@@ -175,10 +175,17 @@ def test_an_old_run_writes_nothing_after_a_newer_one(order, broken):
     assert story.broken == broken
 
 
-def test_a_run_with_no_prolog_breaks_a_promise():
-    story = Story()
-    story.write("no-prolog")
-    assert story.broken == ["prolog"]
+@pytest.mark.parametrize(
+    ("is_old_slurm", "kind", "waits_s", "is_known_gap"),
+    [(True, "xid79", 5, True), (False, "xid79", 5, False), (True, "freeze", 5, False), (True, "xid79", 130, False)],
+)
+def test_a_skipped_prolog_is_a_breach_but_for_the_known_gap(is_old_slurm, kind, waits_s, is_known_gap):
+    story = Story(is_old_slurm=is_old_slurm)
+    story.run()
+    story.fault(kind)
+    story.show("PENDING", 1, for_s=waits_s)
+    story.write("no-prolog", restarts=1)
+    assert (story.broken, len(story.judge.known_gaps)) == (([], 1) if is_known_gap else (["prolog"], 0))
 
 
 @pytest.mark.parametrize("state", ["FAILED", "NODE_FAIL", "CANCELLED"])

@@ -26,7 +26,7 @@ def boards(first_w, second_w, least_w=200):
 
 @pytest.fixture
 def judge():
-    judge = Judge({"rpp": ["n1", "n2"]}, {"rpp": 2 * NODE_DRAW_W + 1000}, is_old_slurm=True)
+    judge = Judge({"rpp": ["n1", "n2"]}, {"rpp": 2 * NODE_DRAW_W + 1000}, (22, 5))
     judge.deeds.orders["a"] = Order()
     judge.see_boards(boards(500, 500), 0)
     return judge

@@ -45,7 +45,7 @@ class World:
         self.meters = Meters(lambda panel: eyes.panel_w(map(self.board, lab.spec.panels[panel])))
         self.budget_w = _budget_w(_GPUS_SHARE)
         budgets_w = dict.fromkeys(lab.spec.panels, self.budget_w)
-        self.judge = Judge(lab.spec.panels, budgets_w, is_old_slurm=self.site.slurm.version() < (23, 11))
+        self.judge = Judge(lab.spec.panels, budgets_w, self.site.slurm.version())
         self.deeds = self.judge.deeds
         self.timeline = []
         self.held_down = Counter()  # the services that the supervisor leaves alone
