@@ -28,6 +28,7 @@ _XID = 8, 20, upsets.break_node, "n1", "xid79"
 _CURTAILED = 3, 45, upsets.curtail, "rpp1", 80
 TRIALS = {
     "safe-cap": Trial({"budget"}, [Request(45, nodes=4)], [_CURTAILED, (10, 40, upsets.kill, "dimmerd")]),
+    "meter": Trial({"budget"}, [Request(50, nodes=4)], [(0, 50, upsets.upset_meter, "rpp1", "20%-low")]),
     "same-cap": Trial({"one cap"}, [Request(45, nodes=4)], [_CURTAILED]),
     "epilog": Trial({"cap left"}, [Request(4, cap_w=300)], [(3, 4, upsets.tease_node, "n1", "xid13")], peace_s=25),
     "rescue": Trial({"lost"}, [Request(15, manner="crashes")], [(4, 11, upsets.stop, "watchdog"), _XID]),
@@ -44,7 +45,7 @@ TRIALS = {
     "return": Trial({"drain"}, [], [(2, 8, upsets.break_node, "n1", "xid79")]),
     "tidy": Trial({"boost left", "reservation left"}, [Request(35, nodes=2)], [_XID]),
     "in-time": Trial({"dependent"}, [Request(20, manner="crashes"), Request(1, gpus=0, dependency="afterany")], [_XID]),
-    "prolog": Trial({"prolog"}, [_on("n1", 40)], [(12, 45, upsets.lose_node, "n1", "power-loss")]),
+    "prolog": Trial({"prolog"}, [_on("n1", 20)], [(12, 62, upsets.lose_node, "n1", "power-loss")]),
 }
 
 

@@ -23,6 +23,16 @@ def _safe_cap():
     _replace("agent.limits.allowance", unsafe)
 
 
+def _meter():
+    """dimmerd believes every meter."""
+    from slurm_power.dimmer.estimate.meter_state import MeterState
+
+    def believe(meters, *_):
+        meters.state[:], meters.least_overhead_w = MeterState.OK, 0 * meters.least_overhead_w
+
+    _replace("dimmer.estimate.meter_state.MeterStates.judge", believe)
+
+
 def _same_cap():
     """dimmerd takes each node's share of a job for a job of its own."""
     from msgspec.structs import replace
@@ -117,6 +127,7 @@ def _prolog():
 
 RULES = {
     "safe-cap": _safe_cap,
+    "meter": _meter,
     "same-cap": _same_cap,
     "epilog": _epilog,
     "rescue": _rescue,
