@@ -19,6 +19,8 @@ start_munged() {
 # A real node's name outlives it. Docker forgets a dead container's, and Slurm 24.11 then retries the name for a minute.
 keep_names() {
     mkdir -p /lab/names
+    # slurmd 24.11 looks up the address that it listens on, and would wait 10 s for an answer.
+    any="0.0.0.0 any # kept"
     own=$(grep -v '# kept$' /etc/hosts)
     while :; do
         address=$(hostname -I)
@@ -27,7 +29,7 @@ keep_names() {
             told=$address
         fi
         names=$(cat /lab/names/*)
-        [ "$names" = "${known:-}" ] || printf '%s\n' "$names" "$own" >/etc/hosts
+        [ "$names" = "${known:-}" ] || printf '%s\n' "$names" "$any" "$own" >/etc/hosts
         known=$names
         sleep 2
     done
@@ -93,7 +95,7 @@ if [ "$host" = controller ]; then
 else
     retry test -e /lab/controller-is-up
 fi
-[ -e /etc/booted-before ] || first_boot
+if [ -e /etc/booted-before ]; then is_reboot=yes; else is_reboot=no && first_boot; fi
 start_munged
 case $host in
 controller)
@@ -110,6 +112,11 @@ login) services="" ;;
     [ -e /dev/kmsg ] || ln -s "/lab/nodes/$host/kernel.log" /dev/kmsg
     start_keeper "/lab/run/keeper-$host.sock"
     services="agent:$host"
+    if [ $is_reboot = yes ]; then
+        cat /proc/sys/kernel/random/uuid >"/lab/nodes/$host/boot_id"
+        # As under systemd, the agent comes before slurmd.
+        [ "$SUITE" != yes ] || lab start "agent:$host"
+    fi
     lab start "slurmd:$host"
     retry test -e "$SLURM_CONF"
     ;;

@@ -20,6 +20,7 @@ _DEFAULT_CREDENTIAL_S = 120
 # From Slurm's stepd_api.h, where they have the same values from 22.05 to 26.05.
 _REQUEST_SIGNAL, _REQUEST_STATE, _STEP_RUNNING = 4, 5, 2
 _STAND_IN_STEP = 0xFFFF_FFF0  # the highest id of an ordinary step, which no job reaches
+_RELOAD_S = 60.0  # From 23.11 slurmd starts anew for a reload, which a slow name server can hold up.
 _INT = struct.Struct("i")
 
 
@@ -91,6 +92,7 @@ class StandInSteps:
 
     def wait_for_signals(self, timeout_s: float) -> set[int]:
         """Answer slurmd. Return the jobs whose steps it has signalled, which it does once it has revoked them."""
+        select.select(list(self._job_ids), [], [], _RELOAD_S)  # The timeout runs from slurmd's first look.
         signalled, deadline_s = set(), time.monotonic() + timeout_s
         while self._job_ids and (left_s := deadline_s - time.monotonic()) > 0:
             for listener in select.select(list(self._job_ids), [], [], left_s)[0]:
