@@ -28,7 +28,7 @@ _XID = 8, 20, upsets.break_node, "n1", "xid79"
 _CURTAILED = 3, 45, upsets.curtail, "rpp1", 80
 TRIALS = {
     "safe-cap": Trial({"budget"}, [Request(45, nodes=4)], [_CURTAILED, (10, 40, upsets.kill, "dimmerd")]),
-    "meter": Trial({"budget"}, [Request(50, nodes=4)], [(0, 50, upsets.upset_meter, "rpp1", "20%-low")]),
+    "meter": Trial({"budget"}, [Request(50, nodes=2)], [(0, 50, upsets.upset_meter, "rpp1", "20%-low")]),
     "same-cap": Trial({"one cap"}, [Request(45, nodes=4)], [_CURTAILED]),
     "epilog": Trial({"cap left"}, [Request(4, cap_w=300)], [(3, 4, upsets.tease_node, "n1", "xid13")], peace_s=25),
     "rescue": Trial({"lost"}, [Request(15, manner="crashes")], [(4, 11, upsets.stop, "watchdog"), _XID]),
