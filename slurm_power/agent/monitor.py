@@ -190,6 +190,10 @@ class Monitor:
                 faults=checker.faults(),
                 is_checked=is_fresh and checker.is_checked(baseline),
                 gpu_uuids=tuple(gpu.uuid for gpu in view.inventory if gpu.uuid),
+                runs=tuple(
+                    (usage.job_id, usage.attempt, tuple(gpu.index for gpu in view.inventory if gpu.uuid in usage.gpus))
+                    for usage in (claim.usage for claim in view.claims)
+                ),
                 reset_at=self._past.reset_at(),
                 baseline=baseline.revision if baseline else "",
                 shape=checker.new_shape(baseline),

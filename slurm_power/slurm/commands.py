@@ -74,6 +74,9 @@ class Slurm:
             raise SlurmError(f"cannot run {program}: {error.strerror}; set bin under [slurm]") from None
         if check and done.returncode:
             said = (done.stderr or done.stdout).decode(errors="replace").strip()
+            said = re.sub(
+                r"(?m)^\w+: .* loaded.*\n", "", said
+            )  # With --verbose, its plugins would crowd out the cause.
             raise SlurmError(f"{command} failed: {printable(said, 300)}")
         return done.stdout
 

@@ -48,7 +48,7 @@ RecoveryPhase = Literal[
 ]
 # The run as we found it. Slurm itself has requeued one whose launch was lost.
 Found = Literal["running", "crashed", "launch_timed_out", "launch_lost"]
-PlacementPhase = Literal["reserve", "reserved", "given", "undo", "ignored", "undone"]
+PlacementPhase = Literal["reserve", "reserved", "given", "undo", "undone"]
 Outcome = Literal["moving", "requeued", "restarted", "held", "stays", "ended"]
 
 

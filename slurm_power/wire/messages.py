@@ -171,6 +171,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     reset_at: dict[str, Finite] = {}  # by UUID: when a GPU was last seen to be reset, in this boot
     baseline: str = ""  # the revision that the agent holds
     shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
+    runs: tuple[tuple[int, int, tuple[int, ...]], ...] = ()  # each job's raw id, restart count and GPUs' indices
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
     ticket: Count = 0  # The reply repeats it, which tells a new reply from one that was long on its way.
     arming: Arming | None = None

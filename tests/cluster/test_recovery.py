@@ -256,6 +256,17 @@ def test_a_pause_holds_everything_back_and_its_end_acts_on_what_is_still_wrong(s
     assert [event["node"] for event in site.new_events("drain")] == ["n1"]
 
 
+@pytest.mark.slow
+def test_a_job_that_starts_on_a_failed_gpu_in_a_pause_moves_when_that_ends(site):
+    site.cli("pause", "watchdog")
+    site.cli("lab", "log", "n1", "NVRM: Xid (PCI:0000:18:00): 119, pid=1, name=python, Timeout waiting for RPC")
+    site.wait_event("would_drain", node="n1")
+    job = site.start(*WHOLE)
+    assert site.status(job).nodes == ("n1",)
+    site.cli("unpause")
+    assert site.wait_state(job, "RUNNING", attempt=1).nodes == ("n2",)
+
+
 @pytest.fixture
 def deadly_scontrol(site):
     """It kills the watchdog just before each new command that changes something, and again just after it."""

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from slurm_power.history.alerts import rule_of
+from slurm_power.service.pause import Pause
 from slurm_power.slurm.moves import JobSize, read_detail
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
@@ -171,3 +172,16 @@ def test_a_crashed_jobs_dependents_are_revived_whichever_step_is_lost(lost_step)
     for step in range(16):
         world.step(finding, obeys=step != lost_step)
     assert world.deeds == ["Drain", "Requeue", "ReviveDependents", "Place", "ClearDelay"]
+
+
+@pytest.mark.parametrize(("gpu", "is_reset", "moves"), [(0, False, True), (1, False, False), (0, True, False)])
+def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_reset, moves):
+    world = World()
+    world.pause = Pause(set_by="root", set_at=0)
+    world.settle(world.finding(code="xid119", gpu_index=0))
+    world.run_job(7, "n1")
+    world.heartbeat(runs=((7, 0, (gpu,)),), reset_at={"GPU-a": world.now} if is_reset else {})
+    world.settle()
+    world.pause = None
+    world.settle()
+    assert len(world.did(c.Requeue)) == moves

@@ -105,16 +105,6 @@ def test_the_reservation_ends_when_its_job_leaves_it():
     assert not world.reservations
 
 
-def test_a_boost_that_slurm_will_not_take_back_is_tried_only_now_and_then(monkeypatch):
-    world = placed()
-    obey = world._obey
-    monkeypatch.setattr(world, "_obey", lambda command: isinstance(command, c.SetNice) or obey(command))
-    world.restart(7, "n2", "n3")
-    for _ in range(100):
-        world.step()
-    assert len(world.did(c.SetNice)) == 2
-
-
 def test_there_is_no_boost_where_it_would_put_the_job_last():
     world = World()
     world.can_boost = False

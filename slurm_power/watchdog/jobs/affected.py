@@ -11,12 +11,14 @@ from slurm_power.watchdog.cycle import BUSY_S, WATCHFUL_S, Cycle
 from slurm_power.watchdog.jobs import blame, evidence
 from slurm_power.watchdog.journal import DEAD, Found, Incident, Recovery
 from slurm_power.watchdog.nodes import dead
+from slurm_power.watchdog.nodes.return_to_service import is_mended
 from slurm_power.watchdog.report import describe
 from slurm_power.wire.messages import Finding
 
 # A contained memory error ends the one process that it hits, and spares the GPU's other jobs.
 _KILLS_ONE_JOB = "xid94"
 _CRASH_FOLLOWS_S = 30
+_MAX_UNMOVED = 200  # A broken node in a pause can fail job after job.
 # After an outage, for srun to give up and its script to end.
 _OUTAGE_SHOWS_S = 45
 
@@ -25,7 +27,24 @@ def candidates(jobs: Mapping[int, JobStatus], finding: Finding) -> list[JobStatu
     return [job for job in jobs.values() if job.state in STARTED and evidence.may_be_hit(job, finding)]
 
 
+def _note_latecomers(cycle: Cycle, incident: Incident) -> None:
+    """A logged fault is told once, but jobs can start on its GPU until the node is drained."""
+    heartbeat = cycle.heartbeat_since(incident)
+    if not heartbeat:
+        return
+    for cause in incident.causes.values():
+        finding = cause.finding
+        if finding.action != "requeue" or finding.code == _KILLS_ONE_JOB or cause.blamed_job:
+            continue
+        runs = {raw_id: attempt for raw_id, attempt, gpus in heartbeat.runs if finding.gpu_index in gpus}
+        if not runs.items() <= finding.attempts.items() and not is_mended(finding, heartbeat):
+            cause.finding = replace(finding, attempts=runs)
+            late = replace(cause.finding, time=min(finding.time, cycle.now))
+            incident.unmoved = [*incident.unmoved[-_MAX_UNMOVED:], late]
+
+
 def take_on_jobs(cycle: Cycle, incident: Incident) -> None:
+    _note_latecomers(cycle, incident)
     if incident.phase in ("due", "withheld", "lifted"):
         return
     if cycle.may_act(incident.node):

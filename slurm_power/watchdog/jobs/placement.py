@@ -15,7 +15,6 @@ from slurm_power.watchdog.journal import SLURM_SAVES_S, Placement, PlacementPhas
 
 _RESERVATION_SLACK_S = 300
 _TRIES_FOR_S = 10
-_RETRY_S = 30
 # Slurm lets nobody change a job that has ended, but its user may requeue it for as long as Slurm remembers it.
 CAN_CHANGE = HOLDS_NODES | {"PENDING", "REQUEUE_HOLD", "EXPEDITING"}
 
@@ -74,7 +73,7 @@ def _has_grown(cycle: Cycle, placement: Placement) -> bool:
 
 def follow(cycle: Cycle, raw_id: int, placement: Placement) -> None:
     recovery = cycle.recoveries.get(raw_id)
-    cycle.wake_in(_RETRY_S if placement.phase == "ignored" else WATCHFUL_S)
+    cycle.wake_in(WATCHFUL_S)
     if not recovery or not _is_still_due(cycle, recovery, placement):
         _undo(cycle, raw_id, placement)
         return
@@ -84,7 +83,7 @@ def follow(cycle: Cycle, raw_id: int, placement: Placement) -> None:
 
 
 def _is_still_due(cycle: Cycle, recovery: Recovery, placement: Placement) -> bool:
-    if placement.phase in ("undo", "ignored", "undone") or recovery.attempt != placement.attempt or recovery.hold:
+    if placement.phase in ("undo", "undone") or recovery.attempt != placement.attempt or recovery.hold:
         return False
     return recovery.outcome in ("moving", "requeued") and not _has_grown(cycle, placement)
 
@@ -137,16 +136,11 @@ def _may_be_boosted(cycle: Cycle, job: JobStatus, placement: Placement) -> bool:
 def _undo(cycle: Cycle, raw_id: int, placement: Placement) -> None:
     """It is watched until slurmctld has saved that, or has forgotten the job."""
     with_boost = [job for job in cycle.parts_of(placement.parts) if _may_be_boosted(cycle, job, placement)]
-    take_backs = [SetNice(job, placement.nice) for job in with_boost if job.state in CAN_CHANGE]
+    for job in with_boost:
+        if job.state in CAN_CHANGE:
+            cycle.do(SetNice(job, placement.nice))
     if has_reservation := reservation_of(raw_id) in cycle.snapshot.reservations:
         cycle.do(DeleteReservation(reservation_of(raw_id)))
-    # Slurm ignores a job's Nice, the boost included, for as long as an admin's Priority stands.
-    is_ignored = placement.phase == "ignored" and cycle.now - placement.phase_at < _RETRY_S
-    if take_backs and (is_ignored or any(command in cycle.snapshot.done for command in take_backs)):
-        _enter(cycle, placement, "ignored")
-        return
-    for command in take_backs:
-        cycle.do(command)
     _enter(cycle, placement, "undo" if with_boost or has_reservation else "undone")
     if placement.phase == "undone" and cycle.now - placement.phase_at >= SLURM_SAVES_S:
         del cycle.journal.placements[raw_id]
