@@ -20,6 +20,7 @@ class Site:
     noise: float = 0
     node_w: int = 2300
     fans: float = 0  # the share of a node's overhead that goes when it is idle
+    loss: float = 0  # what the supplies lose of each watt of the GPUs'; `node_w` has that of a full load
     idle_nodes: int = 0
     is_proven: bool = False
     scale: float = 1
@@ -43,7 +44,8 @@ class Site:
         def is_over():
             self.scale += scale_per_s
             idle = sum(gpus[0].wants_w < 200 for gpus in self.hall.gpus.values())
-            self.hall.extra_w["a"] = -self.fans * self.node_w * idle
+            unused_w = sum(gpu.max_w - gpu.draw_w for gpus in self.hall.gpus.values() for gpu in gpus)
+            self.hall.extra_w["a"] = -self.fans * self.node_w * idle - self.loss * unused_w
             return self.hall.draw_w("a") > self.budget_w
 
         return max((len(list(run)) for over, run in groupby(self.hall.run(seconds, is_over)) if over), default=0)
@@ -60,9 +62,10 @@ SITES = {
     "late and noisy": {"lag_s": 5, "noise": 0.005},
     "very noisy": {"pace": "lab", "lag_s": 2, "noise": 0.02},
     "fans": {"fans": 0.2, "lag_s": 2, "noise": 0.002},
+    "lossy supplies": {"loss": 0.06, "lag_s": 1},
     "half idle": {"idle_nodes": 2, "noise": 0.002},
 }
-QUICK = ("lab", "late and noisy")
+QUICK = ("lab", "late and noisy", "lossy supplies")
 sites = pytest.mark.parametrize(
     "traits",
     [pytest.param(traits, id=name, marks=() if name in QUICK else pytest.mark.slow) for name, traits in SITES.items()],

@@ -142,7 +142,9 @@ class MeterGain:
         self.is_low: Array = steps.gain_at(STANDARD_ERRORS) < _LOW_GAIN
         rises = _Sums(*(self._rises + terms * may_prove))
         least_gain = rises.gain_at(-STANDARD_ERRORS) / (1 + rises.mean(rises.fans))
-        self._least_gain = np.where((least_gain > 0.5) & ~self.is_low, np.minimum(1, least_gain / _TRUE_GAIN), math.nan)
+        # Supplies lose a share of each watt, so a meter that falls short reads lower still, by nobody knows how much.
+        is_proven = (least_gain > 0.5) & (rises.gain_at(0) >= _TRUE_GAIN) & ~self.is_low
+        self._least_gain = np.where(is_proven, np.minimum(1, least_gain / _TRUE_GAIN), math.nan)
         self.shown_w: Array = rises.mean(rises.overhead_w)
 
 
