@@ -325,6 +325,23 @@ def test_a_second_opener_is_refused_and_the_training_goes_on(folder, opener, job
     assert opener(job, restarts).resume_from.step == 2
 
 
+def test_an_opener_that_its_program_has_dropped_keeps_nobody_out(opener):
+    assert opener("7@a").resume_from is None
+    with opener("8@a") as training:
+        training.save(1, writing(1))
+    assert opener("9@a").resume_from.step == 1
+
+
+def test_a_dropped_opener_keeps_the_folder_until_its_save_is_published(opener, mocker):
+    may_write = threading.Event()
+    opener("7@a").save_snapshot(1, lambda: may_write, lambda event, path: event.wait(30) and writing(1)(path))
+    with pytest.raises(SupersededError):
+        opener("8@a")
+    may_write.set()
+    mocker.patch.object(claim, "_LONGEST_WAIT_S", 20)
+    assert opener("8@a").resume_from.step == 1
+
+
 @pytest.mark.parametrize(("job", "restarts"), [("7@a", 0), ("8@a", 0)])
 def test_a_restarted_job_takes_over_from_its_old_run_or_from_what_has_never_saved(opener, job, restarts):
     earlier, later = opener(job, restarts), opener("7@a", 1)

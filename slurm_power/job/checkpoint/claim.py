@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import logging
@@ -41,7 +40,6 @@ class Heartbeat:
     def __init__(self, path: Path) -> None:
         self._path, self._pid, self._has_ended = path, os.getpid(), threading.Event()
         threading.Thread(target=self._beat, name="slurm-power-claim", daemon=True).start()
-        atexit.register(self.end)
 
     def _beat(self) -> None:
         while not self._has_ended.is_set():
@@ -54,7 +52,6 @@ class Heartbeat:
             self._has_ended.wait(_HEARTBEAT_S)
 
     def end(self) -> None:
-        atexit.unregister(self.end)
         self._has_ended.set()
         if os.getpid() == self._pid:
             with contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ import os
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -116,6 +117,8 @@ class Run:
         try:
             run = runs.begin_run(self.folder, patience_s)
             self._heartbeat = Heartbeat(self.folder / claim_name(run))
+            # Once the program has ended or has dropped this run, it must not keep the next one out.
+            weakref.finalize(self, self._heartbeat.end)
             names = [checkpoint.path.name for checkpoint in api.published(self.folder)]
             name, unchecked = choice.check_alone(self.folder, names, self.ranks)
             runs.check_is_latest(self.folder, run, entries(self.folder))
@@ -147,7 +150,7 @@ class Run:
         self._saves += 1
         draft = Draft(self._seat, self._saves, step)
         try:
-            self._writer = Writer(draft, snapshot(draft))
+            self._writer = Writer(draft, snapshot(draft), self)
         except BaseException as error:
             failure = draft.abandon(error)
             if earlier_error:

@@ -17,12 +17,13 @@ _unheard: list[CheckpointError] = []
 
 
 class Writer:
-    def __init__(self, draft: Draft, write: Callable[[], Iterable[Path]]) -> None:
+    def __init__(self, draft: Draft, write: Callable[[], Iterable[Path]], run: object) -> None:
+        """The thread keeps `run` alive, and with it the claim on the folder."""
         self.draft = draft
         self.done = threading.Event()
         self._error: CheckpointError | None = None
         # No daemon, so that Python waits for it at exit.
-        threading.Thread(target=self._run, args=(write,), name="slurm-power-checkpoint", daemon=False).start()
+        threading.Thread(target=self._run, args=(write, run), name="slurm-power-checkpoint", daemon=False).start()
 
     def outcome(self) -> CheckpointError | None:
         """Wait for it. The caller must raise the error or show it."""
@@ -31,7 +32,7 @@ class Writer:
             _unheard.remove(self._error)
         return self._error
 
-    def _run(self, write: Callable[[], Iterable[Path]]) -> None:
+    def _run(self, write: Callable[[], Iterable[Path]], _run: object) -> None:
         try:
             self.draft.finish(write())
         except BaseException as error:  # Not even SystemExit may pass for success.
