@@ -185,3 +185,15 @@ def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_
     world.pause = None
     world.settle()
     assert len(world.did(c.Requeue)) == moves
+
+
+def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.step()
+    world.heartbeat("n2")
+    world.now += 10
+    world.end_job(7, "FAILED", exit=(140, 0), has_step_timed_out=True)
+    world.settle()
+    assert not world.commands

@@ -111,3 +111,13 @@ def test_there_is_no_boost_where_it_would_put_the_job_last():
     world.run_job(7, "n1", "n2")
     world.settle(world.finding(attempts={7: 0}))
     assert (world.details[7].nice, world.details[7].reservation) == (0, KEPT)
+
+
+def test_two_jobs_that_each_lack_a_node_do_not_keep_their_healthy_ones_from_each_other():
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.run_job(8, "n3", "n4")
+    world.settle(world.finding("n1", attempts={7: 0}), world.finding("n3", attempts={8: 0}))
+    assert len(world.reservations) == 2
+    world.settle()
+    assert (world.reservations, world.details[8].nice) == ({KEPT}, boosted(0))

@@ -19,8 +19,8 @@ from slurm_power.wire.messages import Finding
 _KILLS_ONE_JOB = "xid94"
 _CRASH_FOLLOWS_S = 30
 _MAX_UNMOVED = 200  # A broken node in a pause can fail job after job.
-# After an outage, for srun to give up and its script to end.
-_OUTAGE_SHOWS_S = 45
+_SCRIPT_ENDS_S = 8  # after its srun has given up
+_OUTAGE_SHOWS_S = 20
 
 
 def candidates(jobs: Mapping[int, JobStatus], finding: Finding) -> list[JobStatus]:
@@ -136,20 +136,22 @@ def follow_outages(cycle: Cycle) -> None:
             journal.outages[name] = silence.since, cycle.now
     for name, (since, seen_at) in list(journal.outages.items()):
         if cycle.may_act(name) and not (name in cycle.open and cycle.open[name].unmoved):
-            _take_on_timed_out(cycle, name, since)
+            _take_on_timed_out(cycle, name, since, seen_at)
         if cycle.now - seen_at > _OUTAGE_SHOWS_S:
             del journal.outages[name]
         cycle.wake_in(WATCHFUL_S)
 
 
-def _take_on_timed_out(cycle: Cycle, name: str, since: float) -> None:
+def _take_on_timed_out(cycle: Cycle, name: str, since: float, seen_at: float) -> None:
     finding = replace(dead.dead_finding(name, since), meaning="no answer for a while")
     for hit in candidates(cycle.snapshot.jobs, finding):
         job = cycle.snapshot.jobs.get(hit.id.het_id or hit.id.raw, hit)
         known = cycle.recoveries.get(job.id.raw)
         is_known = known and (known.phase == "stopping" or (known.attempt == job.attempt and known.is_under_way))
-        has_timed_out = evidence.has_launch_timed_out(hit, cycle.snapshot.details.get(hit.id.raw), since)
-        if has_timed_out and job.can_requeue and not is_known:
+        detail = cycle.snapshot.details.get(hit.id.raw)
+        # After 22.05, a step that got SIGUSR2 looks the same, but srun gives up only while the node is silent.
+        is_in_outage = detail is not None and (detail.ended_at or 0) <= seen_at + _SCRIPT_ENDS_S
+        if is_in_outage and evidence.has_launch_timed_out(hit, detail, since) and job.can_requeue and not is_known:
             incident = cycle.open.get(name)
             if not incident:
                 cycle.close(incident := cycle.open_incident(finding))

@@ -4,6 +4,7 @@ They serve one restart of one job at its old size. The filter refuses what a use
 """
 
 import math
+from collections.abc import Collection
 
 from slurm_power.slurm.boost import boosted
 from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX
@@ -15,6 +16,7 @@ from slurm_power.watchdog.journal import SLURM_SAVES_S, Placement, PlacementPhas
 
 _RESERVATION_SLACK_S = 300
 _TRIES_FOR_S = 10
+_STARTS_WITHIN_S = 5  # if there are nodes for it
 # Slurm lets nobody change a job that has ended, but its user may requeue it for as long as Slurm remembers it.
 CAN_CHANGE = HOLDS_NODES | {"PENDING", "REQUEUE_HOLD", "EXPEDITING"}
 
@@ -88,6 +90,24 @@ def _is_still_due(cycle: Cycle, recovery: Recovery, placement: Placement) -> boo
     return recovery.outcome in ("moving", "requeued") and not _has_grown(cycle, placement)
 
 
+def _has_left(recovery: Recovery, placement: Placement, inside: Collection[int]) -> bool:
+    return placement.phase == "given" and recovery.job_id not in inside
+
+
+def _is_in_the_way(cycle: Cycle, recovery: Recovery) -> bool:
+    """Two jobs that each lack a node would keep their healthy ones from each other, so only the first keeps its own."""
+    waiting = [
+        raw_id
+        for raw_id, placement in cycle.journal.placements.items()
+        if placement.nodes and (other := cycle.recoveries.get(raw_id)) and _finds_no_nodes(cycle, other)
+    ]
+    return recovery.job_id in waiting[1:]
+
+
+def _finds_no_nodes(cycle: Cycle, recovery: Recovery) -> bool:
+    return recovery.phase == "pending" and cycle.now - recovery.phase_at > _STARTS_WITHIN_S
+
+
 def _follow_reservation(cycle: Cycle, recovery: Recovery, placement: Placement) -> None:
     name = reservation_of(recovery.job_id)
     inside = cycle.snapshot.reservations.get(name)
@@ -98,7 +118,8 @@ def _follow_reservation(cycle: Cycle, recovery: Recovery, placement: Placement) 
             _enter(cycle, placement, "reserved")
     elif inside is None:
         placement.nodes = []
-    elif not placement.nodes or (placement.phase == "given" and recovery.job_id not in inside):  # It has left.
+    elif not placement.nodes or _has_left(recovery, placement, inside) or _is_in_the_way(cycle, recovery):
+        placement.nodes = []
         cycle.do(DeleteReservation(name))
     elif waited_s > cycle.limits.keep_nodes_s and (recovery.phase == "pending" or waited_s > _RESERVATION_SLACK_S):
         placement.nodes = []
