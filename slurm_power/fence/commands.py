@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ _AGENT_SAYS_OFF = 2
 
 
 class _ProgramSwitch(ABC):
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, called_off: threading.Event) -> None:
+        self._called_off = called_off
         self._timeout_s = timeout_s
         self._deadline_s = time.monotonic() + timeout_s
         self._secrets: list[str] = []
@@ -67,18 +69,18 @@ class _ProgramSwitch(ABC):
 
 
 class CommandSwitch(_ProgramSwitch):
-    def __init__(self, fence: CommandFence) -> None:
-        super().__init__(fence.timeout_s)
+    def __init__(self, fence: CommandFence, called_off: threading.Event) -> None:
+        super().__init__(fence.timeout_s, called_off)
         self._fence = fence
 
-    def _run(self, key: str, argv: Sequence[str]) -> str:
-        result = run_program(argv, self._deadline_s)
+    def _run(self, key: str, argv: Sequence[str], called_off: threading.Event | None = None) -> str:
+        result = run_program(argv, self._deadline_s, called_off=called_off)
         if result.status != 0:
             raise self._failure(key, result)
         return result.output
 
     def _ask_off(self) -> None:
-        self._run("off_command", self._fence.off_command)
+        self._run("off_command", self._fence.off_command, self._called_off)
 
     def is_off(self) -> bool:
         lines = self._run("status_command", self._fence.status_command).lower().splitlines()
@@ -86,8 +88,8 @@ class CommandSwitch(_ProgramSwitch):
 
 
 class AgentSwitch(_ProgramSwitch):
-    def __init__(self, fence: AgentFence) -> None:
-        super().__init__(fence.timeout_s)
+    def __init__(self, fence: AgentFence, called_off: threading.Event) -> None:
+        super().__init__(fence.timeout_s, called_off)
         self._program = fence.program
         secrets = {}
         with contextlib.closing(asyncio.new_event_loop()) as loop:  # It leaves a hung read behind.
@@ -100,12 +102,12 @@ class AgentSwitch(_ProgramSwitch):
         self._secrets = list(secrets.values())
         self._options = fence.options | secrets
 
-    def _run(self, action: str) -> Result:
+    def _run(self, action: str, called_off: threading.Event | None = None) -> Result:
         lines = "".join(f"{name}={value}\n" for name, value in (self._options | {"action": action}).items())
-        return run_program([self._program], self._deadline_s, lines.encode(errors="surrogateescape"))
+        return run_program([self._program], self._deadline_s, lines.encode(errors="surrogateescape"), called_off)
 
     def _ask_off(self) -> None:
-        if (result := self._run("off")).status != 0:
+        if (result := self._run("off", self._called_off)).status != 0:
             raise self._failure(f"{self._program} with action=off", result)
 
     def is_off(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -27,7 +28,9 @@ def _unlisted_controllers(config: Config) -> list[str]:
 
 
 @contextmanager
-def _switch(config: Config, node: str) -> Iterator[RedfishSwitch | AgentSwitch | CommandSwitch]:
+def _switch(
+    config: Config, node: str, called_off: threading.Event
+) -> Iterator[RedfishSwitch | AgentSwitch | CommandSwitch]:
     try:
         if not (table := config.fence_of(node)):
             raise FenceError("there is none; add a [[fence]] for it, unless it is a controller")
@@ -35,9 +38,9 @@ def _switch(config: Config, node: str) -> Iterator[RedfishSwitch | AgentSwitch |
             raise FenceError("it is a controller, which is never powered off; take it out of [[fence]]")
         fence = table.for_node(node)
         if isinstance(fence, RedfishFence):
-            yield RedfishSwitch(fence)
+            yield RedfishSwitch(fence, called_off)
         else:
-            yield AgentSwitch(fence) if isinstance(fence, AgentFence) else CommandSwitch(fence)
+            yield AgentSwitch(fence, called_off) if isinstance(fence, AgentFence) else CommandSwitch(fence, called_off)
     except SlurmPowerError as error:
         raise FenceError(printable(f"{node}'s fence: {error}")) from None
     except Exception as error:
@@ -45,13 +48,16 @@ def _switch(config: Config, node: str) -> Iterator[RedfishSwitch | AgentSwitch |
         raise FenceError(f"{node}'s fence failed with {type(error).__name__}; report this as a bug") from None
 
 
-def power_off(config: Config, node: str) -> None:
-    """Return only once the node has been read back as off. It stays off."""
-    with _switch(config, node) as switch:
+def power_off(config: Config, node: str, called_off: threading.Event | None = None) -> None:
+    """Return only once the node has been read back as off. It stays off.
+
+    `called_off` ends it with an error, unless the request has got through by then.
+    """
+    with _switch(config, node, called_off or threading.Event()) as switch:
         switch.power_off()
 
 
 def is_off(config: Config, node: str) -> bool:
     """Try as much of the fence as can be tried without changing anything."""
-    with _switch(config, node) as switch:
+    with _switch(config, node, threading.Event()) as switch:
         return switch.is_off()

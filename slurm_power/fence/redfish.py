@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import json
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import urljoin
 
 from slurm_power.config.fence import RedfishFence
-from slurm_power.fence.error import FenceError
+from slurm_power.fence.error import FenceCalledOffError, FenceError
 from slurm_power.meters.http import HttpClient, explain_http, parsed
 from slurm_power.meters.http_reply import Reply
 
@@ -35,8 +36,9 @@ def _check_not_busy(reply: Reply) -> Reply:
 
 
 class RedfishSwitch(HttpClient):
-    def __init__(self, fence: RedfishFence) -> None:
+    def __init__(self, fence: RedfishFence, called_off: threading.Event) -> None:
         super().__init__(fence)
+        self._called_off = called_off
         self._fence = fence
         self._system_url = fence.url if fence.names_a_system else None
         self._has_asked = False
@@ -91,6 +93,8 @@ class RedfishSwitch(HttpClient):
         if (state := system["PowerState"]) == "Off":
             return True
         if not self._has_asked:  # Only once, since a second request may start the BMC's wait again.
+            if self._called_off.is_set():
+                raise FenceCalledOffError
             reply = _check_not_busy(await self._request(self._reset_url(system), {"ResetType": "ForceOff"}))
             self._has_asked = True
             if reply.status not in (200, 201, 202, 204):

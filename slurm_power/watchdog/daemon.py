@@ -22,9 +22,9 @@ from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Command, Drain
 from slurm_power.watchdog.cycle import BUSY_S, Plan
 from slurm_power.watchdog.decide import decide
-from slurm_power.watchdog.journal import journal_file
+from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, journal_file
 from slurm_power.watchdog.listener import Listener
-from slurm_power.watchdog.nodes.dead import is_excused
+from slurm_power.watchdog.nodes.dead import dead_finding, is_excused
 from slurm_power.watchdog.nodes.fence import Fences
 from slurm_power.watchdog.observe import Observer
 from slurm_power.watchdog.report import notice
@@ -140,7 +140,17 @@ class Watchdog:
         if not self._is_swept and self._daemon.config.ever_acts("watchdog"):
             self._due_s, due_s = time.monotonic() + 1, self._due_s
             Applier(self._daemon.config.slurm).sweep(self._journal)
-            self._is_swept, self._due_s = True, due_s
+            if orphans := self._orphans():
+                self._decide(orphans)
+            self._is_swept, self._due_s = True, -math.inf if orphans else due_s
+
+    def _orphans(self) -> list[Finding]:
+        """The nodes drained as dead while the journal could not be written. Of other faults, agents tell again."""
+        known = {incident.node for incident in self._journal.incidents.values()}
+        ours = f"{REASON_PREFIX}{DEAD} "
+        nodes = self._daemon.config.slurm.client().nodes().values()
+        names = [node.name for node in nodes if node.is_drained and node.reason.startswith(ours)]
+        return [dead_finding(name, time.time()) for name in names if name not in known]
 
     def _decide(self, findings: list[Finding]) -> Plan:
         config, journal, listener = self._daemon.config, self._journal, self._listener

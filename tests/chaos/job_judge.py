@@ -38,6 +38,7 @@ class JobJudge:
     def __init__(self, deeds, breaches, release):
         self._deeds, self._breaches, self._release = deeds, breaches, release
         self.known_gaps = []  # the prologs that an old slurmd skipped because we had restarted the job early
+        self.to_cancel_again = set()  # by name, as their users would
         self.jobs = {}  # by name, as last seen
         self.attempts = defaultdict(lambda: defaultdict(Attempt))  # by name and restart count
         self._writer = defaultdict(int)  # by name: the newest run that has written
@@ -106,7 +107,9 @@ class JobJudge:
         for restarts in range(self._explained[job.name], job.restarts):
             self._explained[job.name] = restarts + 1
             self._explain_restart(job.name, restarts, now_s)
-        if asked_s > order.cancelled_s and job.state in (*_WAITING, "RUNNING"):
+        if asked_s > order.cancelled_s and self._is_revived_by_slurm(job, now_s):
+            self.to_cancel_again.add(job.name)
+        elif asked_s > order.cancelled_s and job.state in (*_WAITING, "RUNNING"):
             self._breaches.add(now_s, "rerun", job.name, f"is {job.state} after its user cancelled it")
         # One that a fault has ended may show that for as long as it takes to notice.
         is_dead = job.state not in _ALIVE and not self.is_finished(job.name)
@@ -118,6 +121,16 @@ class JobJudge:
             self._breaches.add(now_s, "lost", job.name, f"is {job.state} ({job.reason})")
         if order.parent:
             self._check_dependent(job.name, order, now_s)
+
+    def _is_revived_by_slurm(self, job, now_s):
+        """Stock Slurm requeues and holds a job whose launch a frozen node reports as it wakes, even a cancelled one.
+
+        That is none of our doing if the launch was of the very run that the user cancelled.
+        """
+        if job.reason != "launch_failed_requeued_held" or not job.restarts:
+            return False
+        last = self.attempts[job.name][job.restarts - 1]
+        return last.began_s is None and any(fault.is_outage for fault in self._faults_under(job.name, last, now_s))
 
     def is_finished(self, name):
         """Whether it is in the state that its script, its user or a pause meant."""

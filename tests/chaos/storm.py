@@ -95,6 +95,8 @@ class Storm:
             if name in judge.nodes and judge.nodes[name].reason != node.reason:
                 world.note(f"    {name} {node.state} {node.reason}")
         judge.see_slurm(sight, asked_s, world.now_s)
+        while judge.of_jobs.to_cancel_again:
+            world.site.attempt("scancel", world.deeds.orders[judge.of_jobs.to_cancel_again.pop()].slurm_name)
 
     def _weigh(self):
         ours = {n: p for n, p in cluster.processes(self.world.lab).items() if n in DAEMONS or n.startswith("agent:")}

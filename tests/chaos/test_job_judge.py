@@ -20,10 +20,10 @@ class Story:
         self.judge = JobJudge(self.deeds, self.breaches, (22, 5) if is_old_slurm else (24, 11))
         self.show("PENDING")
 
-    def show(self, state, restarts=0, gpus=None, name="a", for_s=1):
+    def show(self, state, restarts=0, gpus=None, name="a", for_s=1, reason=""):
         for _ in range(for_s):
             self.now_s += 1
-            self.judge.see_jobs([Job(name, state, restarts, gpus or {})], self.now_s, self.now_s)
+            self.judge.see_jobs([Job(name, state, restarts, gpus or {}, reason=reason)], self.now_s, self.now_s)
 
     def write(self, what, detail="-", restarts=0, name="a"):
         self.now_s += 1
@@ -251,3 +251,16 @@ def test_a_dependent_waits_for_its_parents_true_end(dependency, status, kind, is
     story.write("begin", "n3", name="b")
     story.show("RUNNING", name="b")
     assert story.broken == broken
+
+
+@pytest.mark.parametrize(("has_run_elsewhere", "broken"), [(False, []), (True, ["requeue", "rerun"])])
+def test_only_a_job_that_was_cancelled_in_its_lost_launch_may_come_back_held(has_run_elsewhere, broken):
+    story = Story()
+    story.fault("freeze")
+    story.show("RUNNING", gpus=ON_BOTH)
+    if has_run_elsewhere:
+        story.write("begin", "n3", 1)
+        story.show("RUNNING", 1, {"n3": [0]})
+    story.order.cancelled_s = story.now_s
+    story.show("PENDING", 1 + has_run_elsewhere, reason="launch_failed_requeued_held")
+    assert (story.broken, bool(story.judge.to_cancel_again)) == (broken, not broken)

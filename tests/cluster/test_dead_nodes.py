@@ -249,6 +249,18 @@ def test_a_repeat_offender_stays_out_until_its_release(site):
     assert (site.node("n3").is_drained, site.json("node", "n3")["strikes"]) == (False, 0)
 
 
+@pytest.mark.slow
+def test_a_dead_nodes_drain_that_never_reached_the_journal_is_taken_up_after_a_restart(site):
+    site.cli("release", "n4")
+    site.until("no incident", lambda: not site.json("node", "n4")["incident"])
+    site.cli("lab", "kill", "watchdog")
+    (site.lab.folder / "state/slurm-power/watchdog/journal.json").unlink(missing_ok=True)
+    reason = "pwr:dead no answer from agent or slurmd; power-cycle; event 99"
+    site.run("scontrol", "update", "NodeName=n4", "State=DRAIN", f"Reason={reason}")
+    site.cli("lab", "start", "watchdog")
+    assert "after a repair" in site.wait_event("undrain", node="n4")["summary"]
+
+
 def test_release_leaves_an_admins_drain_alone(site):
     site.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=fan swap")
     assert "somebody else's reason" in site.attempt("slurm-power", "release", "n1").stderr

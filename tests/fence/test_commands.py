@@ -5,6 +5,7 @@ import pytest
 
 from slurm_power.fence.power import is_off, power_off
 from slurm_power.lab.services import is_alive
+from slurm_power.watchdog.nodes.fence import Fences
 from tests.fence.fences import PASSWORD, failure, fenced
 from tests.meters.servers import until
 
@@ -87,3 +88,13 @@ def test_an_agents_secret_goes_only_to_its_input(tmp_path, password_file):
 @pytest.mark.parametrize("status", ["echo Status: ON", "echo bad option; exit 2", "echo Status: OFF; exit 1"])
 def test_an_agent_must_read_back_off(tmp_path, status):
     failure(agent(tmp_path, f"grep -q action=off && exit; {status}", timeout_s=0.4))
+
+
+def test_the_watchdog_calls_off_a_fence_that_it_no_longer_wants(tmp_path):
+    config, fences = commands(f"echo $$ > {tmp_path}/pid; sleep 60", "echo on"), Fences()
+    fences.follow(config, ["gpu01"])
+    until("its command", lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    fences.follow(config, [])
+    until("its end", lambda: not fences.states())
+    until("no process", lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
+    assert not fences.has_news()

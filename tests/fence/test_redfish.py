@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from slurm_power.fence.power import is_off, power_off
+from slurm_power.fence.power import FenceError, is_off, power_off
 from slurm_power.setup.doctor import fence as doctor
 from tests.fence.fences import PASSWORD, failure, fenced
 from tests.meters.servers import Handler, Web, certificate, free_port, trickle
@@ -171,3 +171,17 @@ def test_doctor_gives_up_on_a_big_fleet_of_silent_bmcs(monkeypatch):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}{SYSTEMS}/%n"
         *_, last = doctor.read_fences(fenced("redfish", "n[1-5000]", url=url, timeout_s=0.3))
     assert (last.level, "more nodes could not be tried" in last.message) == ("skipped", True)
+
+
+def test_a_fence_that_is_called_off_while_its_bmc_is_busy_leaves_the_node_on(bmc):
+    called_off, root = threading.Event(), bmc.pages["/redfish/v1/"]
+
+    def busy_once(handler):
+        called_off.set()
+        bmc.pages["/redfish/v1/"] = root
+        handler.answer(b"", 503)
+
+    bmc.pages["/redfish/v1/"] = busy_once
+    with pytest.raises(FenceError, match="called off"):
+        power_off(fenced("redfish", url=bmc.url), "gpu01", called_off)
+    assert bmc.posted == []

@@ -1,5 +1,6 @@
 """Runs fences off the watchdog's own thread, and keeps their results."""
 
+import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,9 +20,14 @@ class FenceState(NamedTuple):
     error: str = ""
 
 
-def _fence(config: Config, node: str) -> str:
+class _Run(NamedTuple):
+    error: Future[str]
+    called_off: threading.Event
+
+
+def _fence(config: Config, node: str, called_off: threading.Event) -> str:
     try:
-        power_off(config, node)
+        power_off(config, node, called_off)
     except SlurmPowerError as error:
         return str(error)
     return ""
@@ -30,23 +36,28 @@ def _fence(config: Config, node: str) -> str:
 class Fences:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_AT_ONCE)
-        self._running: dict[str, Future[str]] = {}
+        self._running: dict[str, _Run] = {}
         self._ended: dict[str, tuple[FenceState, float]] = {}
 
     def follow(self, config: Config, nodes: Collection[str]) -> None:
-        """Fence these. One that still waits for its turn, and is no longer wanted, is dropped."""
-        self._running = {node: run for node, run in self._running.items() if node in nodes or not run.cancel()}
+        """Fence these, and call off any others: a BMC that was out of reach often comes back with its node."""
+        for node in self._running.keys() - set(nodes):
+            self._running[node].called_off.set()
+            if self._running[node].error.cancel():
+                del self._running[node]
         for node in nodes:
             if node not in self._running and node not in self._ended:
-                self._running[node] = self._pool.submit(_fence, config, node)
+                called_off = threading.Event()
+                self._running[node] = _Run(self._pool.submit(_fence, config, node, called_off), called_off)
 
     def has_news(self) -> bool:
-        return any(run.done() for run in self._running.values())
+        return any(run.error.done() for run in self._running.values())
 
     def states(self) -> dict[str, FenceState]:
         now_s = time.monotonic()
         self._ended = {node: ended for node, ended in self._ended.items() if now_s - ended[1] < _RESULT_LASTS_S}
-        for node in [node for node, run in self._running.items() if run.done()]:
-            error = self._running.pop(node).result()
-            self._ended[node] = FenceState(time.time(), error), now_s
+        for node in [node for node, run in self._running.items() if run.error.done()]:
+            run = self._running.pop(node)
+            if not (run.error.result() and run.called_off.is_set()):
+                self._ended[node] = FenceState(time.time(), run.error.result()), now_s
         return {node: state for node, (state, _) in self._ended.items()} | dict.fromkeys(self._running, FenceState())
