@@ -20,7 +20,18 @@ _DEPENDENCY_STATE = re.compile(r"\((?:failed|unfulfilled|fulfilled)\)")
 _PARKED = "+99999"  # minutes after a job's start or cancellation, for which a parked dependent waits
 _GPU_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
 _DETAIL_FIELDS = (
-    *("JobID", "Nice", "Reservation", "Partition", "PriorityLong", "EndTime", "exit_code", "DerivedEC", "BatchHost"),
+    *(
+        "JobID",
+        "Nice",
+        "Reservation",
+        "Partition",
+        "PriorityLong",
+        "StartTime",
+        "EndTime",
+        "exit_code",
+        "DerivedEC",
+        "BatchHost",
+    ),
     *("tres-alloc", *_GPU_REQUESTS, "Reason"),
 )
 # srun gives a step whose launch has timed out Slurm's error number 5004 for a wait status. Later releases
@@ -59,6 +70,7 @@ class JobDetail:
     partition: str = ""
     size: JobSize = _NO_SIZE
     has_no_priority: bool = False  # It is held, or an admin has suspended it.
+    started_at: float | None = None
     ended_at: float | None = None
     exit: tuple[int, int] = (0, 0)  # the script's status and signal
     has_step_timed_out: bool = False  # srun got no answer from a node
@@ -107,6 +119,7 @@ def read_detail(line: str) -> JobDetail:
         partition=shown["Partition"],
         size=JobSize(int(counts.get("node", 0)), int(counts.get("cpu", 0)), gpu_request),
         has_no_priority=shown["PriorityLong"] == "0",
+        started_at=int(shown["StartTime"]) if shown["StartTime"].isdigit() else None,
         ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
         exit=_exit(shown["exit_code"]),
         has_step_timed_out=shown["DerivedEC"] in _TIMED_OUT,

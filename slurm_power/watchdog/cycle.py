@@ -42,7 +42,7 @@ class Snapshot:
     release: tuple[int, int] = (99, 0)  # Slurm's
     can_boost: bool = True
     prolog_makes_container: bool = False
-    slurmctld_started_at: float = 0  # only where a fresh drain has gone
+    slurmctld_started_at: float = 0  # only where a fresh drain has gone, or a job may be requeued
 
 
 @dataclass

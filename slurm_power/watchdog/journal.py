@@ -46,8 +46,9 @@ RecoveryPhase = Literal[
     "ended",  # with no restart of ours
     "closed",
 ]
-# The run as we found it. Slurm itself has requeued one whose launch was lost.
-Found = Literal["running", "crashed", "launch_timed_out", "launch_lost"]
+# The run as we found it. Slurm itself has requeued one whose launch was lost. A lost requeue has ended its run,
+# although slurmctld has forgotten that in a crash.
+Found = Literal["running", "crashed", "launch_timed_out", "launch_lost", "requeue_lost"]
 PlacementPhase = Literal["reserve", "reserved", "given", "undo", "undone"]
 Outcome = Literal["moving", "requeued", "restarted", "held", "stays", "ended"]
 

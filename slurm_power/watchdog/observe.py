@@ -74,7 +74,7 @@ class Observer:
             release=self._release,
             can_boost=self._can_boost,
             prolog_makes_container=self._prolog_makes_container,
-            slurmctld_started_at=moves.slurmctld_started_at() if is_drain_gone else 0,
+            slurmctld_started_at=moves.slurmctld_started_at() if is_drain_gone or may_requeue else 0,
         )
 
 

@@ -69,7 +69,9 @@ def _after_s(at: float | None, fault_at: float) -> float | None:
 
 
 def _job_story(recovery: Recovery) -> dict[str, Any]:
-    found = {"running": "", "launch_lost": "its launch was lost"}.get(recovery.found, "it had crashed")
+    found = {"running": "", "requeue_lost": "", "launch_lost": "its launch was lost"}.get(
+        recovery.found, "it had crashed"
+    )
     return {
         "job": recovery.label,
         "job_id": recovery.job_id,

@@ -74,15 +74,14 @@ class JobJudge:
         attempt.gpus = dict.fromkeys(node_names(line.detail)) | attempt.gpus
 
     def _note_skipped_prolog(self, line):
-        """The known gap is a return, within Slurm's own delay, to a node that has been up since the last run there."""
+        """The known gap is slurmd's own race, which needs its record of an ended run and so says `reissued`.
 
-        def has_been_up_since(from_s):
-            return not any(f.node == line.node and f.is_outage and f.until_s > from_s for f in self._deeds.faults)
-
-        earlier = [run for count, run in self.attempts[line.name].items() if count < line.restarts]
-        recent = [run for run in earlier if line.node in run.gpus and line.at_s - run.left_s <= OLD_STATE_S]
+        A first run's prolog is Slurm's alone, and can still be under way as a frozen node wakes.
+        """
         text = f"began run {line.restarts} on {line.node} with none"
-        if self._release < PROLOG_FIXED_IN and any(has_been_up_since(run.placed_s) for run in recent):
+        if not line.restarts:
+            return
+        if self._release < PROLOG_FIXED_IN and line.detail == "reissued":
             self.known_gaps.append(f"{line.name} {text}")
         else:
             self._breaches.add(line.at_s, "prolog", line.name, text)
@@ -176,9 +175,10 @@ class JobJudge:
         if attempts[restarts].began_s is not None:
             return False
         placed = [attempts[count] for count in range(restarts) if attempts[count].gpus]
-        if self._release < _REQUEUE_FIXED_IN and self._deeds.orders[name].has_gpus and placed:
-            outages = [fault for fault in self._faults_under(name, placed[-1], now_s) if fault.is_outage]
-            if self._use(name, outages, "mending"):
+        if self._release < _REQUEUE_FIXED_IN and placed:
+            faults = self._faults_under(name, placed[-1], now_s)
+            may_have_lost_requeue = self._deeds.calm_s(["slurmctld"], now_s) < now_s - placed[-1].placed_s
+            if self._use(name, [fault for fault in faults if fault.is_outage or may_have_lost_requeue], "mending"):
                 return True
         if attempts[restarts].gpus:  # Slurm may send a job to a node again that it does not know to be out.
             return any(fault.is_outage for fault in self._faults_under(name, attempts[restarts], now_s))

@@ -17,6 +17,7 @@ class Supervisor:
         self._world = world
         self._absent_s = defaultdict(lambda: -math.inf)  # by service: when it was last seen not to run
         self._starting, self._down = set(), set()
+        self._starts = defaultdict(int)  # by service: how often its log told of a start before it was last started
 
     def look(self):
         """As `Restart=always` does. A daemon that has died by itself is a breach all the same."""
@@ -40,6 +41,7 @@ class Supervisor:
                     self._switch_on(node)
                 world.killed.discard(service)
                 self._down.remove(service)
+                self._starts[service] = self._log(service).count(" started with ")
                 cluster.tell_keeper(world.lab, "start", service)
 
     def _see_running(self, service):
@@ -50,12 +52,14 @@ class Supervisor:
                 cluster.tell_keeper(self._world.lab, "probe", service)
                 self._starting.remove(service)
 
+    def _log(self, service):
+        return (self._world.lab.logs / log_name(service)).read_text(errors="replace")
+
     def _judge_death(self, service):
         world = self._world
         if service in cluster.tell_keeper(world.lab, "list"):  # Its node has just been switched on.
             return
-        log = (world.lab.logs / log_name(service)).read_text(errors="replace")
-        last_words = log.rstrip().rpartition("\n")[2]
+        last_words = self._log(service).rstrip().rpartition("\n")[2]
         if not last_words.startswith("slurm-power: ") or not self._had_reason_to_refuse(service):
             world.judge.breaches.add(world.now_s, "crash", service, f"ended by itself, after: {last_words[:300]}")
 
@@ -64,7 +68,8 @@ class Supervisor:
         world = self._world
         reasons = ["config", "disk:controller", "history"] if service == "recorder" else ["config"]
         age_s = world.now_s - self._absent_s[service]
-        was_starting = age_s < _START_S or service in self._starting
+        has_not_started = self._log(service).count(" started with ") == self._starts[service]  # as if it was stopped
+        was_starting = age_s < _START_S or service in self._starting or has_not_started
         return was_starting and world.deeds.calm_s(reasons, world.now_s) <= age_s
 
     def _switch_on(self, node):

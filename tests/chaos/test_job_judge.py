@@ -99,7 +99,7 @@ def test_a_requeue_that_slurm_forgot_counts_once_with_its_repeat():
         (True, True, "freeze", 2, []),
         (True, True, "freeze", 3, ["requeue"]),
         (False, True, "freeze", 2, ["requeue"]),
-        (True, False, "freeze", 2, ["requeue"]),
+        (True, False, "freeze", 2, []),
         (True, True, "xid79", 2, ["requeue"]),
     ],
 )
@@ -176,15 +176,15 @@ def test_an_old_run_writes_nothing_after_a_newer_one(order, broken):
 
 
 @pytest.mark.parametrize(
-    ("is_old_slurm", "kind", "waits_s", "is_known_gap"),
-    [(True, "xid79", 5, True), (False, "xid79", 5, False), (True, "freeze", 5, False), (True, "xid79", 130, False)],
+    ("is_old_slurm", "detail", "is_known_gap"),
+    [(True, "reissued", True), (False, "reissued", False), (True, "-", False)],
 )
-def test_a_skipped_prolog_is_a_breach_but_for_the_known_gap(is_old_slurm, kind, waits_s, is_known_gap):
+def test_a_skipped_prolog_is_a_breach_but_for_the_known_gap(is_old_slurm, detail, is_known_gap):
     story = Story(is_old_slurm=is_old_slurm)
     story.run()
-    story.fault(kind)
-    story.show("PENDING", 1, for_s=waits_s)
-    story.write("no-prolog", restarts=1)
+    story.fault()
+    story.show("PENDING", 1)
+    story.write("no-prolog", detail, restarts=1)
     assert (story.broken, len(story.judge.known_gaps)) == (([], 1) if is_known_gap else (["prolog"], 0))
 
 

@@ -26,7 +26,7 @@ def test_a_lost_drain_and_requeue_are_made_again_and_counted_once(is_dead):
     first, world.commands = world.deeds, []
     crash(world)
     world.settle()
-    assert sorted(world.deeds) == sorted(first)
+    assert sorted(world.deeds) == sorted([*first, "ReviveDependents"])
     assert (world.drained, world.jobs[7].attempt, len(world.journal.strikes["n1"])) == (["n1"], 1, 1)
     assert [kind for kind in world.kinds if kind != "fenced"] == ["drain", "requeue"]
     assert len(world.journal.requeued_at[7]) == 1
@@ -41,6 +41,43 @@ def test_a_lost_requeue_is_made_again_although_the_drain_was_saved_and_the_job_r
     world.run_job(7, "n1", "n2")
     world.wait(120)
     assert (len(world.did(c.Requeue)), world.jobs[7].attempt) == (2, 1)
+
+
+@pytest.mark.parametrize("was_seen", [False, True])
+def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_user_stopped(was_seen):
+    world = World()
+    world.run_job(7, "n1")
+    world.step(world.finding(attempts={7: 0}))
+    for _ in range(1 + was_seen):
+        world.step()
+    world.run_job(7, "n1")
+    world.slurmctld_started_at = int(world.now)
+    world.end_job(7, "FAILED", exit=(0, 15))
+    world.settle()
+    assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 1)
+
+
+def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed():
+    world = World()
+    world.release = (22, 5)
+    world.run_job(7, "n1")
+    world.settle(world.finding(attempts={7: 0}))
+    world.run_job(7, "n1")
+    world.settle()
+    assert (len(world.did(c.Renew)), world.deeds[-1]) == (1, "ClearDelay")
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_job_that_may_have_ended_while_slurmctld_was_away_gets_time_to_say_so(has_ended):
+    world = World()
+    world.run_job(7, "n1", started_at=900)
+    world.slurmctld_started_at = int(world.now)
+    world.settle(world.finding(attempts={7: 0}))
+    assert world.deeds == ["Drain"]
+    if has_ended:
+        world.end_job(7, "COMPLETED")
+    world.wait(15)
+    assert bool(world.did(c.Requeue)) != has_ended
 
 
 def test_a_lost_return_to_service_is_made_again():

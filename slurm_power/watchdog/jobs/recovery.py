@@ -27,6 +27,7 @@ RESTART_DELAY_S = 2
 MAX_REQUEUE_DELAY_S = 900
 _STRANDED_S, _UNKILLABLE_S = 5, 15  # after SIGKILL
 _LAUNCH_S = 1.0  # from the prolog's end until the script's output is open
+_END_IS_TOLD_S = 20  # slurmstepd tries every 15 s.
 _URGENT_S = 60
 _BUSY_PHASES = ("requeue", "stopping", "delayed", "pending", "starting")
 _WAITS = ("PENDING", "REQUEUE_HOLD", "EXPEDITING")
@@ -48,6 +49,7 @@ class Step:
         if job and job.attempt <= recovery.attempt and recovery.requeued_at is not None:
             recovery.requeued_at = recovery.stopped_at = recovery.restarted_at = None
             recovery.next_attempt, recovery.is_user_told = recovery.attempt + 1, False
+            recovery.found = "requeue_lost"
             self._enter("waiting")
         if not recovery.is_under_way:
             self._finish(job)
@@ -103,11 +105,27 @@ class Step:
     def _may_still_write(self) -> bool:
         return dead.may_still_write(self._cycle, set(self._recovery.parts))
 
+    def _may_have_killed_it(self) -> bool:
+        """With a requeue that slurmctld has lost in a crash, whether or not we saw it before."""
+        recovery, restarted_at = self._recovery, self._cycle.snapshot.slurmctld_started_at
+        return recovery.found == "requeue_lost" or (
+            recovery.phase == "requeue" and restarted_at > recovery.phase_at - 1
+        )
+
+    def _may_have_ended_unheard(self) -> bool:
+        """A job that ended while slurmctld was away shows as running until its next try to say so."""
+        restarted_at = self._cycle.snapshot.slurmctld_started_at
+        was_running = (self._detail.started_at or restarted_at) < restarted_at
+        return was_running and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S and not self._may_have_killed_it()
+
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
         recovery, details = self._recovery, self._cycle.snapshot.details
         for part in self._parts:
             detail = details.get(part.id.raw)
+            if detail and self._may_have_killed_it() and evidence.has_failed(part, detail):
+                recovery.found = "requeue_lost"
+                return True
             if recovery.cause == DEAD and evidence.has_launch_timed_out(part, detail, recovery.fault_at):
                 recovery.found = "launch_timed_out"
                 return True
@@ -133,6 +151,8 @@ class Step:
         elif job.state == "SUSPENDED" and self._detail.has_no_priority and recovery.cause != DEAD:
             # A requeue would run it against the admin's wish, or leave it held for good.
             self._page_and_stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
+        elif not has_failed and recovery.cause != DEAD and self._may_have_ended_unheard():
+            self._enter("waiting")
         elif not cycle.may_act(self._node) or (recovery.found != "launch_timed_out" and self._may_still_write()):
             self._wait()
         else:
@@ -171,7 +191,7 @@ class Step:
             self._tell("requeue", f"{self._name} was requeued by Slurm, since {self._node} missed its launch")
         elif not recovery.hold:
             cycle.journal.requeued_at.setdefault(recovery.job_id, {})[recovery.attempt] = cycle.now
-            how = "requeued" if recovery.found == "running" else "had crashed, and is requeued"
+            how = "requeued" if recovery.found in ("running", "requeue_lost") else "had crashed, and is requeued"
             self._tell("requeue", f"{self._name} {how} after {recovery.cause} on {self._node}")
 
     def _free_from_unkillable(self, job: JobStatus) -> None:
@@ -209,7 +229,7 @@ class Step:
         cycle, recovery = self._cycle, self._recovery
         is_first_sight = recovery.phase not in ("delayed", "pending", "held")
         recovery.stopped_at = recovery.stopped_at or cycle.now
-        if is_first_sight and recovery.found in ("crashed", "launch_timed_out"):
+        if is_first_sight and recovery.found in ("crashed", "launch_timed_out", "requeue_lost"):
             revive = ReviveDependents((recovery.label, str(job.id.array_id or job.id.raw)))
             is_hopeless = revive in cycle.snapshot.refused and cycle.now - recovery.stopped_at > _URGENT_S
             if revive not in cycle.snapshot.done and not is_hopeless:

@@ -51,15 +51,18 @@ def note(cycle: Cycle) -> None:
     """Once the cycle's other commands are known."""
     downed = {command.node for command in cycle.plan.commands if isinstance(command, SetDown)}
     requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
-    if not downed or cycle.snapshot.release >= _REQUEUE_FIXED_IN:
+    if not (downed or requeued) or cycle.snapshot.release >= _REQUEUE_FIXED_IN:
         return
     for job in cycle.snapshot.jobs.values():
         # Slurm itself requeues a job with --no-requeue whose launch fails, but would not let us.
-        if not (job.nodes and downed.issuperset(job.nodes) and job.can_requeue) or job.id.het_id:
+        if not (job.nodes and job.can_requeue) or job.id.het_id:
             continue
-        if job.id.raw in requeued and job.state not in CRASHED:  # It will be COMPLETING when the node goes DOWN.
+        recovery, is_on_downed = cycle.recoveries.get(job.id.raw), downed.issuperset(job.nodes)
+        # A run that a lost requeue has ended leaves the next requeue no node to wait for, with the same result.
+        has_no_nodes_left = is_on_downed or (recovery is not None and recovery.found == "requeue_lost")
+        if job.id.raw in requeued and job.state not in CRASHED and has_no_nodes_left:
             cycle.journal.renewals[job.id.raw] = Renewal(job.attempt + 1, cycle.now)
-        elif job.state == "COMPLETING" and job.attempt:
+        elif is_on_downed and job.state == "COMPLETING" and job.attempt:
             cycle.journal.renewals[job.id.raw] = Renewal(job.attempt, cycle.now)
         else:
             continue
