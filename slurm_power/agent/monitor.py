@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from slurm_power.agent.checks.checker import Checker
+from slurm_power.agent.checks.past import monotonic_of
 from slurm_power.agent.checks.past_file import PastFile
 from slurm_power.agent.checks.probes import Probes
 from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive
@@ -121,7 +122,9 @@ class Monitor:
             elif at_epilog or self._has_news(view):
                 findings += self._step(config, view, at_epilog)
             for finding, is_first in findings:
-                self._courier.post(finding := replace(finding, boot_id=self._boot_id))
+                self._courier.post(
+                    finding := replace(finding, boot_id=self._boot_id, time_s=monotonic_of(finding.time))
+                )
                 if is_first and finding.action != "ignore" and self._dossiers.note(finding):
                     self._checker.runner.hurry()
             self._log.commit()
@@ -195,6 +198,7 @@ class Monitor:
                     for usage in (claim.usage for claim in view.claims)
                 ),
                 reset_at=self._past.reset_at(),
+                reset_s=self._past.reset_s(),
                 baseline=baseline.revision if baseline else "",
                 shape=checker.new_shape(baseline),
             )

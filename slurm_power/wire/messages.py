@@ -121,6 +121,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     pci: str | None = None
     attempts: dict[int, int] = {}  # the jobs on that GPU: raw id to restart count
     node_attempts: dict[int, int] = {}  # likewise, the jobs on any of the node's GPUs
+    time_s: Finite | None = None  # `time` on the node's monotonic clock
     unread_s: Seconds = 0  # how long its line had been in the log, as when the agent was down
     count: int = 1  # log lines so far; a storm's finding is sent again with the same id and a higher count
     id: str = field(default_factory=new_id)
@@ -169,6 +170,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     is_goodbye: bool = False
     gpu_uuids: tuple[str, ...] = ()
     reset_at: dict[str, Finite] = {}  # by UUID: when a GPU was last seen to be reset, in this boot
+    reset_s: dict[str, Finite] = {}  # the same on the node's monotonic clock
     baseline: str = ""  # the revision that the agent holds
     shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
     runs: tuple[tuple[int, int, tuple[int, ...]], ...] = ()  # each job's raw id, restart count and GPUs' indices

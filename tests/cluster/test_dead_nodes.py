@@ -258,7 +258,9 @@ def test_a_dead_nodes_drain_that_never_reached_the_journal_is_taken_up_after_a_r
     reason = "pwr:dead no answer from agent or slurmd; power-cycle; event 99"
     site.run("scontrol", "update", "NodeName=n4", "State=DRAIN", f"Reason={reason}")
     site.cli("lab", "start", "watchdog")
-    assert "after a repair" in site.wait_event("undrain", node="n4")["summary"]
+    site.until(
+        "its return", lambda: any("after a repair" in e["summary"] for e in site.new_events("undrain", node="n4"))
+    )
 
 
 def test_release_leaves_an_admins_drain_alone(site):

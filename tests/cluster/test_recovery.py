@@ -164,7 +164,8 @@ def test_one_jobs_xids_on_every_node_hold_the_job_and_the_nodes_come_back(site):
     site.cli("lab", "log", "n[1-4]", "NVRM: Xid (PCI:0000:18:00): 119, pid=1, name=python, Timeout waiting for RPC")
     assert site.wait_event("job_held", job_id=job)["details"]["is_job_suspect"]
     for node in site.lab.spec.node_names:
-        assert f"job {job} is the likely cause" in site.wait_event("undrain", node=node)["summary"]
+        number = site.wait_event("drain", node=node)["event"]  # The last test's incident may end only now.
+        assert f"job {job} is the likely cause" in site.wait_event("undrain", event=number)["summary"]
     wait_tidy(site, job)
     assert "held" in field(site, job, "Reason").lower()
 

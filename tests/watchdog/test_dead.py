@@ -100,8 +100,10 @@ def test_a_job_that_crashed_beside_a_dead_node_waits_for_proof_too():
     world = dead_under_a_job()
     world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.settle()
-    assert not world.did(c.Requeue)
     world.heartbeat()
+    world.settle()
+    assert not world.did(c.Requeue), "Slurm would lose count of the nodes that have ended it"
+    world.set_state(7, "FAILED")
     world.settle()
     assert len(world.did(c.Requeue)) == 1
 

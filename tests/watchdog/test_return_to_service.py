@@ -18,6 +18,8 @@ def drained(settings="", **fault):
         ({}, {}, False),
         ({}, {"boot_id": "second"}, True),
         ({}, {"reset_at": {"GPU-a": 2000}}, True),
+        ({"time_s": 50}, {"reset_at": {"GPU-a": 900}, "reset_s": {"GPU-a": 60}}, True),
+        ({"time_s": 50}, {"reset_at": {"GPU-a": 2000}, "reset_s": {"GPU-a": 40}}, False),
         ({}, {"reset_at": {"GPU-a": 900, "GPU-b": 2000}}, False),
         pytest.param({}, {"boot_id": "second", "is_checked": False}, False, id="https://github.com/mej/nhc/issues/81"),
         ({}, {"boot_id": "second", "faults": ("ib-down",)}, False),

@@ -57,12 +57,16 @@ def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_us
     assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 1)
 
 
-def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed():
+@pytest.mark.parametrize("was_seen", [False, True])
+def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed(was_seen):
     world = World()
     world.release = (22, 5)
     world.run_job(7, "n1")
-    world.settle(world.finding(attempts={7: 0}))
+    world.step(world.finding(attempts={7: 0}))
+    for _ in range(1 + was_seen):
+        world.step()
     world.run_job(7, "n1")
+    world.slurmctld_started_at = int(world.now)
     world.settle()
     assert (len(world.did(c.Renew)), world.deeds[-1]) == (1, "ClearDelay")
 

@@ -1,5 +1,7 @@
 """What the GPUs have been through in this boot: resets, and faults that only a reset ends. No I/O."""
 
+import math
+import time
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -7,10 +9,15 @@ from msgspec import Struct
 from slurm_power.gpu.records import Gpu
 
 
+def monotonic_of(at: float) -> float:
+    return time.monotonic() - (time.time() - at)
+
+
 class GpuPast(Struct, kw_only=True):
     """Times ending in `_at` are since the epoch, as a finding's is."""
 
     reset_at: float | None = None
+    reset_s: float | None = None  # the same on the monotonic clock, which no leap of the other moves
     read_at: float = 0
     energy_j: float | None = None
     needs_reset: bool = False
@@ -21,6 +28,7 @@ class GpuPast(Struct, kw_only=True):
 
     def note_reset(self, at: float) -> None:
         self.reset_at = max(at, self.reset_at or at)
+        self.reset_s = max(monotonic_of(at), self.reset_s or -math.inf)
         self.corrected = None
         self.held = {code: seen for code, seen in self.held.items() if seen[0] > at}
 
@@ -71,3 +79,6 @@ class Past(Struct, kw_only=True):
 
     def reset_at(self) -> dict[str, float]:
         return {uuid: past.reset_at for uuid, past in self.gpus.items() if past.reset_at is not None}
+
+    def reset_s(self) -> dict[str, float]:
+        return {uuid: past.reset_s for uuid, past in self.gpus.items() if past.reset_s is not None}

@@ -37,6 +37,10 @@ class PastFile:
         with self._lock:
             return self._past.reset_at()
 
+    def reset_s(self) -> dict[str, float]:
+        with self._lock:
+            return self._past.reset_s()
+
     def has_followed(self, reset_id: str) -> bool:
         return reset_id in self._past.reset_ids
 

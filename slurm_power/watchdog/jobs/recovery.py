@@ -51,6 +51,8 @@ class Step:
             recovery.next_attempt, recovery.is_user_told = recovery.attempt + 1, False
             recovery.found = "requeue_lost"
             self._enter("waiting")
+        elif job and job.attempt <= recovery.attempt and self._may_have_lost_requeue():
+            recovery.found = "requeue_lost"
         if not recovery.is_under_way:
             self._finish(job)
         elif not job:
@@ -105,27 +107,36 @@ class Step:
     def _may_still_write(self) -> bool:
         return dead.may_still_write(self._cycle, set(self._recovery.parts))
 
-    def _may_have_killed_it(self) -> bool:
-        """With a requeue that slurmctld has lost in a crash, whether or not we saw it before."""
-        recovery, restarted_at = self._recovery, self._cycle.snapshot.slurmctld_started_at
-        return recovery.found == "requeue_lost" or (
-            recovery.phase == "requeue" and restarted_at > recovery.phase_at - 1
-        )
+    def _may_have_lost_requeue(self) -> bool:
+        """slurmctld may have crashed before we saw the requeue's effect."""
+        recovery = self._recovery
+        return recovery.phase == "requeue" and self._cycle.snapshot.slurmctld_started_at > recovery.phase_at - 1
 
     def _may_have_ended_unheard(self) -> bool:
         """A job that ended while slurmctld was away shows as running until its next try to say so."""
         restarted_at = self._cycle.snapshot.slurmctld_started_at
         was_running = (self._detail.started_at or restarted_at) < restarted_at
-        return was_running and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S and not self._may_have_killed_it()
+        return (
+            was_running
+            and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S
+            and self._recovery.found != "requeue_lost"
+        )
+
+    def _must_end_first(self, job: JobStatus) -> bool:
+        """A requeue makes Slurm wait anew for the nodes that have ended the job.
+
+        If it must then repeat its order to a node that missed it, it loses count, and that node stays `completing`.
+        """
+        is_back = self._recovery.cause == DEAD and not dead.is_away(self._cycle, self._incident)
+        return is_back and self._recovery.found == "crashed" and job.state == "COMPLETING"
 
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
         recovery, details = self._recovery, self._cycle.snapshot.details
         for part in self._parts:
             detail = details.get(part.id.raw)
-            if detail and self._may_have_killed_it() and evidence.has_failed(part, detail):
-                recovery.found = "requeue_lost"
-                return True
+            if detail and recovery.found == "requeue_lost" and evidence.has_failed(part, detail):
+                return True  # Our own requeue has killed it.
             if recovery.cause == DEAD and evidence.has_launch_timed_out(part, detail, recovery.fault_at):
                 recovery.found = "launch_timed_out"
                 return True
@@ -151,7 +162,9 @@ class Step:
         elif job.state == "SUSPENDED" and self._detail.has_no_priority and recovery.cause != DEAD:
             # A requeue would run it against the admin's wish, or leave it held for good.
             self._page_and_stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
-        elif not has_failed and recovery.cause != DEAD and self._may_have_ended_unheard():
+        elif self._must_end_first(job) or (
+            not has_failed and recovery.cause != DEAD and self._may_have_ended_unheard()
+        ):
             self._enter("waiting")
         elif not cycle.may_act(self._node) or (recovery.found != "launch_timed_out" and self._may_still_write()):
             self._wait()

@@ -28,6 +28,9 @@ def is_mended(finding: Finding, heartbeat: Heartbeat) -> bool:
     if finding.remedy not in ("reset", "reboot"):
         return False
     has_rebooted = bool(finding.boot_id) and heartbeat.boot_id != finding.boot_id
+    if finding.time_s is not None and (reset_s := heartbeat.reset_s.get(finding.gpu_uuid or "")) is not None:
+        return has_rebooted or reset_s > finding.time_s
+    # A finding from a stored journal, or a reset that an earlier agent noted, may have only the wall clock's time.
     return has_rebooted or heartbeat.reset_at.get(finding.gpu_uuid or "", 0) > finding.time
 
 
