@@ -15,6 +15,15 @@ def crash(world):
     world.reservations.clear()
 
 
+def lose_a_requeue(world, was_seen):
+    world.run_job(7, "n1")
+    world.step(world.finding(attempts={7: 0}))
+    for _ in range(1 + was_seen):
+        world.step()
+    world.run_job(7, "n1")
+    world.slurmctld_started_at = int(world.now)
+
+
 @pytest.mark.parametrize("is_dead", [False, True])
 def test_a_lost_drain_and_requeue_are_made_again_and_counted_once(is_dead):
     world = World()
@@ -46,12 +55,7 @@ def test_a_lost_requeue_is_made_again_although_the_drain_was_saved_and_the_job_r
 @pytest.mark.parametrize("was_seen", [False, True])
 def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_user_stopped(was_seen):
     world = World()
-    world.run_job(7, "n1")
-    world.step(world.finding(attempts={7: 0}))
-    for _ in range(1 + was_seen):
-        world.step()
-    world.run_job(7, "n1")
-    world.slurmctld_started_at = int(world.now)
+    lose_a_requeue(world, was_seen)
     world.end_job(7, "FAILED", exit=(0, 15))
     world.settle()
     assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 1)
@@ -61,12 +65,7 @@ def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_us
 def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed(was_seen):
     world = World()
     world.release = (22, 5)
-    world.run_job(7, "n1")
-    world.step(world.finding(attempts={7: 0}))
-    for _ in range(1 + was_seen):
-        world.step()
-    world.run_job(7, "n1")
-    world.slurmctld_started_at = int(world.now)
+    lose_a_requeue(world, was_seen)
     world.settle()
     assert (len(world.did(c.Renew)), world.deeds[-1]) == (1, "ClearDelay")
 
