@@ -121,3 +121,12 @@ def test_two_jobs_that_each_lack_a_node_do_not_keep_their_healthy_ones_from_each
     assert len(world.reservations) == 2
     world.settle()
     assert (world.reservations, world.details[8].nice) == ({KEPT}, boosted(0))
+
+
+def test_a_job_that_was_cancelled_with_its_boost_keeps_no_later_job_from_reserving_its_nodes():
+    world = placed()
+    world.set_state(7, "CANCELLED")
+    world.settle()
+    world.run_job(8, "n2", "n3")
+    world.settle(world.finding("n3", attempts={8: 0}))
+    assert world.reservations == {"slurm-power-job-8"}

@@ -56,7 +56,7 @@ def _nodes_to_keep(cycle: Cycle, recovery: Recovery) -> list[str]:
         return []
     held = {name for part in parts for name in part.nodes}
     # Reservations cannot overlap, so a node that two moving jobs share is kept for the first.
-    others = [p for raw_id, p in cycle.journal.placements.items() if raw_id != recovery.job_id and p.phase != "undone"]
+    others = [other for raw_id, other in cycle.journal.placements.items() if raw_id != recovery.job_id]
     is_free = held.isdisjoint(name for other in others for name in other.nodes)
     has_all = all(part.state in HOLDS_NODES for part in parts)
     return sorted(held) if has_all and is_free and not held <= cycle.open.keys() else []
@@ -162,6 +162,8 @@ def _undo(cycle: Cycle, raw_id: int, placement: Placement) -> None:
             cycle.do(SetNice(job, placement.nice))
     if has_reservation := reservation_of(raw_id) in cycle.snapshot.reservations:
         cycle.do(DeleteReservation(reservation_of(raw_id)))
+    else:
+        placement.nodes = []  # A boost on a job that has ended can last for minutes more, and keeps no node.
     _enter(cycle, placement, "undo" if with_boost or has_reservation else "undone")
     if placement.phase == "undone" and cycle.now - placement.phase_at >= SLURM_SAVES_S:
         del cycle.journal.placements[raw_id]
