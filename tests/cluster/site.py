@@ -15,6 +15,8 @@ from slurm_power.lab.cluster import running, wait_for
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.services import service_names
 from slurm_power.lab.user import User
+from slurm_power.slurm.commands import RESERVATION_PREFIX
+from slurm_power.watchdog.journal import journal_file
 
 TRAIN = "srun slurm-power lab train"
 DEADLINE_S = 60
@@ -135,6 +137,16 @@ class Site(User):
                 self.attempt("scontrol", "update", f"NodeName={node.name}", "State=RESUME")  # or the watchdog has
         return all(node.states == {"IDLE"} for node in nodes)
 
+    def _open_incidents(self):
+        journal = journal_file(load_config(self.lab.config_path).paths.shared_dir).load()
+        return [incident.node for incident in journal.incidents.values() if incident.is_open]
+
+    def _close_incidents(self):
+        """Or their last events would fall into the next test. A release only makes the watchdog look at once."""
+        if nodes := self._open_incidents():
+            self.attempt("slurm-power", "release", ",".join(nodes))
+            self.until("the incidents to close", lambda: self._resume_nodes() and not self._open_incidents())
+
     def reset(self):
         for name in self.lab.spec.node_names:
             faults.repair(self.lab, name)
@@ -146,12 +158,16 @@ class Site(User):
         if jobs := self.run("squeue", "--noheader", "--format=%F").split():
             self.attempt("scancel", *set(jobs))
         self.until("an empty queue", lambda: not self.run("squeue", "--noheader"))
+        for name in self.slurm.reservation_names():  # One that a failed test has left would fail all the others.
+            if not name.startswith(RESERVATION_PREFIX):
+                self.slurm.delete_reservation(name)
         self.until("the nodes", self._resume_nodes)
         if self.lab.spec.has_tree and self._may_be_curtailed:  # The command would cost every test half a second.
             self.cli("curtail", "--clear")
             self._may_be_curtailed = False
         if list(load_config(self.lab.config_path).paths.shared_dir.glob("pause-*")):
             self.cli("unpause")
+        self._close_incidents()
         self.until("every GPU at 700 W", lambda: set(self.limits_w()) == {700})
         self.since = time.time()
 

@@ -11,9 +11,11 @@ from contextlib import suppress
 
 import pytest
 
+from slurm_power.config.load import load_config
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.keeper import started_file
 from slurm_power.slurm.moves import Moves
+from slurm_power.watchdog.nodes.fence import Fences
 
 SPEC = {"first_job_id": 22_000}
 WATCHDOG = "pulse_s = 1\nsilent_s = 3\nmax_drains = 100\nmax_downs = 100"
@@ -54,6 +56,13 @@ def test_a_frozen_nodes_job_runs_again_once_the_node_is_off_and_that_returns_onc
     assert site.node("n1").reason == ""
     site.cancel(job)
     site.wait_state(waiting, "RUNNING")
+
+
+def test_a_node_that_has_woken_since_its_verdict_is_not_powered_off(site):
+    fences = Fences()
+    fences.follow(load_config(site.lab.config_path), ["n1"])
+    site.until("the fence's end", fences.has_news)
+    assert (fences.states(), faults.is_off(site.lab, "n1")) == ({}, False)
 
 
 @pytest.mark.slow
@@ -143,7 +152,7 @@ def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     site.until("a run on other nodes", lambda: (run := site.status(job)).state == "RUNNING" and "n2" not in run.nodes)
     number = site.wait_event("drain", node="n2")["event"]
     assert site.node("n2").reason.endswith(f"event {number}")
-    assert not site.new_events("undrain", event=number)
+    assert not site.new_events("undrain")
 
 
 def test_a_job_that_was_requeued_just_as_its_node_died_can_use_its_gpus_again(site):
@@ -258,9 +267,7 @@ def test_a_dead_nodes_drain_that_never_reached_the_journal_is_taken_up_after_a_r
     reason = "pwr:dead no answer from agent or slurmd; power-cycle; event 99"
     site.run("scontrol", "update", "NodeName=n4", "State=DRAIN", f"Reason={reason}")
     site.cli("lab", "start", "watchdog")
-    site.until(
-        "its return", lambda: any("after a repair" in e["summary"] for e in site.new_events("undrain", node="n4"))
-    )
+    assert "after a repair" in site.wait_event("undrain", node="n4")["summary"]
 
 
 def test_release_leaves_an_admins_drain_alone(site):

@@ -39,7 +39,7 @@ def test_an_application_fault_leaves_only_an_event(site):
     site.cli("lab", "log", "n1", 'audit: name="1 NVRM: Xid (PCI:0000:18:00): 79, GPU has fallen off the bus."')
     site.cli("lab", "log", "n1", "NVRM: Xid (PCI:0000:18:00): 31, pid=1, name=a, MMU Fault")
     site.until("both events", lambda: len(site.new_events("fault", job_id=job_id)) == 2)
-    assert {event["kind"] for event in site.new_events(node="n1")} - {"undrain"} == {"fault"}
+    assert {event["kind"] for event in site.new_events(node="n1")} == {"fault"}
     assert not site.node("n1").is_drained
     assert (site.status(job_id).state, site.status(job_id).attempt) == ("RUNNING", 0)
 

@@ -4,13 +4,18 @@ import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.fence.power import power_off
+from slurm_power.slurm.moves import Moves
+from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.probe import probe
 
 _AT_ONCE = 32
+_LAST_PROBE_S = 0.5
 # A fence that failed is tried again after this long, and a success is no proof for longer.
 _RESULT_LASTS_S = 30.0
 
@@ -25,7 +30,19 @@ class _Run(NamedTuple):
     called_off: threading.Event
 
 
+def _has_woken(config: Config, node: str) -> bool:
+    """The verdict is seconds old, and Slurm may have given the node new jobs since."""
+    with suppress(SlurmError):
+        if place := Moves(config.slurm.commands()).slurmd_addresses([node]).get(node):
+            return probe(*place, _LAST_PROBE_S) == "answers"
+    return False
+
+
 def _fence(config: Config, node: str, called_off: threading.Event) -> str:
+    if _has_woken(config, node):
+        called_off.set()
+    if called_off.is_set():
+        return "it was called off"
     try:
         power_off(config, node, called_off)
     except SlurmPowerError as error:
