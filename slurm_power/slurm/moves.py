@@ -38,6 +38,7 @@ _DETAIL_FIELDS = (
 # show only its low bits.
 _TIMED_OUT = ("5004", "0:12")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
+_PARENT_IS_GONE = "Job dependency problem"
 
 
 class JobSize(NamedTuple):
@@ -217,12 +218,12 @@ class Moves:
                 self.set_reservation(str(job.id), "")
             self._slurm.delete_reservation(name)
 
-    def _update(self, job: str, change: str) -> None:
+    def _update(self, job: str, change: str, harmless: Collection[str] = _ENDED) -> None:
         """A job that has just ended is left as it is."""
         try:
             self._slurm.run("scontrol", "update", f"JobId={job}", change)
         except SlurmError as error:
-            if not any(words in str(error) for words in _ENDED):
+            if not any(words in str(error) for words in harmless):
                 raise
 
     def postpone(self, job: str) -> None:
@@ -271,12 +272,28 @@ class Moves:
     def dependents(self) -> list[Dependent]:
         return [Dependent(int(job), int(uid), _plain(text)) for job, uid, text in self._dependencies()]
 
+    def _given_up(self) -> set[str]:
+        """Asked apart from the dependencies, since a reason can hold free text, which could pass for one."""
+        shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", "JobID:|,Reason:|")
+        return set(re.findall(r"(?m)^(\d+)\|DependencyNeverSatisfied\|$", shown))
+
     def revive_dependents(self, ids: Collection[str]) -> None:
-        """Slurm never looks again at a dependency that it has found failed, until that is set anew."""
-        failed = re.compile(rf":(?:{'|'.join(map(re.escape, ids))})(?:_\*)?(?:\+\d+)?\(failed\)")
-        for raw_id, _, dependency in self._dependencies():
-            if failed.search(dependency):
-                self._update(raw_id, f"Dependency={_plain(dependency)}")
+        """Slurm never looks again at a dependency that it has found failed, until that is set anew.
+
+        In a partition that is down it takes the new one, but goes on saying that it can never be satisfied.
+        """
+        named = re.compile(rf":(?:{'|'.join(map(re.escape, ids))})(?:_\*)?(?:\+\d+)?\((\w+)\)")
+        theirs = {raw_id: text for raw_id, _, text in self._dependencies() if named.search(text)}
+        if not theirs:
+            return
+        # Slurm would be right to give up on one for another job's failure.
+        given_up = self._given_up() & {raw_id for raw_id, text in theirs.items() if "(failed)" not in text}
+        for raw_id, text in theirs.items():
+            if raw_id in given_up or "failed" in named.findall(text):
+                self._update(raw_id, f"Dependency={_plain(text)}", harmless=(*_ENDED, _PARENT_IS_GONE))
+        hopeful = {raw_id for raw_id, _, text in self._dependencies() if raw_id in theirs and "(failed)" not in text}
+        if stuck := hopeful & self._given_up():
+            raise SlurmError(f"job {min(stuck)} stays DependencyNeverSatisfied; see whether its partition is down")
 
     def park_dependent(self, raw_id: int, job: str) -> None:
         """Make it wait for something that the other job's cancellation neither brings about nor rules out."""

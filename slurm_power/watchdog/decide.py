@@ -10,7 +10,7 @@ from slurm_power.config.schema import Config
 from slurm_power.watchdog import report
 from slurm_power.watchdog.commands import ORDER
 from slurm_power.watchdog.cycle import QUIET_S, Cycle, Plan, Snapshot
-from slurm_power.watchdog.jobs import affected, blame, placement, slurm_workarounds
+from slurm_power.watchdog.jobs import affected, blame, dependents, placement, slurm_workarounds
 from slurm_power.watchdog.jobs.recovery import Step
 from slurm_power.watchdog.journal import SLURM_SAVES_S, Journal
 from slurm_power.watchdog.nodes import dead, incident, return_to_service
@@ -63,6 +63,7 @@ def _see_to_jobs(cycle: Cycle) -> None:
     blame.hold_arrays(cycle)
     for one, recovery in cycle.journal.recoveries:
         Step(cycle, one, recovery).take()
+    dependents.revive(cycle)
     for raw_id, favours in list(cycle.journal.placements.items()):
         placement.follow(cycle, raw_id, favours)
 

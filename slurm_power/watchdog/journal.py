@@ -61,6 +61,7 @@ class Cause(Struct):
     finding: Finding  # the newest with its key
     heard_at: float
     blamed_job: str = ""  # It has logged this on many nodes, so the GPU may be sound.
+    first_heard_at: float = 0.0  # of any finding with its key
 
 
 class Recovery(Struct, kw_only=True):
@@ -200,6 +201,15 @@ class Renewal(Struct):
     dependencies: dict[int, str] = {}  # of the jobs that wait for it, by raw id
 
 
+class Revival(Struct):
+    """See jobs/dependents.py."""
+
+    ids: tuple[str, ...]  # by which other jobs may depend on this one
+    began_at: float
+    due_at: float
+    was_done: bool = False
+
+
 class Journal(Struct, kw_only=True):
     last_number: int = 0
     host: str = ""  # whose watchdog wrote it
@@ -207,6 +217,7 @@ class Journal(Struct, kw_only=True):
     incidents: dict[int, Incident] = {}  # by number
     placements: dict[int, Placement] = {}  # by raw job id
     renewals: dict[int, Renewal] = {}  # by raw job id
+    revivals: dict[int, Revival] = {}  # by raw job id
     outages: dict[str, tuple[float, float]] = {}  # by node: when it fell silent, and when it was last seen so
     missed_jobs: dict[str, list[int]] = {}  # by node: those that ended while it was DOWN, until slurmd knows
     findings: dict[str, tuple[float, int]] = {}  # by id: when it last came, and its count
@@ -231,7 +242,7 @@ class Journal(Struct, kw_only=True):
     @property
     def has_work(self) -> bool:
         to_do = (self.incidents, self.placements, self.renewals, self.outages, self.arrays_to_hold, self.waived)
-        return any((*to_do, self.missed_jobs, self.brakes, self.unfenced, self.silent))
+        return any((*to_do, self.revivals, self.missed_jobs, self.brakes, self.unfenced, self.silent))
 
     def rewind(self, now: float) -> None:
         """After the clock has been set back, nothing may wait for it to catch up with a time in here."""
@@ -241,7 +252,7 @@ class Journal(Struct, kw_only=True):
             incident.admitted_at = _not_after(incident.admitted_at, now)
             incident.remedies_at = {remedy: min(at, now) for remedy, at in incident.remedies_at.items()}
             for cause in incident.causes.values():
-                cause.heard_at = min(cause.heard_at, now)
+                cause.heard_at, cause.first_heard_at = min(cause.heard_at, now), min(cause.first_heard_at, now)
         for _, recovery in self.recoveries:
             recovery.began_at, recovery.phase_at = min(recovery.began_at, now), min(recovery.phase_at, now)
             recovery.stopped_at, recovery.fault_at = _not_after(recovery.stopped_at, now), min(recovery.fault_at, now)
@@ -249,6 +260,8 @@ class Journal(Struct, kw_only=True):
             placement.phase_at = min(placement.phase_at, now)
         for renewal in self.renewals.values():
             renewal.at = min(renewal.at, now)
+        for revival in self.revivals.values():
+            revival.began_at, revival.due_at = min(revival.began_at, now), min(revival.due_at, now + SLURM_SAVES_S)
         self.failover_at = min(self.failover_at, now)
         self.outages = {node: (min(since, now), min(at, now)) for node, (since, at) in self.outages.items()}
         self.strikes = {node: [min(at, now) for at in times] for node, times in self.strikes.items()}

@@ -208,6 +208,15 @@ class JobJudge:
         is_in_outage = any(fault.is_outage for fault in self._faults_under(name, run, by_s))
         return run.ending != "crashed" or is_in_outage or not run.was_watched
 
+    def has_untold_end(self):
+        running = [job for job in list(self.jobs.values()) if job.state == "RUNNING"]
+        return any(self.attempts[job.name][job.restarts].ending for job in running)
+
+    def was_powered_off(self, job):
+        """Slurm can show a run for minutes that has gone with its node's power."""
+        attempt = self.attempts[job.name][job.restarts]
+        return any(fault.was_off for fault in self._faults_under(job.name, attempt, math.inf))
+
     def awaits_restart(self, fault):
         """Whether a job that it took off its node has yet to run again."""
         moved = {name for name, used, _ in self._used if used is fault}

@@ -67,7 +67,7 @@ class Judge:
         calm_s = self.deeds.calm_s(["dimmerd", *(f"agent:{node}" for node in held)], now_s)
         self.settled_looks += bool(held) and calm_s > SETTLED_S
         cap_w = self.deeds.orders[job.name].cap_w or math.inf
-        is_wrong = len(limits_w) > 1 or max(limits_w, default=0) > cap_w
+        is_wrong = (len(limits_w) > 1 or max(limits_w, default=0) > cap_w) and not self.of_jobs.was_powered_off(job)
         if min(calm_s, self._stopwatches.lasted_s(("caps", job.name), is_wrong, now_s)) > SETTLED_S:
             self.breaches.add(now_s, "one cap", job.name, f"asked for {cap_w} W, and has {sorted(limits_w)} on {held}")
 

@@ -15,6 +15,7 @@ from tests.chaos.deeds import Fault
 
 _ORDER_S = 180  # for a daemon to take an order, whatever else is being done to it
 _REACHES_S = 3  # for a new budget to reach the agents
+_END_IS_TOLD_S = 18  # If slurmctld was away, slurmstepd tries again every 15 s.
 BAD_CONFIGS = {
     "empty": lambda text: "",
     "cut-short": lambda text: text[: text.index('nodes = "n[3-4]"') + 11],
@@ -84,7 +85,8 @@ def _slurmctld_killed(world, just_before=lambda: None):
     with _no_launches(world):
         with ExitStack() as stack:
             with world.gate(job.NO_END):
-                world.is_over.wait(1)  # for the ends that are on their way
+                world.is_over.wait(1.5)  # for the checker to read the journal
+                world.wait_until(lambda: not world.judge.of_jobs.has_untold_end(), _END_IS_TOLD_S)
                 helper = world.site.submit("--hold", f"--job-name={eyes.NOT_JUDGED}", "--wrap", "true")
                 before_ns = saved.stat().st_mtime_ns
                 world.site.run("scontrol", "update", f"JobId={helper}", "Comment=saved")

@@ -100,13 +100,17 @@ def test_a_job_that_crashes_first_is_rescued_before_its_dependents_notice(site):
     assert "had crashed" in site.wait_event("requeue", job_id=job)["summary"]
 
 
-def test_a_job_that_failed_while_the_watchdog_was_away_is_rescued_with_its_afterok_dependent(site):
+@pytest.mark.parametrize("is_partition_down", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_job_that_failed_while_the_watchdog_was_away_is_rescued_with_its_afterok_dependent(site, is_partition_down):
     job = crashing_job(site, "n1")
     dependent = site.submit(f"--dependency=afterok:{job}", "--wrap", "true")
     site.cli("lab", "kill", "watchdog")
     (site.folder / f"go-{job}").touch()
     site.until("the dependent's despair", lambda: field(site, dependent, "Reason") == "DependencyNeverSatisfied")
+    site.run("scontrol", "update", "PartitionName=gpu", f"State={'DOWN' if is_partition_down else 'UP'}")
     site.cli("lab", "start", "watchdog")
+    site.until("the new dependency", lambda: "(failed)" not in field(site, dependent, "Dependency"))
+    site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
     site.wait_state(dependent, "COMPLETED")
     assert (site.status(job).state, site.status(job).attempt) == ("COMPLETED", 1)
 
@@ -164,8 +168,7 @@ def test_one_jobs_xids_on_every_node_hold_the_job_and_the_nodes_come_back(site):
     site.cli("lab", "log", "n[1-4]", "NVRM: Xid (PCI:0000:18:00): 119, pid=1, name=python, Timeout waiting for RPC")
     assert site.wait_event("job_held", job_id=job)["details"]["is_job_suspect"]
     for node in site.lab.spec.node_names:
-        number = site.wait_event("drain", node=node)["event"]  # The last test's incident may end only now.
-        assert f"job {job} is the likely cause" in site.wait_event("undrain", event=number)["summary"]
+        assert f"job {job} is the likely cause" in site.wait_event("undrain", node=node)["summary"]
     wait_tidy(site, job)
     assert "held" in field(site, job, "Reason").lower()
 

@@ -197,3 +197,44 @@ def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
     world.end_job(7, "FAILED", exit=(140, 0), has_step_timed_out=True)
     world.settle()
     assert not world.commands
+
+
+@pytest.mark.parametrize(("faults", "moves"), [((), False), (("gpu-lost",), True)])
+def test_a_job_that_began_after_an_old_finding_moves_only_if_the_node_says_that_it_is_still_broken(faults, moves):
+    world = World()
+    world.pause = Pause(set_by="root", set_at=0)
+    world.settle(world.finding(code="gpu-lost", gpu_index=0, is_node_wide=True, is_standing=True))
+    world.run_job(7, "n1", started_at=int(world.now))
+    world.heartbeat(is_checked=False, runs=((7, 0, (0,)),))
+    world.pause = None
+    world.settle()
+    assert (world.drained, world.did(c.Requeue)) == (["n1"], [])
+    world.heartbeat(faults=faults)
+    world.settle()
+    assert len(world.did(c.Requeue)) == moves
+
+
+def test_a_later_finding_does_not_hide_a_crash_that_came_after_the_first():
+    world = World()
+    world.step(world.finding(code="xid79", is_node_wide=True), obeys=False)
+    world.run_job(7, "n1")
+    world.now += 3
+    world.end_job(7, "FAILED")
+    world.now += 2
+    world.settle(world.finding(code="gpu-lost", is_node_wide=True, is_standing=True))
+    assert world.jobs[7].attempt == 1
+
+
+def test_dependents_are_revived_until_slurm_has_taken_and_saved_that():
+    world = World()
+    world.run_job(7, "n1")
+    world.end_job(7, "FAILED")
+    world.refuses = (c.ReviveDependents,)
+    world.settle(world.finding(attempts={7: 0}))
+    world.restart(7, "n2")
+    world.wait(600)
+    assert (world.did(c.ReviveDependents), world.jobs[7].attempt) == ([], 1)
+    world.refuses = ()
+    for _ in range(3):
+        world.wait(15)
+    assert (world.did(c.ReviveDependents), world.journal.revivals) == ([c.ReviveDependents(("7",))] * 2, {})

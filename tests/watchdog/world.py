@@ -29,6 +29,7 @@ class World:
             self.set_node(f"n{number}", "IDLE")
         self.jobs, self.details, self.heartbeats, self.silences, self.events = {}, {}, {}, {}, {}
         self.journal, self.now, self.commands, self.done = Journal(), 1000.5, [], []
+        self.refuses, self.refused = (), []  # the kinds of command that Slurm refuses, and the last of them
         self.pause, self.resets, self.kills_hang = None, {}, False
 
     def configure(self, settings):
@@ -90,6 +91,7 @@ class World:
         seen = Snapshot(self.nodes, self.jobs, findings, self.details, heard, self.silences, self.pause, self.done)
         seen = replace(
             seen,
+            refused=self.refused,
             fences=self.fences,
             reservations={name: self._in_reservation(name) for name in self.reservations},
             preemptible=self.preemptible,
@@ -110,7 +112,9 @@ class World:
         for event in plan.events:
             if event.id not in self.events or event.revision > self.events[event.id].revision:
                 self.events[event.id] = event
-        self.done, self.resets = plan.commands if obeys and saves else [], plan.resets
+        tried, self.resets = plan.commands if obeys and saves else [], plan.resets
+        self.refused = [command for command in tried if isinstance(command, self.refuses)]
+        self.done = [command for command in tried if command not in self.refused]
         self.stranded = plan.stranded
         for command in self.done:
             self.commands.append(command)

@@ -13,7 +13,7 @@ from slurm_power.watchdog.journal import DEAD, Found, Incident, Recovery
 from slurm_power.watchdog.nodes import dead
 from slurm_power.watchdog.nodes.return_to_service import is_mended
 from slurm_power.watchdog.report import describe
-from slurm_power.wire.messages import Finding
+from slurm_power.wire.messages import Finding, Heartbeat
 
 # A contained memory error ends the one process that it hits, and spares the GPU's other jobs.
 _KILLS_ONE_JOB = "xid94"
@@ -27,6 +27,13 @@ def candidates(jobs: Mapping[int, JobStatus], finding: Finding) -> list[JobStatu
     return [job for job in jobs.values() if job.state in STARTED and evidence.may_be_hit(job, finding)]
 
 
+def _shows(heartbeat: Heartbeat, finding: Finding) -> bool | None:
+    """Whether that fault is still there. An agent that has just started cannot tell."""
+    if is_mended(finding, heartbeat):
+        return False
+    return True if heartbeat.is_checked or heartbeat.faults else None
+
+
 def _note_latecomers(cycle: Cycle, incident: Incident) -> None:
     """A logged fault is told once, but jobs can start on its GPU until the node is drained."""
     heartbeat = cycle.heartbeat_since(incident)
@@ -37,7 +44,7 @@ def _note_latecomers(cycle: Cycle, incident: Incident) -> None:
         if finding.action != "requeue" or finding.code == _KILLS_ONE_JOB or cause.blamed_job:
             continue
         runs = {raw_id: attempt for raw_id, attempt, gpus in heartbeat.runs if finding.gpu_index in gpus}
-        if not runs.items() <= finding.attempts.items() and not is_mended(finding, heartbeat):
+        if not runs.items() <= finding.attempts.items() and _shows(heartbeat, finding):
             cause.finding = replace(finding, attempts=runs)
             late = replace(cause.finding, time=min(finding.time, cycle.now))
             incident.unmoved = [*incident.unmoved[-_MAX_UNMOVED:], late]
@@ -69,7 +76,8 @@ def _how_found(cycle: Cycle, incident: Incident, hit: JobStatus, finding: Findin
         return "running"
     if finding.code == DEAD and evidence.has_launch_timed_out(hit, detail, finding.time):
         return "launch_timed_out"
-    if evidence.has_crashed_from(hit, detail, finding, incident.heard_at):
+    cause = incident.causes.get(finding.key)
+    if evidence.has_crashed_from(hit, detail, finding, cause.first_heard_at if cause else incident.heard_at):
         return "crashed"
     # Slurm gives up on a launch after MessageTimeout, which is sooner than we find the node dead.
     is_launch_lost = finding.code == DEAD and hit.state == "COMPLETING" and detail and detail.is_launching
@@ -91,8 +99,20 @@ def _take_on(cycle: Cycle, incident: Incident, finding: Finding, hit: JobStatus)
         return cycle.now - finding.time > _CRASH_FOLLOWS_S
     if found == "running" and hit.id.raw not in finding.attempts and _is_braked(incident):
         return False
+    if found == "running" and not evidence.was_there(hit, cycle.snapshot.details.get(hit.id.raw), finding):
+        is_broken = _is_still_broken(cycle, hit, finding)
+        if not is_broken:
+            return is_broken is not None
     _begin(cycle, incident, finding, job, found)
     return True
+
+
+def _is_still_broken(cycle: Cycle, hit: JobStatus, finding: Finding) -> bool | None:
+    """By the node's word since that job began, or None. A pause or an outage can make a finding older than a repair."""
+    heard, detail = cycle.snapshot.heartbeats.get(finding.node), cycle.snapshot.details.get(hit.id.raw)
+    if not (heard and detail) or heard.at < (detail.started_at or 0) + 1:
+        return None
+    return _shows(heard.heartbeat, finding)
 
 
 def _is_braked(incident: Incident) -> bool:

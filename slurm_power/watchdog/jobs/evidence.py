@@ -37,6 +37,11 @@ def is_hit(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:
     return not is_of_a_gpu or _is_named(job, finding) or bool(detail and detail.size.gpu_request)
 
 
+def was_there(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:
+    """Whether the run had begun when the fault was seen."""
+    return finding.code == DEAD or _is_named(job, finding) or not detail or (detail.started_at or 0) <= finding.time
+
+
 def has_failed(job: JobStatus, detail: JobDetail) -> bool:
     return job.state == "FAILED" or (job.state == "COMPLETING" and detail.has_crashed)
 

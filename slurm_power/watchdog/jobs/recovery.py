@@ -13,9 +13,9 @@ from slurm_power.slurm import hostlist
 from slurm_power.slurm.moves import JobDetail
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, ReviveDependents, SetDown
+from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown
 from slurm_power.watchdog.cycle import BUSY_S, QUIET_S, WATCHFUL_S, Cycle
-from slurm_power.watchdog.jobs import blame, evidence, placement, slurm_workarounds
+from slurm_power.watchdog.jobs import blame, dependents, evidence, placement, slurm_workarounds
 from slurm_power.watchdog.journal import DEAD, SLURM_SAVES_S, Incident, Recovery, RecoveryPhase
 from slurm_power.watchdog.nodes import dead
 
@@ -180,7 +180,7 @@ class Step:
         # Until it is PENDING, a job that was cancelled in its launch looks like one that Slurm has requeued.
         is_in_doubt = recovery.found == "launch_lost" and job.state in ("COMPLETING", "CANCELLED")
         if recovery.requeued_at is None and not is_in_doubt:
-            self._note_requeue()
+            self._note_requeue(job)
         if recovery.job_id in cycle.journal.renewals or (
             job.state in ("COMPLETING", "REQUEUED") and not recovery.stopped_at
         ):
@@ -197,9 +197,11 @@ class Step:
         else:
             self._end(f"it is {job.state}")
 
-    def _note_requeue(self) -> None:
+    def _note_requeue(self, job: JobStatus) -> None:
         cycle, recovery = self._cycle, self._recovery
         recovery.requeued_at = cycle.now
+        if recovery.found in ("crashed", "launch_timed_out", "requeue_lost"):
+            dependents.note_requeue(cycle, job, recovery.label)
         if recovery.found == "launch_lost":
             self._tell("requeue", f"{self._name} was requeued by Slurm, since {self._node} missed its launch")
         elif not recovery.hold:
@@ -242,13 +244,6 @@ class Step:
         cycle, recovery = self._cycle, self._recovery
         is_first_sight = recovery.phase not in ("delayed", "pending", "held")
         recovery.stopped_at = recovery.stopped_at or cycle.now
-        if is_first_sight and recovery.found in ("crashed", "launch_timed_out", "requeue_lost"):
-            revive = ReviveDependents((recovery.label, str(job.id.array_id or job.id.raw)))
-            is_hopeless = revive in cycle.snapshot.refused and cycle.now - recovery.stopped_at > _URGENT_S
-            if revive not in cycle.snapshot.done and not is_hopeless:
-                self._enter("stopping")
-                cycle.do(revive)
-                return
         if self._detail.is_held:
             self._note_hold(job, is_first_sight=is_first_sight)
         elif job.attempt != recovery.next_attempt:

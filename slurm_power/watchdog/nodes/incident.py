@@ -98,6 +98,7 @@ def _add(cycle: Cycle, cause: Cause, *, is_new: bool) -> Incident:
     if is_new and not (finding.is_standing and incident.causes):
         incident.lines += finding.count
     known = incident.causes.get(finding.key)
+    cause.first_heard_at = known.first_heard_at if known else cause.heard_at
     if finding.code == DEAD and (not known or finding.time > known.heard_at):  # It has died anew.
         note_death(cycle, incident, finding.time)
     # A job's doing does not excuse a fault that the GPU had before it.
