@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, choice, claim, launch, runs
+from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, choice, claim, disk, launch, runs
+from slurm_power.job.checkpoint.layout import entries
 from tests.job.checkpoint_kills import at_call, check_whole, writing
 
 TOP = Path(__file__).parents[2]
@@ -194,6 +195,76 @@ def test_a_full_disk_reaches_every_rank_and_costs_only_that_save(folder, failing
     for saver in savers:
         saver.close()
     assert sorted(path.name for path in folder.iterdir()) == [".claim-run-0001", "run-0001-save-000002-step-2"]
+
+
+def fail_on(saver, step):
+    with pytest.raises(ZeroDivisionError):
+        saver.save(step, lambda part: 1 / 0)
+
+
+def test_a_rank_that_looks_while_another_writes_its_note_still_learns_the_reason(folder, monkeypatch):
+    first, second = meet(folder)
+    write, listed = Path.write_bytes, threading.Semaphore(0)
+
+    def list_and_tell(folder):
+        found = entries(folder)
+        listed.release()
+        return found
+
+    def write_slowly(path, data):
+        path.touch()
+        monkeypatch.setattr("slurm_power.job.checkpoint.draft.entries", list_and_tell)
+        monkeypatch.setattr(Path, "write_bytes", write)
+        first.save(1, writing(1))
+        for _ in range(3):  # By its third listing, it has acted on the first two.
+            while first.is_saving and not listed.acquire(timeout=0.01):
+                pass
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", write_slowly)
+    fail_on(second, 1)
+    with pytest.raises(CheckpointError, match="rank 1: ZeroDivisionError"):
+        first.wait()
+
+
+@pytest.mark.parametrize("taken", [0, 5])
+def test_a_disk_too_full_for_the_reason_gets_an_empty_note_and_nothing_else(folder, monkeypatch, taken):
+    first, second = meet(folder)
+    write = Path.write_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Path, "write_bytes", lambda path, data: write(path, data[:taken]) + write(Path("/dev/full"), data)
+        )
+        fail_on(second, 1)
+    assert sorted(path.name for path in folder.glob("*-save-*")) == [".failed-run-0001-save-000001-rank-1"]
+    first.save(1, writing(1))
+    with pytest.raises(CheckpointError, match="rank 1 failed; see its output, and check for a full disk"):
+        first.wait()
+
+
+def test_the_half_written_note_of_a_killed_rank_goes_with_the_next_run(folder, mocker):
+    saver = Checkpointer(folder)
+    mocker.patch.object(disk, "rename", side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        saver.save(1, lambda part: 1 / 0)
+    mocker.stopall()
+    assert list(folder.glob("*-save-*"))
+    saved(folder, 2)
+    assert [path.name for path in folder.glob("*-save-*")] == ["run-0002-save-000001-step-2"]
+
+
+def test_a_rank_may_come_just_as_the_meeting_before_is_cleared_away(folder, monkeypatch):
+    mkdir, refusals = os.mkdir, [FileExistsError(errno.EEXIST, "File exists")]
+
+    def find_it_there_and_then_gone(path, *mode):
+        if refusals and ".meeting-" in str(path):
+            raise refusals.pop()
+        mkdir(path, *mode)
+
+    monkeypatch.setattr("os.mkdir", find_it_there_and_then_gone)
+    with pytest.raises(CheckpointError, match="rank 0 did not come"):
+        Checkpointer(folder, rank=1, ranks=2, patience_s=0.01)
+    assert not refusals
 
 
 def test_a_failed_fsync_publishes_nothing_and_prunes_nothing(folder, mocker):

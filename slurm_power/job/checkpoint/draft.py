@@ -78,9 +78,7 @@ class Draft:
         except OSError:
             pass
         else:
-            # Even a full disk usually takes the empty file, whose name is enough.
-            with contextlib.suppress(OSError):
-                (seat.folder / f".failed-{self._name}-rank-{seat.rank}").write_bytes(why.encode(errors="replace"))
+            self._tell_others(why)
         if seat.rank == 0:
             with contextlib.suppress(OSError):
                 disk.throw_away(self.path)
@@ -88,6 +86,19 @@ class Draft:
         failure = CheckpointError(f"{seat.folder}: step {self._step} was not saved: {why}")
         failure.__cause__ = error
         return failure
+
+    def _tell_others(self, why: str) -> None:
+        """They read the note as soon as it has its name. If this rank is killed first, its draft is swept like any."""
+        name = f"{self._name}-rank-{self._seat.rank}"
+        draft, note = self._seat.folder / f".draft-{name}", self._seat.folder / f".failed-{name}"
+        try:
+            draft.write_bytes(why.encode(errors="replace"))
+            disk.rename(draft, note)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            with contextlib.suppress(OSError):  # Even a full disk usually takes the empty file, whose name is enough.
+                note.touch()
 
     def _check(self, found: list[Entry]) -> None:
         runs.check_is_latest(self._seat.folder, self._seat.run, found)

@@ -33,7 +33,8 @@ def _ask(room: Path, rank: int, patience_s: float) -> Any:
     for _ in disk.polls(patience_s):
         # Rank 0 may still be clearing away the meeting before.
         with contextlib.suppress(FileNotFoundError):
-            room.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # `exist_ok` looks again, and fails if it has gone by then.
+                room.mkdir(parents=True)
             names = os.listdir(room)
             if f"{name}.answer" in names:
                 value = json.loads((room / f"{name}.answer").read_bytes())
