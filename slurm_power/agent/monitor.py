@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from slurm_power.agent.checks.checker import Checker
-from slurm_power.agent.checks.past import monotonic_of
-from slurm_power.agent.checks.past_file import PastFile
+from slurm_power.agent.checks.past_file import PastFile, monotonic_of
 from slurm_power.agent.checks.probes import Probes
 from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive
 from slurm_power.agent.dossier import Dossiers

@@ -75,7 +75,7 @@ class Resetter:
             return f"gpu{gpu.index} could not be reset: {ending.summary}; reboot the node"
         log.info("gpu%d has been reset", gpu.index)
         with self._past.editing() as past:
-            past.of(gpu.uuid).note_reset(time.time())
+            past.of(gpu.uuid).note_reset(time.time(), time.monotonic())
         return None
 
     def _record(self, kind: str, summary: str, uuid: str, reset_id: str) -> None:

@@ -114,39 +114,39 @@ def test_a_storm_of_corrected_errors_is_held_against_an_idle_gpu_until_its_reset
     assert [examine(past, now, corrected=10**8 + 160 * now) for now in range(0, 600, 10)] == [[]] * 60
     assert examine(past, 600, corrected=10**9) == ["ecc-rate"]
     assert examine(past, 9000, corrected=10**9) == ["ecc-rate"]
-    past.of("a").note_reset(9001)
+    past.of("a").note_reset(9001, 9001)
     assert examine(past, 9010, corrected=0) == []
 
 
 def test_a_reset_is_dated_by_the_energy_counter_so_a_later_fault_stays():
     past = Past()
-    past.note([gpu(energy_j=9000, draw_w=100)], 10)
+    past.note([gpu(energy_j=9000, draw_w=100)], 10, 10)
     examine(past, 10, uncorrected=0, is_remap_pending=True)
     assert examine(past, 18, uncorrected=1) == ["ecc-uncorrected"]
-    past.note([gpu(energy_j=500, draw_w=100)], 20)
+    past.note([gpu(energy_j=500, draw_w=100)], 20, 20)
     assert examine(past, 28, uncorrected=1, is_remap_pending=False) == ["ecc-uncorrected"]
     assert past.reset_at() == {"a": 15}
 
 
 def test_a_reset_while_the_clock_was_ahead_mends_no_later_fault():
     past = Past()
-    past.note([gpu(energy_j=9000, draw_w=100)], 86_410)
-    past.note([gpu(energy_j=500, draw_w=100)], 86_420)
+    past.note([gpu(energy_j=9000, draw_w=100)], 86_410, 0)
+    past.note([gpu(energy_j=500, draw_w=100)], 86_420, 10)
     examine(past, 86_420, uncorrected=0)
     examine(past, 86_420, uncorrected=1)
-    past.note([gpu(energy_j=600, draw_w=100)], 20)
-    assert past.reset_at() == {"a": 15}
+    past.note([gpu(energy_j=600, draw_w=100)], 20, 20)
+    assert (past.reset_at(), past.reset_s()) == ({"a": 15}, {"a": 5})
     assert examine(past, 21, uncorrected=1) == ["ecc-uncorrected"]
-    past.of("a").note_reset(30)
+    past.of("a").note_reset(30, 30)
     assert examine(past, 31, uncorrected=0) == []
 
 
 def test_a_gpu_that_is_back_or_has_done_its_remap_was_reset_but_an_unreadable_one_was_not():
     past = Past()
     for now, reading in enumerate([gpu(), gpu(is_lost=True, error="lost"), gpu(error="Unknown Error")]):
-        past.note([reading], now)
+        past.note([reading], now, now)
     assert past.reset_at() == {}
-    past.note([gpu()], 5)
+    past.note([gpu()], 5, 5)
     assert past.reset_at() == {"a": 5}
     for now, is_pending in ((6, True), (7, None), (8, False), (9, False)):
         examine(past, now, is_remap_pending=is_pending)

@@ -20,5 +20,5 @@ def test_a_reset_mends_the_errors_that_were_read_just_before_it():
     caps = SimpleNamespace(view=SimpleNamespace(gpus=[Gpu(index=0, uuid="a")]), examine=examine)
     GpuProbe(caps, SimpleNamespace(editing=lambda: nullcontext(past)), lambda: 1).run(Config(), {})
     assert list(past.of("a").held) == ["ecc-uncorrected"]
-    past.of("a").note_reset(resets_at[0])
+    past.of("a").note_reset(resets_at[0], time.monotonic())
     assert not past.of("a").held

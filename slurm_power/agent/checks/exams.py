@@ -61,7 +61,7 @@ class Examiner:
             yield symptom("remap-pending", "NVML: a row's remap or a page's retirement is pending", gpu=gpu)
         elif exam.is_remap_pending is not None and past.remap_pending_at:
             if (past.reset_at or 0) < past.remap_pending_at:  # If not, the time of that reset is better known.
-                past.note_reset(self.now)
+                past.note_reset(self.now, self.now_s)
             past.remap_pending_at = None
         if exam.has_remap_failed:
             yield symptom("remap-failed", f"NVML: a remap failed, with {exam.remapped_rows} rows remapped", gpu=gpu)

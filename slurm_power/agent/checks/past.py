@@ -1,16 +1,11 @@
 """What the GPUs have been through in this boot: resets, and faults that only a reset ends. No I/O."""
 
 import math
-import time
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from slurm_power.gpu.records import Gpu
-
-
-def monotonic_of(at: float) -> float:
-    return time.monotonic() - (time.time() - at)
 
 
 class GpuPast(Struct, kw_only=True):
@@ -26,9 +21,9 @@ class GpuPast(Struct, kw_only=True):
     corrected: tuple[int, float] | None = None  # the count, and the monotonic time of that
     held: dict[str, tuple[float, str]] = {}  # by code: when it was seen, and the evidence
 
-    def note_reset(self, at: float) -> None:
+    def note_reset(self, at: float, at_s: float) -> None:
         self.reset_at = max(at, self.reset_at or at)
-        self.reset_s = max(monotonic_of(at), self.reset_s or -math.inf)
+        self.reset_s = max(at_s, self.reset_s or -math.inf)
         self.corrected = None
         self.held = {code: seen for code, seen in self.held.items() if seen[0] > at}
 
@@ -43,7 +38,7 @@ class GpuPast(Struct, kw_only=True):
         self.held = {code: (moved(at), evidence) for code, (at, evidence) in self.held.items()}
         self.read_at = now
 
-    def _note(self, gpu: Gpu, now: float) -> bool:
+    def _note(self, gpu: Gpu, now: float, now_s: float) -> bool:
         if now < self.read_at:
             self._rewind(now)
         needs_reset = gpu.is_lost or gpu.recovery_action != 0
@@ -53,9 +48,10 @@ class GpuPast(Struct, kw_only=True):
         is_news = has_restarted or needs_reset != self.needs_reset
         if has_restarted:
             # The counter tells how long ago. A fault since then must not pass for one that the reset has mended.
-            self.note_reset(max(self.read_at, now - (gpu.energy_j or 0) / gpu.draw_w) if gpu.draw_w else now)
+            at = max(self.read_at, now - (gpu.energy_j or 0) / gpu.draw_w) if gpu.draw_w else now
+            self.note_reset(at, now_s - (now - at))
         elif self.needs_reset and not needs_reset:
-            self.note_reset(now)
+            self.note_reset(now, now_s)
         self.read_at, self.needs_reset = now, needs_reset
         self.energy_j = self.energy_j if gpu.energy_j is None else gpu.energy_j
         return is_news
@@ -73,9 +69,9 @@ class Past(Struct, kw_only=True):
             self.gpus[uuid] = GpuPast()
         return self.gpus[uuid]
 
-    def note(self, gpus: Iterable[Gpu], now: float) -> bool:
+    def note(self, gpus: Iterable[Gpu], now: float, now_s: float) -> bool:
         """Return whether more than the counters has changed."""
-        return sum(self.of(gpu.uuid)._note(gpu, now) for gpu in gpus if gpu.uuid) > 0
+        return sum(self.of(gpu.uuid)._note(gpu, now, now_s) for gpu in gpus if gpu.uuid) > 0
 
     def reset_at(self) -> dict[str, float]:
         return {uuid: past.reset_at for uuid, past in self.gpus.items() if past.reset_at is not None}

@@ -14,6 +14,10 @@ from slurm_power.files import StateFile
 _SAVE_S = 10.0  # for the counters alone
 
 
+def monotonic_of(at: float) -> float:
+    return time.monotonic() - (time.time() - at)
+
+
 class PastFile:
     def __init__(self, path: Path, boot_id: str) -> None:
         self._file = StateFile(path, Past, Past, durable=False)
@@ -30,7 +34,8 @@ class PastFile:
 
     def note(self, view: View) -> None:
         with self._lock:
-            if self._past.note(view.gpus, view.read_at) or time.monotonic() - self._saved_s >= _SAVE_S:
+            is_news = self._past.note(view.gpus, view.read_at, monotonic_of(view.read_at))
+            if is_news or time.monotonic() - self._saved_s >= _SAVE_S:
                 self._save()
 
     def reset_at(self) -> dict[str, float]:
