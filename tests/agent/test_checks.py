@@ -141,6 +141,13 @@ def test_a_reset_while_the_clock_was_ahead_mends_no_later_fault():
     assert examine(past, 31, uncorrected=0) == []
 
 
+def test_a_reset_that_slow_queries_found_is_dated_by_their_start_on_both_clocks():
+    past = Past()
+    examine(past, 10, is_remap_pending=True)
+    Examiner(CHECKS, {}, 20, 130, took_s=30).judge([Exam(uuid="a", is_remap_pending=False)], [gpu()], past)
+    assert (past.reset_at(), past.reset_s()) == ({"a": 20}, {"a": 100})
+
+
 def test_a_gpu_that_is_back_or_has_done_its_remap_was_reset_but_an_unreadable_one_was_not():
     past = Past()
     for now, reading in enumerate([gpu(), gpu(is_lost=True, error="lost"), gpu(error="Unknown Error")]):

@@ -29,13 +29,14 @@ class GpuProbe:
         view = self._caps.view
         if not view.gpus:
             return Outcome(is_conclusive=is_without_gpus(view, self._expected_gpus()))
-        began_at = time.time()  # so that a reset during the queries mends what they found
+        began_at, began_s = time.time(), time.monotonic()  # so that a reset during the queries mends what they found
         try:
             found = self._caps.examine()
         except NvmlUnavailableError:
             return inconclusive()
         with self._past.editing() as past:
-            examiner = Examiner(config.checks, baseline, began_at, time.monotonic())
+            now_s = time.monotonic()
+            examiner = Examiner(config.checks, baseline, began_at, now_s, now_s - began_s)
             outcome = examiner.judge(found.gpus, view.gpus, past)
         self._last |= {exam.uuid: exam for exam in found.gpus}
         notes = {"gpu-health.json": as_json({"driver": found.driver_version, "gpus": list(self._last.values())})}

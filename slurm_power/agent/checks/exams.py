@@ -19,8 +19,9 @@ _MAX_RETIRED_PAGES = 60  # The table holds 64.
 class Examiner:
     checks: Checks
     baseline: Shape
-    now: float
-    now_s: float
+    now: float  # when the queries began
+    now_s: float  # on the monotonic clock, once the queries had ended
+    took_s: float = 0
 
     def judge(self, exams: Sequence[Exam], gpus: Sequence[Gpu], past: Past) -> Outcome:
         """It brings `past` up to date."""
@@ -61,7 +62,7 @@ class Examiner:
             yield symptom("remap-pending", "NVML: a row's remap or a page's retirement is pending", gpu=gpu)
         elif exam.is_remap_pending is not None and past.remap_pending_at:
             if (past.reset_at or 0) < past.remap_pending_at:  # If not, the time of that reset is better known.
-                past.note_reset(self.now, self.now_s)
+                past.note_reset(self.now, self.now_s - self.took_s)
             past.remap_pending_at = None
         if exam.has_remap_failed:
             yield symptom("remap-failed", f"NVML: a remap failed, with {exam.remapped_rows} rows remapped", gpu=gpu)
