@@ -34,9 +34,10 @@ class Applier:
             case c.SetDown(node, reason):
                 self._moves.set_down(node, reason)
             case c.Renew(job, is_held, dependents):
+                whole = str(job.id.het_id or job.id)
                 for raw_id in dependents:
-                    self._moves.park_dependent(raw_id, str(job.id))
-                if job.state == "CANCELLED" or self._moves.cancel_waiting(str(job.id)):
+                    self._moves.park_dependent(raw_id, whole)
+                if job.state == "CANCELLED" or self._moves.cancel_waiting(whole):
                     self._slurm.requeue(job, is_held=is_held)
             case c.RestoreDependencies(dependencies):
                 self._moves.restore_dependencies(dict(dependencies))

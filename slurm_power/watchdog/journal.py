@@ -198,6 +198,7 @@ class Renewal(Struct):
     at: float
     phase: Literal["stopping", "renew", "restore"] = "stopping"
     is_held: bool = False
+    parts: list[int] = []  # the raw ids, if the job is heterogeneous
     dependencies: dict[int, str] = {}  # of the jobs that wait for it, by raw id
 
 

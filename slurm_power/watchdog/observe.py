@@ -44,7 +44,8 @@ class Observer:
         jobs = slurm.started() if findings or dead or due or may_mark_down or may_restart or journal.outages else {}
 
         reservations = moves.reservations() if journal.placements else {}
-        moving = {raw_id for _, recovery in journal.recoveries for raw_id in recovery.parts} | journal.renewals.keys()
+        moving = {raw_id for _, recovery in journal.recoveries for raw_id in recovery.parts}
+        moving |= {raw_id for leader, renewal in journal.renewals.items() for raw_id in (leader, *renewal.parts)}
         placed = {raw_id for placement in journal.placements.values() for raw_id in placement.parts}
         named = {raw_id for finding in findings for raw_id in finding.attempts}
         inside = {raw_id for raw_ids in reservations.values() for raw_id in raw_ids}

@@ -168,6 +168,22 @@ def test_a_job_that_was_requeued_just_as_its_node_died_can_use_its_gpus_again(si
 
 
 @pytest.mark.slow
+def test_a_heterogeneous_job_that_was_requeued_just_as_a_node_died_can_use_its_gpus_again(site):
+    script = 'echo begun; [ "$SLURM_RESTART_COUNT" ] && srun true && exec srun --het-group=1 true; sleep 600'
+    job = site.submit("--gres=gpu:4", ":", "--gres=gpu:4", "--wrap", script)
+    site.wait_output(job, "begun")
+    follower = site.submit(f"--dependency=afterok:{job}", "--wrap", "true")
+    wait_heard(site, dead := site.status(job + 1).nodes[0])
+    site.cli("lab", "fault", dead, "freeze")
+    site.run("scontrol", "requeue", str(job))
+    site.wait_state(job + 1, "PENDING", attempt=2 if site.slurm.version() < (23, 11) else 1)
+    time.sleep(2)  # An earlier start is refused as "Job credential revoked".
+    for part in (0, 1):
+        site.run("scontrol", "update", f"JobId={job}+{part}", "StartTime=now")
+    site.wait_state(follower, "COMPLETED")
+
+
+@pytest.mark.slow
 def test_a_job_that_is_held_as_its_node_is_marked_down_can_use_gpus_once_released(site):
     site.configure(site.with_watchdog("max_nodes_per_job = 1"))
     job = site.start("--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')

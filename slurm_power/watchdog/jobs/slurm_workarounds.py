@@ -55,17 +55,21 @@ def note(cycle: Cycle) -> None:
         return
     for job in cycle.snapshot.jobs.values():
         # Slurm itself requeues a job with --no-requeue whose launch fails, but would not let us.
-        if not (job.nodes and job.can_requeue) or job.id.het_id:
+        if not (job.nodes and job.can_requeue):
             continue
-        recovery, is_on_downed = cycle.recoveries.get(job.id.raw), downed.issuperset(job.nodes)
+        raw_id = job.id.het_id or job.id.raw
+        recovery, is_on_downed = cycle.recoveries.get(raw_id), downed.issuperset(job.nodes)
         # A run that a lost requeue has ended leaves the next requeue no node to wait for, with the same result.
         has_no_nodes_left = is_on_downed or (recovery is not None and recovery.found == "requeue_lost")
-        if job.id.raw in requeued and job.state not in CRASHED and has_no_nodes_left:
-            cycle.journal.renewals[job.id.raw] = Renewal(job.attempt + 1, cycle.now)
+        if raw_id in requeued and job.state not in CRASHED and has_no_nodes_left:
+            attempt = job.attempt + 1
         elif is_on_downed and job.state == "COMPLETING" and job.attempt:
-            cycle.journal.renewals[job.id.raw] = Renewal(job.attempt, cycle.now)
+            attempt = job.attempt
         else:
             continue
+        # A heterogeneous job is renewed as a whole, once each part that is still on a node has ended.
+        parts = [part.id.raw for part in cycle.snapshot.jobs.values() if part.id.het_id == raw_id]
+        cycle.journal.renewals[raw_id] = Renewal(attempt, cycle.now, parts=parts)
         cycle.do(Postpone(job))  # Such a requeue has no delay either, so the job could start before it is renewed.
 
 
@@ -96,7 +100,7 @@ def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
         cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
     elif job.state not in ("COMPLETING", "PENDING", "REQUEUE_HOLD") or cycle.now - renewal.at > _LASTS_S:
         renewal.phase = "restore"
-    elif job.state == "COMPLETING":
+    elif any(part.state == "COMPLETING" for part in cycle.parts_of([raw_id, *renewal.parts])):
         cycle.wake_in(BUSY_S)
     else:
         if not has_begun:
