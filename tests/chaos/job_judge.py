@@ -126,7 +126,7 @@ class JobJudge:
 
         That is none of our doing if the launch was of the very run that the user cancelled.
         """
-        if job.reason != "launch_failed_requeued_held" or not job.restarts:
+        if job.reason != "launch_failed_requeued_held" or not job.restarts or job.state == "CANCELLED":
             return False
         last = self.attempts[job.name][job.restarts - 1]
         return last.began_s is None and any(fault.is_outage for fault in self._faults_under(job.name, last, now_s))

@@ -1,0 +1,43 @@
+"""The losses that the checker allows, or that the run steps around, happen with none of our parts running."""
+
+import pytest
+
+from slurm_power.lab import cluster
+from slurm_power.lab.layout import DAEMONS
+from tests.cluster.site import site_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def stock():
+    with site_of(has_tree=False, nodes=1, first_job_id=910_000) as site:
+        site.set_mode("off")
+        for service in {*DAEMONS, "agent:n1"}.intersection(cluster.tell_keeper(site.lab, "list")):
+            site.cli("lab", "kill", service)
+        yield site
+
+
+def test_a_job_that_is_cancelled_while_its_launch_waits_on_a_frozen_node_comes_back_held(stock):
+    stock.cli("lab", "fault", "n1", "freeze")
+    job = stock.submit("--wrap", "true")
+    stock.wait_state(job, "RUNNING")
+    stock.run("scancel", str(job))
+    stock.until("the launch to time out", lambda: "*" in stock.run("sinfo", "--noheader", "--format=%t"))
+    stock.cli("lab", "repair", "n1")
+    stock.wait_state(job, "PENDING", attempt=1)
+    assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
+
+
+def test_a_crash_of_slurmctld_forgets_the_end_of_a_job(stock):
+    job = stock.start(script="until [ -e go ]; do sleep 0.1; done")
+    stock.kill_slurmctld(job)
+    saved = {path: path.read_bytes() for path in (stock.lab.folder / "state/slurmctld").glob("*_state")}
+    cluster.start(stock.lab, "slurmctld")
+    (stock.folder / "go").touch()
+    stock.wait_state(job, "COMPLETED")
+    stock.cli("lab", "kill", "slurmctld")
+    for path, data in saved.items():  # as if it had crashed before its next save
+        path.write_bytes(data)
+    cluster.start(stock.lab, "slurmctld")
+    assert stock.status(job).state != "COMPLETED"
