@@ -22,11 +22,20 @@ class Stored(Struct):
     counted: list[int] = []  # the ended jobs that Slurm still showed
 
 
+def _with_wider_means(means_s: list[tuple[Kind, float]]) -> list[tuple[Kind, float]]:
+    """An earlier release kept one mean for a user's GPU jobs of all sizes, as if each had one GPU."""
+    known_s: dict[Kind, float] = dict(means_s)
+    for kind, _ in means_s:
+        if (for_all_sizes := kind.wider._replace(gpus=min(kind.gpus, 1))) in known_s:
+            known_s.setdefault(kind.wider, known_s[for_all_sizes])
+    return list(known_s.items())
+
+
 class RunTimes:
     def __init__(self, paths: Paths) -> None:
         self._file = StateFile(paths.shared_dir / "prioritizer/run-times.json", Stored, Stored, durable=False)
         stored = self._file.load()
-        self.predictor = Predictor(stored.means_s)
+        self.predictor = Predictor(_with_wider_means(stored.means_s))
         self._counted = set(stored.counted)
         self._is_changed = False
         self._saved_s = -math.inf
