@@ -260,7 +260,8 @@ end
 
 local SPARE_LINES = 1000
 local NOTE_LASTS_S, USERS_NOTE_LASTS_S = 3600, 90 * 86400
-local notes, lines_left = nil, SPARE_LINES
+local notes, lines_left = {}, SPARE_LINES
+local known_bytes, looked_at = -1, nil -- the size of the file as we last left it, and when we last checked that
 
 local function digits(number)
     return string.format("%.0f", number)
@@ -275,21 +276,33 @@ local function write_notes(how, keys)
         local entry = notes[key]
         file:write(key, entry and " " .. digits(entry.time) .. " " .. digits(entry.value) or "", "\n")
     end
+    known_bytes = file:seek("end") -- None after a failed write, when our memory is the better record.
+    file:close()
+end
+
+-- Another controller writes the same file while it is in control.
+local function catch_up()
+    local file = io.open(settings.notes)
+    if not file then
+        return
+    end
+    local bytes = file:seek("end")
+    if known_bytes and bytes ~= known_bytes and file:seek("set") then
+        notes, lines_left = {}, SPARE_LINES
+        for name, rest in (file:read("*a") or ""):gmatch("(%S+)([^\n]*)\n") do
+            local time, value = rest:match("^ (%d+) (%-?%d+)$")
+            notes[name], lines_left = time and { time = tonumber(time), value = tonumber(value) }, lines_left - 1
+        end
+    end
+    known_bytes = bytes
     file:close()
 end
 
 -- Returns the value and when it was noted, or nothing.
 local function noted(key)
-    if not notes then
-        notes = {}
-        local file = io.open(settings.notes)
-        for name, rest in (file and file:read("*a") or ""):gmatch("(%S+)([^\n]*)\n") do
-            local time, value = rest:match("^ (%d+) (%-?%d+)$")
-            notes[name], lines_left = time and { time = tonumber(time), value = tonumber(value) }, lines_left - 1
-        end
-        if file then
-            file:close()
-        end
+    if looked_at ~= os.time() then
+        looked_at = os.time()
+        catch_up()
     end
     local entry = notes[key] or {}
     return entry.value, entry.time

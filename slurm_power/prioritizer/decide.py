@@ -91,7 +91,7 @@ def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
             owned[unit] = sorted({factor, *owned.get(unit, ())})
         elif factor not in owned.get(unit, ()):
             others.add(job.id.raw)
-    # Tasks that split off an array have no note of their own, and a standby has none of this host's.
+    # Tasks that split off an array have no note of their own.
     lost = {_unit(job): factors[job.id.raw] for job in noted if job.id.array_task is None}
     owned |= {unit: [ours for ours in owned.get(unit, ()) if ours != factor] for unit, factor in lost.items()}
     tasks = (job for job in snapshot.jobs if job.id.array_id and _unit(job) in lost)

@@ -1,6 +1,5 @@
 """Works out what a host should have for its roles, and puts in place what differs."""
 
-import contextlib
 import hashlib
 import os
 import socket
@@ -13,11 +12,12 @@ import msgspec
 from slurm_power.config.load import parse_config, read_config_text
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import STATE_VERSION, make_folder
+from slurm_power.files import STATE_VERSION
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.setup import hooks, systemd, wiring
 from slurm_power.setup.bundle import Bundle, build_digest
 from slurm_power.setup.fetch import fetch
+from slurm_power.setup.notes_folder import prepare_notes
 from slurm_power.setup.places import Manifest, Places, Role, check_plain, who_else_can_change
 from slurm_power.setup.plan import HOST_ROOT, Item, is_current, put, under
 from slurm_power.setup.site import Site, release_name, survey
@@ -187,15 +187,6 @@ def _make_shared_folder(folder: Path | None, config_path: Path) -> None:
         ) from None
 
 
-def _make_notes_folder(installation: Installation) -> None:
-    """The filter writes there, as the Slurm user."""
-    notes = notes_path(installation.config.paths)
-    make_folder(notes.parent)
-    for path in (notes.parent, notes):
-        with contextlib.suppress(FileNotFoundError):
-            os.chown(path, installation.site.slurm_uid, -1, follow_symlinks=False)
-
-
 def carry_out(installation: Installation) -> None:
     places, changed = installation.places, {item.path for item in installation.changes}
     is_live = systemd.manages(places)
@@ -205,7 +196,7 @@ def carry_out(installation: Installation) -> None:
     for path in installation.obsolete:
         under(places.root, path).unlink(missing_ok=True)
     if places.root == HOST_ROOT and "controller" in installation.roles:
-        _make_notes_folder(installation)
+        prepare_notes(notes_path(installation.config.paths), installation.site)
     if places.lib / hooks.FILTER in changed:
         hooks.make_slurmctld_reload(under(places.root, installation.site.job_submit))
     if places.root == HOST_ROOT and "slurm-power-watchdog.service" in installation.units:

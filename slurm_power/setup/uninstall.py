@@ -13,11 +13,13 @@ from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, locked
+from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.passes import clear as clear_site_factors
 from slurm_power.recorder.client import ask_roll
 from slurm_power.service.pause import STOPS, pause_file
 from slurm_power.setup import systemd, wiring
 from slurm_power.setup.install import digest
+from slurm_power.setup.notes_folder import remove_shared_notes
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import HOST_ROOT, under
 from slurm_power.setup.site import Site, survey
@@ -171,6 +173,8 @@ class Uninstall:
         has_history = under(self.places.root, paths.state / "recorder").exists()
         shared = [paths.shared] if paths.shared and paths.shared != paths.state and has_history else []
         kept = [] if self.purge else [self.places.config, old_config, paths.key, paths.state, *shared]
+        if self.purge and has_history and not self.dry_run:
+            remove_shared_notes(under(self.places.root, notes_path(paths)))
         for path in (paths.run, *shared, paths.state, paths.key, self.places.config, old_config):
             here = under(self.places.root, path)
             if not here.exists():

@@ -98,3 +98,25 @@ def test_notes_last_as_long_as_their_jobs(tmp_path, lua):
     notes_path(paths).write_text("".join(f"{job} 1 47\n" for job in range(1, 1200)) + "damaged")
     run(tmp_path, lua, "update(0, {}, { job_id = 5000 })")
     assert read_notes(paths).values == {"7": 47, "5000": 0}
+
+
+def test_a_controller_that_is_back_in_control_goes_by_what_the_other_has_noted(tmp_path, lua):
+    """The other is a second load of the filter, as its own process would be."""
+    other = f'local first = slurm_job_modify slurm_job_modify = function() return 0 end dofile("{tmp_path}/filter.lua")'
+    back = "slurm_job_modify = first local time = os.time os.time = function() return time() + 60 end"
+    calls = (
+        *(f"update({USER}, {{}}, {{ site_factor = 47 }})", other),
+        *(replace(47, 47), "update(0, {}, { site_factor = 47, job_id = 8 })", back),
+        *(replace(87, 87), replace(47, 47, "job_id = 8")),
+    )
+    assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, 0, 0, 0, NOT_NOW]
+
+
+def test_a_note_that_a_full_disk_has_refused_still_counts(tmp_path, lua):
+    notes = notes_path(config_in(tmp_path).paths)
+    notes.parent.mkdir()
+    notes.touch()
+    full = "local open = io.open io.open = function(path, how) return open(how and '/dev/full' or path, how or 'r') end"
+    later = "local time = os.time os.time = function() return time() + 60 end"
+    calls = full, "update(0, {}, { site_factor = 47 })", later, replace(47, 47)
+    assert run(tmp_path, lua, *calls) == [(0, -1), (NOT_NOW, -1)]
