@@ -91,10 +91,10 @@ class Pass:
     def _find_gpus(self, claim: Claim) -> None:
         if claim.usage.gpus or not self.ledger.inventory:
             return
-        conf = slurm_for(claim, self.config).conf
-        gres = partial(read_gres_conf, conf.with_name("gres.conf"), self.node, conf)
+        slurm, gpus = slurm_for(claim, self.config), self.ledger.inventory
+        gres = partial(read_gres_conf, slurm.conf.with_name("gres.conf"), self.node, slurm.conf)
         try:
-            claim.usage.gpus = job_uuids(claim.positions, claim.visible_devices, self.ledger.inventory, gres)
+            claim.usage.gpus = job_uuids(claim.positions, claim.visible_devices, gpus, gres, slurm.full_version)
         except SlurmPowerError as error:
             job_id = claim.usage.job_id
             self.trouble("cap_failed", f"job {job_id} runs without its cap: {error}", job_id=job_id)

@@ -3,26 +3,43 @@
 SLURM_JOB_GPUS holds positions in Slurm's own device list, which are neither minors nor NVML indices.
 """
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.gpu.records import Gpu
+from slurm_power.gpu.records import Gpu, MigSlice
 from slurm_power.slurm.gres import GresGpu, GresGpus
 from slurm_power.text import quoted
+
+Release = tuple[int, ...]
+_NAMES_SLICES_AS_NVML_FROM = (23, 2, 6)
+_PUTS_SLICES_LAST_FROM = (23, 2, 7)
+
+
+class _Device(NamedTuple):
+    """A GPU or a slice, as slurmd sees it."""
+
+    gpu: Gpu
+    files: tuple[int, ...]  # the GPU's minor, and then the numbers of a slice's files
+    name: str = ""  # empty if unknown
+    link: float = math.inf  # its own place in its NVLink table, if it has one
 
 
 class NumberingError(SlurmPowerError):
     """We cannot tell which GPU is meant, and capping the wrong one would slow somebody else's job."""
 
 
-def job_uuids(positions: str, visible: str, gpus: Sequence[Gpu], gres: Callable[[], GresGpus]) -> list[str]:
+def job_uuids(
+    positions: str, visible: str, gpus: Sequence[Gpu], gres: Callable[[], GresGpus], release: Callable[[], Release]
+) -> list[str]:
     """The whole GPUs behind SLURM_JOB_GPUS and CUDA_VISIBLE_DEVICES; for a MIG slice, its parent."""
     names = [name.strip() for name in visible.split(",") if name.strip()]
     if not names or not all(name.startswith(("GPU-", "MIG-")) for name in names):
         names = [name.strip() for name in (positions or visible).split(",") if name.strip()]
-    in_order = _in_slurms_order(gres(), gpus) if any(name.isdigit() for name in names) else []
+    in_order = _in_slurms_order(gres(), gpus, release) if any(name.isdigit() for name in names) else []
     found = []
     for name in names:
         if name.isascii() and name.isdigit():
@@ -52,7 +69,7 @@ def _minor(files: Sequence[str]) -> int:
     raise NumberingError(f"gres.conf lists {quoted(files[0])}, which is no /dev/nvidiaN; correct its File=")
 
 
-def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu]) -> Sequence[Gpu | None]:
+def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu], release: Callable[[], Release]) -> Sequence[Gpu | None]:
     by_minor = {gpu.minor: gpu for gpu in gpus}
     listed = [by_minor.get(_minor(device.files)) for device in gres.devices if device.files]
     if not gres.autodetect:
@@ -61,65 +78,93 @@ def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu]) -> Sequence[Gpu | None
         return listed
     if gres.autodetect not in ("nvml", "nvidia"):
         raise NumberingError(f"the GPU order under AutoDetect={gres.autodetect} is unknown; use nvml or nvidia")
-    if gres.autodetect == "nvml" and not listed and any(gpu.mig_uuids for gpu in gpus):
-        parents = _parents_of_devices(gpus)
-        if len(gres.devices) in (0, len(parents)) and all(gpu.minor is not None for gpu in gpus):
-            return parents
     is_all_listed = 0 < len(listed) == len(gres.devices)
-    if None in listed or any(gpu.mig_uuids or gpu.minor is None for gpu in gpus if gpu in listed or not is_all_listed):
-        raise NumberingError(
-            "with AutoDetect, an unreadable GPU, or slices and only some devices, make Slurm's numbers ambiguous; "
-            "repair the GPU, or list the node's devices in gres.conf under AutoDetect=off"
-        )
-    found = sorted((gpu for gpu in gpus if gpu.minor is not None), key=_by_minor)
-    detected, only_listed = _matched(gres.devices, found) if gres.devices else (found, [])
+    if None in listed or (not is_all_listed and any(gpu.minor is None for gpu in gpus)):
+        raise _ambiguous("an unreadable GPU makes")
+    gpus = [gpu for gpu in gpus if gpu.minor is not None]
+    split = [gpu for gpu in gpus if gpu.mig_uuids and gres.autodetect == "nvml"]
+    found = [_Device(gpu, (gpu.minor or 0,), _typed(gpu.model), gpu.index) for gpu in gpus if gpu not in split]
+    takes_all = not listed and len(gres.devices) in (0, len(found) + sum(len(gpu.mig_uuids) for gpu in split))
+    has_unknown_slices = not all(gpu.mig_slices for gpu in split)
+    if has_unknown_slices and not takes_all:
+        raise _ambiguous("MIG slices that NVML does not describe make")
+    if split:
+        found += _slices(split, release())
+    found.sort(key=lambda device: device.files)
+    taken = found if takes_all and (has_unknown_slices or not gres.devices) else _matched(gres.devices, found)
     if gres.autodetect == "nvidia":
-        return sorted([*detected, *only_listed], key=_by_minor)
-    # Slurm orders them by their NVLink tables, which follow NVML's indices. One that it only read of has no table.
-    return [*sorted(detected, key=lambda gpu: gpu.index), *only_listed]
+        return [device.gpu for device in sorted(taken, key=lambda device: device.files)]
+    return [device.gpu for device in sorted(taken, key=lambda device: (device.link, device.files))]
 
 
-def _parents_of_devices(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """For each device. A slice's NVLink table gives its place in its GPU as its index, and ties go by file."""
-    devices = [(place, gpu) for gpu in gpus for place in range(len(gpu.mig_uuids)) or [gpu.index]]
-    return [gpu for _, gpu in sorted(devices, key=lambda device: (device[0], _by_minor(device[1])))]
+def _ambiguous(cause: str) -> NumberingError:
+    return NumberingError(
+        f"with AutoDetect, {cause} Slurm's numbers ambiguous; "
+        "repair the GPU, or list the node's devices in gres.conf under AutoDetect=off"
+    )
 
 
-def _by_minor(gpu: Gpu) -> int:
-    return gpu.minor or 0
+def _typed(name: str | None) -> str:
+    return (name or "").lower().replace(" ", "_")
 
 
-def _matched(devices: Sequence[GresGpu], gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
-    """The GPUs that Slurm pairs with a configured one, and those that it takes on the word of File= alone."""
-    by_minor, kinds = {gpu.minor: gpu for gpu in gpus}, _kinds(devices, gpus)
-    detected, only_listed = [], []
-    for minor, kind in sorted((_minor(device.files), device.kind) for device in devices if device.files):
-        gpu = by_minor[minor]
+def _slices(gpus: Sequence[Gpu], release: Release) -> Iterator[_Device]:
+    for gpu in gpus:
+        for place in range(len(gpu.mig_uuids)):
+            link = place if release < _PUTS_SLICES_LAST_FROM else math.inf
+            device = _Device(gpu, (gpu.minor or 0, place), link=link)
+            if gpu.mig_slices:
+                piece = gpu.mig_slices[place]
+                name = gpu.model and f"{_typed(gpu.model).partition('-')[0]}_{_profile(piece, release)}"
+                device = _Device(gpu, (gpu.minor or 0, *piece.caps), name or "", link)
+            yield device
+
+
+def _profile(piece: MigSlice, release: Release) -> str:
+    if release < _NAMES_SLICES_AS_NVML_FROM:
+        return f"{piece.gpu_slices}g.{(piece.memory_mb + 512) // 1024}gb"
+    if profile := _typed(piece.name).partition("mig_")[2]:
+        return profile
+    compute = f"{piece.compute_slices}c." if piece.compute_slices != piece.gpu_slices else ""
+    return f"{compute}{piece.gpu_slices}g.{math.ceil(piece.memory_mb / 1024)}gb"
+
+
+def _numbers(files: Sequence[str]) -> tuple[int, ...]:
+    return _minor(files), *(int(match[1]) for file in files if (match := re.search(r"nvidia-cap([0-9]+)$", file)))
+
+
+def _matched(configured: Sequence[GresGpu], found: Sequence[_Device]) -> list[_Device]:
+    """Those that Slurm pairs with a configured one, and with no NVLink table those that it takes on File= alone."""
+    by_files, kinds = {device.files: device for device in found}, _kinds(configured, found)
+    by_minor = {device.gpu.minor: device.gpu for device in found}
+    taken = []
+    for files, kind in sorted((_numbers(entry.files), entry.kind) for entry in configured if entry.files):
+        device = by_files.get(files)
         # With no model to go by, the config is taken to be right.
-        if not kind or not gpu.model or kinds[gpu] == kind:
-            detected.append(gpu)
+        if device and (not kind or not device.name or kinds[device] == kind):
+            taken.append(device)
         else:
-            only_listed.append(gpu)
-    unlisted = [device.kind for device in devices if not device.files]
-    if any(unlisted) and not all(gpu.model for gpu in gpus):
-        if len(devices) < len(gpus):
+            taken.append(_Device(by_minor[files[0]], files))
+    unlisted = [entry.kind for entry in configured if not entry.files]
+    if any(unlisted) and not all(device.name for device in found):
+        if len(configured) < len(found):
             raise NumberingError("Gres= picks GPUs by a model that NVML does not tell; name them with File=")
-        return list(gpus), []
+        return list(found)
     for kind in unlisted:
-        detected += [gpu for gpu in gpus if gpu not in detected and kind in ("", kinds[gpu])][:1]
-    return detected, only_listed
+        taken += [device for device in found if device not in taken and kind in ("", kinds[device])][:1]
+    return taken
 
 
-def _kinds(devices: Sequence[GresGpu], gpus: Sequence[Gpu]) -> dict[Gpu, str]:
-    """Each GPU takes the longest configured type that is part of its model's name, while any of that type is left."""
+def _kinds(configured: Sequence[GresGpu], found: Sequence[_Device]) -> dict[_Device, str]:
+    """Each device takes the longest configured type that is part of its name, while any of that type is left."""
 
     def longest_first(name: str) -> tuple[int, str]:
         return -len(name), name
 
-    left = sorted((device.kind for device in devices if device.kind), key=longest_first)
-    kinds = {gpu: (gpu.model or "").lower().replace(" ", "_") for gpu in gpus}
-    for gpu, model in sorted(kinds.items(), key=lambda item: longest_first(item[1])):
-        if kind := next((kind for kind in left if kind in model), None):
+    left = sorted((entry.kind for entry in configured if entry.kind), key=longest_first)
+    kinds = {device: device.name for device in found}
+    for device in sorted(found, key=lambda device: longest_first(device.name)):
+        if kind := next((kind for kind in left if kind in device.name), None):
             left.remove(kind)
-            kinds[gpu] = kind
+            kinds[device] = kind
     return kinds

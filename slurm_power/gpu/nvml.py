@@ -22,6 +22,7 @@ Json = dict[str, Any]
 _RECOVERY_ACTION_FIELD = 230  # driver 570 and later
 _RECOVER_BY_RESET = 1
 _LIBRARY = "libnvidia-ml.so.1"
+_MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _PR_SET_PDEATHSIG = 1
 # After these, the library must be initialized again: the driver was reloaded or is gone.
 _SESSION_OVER = {pynvml.NVML_ERROR_UNINITIALIZED, pynvml.NVML_ERROR_DRIVER_NOT_LOADED}
@@ -31,6 +32,7 @@ _FAILURE_KINDS = {
 }
 
 _identities: dict[str, Json] = {}  # by UUID
+_slices: dict[tuple[str, ...], list[Json]] = {}  # by the UUIDs of all of a GPU's
 
 
 def _optional(call: Callable[..., T], *arguments: Any) -> T | None:
@@ -56,12 +58,37 @@ def _is_split(handle: Any) -> bool:
     return bool(mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
 
-def _mig_uuids(handle: Any) -> list[str]:
+def _mig(handle: Any) -> Json:
     if not _is_split(handle):
-        return []
+        return {}
     count = _optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0
-    slices = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in range(count))
-    return [pynvml.nvmlDeviceGetUUID(piece) for piece in slices if piece is not None]
+    found = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in range(count))
+    pieces = [piece for piece in found if piece is not None]
+    uuids = tuple(map(pynvml.nvmlDeviceGetUUID, pieces))
+    if not _slices.get(uuids):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            _slices[uuids] = _optional(_describe_slices, handle, pieces) or []
+    return {"mig_uuids": uuids, "mig_slices": _slices.get(uuids, [])}
+
+
+def _describe_slices(handle: Any, pieces: list[Any]) -> list[Json]:
+    with open(_MIG_MINORS) as file:
+        caps = dict(line.split() for line in file)
+    described, minor = [], pynvml.nvmlDeviceGetMinorNumber(handle)
+    for piece in pieces:
+        sizes = pynvml.nvmlDeviceGetAttributes(piece)
+        instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(piece)}"
+        compute = f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(piece)}"
+        described.append(
+            {
+                "name": pynvml.nvmlDeviceGetName(piece),
+                "gpu_slices": sizes.gpuInstanceSliceCount,
+                "compute_slices": sizes.computeInstanceSliceCount,
+                "memory_mb": sizes.memorySizeMB,
+                "caps": [int(caps[f"{path}/access"]) for path in (instance, compute)],
+            }
+        )
+    return described
 
 
 def _recovery_action(handle: Any, has_draw: bool) -> int:
@@ -129,7 +156,7 @@ def _read_gpu(index: int, with_clocks: bool) -> Json:
         return {
             "index": index,
             **_identity(handle),
-            "mig_uuids": _mig_uuids(handle),
+            **_mig(handle),
             **_limits(handle),
             "draw_w": draw_w,
             "energy_j": _from_milli(_optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)),

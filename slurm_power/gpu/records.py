@@ -15,6 +15,16 @@ class Clocks(Struct, frozen=True, kw_only=True):
     utilization: int | None = None  # percent
 
 
+class MigSlice(Struct, frozen=True, kw_only=True):
+    """What Slurm's autodetection names and orders a slice by."""
+
+    name: str
+    gpu_slices: int
+    compute_slices: int
+    memory_mb: int
+    caps: tuple[int, int]  # the numbers of its two files in /dev/nvidia-caps
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
     index: int  # NVML's, which follows PCI order and is what nvidia-smi shows
     uuid: str = ""
@@ -23,6 +33,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     serial: str | None = None
     model: str | None = None
     mig_uuids: tuple[str, ...] = ()
+    mig_slices: tuple[MigSlice, ...] = ()  # in the same order, or empty if anything about them is unknown
     min_w: int | None = None
     max_w: int | None = None
     limit_w: int | None = None
@@ -45,6 +56,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
             serial=self.serial,
             model=self.model,
             mig_uuids=self.mig_uuids,
+            mig_slices=self.mig_slices,
             min_w=self.min_w,
             max_w=self.max_w,
         )

@@ -87,6 +87,10 @@ class Slurm:
         """Of the commands, so it needs no slurmctld."""
         return parse.version(self.run("sinfo", "-V"))
 
+    def full_version(self) -> tuple[int, ...]:
+        """With the number of its bug-fix release."""
+        return parse.full_version(self.run("sinfo", "-V"))
+
     def controllers(self) -> tuple[list[str], int]:
         """Each SlurmctldHost's name, and the index of the one that is in control."""
         pings = parse.pings(self.run("scontrol", "ping", check=False))
@@ -109,11 +113,12 @@ class Slurm:
     def may_hold_gpus(self, raw_id: int) -> bool:
         """A cheap guess, which the job's own text can make true."""
         try:
-            return b"(IDX:" in self.run("scontrol", "--details", "show", "job", str(raw_id))
+            shown = self.run("scontrol", "--details", "show", "job", str(raw_id))
         except SlurmError as error:
             if "Invalid job" in str(error):
                 return False
             raise
+        return bool(re.search(rb"\(IDX:|\(\d+/\d+", shown))
 
     def allocation(self, raw_id: int) -> tuple[str, str, dict[str, list[int]]]:
         """A running job's partition and account, and by node its GPUs as SLURM_JOB_GPUS counts them.

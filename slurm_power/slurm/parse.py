@@ -214,14 +214,22 @@ def partition_and_account(output: bytes, raw_id: int) -> tuple[str, str]:
     return job.get("partition") or "", job.get("account") or ""
 
 
+_GRES_DETAIL = re.compile(r"(?:^|,)(?:gpu|shard|mps)\b[^(,]*(?:\(null\)[^(,]*)?\((?:IDX:([\d,-]+)|([\d/,]+))\)")
+
+
 def gpu_positions(output: bytes, raw_id: int) -> dict[str, list[int]]:
-    """Read `squeue --json`, which has an entry like `gpu:h100:3(IDX:0,2-3)` for each of a job's nodes."""
+    """Read `squeue --json`, which has an entry like `gpu:h100:3(IDX:0,2-3)` for each of a job's nodes.
+
+    Shards and MPS have the positions of their GPUs. From 23.11 they show as `shard:3(0/8,3/8)`, with a share of each.
+    """
     job = _job_record(output, raw_id)
-    found = {}
+    found: dict[str, list[int]] = {}
     for node, detail in zip(hostlist.expand(job.get("nodes") or ""), job.get("gres_detail") or (), strict=False):
-        lists = ",".join(re.findall(r"(?:^|,)gpu\b[^(,]*(?:\(null\)[^(,]*)?\(IDX:([\d,-]+)\)", detail))
-        spans = re.findall(r"(\d+)(?:-(\d+))?", lists)
-        found[node] = [position for first, last in spans for position in range(int(first), int(last or first) + 1)]
+        found[node] = []
+        for indices, shares in _GRES_DETAIL.findall(detail):
+            for first, last in re.findall(r"(\d+)(?:-(\d+))?", indices):
+                found[node] += range(int(first), int(last or first) + 1)
+            found[node] += [position for position, held in enumerate(re.findall(r"(\d+)/", shares)) if int(held)]
     return found
 
 
@@ -325,3 +333,8 @@ def version(output: bytes) -> tuple[int, int]:
     if not match:
         raise SlurmError("`sinfo -V` prints no version; check bin under [slurm]")
     return int(match[1]), int(match[2])
+
+
+def full_version(output: bytes) -> tuple[int, int, int]:
+    match = re.search(rb"\d+\.\d+\.(\d+)", output)
+    return *version(output), int(match[1]) if match else 0

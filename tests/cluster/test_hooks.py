@@ -6,6 +6,7 @@ import time
 import pytest
 
 from slurm_power.lab.cluster import tell_keeper
+from tests.cluster.hooks import no_hook
 from tests.cluster.site import TRAIN
 
 SPEC = {"has_tree": False, "gres_layouts": ("pci", "minor", "shard", "mig")}
@@ -127,3 +128,10 @@ def test_a_broken_config_leaves_no_gpu_capped(either):
     either.lab.config_path.write_text("mode = enforce")
     either.cancel(job_id)
     assert either.limits_w("n1") == FREE
+
+
+def test_a_job_with_only_shards_is_picked_up_with_no_prolog(site):
+    with no_hook(site, "prolog"):
+        site.start("-wn3", "--gres=gpu:1", "--gpu-power=500W")
+        site.start("-wn3", "--gres=shard:1", "--gpu-power=300W")
+        site.wait_limits("n3", [700, 700, 500, 300])

@@ -25,6 +25,7 @@ def resolve(tmp_path):
             positions if visible is None else visible,
             gpus,
             lambda: read_gres_conf(tmp_path / "gres.conf", "n2", tmp_path / "slurm.conf"),
+            lambda: (24, 11, 5),
         )
         return [int(uuid[4:]) for uuid in found]
 
@@ -118,10 +119,12 @@ def test_no_guess_is_made(resolve, conf, positions, gpus, message):
     ("release", "gpus", "taken", "faults"),
     [((24, 11), SPLIT, 4, 1), ((24, 11), SPLIT, 5, 0), ((25, 11), SPLIT, 4, 0), ((24, 11), SPLIT[:1], 1, 0)],
 )
-def test_doctor_tells_of_whole_gpus_that_slurm_only_numbers(tmp_path, release, gpus, taken, faults):
+def test_doctor_tells_of_whole_gpus_that_slurm_only_numbers(tmp_path, mocker, release, gpus, taken, faults):
     (tmp_path / "gres.conf").write_text("AutoDetect=nvml")
     (tmp_path / "slurm.conf").write_text(f"NodeName=n2 Gres=gpu:{taken}")
     nodes = {"n2": SiteNode("n2", taken)}
     site = Site(release=release, conf=str(tmp_path / "slurm.conf"), bin_dir="", settings={}, nodes=nodes)
-    found = list(_numbering(SimpleNamespace(site=site), "n2", gpus))
+    config = mocker.Mock()
+    config.slurm.commands().full_version.return_value = release
+    found = list(_numbering(SimpleNamespace(site=site, config=config), "n2", gpus))
     assert ["AutoDetect=off" in str(finding) for finding in found] == [True] * faults

@@ -39,6 +39,25 @@ def test_a_jobs_gpus_are_read_by_node():
     assert parse.gpu_positions(reply, 6) == parse.gpu_positions(reply, 8) == {}
 
 
+@pytest.mark.parametrize(
+    ("detail", "positions"),
+    [
+        ("shard:2(IDX:1)", [1]),
+        ("mps:a100:50(IDX:3)", [3]),
+        ("shard:a40:50(0/200,40/200,0/0,10/200)", [1, 3]),
+        ("nic:2(1/4,1/4),mps:10(0/100,10/100)", [1]),
+        ("shard(CNT:2)", []),
+    ],
+)
+def test_a_share_of_a_gpu_is_read_as_that_gpu(detail, positions):
+    reply = json.dumps({"jobs": [{"job_id": 7, "nodes": "n1", "gres_detail": [detail]}]}).encode()
+    assert parse.gpu_positions(reply, 7) == {"n1": positions}
+
+
+def test_a_version_is_read_with_its_bug_fix_release():
+    assert [parse.full_version(text) for text in (b"slurm-wlm 23.02.7\n", b"slurm 26.05")] == [(23, 2, 7), (26, 5, 0)]
+
+
 def test_a_recorded_request_counts_the_gpus_that_slurm_then_gave(samples):
     for file in recorded(samples, "*/*/slurm-job-gpus-*"):
         reply = json.loads(file.read_text())

@@ -125,7 +125,9 @@ def _numbering(patient: Patient, node: str, gpus: list[Gpu]) -> Iterator[Finding
     try:
         if gres().autodetect and any(split) and (all(split) or patient.site.release >= (25, 11)):
             return  # Slurm names MIG slices to the prolog by UUID, and from 25.11 whole GPUs too.
-        known = job_uuids(",".join(map(str, range(count))), "", gpus, gres)
+        known = job_uuids(
+            ",".join(map(str, range(count))), "", gpus, gres, patient.config.slurm.commands().full_version
+        )
     except SlurmPowerError as error:
         yield fault(*f"{node}: {error}".rsplit("; ", 1))
         return
