@@ -147,6 +147,9 @@ class Moves:
     def kill_wait_s(self) -> int:
         return self._setting("KillWait")
 
+    def message_timeout_s(self) -> int:
+        return self._setting("MessageTimeout")
+
     def can_boost(self) -> bool:
         """Under priority/basic a boost would wrap round, and put the job last."""
         return bool(re.search(r"(?m)^PriorityType *= priority/multifactor", self._text("scontrol", "show", "config")))

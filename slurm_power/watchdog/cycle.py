@@ -38,6 +38,7 @@ class Snapshot:
     dependents: Sequence[Dependent] = ()  # only where a job is to be renewed
     host: str = ""
     kill_wait_s: float = 30
+    message_timeout_s: float = 10
     fleet_size: int = 0
     release: tuple[int, int] = (99, 0)  # Slurm's
     can_boost: bool = True

@@ -22,6 +22,7 @@ _ASK_AGAIN_S = 600
 class Observer:
     def __init__(self) -> None:
         self._kill_wait_s, self._fleet_size, self._asked_s = 0, 0, -math.inf
+        self._message_timeout_s = 0
         self._release, self._can_boost, self._prolog_makes_container = (0, 0), False, False
 
     def look(
@@ -30,6 +31,7 @@ class Observer:
         slurm, moves = access.client(), Moves(access.commands())
         if time.monotonic() - self._asked_s > _ASK_AGAIN_S:
             self._kill_wait_s, self._fleet_size = moves.kill_wait_s(), len(access.commands().node_states())
+            self._message_timeout_s = moves.message_timeout_s()
             self._can_boost, self._prolog_makes_container = moves.can_boost(), moves.prolog_makes_container()
             self._release, self._asked_s = access.commands().version(), time.monotonic()
         troubled = {finding.node for finding in findings} | {incident.node for incident in journal.incidents.values()}
@@ -71,6 +73,7 @@ class Observer:
             preemptible=moves.preemptible_partitions() if may_requeue else (),
             dependents=moves.dependents() if may_renew else (),
             kill_wait_s=self._kill_wait_s,
+            message_timeout_s=self._message_timeout_s,
             fleet_size=self._fleet_size,
             release=self._release,
             can_boost=self._can_boost,

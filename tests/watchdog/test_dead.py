@@ -307,3 +307,14 @@ def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault(
     world.heartbeat()
     world.settle()
     assert (world.jobs[7].attempt, world.jobs[8].state, world.kinds.count("recovery_ended")) == (1, "RUNNING", 2)
+
+
+@pytest.mark.parametrize(("batch_host", "age_s", "waits"), [("n1", 5, True), ("n2", 5, False), ("n1", 25, False)])
+def test_down_waits_until_slurmctld_has_given_up_on_a_launch_that_it_sent_to_the_dead_node(batch_host, age_s, waits):
+    world = World()
+    world.run_job(7, "n1", "n2", batch_host=batch_host, started_at=int(world.now - age_s))
+    world.fall_silent("n1")
+    world.settle()
+    assert (world.fenced, not world.did(c.SetDown)) == (["n1"], waits)
+    world.wait(21)
+    assert world.jobs[7].attempt == 1

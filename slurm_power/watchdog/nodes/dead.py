@@ -13,6 +13,7 @@ from slurm_power.wire.messages import Finding
 _EXCUSED_STATES = ("POWER", "REBOOT", "MAINT", "FUTURE", "DOWN")
 # Heartbeats are out of step with each other, and a rack's nodes may not lose their power in the same instant.
 _TOGETHER_S = 20
+_LAUNCH_TAKES_S, _LAUNCH_SLACK_S = 30, 2  # slurmctld tries for at most this long, or for MessageTimeout.
 
 
 def _is_expected_silent(node: Node) -> bool:
@@ -143,7 +144,18 @@ def _note_fence(cycle: Cycle, incident: Incident) -> None:
         cycle.tell("fenced", incident, summary)
 
 
+def _has_launch_under_way(cycle: Cycle, incident: Incident) -> bool:
+    """When slurmctld gives up on a launch, it requeues that job, even if it has been restarted elsewhere meanwhile."""
+    snapshot, silent_since = cycle.snapshot, int(incident.causes[DEAD].finding.time)
+    earliest = max(silent_since, cycle.now - max(_LAUNCH_TAKES_S, snapshot.message_timeout_s) - _LAUNCH_SLACK_S)
+    details = (snapshot.details.get(job.id.raw) for job in _jobs_on(cycle, incident.node) if job.state == "RUNNING")
+    return any(d and d.batch_host == incident.node and (d.started_at or 0) >= earliest for d in details)
+
+
 def _set_down(cycle: Cycle, incident: Incident, node: Node) -> None:
+    if _has_launch_under_way(cycle, incident):
+        cycle.wake_in(WATCHFUL_S)
+        return
     cycle.note_missed(node.name, incident.old_runs)
     cycle.do(SetDown(node.name, node.reason))
 
