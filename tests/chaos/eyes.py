@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     limit_w: int
     draw_w: int
     least_w: int  # that any cap could bring it down to
+    is_lost: bool = False  # Nothing can set its limit.
 
 
 class Job(NamedTuple):
@@ -62,7 +63,8 @@ def read_board(path):
         offset = _HEADER_BYTES + index * (len(data) - _HEADER_BYTES) // _SLOTS
         until_ns, min_mw, _, idle_mw, limit_mw, load_mw, _, is_lost = _GPU.unpack_from(data, offset)
         draw_mw = min(load_mw, limit_mw) if until_ns > now_ns and not is_lost else idle_mw
-        gpus.append(Gpu(limit_mw // 1000, draw_mw // 1000, (draw_mw if is_hung else min(draw_mw, min_mw)) // 1000))
+        least_mw = draw_mw if is_hung else min(draw_mw, min_mw)
+        gpus.append(Gpu(limit_mw // 1000, draw_mw // 1000, least_mw // 1000, bool(is_lost)))
     return gpus
 
 

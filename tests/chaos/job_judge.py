@@ -27,6 +27,7 @@ class Attempt:
     began_s: float | None = None
     is_launching: bool = False  # Its srun has yet to start a task.
     ended_s: float = math.inf  # by its own record
+    shown_s: float = -math.inf  # when Slurm last showed it as running
     left_s: float = -math.inf  # when Slurm had requeued it, and was last seen to be ending it
     ending: str = ""  # completed, failed (by itself), stopped (by its user) or crashed
     was_watched: bool = False  # whether the watchdog could act as it crashed
@@ -38,7 +39,7 @@ class JobJudge:
     def __init__(self, deeds, breaches, release):
         self._deeds, self._breaches, self._release = deeds, breaches, release
         self.known_gaps = []  # the prologs that an old slurmd skipped because we had restarted the job early
-        self.to_cancel_again = set()  # by name, as their users would
+        self.held_by_slurm = set()  # by name; their users would release them, or cancel them again
         self.jobs = {}  # by name, as last seen
         self.attempts = defaultdict(lambda: defaultdict(Attempt))  # by name and restart count
         self._writer = defaultdict(int)  # by name: the newest run that has written
@@ -97,7 +98,7 @@ class JobJudge:
     def _follow(self, job, order, asked_s, now_s):
         attempt = self.attempts[job.name][job.restarts]
         if job.state == "RUNNING":
-            attempt.gpus |= job.gpus
+            attempt.gpus, attempt.shown_s = attempt.gpus | job.gpus, asked_s
             attempt.placed_s = min(attempt.placed_s, self._looked_s)
         if job.state == "COMPLETING" and job.restarts:
             self.attempts[job.name][job.restarts - 1].left_s = now_s
@@ -106,8 +107,8 @@ class JobJudge:
         for restarts in range(self._explained[job.name], job.restarts):
             self._explained[job.name] = restarts + 1
             self._explain_restart(job.name, restarts, now_s)
-        if asked_s > order.cancelled_s and self._is_revived_by_slurm(job, now_s):
-            self.to_cancel_again.add(job.name)
+        if self._is_held_by_slurm(job, now_s):
+            self.held_by_slurm.add(job.name)
         elif asked_s > order.cancelled_s and job.state in (*_WAITING, "RUNNING"):
             self._breaches.add(now_s, "rerun", job.name, f"is {job.state} after its user cancelled it")
         # One that a fault has ended may show that for as long as it takes to notice.
@@ -121,10 +122,10 @@ class JobJudge:
         if order.parent:
             self._check_dependent(job.name, order, now_s)
 
-    def _is_revived_by_slurm(self, job, now_s):
+    def _is_held_by_slurm(self, job, now_s):
         """Stock Slurm requeues and holds a job whose launch a frozen node reports as it wakes, even a cancelled one.
 
-        That is none of our doing if the launch was of the very run that the user cancelled.
+        That is none of our doing if the launch was of the job's latest run, so that we had not restarted it.
         """
         if job.reason != "launch_failed_requeued_held" or not job.restarts or job.state == "CANCELLED":
             return False
@@ -162,6 +163,8 @@ class JobJudge:
         attempt.left_s = now_s
         has_ended = attempt.ending not in ("", "crashed")
         faults = self._faults_under(name, attempt, attempt.ended_s + _TOLD_S if has_ended else now_s)
+        # An end waits on its node while slurmctld is away, and an outage can come first.
+        faults = faults or [fault for fault in self._faults_under(name, attempt, attempt.shown_s) if fault.is_outage]
         # Under a fault, a job's own failure looks like a crash, and Slurm may never hear of its end.
         if has_ended and (not faults or (attempt.is_confirmed and attempt.ending != "failed")):
             self._breaches.add(now_s, "rerun", name, f"was requeued after run {restarts} had {attempt.ending}")

@@ -63,7 +63,8 @@ class Judge:
 
     def _check_caps(self, job, now_s):
         held = {node: gpus for node, gpus in job.gpus.items() if gpus and job.state == "RUNNING"}
-        limits_w = {self.boards[node][index].limit_w for node, indices in held.items() for index in indices}
+        its_gpus = [self.boards[node][index] for node, indices in held.items() for index in indices]
+        limits_w = {gpu.limit_w for gpu in its_gpus if not gpu.is_lost}
         calm_s = self.deeds.calm_s(["dimmerd", *(f"agent:{node}" for node in held)], now_s)
         self.settled_looks += bool(held) and calm_s > SETTLED_S
         cap_w = self.deeds.orders[job.name].cap_w or math.inf

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import threading
 import time
 from collections import Counter, defaultdict
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from slurm_power.lab import cluster
 from slurm_power.lab.layout import DAEMONS, GPU_MAX_W
+from slurm_power.lab.services import send_signal
 from tests.chaos import eyes
 from tests.chaos.growth import Growth
 from tests.chaos.stream import Stream
@@ -28,7 +30,7 @@ class Storm:
     def run(self, bookings, peace_s=_PEACE_S):
         world, supervisor = self.world, Supervisor(self.world)
         duties = {self._see_boards: 0.25, self._see_slurm: 1, self._stream.top_up: 1, supervisor.look: 1}
-        duties[self._weigh] = 10
+        duties |= {self._weigh: 10, self._register_rebooted: 30}
         with ThreadPoolExecutor(len(duties) + len(bookings)) as pool:
             try:
                 self._see_boards()
@@ -95,8 +97,18 @@ class Storm:
             if name in judge.nodes and judge.nodes[name].reason != node.reason:
                 world.note(f"    {name} {node.state} {node.reason}")
         judge.see_slurm(sight, asked_s, world.now_s)
-        while judge.of_jobs.to_cancel_again:
-            world.site.attempt("scancel", world.deeds.orders[judge.of_jobs.to_cancel_again.pop()].slurm_name)
+        while judge.of_jobs.held_by_slurm:
+            order = world.deeds.orders[judge.of_jobs.held_by_slurm.pop()]
+            is_stopped = min(order.cancelled_s, order.signalled_s) < math.inf
+            world.site.attempt(*(["scancel"] if is_stopped else ["scontrol", "release"]), order.slurm_name)
+
+    def _register_rebooted(self):
+        """Slurm finds a run gone only as its node registers, which it may not ask for again for half an hour."""
+        world = self.world
+        jobs = [job for job in world.judge.jobs.copy().values() if job.state == "RUNNING"]
+        slurmds = {f"slurmd:{node}" for job in jobs if world.judge.of_jobs.was_powered_off(job) for node in job.gpus}
+        if self._stream.is_closed and slurmds:
+            send_signal([each for name, each in cluster.processes(world.lab).items() if name in slurmds], signal.SIGHUP)
 
     def _weigh(self):
         ours = {n: p for n, p in cluster.processes(self.world.lab).items() if n in DAEMONS or n.startswith("agent:")}

@@ -263,4 +263,4 @@ def test_only_a_job_that_was_cancelled_in_its_lost_launch_may_come_back_held(has
         story.show("RUNNING", 1, {"n3": [0]})
     story.order.cancelled_s = story.now_s
     story.show("PENDING", 1 + has_run_elsewhere, reason="launch_failed_requeued_held")
-    assert (story.broken, bool(story.judge.to_cancel_again)) == (broken, not broken)
+    assert (story.broken, bool(story.judge.held_by_slurm)) == (broken, not broken)

@@ -18,7 +18,7 @@ def stock():
         yield site
 
 
-def test_a_job_that_is_cancelled_while_its_launch_waits_on_a_frozen_node_comes_back_held(stock):
+def test_a_job_whose_launch_waits_on_a_frozen_node_comes_back_held_even_if_it_was_cancelled(stock):
     stock.cli("lab", "fault", "n1", "freeze")
     job = stock.submit("--wrap", "true")
     stock.wait_state(job, "RUNNING")
@@ -41,3 +41,13 @@ def test_a_crash_of_slurmctld_forgets_the_end_of_a_job(stock):
         path.write_bytes(data)
     cluster.start(stock.lab, "slurmctld")
     assert stock.status(job).state != "COMPLETED"
+
+
+def test_just_after_its_own_start_slurmctld_does_not_miss_a_run_that_has_gone_with_its_node(stock):
+    job = stock.start()
+    stock.kill_slurmctld(job)
+    stock.cli("lab", "fault", "n1", "power-loss")
+    cluster.start(stock.lab, "slurmctld")
+    stock.cli("lab", "repair", "n1")
+    stock.until("the node to register", lambda: stock.run("sinfo", "--noheader", "--format=%t").strip() == "mix")
+    assert (stock.status(job).state, stock.status(job).attempt) == ("RUNNING", 0)

@@ -76,6 +76,7 @@ def _probe():
 
     note = Liveness.note_probe
     Liveness.note_probe = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)
+    _replace("watchdog.nodes.fence._has_woken", _nothing)
 
 
 def _fence():
