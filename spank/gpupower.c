@@ -1,18 +1,23 @@
 /*
- * Adds --gpu-power and --power-tier to sbatch, srun and salloc,, announces each job to its node's agent,
- * and shows each task its cap.
+ * Adds --gpu-power and --power-tier to sbatch, srun and salloc, announces each job to its node's agent,
+ * and shows each task its cap. Before Slurm 23.02 it also makes up for a prolog that slurmd has skipped.
  *
  * Slurm carries the options to the job-submit filter and to the prolog, which check them. A check here
  * stops only mistakes, since this code runs in the user's own process, and it would not know the range.
  *
  * plugstack.conf: optional /path/to/gpupower.so run_dir=/run/slurm-power
  */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <slurm/spank.h>
@@ -27,6 +32,9 @@ SPANK_PLUGIN(gpupower, 1)
 #define ANNOUNCEMENT_VERSION 1
 #define MAX_VALUE_BYTES 1024
 #define EXTERN_STEP 0xfffffffc
+#define LATE_PROLOG "late-prolog"
+#define LATE_PROLOG_START_S 120
+#define LATE_PROLOG_REFUSES 75
 
 #define TEXT(number) #number
 #define TEXT_OF(macro) TEXT(macro)
@@ -57,6 +65,8 @@ static const char *const inherited_variable[] = { INHERITED "gpu_power", INHERIT
 
 /* In slurmstepd, what the step was given. */
 static char step_value[2][MAX_VALUE_BYTES + 1];
+/* Its tasks must not run. Slurm would ignore an optional plugin's error. */
+static int is_step_refused;
 
 /*
  * sbatch lets these variables outrank #SBATCH lines. Left in place, they would give every part of a
@@ -146,30 +156,96 @@ static int write_announcement(int file, spank_t spank)
 	return is_whole;
 }
 
-/*
- * This runs as root in slurmstepd, before the step's tasks. The job's first step leaves a file, by which the agent
- * finds a job that no prolog has told it of. It waits for nobody and never fails.
- */
-int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+/* The job's first step leaves a file, by which the agent finds a job that no prolog has told it of. */
+static void announce(spank_t spank, const char *path)
 {
-	char path[PATH_MAX], draft[PATH_MAX + 16];
-	uint32_t step_id;
+	char draft[PATH_MAX + 16];
 	int file;
 
-	/* The extern step is not given the job's options. */
-	if (spank_context() != S_CTX_REMOTE || spank_get_item(spank, S_JOB_STEPID, &step_id) != ESPANK_SUCCESS ||
-	    step_id == EXTERN_STEP || !may_have_gpus(spank))
-		return 0;
-	/* The node's name is from slurmstepd's own environment, since the step's is the user's. */
-	if (!job_path(path, spank, argc, argv, getenv("SLURMD_NODENAME"), "announced") || !access(path, F_OK))
-		return 0;
+	if (!may_have_gpus(spank) || !access(path, F_OK))
+		return;
 	snprintf(draft, sizeof(draft), "%s.%d", path, (int) getpid());
 	if ((file = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)) < 0)
-		return 0;
+		return;
 	if (write_announcement(file, spank) && link(draft, path))
 		slurm_debug("slurm-power: %s was not made: %m", path);
 	close(file);
 	unlink(draft);
+}
+
+#if SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 2, 0)
+/* Runs the launcher that lies beside this plugin, and copies what it says to slurmd's log. Returns its wait status. */
+static int run_late_prolog(const char *ended_run)
+{
+	char launcher[PATH_MAX], line[1024];
+	const char *slash;
+	int ends[2], status = 0;
+	sigset_t none;
+	Dl_info plugin;
+	FILE *said;
+	pid_t child;
+
+	if (!dladdr(built_for, &plugin) || !(slash = strrchr(plugin.dli_fname, '/')) || pipe2(ends, O_CLOEXEC))
+		return 0;
+	snprintf(launcher, sizeof(launcher), "%.*s/" LATE_PROLOG, (int) (slash - plugin.dli_fname), plugin.dli_fname);
+	if (!(child = fork())) {
+		sigemptyset(&none);
+		sigprocmask(SIG_SETMASK, &none, NULL);
+		signal(SIGALRM, SIG_DFL);
+		alarm(LATE_PROLOG_START_S); /* It lifts this only to wait for the site's prolog. */
+		dup2(ends[1], STDOUT_FILENO);
+		dup2(ends[1], STDERR_FILENO);
+		execl(launcher, launcher, ended_run, (char *) NULL);
+		_exit(127);
+	}
+	close(ends[1]);
+	if ((said = fdopen(ends[0], "r"))) {
+		while (fgets(line, sizeof(line), said))
+			slurm_info("slurm-power: %.*s", (int) strcspn(line, "\n"), line);
+		fclose(said);
+	} else {
+		close(ends[0]);
+	}
+	while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
+		continue;
+	return status;
+}
+
+/*
+ * This slurmd can take a restarted job for its ended run, and skip the prolog. Our epilog leaves the file, and our
+ * prolog removes it. SPANK's own prolog would not do: slurmd then hides all SPANK options from the site's Prolog.
+ */
+static void make_up_for_prolog(const char *ended_run)
+{
+	int status = access(ended_run, F_OK) ? 0 : run_late_prolog(ended_run);
+
+	is_step_refused = WIFEXITED(status) && WEXITSTATUS(status) == LATE_PROLOG_REFUSES;
+	if (status && !is_step_refused)
+		slurm_error("slurm-power: " LATE_PROLOG " ended with wait status %d; the step goes on", status);
+}
+#else
+static void make_up_for_prolog(const char *ended_run)
+{
+	(void) ended_run;
+}
+#endif
+
+/* This runs as root in slurmstepd, before the step's tasks. It never fails. */
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+	/* From slurmstepd's own environment, since the step's is the user's. */
+	const char *node = getenv("SLURMD_NODENAME");
+	char path[PATH_MAX];
+	uint32_t step_id;
+
+	/* The extern step is not given the job's options. */
+	if (spank_context() != S_CTX_REMOTE || spank_get_item(spank, S_JOB_STEPID, &step_id) != ESPANK_SUCCESS ||
+	    step_id == EXTERN_STEP)
+		return 0;
+	if (job_path(path, spank, argc, argv, node, "ended"))
+		make_up_for_prolog(path);
+	if (!is_step_refused && job_path(path, spank, argc, argv, node, "announced"))
+		announce(spank, path);
 	return 0;
 }
 
@@ -183,13 +259,17 @@ static FILE *open_job_file(spank_t spank, int argc, char **argv)
 	return fopen(path, "re");
 }
 
-/* This runs as the job's user. It never fails: a missing variable is no reason to lose a task. */
+/* This runs as the job's user. A missing variable is no reason to lose a task. */
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
 	FILE *file = open_job_file(spank, argc, argv);
 	char cap_w[16], tier[16];
 	int version;
 
+	if (is_step_refused) {
+		slurm_error("slurm-power: this task does not start, since the job's prolog has failed or its run is over");
+		_exit(1);
+	}
 	/* A job that was submitted from another job has inherited that one's values. */
 	spank_unsetenv(spank, CAP_VARIABLE);
 	spank_unsetenv(spank, TIER_VARIABLE);

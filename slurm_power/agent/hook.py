@@ -7,6 +7,8 @@ import _socket  # `socket` would add 11 ms of imports.
 import os
 import sys
 
+from slurm_power.agent import run_notes
+
 REQUEST_VERSION = b"1"
 SOCKET_NAME = "agent.sock"
 DONE = b"done\n"
@@ -42,6 +44,10 @@ def main(kind: str) -> None:
         node = os.environ["SLURMD_NODENAME"]
         folder = f"{run_dir}/node/{node}"
         has_gpus = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("CUDA_VISIBLE_DEVICES")
+        try:  # noqa: SIM105  # contextlib is slow to import.
+            run_notes.note_hook(kind, folder)
+        except (OSError, ValueError):  # The caps matter more.
+            pass
         if not _ask_agent(folder, kind) and (has_gpus or kind != "prolog"):
             from slurm_power.agent.alone import run_hook
 

@@ -217,6 +217,9 @@ class Config(Section):
         modes = [self.mode_of(part), *(o.mode for o in self.override if part in (o.parts or [part]))]
         return self.mode != "off" and set(modes) != {"off"}
 
+    def enforces_anywhere(self) -> bool:
+        return self.mode != "off" and "enforce" in (self.mode, *(override.mode for override in self.override))
+
     def fence_of(self, node: str) -> Fence | None:
         """A controller has none, whatever the tables say: its loss would stop far more than its own jobs."""
         hosts = (socket.gethostname() if host in _THIS_HOST else host for host in self.controller.hosts)

@@ -16,6 +16,7 @@ from slurm_power.setup.plan import Item, is_current, put
 
 HOOKS = ("prolog", "epilog")
 PLUGIN = "gpupower.so"
+LATE_PROLOG = "late-prolog"  # The plugin looks for it in its own folder.
 FILTER = "filter.lua"
 
 
@@ -25,8 +26,11 @@ def launchers(config: Config, places: Places) -> list[Item]:
         script = places.assets / kind / f"slurm_power_{kind}.py"
         # -I: root must not import from the working directory or from anybody's home.
         command = shlex.join(map(str, (places.python, "-I", script, config.paths.run, places.config)))
-        items.append(Item(places.lib / kind, filled("etc/hook.sh.in", kind=kind, command=command), 0o755))
-    return items
+        text = filled("etc/hook.sh.in", kind=kind, command=command, run=shlex.quote(str(config.paths.run)))
+        items.append(Item(places.lib / kind, text, 0o755))
+    late = (places.python, "-I", "-m", "slurm_power.agent.late_prolog", places.config)
+    text = filled("etc/late-prolog.sh.in", command=shlex.join(map(str, late)))
+    return [*items, Item(places.lib / LATE_PROLOG, text, 0o755)]
 
 
 def compile_plugin() -> bytes:

@@ -1,5 +1,6 @@
 """Slurm's output, from 21.08 to 25.11, into our records."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -215,6 +216,40 @@ def partition_and_account(output: bytes, raw_id: int) -> tuple[str, str]:
 
 
 _GRES_DETAIL = re.compile(r"(?:^|,)(?:gpu|shard|mps)\b[^(,]*(?:\(null\)[^(,]*)?\((?:IDX:([\d,-]+)|([\d/,]+))\)")
+
+
+def _cpus_per_node(job: Json) -> str | None:
+    """Like `8(x2),4`. Slurm shows only each node's cores, so this is None if they have different numbers of CPUs."""
+    nodes = (job.get("job_resources") or {}).get("allocated_nodes") or ()
+    cores = [sum(len(socket["cores"]) for socket in node["sockets"].values()) for node in nodes]
+    if not sum(cores) or job["cpus"] % sum(cores):
+        return None
+    runs = ((count * job["cpus"] // sum(cores), len(list(same))) for count, same in itertools.groupby(cores))
+    return ",".join(f"{cpus}(x{times})" if times > 1 else str(cpus) for cpus, times in runs)
+
+
+def prolog_variables(output: bytes, raw_id: int) -> dict[str, str]:
+    """Read `squeue --json` of 22.05: what its slurmd tells a prolog of the job, as far as runs can differ."""
+    job = next((job for job in _records(output, "jobs") if job["job_id"] == raw_id), {})
+    values = {
+        "JOB_ID": raw_id,
+        "JOBID": raw_id,
+        "JOB_UID": job.get("user_id"),
+        "UID": job.get("user_id"),
+        "JOB_GID": job.get("group_id"),
+        "JOB_ACCOUNT": job.get("account"),
+        "JOB_COMMENT": job.get("comment"),
+        "JOB_CONSTRAINTS": job.get("features"),
+        "JOB_CPUS_PER_NODE": _cpus_per_node(job),
+        "JOB_NUM_NODES": job.get("node_count"),
+        "JOB_PARTITION": job.get("partition"),
+        "JOB_RESERVATION": job.get("resv_name"),
+        "JOB_RESTART_COUNT": job.get("restart_cnt"),
+        "NODELIST": job.get("nodes"),
+        "HET_JOB_ID": job.get("het_job_id") or None,
+        "PACK_JOB_ID": job.get("het_job_id") or None,
+    }
+    return {f"SLURM_{name}": str(value) for name, value in values.items() if value not in (None, "")}
 
 
 def gpu_positions(output: bytes, raw_id: int) -> dict[str, list[int]]:

@@ -17,6 +17,8 @@ from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
 
 _DEFAULT_CREDENTIAL_S = 120
+_NO_TIMEOUT = 65534
+_FORGETS_AT_ONCE_FROM = (23, 2)
 # From Slurm's stepd_api.h, where they have the same values from 22.05 to 26.05.
 _REQUEST_SIGNAL, _REQUEST_STATE, _STEP_RUNNING = 4, 5, 2
 _STAND_IN_STEP = 0xFFFF_FFF0  # the highest id of an ordinary step, which no job reaches
@@ -27,6 +29,11 @@ _INT = struct.Struct("i")
 class SlurmdSettings(NamedTuple):
     spool_dir: Path
     credential_s: int  # how long slurmd remembers a job after its end
+    may_skip_prolog: bool  # of a job that it still remembers, since it forgets at most every 2 s
+    prolog: str  # a pattern of paths, or empty
+    prolog_timeout_s: int | None
+    prolog_makes_container: bool
+    holds_after_prolog_failure: bool
 
 
 def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
@@ -35,7 +42,17 @@ def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
         raise SlurmError("`scontrol show config` has no SlurmdSpoolDir; check that this Slurm is supported")
     expiry = re.search(r"(?m)^AuthInfo\s*= .*cred_expire=(\d+)", shown)
     folder = spool[1].replace("%n", node).replace("%h", socket.gethostname().split(".")[0])
-    return SlurmdSettings(Path(folder), int(expiry[1]) if expiry else _DEFAULT_CREDENTIAL_S)
+    prolog = re.search(r"(?m)^Prolog\s*= (/.*)$", shown)
+    timeout = re.search(r"(?m)^PrologEpilogTimeout\s*= (\d+)", shown)
+    return SlurmdSettings(
+        spool_dir=Path(folder),
+        credential_s=int(expiry[1]) if expiry else _DEFAULT_CREDENTIAL_S,
+        may_skip_prolog=slurm.version() < _FORGETS_AT_ONCE_FROM,
+        prolog=prolog[1] if prolog else "",
+        prolog_timeout_s=int(timeout[1]) if timeout and int(timeout[1]) != _NO_TIMEOUT else None,
+        prolog_makes_container=bool(re.search(r"(?m)^PrologFlags\s*= .*Contain", shown)),
+        holds_after_prolog_failure=not re.search(r"(?mi)^SchedulerParameters\s*= .*nohold_on_prolog_fail", shown),
+    )
 
 
 def find_process(slurm: Slurm, node: str) -> psutil.Process:

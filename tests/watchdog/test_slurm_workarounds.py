@@ -112,15 +112,3 @@ def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_anot
     world.run_job(8, "n2" if is_shared else "n3")
     world.settle(world.finding(is_node_wide=True))
     assert bool(world.did(c.ClearDelay)) != is_shared
-
-
-@pytest.mark.xfail(
-    strict=True, reason="Only Slurm's own two minutes would rule out that job 8 starts a step just then."
-)
-def test_no_job_on_slurm_22_05_restarts_where_a_neighbours_step_could_cost_it_its_prolog():
-    world = World()
-    world.release = (22, 5)
-    world.run_job(7, "n1", "n2")
-    world.run_job(8, "n2")
-    world.settle(world.finding(is_node_wide=True))
-    assert not world.did(c.ClearDelay)

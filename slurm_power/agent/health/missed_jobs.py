@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
+from slurm_power.agent import run_notes
 from slurm_power.config.schema import Config, for_node
 from slurm_power.files import StateFile
 from slurm_power.slurm import slurmd
@@ -31,7 +32,6 @@ _RETRY_S = 10.0  # slurmctld aborts no job that ended within MessageTimeout, whi
 _SETTLE_S = 2.0  # A credential must be from a later second than the abort, and the epilog needs a moment to start.
 _MAX_EPILOG_S = 300.0
 _POSTPONE_S = 15
-_PURGES_AT_ONCE_FROM = (23, 2)
 
 
 class SlurmdNote(Struct):
@@ -39,15 +39,17 @@ class SlurmdNote(Struct):
 
     boot_id: str = ""
     spool_dir: str = ""
+    begun_jobs: list[int] = []  # only before Slurm 23.02
 
 
 class MissedJobs:
     def __init__(self, node: str, config: Callable[[], Config], state_dir: Path) -> None:
         self._node = node
         self._config = config
+        self._run_dir = str(config().paths.run / "node" / node)
         self._file = StateFile(state_dir / "slurmd.json", SlurmdNote, SlurmdNote)
         self._note = self._file.load_or_recall()
-        self._settings: slurmd.SlurmdSettings | None = None
+        self.settings: slurmd.SlurmdSettings | None = None
         self._older_slurmds: set[int] | None = None  # None unless this process has removed the file
         self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog
         self._last_ended: deque[int] = deque(maxlen=256)
@@ -60,6 +62,8 @@ class MissedJobs:
         note, boot_id = self._note, for_node(self._config().agent.boot_id_file, self._node).read_text().strip()
         is_new_boot, note.boot_id = note.boot_id != boot_id, boot_id
         self._file.save(note)
+        if is_new_boot:
+            run_notes.restore_begun(self._run_dir, note.begun_jobs)
         if is_new_boot and may_act and note.spool_dir and not slurmd.has_steps(Path(note.spool_dir), self._node):
             Path(note.spool_dir, "cred_state").unlink(missing_ok=True)
             self._older_slurmds = {p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "slurmd"}
@@ -74,14 +78,17 @@ class MissedJobs:
 
     def learn_settings(self) -> slurmd.SlurmdSettings:
         """slurmctld is asked once."""
-        if not self._settings:
-            self._settings = slurmd.read_settings(self._config().slurm.commands(), self._node)
-            self._note.spool_dir = str(self._settings.spool_dir)
+        if not self.settings:
+            self.settings = slurmd.read_settings(self._config().slurm.commands(), self._node)
+            self._note.spool_dir = str(self.settings.spool_dir)
             self._file.save(self._note)
-        return self._settings
+        return self.settings
 
     def clear(self, missed: Collection[int]) -> tuple[int, ...]:
         """Do what is due, which can take seconds. Return those of the jobs that would now get their prolog."""
+        if self.settings and self.settings.may_skip_prolog:
+            self._note.begun_jobs = run_notes.begun_since_boot(self._run_dir)
+            self._file.save(self._note)
         self._cleared.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
         if job_ids := set(missed) - self._cleared:
@@ -97,7 +104,8 @@ class MissedJobs:
         for job_id in job_ids & self._aborted_at.keys() - self._cleared:
             aborted_at = self._aborted_at[job_id]
             is_kept = time.time() - aborted_at < settings.credential_s + _SETTLE_S
-            if _has_tidied_up(process, aborted_at) and not (is_kept and _may_be_skipped(slurm, jobs.get(job_id))):
+            must_wait = is_kept and _may_lose_container(slurm, settings, jobs.get(job_id))
+            if _has_tidied_up(process, aborted_at) and not must_wait:
                 self._cleared.add(job_id)
         if (known := job_ids - self._cleared - self._aborted_at.keys()) and time.monotonic() >= self._retry_s:
             self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
@@ -136,8 +144,8 @@ def _has_tidied_up(process: psutil.Process, aborted_at: float) -> bool:
     return True
 
 
-def _may_be_skipped(slurm: Slurm, job: JobStatus | None) -> bool:
-    """Slurm 22.05 drops its record of an ended run at most every 2 s, so only the first job to start is safe."""
-    if not job or job.state != "PENDING" or slurm.version() >= _PURGES_AT_ONCE_FROM:
+def _may_lose_container(slurm: Slurm, settings: slurmd.SlurmdSettings, job: JobStatus | None) -> bool:
+    """Only the first job to start is sure of its prolog, and a late one makes no extern step and no container."""
+    if not (settings.may_skip_prolog and settings.prolog_makes_container and job and job.state == "PENDING"):
         return False
     return len(slurm.run("squeue", "--all", "--noheader", "--states=PENDING", "--format=%A").split()) > 1

@@ -43,7 +43,7 @@ def check_key(patient: Patient) -> Iterator[Finding]:
 
 def check_permissions(patient: Patient) -> Iterator[Finding]:
     places, paths = patient.places, patient.config.paths
-    ours = [places.lib / name for name in (*hooks.HOOKS, hooks.PLUGIN, hooks.FILTER)]
+    ours = [places.lib / name for name in (*hooks.HOOKS, hooks.LATE_PROLOG, hooks.PLUGIN, hooks.FILTER)]
     # The Slurm user chooses what Slurm runs as root anyway.
     trusted_uids = {patient.site.slurm_uid}
     reachable = [path for path in (places.config, paths.key, paths.state, paths.run, *ours) if os.path.exists(path)]

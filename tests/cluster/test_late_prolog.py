@@ -1,0 +1,204 @@
+"""slurmd 22.05 skips the prolog of a job that comes back at once beside a busy one. The plugin makes up for it."""
+
+import os
+import pwd
+import shutil
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from slurm_power.files import write_atomically
+from tests.cluster.hooks import hook_beginning_with
+
+SPEC = {"has_tree": False, "nodes": 2, "first_job_id": 530_000}
+NODES = ("n1", "n2")
+
+
+class Restarts:
+    """`log` has a line for each run of the site's prolog, and for each task, in their order."""
+
+    def __init__(self, site):
+        self.site = site
+        self.log = site.folder / "late.log"
+        self.log.write_text("")
+        self.if_late = site.folder / "if-late.sh"  # more lines for a prolog that slurmd has not started itself
+        self.if_late.write_text("")
+        run = "$SLURM_JOB_ID-$SLURM_JOB_RESTART_COUNT-$SLURMD_NODENAME"
+        self.site_line = (
+            f"echo {run.replace('-', ' ')} prolog >> {self.log}; cat /proc/$$/environ > {site.folder}/variables-{run}\n"
+            f"if [ $SLURM_POWER_LATE_PROLOG ]; then touch {site.folder}/late-{run}; . {self.if_late}; fi"
+        )
+
+    def start(self, *options):
+        task = f"echo $SLURM_JOB_ID ${{SLURM_RESTART_COUNT:-0}} $SLURMD_NODENAME $SLURM_POWER_CAP_W >> {self.log}"
+        step = f"SLURM_JOB_ACCOUNT=forged SLURM_JOB_GPUS=3 SPANK_X=1 srun --overlap --gpu-power=700W sh -c '{task}'"
+        script = f"{task}; {step} & {step} & wait; echo run ${{SLURM_RESTART_COUNT:-0}}; sleep 600"
+        job = self.site.start("-N2", "--gres=gpu:2", "--gpu-power=300W", *options, script=script)
+        self.site.wait_output(job, "run 0")
+        assert self.lines(job, 0, "n2") == ["prolog", "300", "300"]
+        return job
+
+    def lines(self, job, attempt, node):
+        words = (line.split() for line in self.log.read_text().splitlines())
+        return [" ".join(line[3:]) for line in words if line[:3] == [str(job), str(attempt), node]]
+
+    def variables(self, job, attempt, node):
+        text = (self.site.folder / f"variables-{job}-{attempt}-{node}").read_text()
+        return dict(pair.split("=", 1) for pair in text.split("\0") if pair)
+
+    def slurmd_log(self, node):
+        return (self.site.lab.logs / f"slurmd-{node}.log").read_text()
+
+    def was_skipped(self, job, attempt, node):
+        return (self.site.folder / f"late-{job}-{attempt}-{node}").exists()
+
+    def restart(self, job, after_s=1):
+        """Return the new attempt, once it has started. After 3 s, only a neighbour can cause a skip."""
+        attempt = self.site.status(job).attempt + 1
+        self.site.run("scontrol", "requeue", str(job))
+        self.site.wait_state(job, "PENDING", attempt)
+        begins_at = int(time.time()) + after_s  # A credential must be from a later second than the revocation.
+        self.site.until("the next second", lambda: time.time() >= begins_at)
+        self.site.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self.site.until("its start", lambda: (now := self.site.status(job)).state != "PENDING" or now.attempt > attempt)
+        return attempt
+
+    def restart_until_skipped(self, job, nodes=NODES, after_s=1):
+        """The neighbour's steps make a skip likely, but not certain. Each run on the way has its prolog once, too."""
+        for _ in range(20):
+            attempt = self.restart(job, after_s)
+            self.site.wait_output(job, f"run {attempt}\n")
+            assert self.lines(job, attempt, "n1") == ["prolog", "300", "300", "300"]
+            assert self.lines(job, attempt, "n2") == ["prolog", "300", "300"]
+            if all(self.was_skipped(job, attempt, node) for node in nodes):
+                return attempt
+        pytest.fail("slurmd has not skipped the prolog")
+
+    def restart_until_late_on_n1(self, job):
+        """For a late prolog that does not let the job run."""
+
+        def has_news():
+            return self.was_skipped(job, attempt, "n1") or f"run {attempt}\n" in self.site.output(job)
+
+        for _ in range(20):
+            attempt = self.restart(job)
+            self.site.until("a late prolog, or the run", has_news)
+            if self.was_skipped(job, attempt, "n1"):
+                return attempt
+        pytest.fail("slurmd has not skipped the prolog")
+
+
+@pytest.fixture
+def restarts(site):
+    if site.slurm.version() >= (23, 2):
+        pytest.skip("this Slurm skips no prolog")
+    site.cli("lab", "kill", "watchdog")
+    restarts = Restarts(site)
+    with hook_beginning_with(site, "prolog", restarts.site_line):
+        yield restarts
+
+
+def start_neighbour(site, nodes="n[1-2]"):
+    return site.start(f"-w{nodes}", script="while srun true; do :; done")
+
+
+def test_a_job_gets_its_prolog_once_before_its_tasks_and_with_slurmds_variables(site, restarts):
+    job = restarts.start("--account=real", "--comment=a b", "-c2")
+    start_neighbour(site)
+    attempt = restarts.restart_until_skipped(job)
+    late = {"SLURM_JOB_RESTART_COUNT": str(attempt), "SLURM_POWER_LATE_PROLOG": "1"}
+    for node in NODES:
+        assert f"reissued job credential for job {job}" in restarts.slurmd_log(node)
+        assert f"slurmd has skipped the prolog of job {job}" in restarts.slurmd_log(node)
+        first = restarts.variables(job, 0, node)
+        assert restarts.variables(job, attempt, node) == first | late
+    assert site.limits_w() == [300, 300, 700, 700] * 2
+    assert not site.new_events("missed_prolog")
+
+
+@pytest.mark.slow
+def test_with_no_agent_and_a_slow_prolog_every_step_waits(site, restarts):
+    job = restarts.start()
+    start_neighbour(site, "n2")
+    site.cli("lab", "kill", "agent:n2")
+    with hook_beginning_with(site, "prolog", "[ $SLURM_POWER_LATE_PROLOG ] && sleep 3"):
+        restarts.restart_until_skipped(job, ["n2"])
+    assert site.limits_w("n2") == [300, 300, 700, 700]
+
+
+@contextmanager
+def slurm_conf_with(site, lines):
+    plain = site.lab.slurm_conf.read_text()
+    try:
+        write_atomically(site.lab.slurm_conf, plain.replace("PrologFlags=Alloc", lines).encode(), mode=0o644)
+        site.run("scontrol", "reconfigure")
+        yield
+    finally:
+        write_atomically(site.lab.slurm_conf, plain.encode(), mode=0o644)
+        site.run("scontrol", "reconfigure")
+
+
+@pytest.mark.slow
+def test_a_batch_script_starts_though_slurmd_forgets_the_job_after_skipping_its_prolog(site, restarts):
+    """With a slow prolog on n2, DeferBatch widens the gap between the two messages from milliseconds to seconds."""
+    if os.geteuid():
+        pytest.skip("it takes root to switch user")
+    site.folder.chmod(0o777)
+    restarts.log.chmod(0o666)
+    start_neighbour(site, "n1")
+    owner = ("--uid=nobody", f"--gid={pwd.getpwnam('nobody').pw_gid}", "--export=PATH,SLURM_CONF")
+    with slurm_conf_with(site, "PrologFlags=Alloc,DeferBatch"):
+        job = restarts.start(*owner)
+        with hook_beginning_with(site, "prolog", "[ $SLURMD_NODENAME = n2 ] && sleep 3"):
+            attempt = restarts.restart_until_skipped(job, ["n1"], after_s=3)
+    assert f"job {job} has no batch step here yet" in (site.lab.logs / "agent-n1.log").read_text()
+    assert (site.status(job).attempt, site.node("n1").is_drained) == (attempt, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [("echo no scratch space; exit 3", "ended with status 3: no scratch space"), ("sleep 600", "took longer than")],
+)
+def test_a_late_prolog_that_fails_drains_the_node_and_holds_the_job(site, restarts, lines, said):
+    restarts.if_late.write_text(f"if [ $SLURMD_NODENAME = n1 ]; then {lines}; fi")
+    with slurm_conf_with(site, "PrologFlags=Alloc\nPrologEpilogTimeout=15"):
+        job = restarts.start()
+        start_neighbour(site, "n1")
+        attempt = restarts.restart_until_late_on_n1(job)
+        site.until("the job to be held", lambda: "held" in site.run("squeue", "-h", f"-j{job}", "-o%r").lower())
+    site.wait_state(job, "PENDING", attempt + 1)
+    assert (site.node("n1").reason, restarts.lines(job, attempt, "n1")) == ("Prolog error", ["prolog"])
+    assert said in restarts.slurmd_log("n1")
+
+    restarts.if_late.write_text("")
+    site.run("scontrol", "update", "NodeName=n1", "State=RESUME")
+    site.run("scontrol", "release", str(job))
+    site.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+    site.wait_output(job, f"run {attempt + 1}\n")
+    assert restarts.lines(job, attempt + 1, "n1") == ["prolog", "300", "300", "300"]
+
+
+@pytest.mark.slow
+def test_a_job_that_is_cancelled_in_a_late_prolog_runs_nothing_and_costs_no_node(site, restarts):
+    restarts.if_late.write_text(f"[ $SLURMD_NODENAME = n1 ] && {shutil.which('scancel')} $SLURM_JOB_ID && sleep 600")
+    job = restarts.start()
+    start_neighbour(site, "n1")
+    attempt = restarts.restart_until_late_on_n1(job)
+    site.wait_state(job, "CANCELLED", attempt)
+    assert (site.node("n1").is_drained, restarts.lines(job, attempt, "n1")) == (False, ["prolog"])
+
+
+@pytest.mark.slow
+def test_under_observe_slurmd_is_left_to_itself(site, restarts):
+    job = restarts.start()
+    site.set_mode("observe")
+    start_neighbour(site, "n2")
+    for _ in range(20):
+        attempt = restarts.restart(job)
+        site.wait_output(job, f"run {attempt}\n")
+        if "prolog" not in restarts.lines(job, attempt, "n2"):
+            return
+        assert not restarts.was_skipped(job, attempt, "n2")
+    pytest.fail("slurmd has not skipped the prolog")
