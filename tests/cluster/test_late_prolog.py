@@ -128,10 +128,10 @@ def test_with_no_agent_and_a_slow_prolog_every_step_waits(site, restarts):
 
 
 @contextmanager
-def slurm_conf_with(site, lines):
+def slurm_conf_with(site, lines, instead_of="PrologFlags=Alloc"):
     plain = site.lab.slurm_conf.read_text()
     try:
-        write_atomically(site.lab.slurm_conf, plain.replace("PrologFlags=Alloc", lines).encode(), mode=0o644)
+        write_atomically(site.lab.slurm_conf, plain.replace(instead_of, lines).encode(), mode=0o644)
         site.run("scontrol", "reconfigure")
         yield
     finally:
@@ -201,4 +201,26 @@ def test_under_observe_slurmd_is_left_to_itself(site, restarts):
         if "prolog" not in restarts.lines(job, attempt, "n2"):
             return
         assert not restarts.was_skipped(job, attempt, "n2")
+    pytest.fail("slurmd has not skipped the prolog")
+
+
+@pytest.mark.slow
+def test_a_pattern_runs_in_slurmds_order_and_steps_wait_for_the_scripts_after_ours(site, restarts):
+    ours, folder = site.lab.etc / "slurm-power/prolog", site.folder / "prolog.d"
+    folder.mkdir()
+    (folder / "2").symlink_to(ours)
+    last = f"#!/bin/sh\nsleep 3\necho $SLURM_JOB_ID $SLURM_JOB_RESTART_COUNT $SLURMD_NODENAME last >> {restarts.log}\n"
+    write_atomically(folder / "1", last.encode(), mode=0o755)
+    start_neighbour(site, "n1")
+    with slurm_conf_with(site, f"Prolog={folder}/*", instead_of=f"Prolog={ours}"):
+        job = site.start("-wn1", "--gres=gpu:1")
+        for _ in range(20):
+            attempt = restarts.restart(job)
+            site.until("our prolog", lambda attempt=attempt: restarts.lines(job, attempt, "n1"))
+            site.until("its claim", lambda: (site.lab.run_dir / f"slurm-power/node/n1/jobs/{job}").exists())
+            task = f"echo {job} {attempt} n1 task >> {restarts.log}"
+            site.run("srun", f"--jobid={job}", "--overlap", "sh", "-c", task)
+            assert restarts.lines(job, attempt, "n1") == ["prolog", "last", "task"]
+            if restarts.was_skipped(job, attempt, "n1"):
+                return
     pytest.fail("slurmd has not skipped the prolog")
