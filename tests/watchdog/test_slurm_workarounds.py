@@ -82,26 +82,17 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
 
 
-@pytest.mark.parametrize(("release", "apart_s"), [((22, 5), 3), ((23, 2), 0)])
-def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_prolog(release, apart_s):
+@pytest.mark.parametrize(
+    ("release", "contains", "apart_s"), [((22, 5), True, 3), ((22, 5), False, 0), ((23, 2), True, 0)]
+)
+def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_container(release, contains, apart_s):
     world = World()
-    world.release = release
+    world.release, world.prolog_makes_container = release, contains
     for raw in (7, 8):
         world.run_job(raw, "n1", "n2")
     world.settle(world.finding(is_node_wide=True))
     world.settle()
     assert world.jobs[8].eligible_at - world.jobs[7].eligible_at == pytest.approx(apart_s, abs=0.5)
-
-
-def test_jobs_of_one_node_restart_apart_where_they_may_return_to_one_that_they_have_just_left():
-    world = World()
-    world.release = (22, 5)
-    for nodes in (("n1", "n1"), ("n2", "n3")):
-        for raw, node in zip((7, 8), nodes, strict=True):
-            world.run_job(raw, node, attempt=int(node != "n1"))
-        world.settle(*(world.finding(node, is_node_wide=True) for node in sorted(set(nodes))))
-        world.settle()
-        assert (abs(world.jobs[8].eligible_at - world.jobs[7].eligible_at) > 2) == ("n1" not in nodes)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
