@@ -202,6 +202,8 @@ class Agent:
             self._kept = config
             heap.return_free_pages()
         self._monitor.look()
+        if settings := self._missed.settings:
+            self._monitor.follow_scripts(settings.spool_dir)
         self._despite_failure(lambda: self._metrics.follow(self._caps.view, is_wanted=config.metrics.agent_file))
         handle = self._monitor.log_handle
         self._sources[:] = [] if handle is None else [_Source(handle)]

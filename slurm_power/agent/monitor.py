@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from slurm_power.agent.checks.past_file import PastFile, monotonic_of
 from slurm_power.agent.checks.probes import Probes
 from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive
 from slurm_power.agent.dossier import Dossiers
+from slurm_power.agent.health.ended_scripts import EndedScripts
 from slurm_power.agent.health.heartbeat import Baseline, HeartbeatSender
 from slurm_power.agent.health.isolation import IsolationGuard
 from slurm_power.agent.health.job_processes import NodeSteps
@@ -62,6 +64,7 @@ class Monitor:
         self._probes = Probes(caps, self._past, lambda: self._checker.expected_gpus(self._heartbeats.baseline))
         self.resetter = Resetter(caps, self._past, daemon)
         steps = NodeSteps(node, daemon.run_dir)
+        self._scripts = EndedScripts()
         self._stranded = StrandedSteps(steps)
         self._stepped: tuple[View, Baseline | None, Outcome] | None = None
         self._stepped_s = self._view_s = -math.inf
@@ -121,15 +124,22 @@ class Monitor:
             elif at_epilog or self._has_news(view):
                 findings += self._step(config, view, at_epilog)
             for finding, is_first in findings:
-                self._courier.post(
-                    finding := replace(finding, boot_id=self._boot_id, time_s=monotonic_of(finding.time))
-                )
+                self._courier.post(finding := self._stamped(finding))
                 if is_first and finding.action != "ignore" and self._dossiers.note(finding):
                     self._checker.runner.hurry()
             self._log.commit()
             self._dossiers.collect_if_due(view, self._checker.notes)
             if (stranded := self._heartbeats.stranded) and "enforce" in self._modes:
                 self._stranded.look(*stranded)
+
+    def follow_scripts(self, spool: Path) -> None:
+        with self._lock:
+            self._scripts.look(spool, (claim.usage for claim in self._caps.view.claims), time.monotonic())
+
+    def _stamped(self, finding: Finding) -> Finding:
+        time_s, is_probed = monotonic_of(finding.time), finding.check != KERNEL_LOG
+        ended = self._scripts.before(time_s, is_probed=is_probed) if finding.action == "requeue" else ()
+        return replace(finding, boot_id=self._boot_id, time_s=time_s, ended_jobs=ended)
 
     def check_after(self, job_id: int, began_s: float) -> None:
         """At an epilog: read the log to its end, and run the quick probes."""
@@ -196,6 +206,7 @@ class Monitor:
                     (usage.job_id, usage.attempt, tuple(gpu.index for gpu in view.inventory if gpu.uuid in usage.gpus))
                     for usage in (claim.usage for claim in view.claims)
                 ),
+                ended_runs=self._scripts.runs(),
                 reset_at=self._past.reset_at(),
                 reset_s=self._past.reset_s(),
                 baseline=baseline.revision if baseline else "",

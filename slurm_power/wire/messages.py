@@ -121,6 +121,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     pci: str | None = None
     attempts: dict[int, int] = {}  # the jobs on that GPU: raw id to restart count
     node_attempts: dict[int, int] = {}  # likewise, the jobs on any of the node's GPUs
+    ended_jobs: tuple[int, ...] = ()  # the raw ids of those whose script had ended, though Slurm may not know
     time_s: Finite | None = None  # `time` on the node's monotonic clock
     unread_s: Seconds = 0  # how long its line had been in the log, as when the agent was down
     count: int = 1  # log lines so far; a storm's finding is sent again with the same id and a higher count
@@ -174,6 +175,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     baseline: str = ""  # the revision that the agent holds
     shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
     runs: tuple[tuple[int, int, tuple[int, ...]], ...] = ()  # each job's raw id, restart count and GPUs' indices
+    ended_runs: tuple[tuple[int, int], ...] = ()  # those whose batch script has ended here, though Slurm may not know
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
     ticket: Count = 0  # The reply repeats it, which tells a new reply from one that was long on its way.
     arming: Arming | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_power.lab import cluster
+from slurm_power.lab import cluster, faults
 from slurm_power.slurm.moves import Moves
 
 SPEC = {"first_job_id": 21_000}
@@ -113,6 +113,27 @@ def test_a_job_that_failed_while_the_watchdog_was_away_is_rescued_with_its_after
     site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
     site.wait_state(dependent, "COMPLETED")
     assert (site.status(job).state, site.status(job).attempt) == ("COMPLETED", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("status", "state"), [(0, "COMPLETED"), (3, "FAILED")])
+def test_a_job_that_ended_while_slurmctld_stood_still_is_no_victim_of_a_later_fault(site, status, state):
+    job = site.start(
+        *WHOLE, script=f"sleep 3; echo ready; until [ -e go-$SLURM_JOB_ID ]; do sleep 0.1; done; exit {status}"
+    )
+    site.wait_output(job, "ready")
+    slurmctld = cluster.processes(site.lab)["slurmctld"]
+    slurmctld.send_signal(signal.SIGSTOP)
+    try:
+        (site.folder / f"go-{job}").touch()
+        time.sleep(4)  # the gap between its end and the fault
+        faults.inject(site.lab, "n1", "xid48")
+        time.sleep(2)  # and from then until slurmctld can date its end
+    finally:
+        slurmctld.send_signal(signal.SIGCONT)
+    site.wait_event("drain", node="n1")
+    site.wait_state(job, state)
+    assert (site.status(job).attempt, site.new_events("requeue")) == (0, [])
 
 
 def test_a_job_that_is_being_cancelled_is_not_brought_back(site):

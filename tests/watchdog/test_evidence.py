@@ -238,3 +238,24 @@ def test_dependents_are_revived_until_slurm_has_taken_and_saved_that():
     for _ in range(3):
         world.wait(15)
     assert (world.did(c.ReviveDependents), world.journal.revivals) == ([c.ReviveDependents(("7",))] * 2, {})
+
+
+@pytest.mark.parametrize(("ended", "moves"), [([(7,)], False), ([(), (7,)], True)])
+def test_a_job_whose_script_had_ended_before_the_first_finding_stays_ended_however_late_slurm_hears(ended, moves):
+    world = World()
+    world.run_job(7, "n1")
+    world.end_job(7, "FAILED")
+    world.settle(*(world.finding(is_node_wide=True, attempts={7: 0}, ended_jobs=jobs) for jobs in ended))
+    assert bool(world.did(c.Requeue)) == moves
+
+
+@pytest.mark.parametrize(("state", "moves"), [("COMPLETED", False), ("FAILED", True)])
+def test_a_job_whose_script_has_ended_on_another_node_waits_until_slurm_knows_how(state, moves):
+    world = World()
+    world.run_job(7, "n1", "n2", batch_host="n2")
+    world.heartbeat("n2", ended_runs=((7, 0),))
+    world.settle(world.finding(attempts={7: 0}))
+    assert not world.did(c.Requeue)
+    world.end_job(7, state)
+    world.settle()
+    assert bool(world.did(c.Requeue)) == moves

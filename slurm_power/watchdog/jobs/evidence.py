@@ -24,9 +24,11 @@ def _is_named(job: JobStatus, finding: Finding) -> bool:
 
 
 def may_be_hit(job: JobStatus, finding: Finding) -> bool:
-    return finding.action == "requeue" and (
-        _is_named(job, finding) or (finding.is_node_wide and finding.node in job.nodes)
-    )
+    if finding.action != "requeue":
+        return False
+    if _is_named(job, finding):
+        return job.id.raw not in finding.ended_jobs
+    return finding.is_node_wide and finding.node in job.nodes
 
 
 def is_hit(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:

@@ -114,13 +114,12 @@ class Step:
 
     def _may_have_ended_unheard(self) -> bool:
         """A job that ended while slurmctld was away shows as running until its next try to say so."""
+        heard = self._cycle.snapshot.heartbeats.get(self._detail.batch_host)
+        has_ended = heard is not None and (self._recovery.job_id, self._recovery.attempt) in heard.heartbeat.ended_runs
         restarted_at = self._cycle.snapshot.slurmctld_started_at
         was_running = (self._detail.started_at or restarted_at) < restarted_at
-        return (
-            was_running
-            and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S
-            and self._recovery.found != "requeue_lost"
-        )
+        is_too_soon = was_running and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S
+        return (has_ended or is_too_soon) and self._recovery.found != "requeue_lost"
 
     def _must_end_first(self, job: JobStatus) -> bool:
         """A requeue makes Slurm wait anew for the nodes that have ended the job.

@@ -85,6 +85,10 @@ def _observe(cycle: Cycle, finding: Finding) -> None:
         cycle.journal.noted_at[name] = cycle.now
 
 
+def _jobs_of(finding: Finding) -> tuple[object, ...]:
+    return finding.key, finding.attempts, finding.node_attempts, finding.ended_jobs
+
+
 def _add(cycle: Cycle, cause: Cause, *, is_new: bool) -> Incident:
     finding = cause.finding
     incident = cycle.open.get(finding.node) or cycle.open_incident(finding)
@@ -107,8 +111,7 @@ def _add(cycle: Cycle, cause: Cause, *, is_new: bool) -> Incident:
     if known or len(incident.causes) < _MAX_CAUSES:
         incident.causes[finding.key] = cause
     incident.returned_by = ""
-    jobs = (finding.key, finding.attempts, finding.node_attempts)
-    others = [old for old in incident.unmoved if (old.key, old.attempts, old.node_attempts) != jobs]
+    others = [old for old in incident.unmoved if _jobs_of(old) != _jobs_of(finding)]
     # The node's clock may be ahead of Slurm's.
     incident.unmoved = [*others[-_MAX_CAUSES:], replace(finding, time=min(finding.time, cycle.now))]
     return incident
