@@ -76,8 +76,6 @@ def summarize(storm):
     print(", ".join(f"{count} {kind}" for kind, count in sorted(storm.made.items())))
     restarts = sum(job.restarts for job in judge.jobs.values())
     print(f"{len(judge.jobs)} jobs, {restarts} restarts; a panel was over budget for {judge.longest_over_s:.1f} s")
-    gaps = judge.of_jobs.known_gaps
-    print(f"{len(gaps)} prologs skipped in the known gap on Slurm 22.05", *gaps, sep="; ")
     drained, off = sum(fault.was_drained for fault in faults), sum(fault.was_off for fault in faults)
     print(f"{len(faults)} faults: {drained} drained, {off} off; {judge.settled_looks} looks at settled caps")
 

@@ -14,7 +14,6 @@ STEP_S = 0.25
 OWN_FAILURE = 3
 # While one of these files is there, batch scripts start no step, or do not end.
 NO_LAUNCH, NO_END = "no-launch", "no-end"
-_LAUNCH_LOG_CHARS = 4000
 SITE_PROLOG = ': > "{lab}/train/prolog.$SLURM_JOB_ID.$SLURMD_NODENAME"'
 _LOAD_LASTS_NS = 1_500_000_000
 # Offsets in nvml.c's `struct board` and `struct gpu`.
@@ -61,10 +60,7 @@ class Run:
         try:
             os.unlink(f"{self.lab}/train/prolog.{os.environ['SLURM_JOB_ID']}.{self.node}")
         except FileNotFoundError:
-            with open(f"{self.lab}/log/slurmd-{self.node}.log", errors="replace") as log:
-                last_words = log.read()[-_LAUNCH_LOG_CHARS:]
-            is_reissued = f"reissued job credential for job {os.environ['SLURM_JOB_ID']}" in last_words
-            self.write("no-prolog", "reissued" if is_reissued else "-")
+            self.write("no-prolog")
         board = os.open(f"{self.lab}/nodes/{self.node}/board", os.O_RDWR)
         gpu_bytes = (os.fstat(board).st_size - _HEADER_BYTES) // _SLOTS
         offsets = [_HEADER_BYTES + int(index) * gpu_bytes for index in gpus.split(",") if index]

@@ -9,9 +9,9 @@ from tests.chaos.eyes import node_names, numbers
 from tests.chaos.job import OWN_FAILURE
 
 RESCUED_S = 15  # for a watchdog that is able to act to requeue a job that a fault has made fail
-OLD_STATE_S = 122  # for which an old slurmd remembers a run, and may skip the prolog of the job's next
-PROLOG_FIXED_IN, _REQUEUE_FIXED_IN = (23, 2), (23, 11)
+_REQUEUE_FIXED_IN = (23, 11)
 _TOLD_S = 1  # for a job's end to reach Slurm
+_CROSSES_S = 2  # for it to reach the watchdog
 _SIGNALLED_S = 3  # for a signal to reach a job
 _READY_S = 5  # for a watchdog that has been disturbed to hear from the agents again
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD")
@@ -31,6 +31,7 @@ class Attempt:
     left_s: float = -math.inf  # when Slurm had requeued it, and was last seen to be ending it
     ending: str = ""  # completed, failed (by itself), stopped (by its user) or crashed
     was_watched: bool = False  # whether the watchdog could act as it crashed
+    is_untold: bool = False  # slurmctld was away as it ended.
     is_confirmed: bool = False  # Slurm has shown that it ended.
     is_left: bool = False  # It failed, and its node was mended in a pause, where stock Slurm's rules hold.
 
@@ -38,7 +39,6 @@ class Attempt:
 class JobJudge:
     def __init__(self, deeds, breaches, release):
         self._deeds, self._breaches, self._release = deeds, breaches, release
-        self.known_gaps = []  # the prologs that an old slurmd skipped because we had restarted the job early
         self.held_by_slurm = set()  # by name; their users would release them, or cancel them again
         self.jobs = {}  # by name, as last seen
         self.attempts = defaultdict(lambda: defaultdict(Attempt))  # by name and restart count
@@ -60,10 +60,13 @@ class JobJudge:
             elif line.what == "task":
                 attempt.gpus[line.node] = [] if line.detail == "-" else numbers(line.detail)
             elif line.what == "no-prolog":
-                self._note_skipped_prolog(line)
+                self._breaches.add(
+                    line.at_s, "prolog", line.name, f"began run {line.restarts} on {line.node} with none"
+                )
             elif line.what == "end":
                 attempt.ended_s = line.at_s
                 attempt.ending = {0: "completed", OWN_FAILURE: "failed"}.get(int(line.detail), "crashed")
+                attempt.is_untold = not self._deeds.calm_s(["slurmctld"], line.at_s)
                 attempt.was_watched = self._deeds.able_s(attempt.gpus, line.at_s) > _READY_S
             elif line.what == "term" and order and 0 <= line.at_s - order.signalled_s <= _SIGNALLED_S:
                 attempt.ended_s, attempt.ending = line.at_s, "stopped"
@@ -73,19 +76,6 @@ class JobJudge:
             self._breaches.add(line.at_s, "rerun", line.name, f"began twice with {line.restarts} restarts")
         attempt.began_s, attempt.placed_s = line.at_s, min(attempt.placed_s, self._looked_s)
         attempt.gpus = dict.fromkeys(node_names(line.detail)) | attempt.gpus
-
-    def _note_skipped_prolog(self, line):
-        """The known gap is slurmd's own race, which needs its record of an ended run and so says `reissued`.
-
-        A first run's prolog is Slurm's alone, and can still be under way as a frozen node wakes.
-        """
-        text = f"began run {line.restarts} on {line.node} with none"
-        if not line.restarts:
-            return
-        if self._release < PROLOG_FIXED_IN and line.detail == "reissued":
-            self.known_gaps.append(f"{line.name} {text}")
-        else:
-            self._breaches.add(line.at_s, "prolog", line.name, text)
 
     def see_jobs(self, jobs, asked_s, now_s):
         """Slurm was asked at `asked_s`. All lines that were written before its answer have been seen."""
@@ -165,8 +155,11 @@ class JobJudge:
         faults = self._faults_under(name, attempt, attempt.ended_s + _TOLD_S if has_ended else now_s)
         # An end waits on its node while slurmctld is away, and an outage can come first.
         faults = faults or [fault for fault in self._faults_under(name, attempt, attempt.shown_s) if fault.is_outage]
-        # Under a fault, a job's own failure looks like a crash, and Slurm may never hear of its end.
-        if has_ended and (not faults or (attempt.is_confirmed and attempt.ending != "failed")):
+        # Under a fault, a job's own failure looks like a crash. Any other end can only cross with the requeue, or be
+        # lost in an outage.
+        is_late = attempt.is_untold or attempt.shown_s > attempt.ended_s + _CROSSES_S
+        is_known = attempt.is_confirmed or (is_late and not any(fault.is_outage for fault in faults))
+        if has_ended and (not faults or (is_known and attempt.ending != "failed")):
             self._breaches.add(now_s, "rerun", name, f"was requeued after run {restarts} had {attempt.ending}")
         elif not self._use(name, faults, "run") and not self._is_no_run(name, restarts, now_s):
             text = f"was requeued {'twice for one' if faults else 'for no'} fault, at restart {restarts}: {attempt}"
@@ -219,11 +212,6 @@ class JobJudge:
         """Slurm can show a run for minutes that has gone with its node's power."""
         attempt = self.attempts[job.name][job.restarts]
         return any(fault.was_off for fault in self._faults_under(job.name, attempt, math.inf))
-
-    def awaits_restart(self, fault):
-        """Whether a job that it took off its node has yet to run again."""
-        moved = {name for name, used, _ in self._used if used is fault}
-        return any(self.jobs[name].state in (*_WAITING, "COMPLETING") for name in moved)
 
     def unfinished(self):
         for name in list(self._deeds.orders):

@@ -7,7 +7,7 @@ import math
 
 from tests.chaos.deeds import FATAL, Breaches, Deeds, Stopwatches
 from tests.chaos.eyes import panel_w
-from tests.chaos.job_judge import OLD_STATE_S, PROLOG_FIXED_IN, JobJudge
+from tests.chaos.job_judge import JobJudge
 
 OVER_BUDGET_S = 10
 SETTLED_S = 15  # for which a job's caps may differ
@@ -22,7 +22,6 @@ _JOB_RESERVATION = "slurm-power-job-"
 class Judge:
     def __init__(self, panels, budgets_w, release):
         self.panels, self.deeds, self.breaches = panels, Deeds(budgets_w), Breaches()
-        self._release = release
         self.of_jobs = JobJudge(self.deeds, self.breaches, release)
         self.nodes, self.boards, self.reservations = {}, {}, ()
         self.longest_over_s = 0.0
@@ -105,16 +104,11 @@ class Judge:
         faults = [fault for fault in faults if fault.from_s < math.inf]
         for fault in faults:
             fault.was_drained |= is_out and asked_s < fault.until_s
-            may_return = asked_s > fault.until_s and not self._would_skip_prolog(fault, asked_s)
-            waited_s = self._stopwatches.lasted_s(fault, may_return, asked_s)
+            waited_s = self._stopwatches.lasted_s(fault, asked_s > fault.until_s, asked_s)
             fault.is_past = min(waited_s, self.deeds.able_s([name], asked_s)) > RETURNED_S
             self._check_drained(fault, is_out, asked_s)
         if is_out and not faults:
             self.breaches.add(asked_s, "drain", name, f"is healthy, but {node.state}: {node.reason}")
-
-    def _would_skip_prolog(self, fault, now_s):
-        has_old_state = self._release < PROLOG_FIXED_IN and fault.is_outage and not fault.was_off
-        return has_old_state and now_s < fault.until_s + OLD_STATE_S and self.of_jobs.awaits_restart(fault)
 
     def _check_drained(self, fault, is_out, asked_s):
         self._known.discard(fault)

@@ -112,7 +112,9 @@ class Storm:
 
     def _weigh(self):
         ours = {n: p for n, p in cluster.processes(self.world.lab).items() if n in DAEMONS or n.startswith("agent:")}
-        self.growth.sample(ours, self.world.now_s)
+        # While one is cut off, it holds the connections that its peers try, and lets them go afterwards.
+        now_s = self.world.now_s
+        self.growth.sample({n: p for n, p in ours.items() if self.world.deeds.calm_s([n], now_s)}, now_s)
 
     def _leave_in_peace(self, peace_s):
         """Budgets go back to full, so that no GPU has any reason left for a cap."""

@@ -175,17 +175,12 @@ def test_an_old_run_writes_nothing_after_a_newer_one(order, broken):
     assert story.broken == broken
 
 
-@pytest.mark.parametrize(
-    ("is_old_slurm", "detail", "is_known_gap"),
-    [(True, "reissued", True), (False, "reissued", False), (True, "-", False)],
-)
-def test_a_skipped_prolog_is_a_breach_but_for_the_known_gap(is_old_slurm, detail, is_known_gap):
+@pytest.mark.parametrize("is_old_slurm", [True, False])
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_skipped_prolog_is_a_breach(is_old_slurm, restarts):
     story = Story(is_old_slurm=is_old_slurm)
-    story.run()
-    story.fault()
-    story.show("PENDING", 1)
-    story.write("no-prolog", detail, restarts=1)
-    assert (story.broken, len(story.judge.known_gaps)) == (([], 1) if is_known_gap else (["prolog"], 0))
+    story.write("no-prolog", restarts=restarts)
+    assert story.broken == ["prolog"]
 
 
 @pytest.mark.parametrize("state", ["FAILED", "NODE_FAIL", "CANCELLED"])
@@ -264,3 +259,27 @@ def test_only_a_job_that_was_cancelled_in_its_lost_launch_may_come_back_held(has
     story.order.cancelled_s = story.now_s
     story.show("PENDING", 1 + has_run_elsewhere, reason="launch_failed_requeued_held")
     assert (story.broken, bool(story.judge.held_by_slurm)) == (broken, not broken)
+
+
+@pytest.mark.parametrize(
+    ("kind", "running_s", "broken"), [("xid79", 0, []), ("xid79", 4, ["rerun"]), ("cable-cut", 4, [])]
+)
+def test_a_completion_may_be_missed_only_in_the_instant_of_the_requeue_or_in_an_outage(kind, running_s, broken):
+    story = Story()
+    story.run()
+    story.fault(kind)
+    story.write("end", 0)
+    story.show("RUNNING", gpus=ON_BOTH, for_s=running_s)
+    story.show("PENDING", 1)
+    assert story.broken == broken
+
+
+@pytest.mark.parametrize(("kind", "broken"), [("power-loss", []), ("xid79", ["rerun"])])
+def test_an_end_that_waits_for_slurmctld_can_be_lost_with_its_node(kind, broken):
+    story = Story()
+    story.run()
+    story.write("end", 0)
+    story.fault(kind)
+    story.show("RUNNING", gpus=ON_BOTH)
+    story.show("PENDING", 1)
+    assert story.broken == broken

@@ -10,7 +10,7 @@ from tests.chaos import eyes, plan, trials, upsets
 from tests.chaos.deeds import Fault, Order
 from tests.chaos.eyes import NODE_DRAW_W, Gpu, Job, Node, Sight
 from tests.chaos.growth import Growth
-from tests.chaos.judge import FOUND_DEAD_S, FOUND_S, OLD_STATE_S, RETURNED_S, TIDIED_S, Judge
+from tests.chaos.judge import FOUND_DEAD_S, FOUND_S, RETURNED_S, TIDIED_S, Judge
 from tests.chaos.without.rules import RULES
 
 IDLE = {"n1": Node("idle", ""), "n2": Node("idle", "")}
@@ -78,15 +78,6 @@ def test_a_repaired_node_returns_as_soon_as_the_watchdog_has_had_its_time(judge,
     due_s = max(11, away_until_s) + RETURNED_S + 2
     assert look(judge, range(due_s), nodes=DRAINED) == []
     assert look(judge, [due_s], nodes=DRAINED) == ["drain"]
-
-
-@pytest.mark.parametrize(("was_off", "broken"), [(False, []), (True, ["drain"])])
-def test_an_old_slurmd_that_was_not_rebooted_may_stay_out_while_its_job_waits(judge, was_off, broken):
-    judge.deeds.faults.append(Fault("n1", "cable-cut", 1, 10, was_off=was_off))
-    look(judge, [0], [RUNNING])
-    waiting = [Job("a", "PENDING", 1, {})]
-    assert look(judge, range(5, 10 + OLD_STATE_S), waiting, DRAINED) == broken
-    assert look(judge, range(10 + OLD_STATE_S, 300), waiting, DRAINED) == ["drain"]
 
 
 @pytest.mark.parametrize(("kind", "found_s"), [("xid79", FOUND_S), ("freeze", FOUND_DEAD_S)])

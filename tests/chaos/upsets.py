@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.layout import DAEMONS
 from slurm_power.lab.services import send_signal
@@ -124,7 +125,11 @@ def _broken(world, node, kind):
     fault.was_off = not eyes.has_power(world.board(node))
     if fault.was_off:
         world.killed -= {f"agent:{node}", f"slurmd:{node}"}
-    faults.repair(world.lab, node)
+    try:
+        faults.repair(world.lab, node)
+    except SlurmPowerError:
+        if eyes.has_power(world.board(node)):  # Otherwise a fence has come in its boot, and it is switched on again.
+            raise
     fault.until_s = world.now_s
 
 
