@@ -26,6 +26,7 @@ SPANK_PLUGIN(gpupower, 1)
 
 #define OWN "_SLURM_SPANK_OPTION_gpupower_"
 #define INHERITED "SLURM_SPANK_" OWN
+#define COPY "gpupower_"
 #define CAP_VARIABLE "SLURM_POWER_CAP_W"
 #define TIER_VARIABLE "SLURM_POWER_TIER"
 #define JOB_FILE_VERSION 1
@@ -62,6 +63,7 @@ static struct spank_option options[] = {
 /* The variables in which Slurm passes an option on, and from which it reads it back. */
 static const char *const own_variable[] = { OWN "gpu_power", OWN "power_tier" };
 static const char *const inherited_variable[] = { INHERITED "gpu_power", INHERITED "power_tier" };
+static const char *const copy_variable[] = { COPY "gpu_power", COPY "power_tier" };
 
 /* In slurmstepd, what the step was given. */
 static char step_value[2][MAX_VALUE_BYTES + 1];
@@ -112,6 +114,22 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 			forget_variables(which);
 	}
 	return 0;
+}
+
+/*
+ * If any plugin has a prolog or an epilog of its own, slurmd hides all options from the site's script of that kind.
+ * It passes other variables on. A copy always says what the filter is shown, so one from the environment has no effect.
+ */
+static void copy_options(spank_t spank)
+{
+	for (int which = GPU_POWER; which <= POWER_TIER; which++) {
+		char value[MAX_VALUE_BYTES + 1];
+
+		if (spank_job_control_getenv(spank, own_variable[which], value, sizeof(value)) == ESPANK_SUCCESS)
+			spank_job_control_setenv(spank, copy_variable[which], value, 1);
+		else
+			spank_job_control_unsetenv(spank, copy_variable[which]);
+	}
 }
 
 /* The job's file in one of the agent's folders. Returns 0 if there is no such path. */
@@ -230,7 +248,7 @@ static void make_up_for_prolog(const char *ended_run)
 }
 #endif
 
-/* This runs as root in slurmstepd, before the step's tasks. It never fails. */
+/* This runs in the user's command, for each part of a job, and as root in slurmstepd before tasks. It never fails. */
 int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
 	/* From slurmstepd's own environment, since the step's is the user's. */
@@ -238,6 +256,8 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 	char path[PATH_MAX];
 	uint32_t step_id;
 
+	if (spank_context() == S_CTX_ALLOCATOR || spank_context() == S_CTX_LOCAL)
+		copy_options(spank);
 	/* The extern step is not given the job's options. */
 	if (spank_context() != S_CTX_REMOTE || spank_get_item(spank, S_JOB_STEPID, &step_id) != ESPANK_SUCCESS ||
 	    step_id == EXTERN_STEP)

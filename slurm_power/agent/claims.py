@@ -14,6 +14,8 @@ from slurm_power.slurm.parse import SlurmError
 from slurm_power.text import quoted
 
 _OPTION = "SPANK__SLURM_SPANK_OPTION_gpupower_"
+# The plugin's copy, since slurmd hides the option itself where another plugin has a prolog or an epilog.
+_COPY = "SPANK_gpupower_"
 _OPTIONS = ("gpu_power", "power_tier")
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
 _LOOKUP_TIMEOUT_S = 1.5
@@ -32,7 +34,7 @@ def _integer(environment: Mapping[str, str], name: str, default: str = "") -> in
 
 
 def asked_in(environment: Mapping[str, str], option: str) -> str | None:
-    text = environment.get(_OPTION + option)
+    text = environment.get(_OPTION + option, environment.get(_COPY + option))
     return None if text is None else text[:64].encode(errors="replace").decode()
 
 
@@ -44,7 +46,7 @@ def options_in_task(environment: Mapping[str, str]) -> dict[str, str]:
 
 def prolog_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """All that `claim_from` may read."""
-    others = {"CUDA_VISIBLE_DEVICES", *(_OPTION + option for option in _OPTIONS)}
+    others = {"CUDA_VISIBLE_DEVICES", *(prefix + option for prefix in (_OPTION, _COPY) for option in _OPTIONS)}
     return {name: value for name, value in environment.items() if name.startswith("SLURM_") or name in others}
 
 

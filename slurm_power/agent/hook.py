@@ -14,9 +14,12 @@ SOCKET_NAME = "agent.sock"
 DONE = b"done\n"
 # Slurm expects a prolog to end within MessageTimeout, which is 10 s by default.
 _AGENT_TIMEOUT_S = 6.0
-_OPTION = b"SPANK__SLURM_SPANK_OPTION_gpupower_"
+_PREFIXES = (b"SPANK__SLURM_SPANK_OPTION_gpupower_", b"SPANK_gpupower_")  # of an option, and of the plugin's copy
 # By their whole names, since a user can add any number of variables that begin with SPANK_.
-_VARIABLES = (_OPTION + b"gpu_power", _OPTION + b"power_tier", b"CUDA_VISIBLE_DEVICES")
+_VARIABLES = (
+    b"CUDA_VISIBLE_DEVICES",
+    *(prefix + name for prefix in _PREFIXES for name in (b"gpu_power", b"power_tier")),
+)
 
 
 def _ask_agent(folder: str, kind: str) -> bool:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from slurm_power.setup.compiler import build_library
+from tests.cluster.hooks import hook_beginning_with, other_plugin_with
 
 SHOW = "slurm-power lab gpus --json"
 
@@ -111,10 +112,11 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 """
 
 
-def test_the_node_holds_a_forged_option_to_the_bounds(site, tmp_path):
+@pytest.mark.parametrize("prefix", ["SPANK__SLURM_SPANK_OPTION_", pytest.param("SPANK_", marks=pytest.mark.slow)])
+def test_the_node_holds_a_forged_option_to_the_bounds(site, tmp_path, prefix):
     site.add_config('[[caps.rule]]\npartition = "gpu"\nmax = "400W"\nmax_tier = "normal"\n')
     # A user's own plugin can set the prolog's variable under a name that the filter never sees.
-    (tmp_path / "forger.c").write_text(FORGER)
+    (tmp_path / "forger.c").write_text(FORGER.replace("SPANK__SLURM_SPANK_OPTION_", prefix))
     build_library(tmp_path / "forger.c", tmp_path / "forger.so")
     (tmp_path / "plugstack.conf").write_text(f"required {tmp_path}/forger.so\n")
     (tmp_path / "slurm.conf").write_text(site.lab.slurm_conf.read_text())
@@ -135,6 +137,67 @@ def test_a_job_submitted_from_a_job_inherits_no_cap(site):
     site.wait_state(parent, "COMPLETED")
     children = [int(word) for word in site.output(parent).split()]
     assert [site.wait_output(child, "\n") for child in children] == ["450\n", "cap 700\n", "cap\n"]
+
+
+TELL = "echo $SLURM_POWER_CAP_W $SLURM_POWER_TIER"
+
+
+def test_another_plugins_prolog_costs_no_command_its_options(site):
+    options = ("--gres=gpu:1", "--gpu-power=300W", "--power-tier=flexible")
+    told = site.folder / "told"
+    with other_plugin_with(site, "prolog"), hook_beginning_with(site, "prolog", f"env >> {told}"):
+        job = site.submit(*options, "--wrap", TELL)
+        by_srun = site.run("srun", *options, "sh", "-c", TELL)
+        by_salloc = site.run("salloc", *options, "srun", "sh", "-c", TELL)
+        assert [site.wait_output(job, "\n"), by_srun, by_salloc] == ["300 flexible\n"] * 3
+    assert "OPTION_gpupower_gpu_power" not in told.read_text()
+
+
+@pytest.fixture(scope="class")
+def other_plugin(shared_site):
+    with other_plugin_with(shared_site, "prolog"):
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("other_plugin")
+class TestBesideAnotherPluginsProlog:
+    @pytest.mark.parametrize(
+        ("command", "end"), [("sbatch", ("--wrap", "sleep 600")), ("salloc", ("--no-shell",)), ("srun", ())]
+    )
+    def test_each_part_of_a_heterogeneous_job_has_its_own_cap(self, site, command, end):
+        first, second = (("-wn1", "--gres=gpu:1", "--gpu-power=250W"), ("-wn2", "--gres=gpu:1", "--gpu-power=350W"))
+        if command == "srun":
+            output = site.run(command, *first, ":", *second, "printenv", "SLURM_POWER_CAP_W")
+            assert sorted(output.split()) == ["250", "350"]
+        else:
+            site.run(command, *end, *first, ":", *second, *end)
+            site.wait_limits("n1", [250, 700, 700, 700])
+            site.wait_limits("n2", [350, 700, 700, 700])
+
+    def test_a_job_inherits_nothing(self, site):
+        test_a_job_submitted_from_a_job_inherits_no_cap(site)
+
+    def test_a_step_has_no_cap_of_its_own(self, site):
+        test_a_step_cannot_change_the_cap_and_is_told_so(site)
+
+    def test_a_requeued_job_keeps_its_options(self, site):
+        script = f"echo run $SLURM_RESTART_COUNT $({TELL}); sleep 600"
+        job = site.start("--gres=gpu:1", "--gpu-power=300W", "--power-tier=flexible", script=script)
+        site.run("scontrol", "requeue", str(job))
+        site.wait_state(job, "PENDING", 1)
+        site.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+        assert "run 1 300 flexible\n" in site.wait_output(job, "run 1")
+
+    def test_a_job_that_began_under_off_keeps_its_cap(self, site):
+        site.set_mode("off")
+        site.start("-wn1", "--gres=gpu:1", "--gpu-power=300W")
+        site.set_mode("enforce")
+        site.wait_limits("n1", [300, 700, 700, 700])
+
+    def test_a_copy_left_in_the_environment_is_no_option(self, site):
+        left = ("SLURM_SPANK_gpupower_gpu_power=300W", "SLURM_SPANK_gpupower_power_tier=critical")
+        assert site.run("env", *left, "srun", "--gres=gpu:1", "sh", "-c", TELL) == "700 normal\n"
 
 
 @pytest.mark.parametrize("mode", ["observe", "off"])

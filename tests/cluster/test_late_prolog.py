@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from slurm_power.files import write_atomically
-from tests.cluster.hooks import hook_beginning_with
+from tests.cluster.hooks import hook_beginning_with, other_plugin_with
 
 SPEC = {"has_tree": False, "nodes": 2, "first_job_id": 530_000}
 NODES = ("n1", "n2")
@@ -125,6 +125,68 @@ def test_with_no_agent_and_a_slow_prolog_every_step_waits(site, restarts):
     with hook_beginning_with(site, "prolog", "[ $SLURM_POWER_LATE_PROLOG ] && sleep 3"):
         restarts.restart_until_skipped(job, ["n2"])
     assert site.limits_w("n2") == [300, 300, 700, 700]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["prolog", "epilog"])
+def test_the_cap_outlasts_another_plugins_script(site, restarts, kind):
+    with other_plugin_with(site, kind):
+        site.cli("lab", "kill", "watchdog")
+        job = restarts.start()
+        start_neighbour(site, "n2")
+        restarts.restart_until_skipped(job, ["n2"])
+        assert site.limits_w() == [300, 300, 700, 700] * 2
+
+
+def restart_parts_until_skipped(site, restarts, whole, parts):
+    """`parts` has the job id and the cap on each node. A part has one task, which writes its line of the log."""
+
+    def wait_for_tasks(attempt):
+        for node, (job, cap) in parts.items():
+            site.until(f"a task on {node}", lambda job=job, node=node: len(restarts.lines(job, attempt, node)) > 1)
+            assert restarts.lines(job, attempt, node) == ["prolog", cap]
+
+    wait_for_tasks(0)
+    start_neighbour(site)
+    for attempt in range(1, 20):
+        site.run("scontrol", "requeue", whole)
+        for job, _ in parts.values():
+            site.wait_state(job, "PENDING", attempt)
+        begins_at = int(time.time()) + 1
+        site.until("the next second", lambda begins_at=begins_at: time.time() >= begins_at)
+        site.run("scontrol", "update", f"JobId={whole}", "StartTime=now")
+        wait_for_tasks(attempt)
+        if all(restarts.was_skipped(job, attempt, node) for node, (job, _) in parts.items()):
+            late = {"SLURM_JOB_RESTART_COUNT": str(attempt), "SLURM_POWER_LATE_PROLOG": "1"}
+            for node, (job, _) in parts.items():
+                assert restarts.variables(job, attempt, node) == restarts.variables(job, 0, node) | late
+            return
+    pytest.fail("slurmd has not skipped the prolog")
+
+
+def logging_task(restarts, job_id="$SLURM_JOB_ID"):
+    return f"echo {job_id} ${{SLURM_RESTART_COUNT:-0}} $SLURMD_NODENAME $SLURM_POWER_CAP_W >> {restarts.log}; sleep 600"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [0, 1], ids=["with an id of its own", "with the array's id"])
+def test_a_task_of_an_array_gets_its_prolog(site, restarts, task):
+    array = site.submit("-a0-1", "-wn1", "--gres=gpu:1", "--gpu-power=300W", "--wrap", logging_task(restarts))
+    site.wait_limits("n1", [300, 300, 700, 700])
+    job = int(site.run("squeue", "-h", f"-j{array}_{task}", "-o%A"))
+    assert (job == array) == (task == 1)
+    restart_parts_until_skipped(site, restarts, f"{array}_{task}", {"n1": (job, "300")})
+    assert site.limits_w("n1") == [300, 300, 700, 700]
+
+
+@pytest.mark.slow
+def test_each_part_of_a_heterogeneous_job_gets_its_prolog(site, restarts):
+    task = site.folder / "part.sh"
+    task.write_text(logging_task(restarts, "$((SLURM_JOB_ID_HET_GROUP_0 + SLURM_PROCID))"))
+    first, second = ("-wn1", "--gres=gpu:1", "--gpu-power=250W"), ("-wn2", "--gres=gpu:2", "--gpu-power=350W")
+    leader = site.submit(*first, ":", *second, "--wrap", f"srun --het-group=0,1 sh {task}")
+    restart_parts_until_skipped(site, restarts, str(leader), {"n1": (leader, "250"), "n2": (leader + 1, "350")})
+    assert site.limits_w() == [250, 700, 700, 700, 350, 350, 700, 700]
 
 
 @contextmanager
