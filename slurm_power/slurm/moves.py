@@ -1,7 +1,7 @@
 """What moving a job off a failed node asks of Slurm, beyond what both back ends do."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ JOB_RESERVATION_PREFIX = f"{RESERVATION_PREFIX}job-"
 _KEEP_FLAGS = "Flags=FLEX,IGNORE_JOBS,STATIC_ALLOC,NO_HOLD_JOBS_AFTER_END"
 _TASKS_A_CALL = 5000
 _DEPENDENCY_STATE = re.compile(r"\((?:failed|unfulfilled|fulfilled)\)")
+_FAILED_ITEM = re.compile(r"\w+:(\d+(?:_\d+)?)[^,?]*\(failed\)")
 _PARKED = "+99999"  # minutes after a job's start or cancellation, for which a parked dependent waits
 _GPU_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
 _DETAIL_FIELDS = (
@@ -34,9 +35,9 @@ _DETAIL_FIELDS = (
     ),
     *("tres-alloc", *_GPU_REQUESTS, "Reason"),
 )
-# srun gives a step whose launch has timed out Slurm's error number 5004 for a wait status. Later releases
-# show only its low bits.
-_TIMED_OUT = ("5004", "0:12")
+# srun gives a step whose launch has timed out Slurm's error number for a wait status: 5004 if the node did not answer,
+# and 1001 if it could not be connected to. Later releases show only its low bits.
+_TIMED_OUT = ("5004", "0:12", "1001", "0:105")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
 _PARENT_IS_GONE = "Job dependency problem"
 
@@ -110,6 +111,18 @@ def _plain(dependency: str) -> str:
     return _DEPENDENCY_STATE.sub("", dependency).replace("_*", "")
 
 
+def without_failed(dependency: str, is_lasting: Callable[[str], bool] = lambda _: True) -> str | None:
+    """What to set anew, or None if the job can never run. Slurm takes a job that it has forgotten for a success.
+
+    `is_lasting` says of the id of a job whose dependency has failed whether that must stand.
+    """
+    lasting = {item[0] for item in _FAILED_ITEM.finditer(dependency) if is_lasting(item[1])}
+    if not lasting:
+        return _plain(dependency)
+    others = [item for item in dependency.split("?") if item not in lasting]
+    return _plain("?".join(others)) if "?" in dependency and others else None
+
+
 def read_detail(line: str) -> JobDetail:
     shown = dict(zip(_DETAIL_FIELDS, (value.strip() for value in line.split("|")[: len(_DETAIL_FIELDS)]), strict=True))
     counts = dict(re.findall(r"(?:^|,)(node|cpu)=(\d+)", shown["tres-alloc"]))
@@ -124,7 +137,7 @@ def read_detail(line: str) -> JobDetail:
         ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
         exit=_exit(shown["exit_code"]),
         has_step_timed_out=shown["DerivedEC"] in _TIMED_OUT,
-        batch_host=shown["BatchHost"],
+        batch_host="" if shown["BatchHost"] == "n/a" else shown["BatchHost"],
         reason=shown["Reason"],
     )
 
@@ -273,7 +286,22 @@ class Moves:
         return [row for row in re.findall(r"(?m)^(\d+)\|(\d+)\|([\w:,?+*()]+)\|$", shown) if row[2] != "(null)"]
 
     def dependents(self) -> list[Dependent]:
-        return [Dependent(int(job), int(uid), _plain(text)) for job, uid, text in self._dependencies()]
+        """Those that may yet run."""
+        rows = ((job, uid, without_failed(text)) for job, uid, text in self._dependencies())
+        return [Dependent(int(job), int(uid), text) for job, uid, text in rows if text]
+
+    def _is_forgotten(self, job: str) -> bool:
+        try:
+            return not self._text("squeue", "--all", "--noheader", "--states=all", f"--jobs={job}", "-O", "JobID")
+        except SlurmError as error:
+            if "Invalid job id" not in str(error):
+                raise
+            return True
+
+    def may_have_gres(self, raw_id: int) -> bool:
+        """A cheap guess, which the job's own text can make true. A whole node comes with all that it has."""
+        shown = self._text("scontrol", "show", "job", str(raw_id))
+        return bool(re.search("(?i)gres|TresPer|PerTRES=[1-9]|OverSubscribe=(?:NO|EXCLUSIVE)", shown))
 
     def _given_up(self) -> set[str]:
         """Asked apart from the dependencies, since a reason can hold free text, which could pass for one."""
@@ -292,8 +320,9 @@ class Moves:
         # Slurm would be right to give up on one for another job's failure.
         given_up = self._given_up() & {raw_id for raw_id, text in theirs.items() if "(failed)" not in text}
         for raw_id, text in theirs.items():
-            if raw_id in given_up or "failed" in named.findall(text):
-                self._update(raw_id, f"Dependency={_plain(text)}", harmless=(*_ENDED, _PARENT_IS_GONE))
+            is_due = raw_id in given_up or "failed" in named.findall(text)
+            if is_due and (anew := without_failed(text, self._is_forgotten)):
+                self._update(raw_id, f"Dependency={anew}", harmless=(*_ENDED, _PARENT_IS_GONE))
         hopeful = {raw_id for raw_id, _, text in self._dependencies() if raw_id in theirs and "(failed)" not in text}
         if stuck := hopeful & self._given_up():
             raise SlurmError(f"job {min(stuck)} stays DependencyNeverSatisfied; see whether its partition is down")

@@ -33,12 +33,8 @@ class Applier:
                 self._moves.postpone(str(job.id))
             case c.SetDown(node, reason):
                 self._moves.set_down(node, reason)
-            case c.Renew(job, is_held, dependents):
-                whole = str(job.id.het_id or job.id)
-                for raw_id in dependents:
-                    self._moves.park_dependent(raw_id, whole)
-                if job.state == "CANCELLED" or self._moves.cancel_waiting(whole):
-                    self._slurm.requeue(job, is_held=is_held)
+            case c.Renew():
+                self._renew(command)
             case c.RestoreDependencies(dependencies):
                 self._moves.restore_dependencies(dict(dependencies))
             case c.ReviveDependents(ids):
@@ -61,6 +57,16 @@ class Applier:
                 self._moves.reboot(node)
             case _:
                 assert_never(command)
+
+    def _renew(self, renew: c.Renew) -> None:
+        job, whole = renew.job, str(renew.job.id.het_id or renew.job.id)
+        # Slurm counts an array as failed for good once a task is cancelled, so that is done only where it is needed.
+        if job.id.array_id and job.state != "CANCELLED" and not self._moves.may_have_gres(job.id.raw):
+            return
+        for raw_id in renew.dependents:
+            self._moves.park_dependent(raw_id, whole)
+        if job.state == "CANCELLED" or self._moves.cancel_waiting(whole):
+            self._slurm.requeue(job, is_held=renew.is_held)
 
     def _place(self, place: c.Place) -> None:
         if place.reservation:

@@ -17,6 +17,7 @@ from tests.chaos.deeds import Fault
 _ORDER_S = 180  # for a daemon to take an order, whatever else is being done to it
 _REACHES_S = 3  # for a new budget to reach the agents
 _END_IS_TOLD_S = 18  # If slurmctld was away, slurmstepd tries again every 15 s.
+_TIMED_OUT = 124  # the exit status of `timeout`
 BAD_CONFIGS = {
     "empty": lambda text: "",
     "cut-short": lambda text: text[: text.index('nodes = "n[3-4]"') + 11],
@@ -30,7 +31,10 @@ def _kill(world, service):
     world.killed.add(service)
     cluster.tell_keeper(world.lab, "kill", service)
     if service.startswith("agent:"):  # its unit's ExecStopPost
-        world.site.attempt("slurm-power", "agent", "--node", service.partition(":")[2], "--safe-cap")
+        argv = "slurm-power", "agent", "--node", service.partition(":")[2], "--safe-cap"
+        done = world.site.attempt("env", "PYTHONFAULTHANDLER=1", "timeout", "-s", "ABRT", "55", *argv)
+        if done.returncode == _TIMED_OUT:
+            world.judge.breaches.add(world.now_s, "crash", service, f"hung as it stopped: {done.stderr}")
 
 
 def kill(world, service):

@@ -122,11 +122,14 @@ class Site(User):
         """The first config, with these lines under [watchdog]."""
         return self.first_config.replace("[watchdog]\n", f"[watchdog]\n{settings}\n")
 
-    def kill_slurmctld(self, job_id):
+    def wait_saved(self, job_id):
         """slurmctld saves its state a few seconds late, and kill -9 before that would lose the job."""
         saved, asked = self.lab.folder / "state/slurmctld/job_state", time.time()
         self.run("scontrol", "update", f"JobId={job_id}", "Comment=saved")
         self.until("slurmctld to save the job", lambda: saved.exists() and saved.stat().st_mtime > asked - 0.01)
+
+    def kill_slurmctld(self, job_id):
+        self.wait_saved(job_id)
         self.cli("lab", "kill", "slurmctld")
 
     def _resume_nodes(self):

@@ -137,10 +137,9 @@ def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     job = site.start("-N2", "--gres=gpu:4", script="srun sh -c 'echo task $SLURMD_NODENAME; sleep 600'")
     for name in ("n1", "n2"):
         site.wait_output(job, f"task {name}")
-    site.kill_slurmctld(job)
+    # With no restart here, after which the requeue would wait until the drain is too old for any crash to lose it.
+    site.wait_saved(job)
     saved = {path: path.read_bytes() for path in (site.lab.folder / "state/slurmctld").glob("*_state")}
-    cluster.start(site.lab, "slurmctld")
-    site.until("the nodes to register", lambda: "unk" not in site.run("sinfo", "--noheader", "--format=%t"))
     wait_heard(site, "n2")
     site.cli("lab", "fault", "n2", fault)
     site.until("the requeue", lambda: site.status(job).attempt == 1)
@@ -181,6 +180,30 @@ def test_a_heterogeneous_job_that_was_requeued_just_as_a_node_died_can_use_its_g
     for part in (0, 1):
         site.run("scontrol", "update", f"JobId={job}+{part}", "StartTime=now")
     site.wait_state(follower, "COMPLETED")
+
+
+_ARRAY_FAILS = pytest.mark.xfail(strict=True, reason="Slurm counts an array as failed once a task has been renewed.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), pytest.param(("--gres=gpu:1",), marks=_ARRAY_FAILS)])
+def test_an_array_whose_task_was_requeued_just_as_its_node_died_counts_as_a_success(site, options):
+    array = site.submit("--array=1", *options, "--wrap", '[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
+    wait_heard(site, dead := site.wait_state(array, "RUNNING").nodes[0])
+    follower = site.submit(f"--dependency=afterok:{array}", "--wrap", "true")
+    site.cli("lab", "fault", dead, "freeze")
+    site.run("scontrol", "requeue", str(array))
+    site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
+    time.sleep(3)  # An earlier start is refused as "Job credential revoked".
+    site.until(
+        "its end",
+        lambda: (
+            site.attempt("scontrol", "update", f"JobId={array}", "StartTime=now")
+            and site.status(array).state == "COMPLETED"
+        ),
+    )
+    site.until("a verdict", lambda: "unfulfilled" not in site.run("scontrol", "show", "job", str(follower)))
+    assert "(failed)" not in site.run("scontrol", "show", "job", str(follower))
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
     assert ("scontrol release 7" in page.summary, rule_of(page.kind).severity) == (True, "critical")
 
 
-@pytest.mark.parametrize(("job", "step"), [("35840", "5004"), ("140:0", "0:12")])
+@pytest.mark.parametrize(("job", "step"), [("35840", "5004"), ("140:0", "0:12"), ("35840", "1001"), ("140:0", "0:105")])
 def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, step):
     line = f"7|0|(null)|gpu|1|900|1000|{job}|{step}|n1|cpu=4,mem=1G,node=2|N/A|gres/gpu:2|N/A|N/A|a | b|"
     detail = read_detail(line)

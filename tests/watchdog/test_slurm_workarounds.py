@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_power.slurm.moves import Dependent
+from slurm_power.slurm.moves import Dependent, without_failed
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
@@ -103,3 +103,37 @@ def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_anot
     world.run_job(8, "n2" if is_shared else "n3")
     world.settle(world.finding(is_node_wide=True))
     assert bool(world.did(c.ClearDelay)) != is_shared
+
+
+@pytest.mark.parametrize(("batch_host", "renewals"), [("n2", 1), ("", 0)])
+def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its_requeue_unfinished(
+    batch_host, renewals
+):
+    world = World(has_fence=False)
+    world.release = (22, 5)
+    world.set_node("n1", "COMPLETING")
+    world.run_job(7, "n1", "n2", attempt=1)
+    world.set_state(7, "COMPLETING")
+    world.fall_silent("n1")
+    world.settle()
+    world.wait(60)
+    assert (len(world.did(c.Postpone)), world.did(c.SetDown)) == (2, [])
+    world.set_node("n1", "DOWN", "DRAIN", reason="dead")
+    world.set_state(7, "PENDING", nodes=())
+    world.change(7, batch_host=batch_host)
+    world.settle()
+    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+
+
+@pytest.mark.parametrize(
+    ("shown", "anew"),
+    [
+        ("afterok:3(failed),afterok:7(unfulfilled)", None),
+        ("afterok:3_*(failed),afterok:7(failed)", None),
+        ("afterok:3(failed)?afterok:7(failed)", "afterok:7"),
+        ("afterok:3_1(failed)?afterok:4(failed)", None),
+        ("afterok:7(failed),after:8_*+5(unfulfilled)", "afterok:7,after:8+5"),
+    ],
+)
+def test_a_dependency_on_a_forgotten_job_that_failed_is_never_set_anew(shown, anew):
+    assert without_failed(shown, lambda job: job != "7") == anew

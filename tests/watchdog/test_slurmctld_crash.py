@@ -66,6 +66,7 @@ def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_re
     world = World()
     world.release = (22, 5)
     lose_a_requeue(world, was_seen)
+    world.leaves_requeues_unfinished = True
     world.settle()
     assert (len(world.did(c.Renew)), world.deeds[-1]) == (1, "ClearDelay")
 

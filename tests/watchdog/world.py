@@ -122,7 +122,7 @@ class World:
         self.now += STEP_S
 
     release = (24, 11)
-    slurmctld_started_at = 0
+    slurmctld_started_at, leaves_requeues_unfinished = 0, False
     prolog_makes_container, can_boost = False, True
 
     def _requeue(self, job):
@@ -130,6 +130,8 @@ class World:
             state, nodes = ("COMPLETING", part.nodes[:1]) if self.kills_hang else ("PENDING", ())
             if part.state == "SUSPENDED" and self.details[part.id.raw].has_no_priority:
                 self.change(part.id.raw, reason="JobHeldAdmin")
+            if state == "PENDING":
+                self.change(part.id.raw, batch_host="n1" if self.leaves_requeues_unfinished else "")
             self.jobs[part.id.raw] = replace(
                 part, state=state, attempt=part.attempt + 1, nodes=nodes, eligible_at=self.now + 121
             )
@@ -144,6 +146,7 @@ class World:
                 for job in [job for job in self.jobs.values() if node in job.nodes]:
                     if job.state == "COMPLETING":
                         self.jobs[job.id.raw] = replace(job, state="PENDING", nodes=())
+                        self.change(job.id.raw, batch_host=node)  # as an old Slurm leaves it
                     elif job.state not in HOLDS_NODES:
                         continue
                     elif job.can_requeue:

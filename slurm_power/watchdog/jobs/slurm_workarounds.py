@@ -9,14 +9,18 @@ run then cannot start a step, and its GPUs are never freed. Only a requeue from 
 so the job is cancelled and requeued at once. Its dependents must not see that.
 """
 
+from collections.abc import Collection
+
 from slurm_power.slurm.records import CRASHED, JobStatus
 from slurm_power.watchdog.commands import ClearDelay, Postpone, Renew, Requeue, RestoreDependencies, SetDown
-from slurm_power.watchdog.cycle import BUSY_S, Cycle
+from slurm_power.watchdog.cycle import WATCHFUL_S, Cycle
 from slurm_power.watchdog.journal import Incident, Recovery, Renewal
+from slurm_power.watchdog.nodes import dead
 
 PROLOG_FIXED_IN = (23, 2)
 _REQUEUE_FIXED_IN = (23, 11)
 _LASTS_S = 600
+_POSTPONE_EVERY_S = 60
 _REMEMBERED_S = 240  # two minutes, from an end that a node which was DOWN hears of late
 _APART_S = 3  # for one job to be launched, and those 2 s to pass
 
@@ -48,29 +52,43 @@ def would_skip_prolog(cycle: Cycle, incident: Incident, recovery: Recovery) -> b
 
 
 def note(cycle: Cycle) -> None:
-    """Once the cycle's other commands are known."""
-    downed = {command.node for command in cycle.plan.commands if isinstance(command, SetDown)}
-    requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
-    if not (downed or requeued) or cycle.snapshot.release >= _REQUEUE_FIXED_IN:
+    """Once the cycle's other commands are known, watch each requeue that may be left unfinished."""
+    if cycle.snapshot.release >= _REQUEUE_FIXED_IN:
         return
+    # Slurm's timeout or an admin may mark a dead node DOWN too.
+    lost = {name for name, incident in cycle.open.items() if dead.is_away(cycle, incident) and cycle.may_act(name)}
+    lost |= {command.node for command in cycle.plan.commands if isinstance(command, SetDown)}
+    requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
     for job in cycle.snapshot.jobs.values():
+        raw_id = job.id.het_id or job.id.raw
+        recovery, is_on_lost = cycle.recoveries.get(raw_id), not lost.isdisjoint(job.nodes)
         # Slurm itself requeues a job with --no-requeue whose launch fails, but would not let us.
         if not (job.nodes and job.can_requeue):
             continue
-        raw_id = job.id.het_id or job.id.raw
-        recovery, is_on_downed = cycle.recoveries.get(raw_id), downed.issuperset(job.nodes)
         # A run that a lost requeue has ended leaves the next requeue no node to wait for, with the same result.
-        has_no_nodes_left = is_on_downed or (recovery is not None and recovery.found == "requeue_lost")
-        if raw_id in requeued and job.state not in CRASHED and has_no_nodes_left:
-            attempt = job.attempt + 1
-        elif is_on_downed and job.state == "COMPLETING" and job.attempt:
-            attempt = job.attempt
-        else:
-            continue
-        # A heterogeneous job is renewed as a whole, once each part that is still on a node has ended.
-        parts = [part.id.raw for part in cycle.snapshot.jobs.values() if part.id.het_id == raw_id]
-        cycle.journal.renewals[raw_id] = Renewal(attempt, cycle.now, parts=parts)
-        cycle.do(Postpone(job))  # Such a requeue has no delay either, so the job could start before it is renewed.
+        is_at_risk = is_on_lost or (recovery is not None and recovery.found == "requeue_lost")
+        if raw_id in requeued and job.state not in CRASHED and is_at_risk:
+            _watch(cycle, job, job.attempt + 1)
+        elif is_on_lost and job.state == "COMPLETING" and job.attempt:
+            _watch(cycle, job, job.attempt)
+
+
+def _watch(cycle: Cycle, job: JobStatus, attempt: int) -> None:
+    """A heterogeneous job is renewed as a whole, once each part that is still on a node has ended."""
+    raw_id = job.id.het_id or job.id.raw
+    known = cycle.journal.renewals.get(raw_id)
+    if known and known.attempt == attempt and cycle.now - known.at < _POSTPONE_EVERY_S:
+        return
+    parts = [part for part in cycle.snapshot.jobs.values() if part.id.het_id == raw_id]
+    raw_ids, parked = [part.id.raw for part in parts], known.dependencies if known else {}
+    cycle.journal.renewals[raw_id] = Renewal(attempt, cycle.now, parts=raw_ids, dependencies=parked)
+    for part in parts or [job]:
+        cycle.do(Postpone(part))  # Such a requeue has no delay either, so the job could start before it is renewed.
+
+
+def _is_unfinished(cycle: Cycle, raw_ids: Collection[int]) -> bool:
+    """Slurm clears a waiting job's batch host together with its GPU records."""
+    return any(detail.batch_host for raw_id in raw_ids if (detail := cycle.snapshot.details.get(raw_id)))
 
 
 def carry_on(cycle: Cycle) -> None:
@@ -101,7 +119,9 @@ def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
     elif job.state not in ("COMPLETING", "PENDING", "REQUEUE_HOLD") or cycle.now - renewal.at > _LASTS_S:
         renewal.phase = "restore"
     elif any(part.state == "COMPLETING" for part in cycle.parts_of([raw_id, *renewal.parts])):
-        cycle.wake_in(BUSY_S)
+        cycle.wake_in(WATCHFUL_S)
+    elif not has_begun and not _is_unfinished(cycle, [raw_id, *renewal.parts]):
+        renewal.phase = "restore"
     else:
         if not has_begun:
             _prepare(cycle, job, renewal)
