@@ -44,6 +44,12 @@ def options_in_task(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: environment[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in environment}
 
 
+def options_for_task(environment: Mapping[str, str]) -> dict[str, str]:
+    """The options in a hook's environment, under the names by which a step inherits them."""
+    asked = {option: asked_in(environment, option) for option in _OPTIONS}
+    return {f"SLURM_{_OPTION}{option}": text for option, text in asked.items() if text is not None}
+
+
 def prolog_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """All that `claim_from` may read."""
     others = {"CUDA_VISIBLE_DEVICES", *(prefix + option for prefix in (_OPTION, _COPY) for option in _OPTIONS)}

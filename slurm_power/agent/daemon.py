@@ -15,7 +15,7 @@ from slurm_power.agent import heap, last_good
 from slurm_power.agent.caps.unclaimed_jobs import UnclaimedJobs
 from slurm_power.agent.claims import job_id_in
 from slurm_power.agent.health.missed_jobs import MissedJobs
-from slurm_power.agent.health.stuck_launches import StuckLaunches
+from slurm_power.agent.health.skipped_prologs import SkippedPrologs
 from slurm_power.agent.hook_server import HookServer
 from slurm_power.agent.metrics_file import MetricsFile
 from slurm_power.agent.monitor import Monitor, possible_modes
@@ -110,8 +110,8 @@ class Agent:
             self._hooks = HookServer(daemon.run_dir, self._monitor.resetter.reset_by_hand)
 
             daemon.attempt(self._power.cycle)  # So that the first log lines meet a known inventory.
-            stuck = StuckLaunches(self._node, lambda: daemon.config, self._caps.run_dir)
-            works = (self._pick_up_jobs, self._clear_missed, lambda: stuck.free(self._missed.settings))
+            skipped = SkippedPrologs(self._node, lambda: daemon.config, self._caps.run_dir)
+            works = (self._pick_up_jobs, self._clear_missed, lambda: skipped.make_up(self._missed.settings))
             followers = (partial(self._follow_jobs, work) for work in works)
             for cycle in (self._power.cycle, self._serve_hook, self._sweep, *followers):
                 threading.Thread(target=self._repeat, args=(cycle,), daemon=True).start()

@@ -214,7 +214,7 @@ def test_a_batch_script_starts_though_slurmd_forgets_the_job_after_skipping_its_
         job = restarts.start(*owner)
         with hook_beginning_with(site, "prolog", "[ $SLURMD_NODENAME = n2 ] && sleep 3"):
             attempt = restarts.restart_until_skipped(job, ["n1"], after_s=3)
-    assert f"job {job} has no batch step here yet" in (site.lab.logs / "agent-n1.log").read_text()
+    assert f"job {job} has had no prolog and no step here yet" in (site.lab.logs / "agent-n1.log").read_text()
     assert (site.status(job).attempt, site.node("n1").is_drained) == (attempt, False)
 
 
@@ -285,4 +285,25 @@ def test_a_pattern_runs_in_slurmds_order_and_steps_wait_for_the_scripts_after_ou
             assert restarts.lines(job, attempt, "n1") == ["prolog", "last", "task"]
             if restarts.was_skipped(job, attempt, "n1"):
                 return
+    pytest.fail("slurmd has not skipped the prolog")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_heterogeneous", [False, True])
+def test_a_node_where_the_job_starts_no_step_gets_its_prolog(site, restarts, is_heterogeneous):
+    share = ("--gres=gpu:2", "--gpu-power=300W")
+    parts = ("-wn1", *share, ":", "-wn2", *share) if is_heterogeneous else ("-N2", *share)
+    whole = site.submit(*parts, "--wrap", "sleep 600")
+    job = whole + 1 if is_heterogeneous else whole
+    site.wait_limits("n2", [300, 300, 700, 700])
+    start_neighbour(site, "n2")
+    for _ in range(20):
+        attempt = restarts.restart(whole)
+        site.until("the prolog on n2", lambda attempt=attempt: restarts.lines(job, attempt, "n2"))
+        site.wait_limits("n2", [300, 300, 700, 700])
+        if restarts.was_skipped(job, attempt, "n2"):
+            site.until("the empty step's end", lambda: "slurm-power" not in site.run("squeue", "-hs", "-o%j"))
+            assert (site.status(job).state, restarts.lines(job, attempt, "n2")) == ("RUNNING", ["prolog"])
+            assert not site.new_events("missed_prolog")
+            return
     pytest.fail("slurmd has not skipped the prolog")
