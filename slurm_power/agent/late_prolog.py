@@ -32,7 +32,8 @@ _REFUSE_STEP = 75  # After any other exit status, the plugin lets the step's tas
 _BEGUN, _REFUSED = "begun", "refused"  # added to the file, for the job's other steps
 _ASK_FOR_S = 60.0  # within the plugin's alarm
 _TELL_FOR_S = 600.0
-_LOOK_EVERY_S = 20.0  # Slurm drains a node whose step outlasts its job by UnkillableStepTimeout, 60 s by default.
+# slurmd cannot answer the order to end a job while a step is held. slurmctld waits MessageTimeout, 10 s by default.
+_LOOK_EVERY_S = 2.0
 # The beginnings of the names of the epilog's variables that hold for the next run too.
 _LASTING = (
     "SPANK_",

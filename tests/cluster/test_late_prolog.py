@@ -247,8 +247,16 @@ def test_a_job_that_is_cancelled_in_a_late_prolog_runs_nothing_and_costs_no_node
     restarts.if_late.write_text(f"[ $SLURMD_NODENAME = n1 ] && {shutil.which('scancel')} $SLURM_JOB_ID && sleep 600")
     job = restarts.start()
     start_neighbour(site, "n1")
+    log = site.lab.logs / "slurmctld.log"
+    silences = log.read_text().count("not responding")
     attempt = restarts.restart_until_late_on_n1(job)
-    site.wait_state(job, "CANCELLED", attempt)
+
+    def has_ended():
+        assert "*" not in site.run("sinfo", "-h", "-nn1", "-o%t"), "slurmctld finds that n1 does not respond"
+        return site.status(job).state == "CANCELLED"
+
+    site.until("the job's end", has_ended)
+    assert log.read_text().count("not responding") == silences
     assert (site.node("n1").is_drained, restarts.lines(job, attempt, "n1")) == (False, ["prolog"])
 
 
