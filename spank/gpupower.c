@@ -12,11 +12,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -36,6 +40,8 @@ SPANK_PLUGIN(gpupower, 1)
 #define LATE_PROLOG "late-prolog"
 #define LATE_PROLOG_START_S 120
 #define LATE_PROLOG_REFUSES 75
+#define SIGNAL_WAIT_MS 30000
+#define MAX_STEPD_FILES 1024
 
 #define TEXT(number) #number
 #define TEXT_OF(macro) TEXT(macro)
@@ -69,6 +75,7 @@ static const char *const copy_variable[] = { COPY "gpu_power", COPY "power_tier"
 static char step_value[2][MAX_VALUE_BYTES + 1];
 /* Its tasks must not run. Slurm would ignore an optional plugin's error. */
 static int is_step_refused;
+static int was_step_held;
 
 /*
  * sbatch lets these variables outrank #SBATCH lines. Left in place, they would give every part of a
@@ -235,8 +242,12 @@ static int run_late_prolog(const char *ended_run)
  */
 static void make_up_for_prolog(const char *ended_run)
 {
-	int status = access(ended_run, F_OK) ? 0 : run_late_prolog(ended_run);
+	int status;
 
+	if (access(ended_run, F_OK))
+		return;
+	was_step_held = 1;
+	status = run_late_prolog(ended_run);
 	is_step_refused = WIFEXITED(status) && WEXITSTATUS(status) == LATE_PROLOG_REFUSES;
 	if (status && !is_step_refused)
 		slurm_error("slurm-power: " LATE_PROLOG " ended with wait status %d; the step goes on", status);
@@ -279,6 +290,40 @@ static FILE *open_job_file(spank_t spank, int argc, char **argv)
 	return fopen(path, "re");
 }
 
+/* proctrack/linuxproc sends no signal to a process that is still named slurmstepd. This runs just after the fork. */
+int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
+{
+	(void) spank;
+	(void) argc;
+	(void) argv;
+	if (was_step_held)
+		prctl(PR_SET_NAME, "held-task");
+	return 0;
+}
+
+/*
+ * slurmstepd keeps a signal for a held step until it has started the tasks, seconds too late if srun has gone.
+ * A task has inherited the connection on which slurmd waits for the answer, so it waits until slurmd hangs up.
+ */
+static void wait_for_kept_signals(spank_t spank)
+{
+	char mark[16];
+	uint32_t job_id;
+
+	if (spank_get_item(spank, S_JOB_ID, &job_id) != ESPANK_SUCCESS)
+		return;
+	snprintf(mark, sizeof(mark), "_%u.", job_id); /* A step's socket is named NODE_JOB.STEP. */
+	for (int file = 0; file < MAX_STEPD_FILES; file++) {
+		struct sockaddr_un own = { 0 }, peer;
+		socklen_t own_size = sizeof(own) - 1, peer_size = sizeof(peer);
+		struct pollfd hangup = { .fd = file };
+
+		if (!getsockname(file, (struct sockaddr *) &own, &own_size) && own.sun_family == AF_UNIX &&
+		    strstr(own.sun_path, mark) && !getpeername(file, (struct sockaddr *) &peer, &peer_size))
+			poll(&hangup, 1, SIGNAL_WAIT_MS);
+	}
+}
+
 /* This runs as the job's user. A missing variable is no reason to lose a task. */
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
@@ -290,6 +335,8 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 		slurm_error("slurm-power: this task does not start, since the job's prolog has failed or its run is over");
 		_exit(1);
 	}
+	if (was_step_held)
+		wait_for_kept_signals(spank);
 	/* A job that was submitted from another job has inherited that one's values. */
 	spank_unsetenv(spank, CAP_VARIABLE);
 	spank_unsetenv(spank, TIER_VARIABLE);

@@ -315,3 +315,22 @@ def test_a_node_where_the_job_starts_no_step_gets_its_prolog(site, restarts, is_
             assert not site.new_events("missed_prolog")
             return
     pytest.fail("slurmd has not skipped the prolog")
+
+
+@pytest.mark.slow
+def test_a_step_that_is_cancelled_in_a_late_prolog_starts_no_task(site, restarts):
+    steps = f"{shutil.which('squeue')} -hs -j$SLURM_JOB_ID -o%i | /bin/grep -v batch"
+    restarts.if_late.write_text(f"[ $SLURMD_NODENAME = n2 ] && {shutil.which('scancel')} $({steps}) && /bin/sleep 4")
+    task = f"echo $SLURM_JOB_ID ${{SLURM_RESTART_COUNT:-0}} n2 task >> {restarts.log}"
+    script = f"srun -N1 -n1 -wn2 sh -c '{task}'; echo run ${{SLURM_RESTART_COUNT:-0}}; sleep 600"
+    job = site.start("-N2", "--gres=gpu:1", script=script)
+    site.wait_output(job, "run 0")
+    start_neighbour(site, "n2")
+    for _ in range(20):
+        attempt = restarts.restart(job)
+        site.wait_output(job, f"run {attempt}\n")
+        if restarts.was_skipped(job, attempt, "n2"):
+            site.until("the step's end", lambda: site.run("squeue", "-hs", f"-j{job}", "-o%j").split() == ["batch"])
+            assert (site.status(job).state, restarts.lines(job, attempt, "n2")) == ("RUNNING", ["prolog"])
+            return
+    pytest.fail("slurmd has not skipped the prolog")
