@@ -154,7 +154,8 @@ def _hook_gap(site: Site, places: Places, kind: str, roles: Collection[Role]) ->
     if not found:
         harm = f"{key}={site.setting(key)} matches no file here, so Slurm will drain this node"
         return Gap("hooks", harm, f"{site.setting(key)}, a new script", hook_call(places.lib, kind))
-    file = f"{found[-1]} on the nodes, before it exits"
+    # On Slurm 22.05, a script that leaves before our line looks like one that slurmd has skipped, and is run again.
+    file = f"{found[-1]} on the nodes, above every line that can exit"
     return Gap("hooks", f"{key}={site.setting(key)} does not call ours, so {harm}", file, hook_call(places.lib, kind))
 
 

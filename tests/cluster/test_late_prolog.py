@@ -334,3 +334,17 @@ def test_a_step_that_is_cancelled_in_a_late_prolog_starts_no_task(site, restarts
             assert (site.status(job).state, restarts.lines(job, attempt, "n2")) == ("RUNNING", ["prolog"])
             return
     pytest.fail("slurmd has not skipped the prolog")
+
+
+@pytest.mark.slow
+def test_a_script_that_leaves_early_after_our_line_runs_once(site, restarts):
+    ours, script = site.lab.etc / "slurm-power/prolog", site.folder / "one.sh"
+    say = f"echo >> {restarts.log} $SLURM_JOB_ID $SLURM_JOB_RESTART_COUNT $SLURMD_NODENAME"
+    lines = f"#!/bin/sh\n{ours} || true\n{say} site\n[ $SLURM_JOB_RESTART_COUNT = 0 ] || exit 0\n{say} set up\n"
+    write_atomically(script, lines.encode(), mode=0o755)
+    with slurm_conf_with(site, f"Prolog={script}", instead_of=f"Prolog={ours}"):
+        job = site.start("-wn1", "--gres=gpu:1", "--gpu-power=300W", script=logging_task(restarts))
+        site.until("its task", lambda: "300" in restarts.lines(job, 0, "n1"))
+        attempt = restarts.restart(job, after_s=4)
+        site.until("its next task", lambda: "300" in restarts.lines(job, attempt, "n1"))
+    assert restarts.lines(job, attempt, "n1") == ["prolog", "site", "300"]
