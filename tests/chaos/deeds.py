@@ -50,7 +50,7 @@ class Deeds:
         self._disturbed_s = defaultdict(lambda: -math.inf)
 
     def disturb(self, subject):
-        """A subject is a service, `pause`, or `disk:HOST`."""
+        """A subject is a service, `pause`, `disk:HOST` or `driver:NODE`."""
         self._under_way[subject] += 1
 
     def leave_alone(self, subject, now_s):

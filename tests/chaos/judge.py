@@ -64,7 +64,9 @@ class Judge:
         held = {node: gpus for node, gpus in job.gpus.items() if gpus and job.state == "RUNNING"}
         its_gpus = [self.boards[node][index] for node, indices in held.items() for index in indices]
         limits_w = {gpu.limit_w for gpu in its_gpus if not gpu.is_lost}
-        calm_s = self.deeds.calm_s(["dimmerd", *(f"agent:{node}" for node in held)], now_s)
+        calm_s = self.deeds.calm_s(
+            ["dimmerd", *(f"{part}:{node}" for node in held for part in ("agent", "driver"))], now_s
+        )
         self.settled_looks += bool(held) and calm_s > SETTLED_S
         cap_w = self.deeds.orders[job.name].cap_w or math.inf
         is_wrong = (len(limits_w) > 1 or max(limits_w, default=0) > cap_w) and not self.of_jobs.was_powered_off(job)

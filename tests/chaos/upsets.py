@@ -138,7 +138,8 @@ def _broken(world, node, kind):
 
 
 def break_node(world, node, kind):
-    with _broken(world, node, kind) as fault:
+    hung = [f"driver:{node}"] if kind == "nvml-hang" else []  # No limit can be set meanwhile.
+    with world.disturbing(*hung), _broken(world, node, kind) as fault:
         fault.from_s = world.now_s
         index = faults.inject(world.lab, node, kind)
         fault.gpu = index if kind == "xid48" else None
