@@ -2,7 +2,7 @@
 
 The prolog leaves `begun/ID` in the node's run folder. The epilog replaces it with `ended/ID`, which holds a version and
 its variables, separated by NULs. The next prolog's launcher moves it back, so a step that finds it has had no prolog.
-A job that our prolog is not called for gets no note. Like the hooks, this imports only the cheapest modules.
+A job that runs with no call of our prolog gets no note. Like the hooks, this imports only the cheapest modules.
 """
 
 import os
@@ -24,16 +24,22 @@ def _write(node_dir: str, folder: str, job_id: str, data: bytes) -> None:
     os.replace(draft, f"{node_dir}/{folder}/{job_id}")
 
 
+def _has_missed_launch(node_dir: str, job_id: str) -> bool:
+    """slurmd remembers the end of a job that never reached it, too. On 22.05 the plugin announces any that does."""
+    return os.path.isdir(f"{node_dir}/begun") and not os.path.exists(f"{node_dir}/announced/{job_id}")
+
+
 def note_hook(kind: str, node_dir: str) -> None:
     job_id = str(int(os.environ["SLURM_JOB_ID"]))
     if kind == "prolog":
         _write(node_dir, "begun", job_id, b"")
-    elif os.path.exists(begun := f"{node_dir}/begun/{job_id}"):
+    elif (has_begun := os.path.exists(begun := f"{node_dir}/begun/{job_id}")) or _has_missed_launch(node_dir, job_id):
         _write(node_dir, "ended", job_id, b"\0".join([_VERSION, *map(b"=".join, os.environb.items())]))
         if len(ended := list(os.scandir(f"{node_dir}/ended"))) > _MOST:
             for entry in sorted(ended, key=lambda entry: entry.stat().st_mtime_ns)[:-_KEPT]:
                 os.unlink(entry)
-        os.unlink(begun)
+        if has_begun:
+            os.unlink(begun)
 
 
 def _written_at(folder: str) -> dict[int, float]:

@@ -21,8 +21,16 @@ def hook(tmp_path, monkeypatch):
 
 def test_a_job_that_our_prolog_is_not_called_for_gets_no_note(hook, tmp_path):
     hook("prolog", 7)
+    (tmp_path / "announced").mkdir()
+    (tmp_path / "announced/8").touch()
     assert (hook("epilog", 8), hook("epilog", 7)) == (set(), {7})
     assert run_notes.read_ended(str(tmp_path), 7)["SLURM_JOB_ID"] == "7"
+
+
+def test_a_job_whose_launch_never_came_gets_a_note_if_our_prolog_is_in_use(hook):
+    assert hook("epilog", 8) == set()
+    hook("prolog", 7)
+    assert hook("epilog", 8) == {8}
 
 
 def test_an_epilog_after_a_boot_leaves_a_note_too(hook, tmp_path):
