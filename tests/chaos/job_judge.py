@@ -12,6 +12,7 @@ RESCUED_S = 15  # for a watchdog that is able to act to requeue a job that a fau
 _REQUEUE_FIXED_IN = (23, 11)
 _TOLD_S = 1  # for a job's end to reach Slurm
 _CROSSES_S = 2  # for it to reach the watchdog
+_GONE_S = 60
 _SIGNALLED_S = 3  # for a signal to reach a job
 _READY_S = 5  # for a watchdog that has been disturbed to hear from the agents again
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD")
@@ -212,6 +213,12 @@ class JobJudge:
         """Slurm can show a run for minutes that has gone with its node's power."""
         attempt = self.attempts[job.name][job.restarts]
         return any(fault.was_off for fault in self._faults_under(job.name, attempt, math.inf))
+
+    def is_gone(self, job, now_s):
+        """It began before its node lost power, and has had ample time to end or to be moved since that is back."""
+        attempt = self.attempts[job.name][job.restarts]
+        faults = self._faults_under(job.name, attempt, math.inf)
+        return any(f.was_off and attempt.placed_s <= f.from_s and now_s > f.until_s + _GONE_S for f in faults)
 
     def unfinished(self):
         for name in list(self._deeds.orders):

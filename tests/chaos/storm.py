@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import threading
 import time
 from collections import Counter, defaultdict
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from slurm_power.lab import cluster
 from slurm_power.lab.layout import DAEMONS, GPU_MAX_W
-from slurm_power.lab.services import send_signal
 from tests.chaos import eyes
 from tests.chaos.growth import Growth
 from tests.chaos.stream import Stream
@@ -30,7 +28,7 @@ class Storm:
     def run(self, bookings, peace_s=_PEACE_S):
         world, supervisor = self.world, Supervisor(self.world)
         duties = {self._see_boards: 0.25, self._see_slurm: 1, self._stream.top_up: 1, supervisor.look: 1}
-        duties |= {self._weigh: 10, self._register_rebooted: 30}
+        duties |= {self._weigh: 10, self._requeue_gone: 10}
         with ThreadPoolExecutor(len(duties) + len(bookings)) as pool:
             try:
                 self._see_boards()
@@ -102,13 +100,12 @@ class Storm:
             is_stopped = min(order.cancelled_s, order.signalled_s) < math.inf
             world.site.attempt(*(["scancel"] if is_stopped else ["scontrol", "release"]), order.slurm_name)
 
-    def _register_rebooted(self):
-        """Slurm finds a run gone only as its node registers, which it may not ask for again for half an hour."""
+    def _requeue_gone(self):
+        """As their users would. Slurm may never notice a run that has gone in a reboot which no watchdog saw."""
         world = self.world
-        jobs = [job for job in world.judge.jobs.copy().values() if job.state == "RUNNING"]
-        slurmds = {f"slurmd:{node}" for job in jobs if world.judge.of_jobs.was_powered_off(job) for node in job.gpus}
-        if self._stream.is_closed and slurmds:
-            send_signal([each for name, each in cluster.processes(world.lab).items() if name in slurmds], signal.SIGHUP)
+        for job in world.judge.jobs.copy().values():
+            if self._stream.is_closed and job.state == "RUNNING" and world.judge.of_jobs.is_gone(job, world.now_s):
+                world.site.attempt("scontrol", "requeue", "Incomplete", world.deeds.orders[job.name].slurm_name)
 
     def _weigh(self):
         ours = {n: p for n, p in cluster.processes(self.world.lab).items() if n in DAEMONS or n.startswith("agent:")}

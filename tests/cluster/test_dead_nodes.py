@@ -154,6 +154,19 @@ def test_a_drain_that_slurmctld_loses_in_a_crash_is_made_again(site, fault):
     assert not site.new_events("undrain")
 
 
+@pytest.mark.slow
+def test_a_job_runs_again_whose_frozen_node_is_power_cycled_before_there_is_proof(site):
+    script = '[ "$SLURM_RESTART_COUNT" ] && exec srun true; srun sh -c "echo task \\$SLURMD_NODENAME; sleep 600"'
+    job = site.start("-N2", "--gres=gpu:4", script=script)
+    site.wait_output(job, "task n2")
+    wait_heard(site, "n2")
+    for fault in ("bmc-down", "freeze"):
+        site.cli("lab", "fault", "n2", fault)
+    site.wait_event("drain", node="n2")
+    site.cli("lab", "fault", "n2", "reboot")
+    site.wait_state(job, "COMPLETED", attempt=1)
+
+
 def test_a_job_that_was_requeued_just_as_its_node_died_can_use_its_gpus_again(site):
     job = site.start("-N2", "--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
     follower = site.submit(f"--dependency=afterok:{job}", "--wrap", "true")

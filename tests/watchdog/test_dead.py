@@ -318,3 +318,17 @@ def test_down_waits_until_slurmctld_has_given_up_on_a_launch_that_it_sent_to_the
     assert (world.fenced, not world.did(c.SetDown)) == (["n1"], waits)
     world.wait(21)
     assert world.jobs[7].attempt == 1
+
+
+@pytest.mark.parametrize(
+    ("boot_id", "age_s", "moves"), [("second", 60, True), ("first", 60, False), ("second", 1, False)]
+)
+def test_a_node_that_is_back_before_any_proof_costs_only_the_runs_that_its_reboot_has_ended(boot_id, age_s, moves):
+    world = World(has_fence=False)
+    world.run_job(7, "n1", "n2", batch_host="n2", started_at=int(world.now - age_s))
+    world.fall_silent("n1")
+    world.silences["n1"] = world.silences["n1"]._replace(boot_id="first")
+    world.settle()
+    world.heartbeat("n1", boot_id=boot_id)
+    world.settle()
+    assert (world.jobs[7].attempt, world.did(c.SetDown)) == (moves, [])

@@ -148,12 +148,15 @@ class Step:
         cycle, recovery = self._cycle, self._recovery
         has_failed = job.can_requeue and self._note_failure()
         is_there = any(part.state in HOLDS_NODES and self._node in part.nodes for part in self._parts)
+        is_gone = recovery.cause == DEAD and dead.has_rebooted_under(
+            cycle, self._incident, self._detail.started_at or 0
+        )
         if not is_there and not has_failed:
             if job.state != "COMPLETING":
                 self._end("it runs on without that node" if job.state in HOLDS_NODES else f"it is {job.state}")
         elif not has_failed and not self._incident.is_open:
             self._end(f"{self._node} was returned to service first")
-        elif not has_failed and recovery.cause == DEAD and not dead.is_away(cycle, self._incident):
+        elif not (has_failed or is_gone) and recovery.cause == DEAD and not dead.is_away(cycle, self._incident):
             self._end(f"{self._node} answers again")
         elif not job.can_requeue:
             self._page_and_stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
@@ -171,7 +174,7 @@ class Step:
             self._enter("requeue")
             placement.begin(cycle, recovery)
             # DOWN makes Slurm requeue a job that runs on a dead node, but not hold it.
-            if recovery.cause != DEAD or has_failed or recovery.hold:
+            if recovery.cause != DEAD or has_failed or is_gone or recovery.hold:
                 cycle.do(Requeue(job, is_held=bool(recovery.hold)))
 
     def _after_requeue(self, job: JobStatus) -> None:

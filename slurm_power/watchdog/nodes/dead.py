@@ -89,6 +89,14 @@ def is_away(cycle: Cycle, incident: Incident) -> bool:
     return incident.is_open and DEAD in incident.causes and not cycle.heartbeat_since(incident)
 
 
+def has_rebooted_under(cycle: Cycle, incident: Incident, started_at: float) -> bool:
+    """Whether the node is back from a boot that has ended its part of a run, which Slurm may not notice."""
+    cause, heartbeat = incident.causes.get(DEAD), cycle.heartbeat_since(incident)
+    if not (cause and heartbeat) or cause.finding.boot_id in ("", heartbeat.boot_id):
+        return False
+    return started_at <= cause.finding.time + cycle.limits.pulse_s
+
+
 def may_still_write(cycle: Cycle, raw_ids: set[int]) -> bool:
     """Whether an old run of that job may be alive on a dead node."""
     return any(
