@@ -26,7 +26,7 @@ def _write(node_dir: str, folder: str, job_id: str, data: bytes) -> None:
 
 def _has_missed_launch(node_dir: str, job_id: str) -> bool:
     """slurmd remembers the end of a job that never reached it, too. On 22.05 the plugin announces any that does."""
-    return os.path.isdir(f"{node_dir}/begun") and not os.path.exists(f"{node_dir}/announced/{job_id}")
+    return not os.path.exists(f"{node_dir}/announced/{job_id}")
 
 
 def note_hook(kind: str, node_dir: str) -> None:

@@ -27,9 +27,7 @@ def test_a_job_that_our_prolog_is_not_called_for_gets_no_note(hook, tmp_path):
     assert run_notes.read_ended(str(tmp_path), 7)["SLURM_JOB_ID"] == "7"
 
 
-def test_a_job_whose_launch_never_came_gets_a_note_if_our_prolog_is_in_use(hook):
-    assert hook("epilog", 8) == set()
-    hook("prolog", 7)
+def test_a_job_whose_launch_never_came_gets_a_note_even_as_the_first_since_a_boot(hook):
     assert hook("epilog", 8) == {8}
 
 
