@@ -55,7 +55,7 @@ class Recorder:
         address, controller = config.controller.listen_address, config.controller
         self._history = history = daemon.state_dir / "history.sqlite"
         daemon.explain = partial(explained, history)
-        with daemon.running(), closing(Store(history)) as self._store:
+        with daemon.running(), explaining(history), closing(Store(history)) as self._store:
             self._senders = Senders(outbox_folder(config), history, daemon.complain)
             self._access = Access(config.slurm.client())
             self._board = Noticeboard(daemon, self._store, self._access)
