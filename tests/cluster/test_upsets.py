@@ -1,5 +1,6 @@
 """Per-job caps through arrays, heterogeneous jobs, and things that go wrong on a node."""
 
+import sys
 import time
 
 import pytest
@@ -153,3 +154,16 @@ def test_a_reboot_forgets_old_claims_and_the_old_baseline(site):
     site.cancel(site.start("-wn2", "--gres=gpu:4", "--gpu-power=400W"))
     assert site.limits_w("n2") == FREE
     assert site.ended_report(job_id)["cap_w"] == 300
+
+
+def test_a_history_that_is_damaged_as_the_recorder_starts_gets_a_message(site):
+    (noise := site.folder / "noise").write_text("no database" * 100)
+    program = (
+        "import sqlite3, sys; from slurm_power.cli.main import main; from slurm_power.history.store import Store;"
+        f"Store.last_sequence = lambda _: sqlite3.connect('{noise}').execute('SELECT * FROM events');"
+        "sys.argv[1:] = ['recorder']; main()"
+    )
+    site.cli("lab", "kill", "recorder")
+    said = site.attempt(sys.executable, "-c", program).stderr
+    assert "cannot use the history" in said
+    assert "Traceback" not in said
