@@ -23,6 +23,7 @@ from slurm_power.slurm.records import HOLDS_NODES
 _HOLD_MINUTES = 10
 _RENEW_S = 60.0
 _ASK_S = 5.0
+_SAVED_S = 15.0  # Until then a crash of slurmctld can undo a change, so it is checked again.
 # No node boots and takes a job in this time.
 _TRUST_S = 30.0
 
@@ -34,7 +35,7 @@ class SlurmSide:
         self.is_paused = True  # until it is known not to be
         self._daemon = daemon
         self._held: frozenset[str] | None = None  # None until Slurm has been asked
-        self._renewed_s = -math.inf
+        self._renewed_s = self._changed_s = -math.inf
         self._asleep: tuple[float, frozenset[str]] = -math.inf, frozenset()
         self._requeues: queue.SimpleQueue[Requeue] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="slurm", daemon=True).start()
@@ -74,7 +75,9 @@ class SlurmSide:
         if wanted is None:
             self._held = None
             return 0
-        if wanted == self._held and (not wanted or now_s - self._renewed_s < _RENEW_S):
+        is_saved = self._renewed_s - self._changed_s >= _SAVED_S
+        every_s = _ASK_S if not is_saved else _RENEW_S if wanted else math.inf
+        if wanted == self._held and now_s - self._renewed_s < every_s:
             return 0
         before = slurm.reserved_nodes(POWER_HOLD)
         # Slurm refuses the whole list for one node that it does not know.
@@ -84,6 +87,8 @@ class SlurmSide:
         elif before:
             slurm.delete_reservation(POWER_HOLD)
         self._held, self._renewed_s = wanted, now_s
+        if after != before:
+            self._changed_s = time.monotonic()
         if added := hostlist.fold(after - before):
             summary = f"no new job starts on {added} until there is power for it (reservation {POWER_HOLD})"
             self._daemon.record(Event(kind="hold", summary=summary, details={"nodes": added}))
