@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tests.chaos.deeds import FATAL, Stopwatches
+from tests.chaos.deeds import FATAL, WATCHDOG_NEEDS, Stopwatches
 from tests.chaos.eyes import node_names, numbers
 from tests.chaos.job import OWN_FAILURE
 
@@ -24,6 +24,7 @@ class Attempt:
     """One value of a job's restart count. It is a run only if the job's own script began."""
 
     gpus: dict[str, list[int] | None] = field(default_factory=dict)  # for each node; None while they are unknown
+    tasked: set[str] = field(default_factory=set)  # the nodes on which a task of it began
     placed_s: float = math.inf  # It had no nodes before this.
     began_s: float | None = None
     is_launching: bool = False  # Its srun has yet to start a task.
@@ -34,7 +35,7 @@ class Attempt:
     was_watched: bool = False  # whether the watchdog could act as it crashed
     is_untold: bool = False  # slurmctld was away as it ended.
     is_confirmed: bool = False  # Slurm has shown that it ended.
-    is_left: bool = False  # It failed, and its node was mended in a pause, where stock Slurm's rules hold.
+    is_left: bool = False  # It failed where stock Slurm's rules hold: in an unseen outage, or with a repair in a pause.
 
 
 class JobJudge:
@@ -59,6 +60,7 @@ class JobJudge:
             if line.what == "begin":
                 self._begin(line, attempt)
             elif line.what == "task":
+                attempt.tasked.add(line.node)
                 attempt.gpus[line.node] = [] if line.detail == "-" else numbers(line.detail)
             elif line.what == "no-prolog":
                 self._breaches.add(
@@ -68,9 +70,21 @@ class JobJudge:
                 attempt.ended_s = line.at_s
                 attempt.ending = {0: "completed", OWN_FAILURE: "failed"}.get(int(line.detail), "crashed")
                 attempt.is_untold = not self._deeds.calm_s(["slurmctld"], line.at_s)
+                attempt.is_left |= attempt.ending == "crashed" and self._has_met_unseen_outage(line, attempt)
                 attempt.was_watched = self._deeds.able_s(attempt.gpus, line.at_s) > _READY_S
             elif line.what == "term" and order and 0 <= line.at_s - order.signalled_s <= _SIGNALLED_S:
                 attempt.ended_s, attempt.ending = line.at_s, "stopped"
+
+    def _has_met_unseen_outage(self, line, attempt):
+        """Its srun could start no task on a node that was out, while the watchdog was away for part of that time."""
+        calm_s = self._deeds.calm_s(WATCHDOG_NEEDS, line.at_s)
+        return any(
+            fault.is_outage
+            and fault.node not in attempt.tasked
+            and not fault.was_drained
+            and calm_s < line.at_s - fault.from_s
+            for fault in self._faults_under(line.name, attempt, line.at_s)
+        )
 
     def _begin(self, line, attempt):
         if attempt.began_s is not None:
@@ -106,7 +120,7 @@ class JobJudge:
         is_dead = job.state not in _ALIVE and not self.is_finished(job.name)
         if is_dead and self._deeds.calm_s(["pause"], now_s) < _READY_S:
             faults = self._faults_under(job.name, attempt, attempt.ended_s)
-            attempt.is_left = bool(faults) and all(fault.until_s < now_s for fault in faults)
+            attempt.is_left |= bool(faults) and all(fault.until_s < now_s for fault in faults)
         dead_s = self._stopwatches.lasted_s(job.name, is_dead, now_s)
         if min(dead_s, self._deeds.able_s(attempt.gpus, now_s)) > RESCUED_S:
             self._breaches.add(now_s, "lost", job.name, f"is {job.state} ({job.reason})")
@@ -130,7 +144,10 @@ class JobJudge:
         order, attempt = self._deeds.orders[name], self.attempts[name][job.restarts]
         if min(order.cancelled_s, order.signalled_s) < math.inf and job.state in ("CANCELLED", "FAILED"):
             return True
-        return attempt.is_left or (job.state, attempt.ending) in (("COMPLETED", "completed"), ("FAILED", "failed"))
+        return (attempt.is_left and job.state == "FAILED") or (job.state, attempt.ending) in (
+            ("COMPLETED", "completed"),
+            ("FAILED", "failed"),
+        )
 
     def _faults_under(self, name, attempt, until_s):
         """Those that could have harmed it, and began in time."""

@@ -283,3 +283,17 @@ def test_an_end_that_waits_for_slurmctld_can_be_lost_with_its_node(kind, broken)
     story.show("RUNNING", gpus=ON_BOTH)
     story.show("PENDING", 1)
     assert story.broken == broken
+
+
+@pytest.mark.parametrize(
+    ("was_away", "was_drained", "broken"), [(True, False, []), (False, False, ["lost"]), (True, True, ["lost"])]
+)
+def test_a_failed_launch_may_stay_failed_only_if_the_watchdog_could_not_see_the_outage(was_away, was_drained, broken):
+    story = Story()
+    story.fault("cable-cut", "n2", was_drained=was_drained)
+    story.run()
+    if was_away:
+        story.deeds.touch("watchdog", story.now_s)
+    story.write("end", 1)
+    story.show("FAILED", for_s=RESCUED_S + 3)
+    assert story.broken == broken
