@@ -52,7 +52,8 @@ def test_jobs_that_restart_together_are_capped_although_slurmd_may_skip_a_prolog
     site.slurm.run("scontrol", stdin="".join(f"update JobId={job} StartTime=now\n" for job in jobs))
     site.until("both caps", lambda: sorted(site.limits_w("n1")) == [300, 450, 450, 700])
     if site.slurm.version() < (23, 2):
-        assert site.wait_event("missed_prolog", node="n1")["job_id"] in jobs
+        log, line = site.lab.logs / "slurmd-n1.log", "slurmd has skipped the prolog of job {}, so it runs now"
+        site.until("a late prolog", lambda: any(line.format(job) in log.read_text() for job in jobs))
     site.run("scancel", *map(str, jobs))
     site.wait_limits("n1", FREE)
     for job, cap_w in zip(jobs, (300, 450), strict=True):
@@ -60,6 +61,7 @@ def test_jobs_that_restart_together_are_capped_although_slurmd_may_skip_a_prolog
             (0, cap_w),
             (1, cap_w),
         ]
+    assert not site.new_events("missed_prolog")
 
 
 def test_a_job_is_capped_although_its_prolog_is_told_of_no_gpus(site):
