@@ -17,13 +17,12 @@ from slurm_power.service.pause import pause_of
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.commands import POWER_HOLD
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S
 
 # It is renewed while it is needed, so a dimmerd that dies leaves no node held for long.
 _HOLD_MINUTES = 10
 _RENEW_S = 60.0
 _ASK_S = 5.0
-_SAVED_S = 15.0  # Until then a crash of slurmctld can undo a change, so it is checked again.
 # No node boots and takes a job in this time.
 _TRUST_S = 30.0
 
@@ -75,7 +74,7 @@ class SlurmSide:
         if wanted is None:
             self._held = None
             return 0
-        is_saved = self._renewed_s - self._changed_s >= _SAVED_S
+        is_saved = self._renewed_s - self._changed_s >= SLURM_SAVES_S
         every_s = _ASK_S if not is_saved else _RENEW_S if wanted else math.inf
         if wanted == self._held and now_s - self._renewed_s < every_s:
             return 0

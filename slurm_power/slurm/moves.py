@@ -37,7 +37,7 @@ _DETAIL_FIELDS = (
 )
 # srun gives a step whose launch has timed out Slurm's error number for a wait status: 5004 if the node did not answer,
 # and 1001 if it could not be connected to. Later releases show only its low bits.
-_TIMED_OUT = ("5004", "0:12", "1001", "0:105")
+_UNANSWERED = ("5004", "0:12", "1001", "0:105")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
 _PARENT_IS_GONE = "Job dependency problem"
 
@@ -61,6 +61,11 @@ class Dependent(NamedTuple):
         is_named = re.search(rf":(?:{ids})(?![\d_])", self.dependency) is not None
         return is_named or ("singleton" in self.dependency and self.uid == job.uid and self.job_id != job.id.raw)
 
+    def waits_for_array_of(self, job: JobStatus) -> bool:
+        """Whether it matters to this job if that task's whole array counts as a success."""
+        array_id = job.id.array_id
+        return bool(array_id and re.search(rf"ok[\d:_+]*:{array_id}(?![\d_])", self.dependency))
+
 
 _NO_SIZE = JobSize()
 
@@ -75,7 +80,7 @@ class JobDetail:
     started_at: float | None = None
     ended_at: float | None = None
     exit: tuple[int, int] = (0, 0)  # the script's status and signal
-    has_step_timed_out: bool = False  # srun got no answer from a node
+    has_unanswered_launch: bool = False  # srun could not connect to a node, or got no answer from it
     batch_host: str = ""
     reason: str = ""
 
@@ -136,7 +141,7 @@ def read_detail(line: str) -> JobDetail:
         started_at=int(shown["StartTime"]) if shown["StartTime"].isdigit() else None,
         ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
         exit=_exit(shown["exit_code"]),
-        has_step_timed_out=shown["DerivedEC"] in _TIMED_OUT,
+        has_unanswered_launch=shown["DerivedEC"] in _UNANSWERED,
         batch_host="" if shown["BatchHost"] == "n/a" else shown["BatchHost"],
         reason=shown["Reason"],
     )

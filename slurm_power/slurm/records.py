@@ -10,6 +10,8 @@ HOLDS_NODES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGN
 CRASHED = frozenset({"FAILED", "NODE_FAIL"})
 RAN = frozenset({"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY"})  # to an end of its own making
 STARTED = HOLDS_NODES | CRASHED | {"COMPLETING"}  # those in which a node's fault can concern it
+# slurmctld saves its state up to 5 s late, and writing that takes time too. Until then a crash can undo a change.
+SLURM_SAVES_S = 15
 _NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha())
 
 

@@ -60,12 +60,14 @@ class Applier:
 
     def _renew(self, renew: c.Renew) -> None:
         job, whole = renew.job, str(renew.job.id.het_id or renew.job.id)
-        # Slurm counts an array as failed for good once a task is cancelled, so that is done only where it is needed.
+        # A cancellation can make a whole array count as failed, and a task with no GRES has no records to clear.
         if job.id.array_id and job.state != "CANCELLED" and not self._moves.may_have_gres(job.id.raw):
             return
         for raw_id in renew.dependents:
             self._moves.park_dependent(raw_id, whole)
         if job.state == "CANCELLED" or self._moves.cancel_waiting(whole):
+            for down in renew.between:
+                self.run(down)
             self._slurm.requeue(job, is_held=renew.is_held)
 
     def _place(self, place: c.Place) -> None:

@@ -55,11 +55,12 @@ class SetDown:
 
 @dataclass(frozen=True)
 class Renew:
-    """Cancel a pending job and requeue it at once, while its dependents wait for something else."""
+    """Cancel a requeued job and requeue it at once, while its dependents wait for something else."""
 
     job: JobStatus
     is_held: bool
     dependents: tuple[int, ...]
+    between: tuple[SetDown, ...] = ()  # for the nodes on which it is still COMPLETING
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,8 @@ class Reboot:
     node: str
 
 
-# In their order within a cycle. A reservation must exist before its nodes come free, a hold before Slurm's own
-# requeue, and a favour must have ended before its job can start.
+# In their order within a cycle. A reservation must exist before its nodes come free, a renewal may have to begin
+# before DOWN, and a favour must have ended before its job can start.
 Command = (
     Drain
     | SetNice
@@ -132,8 +133,8 @@ Command = (
     | Hold
     | HoldArray
     | Postpone
-    | SetDown
     | Renew
+    | SetDown
     | RestoreDependencies
     | ReviveDependents
     | Place

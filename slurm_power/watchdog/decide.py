@@ -7,12 +7,13 @@ shown. So a watchdog that is killed at any point carries on from its journal, an
 import msgspec
 
 from slurm_power.config.schema import Config
+from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog import report
 from slurm_power.watchdog.commands import ORDER
 from slurm_power.watchdog.cycle import QUIET_S, Cycle, Plan, Snapshot
 from slurm_power.watchdog.jobs import affected, blame, dependents, placement, slurm_workarounds
 from slurm_power.watchdog.jobs.recovery import Step
-from slurm_power.watchdog.journal import SLURM_SAVES_S, Journal
+from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes import dead, incident, return_to_service
 from slurm_power.watchdog.rate_limits import DrainLimit
 from slurm_power.wire.messages import MAX_FINDING_AGE_S

@@ -7,13 +7,12 @@ from msgspec import Struct
 
 from slurm_power.files import StateFile
 from slurm_power.slurm.moves import JobSize
+from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog.journal_upgrade import from_version_1
 from slurm_power.wire.messages import Finding
 
 REASON_PREFIX = "pwr:"
 DEAD = "dead"  # the code of a node from which neither agent nor slurmd answers
-# slurmctld saves its state up to 5 s late, and writing that takes time too. Until then a crash can undo a change.
-SLURM_SAVES_S = 15
 
 IncidentPhase = Literal[
     "due",  # We mean to drain the node.

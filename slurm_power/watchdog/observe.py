@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from slurm_power.config.schema import SlurmAccess
 from slurm_power.slurm.moves import Moves
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus, Node
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
 from slurm_power.watchdog.cycle import Snapshot, is_taken_out
 from slurm_power.watchdog.jobs.affected import candidates
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE
 from slurm_power.watchdog.jobs.slurm_workarounds import PROLOG_FIXED_IN
-from slurm_power.watchdog.journal import DEAD, SLURM_SAVES_S, Journal
+from slurm_power.watchdog.journal import DEAD, Journal
 from slurm_power.watchdog.nodes.dead import dead_finding
 from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.wire.messages import Finding

@@ -104,6 +104,11 @@ class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
     causes: dict[str, str] = {}  # by GPU UUID, the device that holds it below its job's cap
 
 
+def crash_lead_s(*, is_probed: bool) -> float:
+    """How long before a finding's time its fault can crash a job. A line is logged late, and a probe looks later."""
+    return 5.0 if is_probed else 1.0
+
+
 class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     """A sign of trouble on a node, with the mildest action that answers it."""
 

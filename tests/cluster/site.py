@@ -141,8 +141,10 @@ class Site(User):
         return all(node.states == {"IDLE"} for node in nodes)
 
     def _open_incidents(self):
-        journal = journal_file(load_config(self.lab.config_path).paths.shared_dir).load()
-        return [incident.node for incident in journal.incidents.values() if incident.is_open]
+        return [incident.node for incident in self.journal().incidents.values() if incident.is_open]
+
+    def journal(self):
+        return journal_file(load_config(self.lab.config_path).paths.shared_dir).load()
 
     def _close_incidents(self):
         """Or their last events would fall into the next test. A release only makes the watchdog look at once."""

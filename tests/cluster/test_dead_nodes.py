@@ -1,6 +1,7 @@
 """Nodes that fall silent, and their way back into service."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -195,11 +196,8 @@ def test_a_heterogeneous_job_that_was_requeued_just_as_a_node_died_can_use_its_g
     site.wait_state(follower, "COMPLETED")
 
 
-_ARRAY_FAILS = pytest.mark.xfail(strict=True, reason="Slurm counts an array as failed once a task has been renewed.")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [(), pytest.param(("--gres=gpu:1",), marks=_ARRAY_FAILS)])
+@pytest.mark.parametrize("options", [(), ("--gres=gpu:1",), ("--gres=gpu:1", "--time=5")])
 def test_an_array_whose_task_was_requeued_just_as_its_node_died_counts_as_a_success(site, options):
     array = site.submit("--array=1", *options, "--wrap", '[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
     wait_heard(site, dead := site.wait_state(array, "RUNNING").nodes[0])
@@ -220,19 +218,32 @@ def test_an_array_whose_task_was_requeued_just_as_its_node_died_counts_as_a_succ
 
 
 @pytest.mark.slow
+def test_a_task_that_is_cancelled_after_its_requeue_on_a_dead_node_stays_cancelled(site):
+    array = site.submit("--array=1", "--gres=gpu:1", "--wrap", "sleep 600")
+    wait_heard(site, dead := site.wait_state(array, "RUNNING").nodes[0])
+    site.cli("lab", "fault", dead, "freeze")
+    site.run("scontrol", "requeue", str(array))
+    moves = Moves(site.slurm)
+    assert (moves.detail(array).ended_at or math.inf) > time.time()
+    site.run("scancel", str(array))
+    assert moves.detail(array).ended_at <= time.time()
+    site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
+    site.until("the watchdog to let go", lambda: not site.journal().renewals)
+    assert (site.status(array).state, site.status(array).attempt) == ("CANCELLED", 1)
+
+
+@pytest.mark.slow
 def test_a_job_that_is_held_as_its_node_is_marked_down_can_use_gpus_once_released(site):
     site.configure(site.with_watchdog("max_nodes_per_job = 1"))
     job = site.start("--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
     wait_heard(site, dead := site.status(job).nodes[0])
     site.cli("lab", "fault", dead, "freeze")
     site.wait_event("job_held", job_id=job)
-    attempt = 2 if site.slurm.version() < (23, 11) else 1
-    site.until("the requeue", lambda: site.status(job).attempt == attempt)
     assert "held" in site.run("squeue", "--noheader", f"--jobs={job}", "--format=%r").lower()
     time.sleep(2)  # An earlier start is refused as "Job credential revoked".
     site.run("scontrol", "release", str(job))
     site.run("scontrol", "update", f"JobId={job}", "StartTime=now")
-    site.wait_state(job, "COMPLETED", attempt=attempt)
+    site.wait_state(job, "COMPLETED", attempt=1)
     site.cli("lab", "repair", dead)  # Or its agent could not take up the next test's config.
 
 

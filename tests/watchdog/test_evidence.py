@@ -108,7 +108,7 @@ def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_ba
     if is_back:
         world.heartbeat("n2")
         world.settle()
-    world.end_job(7, "FAILED", exit=(140, 0), has_step_timed_out=has_timed_out)
+    world.end_job(7, "FAILED", exit=(140, 0), has_unanswered_launch=has_timed_out)
     world.settle()
     assert (len(world.did(c.Requeue)), world.drained) == (has_timed_out, [])
     world.heartbeat("n2")
@@ -149,7 +149,7 @@ def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
 def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, step):
     line = f"7|0|(null)|gpu|1|900|1000|{job}|{step}|n1|cpu=4,mem=1G,node=2|N/A|gres/gpu:2|N/A|N/A|a | b|"
     detail = read_detail(line)
-    assert (detail.exit, detail.has_step_timed_out) == ((140, 0), True)
+    assert (detail.exit, detail.has_unanswered_launch) == ((140, 0), True)
     assert detail.size == JobSize(2, 4, "tres-per-node=gres/gpu:2")
 
 
@@ -158,7 +158,7 @@ def test_a_job_that_its_user_stops_in_an_outage_stays_stopped(ending):
     world = World()
     world.run_job(7, "n1", "n2")
     world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
-    world.end_job(7, "FAILED", exit=ending, has_step_timed_out=True)
+    world.end_job(7, "FAILED", exit=ending, has_unanswered_launch=True)
     world.settle()
     assert not world.commands
 
@@ -194,7 +194,7 @@ def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
     world.step()
     world.heartbeat("n2")
     world.now += 10
-    world.end_job(7, "FAILED", exit=(140, 0), has_step_timed_out=True)
+    world.end_job(7, "FAILED", exit=(140, 0), has_unanswered_launch=True)
     world.settle()
     assert not world.commands
 

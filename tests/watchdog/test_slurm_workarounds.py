@@ -73,6 +73,82 @@ def test_a_cancellation_that_came_just_before_ours_stands():
     assert (world.jobs[7].state, len(world.did(c.Renew))) == ("CANCELLED", 1)
 
 
+def requeued_task_on_a_dead_node(*, has_fence=True, **detail):
+    world = World(has_fence=has_fence)
+    world.release = (22, 5)
+    world.set_node("n1", "COMPLETING")
+    world.run_job(7, "n1", attempt=1, array_id=5, **detail)
+    world.set_state(7, "COMPLETING")
+    world.dependents = [Dependent(8, 1, "afterok:5")]
+    world.fall_silent("n1")
+    return world
+
+
+@pytest.mark.parametrize("ended_at", [None, 5000])
+@pytest.mark.parametrize("reason", ["", "JobHeldUser"])
+def test_an_arrays_task_is_cancelled_before_its_node_goes_down(ended_at, reason):
+    world = requeued_task_on_a_dead_node(ended_at=ended_at, reason=reason)
+    world.settle()
+    (renew,) = world.did(c.Renew)
+    assert (renew.job.state, renew.is_held, renew.dependents) == ("COMPLETING", bool(reason), (8,))
+    assert (world.deeds.index("Renew") < world.deeds.index("SetDown"), renew.between) == (
+        True,
+        (*world.did(c.SetDown),),
+    )
+    assert (world.jobs[7].attempt, world.journal.renewals, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
+
+
+def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
+    world = requeued_task_on_a_dead_node()
+    world.set_state(7, "RUNNING")
+    world.refuses = c.SetDown
+    world.settle()
+    world.set_state(7, "COMPLETING")
+    world.refuses = ()
+    world.step()
+    assert (len(world.did(c.Postpone)), world.did(c.Renew, c.SetDown)) == (1, [])
+    world.step()
+    assert [type(command) for command in world.did(c.Renew, c.SetDown)] == [c.Renew, c.SetDown]
+
+
+def test_a_task_that_has_ended_on_a_dead_node_is_not_renewed():
+    world = requeued_task_on_a_dead_node(ended_at=990)
+    while not world.did(c.SetDown):
+        world.step()
+        assert world.now < 2000
+    world.set_state(7, "CANCELLED")
+    world.settle()
+    assert (world.did(c.Renew), world.journal.renewals) == ([], {})
+
+
+@pytest.mark.parametrize("away_s", [0, 90, 3600])
+def test_a_task_that_we_have_cancelled_is_requeued_however_late_its_node_goes_down(away_s):
+    world = requeued_task_on_a_dead_node()
+    world.refuses = (c.Renew, c.SetDown)
+    world.settle()
+    world.change(7, ended_at=990)
+    world.wait(away_s)
+    world.set_state(7, "CANCELLED", nodes=())
+    world.refuses = ()
+    world.settle()
+    assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 2)
+
+
+@pytest.mark.parametrize(
+    ("dependency", "renewals"),
+    [("afterok:5", 0), ("afterok:3,afternotok:4:5", 0), ("afterany:5", 1), ("afterok:5_7", 1), ("afterok:55", 1)],
+)
+def test_after_anothers_down_a_task_is_left_to_slurm_if_its_arrays_success_matters(dependency, renewals):
+    world = requeued_task_on_a_dead_node(has_fence=False)
+    world.dependents = [Dependent(8, 1, dependency)]
+    world.settle()
+    world.set_node("n1", "DOWN", "DRAIN", reason="dead")
+    world.set_state(7, "PENDING", nodes=())
+    world.change(7, batch_host="n1")
+    world.settle()
+    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+
+
 def test_its_dependents_wait_for_something_else_meanwhile():
     world = completing_on_a_dead_node((22, 5))
     waits = {8: "afterany:7", 9: "afterok:3:7,after:4", 10: "singleton", 11: "afterany:77", 12: "afterany:7_2"}

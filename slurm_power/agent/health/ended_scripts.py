@@ -10,9 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slurm_power.history.records import Usage
-
-# A crash can come before its fault is seen: a line is logged a moment late, and a probe looks later still.
-_LOGGED_LEADS_S, _PROBED_LEADS_S = 1.0, 5.0
+from slurm_power.wire.messages import crash_lead_s
 
 
 class EndedScripts:
@@ -30,7 +28,7 @@ class EndedScripts:
 
     def before(self, fault_s: float, *, is_probed: bool) -> tuple[int, ...]:
         """The raw ids of the jobs that this fault came too late to end."""
-        lead_s = _PROBED_LEADS_S if is_probed else _LOGGED_LEADS_S
+        lead_s = crash_lead_s(is_probed=is_probed)
         ended = [run for run, at_s in self._ended_s.items() if at_s < fault_s - lead_s]
         self._ended_s |= dict.fromkeys(ended, -math.inf)  # A probe may yet report the fault that was just logged.
         return tuple(sorted(job_id for job_id, _ in ended))

@@ -1,9 +1,9 @@
 """Revives the jobs that Slurm has given up on because a job that we have since requeued had failed. No I/O."""
 
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.records import SLURM_SAVES_S, JobStatus
 from slurm_power.watchdog.commands import ReviveDependents
 from slurm_power.watchdog.cycle import QUIET_S, Cycle
-from slurm_power.watchdog.journal import SLURM_SAVES_S, Revival
+from slurm_power.watchdog.journal import Revival
 
 _TRIES_FOR_S = 86_400  # It has no effect while the dependent's partition is down.
 

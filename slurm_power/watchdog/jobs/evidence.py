@@ -7,10 +7,8 @@ from slurm_power.config.fault_codes import is_gpu_fault
 from slurm_power.slurm.moves import JobDetail
 from slurm_power.slurm.records import JobStatus
 from slurm_power.watchdog.journal import DEAD
-from slurm_power.wire.messages import Finding
+from slurm_power.wire.messages import Finding, crash_lead_s
 
-# A crash can be stamped before its fault: Slurm rounds down, a line is read a moment late, and a probe later still.
-_LOGGED_LEADS_S, _PROBED_LEADS_S = 2, 5
 # Within this long of a fault, a step that was told to stop is one that srun ended because a task had failed.
 _SRUN_ENDS_S = 10
 _TIMEOUT_TAKES_S, _TIMED_OUT_STATUS = 10, 140  # srun's, at the least
@@ -54,7 +52,7 @@ def has_launch_timed_out(job: JobStatus, detail: JobDetail | None, since: float)
         return False
     status, script_signal = detail.exit
     was_stopped = script_signal != 0 or (status - 128 in _STOP_SIGNALS and status != _TIMED_OUT_STATUS)
-    return detail.has_step_timed_out and not was_stopped and (detail.ended_at or 0) > since + _TIMEOUT_TAKES_S
+    return detail.has_unanswered_launch and not was_stopped and (detail.ended_at or 0) > since + _TIMEOUT_TAKES_S
 
 
 def _was_stopped(detail: JobDetail, fault_at: float) -> bool:
@@ -79,6 +77,6 @@ def has_crashed_from(job: JobStatus, detail: JobDetail | None, finding: Finding,
     if finding.code == DEAD:  # Had it ended before, the node would have seen it off.
         return job.is_on(finding.node) and ended_at >= math.floor(finding.time)
     if _is_named(job, finding):  # Its epilog had not yet found the node well.
-        return ended_at >= finding.time - (_PROBED_LEADS_S if finding.is_standing else _LOGGED_LEADS_S)
+        return ended_at >= math.floor(finding.time - crash_lead_s(is_probed=finding.is_standing))
     # The node's clock may be behind Slurm's, which would put the fault before an earlier failure.
     return ended_at > max(finding.time, heard_at - finding.unread_s)

@@ -8,11 +8,11 @@ from collections.abc import Collection
 
 from slurm_power.slurm.boost import boosted
 from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import DeleteReservation, KeepNodes, LeaveReservation, Place, SetNice
 from slurm_power.watchdog.cycle import WATCHFUL_S, Cycle
-from slurm_power.watchdog.journal import SLURM_SAVES_S, Placement, PlacementPhase, Recovery
+from slurm_power.watchdog.journal import Placement, PlacementPhase, Recovery
 
 _RESERVATION_SLACK_S = 300
 _TRIES_FOR_S = 10

@@ -11,12 +11,12 @@ from typing import Any
 
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.moves import JobDetail
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown
 from slurm_power.watchdog.cycle import BUSY_S, QUIET_S, WATCHFUL_S, Cycle
 from slurm_power.watchdog.jobs import blame, dependents, evidence, placement, slurm_workarounds
-from slurm_power.watchdog.journal import DEAD, SLURM_SAVES_S, Incident, Recovery, RecoveryPhase
+from slurm_power.watchdog.journal import DEAD, Incident, Recovery, RecoveryPhase
 from slurm_power.watchdog.nodes import dead
 
 # A job's new launch credential must date from a later whole second than the old one's revocation, or it fails
@@ -113,21 +113,28 @@ class Step:
         return recovery.phase == "requeue" and self._cycle.snapshot.slurmctld_started_at > recovery.phase_at - 1
 
     def _may_have_ended_unheard(self) -> bool:
-        """A job that ended while slurmctld was away shows as running until its next try to say so."""
+        """A job that ended while slurmctld was away shows as running until its next try to say so.
+
+        Its agent may know of that end. For a job whose agent does not, only a wait can tell.
+        """
+        if self._recovery.cause == DEAD or self._recovery.found == "requeue_lost":
+            return False
         heard = self._cycle.snapshot.heartbeats.get(self._detail.batch_host)
         has_ended = heard is not None and (self._recovery.job_id, self._recovery.attempt) in heard.heartbeat.ended_runs
         restarted_at = self._cycle.snapshot.slurmctld_started_at
         was_running = (self._detail.started_at or restarted_at) < restarted_at
         is_too_soon = was_running and 0 <= self._cycle.now - restarted_at < _END_IS_TOLD_S
-        return (has_ended or is_too_soon) and self._recovery.found != "requeue_lost"
+        return has_ended or is_too_soon
+
+    def _is_node_back(self) -> bool:
+        return self._recovery.cause == DEAD and not dead.is_away(self._cycle, self._incident)
 
     def _must_end_first(self, job: JobStatus) -> bool:
         """A requeue makes Slurm wait anew for the nodes that have ended the job.
 
         If it must then repeat its order to a node that missed it, it loses count, and that node stays `completing`.
         """
-        is_back = self._recovery.cause == DEAD and not dead.is_away(self._cycle, self._incident)
-        return is_back and self._recovery.found == "crashed" and job.state == "COMPLETING"
+        return self._is_node_back() and self._recovery.found == "crashed" and job.state == "COMPLETING"
 
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
@@ -144,37 +151,41 @@ class Step:
                 return True
         return False
 
+    def _has_rebooted_under_it(self) -> bool:
+        started_at = self._detail.started_at or 0
+        return self._recovery.cause == DEAD and dead.has_rebooted_under(self._cycle, self._incident, started_at)
+
+    def _why_spared(self, job: JobStatus) -> str:
+        """Why a run that has not failed from the fault needs no restart, or nothing if it does."""
+        if not any(part.state in HOLDS_NODES and self._node in part.nodes for part in self._parts):
+            return "it runs on without that node" if job.state in HOLDS_NODES else f"it is {job.state}"
+        if not self._incident.is_open:
+            return f"{self._node} was returned to service first"
+        if self._is_node_back() and not self._has_rebooted_under_it():
+            return f"{self._node} answers again"
+        return ""
+
     def _before_requeue(self, job: JobStatus) -> None:
         cycle, recovery = self._cycle, self._recovery
         has_failed = job.can_requeue and self._note_failure()
-        is_there = any(part.state in HOLDS_NODES and self._node in part.nodes for part in self._parts)
-        is_gone = recovery.cause == DEAD and dead.has_rebooted_under(
-            cycle, self._incident, self._detail.started_at or 0
-        )
-        if not is_there and not has_failed:
-            if job.state != "COMPLETING":
-                self._end("it runs on without that node" if job.state in HOLDS_NODES else f"it is {job.state}")
-        elif not has_failed and not self._incident.is_open:
-            self._end(f"{self._node} was returned to service first")
-        elif not (has_failed or is_gone) and recovery.cause == DEAD and not dead.is_away(cycle, self._incident):
-            self._end(f"{self._node} answers again")
+        if not has_failed and (why := self._why_spared(job)):
+            if job.state != "COMPLETING":  # Slurm has yet to show how it ended.
+                self._end(why)
         elif not job.can_requeue:
             self._page_and_stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
             self._tell_user("{}; this job cannot be requeued, so end it and start it again")
         elif job.state == "SUSPENDED" and self._detail.has_no_priority and recovery.cause != DEAD:
             # A requeue would run it against the admin's wish, or leave it held for good.
             self._page_and_stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
-        elif self._must_end_first(job) or (
-            not has_failed and recovery.cause != DEAD and self._may_have_ended_unheard()
-        ):
+        elif self._must_end_first(job) or (not has_failed and self._may_have_ended_unheard()):
             self._enter("waiting")
         elif not cycle.may_act(self._node) or (recovery.found != "launch_timed_out" and self._may_still_write()):
             self._wait()
         else:
             self._enter("requeue")
             placement.begin(cycle, recovery)
-            # DOWN makes Slurm requeue a job that runs on a dead node, but not hold it.
-            if recovery.cause != DEAD or has_failed or is_gone or recovery.hold:
+            # DOWN makes Slurm requeue a job that still runs on a dead node. Its delay leaves time for a hold.
+            if recovery.cause != DEAD or has_failed or self._has_rebooted_under_it():
                 cycle.do(Requeue(job, is_held=bool(recovery.hold)))
 
     def _after_requeue(self, job: JobStatus) -> None:

@@ -6,7 +6,8 @@ make the container that PrologFlags=Contain asks for.
 
 Before 23.11, a requeued job keeps its old GPU records if the last node that it is COMPLETING on goes DOWN. Its next
 run then cannot start a step, and its GPUs are never freed. Only a requeue from a finished state clears the records,
-so the job is cancelled and requeued at once. Its dependents must not see that.
+so the job is cancelled and requeued at once. Its dependents must not see that. An array counts as failed for good once
+a PENDING task has been cancelled, but not one that was still COMPLETING, so a task is cancelled just before our DOWN.
 """
 
 from collections.abc import Collection
@@ -57,8 +58,9 @@ def note(cycle: Cycle) -> None:
         return
     # Slurm's timeout or an admin may mark a dead node DOWN too.
     lost = {name for name, incident in cycle.open.items() if dead.is_away(cycle, incident) and cycle.may_act(name)}
-    lost |= {command.node for command in cycle.plan.commands if isinstance(command, SetDown)}
+    lost |= _downs(cycle).keys()
     requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
+    tasks = []
     for job in cycle.snapshot.jobs.values():
         raw_id = job.id.het_id or job.id.raw
         recovery, is_on_lost = cycle.recoveries.get(raw_id), not lost.isdisjoint(job.nodes)
@@ -71,13 +73,39 @@ def note(cycle: Cycle) -> None:
             _watch(cycle, job, job.attempt + 1)
         elif is_on_lost and job.state == "COMPLETING" and job.attempt:
             _watch(cycle, job, job.attempt)
+            if job.id.array_id:
+                tasks.append(job)
+    _renew_around_down(cycle, tasks)
+
+
+def _downs(cycle: Cycle) -> dict[str, SetDown]:
+    return {command.node: command for command in cycle.plan.commands if isinstance(command, SetDown)}
+
+
+def _renew_around_down(cycle: Cycle, tasks: list[JobStatus]) -> None:
+    """For the array tasks whose last nodes are about to go DOWN."""
+    for task in tasks:
+        downs = _downs(cycle)
+        # DOWN waits for the next snapshot, which has the hold and the dependents of a task that is newly watched.
+        if Postpone(task) in cycle.plan.commands and downs.keys() >= set(task.nodes):
+            for node in task.nodes:
+                cycle.plan.commands.remove(downs[node])
+    downs = _downs(cycle)
+    for task in tasks:
+        renewal, detail = cycle.journal.renewals[task.id.raw], cycle.snapshot.details.get(task.id.raw)
+        # Only its end time tells a COMPLETING job that has ended from one that is requeued.
+        is_requeued = detail is not None and (detail.ended_at is None or detail.ended_at > cycle.now)
+        if renewal.phase == "stopping" and is_requeued and downs.keys() >= set(task.nodes):
+            _prepare(cycle, task, renewal)
+            between = tuple(downs[node] for node in task.nodes)
+            cycle.do(Renew(task, renewal.is_held, tuple(renewal.dependencies), between))
 
 
 def _watch(cycle: Cycle, job: JobStatus, attempt: int) -> None:
     """A heterogeneous job is renewed as a whole, once each part that is still on a node has ended."""
     raw_id = job.id.het_id or job.id.raw
     known = cycle.journal.renewals.get(raw_id)
-    if known and known.attempt == attempt and cycle.now - known.at < _POSTPONE_EVERY_S:
+    if known and known.attempt == attempt and (known.phase == "renew" or cycle.now - known.at < _POSTPONE_EVERY_S):
         return
     parts = [part for part in cycle.snapshot.jobs.values() if part.id.het_id == raw_id]
     raw_ids, parked = [part.id.raw for part in parts], known.dependencies if known else {}
@@ -89,6 +117,15 @@ def _watch(cycle: Cycle, job: JobStatus, attempt: int) -> None:
 def _is_unfinished(cycle: Cycle, raw_ids: Collection[int]) -> bool:
     """Slurm clears a waiting job's batch host together with its GPU records."""
     return any(detail.batch_host for raw_id in raw_ids if (detail := cycle.snapshot.details.get(raw_id)))
+
+
+def _is_left_to_slurm(cycle: Cycle, job: JobStatus) -> bool:
+    """A task may do without steps. So we do not fail a job that waits for its array, where the mess is not ours."""
+    recovery = cycle.recoveries.get(job.id.raw)
+    is_our_down = any(incident.proof and job.id.raw in incident.old_runs for incident in cycle.open.values())
+    if is_our_down or (recovery and recovery.found == "requeue_lost"):
+        return False
+    return any(dependent.waits_for_array_of(job) for dependent in cycle.snapshot.dependents)
 
 
 def carry_on(cycle: Cycle) -> None:
@@ -116,11 +153,13 @@ def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
         renewal.phase = "restore"
     elif job.state == "CANCELLED" and has_begun:
         cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
+    elif job.state == "COMPLETING" and has_begun:
+        cycle.wake_in(WATCHFUL_S)
     elif job.state not in ("COMPLETING", "PENDING", "REQUEUE_HOLD") or cycle.now - renewal.at > _LASTS_S:
         renewal.phase = "restore"
     elif any(part.state == "COMPLETING" for part in cycle.parts_of([raw_id, *renewal.parts])):
         cycle.wake_in(WATCHFUL_S)
-    elif not has_begun and not _is_unfinished(cycle, [raw_id, *renewal.parts]):
+    elif not has_begun and (not _is_unfinished(cycle, [raw_id, *renewal.parts]) or _is_left_to_slurm(cycle, job)):
         renewal.phase = "restore"
     else:
         if not has_begun:

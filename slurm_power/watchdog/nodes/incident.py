@@ -6,11 +6,11 @@ withheld        theirs -> lifted
 
 from msgspec.structs import replace
 
-from slurm_power.slurm.records import HOLDS_NODES, Node
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Node
 from slurm_power.watchdog.commands import Drain
 from slurm_power.watchdog.cycle import Cycle, is_taken_out
 from slurm_power.watchdog.jobs import blame, evidence
-from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, SLURM_SAVES_S, Cause, Incident
+from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, Cause, Incident
 from slurm_power.watchdog.nodes.dead import note_death
 from slurm_power.watchdog.nodes.return_to_service import is_mended, unmended
 from slurm_power.watchdog.rate_limits import DrainLimit, is_certainly_broken
