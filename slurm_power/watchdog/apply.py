@@ -6,6 +6,7 @@ from slurm_power.config.schema import SlurmAccess
 from slurm_power.slurm.boost import boosted
 from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX, Moves
 from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import JobStatus
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE, reservation_of
 from slurm_power.watchdog.journal import Journal
@@ -59,16 +60,23 @@ class Applier:
                 assert_never(command)
 
     def _renew(self, renew: c.Renew) -> None:
-        job, whole = renew.job, str(renew.job.id.het_id or renew.job.id)
-        # A cancellation can make a whole array count as failed, and a task with no GRES has no records to clear.
-        if job.id.array_id and job.state != "CANCELLED" and not self._moves.may_have_gres(job.id.raw):
-            return
-        for raw_id in renew.dependents:
-            self._moves.park_dependent(raw_id, whole)
-        if job.state == "CANCELLED" or self._moves.cancel_waiting(whole):
-            for down in renew.between:
-                self.run(down)
-            self._slurm.requeue(job, is_held=renew.is_held)
+        """All else comes first, since a user's own cancellation is lost between ours and the requeue."""
+        due = [requeue for requeue in renew.requeues if self._needs_renewal(requeue.job)]
+        for raw_id, job in renew.dependents:
+            self._moves.park_dependent(raw_id, job)
+        cancelled = [requeue for requeue in due if self._cancel(requeue.job)]
+        for down in renew.between:
+            self.run(down)
+        for requeue in cancelled:
+            self.run(requeue)
+
+    def _needs_renewal(self, job: JobStatus) -> bool:
+        """It can make a whole array count as failed, and a task with no GRES has no records to clear."""
+        return not job.id.array_id or job.state == "CANCELLED" or self._moves.may_have_gres(job.id.raw)
+
+    def _cancel(self, job: JobStatus) -> bool:
+        """Return whether the cancellation is ours. A renewal that was cut short has made it already."""
+        return job.state == "CANCELLED" or self._moves.cancel_waiting(str(job.id.het_id or job.id))
 
     def _place(self, place: c.Place) -> None:
         if place.reservation:

@@ -55,12 +55,11 @@ class SetDown:
 
 @dataclass(frozen=True)
 class Renew:
-    """Cancel a requeued job and requeue it at once, while its dependents wait for something else."""
+    """Cancel requeued jobs and requeue them at once, while their dependents wait for something else."""
 
-    job: JobStatus
-    is_held: bool
-    dependents: tuple[int, ...]
-    between: tuple[SetDown, ...] = ()  # for the nodes on which it is still COMPLETING
+    requeues: tuple[Requeue, ...]
+    dependents: tuple[tuple[int, str], ...]  # each by raw id, with the job that it waits for
+    between: tuple[SetDown, ...] = ()  # for the nodes on which they are still COMPLETING
 
 
 @dataclass(frozen=True)

@@ -198,19 +198,21 @@ def test_a_heterogeneous_job_that_was_requeued_just_as_a_node_died_can_use_its_g
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("--gres=gpu:1",), ("--gres=gpu:1", "--time=5")])
-def test_an_array_whose_task_was_requeued_just_as_its_node_died_counts_as_a_success(site, options):
-    array = site.submit("--array=1", *options, "--wrap", '[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
+def test_an_array_whose_tasks_were_requeued_just_as_their_node_died_counts_as_a_success(site, options):
+    array = site.submit("--array=1-2", *options, "--wrap", '[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
+    tasks = (array + 1, array)
     wait_heard(site, dead := site.wait_state(array, "RUNNING").nodes[0])
+    assert site.status(array + 1).nodes == (dead,)
     follower = site.submit(f"--dependency=afterok:{array}", "--wrap", "true")
     site.cli("lab", "fault", dead, "freeze")
     site.run("scontrol", "requeue", str(array))
     site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
     time.sleep(3)  # An earlier start is refused as "Job credential revoked".
     site.until(
-        "its end",
+        "their end",
         lambda: (
             site.attempt("scontrol", "update", f"JobId={array}", "StartTime=now")
-            and site.status(array).state == "COMPLETED"
+            and all(site.status(task).state == "COMPLETED" for task in tasks)
         ),
     )
     site.until("a verdict", lambda: "unfulfilled" not in site.run("scontrol", "show", "job", str(follower)))

@@ -90,12 +90,22 @@ def test_an_arrays_task_is_cancelled_before_its_node_goes_down(ended_at, reason)
     world = requeued_task_on_a_dead_node(ended_at=ended_at, reason=reason)
     world.settle()
     (renew,) = world.did(c.Renew)
-    assert (renew.job.state, renew.is_held, renew.dependents) == ("COMPLETING", bool(reason), (8,))
+    assert [(one.job.state, one.is_held) for one in renew.requeues] == [("COMPLETING", bool(reason))]
+    assert renew.dependents == ((8, "5_7"),)
     assert (world.deeds.index("Renew") < world.deeds.index("SetDown"), renew.between) == (
         True,
         (*world.did(c.SetDown),),
     )
     assert (world.jobs[7].attempt, world.journal.renewals, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
+
+
+def test_all_the_tasks_of_a_node_are_cancelled_before_it_goes_down():
+    world = requeued_task_on_a_dead_node()
+    world.run_job(9, "n1", attempt=1, array_id=5)
+    world.set_state(9, "COMPLETING")
+    world.settle()
+    (renew,) = world.did(c.Renew)
+    assert ([one.job.id.raw for one in renew.requeues], len(renew.between)) == ([7, 9], 1)
 
 
 def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
@@ -154,7 +164,7 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     waits = {8: "afterany:7", 9: "afterok:3:7,after:4", 10: "singleton", 11: "afterany:77", 12: "afterany:7_2"}
     world.dependents = [Dependent(raw, 1, text) for raw, text in waits.items()]
     world.settle()
-    assert world.did(c.Renew)[0].dependents == (8, 9, 10)
+    assert world.did(c.Renew)[0].dependents == ((8, "7"), (9, "7"), (10, "7"))
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
 
 

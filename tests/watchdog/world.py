@@ -153,7 +153,10 @@ class World:
                         self._requeue(job)
                     else:
                         self.end_job(job.id.raw, "NODE_FAIL")
-            case c.Requeue(job, is_held) | c.Renew(job, is_held):
+            case c.Renew(requeues):
+                for requeue in requeues:
+                    self._obey(requeue)
+            case c.Requeue(job, is_held):
                 self.change(job.id.raw, reason="JobHeldUser" if is_held else "")
                 self._requeue(job)
             case c.Hold(job):

@@ -90,15 +90,23 @@ def _renew_around_down(cycle: Cycle, tasks: list[JobStatus]) -> None:
         if Postpone(task) in cycle.plan.commands and downs.keys() >= set(task.nodes):
             for node in task.nodes:
                 cycle.plan.commands.remove(downs[node])
-    downs = _downs(cycle)
+    downs, due = _downs(cycle), []
     for task in tasks:
         renewal, detail = cycle.journal.renewals[task.id.raw], cycle.snapshot.details.get(task.id.raw)
         # Only its end time tells a COMPLETING job that has ended from one that is requeued.
         is_requeued = detail is not None and (detail.ended_at is None or detail.ended_at > cycle.now)
         if renewal.phase == "stopping" and is_requeued and downs.keys() >= set(task.nodes):
             _prepare(cycle, task, renewal)
-            between = tuple(downs[node] for node in task.nodes)
-            cycle.do(Renew(task, renewal.is_held, tuple(renewal.dependencies), between))
+            due.append(task)
+    if due:
+        _order_renewal(cycle, due, [down for node, down in downs.items() if any(node in task.nodes for task in due)])
+
+
+def _order_renewal(cycle: Cycle, jobs: list[JobStatus], between: Collection[SetDown] = ()) -> None:
+    renewals = [(job, cycle.journal.renewals[job.id.raw]) for job in jobs]
+    requeues = tuple(Requeue(job, renewal.is_held) for job, renewal in renewals)
+    dependents = {raw: str(job.id.het_id or job.id) for job, renewal in renewals for raw in renewal.dependencies}
+    cycle.do(Renew(requeues, tuple(dependents.items()), tuple(between)))
 
 
 def _watch(cycle: Cycle, job: JobStatus, attempt: int) -> None:
@@ -146,13 +154,14 @@ def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
     job, recovery = cycle.snapshot.jobs.get(raw_id), cycle.recoveries.get(raw_id)
     has_begun = renewal.phase == "renew"
     # A cancellation is the user's, unless a renewal of ours was cut short after it.
-    was_done = any(isinstance(command, Renew) and command.job.id.raw == raw_id for command in cycle.snapshot.done)
+    done = (requeue for command in cycle.snapshot.done if isinstance(command, Renew) for requeue in command.requeues)
+    was_done = any(requeue.job.id.raw == raw_id for requeue in done)
     if not job or job.attempt != renewal.attempt or was_done:
         if job and recovery and has_begun and job.attempt == renewal.attempt + 1:
             recovery.next_attempt = job.attempt
         renewal.phase = "restore"
     elif job.state == "CANCELLED" and has_begun:
-        cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
+        _order_renewal(cycle, [job])
     elif job.state == "COMPLETING" and has_begun:
         cycle.wake_in(WATCHFUL_S)
     elif job.state not in ("COMPLETING", "PENDING", "REQUEUE_HOLD") or cycle.now - renewal.at > _LASTS_S:
@@ -164,7 +173,7 @@ def _renew(cycle: Cycle, raw_id: int, renewal: Renewal) -> None:
     else:
         if not has_begun:
             _prepare(cycle, job, renewal)
-        cycle.do(Renew(job, renewal.is_held, tuple(renewal.dependencies)))
+        _order_renewal(cycle, [job])
 
 
 def _prepare(cycle: Cycle, job: JobStatus, renewal: Renewal) -> None:
