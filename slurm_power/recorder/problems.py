@@ -203,7 +203,7 @@ def _incidents(overview: Overview) -> Iterator[Problem]:
         yield _say("warning", "would_drain", what, "nothing, in observe mode", step, nodes=hostlist.fold(nodes))
     if "dead_nodes" in overview.brakes:
         done = "drained, but their jobs are left to Slurm, in case the network is at fault"
-        step = "check the network and the racks' power; once off: scontrol update NodeName=LIST State=DOWN Reason=dead"
+        step = "check the network and power; once off, one by one: scontrol update NodeName=N State=DOWN Reason=dead"
         yield _say("critical", "brake", "several nodes stopped answering at once", done, step)
 
 

@@ -18,6 +18,7 @@ _KEEP_FLAGS = "Flags=FLEX,IGNORE_JOBS,STATIC_ALLOC,NO_HOLD_JOBS_AFTER_END"
 _TASKS_A_CALL = 5000
 _DEPENDENCY_STATE = re.compile(r"\((?:failed|unfulfilled|fulfilled)\)")
 _FAILED_ITEM = re.compile(r"\w+:(\d+(?:_\d+)?)[^,?]*\(failed\)")
+_THROTTLE = re.compile(r"%\d+")
 _PARKED = "+99999"  # minutes after a job's start or cancellation, for which a parked dependent waits
 _GPU_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
 _DETAIL_FIELDS = (
@@ -38,6 +39,7 @@ _DETAIL_FIELDS = (
 # srun gives a step whose launch has timed out Slurm's error number for a wait status: 5004 if the node did not answer,
 # and 1001 if it could not be connected to. Later releases show only its low bits.
 _UNANSWERED = ("5004", "0:12", "1001", "0:105")
+_KEPT_BACK_BY = ("JobArrayTaskLimit", "QOS", "Assoc", "Max", "Licenses", "Dependency", "Partition")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
 _PARENT_IS_GONE = "Job dependency problem"
 
@@ -61,10 +63,16 @@ class Dependent(NamedTuple):
         is_named = re.search(rf":(?:{ids})(?![\d_])", self.dependency) is not None
         return is_named or ("singleton" in self.dependency and self.uid == job.uid and self.job_id != job.id.raw)
 
-    def waits_for_array_of(self, job: JobStatus) -> bool:
-        """Whether it matters to this job if that task's whole array counts as a success."""
-        array_id = job.id.array_id
-        return bool(array_id and re.search(rf"ok[\d:_+]*:{array_id}(?![\d_])", self.dependency))
+    @property
+    def is_parked(self) -> bool:
+        return self.dependency.endswith(_PARKED)
+
+
+class _Waiting(NamedTuple):
+    raw_id: int
+    label: str  # An update needs it, since the raw id of an array's last task means the whole array.
+    uid: int
+    shown: str  # its dependency, with the state of each item
 
 
 _NO_SIZE = JobSize()
@@ -97,6 +105,15 @@ class JobDetail:
     @property
     def is_held(self) -> bool:
         return "held" in self.reason.lower()
+
+    @property
+    def is_held_by_admin(self) -> bool:
+        return self.reason == "JobHeldAdmin"
+
+    @property
+    def is_kept_back(self) -> bool:
+        """It waits for something other than nodes, such as its array's throttle or a limit of its QOS."""
+        return self.reason.startswith(_KEPT_BACK_BY)
 
     @property
     def is_held_for_failed_launch(self) -> bool:
@@ -286,14 +303,20 @@ class Moves:
         """It reaches a batch job's error output, or the terminal of an srun or salloc."""
         self._slurm.run("scontrol", "notify", job, text)
 
-    def _dependencies(self) -> list[tuple[str, str, str]]:
-        shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", "JobID:|,UserID:|,Dependency:|")
-        return [row for row in re.findall(r"(?m)^(\d+)\|(\d+)\|([\w:,?+*()]+)\|$", shown) if row[2] != "(null)"]
+    def _dependencies(self) -> list[_Waiting]:
+        fields = "JobID:|,JobArrayID:|,UserID:|,Dependency:|"
+        shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", fields)
+        rows = re.findall(r"(?m)^(\d+)\|([^|\s]+)\|(\d+)\|([\w:,?+*()]+)\|$", shown)
+        return [
+            _Waiting(int(raw_id), _THROTTLE.sub("", label), int(uid), text)
+            for raw_id, label, uid, text in rows
+            if text != "(null)"
+        ]
 
     def dependents(self) -> list[Dependent]:
         """Those that may yet run."""
-        rows = ((job, uid, without_failed(text)) for job, uid, text in self._dependencies())
-        return [Dependent(int(job), int(uid), text) for job, uid, text in rows if text]
+        rows = ((job, without_failed(job.shown)) for job in self._dependencies())
+        return [Dependent(job.raw_id, job.uid, text) for job, text in rows if text]
 
     def _is_forgotten(self, job: str) -> bool:
         try:
@@ -308,10 +331,10 @@ class Moves:
         shown = self._text("scontrol", "show", "job", str(raw_id))
         return bool(re.search("(?i)gres|TresPer|PerTRES=[1-9]|OverSubscribe=(?:NO|EXCLUSIVE)", shown))
 
-    def _given_up(self) -> set[str]:
+    def _given_up(self) -> set[int]:
         """Asked apart from the dependencies, since a reason can hold free text, which could pass for one."""
         shown = self._text("squeue", "--all", "--noheader", "--states=PENDING", "-O", "JobID:|,Reason:|")
-        return set(re.findall(r"(?m)^(\d+)\|DependencyNeverSatisfied\|$", shown))
+        return set(map(int, re.findall(r"(?m)^(\d+)\|DependencyNeverSatisfied\|$", shown)))
 
     def revive_dependents(self, ids: Collection[str]) -> None:
         """Slurm never looks again at a dependency that it has found failed, until that is set anew.
@@ -319,27 +342,29 @@ class Moves:
         In a partition that is down it takes the new one, but goes on saying that it can never be satisfied.
         """
         named = re.compile(rf":(?:{'|'.join(map(re.escape, ids))})(?:_\*)?(?:\+\d+)?\((\w+)\)")
-        theirs = {raw_id: text for raw_id, _, text in self._dependencies() if named.search(text)}
+        theirs = {job.raw_id: job for job in self._dependencies() if named.search(job.shown)}
         if not theirs:
             return
         # Slurm would be right to give up on one for another job's failure.
-        given_up = self._given_up() & {raw_id for raw_id, text in theirs.items() if "(failed)" not in text}
-        for raw_id, text in theirs.items():
-            is_due = raw_id in given_up or "failed" in named.findall(text)
-            if is_due and (anew := without_failed(text, self._is_forgotten)):
-                self._update(raw_id, f"Dependency={anew}", harmless=(*_ENDED, _PARENT_IS_GONE))
-        hopeful = {raw_id for raw_id, _, text in self._dependencies() if raw_id in theirs and "(failed)" not in text}
+        given_up = self._given_up() & {job.raw_id for job in theirs.values() if "(failed)" not in job.shown}
+        for job in theirs.values():
+            is_due = job.raw_id in given_up or "failed" in named.findall(job.shown)
+            if is_due and (anew := without_failed(job.shown, self._is_forgotten)):
+                self._update(job.label, f"Dependency={anew}", harmless=(*_ENDED, _PARENT_IS_GONE))
+        hopeful = {job.raw_id for job in self._dependencies() if job.raw_id in theirs and "(failed)" not in job.shown}
         if stuck := hopeful & self._given_up():
             raise SlurmError(f"job {min(stuck)} stays DependencyNeverSatisfied; see whether its partition is down")
 
-    def park_dependent(self, raw_id: int, job: str) -> None:
-        """Make it wait for something that the other job's cancellation neither brings about nor rules out."""
-        self._update(str(raw_id), f"Dependency=after:{job}{_PARKED}")
+    def park_dependents(self, parents: Mapping[int, str]) -> None:
+        """Make each wait for something that its parent's cancellation neither brings about nor rules out."""
+        for job in self._dependencies():
+            if job.raw_id in parents:
+                self._update(job.label, f"Dependency=after:{parents[job.raw_id]}{_PARKED}")
 
     def restore_dependencies(self, dependencies: Mapping[int, str]) -> None:
-        for dependent in self.dependents():
-            if dependent.job_id in dependencies and dependent.dependency.endswith(_PARKED):
-                self._update(str(dependent.job_id), f"Dependency={dependencies[dependent.job_id]}")
+        for job in self._dependencies():
+            if job.raw_id in dependencies and _plain(job.shown).endswith(_PARKED):
+                self._update(job.label, f"Dependency={dependencies[job.raw_id]}")
 
     def set_down(self, node: str, reason: str) -> None:
         self._slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", f"Reason={reason}")

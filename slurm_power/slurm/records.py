@@ -12,6 +12,7 @@ RAN = frozenset({"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY"}
 STARTED = HOLDS_NODES | CRASHED | {"COMPLETING"}  # those in which a node's fault can concern it
 # slurmctld saves its state up to 5 s late, and writing that takes time too. Until then a crash can undo a change.
 SLURM_SAVES_S = 15
+REQUEUE_FIXED_IN = (23, 11)  # Until then, DOWN can leave a requeue unfinished.
 _NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha())
 
 

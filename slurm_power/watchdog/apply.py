@@ -62,8 +62,8 @@ class Applier:
     def _renew(self, renew: c.Renew) -> None:
         """All else comes first, since a user's own cancellation is lost between ours and the requeue."""
         due = [requeue for requeue in renew.requeues if self._needs_renewal(requeue.job)]
-        for raw_id, job in renew.dependents:
-            self._moves.park_dependent(raw_id, job)
+        if due and renew.dependents:
+            self._moves.park_dependents(dict(renew.dependents))
         cancelled = [requeue for requeue in due if self._cancel(requeue.job)]
         for down in renew.between:
             self.run(down)

@@ -35,7 +35,7 @@ class Snapshot:
     fences: Mapping[str, FenceState] = field(default_factory=dict)  # by node, those under way or lately ended
     reservations: Mapping[str, Collection[int]] = field(default_factory=dict)  # ours, with the jobs in each
     preemptible: Collection[str] = ()  # the partitions whose jobs may have to give way
-    dependents: Sequence[Dependent] = ()  # only where a job is to be renewed
+    dependents: Sequence[Dependent] = ()  # only during a renewal
     host: str = ""
     kill_wait_s: float = 30
     message_timeout_s: float = 10
@@ -53,7 +53,7 @@ class Plan:
     fences: list[str] = field(default_factory=list)  # the nodes to power off
     resets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # by node: an id, and GPUs
     stranded: dict[str, dict[int, float]] = field(default_factory=dict)  # by node: each job, and when it was requeued
-    lost_drains: list[str] = field(default_factory=list)  # the nodes that a crash of slurmctld has put back in service
+    recalled: list[str] = field(default_factory=list)  # the nodes whose drain or DOWN slurmctld has lost in a crash
     events: list[Event] = field(default_factory=list)
     wake_s: float = math.inf
 

@@ -172,7 +172,7 @@ class Watchdog:
             self._daemon.record(event, is_news=not event.revision)
         self._journal, listener.resets, listener.stranded = plan.journal, plan.resets, plan.stranded
         listener.missed_jobs = {node: tuple(raw_ids) for node, raw_ids in plan.journal.missed_jobs.items()}
-        for name in plan.lost_drains:
+        for name in plan.recalled:
             listener.recall(name)  # Only a fresh verdict marks it DOWN again.
         self._is_saved = self._file.save(plan.journal)
         self._fences.follow(config, plan.fences if self._is_saved else ())

@@ -11,7 +11,7 @@ from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog import report
 from slurm_power.watchdog.commands import ORDER
 from slurm_power.watchdog.cycle import QUIET_S, Cycle, Plan, Snapshot
-from slurm_power.watchdog.jobs import affected, blame, dependents, placement, slurm_workarounds
+from slurm_power.watchdog.jobs import affected, blame, dependents, placement, renewal
 from slurm_power.watchdog.jobs.recovery import Step
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes import dead, incident, return_to_service
@@ -29,10 +29,10 @@ def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> 
         journal.host, journal.failover_at = snapshot.host, now if journal.host else 0
     cycle = Cycle(journal, snapshot, config, now)
     _forget_the_old(cycle)
-    slurm_workarounds.carry_on(cycle)
+    renewal.carry_on(cycle)
     _see_to_nodes(cycle)
     _see_to_jobs(cycle)
-    slurm_workarounds.note(cycle)
+    renewal.note(cycle)
     for number, one in list(journal.incidents.items()):
         report.publish(cycle, one)
         cycle.wake_in(QUIET_S)

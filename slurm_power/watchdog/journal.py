@@ -191,14 +191,18 @@ class Hit(Struct, array_like=True):
 
 
 class Renewal(Struct):
-    """See jobs/slurm_workarounds.py."""
+    """See jobs/renewal.py."""
 
     attempt: int  # that the job waits to begin
     at: float
-    phase: Literal["stopping", "renew", "restore"] = "stopping"
-    is_held: bool = False
+    phase: Literal["stopping", "renew", "renewed", "restore"] = "stopping"
+    is_held: bool = False  # in the way that its user may undo
     parts: list[int] = []  # the raw ids, if the job is heterogeneous
     dependencies: dict[int, str] = {}  # of the jobs that wait for it, by raw id
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.phase in ("stopping", "renew")
 
 
 class Revival(Struct):

@@ -9,8 +9,8 @@ from slurm_power.slurm.moves import Moves
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
 from slurm_power.watchdog.cycle import Snapshot, is_taken_out
 from slurm_power.watchdog.jobs.affected import candidates
+from slurm_power.watchdog.jobs.container_prolog import PROLOG_FIXED_IN
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE
-from slurm_power.watchdog.jobs.slurm_workarounds import PROLOG_FIXED_IN
 from slurm_power.watchdog.journal import DEAD, Journal
 from slurm_power.watchdog.nodes.dead import dead_finding
 from slurm_power.watchdog.nodes.liveness import Silence
@@ -59,7 +59,7 @@ class Observer:
         details = {raw: detail for raw in in_play & jobs.keys() if (detail := moves.detail(raw))}
 
         may_requeue = hit or any(recovery.requeued_at is None for _, recovery in journal.recoveries)
-        may_renew = any(renewal.phase == "stopping" for renewal in journal.renewals.values())
+        may_renew = any(renewal.phase == "stopping" or renewal.dependencies for renewal in journal.renewals.values())
         is_drain_gone = any(
             i.drained_at and i.drain_stood_s < SLURM_SAVES_S and not _is_out(nodes, i.node) for i in incidents
         )

@@ -134,7 +134,9 @@ class JobJudge:
         """
         if job.reason != "launch_failed_requeued_held" or not job.restarts or job.state == "CANCELLED":
             return False
-        last = self.attempts[job.name][job.restarts - 1]
+        # Slurm counts the failed launch once as it gives up, and again as the node wakes.
+        earlier = [self.attempts[job.name][count] for count in range(max(0, job.restarts - 2), job.restarts)]
+        last = earlier[-1] if earlier[-1].gpus else earlier[0]
         return last.began_s is None and any(fault.is_outage for fault in self._faults_under(job.name, last, now_s))
 
     def is_finished(self, name):

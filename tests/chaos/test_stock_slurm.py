@@ -29,6 +29,16 @@ def test_a_job_whose_launch_waits_on_a_frozen_node_comes_back_held_even_if_it_wa
     assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
 
 
+def test_so_does_one_that_was_cancelled_after_slurm_had_requeued_it(stock):
+    stock.cli("lab", "fault", "n1", "freeze")
+    job = stock.submit("--wrap", "true")
+    stock.wait_state(job, "COMPLETING", attempt=1)
+    stock.run("scancel", str(job))
+    stock.cli("lab", "repair", "n1")
+    stock.wait_state(job, "PENDING", attempt=2)
+    assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
+
+
 def test_a_crash_of_slurmctld_forgets_the_end_of_a_job(stock):
     job = stock.start(script="until [ -e go ]; do sleep 0.1; done")
     stock.kill_slurmctld(job)

@@ -230,8 +230,38 @@ def test_a_task_that_is_cancelled_after_its_requeue_on_a_dead_node_stays_cancell
     site.run("scancel", str(array))
     assert moves.detail(array).ended_at <= time.time()
     site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
-    site.until("the watchdog to let go", lambda: not site.journal().renewals)
+    site.until("the watchdog to let go", lambda: array not in site.journal().renewals)
     assert (site.status(array).state, site.status(array).attempt) == ("CANCELLED", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--array=1",)])
+def test_a_renewal_keeps_an_admins_hold_and_the_dependencies_of_each_task(site, options):
+    job = site.submit(*options, "--gres=gpu:1", "--wrap", "sleep 600")
+    site.wait_state(job, "RUNNING")
+    never = site.submit("--hold", "--wrap", "true")
+    array = site.submit("--array=1-2", "--hold", "--wrap", "true")
+    for task, parent in ((1, never), (2, job)):
+        site.run("scontrol", "update", f"JobId={array}_{task}", f"Dependency=afterok:{parent}")
+    moves = Moves(site.slurm)
+    before = sorted(moves.dependents())
+    wait_heard(site, dead := site.status(job).nodes[0])
+    site.cli("lab", "fault", dead, "freeze")
+    site.run("scontrol", "requeue", str(job))
+    site.run("scontrol", "hold", str(job))
+    site.wait_state(job, "PENDING", attempt=2 if site.slurm.version() < (23, 11) else 1)
+    site.until("the watchdog to let go", lambda: job not in site.journal().renewals)
+    assert (moves.detail(job).reason, len(before), sorted(moves.dependents())) == ("JobHeldAdmin", 2, before)
+
+
+@pytest.mark.slow
+def test_a_job_that_would_survive_the_loss_of_its_script_is_requeued(site):
+    job = site.start(
+        "-N2", "--no-kill", "--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600'
+    )
+    wait_heard(site, dead := site.status(job).nodes[0])
+    site.cli("lab", "fault", dead, "freeze")
+    site.wait_state(job, "COMPLETED", attempt=1)
 
 
 @pytest.mark.slow

@@ -332,3 +332,18 @@ def test_a_node_that_is_back_before_any_proof_costs_only_the_runs_that_its_reboo
     world.heartbeat("n1", boot_id=boot_id)
     world.settle()
     assert (world.jobs[7].attempt, world.did(c.SetDown)) == (moves, [])
+
+
+@pytest.mark.parametrize(("batch_host", "is_requeued"), [("n1", True), ("n2", True), ("n3", False)])
+def test_a_job_that_survives_its_dead_nodes_is_requeued_if_one_of_them_had_its_script(batch_host, is_requeued):
+    world = World(nodes=20)
+    world.refuses = c.SetDown
+    world.run_job(7, "n1", "n2", "n3", batch_host=batch_host)
+    world.fall_silent("n1", "n2")
+    world.settle()
+    for node, left in (("n1", ("n2", "n3")), ("n2", ("n3",))):  # as DOWN does under --no-kill
+        world.set_node(node, "DOWN", "DRAIN", reason=world.nodes[node].reason)
+        if world.jobs[7].state == "RUNNING":
+            world.set_state(7, "RUNNING", nodes=left)
+        world.settle()
+    assert (len(world.did(c.Requeue)), "recovery_ended" in world.kinds) == (is_requeued, not is_requeued)

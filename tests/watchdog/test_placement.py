@@ -130,3 +130,15 @@ def test_a_job_that_was_cancelled_with_its_boost_keeps_no_later_job_from_reservi
     world.run_job(8, "n2", "n3")
     world.settle(world.finding("n3", attempts={8: 0}))
     assert world.reservations == {"slurm-power-job-8"}
+
+
+@pytest.mark.parametrize(
+    ("reason", "keeps"), [("Resources", True), ("JobArrayTaskLimit", False), ("QOSGrpGRES", False)]
+)
+def test_a_job_that_could_not_start_even_with_a_spare_keeps_no_nodes(reason, keeps):
+    world = World()
+    world.run_job(7, "n1", "n2")
+    world.settle(world.finding(is_node_wide=True))
+    world.change(7, reason=reason)
+    world.wait(10)
+    assert (bool(world.reservations), world.details[7].nice < 0) == (keeps, True)

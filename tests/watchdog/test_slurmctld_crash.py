@@ -154,3 +154,18 @@ def test_a_recalled_node_must_be_found_dead_anew_unless_its_agent_has_spoken_sin
         roll.hear(Heartbeat(node="n1", boot_id="first", is_goodbye=True), "", 30, 30)
     roll.recall("n1")
     assert {node: silence.verdict for node, silence in roll.silences(40).items()} == verdicts
+
+
+def test_a_lost_down_is_made_again_on_a_fresh_word_of_the_peers_and_is_no_restart():
+    world = World(has_fence=False)
+    world.run_job(7, "n1")
+    world.fall_silent("n1", is_isolated=True)
+    world.settle()
+    del world.silences["n1"]  # A node that is DOWN is not watched.
+    world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
+    world.set_state(7, "COMPLETING", nodes=("n1",))
+    world.step()
+    assert (world.recalled, len(world.did(c.SetDown)), "restart" in world.kinds) == (["n1"], 1, False)
+    world.fall_silent("n1", is_isolated=True)
+    world.settle()
+    assert (len(world.did(c.SetDown)), world.jobs[7].state) == (2, "PENDING")

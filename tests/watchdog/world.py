@@ -115,7 +115,7 @@ class World:
         tried, self.resets = plan.commands if obeys and saves else [], plan.resets
         self.refused = [command for command in tried if isinstance(command, self.refuses)]
         self.done = [command for command in tried if command not in self.refused]
-        self.stranded = plan.stranded
+        self.stranded, self.recalled = plan.stranded, plan.recalled
         for command in self.done:
             self.commands.append(command)
             self._obey(command)
@@ -136,6 +136,9 @@ class World:
                 part, state=state, attempt=part.attempt + 1, nodes=nodes, eligible_at=self.now + 121
             )
 
+    def _set_dependencies(self, anew):
+        self.dependents = [one._replace(dependency=anew.get(one.job_id, one.dependency)) for one in self.dependents]
+
     def _obey(self, command):  # noqa: C901 (one flat case for each command)
         match command:
             case c.Drain(node, reason):
@@ -153,7 +156,10 @@ class World:
                         self._requeue(job)
                     else:
                         self.end_job(job.id.raw, "NODE_FAIL")
-            case c.Renew(requeues):
+            case c.RestoreDependencies(dependencies):
+                self._set_dependencies(dict(dependencies))
+            case c.Renew(requeues, dependents):
+                self._set_dependencies({raw: f"after:{parent}+99999" for raw, parent in dependents})
                 for requeue in requeues:
                     self._obey(requeue)
             case c.Requeue(job, is_held):

@@ -95,7 +95,13 @@ def _has_left(recovery: Recovery, placement: Placement, inside: Collection[int])
 
 
 def _is_in_the_way(cycle: Cycle, recovery: Recovery) -> bool:
-    """Two jobs that each lack a node would keep their healthy ones from each other, so only the first keeps its own."""
+    """Two jobs that each lack a node would keep their healthy ones from each other, so only the first keeps its own.
+
+    A job that could not start even with a spare node keeps none.
+    """
+    detail = cycle.snapshot.details.get(recovery.job_id)
+    if detail and detail.is_kept_back and _finds_no_nodes(cycle, recovery):
+        return True
     waiting = [
         raw_id
         for raw_id, placement in cycle.journal.placements.items()

@@ -15,7 +15,7 @@ from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown
 from slurm_power.watchdog.cycle import BUSY_S, QUIET_S, WATCHFUL_S, Cycle
-from slurm_power.watchdog.jobs import blame, dependents, evidence, placement, slurm_workarounds
+from slurm_power.watchdog.jobs import blame, container_prolog, dependents, evidence, placement
 from slurm_power.watchdog.journal import DEAD, Incident, Recovery, RecoveryPhase
 from slurm_power.watchdog.nodes import dead
 
@@ -155,9 +155,22 @@ class Step:
         started_at = self._detail.started_at or 0
         return self._recovery.cause == DEAD and dead.has_rebooted_under(self._cycle, self._incident, started_at)
 
+    def _has_lost_its_script(self, job: JobStatus) -> bool:
+        """Under --no-kill, DOWN takes a node from a job and lets it run on, even if that node had its script."""
+        is_batch_host_gone = self._detail.batch_host not in ("", *job.nodes)
+        return self._recovery.cause == DEAD and job.state in HOLDS_NODES and is_batch_host_gone
+
+    def _is_on_dead_node(self) -> bool:
+        away = {name for name, incident in self._cycle.open.items() if dead.is_away(self._cycle, incident)}
+        return self._recovery.cause == DEAD and any(not away.isdisjoint(part.nodes) for part in self._parts)
+
     def _why_spared(self, job: JobStatus) -> str:
         """Why a run that has not failed from the fault needs no restart, or nothing if it does."""
+        if self._has_lost_its_script(job):
+            return ""
         if not any(part.state in HOLDS_NODES and self._node in part.nodes for part in self._parts):
+            if job.state in HOLDS_NODES and self._is_on_dead_node():
+                return ""
             return "it runs on without that node" if job.state in HOLDS_NODES else f"it is {job.state}"
         if not self._incident.is_open:
             return f"{self._node} was returned to service first"
@@ -185,7 +198,7 @@ class Step:
             self._enter("requeue")
             placement.begin(cycle, recovery)
             # DOWN makes Slurm requeue a job that still runs on a dead node. Its delay leaves time for a hold.
-            if recovery.cause != DEAD or has_failed or self._has_rebooted_under_it():
+            if recovery.cause != DEAD or has_failed or self._has_rebooted_under_it() or self._has_lost_its_script(job):
                 cycle.do(Requeue(job, is_held=bool(recovery.hold)))
 
     def _after_requeue(self, job: JobStatus) -> None:
@@ -194,9 +207,10 @@ class Step:
         is_in_doubt = recovery.found == "launch_lost" and job.state in ("COMPLETING", "CANCELLED")
         if recovery.requeued_at is None and not is_in_doubt:
             self._note_requeue(job)
-        if recovery.job_id in cycle.journal.renewals or (
-            job.state in ("COMPLETING", "REQUEUED") and not recovery.stopped_at
-        ):
+        if job.state == "COMPLETING" and self._is_on_dead_node():
+            recovery.stopped_at = None  # A crash of slurmctld can undo a DOWN.
+        renewal = cycle.journal.renewals.get(recovery.job_id)
+        if (renewal and renewal.is_under_way) or (job.state in ("COMPLETING", "REQUEUED") and not recovery.stopped_at):
             self._enter("stopping")
             self._free_from_unkillable(job)
             self._end_stranded_steps()
@@ -281,7 +295,11 @@ class Step:
             return
         self._enter("held")
         if not recovery.hold:
-            recovery.why = "Slurm holds a job that is requeued while it is suspended, or whose launch has failed"
+            recovery.why = (
+                "Slurm holds a job whose launch has failed, even one that its user has cancelled"
+                if self._detail.is_held_for_failed_launch
+                else "Slurm holds a job that is requeued while it is suspended"
+            )
         recovery.next_step = f"scontrol release {recovery.label}"
         summary = f"{self._name} is held, since {recovery.why}; to run it: {recovery.next_step}"
         self._tell("job_held", summary, is_job_suspect=recovery.hold == "suspect")
@@ -298,7 +316,7 @@ class Step:
             self._enter("pending")
         elif (wait_s := int(stopped_at) + RESTART_DELAY_S - cycle.now) > 0:
             cycle.wake_in(wait_s)
-        elif not slurm_workarounds.would_skip_prolog(cycle, self._incident, recovery):
+        elif not container_prolog.would_skip_prolog(cycle, self._incident, recovery):
             for part in delayed:
                 cycle.do(ClearDelay(part))
 

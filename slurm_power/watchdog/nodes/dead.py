@@ -2,7 +2,7 @@
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus, Node
+from slurm_power.slurm.records import HOLDS_NODES, REQUEUE_FIXED_IN, JobStatus, Node
 from slurm_power.watchdog.commands import SetDown
 from slurm_power.watchdog.cycle import WATCHFUL_S, Cycle, is_empty, is_taken_out
 from slurm_power.watchdog.journal import DEAD, Incident
@@ -174,6 +174,8 @@ def _mark_down(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_jo
     if incident.proof == "fenced":
         _set_down(cycle, incident, node)
         return ""
+    if incident.proof and has_jobs and not silence:  # A crash of slurmctld has undone our DOWN.
+        cycle.plan.recalled.append(node.name)
     if not silence or silence.verdict != "dead" or not limit.admits(incident, silence):
         return ""
     fence, has_fence = cycle.snapshot.fences.get(node.name), cycle.config.fence_of(node.name) is not None
@@ -192,6 +194,15 @@ def _mark_down(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_jo
     return ""
 
 
+def _down_by_hand(cycle: Cycle, names: list[str]) -> str:
+    """An old Slurm breaks a job whose nodes go DOWN at once, unless the watchdog has seen it in between."""
+    nodes = hostlist.fold(names)
+    if len(names) < 2 or cycle.snapshot.release >= REQUEUE_FIXED_IN:
+        return f"scontrol update NodeName={nodes} State=DOWN Reason=dead"
+    one = "scontrol update NodeName=$n State=DOWN Reason=dead"
+    return f"for n in $(scontrol show hostnames {nodes}); do {one}; sleep 3; done"
+
+
 def _tell_of_unfenced(cycle: Cycle, unfenced: dict[str, str]) -> None:
     """One page for the nodes that died together. It ends once none of them holds a job's old run."""
     journal = cycle.journal
@@ -199,10 +210,11 @@ def _tell_of_unfenced(cycle: Cycle, unfenced: dict[str, str]) -> None:
         incident = cycle.open[name]
         if incident.group not in journal.unfenced:
             journal.unfenced.append(incident.group)
-            nodes = hostlist.fold(other.node for other in cycle.open.values() if other.group == incident.group)
+            names = [other.node for other in cycle.open.values() if other.group == incident.group]
+            nodes = hostlist.fold(names)
             summary = (
                 f"no answer from {nodes}, where jobs may still be writing, and {why}; they wait for Slurm's timeout. "
-                f"To move them sooner, power off, and then: scontrol update NodeName={nodes} State=DOWN Reason=dead"
+                f"To move them sooner, power off, and then: {_down_by_hand(cycle, names)}"
             )
             details = {"group": incident.group, "nodes": nodes}
             cycle.say("not_fenced", summary, node=name, incident=incident.number, details=details)

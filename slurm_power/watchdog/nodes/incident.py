@@ -138,7 +138,7 @@ def review(cycle: Cycle, incident: Incident) -> None:
     elif _has_slurm_forgotten(cycle, incident):
         incident.enter("due", cycle.now)
         incident.drained_at, incident.unmoved = None, unmended(cycle, incident)
-        cycle.plan.lost_drains.append(node.name)
+        cycle.plan.recalled.append(node.name)
     elif incident.phase != "due":
         (_follow_resume if incident.reasons else _follow_their_resume)(cycle, incident)
 

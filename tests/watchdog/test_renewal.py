@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_power.slurm.moves import Dependent, without_failed
+from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
@@ -28,6 +29,7 @@ def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_renewed_once(release, 
     world = completing_on_a_dead_node(release)
     world.jobs[7] = replace(world.jobs[7], state=state)
     world.settle()
+    world.wait(SLURM_SAVES_S)
     assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
 
 
@@ -96,6 +98,7 @@ def test_an_arrays_task_is_cancelled_before_its_node_goes_down(ended_at, reason)
         True,
         (*world.did(c.SetDown),),
     )
+    world.wait(SLURM_SAVES_S)
     assert (world.jobs[7].attempt, world.journal.renewals, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
 
 
@@ -144,19 +147,76 @@ def test_a_task_that_we_have_cancelled_is_requeued_however_late_its_node_goes_do
     assert (world.jobs[7].state, world.jobs[7].attempt) == ("PENDING", 2)
 
 
-@pytest.mark.parametrize(
-    ("dependency", "renewals"),
-    [("afterok:5", 0), ("afterok:3,afternotok:4:5", 0), ("afterany:5", 1), ("afterok:5_7", 1), ("afterok:55", 1)],
-)
-def test_after_anothers_down_a_task_is_left_to_slurm_if_its_arrays_success_matters(dependency, renewals):
+def test_after_anothers_down_an_arrays_task_is_left_to_slurm():
     world = requeued_task_on_a_dead_node(has_fence=False)
-    world.dependents = [Dependent(8, 1, dependency)]
     world.settle()
     world.set_node("n1", "DOWN", "DRAIN", reason="dead")
     world.set_state(7, "PENDING", nodes=())
     world.change(7, batch_host="n1")
     world.settle()
-    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+    assert (world.did(c.Renew), world.journal.renewals) == ([], {})
+
+
+@pytest.mark.parametrize(("reason", "is_users"), [("JobHeldAdmin", False), ("JobHeldUser", True)])
+def test_an_admins_hold_does_not_become_one_that_its_user_may_undo(reason, is_users):
+    world = completing_on_a_dead_node((22, 5))
+    world.change(7, reason=reason)
+    world.settle()
+    assert [one.is_held for one in world.did(c.Renew)[0].requeues] == [is_users]
+
+
+@pytest.mark.parametrize("array_id", [None, 5])
+@pytest.mark.parametrize("nodes", [("n1", "n2"), ("n1", "n2", "n3")])
+def test_the_last_dead_node_of_a_running_job_goes_down_once_the_job_is_watched(nodes, array_id):
+    world = World(nodes=20)
+    world.release, world.refuses = (22, 5), c.SetDown
+    world.run_job(7, *nodes, array_id=array_id)
+    world.fall_silent(*nodes)
+    world.settle()
+    assert [down.node for down in world.refused] == list(nodes[:-1])
+    for node in nodes[:-1]:
+        world.set_node(node, "DOWN", "DRAIN", reason=world.nodes[node].reason)
+    world.set_state(7, "COMPLETING", attempt=1, nodes=nodes[-1:])
+    world.refuses = ()
+    world.settle()
+    assert world.deeds.index("Postpone") < world.deeds.index("SetDown")
+    assert (world.jobs[7].attempt, len(world.did(c.Renew)), world.deeds[-1]) == (2, 1, "ClearDelay")
+
+
+@pytest.mark.parametrize(("release", "is_one_by_one"), [((22, 5), True), ((23, 11), False)])
+def test_the_page_has_an_old_slurms_nodes_marked_down_one_by_one(release, is_one_by_one):
+    world = World(has_fence=False)
+    world.release = release
+    for node in ("n1", "n2"):
+        world.set_node(node, "ALLOCATED")
+    world.run_job(7, "n1", "n2")
+    world.fall_silent("n1", "n2")
+    world.settle()
+    assert ("NodeName=n[1-2]" not in world.event("not_fenced").summary) == is_one_by_one
+
+
+@pytest.mark.parametrize("state", ["COMPLETING", "PENDING", "CANCELLED"])
+def test_a_renewal_that_a_crash_of_slurmctld_has_undone_is_made_again(state):
+    world = completing_on_a_dead_node((22, 5))
+    world.dependents = [Dependent(8, 1, "afterok:7")]
+    world.settle()
+    world.set_state(7, state, attempt=1, nodes=("n1",) if state == "COMPLETING" else ())
+    world.change(7, batch_host="n1")
+    if state == "COMPLETING":
+        world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
+    world.dependents = [Dependent(8, 1, "after:7+99999")]
+    world.wait(60)
+    assert (world.jobs[7].state, world.jobs[7].attempt, len(world.did(c.Renew))) == ("PENDING", 2, 2)
+    assert world.dependents == [Dependent(8, 1, "afterok:7")]
+
+
+def test_a_dependency_whose_return_a_crash_of_slurmctld_has_undone_is_given_back_again():
+    world = completing_on_a_dead_node((22, 5))
+    world.dependents = [Dependent(8, 1, "afterok:7")]
+    world.settle()
+    world.dependents = [Dependent(8, 1, "after:7+99999")]
+    world.wait(60)
+    assert world.dependents == [Dependent(8, 1, "afterok:7")]
 
 
 def test_its_dependents_wait_for_something_else_meanwhile():
@@ -166,29 +226,6 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     world.settle()
     assert world.did(c.Renew)[0].dependents == ((8, "7"), (9, "7"), (10, "7"))
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
-
-
-@pytest.mark.parametrize(
-    ("release", "contains", "apart_s"), [((22, 5), True, 3), ((22, 5), False, 0), ((23, 2), True, 0)]
-)
-def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_container(release, contains, apart_s):
-    world = World()
-    world.release, world.prolog_makes_container = release, contains
-    for raw in (7, 8):
-        world.run_job(raw, "n1", "n2")
-    world.settle(world.finding(is_node_wide=True))
-    world.settle()
-    assert world.jobs[8].eligible_at - world.jobs[7].eligible_at == pytest.approx(apart_s, abs=0.5)
-
-
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_another(is_shared):
-    world = World()
-    world.release, world.prolog_makes_container = (22, 5), True
-    world.run_job(7, "n1", "n2")
-    world.run_job(8, "n2" if is_shared else "n3")
-    world.settle(world.finding(is_node_wide=True))
-    assert bool(world.did(c.ClearDelay)) != is_shared
 
 
 @pytest.mark.parametrize(("batch_host", "renewals"), [("n2", 1), ("", 0)])
@@ -208,6 +245,7 @@ def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its
     world.set_state(7, "PENDING", nodes=())
     world.change(7, batch_host=batch_host)
     world.settle()
+    world.wait(SLURM_SAVES_S)
     assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
 
 
