@@ -564,15 +564,50 @@ end
 
 -- Site factors: the prioritizer's writes never replace another's.
 
+local HAD_OURS, HAD_ANOTHERS = 0, 1
+
 local function factor_of(record)
     return record.site_factor ~= NO_VAL and record.site_factor or 0
+end
+
+local function had_key(record)
+    return "had:" .. digits(factor_of(record)) .. ":" .. digits(record.array_job_id)
+end
+
+local function is_split_task(record)
+    return record.array_job_id ~= 0 and record.array_job_id ~= record.job_id
+end
+
+-- A task leaves its array's record unseen, with a new id and the factor of that moment. So until somebody updates the
+-- task, it goes by whose that factor was in the array. A SiteFactor since then may have been the same value again.
+local function has_inherited_anothers(record)
+    if not is_split_task(record) or noted("written:" .. digits(record.job_id)) then
+        return false
+    end
+    local present, before, had = factor_of(record), noted(digits(record.array_job_id)), noted(had_key(record))
+    return before == 0 or had == HAD_ANOTHERS or (had ~= HAD_OURS and (before or present) ~= present)
 end
 
 -- Slurm hides an update's SiteFactor from us. So we note the factor that a job had before anybody but the prioritizer
 -- updated it. If it has another one later, one of those updates has set that.
 local function has_anothers_factor(record)
     local present, before = factor_of(record), noted(digits(record.job_id))
-    return present ~= 0 and ((before or present) ~= present or noted(user_key(record.user_id, present)) ~= nil)
+    if present == 0 then
+        return false
+    elseif noted(user_key(record.user_id, present)) then
+        return true
+    elseif before then
+        return before ~= present
+    end
+    return has_inherited_anothers(record)
+end
+
+-- Before each update of an array's own record, for the tasks that have left with its factor.
+local function note_arrays_factor(record)
+    if record.array_job_id == record.job_id and factor_of(record) ~= 0 then
+        local is_anothers = noted(had_key(record)) == HAD_ANOTHERS or has_anothers_factor(record)
+        note(had_key(record), is_anothers and HAD_ANOTHERS or HAD_OURS)
+    end
 end
 
 local OTHER_FIELDS = {
@@ -592,10 +627,11 @@ end
 
 local function note_factor(record, is_set)
     local key, present = digits(record.job_id), factor_of(record)
+    note_arrays_factor(record)
     if is_set or present == 0 then
         note(key, 0)
     elseif not noted(key) then
-        note(key, present)
+        note(key, has_inherited_anothers(record) and 0 or present)
     end
 end
 
@@ -616,6 +652,10 @@ local function may_replace(record, condition)
     local is_hidden = record.direct_set_prio ~= 0 and record.priority ~= 0 -- by an admin's Priority
     if tonumber(condition) ~= factor_of(record) or is_hidden or has_anothers_factor(record) then
         return false
+    end
+    note_arrays_factor(record)
+    if is_split_task(record) then
+        note("written:" .. digits(record.job_id), 1)
     end
     note(digits(record.job_id), nil)
     return true

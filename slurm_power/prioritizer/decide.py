@@ -91,12 +91,10 @@ def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
             owned[unit] = sorted({factor, *owned.get(unit, ())})
         elif factor not in owned.get(unit, ()):
             others.add(job.id.raw)
-    # Tasks that split off an array have no note of their own.
+    # A standby may have no notes.
     lost = {_unit(job): factors[job.id.raw] for job in noted if job.id.array_task is None}
     owned |= {unit: [ours for ours in owned.get(unit, ()) if ours != factor] for unit, factor in lost.items()}
-    tasks = (job for job in snapshot.jobs if job.id.array_id and _unit(job) in lost)
-    split = (job for job in tasks if factors.get(job.id.raw) == lost[_unit(job)])
-    return owned, others | {job.id.raw for job in (*noted, *split)}
+    return owned, others | {job.id.raw for job in noted}
 
 
 def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int, max_updates: int) -> Plan:

@@ -10,6 +10,7 @@ from slurm_power.config.schema import Paths
 from slurm_power.slurm.records import Job
 
 FOLDER = "filter"  # in the state folder, and the Slurm user's
+_HAD_OURS, _HAD_ANOTHERS = 0, 1
 
 
 def notes_path(paths: Paths) -> Path:
@@ -25,7 +26,18 @@ class FilterNotes(NamedTuple):
 
     def is_anothers(self, job: Job, present: int) -> bool:
         """A job's note has its site factor from before the updates that were not ours."""
-        return self.values.get(str(job.id.raw), present) != present or self.is_sites(job, present)
+        if self.is_sites(job, present):
+            return True
+        before = self.values.get(str(job.id.raw))
+        return self._has_inherited_anothers(job, present) if before is None else before != present
+
+    def _has_inherited_anothers(self, job: Job, present: int) -> bool:
+        """The same steps as has_inherited_anothers in spank/filter.lua."""
+        if job.id.array_id in (None, job.id.raw) or f"written:{job.id.raw}" in self.values:
+            return False
+        before = self.values.get(str(job.id.array_id), present)
+        had = self.values.get(f"had:{present}:{job.id.array_id}")
+        return before == 0 or had == _HAD_ANOTHERS or (had != _HAD_OURS and before != present)
 
     def with_first_size(self, job: Job) -> Job:
         """Slurm 22.05 leaves a job all the GPUs that --ntasks-per-gpu came to, when an update takes tasks away."""

@@ -9,6 +9,7 @@ from slurm_power.prioritizer.filter_notes import notes_path, read_notes
 from slurm_power.setup.lua import render_filter
 from slurm_power.slurm.boost import BOOST, BOOST_SPREAD, boosted
 from slurm_power.slurm.commands import IF_FACTOR
+from tests.prioritizer.jobs import job
 
 pytestmark = pytest.mark.parametrize("lua", ["lua5.1", "lua5.2", "lua5.3", "lua5.4"])
 NOT_NOW, NO_ACCESS, NICE_OFFSET, USER = 2020, 2052, 2**31, 54321
@@ -65,7 +66,7 @@ def test_no_nice_of_a_users_own_disguises_a_boost(tmp_path, lua):
 
 def test_only_an_admin_puts_only_its_own_job_in_a_reservation(tmp_path, lua):
     entries = ((0, 7), (0, 8), (USER, 7))
-    calls = (f"update({uid}, {{ reservation = 'slurm-power-job-{job}' }})" for uid, job in entries)
+    calls = (f"update({uid}, {{ reservation = 'slurm-power-job-{raw}' }})" for uid, raw in entries)
     assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, NO_ACCESS, NO_ACCESS]
 
 
@@ -87,6 +88,37 @@ def test_a_factor_is_anothers_if_an_update_has_changed_it(tmp_path, lua):
     assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, 0, 0, 0, NOT_NOW, 0, 0]
 
 
+def on_array(uid, changes, present, job_id=7):
+    return f"update({uid}, {{ {changes} }}, {{ site_factor = {present}, array_job_id = 7, job_id = {job_id} }})"
+
+
+def ours(present, job_id=7):
+    return replace(present, present, f"array_job_id = 7, job_id = {job_id}")
+
+
+# What happens to array 7 and its task 8, which then has 1007; and whether that is another's.
+SPLITS = {
+    "set on a held array": ([on_array(0, "", 0)], True),
+    "and the task is released": ([on_array(0, "", 0), on_array(USER, "priority = 1", 1007, 8)], True),
+    "set by an operator": ([on_array(USER, "", 47), on_array(USER, "priority = 1", 1007, 8)], True),
+    "set to one that we gave earlier": ([ours(1007), on_array(0, "", 47)], True),
+    "the rest is handed back": ([on_array(0, "", 47), on_array(0, "", 1007), ours(0), ours(1007)], True),
+    "the task is handed back": ([on_array(0, "", 47), on_array(0, "", 1007, 8), ours(0, 8)], False),
+    "a user updates the array": ([on_array(USER, "comment = 'x'", 1007)], False),
+    "a user updates the rest later": ([ours(1007), on_array(USER, "priority = 0", 47)], False),
+    "we wrote it before the rest was set": ([ours(47, 8), on_array(0, "", 47)], False),
+}
+
+
+@pytest.mark.parametrize("story", SPLITS)
+def test_a_task_leaves_its_array_with_the_factor_and_whose_it_is(tmp_path, lua, story):
+    calls, is_anothers = SPLITS[story]
+    assert run(tmp_path, lua, *calls) == [(0, -1)] * len(calls)
+    task = job(8, ids={"array_id": 7, "array_task": 1})
+    assert read_notes(config_in(tmp_path).paths).is_anothers(task, 1007) == is_anothers
+    assert run(tmp_path, lua, ours(1007, 8)) == [(NOT_NOW if is_anothers else 0, -1)]
+
+
 def test_a_factor_from_the_sites_own_filter_stays(tmp_path, lua):
     submit = f"slurm_job_submit({{ sites = 47, user_id = {USER} }}, {{}}, {USER})"
     assert run(tmp_path, lua, submit, replace(47, 47), replace(47, 47, "user_id = 1")) == [(NOT_NOW, -1), (0, -1)]
@@ -95,7 +127,7 @@ def test_a_factor_from_the_sites_own_filter_stays(tmp_path, lua):
 def test_notes_last_as_long_as_their_jobs(tmp_path, lua):
     paths = config_in(tmp_path).paths
     notes_path(paths).parent.mkdir()
-    notes_path(paths).write_text("".join(f"{job} 1 47\n" for job in range(1, 1200)) + "damaged")
+    notes_path(paths).write_text("".join(f"{raw} 1 47\n" for raw in range(1, 1200)) + "damaged")
     run(tmp_path, lua, "update(0, {}, { job_id = 5000 })")
     assert read_notes(paths).values == {"7": 47, "5000": 0}
 
