@@ -23,6 +23,7 @@ from slurm_power.prioritizer.site_factors import set_factors
 from slurm_power.service.shared import pack
 from slurm_power.service.standings import PoolStanding, Standing, Standings, standings_path
 from slurm_power.slurm.backend import Backend
+from slurm_power.slurm.node_kinds import read_node_kinds
 
 _NODES_EVERY_S = 60.0
 _TRY_AGAIN_S = 60.0
@@ -69,7 +70,8 @@ class Passes:
         """During a pause it still learns and explains, but changes nothing. None if it had to give up."""
         slurm, settings, began_s = config.slurm.client(), config.prioritizer, time.monotonic()
         if began_s - self._nodes_read_s >= _NODES_EVERY_S:
-            self._partitions, self._nodes_read_s = partitions_of(slurm.nodes().values()), began_s
+            kinds = read_node_kinds(config.slurm.commands())
+            self._partitions, self._nodes_read_s = partitions_of(slurm.nodes().values(), kinds), began_s
         offering = [] if is_paused else _with_first_factors(self._partitions, config)
         if not offering and first_factors.withdraw(config.paths):
             self._offered_s = began_s

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from slurm_power.prioritizer.spread import spread_gpus
+from slurm_power.slurm.node_kinds import NodeKind
 from slurm_power.slurm.records import Job, Node
 
 _UNUSABLE = frozenset({"DOWN", "DRAIN", "FAIL", "FUTURE", "NOT_RESPONDING"})
@@ -19,42 +21,39 @@ class Partition(NamedTuple):
     pool: Pool
     node_gpus: int = 0  # the most on any of its nodes
     gpus_per_shard: float = 0  # likewise
-    node_cpus: int = 0  # likewise, of the nodes with GPUs
+    kinds: frozenset[NodeKind] = frozenset()
 
 
-def partitions_of(nodes: Iterable[Node]) -> dict[str, Partition]:
+def partitions_of(nodes: Iterable[Node], kinds: Mapping[str, frozenset[NodeKind]]) -> dict[str, Partition]:
     gpus: dict[tuple[str, ...], int] = {}
     node_gpus: dict[str, int] = {}
     per_shard: dict[str, float] = {}
-    node_cpus: dict[str, int] = {}
     for node in nodes:
         gpus[node.partitions] = gpus.get(node.partitions, 0) + (0 if node.states & _UNUSABLE else node.gpus)
         for name in node.partitions:
             node_gpus[name] = max(node_gpus.get(name, 0), node.gpus)
             per_shard[name] = max(per_shard.get(name, 0), node.gpus / node.shards if node.shards else 0)
-            node_cpus[name] = max(node_cpus.get(name, 0), node.cpus if node.gpus else 0)
     pools: dict[str, Pool] = {}
     for partitions, count in gpus.items():
         joined = {pools[name] for name in partitions if name in pools}
         names = sorted({*partitions, *(name for pool in joined for name in pool.partitions)})
         pools |= dict.fromkeys(names, Pool(tuple(names), count + sum(pool.gpus for pool in joined)))
-    return {name: Partition(pool, node_gpus[name], per_shard[name], node_cpus[name]) for name, pool in pools.items()}
+    return {
+        name: Partition(pool, node_gpus[name], per_shard[name], kinds.get(name, frozenset()))
+        for name, pool in pools.items()
+    }
 
 
 def _most_gpus(job: Job, partition: Partition) -> int:
-    _, node_gpus, gpus_per_shard, node_cpus = partition
-    if not (job.whole_nodes or job.most_gpus or job.shards or job.cpus > node_cpus):
-        return 0
-    # Slurm's count of nodes leaves CPUs and GPUs out while a job is held, and after an update.
-    nodes = math.ceil(job.cpus / node_cpus) if node_cpus else 0
-    whole_nodes = max(job.whole_nodes, nodes, math.ceil(job.gpus / (node_gpus or 1))) if job.whole_nodes else 0
-    shared = math.ceil(job.shards * gpus_per_shard)
-    return max(job.most_gpus, whole_nodes * node_gpus, nodes * job.gpus_per_node, shared)
+    _, node_gpus, gpus_per_shard, kinds = partition
+    spread = spread_gpus(job.needs, kinds, gpus_per_shard, is_exclusive=bool(job.whole_nodes)) if job.needs else 0
+    whole_nodes = max(job.whole_nodes, math.ceil(job.gpus / (node_gpus or 1))) if job.whole_nodes else 0
+    return max(job.most_gpus, whole_nodes * node_gpus, spread, math.ceil(job.shards * gpus_per_shard))
 
 
 def with_all_gpus(job: Job, partitions: Mapping[str, Partition]) -> Job:
     """Where its GPUs depend on the nodes that it gets, it counts the most that its partitions could give."""
-    if not (job.whole_nodes or job.most_gpus or job.shards or (job.gpus_per_node and job.cpus > 1)):
+    if not (job.whole_nodes or job.most_gpus or job.shards or job.needs):
         return job
     gpus = job.gpus
     for name in job.partitions:

@@ -11,7 +11,7 @@ import msgspec
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import RAN, Job, JobId, JobStatus, Node, Settings
+from slurm_power.slurm.records import RAN, Job, JobId, JobStatus, Needs, Node, Settings
 from slurm_power.slurm.tres import gpu_count, gres_count, requested
 from slurm_power.text import printable, quoted
 
@@ -22,7 +22,7 @@ STATUS_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
     *("State", "RestartCnt", "UserID", "BatchFlag", "Requeue", "EligibleTime", "NodeList", "QOS"),
 )
-NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "CPUs", "Gres", "Reason")
+NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Gres", "Reason")
 _NO_GPU = re.compile(r"\bgpu(:[^:,]+)?:\s*\+?0+[a-zA-Z]{0,3}(,|$)")
 _NO_VALUE = {0xFFFE, 0xFFFF, 0xFFFF_FFFE, 0xFFFF_FFFF}
 
@@ -39,6 +39,8 @@ _JOB_KEYS = (
     *("submit_time", "eligible_time", "start_time", "end_time"),
     *("nodes", "node_count", "max_nodes", "shared", "sockets_per_node", "gres_detail", "flags"),
     *("tasks", "tasks_per_node", "tasks_per_tres", "cpus", "required_nodes"),
+    *("tasks_per_socket", "tasks_per_core", "threads_per_core", "minimum_cpus_per_node", "core_spec", "thread_spec"),
+    *("memory_per_cpu", "memory_per_tres", "cpus_per_tres"),
     *("tres_req_str", "tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task"),
 )
 _QueuedJob = TypedDict("_QueuedJob", dict.fromkeys(_JOB_KEYS, Any), total=False)  # type: ignore[misc]
@@ -154,6 +156,41 @@ def _size(job: Json, nodes: int, most_nodes: int, tasks: int) -> _Size:
     return _Size(gpus, asked.most_gpus if asked.most_gpus > gpus else 0, asked.shards)
 
 
+def _spare_cores(job: Json) -> int:
+    """22.05 shows each of the two under the other's name, and Slurm's top bit says that they are threads."""
+    counts = ((_small_number(job.get(key)) or 0) & 0x7FFF for key in ("core_spec", "thread_spec"))
+    return max((count for count in counts if count < 0x7FFE), default=0)
+
+
+def _needs(job: Json, tasks: int, *, is_exclusive: bool) -> Needs | None:
+    per_node, per_socket = job.get("tres_per_node") or "", job.get("tres_per_socket") or ""
+    if not (is_exclusive or per_node or per_socket):
+        return None
+    cpus, per_job = _number(job.get("cpus")) or 1, gpu_count(job.get("tres_per_job"))
+    if max(cpus, tasks, per_job) <= 1:
+        return None
+    sockets, tasks_per_gpu = _small_number(job.get("sockets_per_node")) or 1, _small_number(job.get("tasks_per_tres"))
+    on_one_node = _asked(("", per_node, per_socket, ""), 1, 1, sockets, 0, 0)
+    return Needs(
+        tasks=tasks or 1,
+        cpus=cpus,
+        gpus=max(per_job, tasks // tasks_per_gpu if tasks_per_gpu else 0),
+        max_nodes=_number(job.get("max_nodes")) or 0,
+        least_node_cpus=_small_number(job.get("minimum_cpus_per_node")) or 1,
+        spare_cores=_spare_cores(job),
+        threads_per_core=_small_number(job.get("threads_per_core")) or 0,
+        tasks_per_node=_small_number(job.get("tasks_per_node")) or 0,
+        tasks_per_socket=_small_number(job.get("tasks_per_socket")) or 0,
+        tasks_per_core=_small_number(job.get("tasks_per_core")) or 0,
+        gpus_per_node=on_one_node.gpus,
+        shards_per_node=on_one_node.shards,
+        gpus_per_task=gpu_count(job.get("tres_per_task")),
+        cpus_per_gpu=gpu_count(job.get("cpus_per_tres")),
+        memory_per_cpu_mb=_number(job.get("memory_per_cpu")) or 0,
+        memory_per_gpu_mb=gpu_count(job.get("memory_per_tres")),
+    )
+
+
 def _waiting_tasks(job: Json) -> tuple[range, ...]:
     """Slurm writes `1-99:2,200%4`."""
     waiting = (job.get("array_task_string") or "").partition("%")[0]
@@ -167,7 +204,7 @@ def _job(job: Json) -> Job:
     # One that was cancelled while it waited has a start and an end too, but no nodes.
     has_run = states[0] in RAN and "COMPLETING" not in states and job.get("nodes")
     (nodes, most_nodes), tasks = _node_range(job), _number(job.get("tasks")) or 0
-    size = _size(job, nodes, most_nodes, tasks)
+    size, is_exclusive = _size(job, nodes, most_nodes, tasks), _wants_whole_nodes(job)
     return Job(
         id=JobId(
             raw=job["job_id"],
@@ -182,8 +219,7 @@ def _job(job: Json) -> Job:
         gpus=size.gpus,
         most_gpus=size.most_gpus,
         shards=size.shards,
-        gpus_per_node=gpu_count(job.get("tres_per_node")),
-        cpus=_number(job.get("cpus")) or 0,
+        needs=None if job.get("nodes") else _needs(job, tasks, is_exclusive=is_exclusive),
         launched_tasks=tasks,
         time_limit_s=limit_min * 60 if limit_min else None,
         submitted_at=_number(job.get("submit_time")) or None,
@@ -195,7 +231,7 @@ def _job(job: Json) -> Job:
         qos=job.get("qos") or "",
         waiting_tasks=_waiting_tasks(job),
         max_tasks=_number(job.get("array_max_tasks")) or None,
-        whole_nodes=most_nodes if _wants_whole_nodes(job) else 0,
+        whole_nodes=most_nodes if is_exclusive else 0,
         reason=job.get("state_reason") or "",
     )
 
@@ -278,7 +314,6 @@ def nodes(output: bytes) -> list[Node]:
             partitions=tuple(node.get("partitions") or ()),
             gpus=gpu_count(node.get("gres")),
             shards=gres_count(node.get("gres"), "shard"),
-            cpus=_number(node.get("cpus")) or 0,
         )
         for node in _records(output, "nodes")
     ]
@@ -291,7 +326,7 @@ def node_lines(output: bytes) -> dict[str, Node] | None:
         values = line.removesuffix("|").split("|", len(NODE_FIELDS) - 1)
         if len(values) < len(NODE_FIELDS) or not line.endswith("|"):
             return None
-        name, states, partition, cpus, gres, reason = values
+        name, states, partition, gres, reason = values
         found[name] = Node(
             name=name,
             states=frozenset(states.upper().split("+")),
@@ -299,7 +334,6 @@ def node_lines(output: bytes) -> dict[str, Node] | None:
             partitions=(*(found[name].partitions if name in found else ()), partition),
             gpus=gpu_count(gres),
             shards=gres_count(gres, "shard"),
-            cpus=_integer(cpus) or 0,
         )
     return found
 

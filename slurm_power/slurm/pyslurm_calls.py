@@ -78,7 +78,6 @@ def read_nodes(pyslurm: Any, names: frozenset[str] | None) -> dict[str, Node] | 
             partitions=tuple(node.partitions),
             gpus=gpus,
             shards=gres_count(_gres(node), "shard"),
-            cpus=node.total_cpus or 0,
         )
     return found
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_power.text import quoted
 
@@ -64,6 +65,27 @@ class JobStatus:
         return node in self.nodes and (self.state in HOLDS_NODES or self.state == "COMPLETING")
 
 
+class Needs(NamedTuple):
+    """All in a request that bears on how many nodes it takes. 0 is for what it leaves open."""
+
+    tasks: int = 1
+    cpus: int = 1
+    gpus: int = 0  # however many nodes it gets
+    max_nodes: int = 0
+    least_node_cpus: int = 1
+    spare_cores: int = 0  # that it leaves to the system on each node
+    threads_per_core: int = 0
+    tasks_per_node: int = 0
+    tasks_per_socket: int = 0
+    tasks_per_core: int = 0
+    gpus_per_node: int = 0
+    shards_per_node: int = 0
+    gpus_per_task: int = 0
+    cpus_per_gpu: int = 0
+    memory_per_cpu_mb: int = 0
+    memory_per_gpu_mb: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A job's request. `name` is the user's own text."""
@@ -86,8 +108,7 @@ class Job:
     whole_nodes: int = 0  # that it wants to itself
     most_gpus: int = 0  # if its range of nodes could give it more than `gpus`
     shards: int = 0
-    gpus_per_node: int = 0
-    cpus: int = 0
+    needs: Needs | None = None  # while it waits, if its GPUs go by its number of nodes
     launched_tasks: int = 0  # its --ntasks
     has_hidden_gpus: bool = False  # Its request is one that Slurm does not show.
     reason: str = ""  # Slurm's word for why it waits
@@ -106,7 +127,6 @@ class Node:
     partitions: tuple[str, ...]
     gpus: int
     shards: int = 0
-    cpus: int = 0
 
     @property
     def is_drained(self) -> bool:

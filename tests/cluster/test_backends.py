@@ -103,7 +103,7 @@ def test_settings(slurm):
 
 
 def test_nodes(site, slurm):
-    idle = partial(Node, states=frozenset({"IDLE"}), reason="", partitions=("gpu",), gpus=4, cpus=32)
+    idle = partial(Node, states=frozenset({"IDLE"}), reason="", partitions=("gpu",), gpus=4)
     assert slurm.nodes() == {"n1": idle(name="n1"), "n2": idle(name="n2")}
     assert slurm.nodes(["n2", "n9"]) == {"n2": idle(name="n2")}
     assert slurm.nodes([]) == {}

@@ -7,6 +7,7 @@ import pytest
 from slurm_power.config.load import load_config
 from slurm_power.prioritizer.ledger import Ledger
 from slurm_power.prioritizer.pools import partitions_of, with_all_gpus
+from slurm_power.slurm.node_kinds import read_node_kinds
 
 pytestmark = pytest.mark.slow
 SPEC = {"nodes": 2, "has_tree": False, "gres_layouts": ("shard",)}
@@ -22,11 +23,13 @@ REQUESTS = [
     *("-n8 --ntasks-per-gpu=1; NumTasks=2 NumCPUs=2", "-N1 --ntasks-per-node=3 --gpus-per-task=1; NumNodes=2-2"),
     *("--gres=gpu:4; NumCPUs=64", "--gres=gpu:4; ReqNodeList=n[1-2]", "--gres=gpu:4; Gres=gpu:0"),
     *("--gres=gpu:4; NumNodes=1-2", "-N2 --gres=gpu:4; NumNodes=1-1"),
+    *("--gres=gpu:4 -n2 --ntasks-per-socket=1", "--gres=shard:2 -n2 --ntasks-per-socket=1"),
+    *("--exclusive --gpus-per-task=3 -n2", "--gres=gpu:4 -n2 --mem-per-cpu=200G", "--gres=gpu:4 -n64 -N1 --overcommit"),
 ]
 
 
 def counted(site, job_id):
-    partitions = partitions_of(site.slurm.nodes().values())
+    partitions = partitions_of(site.slurm.nodes().values(), read_node_kinds(site.slurm))
     jobs = Ledger(load_config(site.lab.config_path).paths).snapshot(site.slurm).jobs
     return next(with_all_gpus(job, partitions).gpus for job in jobs if job.id.raw == job_id)
 

@@ -21,7 +21,7 @@ def test_partitions_that_share_a_node_are_one_pool_of_the_gpus_in_service():
     def node(partitions, state="IDLE", gpus=8):
         return Node(name="n", states=frozenset({state}), reason="", partitions=tuple(partitions), gpus=gpus)
 
-    found = partitions_of([node("a"), node("b", gpus=4), node("c"), node("ab"), node("a", "DRAIN"), node("")])
+    found = partitions_of([node("a"), node("b", gpus=4), node("c"), node("ab"), node("a", "DRAIN"), node("")], {})
     shared, alone = Partition(Pool(("a", "b"), 20), 8), Partition(Pool(("c",), 8), 8)
     assert found == {"a": shared, "b": shared, "c": alone}
 
@@ -55,13 +55,11 @@ def test_an_exclusive_job_counts_all_the_gpus_of_its_nodes():
 
 
 def test_a_size_that_depends_on_the_nodes_counts_the_most_that_the_partition_could_give():
-    partitions = {"p": Partition(Pool(("p",), 16), node_gpus=4, gpus_per_shard=0.5, node_cpus=32)}
+    partitions = {"p": Partition(Pool(("p",), 16), node_gpus=4, gpus_per_shard=0.5)}
     for fields, gpus in [
         ({"gpus": 5, "whole_nodes": 1}, 8),
         ({"gpus": 4, "most_gpus": 4000}, 16),
         ({"gpus": 0, "shards": 5}, 3),
-        ({"gpus": 2, "gpus_per_node": 2, "cpus": 65}, 6),
-        ({"gpus": 0, "cpus": 65}, 0),
     ]:
         assert with_all_gpus(job(1, **fields), partitions).gpus == gpus, fields
 

@@ -163,6 +163,6 @@ def test_a_helper_ends_with_a_killed_daemon(installed, tmp_path):
     ("gres", "gpus"), [({}, 0), ({"gpu:h100": 4, "gpu:a100": 2, "shard": 800}, 6), ({"gpu": 3090}, None)]
 )
 def test_a_gpu_type_taken_for_a_count_is_left_to_the_commands(gres, gpus):
-    node = SimpleNamespace(name="n1", state="IDLE", reason=None, partitions=[], total_cpus=8, configured_gres=gres)
+    node = SimpleNamespace(name="n1", state="IDLE", reason=None, partitions=[], configured_gres=gres)
     found = pyslurm_calls.read_nodes(SimpleNamespace(Nodes=SimpleNamespace(load=lambda: {"n1": node})), None)
     assert (found and found["n1"].gpus) == gpus
