@@ -221,7 +221,7 @@ class NodeCaps:
     def _safe_cap_w(self, current: Pass) -> int | None:
         """Worked out here too, so that a curtailment begins and ends on time with no dimmerd."""
         config, orders, now = current.config, current.standing.orders, time.time()
-        bottoms_w = orders.bottoms_w(config.tree.devices, now)
+        bottoms_w = orders.placed_on(config.tree).bottoms_w(config.tree.devices, now)
         if not self._safe_cap or self._safe_cap[0] is not config or self._safe_cap[1] != bottoms_w:
             self._safe_cap = config, bottoms_w, config.safe_caps_w(bottoms_w, [self.name]).get(self.name)
         is_outdated = any(order.ends_at and order.ends_at <= now for order in orders.curtailments)

@@ -2,11 +2,13 @@
 
 import itertools
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
+import msgspec
 from pydantic import ValidationError
 
 from slurm_power.cli.options import Parsed, config_option, folded_nodes_type, given_config, json_option
@@ -15,18 +17,21 @@ from slurm_power.config.job_curves import MAX_NAME, JobCurve
 from slurm_power.config.load import load_config, parse_config, read_config_text
 from slurm_power.config.location import find_config
 from slurm_power.config.mistakes import explain
-from slurm_power.config.review import Review, curve_problems, takeover_problems
+from slurm_power.config.review import Problem, Review, curve_problems, takeover_problems
 from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schedule import WATT_KEYS, import_schedule
 from slurm_power.config.schedule_rows import parse_share
 from slurm_power.config.schema import Config
+from slurm_power.dimmer.curtail import ORDERS_FILE, SavedOrders
 from slurm_power.errors import SlurmPowerError
+from slurm_power.files import Envelope
 from slurm_power.setup.fetch import Fetched, fetch
 from slurm_power.setup.hooks import refresh_filter
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import Item, put
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
+from slurm_power.wire.bulletins import lost_curtailment
 from slurm_power.wire.key import create_key
 
 _MOST_BINDERS = 3
@@ -50,7 +55,8 @@ def check(file: Path | None, as_json: bool) -> None:
     with _mistakes_as_json(path, as_json):
         loaded = load_config(path)
     review = Review(loaded)
-    problems, caps = [*review.problems(), *takeover_problems(loaded), *curve_problems(loaded)], review.safe_caps()
+    problems = [*review.problems(), *takeover_problems(loaded), *curve_problems(loaded), *_lost_curtailments(loaded)]
+    caps = review.safe_caps()
     counts = {
         "overrides": len(loaded.override),
         "cap_rules": len(loaded.caps.rule),
@@ -70,6 +76,17 @@ def check(file: Path | None, as_json: bool) -> None:
             click.echo(f"{problem.level}: {problem.message}; {problem.fix}")
     if has_fault:
         click.get_current_context().exit(1)
+
+
+def _lost_curtailments(config: Config) -> list[Problem]:
+    """Only root can tell, on dimmerd's host. A check must leave the file as it is, so this is no StateFile."""
+    try:
+        envelope = msgspec.json.decode((config.paths.state / "dimmerd" / ORDERS_FILE).read_bytes(), type=Envelope)
+        saved = msgspec.json.decode(envelope.data, type=SavedOrders)
+    except (OSError, msgspec.DecodeError):
+        return []
+    lost = saved.at(time.time()).placed_on(config.tree).lost
+    return [Problem("warning", "curtail_lost", *lost_curtailment(device), {"device": device}) for device in lost]
 
 
 def _by_watts(caps: dict[SafeCap, list[str]]) -> Iterator[tuple[int, str, list[str]]]:

@@ -23,6 +23,10 @@ def _budget(text: str) -> str:
 
 
 def _print_curtailments(answer: dict[str, Any]) -> None:
+    from slurm_power.wire.bulletins import lost_curtailment
+
+    for device in answer["lost"]:
+        click.echo(f"warning: {'; '.join(lost_curtailment(device))}", err=True)
     orders = answer["curtailments"]
     if not orders:
         click.echo("No device is curtailed.")
@@ -89,7 +93,7 @@ def curtail(
 ) -> None:
     """Lower a power device's budget, or list what is curtailed."""
     from slurm_power.config.load import load_contact
-    from slurm_power.wire.desk import ask
+    from slurm_power.wire.desk import NoAnswerError, ask
     from slurm_power.wire.messages import CurtailRequest
 
     if clear and (to, starts_at, for_s, ramp_s) != (None,) * 4:
@@ -102,7 +106,14 @@ def curtail(
         raise click.UsageError("--ramp must be at most 365 days")
     config = load_contact(given_config())
     request = CurtailRequest(device=device, to=to, starts_at=starts_at, for_s=for_s, ramp_s=ramp_s or 0, clear=clear)
-    answer = ask("dimmerd", config.controller.hosts, config.controller.curtail_port, config.slurm.munge_socket, request)
+    hosts, port = config.controller.hosts, config.controller.curtail_port
+    try:
+        answer = ask("dimmerd", hosts, port, config.slurm.munge_socket, request)
+    except NoAnswerError as error:
+        if not (clear or device):
+            raise
+        doubt = "Nothing is changed unless it stopped in mid-answer; once it is back, `slurm-power curtail` shows that"
+        raise NoAnswerError(f"{error}. {doubt}") from None
     if as_json:
         print_json(answer)
     else:

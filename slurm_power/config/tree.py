@@ -1,5 +1,6 @@
 """The power tree: which devices feed which node, and what each device must keep to."""
 
+import hashlib
 import math
 import operator
 import sys
@@ -145,6 +146,14 @@ class PowerTree:
             for name in names:
                 under[name].append(node)
         return under
+
+    @cached_property
+    def node_digests(self) -> dict[str, str]:
+        """By device, a short word that is the same for the same nodes. Empty for one with no nodes."""
+        return {
+            name: hashlib.sha256(" ".join(sorted(nodes)).encode()).hexdigest()[:12] if nodes else ""
+            for name, nodes in self.nodes_under.items()
+        }
 
     @cached_property
     def ratings(self) -> list[Rating]:

@@ -36,7 +36,14 @@ class Bulletins:
             lost_meters=list(lost.items()),
             held=list(outcome.held),
             curtailments=[
-                CurtailmentLine(order.device, order.to_w, order.starts_at, order.ends_at, order.set_by)
+                CurtailmentLine(
+                    order.device,
+                    order.to_w,
+                    order.starts_at,
+                    order.ends_at,
+                    order.set_by,
+                    order.device not in controller.config.tree.devices,
+                )
                 for order in controller.orders.curtailments
             ],
         )

@@ -5,15 +5,20 @@ import math
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_power.config.schema import Config
+from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event
 from slurm_power.text import quoted
 from slurm_power.units import format_duration, format_instant, format_power, parse_amount
+from slurm_power.wire.bulletins import lost_curtailment
 from slurm_power.wire.messages import Curtailment, CurtailRequest, Orders
 
+ORDERS_FILE = "curtailments.json"
 MAX_CURTAILMENTS = 100  # Every report and lease carries them all.
+_MAX_OWN_REVISIONS = 10_000
 
 
 class SavedOrders(Struct, frozen=True):
@@ -22,6 +27,7 @@ class SavedOrders(Struct, frozen=True):
     revision: float = 0
     curtailments: tuple[Curtailment, ...] = ()
     ended: tuple[Curtailment, ...] = ()
+    lost: tuple[str, ...] = ()  # the curtailed devices that the config lacks
 
     @property
     def orders(self) -> Orders:
@@ -32,11 +38,56 @@ class SavedOrders(Struct, frozen=True):
         known = dict.fromkeys(self.curtailments + self.ended)
         lasting = [order for order in known if not order.ends_at or order.ends_at > now]
         ended = sorted((order for order in known if order.ends_at and order.ends_at <= now), key=_end)
-        return SavedOrders(self.revision, _by_start(lasting), tuple(ended[-MAX_CURTAILMENTS:]))
+        return replace(self, curtailments=_by_start(lasting), ended=tuple(ended[-MAX_CURTAILMENTS:]))
 
     def with_orders(self, orders: Orders, cleared: CurtailRequest | None = None) -> "SavedOrders":
         ended = (order for order in self.ended if not cleared or cleared.device not in (None, order.device))
-        return SavedOrders(orders.revision, orders.curtailments, tuple(ended))
+        return SavedOrders(orders.revision, orders.curtailments, tuple(ended), self.lost)
+
+    def placed_on(self, tree: PowerTree) -> "SavedOrders":
+        lasting, ended = (Orders(0, some).placed_on(tree).curtailments for some in (self.curtailments, self.ended))
+        lost = sorted({order.device for order in lasting if order.device not in tree.devices})
+        return SavedOrders(self.revision, lasting, ended, tuple(lost))
+
+
+class Revisions:
+    """Tells the orders that this dimmerd has missed from those that it has changed since.
+
+    It misses some when it starts without its file, and when a standby takes them. A change that it makes before it has
+    heard of those has the later revision, and must not erase them.
+    """
+
+    def __init__(self, known: float) -> None:
+        self._known = known  # Up to this one, nothing is news.
+        self._own: dict[float, CurtailRequest] = {}  # the later ones that were made here, oldest first
+
+    def note_own(self, revision: float, request: CurtailRequest) -> None:
+        self._own[revision] = request
+        if len(self._own) > _MAX_OWN_REVISIONS:
+            del self._own[oldest := next(iter(self._own))]
+            self._known = max(self._known, oldest)
+
+    def learn(self, ours: Orders, theirs: Orders, config: Config, now: float) -> Orders:
+        """What holds, now that an agent has shown its copy."""
+        if theirs.revision <= self._known or theirs.revision in self._own:
+            return ours
+        self._known = theirs.revision
+        if theirs.revision > ours.revision:
+            return theirs
+        cleared = {own.device for revision, own in self._own.items() if own.clear and revision > theirs.revision}
+        known = set(map(_as_ordered, ours.curtailments))
+        placed = theirs.placed_on(config.tree).curtailments
+        missed = [order for order in placed if _as_ordered(order) not in known and not cleared & {None, order.device}]
+        if not missed:
+            return ours
+        merged = _revised(ours, [*ours.curtailments, *missed], config, now)
+        self.note_own(merged.revision, CurtailRequest())
+        return merged
+
+
+def _as_ordered(order: Curtailment) -> Curtailment:
+    """Without the start of its ramp, which other orders move."""
+    return replace(order, from_w=None)
 
 
 def _end(order: Curtailment) -> float:
@@ -60,9 +111,20 @@ def budgets_w(orders: Orders, config: Config, now: float) -> dict[str, float]:
     return budgets
 
 
-def revised(orders: Orders, curtailments: Iterable[Curtailment], now: float) -> Orders:
+def _ramp_start_w(order: Curtailment, others: Iterable[Curtailment], config: Config, now: float) -> float:
+    # Just before, so that one which follows another without a gap does not begin by lifting it.
+    before_w = budgets_w(Orders(0, tuple(others)), config, max(now, order.starts_at - 1))
+    return max(order.to_w, min(before_w.get(order.device, math.inf), order.from_w or order.full_w))
+
+
+def _revised(orders: Orders, curtailments: Iterable[Curtailment], config: Config, now: float) -> Orders:
+    """A planned ramp starts from the budget that it follows, whichever of them was ordered first."""
+    linked: list[Curtailment] = []
+    for order in _by_start(curtailments):
+        is_fixed = order.has_begun(now)
+        linked.append(order if is_fixed else replace(order, from_w=_ramp_start_w(order, linked, config, now)))
     # Later than the last revision even if the clock has stepped back.
-    return Orders(max(now, orders.revision + 0.001), _by_start(curtailments))
+    return Orders(max(now, orders.revision + 0.001), tuple(linked))
 
 
 def amend(orders: Orders, request: CurtailRequest, config: Config, user: str, now: float) -> Orders:
@@ -74,12 +136,13 @@ def amend(orders: Orders, request: CurtailRequest, config: Config, user: str, no
         step = f"try {' or '.join(known)}" if known else "the config has no [[device]] yet"
         raise SlurmPowerError(f"{quoted(request.device)} is not a device of the power tree; {step}")
     if request.clear:
-        return revised(orders, (o for o in orders.curtailments if request.device not in (None, o.device)), now)
+        others = (order for order in orders.curtailments if request.device not in (None, order.device))
+        return _revised(orders, others, config, now)
     order = _order(request, orders, config, user, now)
     kept = [old for old in orders.curtailments if not _covers(order, old, now)]
     if len(kept) >= MAX_CURTAILMENTS:
         raise SlurmPowerError(f"there are {len(kept)} curtailments, which is the most; clear some, or curtail a parent")
-    return revised(orders, [*kept, order], now)
+    return _revised(orders, [*kept, order], config, now)
 
 
 def _covers(new: Curtailment, old: Curtailment, now: float) -> bool:
@@ -111,17 +174,18 @@ def _order(request: CurtailRequest, orders: Orders, config: Config, user: str, n
             f"--to: {quoted(request.to)} is outside {request.device}'s budget; give up to {format_power(full_w)}"
         )
     starts_at = max(now, request.starts_at or now)
-    return Curtailment(
+    order = Curtailment(
         device=request.device,
-        # Just before, so that one which follows another without a gap does not begin by lifting it.
-        from_w=max(to_w, budgets_w(orders, config, max(now, starts_at - 1)).get(request.device, full_w)),
         to_w=to_w,
         starts_at=starts_at,
         ramp_s=request.ramp_s,
         ends_at=starts_at + request.for_s if request.for_s else None,
         set_by=user,
         is_immediate=starts_at <= now,
+        node_digest=config.tree.node_digests[request.device],
+        full_w=full_w,
     )
+    return replace(order, from_w=_ramp_start_w(order, orders.curtailments, config, now))
 
 
 def _terms(order: Curtailment, config: Config) -> str:
@@ -134,6 +198,7 @@ def _terms(order: Curtailment, config: Config) -> str:
 
 def tell(before: Orders, then: float, after: Orders, now: float, config: Config, by: str) -> Iterator[Event]:
     """What has changed between two moments. `by` is who changed the orders."""
+    before, after = (Orders(0, tuple(map(_as_ordered, orders.curtailments))) for orders in (before, after))
     known, kept = set(before.curtailments), set(after.curtailments)
     was = {order for order in known if order.is_in_force(then)}
     for order in after.curtailments:
@@ -156,3 +221,22 @@ def tell(before: Orders, then: float, after: Orders, now: float, config: Config,
                 what = f"{order.device}'s curtailment to {format_power(order.to_w)}"
                 summary = f"{what} from {format_instant(order.starts_at)} is dropped, by {by}"
             yield Event(kind="uncurtail", summary=summary, details={"device": order.device})
+
+
+def tell_placing(before: SavedOrders, after: SavedOrders, tree: PowerTree) -> Iterator[Event]:
+    """What a change to the config has done to the curtailments."""
+    for order in before.curtailments:
+        for placed in order.placed_on(tree):
+            if placed.device != order.device:
+                what = f"{order.device}'s curtailment to {format_power(order.to_w)}"
+                summary = f"{what} holds for {placed.device}, which has its nodes in the config now"
+                details = {"device": placed.device, "to_w": order.to_w, "starts_at": order.starts_at}
+                yield Event(kind="curtail", summary=summary, details=details)
+    for device in after.lost:
+        if device not in before.lost:
+            summary = "; ".join(lost_curtailment(device))
+            yield Event(kind="curtail_lost", summary=summary, details={"device": device})
+    for device in before.lost:
+        if device not in after.lost:
+            summary = f"{device}'s curtailment holds again, or is over"
+            yield Event(kind="curtail_lost_ended", summary=summary, details={"device": device})

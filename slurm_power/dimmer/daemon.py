@@ -1,6 +1,5 @@
 """dimmerd's loop. It never calls Slurm to decide, so it guards the panels while slurmctld is down."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -35,14 +34,13 @@ _QUEUE = 4  # for each agent
 # Dimming a whole hall makes thousands of events, and leases must not wait while they are written.
 _EVENTS_PER_TURN = 50
 _SAVE_S = 5.0
-# The `curtail` command goes on to the next host after 10 s. By the second time, every agent has reported.
-_STALL_S, _CATCHING_UP_S = 8.0, 6.0
+_ANSWER_S = 1.0  # to save a change, and for the answer to reach the command
 
 
 class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
-        self._orders_file = StateFile(self._daemon.state_dir / "curtailments.json", SavedOrders, SavedOrders)
+        self._orders_file = StateFile(self._daemon.state_dir / curtail.ORDERS_FILE, SavedOrders, SavedOrders)
         self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
@@ -50,8 +48,6 @@ class Dimmerd:
         self._events: deque[Iterator[Event]] = deque()
         self._was_standby = False
         self._saved = SavedOrders()
-        self._cycled_s = self._behind_until_s = -math.inf
-        self._revision_then = 0.0
         self._minutes = Minutes()
         self._bulletins = Bulletins(self._daemon.host)
 
@@ -61,7 +57,8 @@ class Dimmerd:
             address = config.controller.listen_address
             self._controller = Controller(config, time.monotonic())
             self._saved = self._orders_file.load()
-            self._controller.obey(self._saved.orders, time.time())
+            self._revisions = curtail.Revisions(self._saved.revision)
+            self._keep(self._saved)
             self._controller.recall(self._kept_file.load())
             self._told_at = time.time()
             self._access = Access(config.slurm.client())
@@ -78,9 +75,9 @@ class Dimmerd:
     def _cycle(self) -> float:
         if self._daemon.config is not self._controller.config:
             self._controller.configure(self._daemon.config, time.time())
+            self._keep(self._saved)
             self._follow_config()
         began_s = time.monotonic()
-        self._notice_absence(began_s)
         self._take_reports()
         self._desk.serve(self._answer)
         self._follow_clock()
@@ -159,26 +156,18 @@ class Dimmerd:
                 yield Event(kind=event.kind, summary=summary, node=self._daemon.host, details=event.details)
 
     def _keep(self, saved: SavedOrders) -> None:
-        self._saved = saved
-        self._controller.obey(saved.orders, time.time())
-        self._orders_file.save(saved)  # If the disk is full, the agents' copies stand in.
-
-    def _notice_absence(self, now_s: float) -> None:
-        """While this dimmerd was down or frozen, another may have taken orders."""
-        if now_s - self._cycled_s > _STALL_S and len(self._controller.config.controller.hosts) > 1:
-            self._behind_until_s, self._revision_then = now_s + _CATCHING_UP_S, self._saved.revision
-        self._cycled_s = now_s
+        tree = self._controller.config.tree
+        self._saved = saved.placed_on(tree)
+        self._controller.obey(self._saved.orders, time.time())
+        self._orders_file.save(self._saved)  # If the disk is full, the agents' copies stand in.
+        if not self._controller.is_standby:
+            for event in curtail.tell_placing(saved, self._saved, tree):
+                self._daemon.record(event)
 
     def _learn_orders(self, theirs: Orders) -> None:
-        ours = self._saved
-        if time.monotonic() < self._behind_until_s and self._revision_then < theirs.revision < ours.revision:
-            # We took an order before we had heard of these, and it must not outrank them.
-            self._revision_then = theirs.revision
-            if missed := set(theirs.curtailments) - set(ours.curtailments):
-                self._keep(ours.with_orders(curtail.revised(ours.orders, [*ours.curtailments, *missed], time.time())))
-        elif theirs.revision > ours.revision:
-            self._revision_then = theirs.revision
-            self._keep(ours.with_orders(theirs))
+        ours = self._saved.orders
+        if (learnt := self._revisions.learn(ours, theirs, self._controller.config, time.time())) != ours:
+            self._keep(self._saved.with_orders(learnt))
 
     def _follow_clock(self) -> None:
         self._change_orders(self._saved.at(now := time.time()), None, now)
@@ -197,16 +186,17 @@ class Dimmerd:
         if request.clear or request.to is not None or request.device is not None:
             if not self._access.is_admin(asker.uid):
                 raise SlurmPowerError(f"{asker.name} may not change a budget; run this as root or as the Slurm user")
-            if request.clear and time.monotonic() < self._behind_until_s:
-                # It may have waited here while its sender went on to the standby, and gave newer orders there.
-                raise SlurmPowerError(f"dimmerd has only just started or woken; try again in {_CATCHING_UP_S:g} s")
+            if time.monotonic() + _ANSWER_S > asker.gives_up_s:
+                # Its sender has been told that it failed, or has gone on to the standby and given newer orders there.
+                raise SlurmPowerError("dimmerd got to this too late, and has changed nothing; try again")
             cleared = request if request.clear else None
             amended = curtail.amend(controller.orders, request, config, asker.name, now)
+            self._revisions.note_own(amended.revision, request)
             self._change_orders(self._saved.with_orders(amended, cleared), asker.name, now)
         elif self._access.hides("nodes", asker.uid):
             raise SlurmPowerError(f"PrivateData keeps the nodes' power from {asker.name}; run this as root")
         orders = [order for order in controller.orders.curtailments if order.device in config.tree.devices]
-        return {"curtailments": [self._describe(order, now) for order in orders]}
+        return {"curtailments": [self._describe(order, now) for order in orders], "lost": list(self._saved.lost)}
 
     def _describe(self, order: Curtailment, now: float) -> dict[str, Any]:
         controller, config, tree = self._controller, self._controller.config, self._controller.config.tree

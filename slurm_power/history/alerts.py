@@ -29,6 +29,8 @@ RULES: dict[str, Rule] = {
     "fenced": Rule(),
     "fence_failed": Rule("warning", ("node",), ("fenced", "undrain")),
     "over_budget": Rule("critical", ("device", "rating"), ("within_budget",)),
+    "curtail_lost": Rule("critical", ("device",), ("curtail_lost_ended",)),
+    "curtail_lost_ended": Rule("info", ("device",)),
     **dict.fromkeys(("drain", "kept_out", "remedy_failed"), Rule("warning", ("node",), ("undrain",))),
     "agent_silent": Rule("warning", ("node",), ("agent_back",)),
     "recorder_lost": Rule("critical", (), ("recorder_back",)),

@@ -123,6 +123,7 @@ class CurtailmentView(Struct, frozen=True, kw_only=True):
     ends_at: float | None
     set_by: str
     is_in_force: bool
+    is_lost: bool = False
 
 
 class DaemonView(Struct, frozen=True, kw_only=True):

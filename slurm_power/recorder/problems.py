@@ -12,6 +12,7 @@ from slurm_power.recorder.overview import DeviceView, IncidentView, Overview, Pr
 from slurm_power.slurm import hostlist
 from slurm_power.text import counted, printable
 from slurm_power.units import format_instant, format_power
+from slurm_power.wire.bulletins import lost_curtailment
 
 T = TypeVar("T")
 
@@ -113,7 +114,12 @@ def _dimmed(overview: Overview) -> Iterator[Problem]:
 
 
 def _curtailments(overview: Overview) -> Iterator[Problem]:
-    for orders in _groups(overview.curtailments, lambda order: order.is_in_force):
+    for device in dict.fromkeys(order.device for order in overview.curtailments if order.is_lost):
+        what, step = lost_curtailment(device)
+        yield _say("critical", "curtail_lost", what, step=step)
+    for orders in _groups(
+        [order for order in overview.curtailments if not order.is_lost], lambda order: order.is_in_force
+    ):
         first = orders[0]
         if len(orders) > _APART:
             what = f"{_some([order.device for order in orders])} {'are' if first.is_in_force else 'will be'} curtailed"

@@ -94,7 +94,7 @@ class Survey:
             facts,
             devices=self._devices(is_stale=facts.power.is_stale or not self.config.ever_acts("dimmer")),
             curtailments=[
-                view.CurtailmentView(**asdict(order), is_in_force=order.starts_at <= self.now)
+                view.CurtailmentView(**asdict(order), is_in_force=order.starts_at <= self.now and not order.is_lost)
                 for order in power.curtailments
                 if order.ends_at is None or order.ends_at > self.now
             ],

@@ -38,6 +38,15 @@ class CurtailmentLine(Struct, frozen=True, array_like=True):
     starts_at: float
     ends_at: float | None
     set_by: str
+    is_lost: bool = False  # The config has neither its device nor another with that one's nodes.
+
+
+def lost_curtailment(device: str) -> tuple[str, str]:
+    """What is wrong and the next step, in the same words on every screen."""
+    return (
+        f"{device}'s curtailment does not hold, since the config has no device with its name or its nodes",
+        f"put {device} back, or curtail what replaces it and run `slurm-power curtail {device} --clear`",
+    )
 
 
 class IncidentLine(Struct, frozen=True, array_like=True, gc=False):

@@ -6,9 +6,11 @@ ZeroMQ, which would buffer a stranger's message without limit before we could as
 
 import contextlib
 import logging
+import math
 import pwd
 import queue
 import socket
+import struct
 import threading
 import time
 from collections import Counter
@@ -33,6 +35,7 @@ _MAX_ANSWER_BYTES = 256 * 2**20
 _MAX_CONVERSATIONS = 1000  # a thread each
 MAX_WAITING_PER_USER = 200  # The tasks of an array may all end at once.
 MAX_ANSWERING_PER_USER = 4
+_LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info
 
 
 class NoAnswerError(SlurmPowerError):
@@ -43,13 +46,17 @@ class NoAnswerError(SlurmPowerError):
 class Asker:
     uid: int
     name: str
+    gives_up_s: float = math.inf  # when they stop waiting for the answer, on our monotonic clock
 
 
-def _asker(uid: int) -> Asker:
+def _asker(uid: int, line: socket.socket) -> Asker:
+    # The kernel takes a question even while the daemon is frozen, and so only the kernel knows when it came.
+    (waited_ms,) = _LAST_DATA_MS.unpack(line.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size))
+    gives_up_s = time.monotonic() - waited_ms / 1000 + ANSWER_TIMEOUT_S
     try:
-        return Asker(uid, pwd.getpwuid(uid).pw_name)
+        return Asker(uid, pwd.getpwuid(uid).pw_name, gives_up_s)
     except KeyError:
-        return Asker(uid, f"uid {uid}")
+        return Asker(uid, f"uid {uid}", gives_up_s)
 
 
 def _read_all(line: socket.socket, max_bytes: int, timeout_s: float) -> bytes:
@@ -146,7 +153,7 @@ class Desk:
                 try:
                     uid, payload = munge.unseal(credential, self._munge_socket)
                     with self._turns.of(uid):
-                        _send(line, self._reply(_asker(uid), decode(payload, self._kind)))
+                        _send(line, self._reply(_asker(uid, line), decode(payload, self._kind)))
                 except SlurmPowerError as error:
                     _send(line, Answer(error=str(error)))
         finally:

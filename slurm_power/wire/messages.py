@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.power import Device
+from slurm_power.config.tree import PowerTree
 from slurm_power.config.types import ModeName, TierName
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Count, Event, Finite, Hello, PowerMinute, RunSummary, Seconds, Usage, new_id
@@ -39,6 +40,9 @@ class Curtailment(Struct, frozen=True, kw_only=True):
     ends_at: Seconds | None = None
     set_by: str = ""
     is_immediate: bool = False  # It began when it was ordered, whatever a clock that is behind may say.
+    # By these its device is known again under another name.
+    node_digest: str = ""
+    full_w: Watts = 0
 
     def has_begun(self, now: float) -> bool:
         return self.is_immediate or self.starts_at <= now
@@ -46,12 +50,30 @@ class Curtailment(Struct, frozen=True, kw_only=True):
     def is_in_force(self, now: float) -> bool:
         return self.has_begun(now) and (self.ends_at is None or now < self.ends_at)
 
+    def placed_on(self, tree: PowerTree) -> list["Curtailment"]:
+        """For its device, and for any that has taken that one's place in the config. Unchanged if there is none."""
+        digests = tree.node_digests
+        names = [self.device] if self.device in digests else []
+        if self.node_digest and digests.get(self.device) != self.node_digest:
+            heirs = [name for name, digest in digests.items() if digest == self.node_digest]
+            alike = [name for name in heirs if tree.devices[name].budget == self.full_w]
+            names += alike if alike or names else heirs
+        return [
+            msgspec.structs.replace(self, device=name, node_digest=digests[name], full_w=tree.devices[name].budget)
+            for name in names
+        ] or [self]
+
 
 class Orders(Struct, frozen=True):
     """All curtailments. Agents keep a copy, so that a dimmerd that lost its own gets the newest back."""
 
     revision: Seconds = 0
     curtailments: tuple[Curtailment, ...] = ()
+
+    def placed_on(self, tree: PowerTree) -> "Orders":
+        """With no new revision, since each host places them on its own config."""
+        placed = (placed for order in self.curtailments for placed in order.placed_on(tree))
+        return Orders(self.revision, tuple(dict.fromkeys(placed)))
 
     def bottoms_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
         """The budgets that safe caps follow: the bottom of each ramp, which a node that is cut off cannot walk."""

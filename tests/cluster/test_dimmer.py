@@ -89,6 +89,38 @@ def test_a_half_idle_panel_lends_its_watts_until_dimmerd_dies(site):
     assert "safe_cap" in {limit["source"] for limit in site.ended_report(job_id)["limits"]}
 
 
+@pytest.mark.slow
+def test_a_curtailment_follows_a_renamed_panel_and_pages_if_it_cannot(site):
+    training(site, "-wn[1-2]")
+    order = curtail(site)
+    renamed = site.first_config.replace('name = "rpp1"', 'name = "panel1"')
+    site.configure(renamed)
+    site.until("the new name", lambda: [o["device"] for o in site.json("curtail")["curtailments"]] == ["panel1"])
+    site.until("the budget", lambda: panel_draw_w(site.lab, "rpp1") <= order["to_w"])
+    site.until("the same on the screen", lambda: "panel1 is curtailed" in site.attempt("slurm-power", "status").stdout)
+    assert not site.new_events("uncurtail")
+
+    site.configure(site.first_config.replace('"n[1-2]"', '"n1"').replace('"n[3-4]"', '"n[2-4]"'))
+    assert site.wait_event("curtail_lost")["details"] == {"device": "panel1"}
+    assert site.json("curtail")["lost"] == ["panel1"]
+    assert "curtail_lost" in [problem["code"] for problem in site.json("config", "check")["problems"]]
+    site.until("the page on the screen", lambda: "does not hold" in site.attempt("slurm-power", "status").stdout)
+    site.cli("curtail", "panel1", "--clear")
+    site.wait_event("curtail_lost_ended")
+
+
+@pytest.mark.slow
+def test_a_clear_that_failed_at_a_frozen_dimmerd_is_not_carried_out_when_it_wakes(site):
+    order, dimmerd = curtail(site), processes(site.lab)["dimmerd"]
+    dimmerd.suspend()
+    try:
+        assert "does not answer" in site.attempt("slurm-power", "curtail", "--clear").stderr
+    finally:
+        dimmerd.resume()
+    site.cli("curtail", "rpp2", "--to", "99%")
+    assert site.json("curtail")["curtailments"][0]["to_w"] == order["to_w"]
+
+
 def test_an_agent_that_ends_falls_to_the_safe_cap_and_does_not_blame_dimmerd(site):
     safe_w = curtail(site)["safe_cap_w"]
     training(site, "-wn1")

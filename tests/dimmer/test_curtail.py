@@ -1,3 +1,4 @@
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_script_that_repeats_its_curtailment_does_not_fill_the_list():
 
 def test_a_planned_curtailment_waits_for_its_time_and_outlasts_one_for_now():
     orders = amend(amend(NONE, 0, to="600W", starts_at=100, for_s=50, ramp_s=20), 5, to="900W", for_s=200)
-    assert budgets_w(orders, 99, 115, 149, 150, 205) == [900, 700, 600, 900, 1000]
+    assert budgets_w(orders, 99, 115, 149, 150, 205) == [900, 675, 600, 900, 1000]
     assert orders.bottoms_w(CONFIG.tree.devices, 99) == {"a": 900}
     assert budgets_w(amend(orders, 6, to="800W", starts_at=100), 120) == [600]
     assert not amend(orders, 6, clear=True).curtailments
@@ -113,7 +114,8 @@ def test_the_load_follows_a_ramp_down():
 def test_private_data_keeps_the_list_from_those_who_may_not_see_nodes():
     access = SimpleNamespace(hides=lambda kind, uid: kind == "nodes" and uid != 0)
     dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG, orders=NONE), _access=access)
-    assert Dimmerd._answer(dimmerd, Asker(0, "root"), CurtailRequest()) == {"curtailments": []}
+    dimmerd._saved = SavedOrders()
+    assert Dimmerd._answer(dimmerd, Asker(0, "root"), CurtailRequest()) == {"curtailments": [], "lost": []}
     with pytest.raises(SlurmPowerError, match="PrivateData keeps the nodes' power from ann"):
         Dimmerd._answer(dimmerd, Asker(5, "ann"), CurtailRequest())
 
@@ -131,10 +133,70 @@ def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart
     assert not leapt.with_orders(NONE, CurtailRequest(clear=True)).at(110).curtailments
 
 
-def test_an_order_to_a_dimmerd_that_has_been_away_does_not_lift_what_the_other_was_told():
-    theirs, ours = amend(NONE, 100, to="600W"), amend(NONE, 200, to="900W")
-    saved = SavedOrders().with_orders(ours)
-    dimmerd = SimpleNamespace(_saved=saved, _behind_until_s=float("inf"), _revision_then=0)
-    dimmerd._keep = lambda saved: setattr(dimmerd, "_saved", saved)
-    Dimmerd._learn_orders(dimmerd, theirs)
-    assert (budgets_w(dimmerd._saved.orders, 300), dimmerd._saved.revision > ours.revision) == ([600], True)
+def test_a_ramp_starts_from_the_curtailment_that_it_follows_whichever_was_entered_first():
+    first, ramp = {"to": "700W", "for_s": 20}, {"to": "500W", "starts_at": 20, "ramp_s": 40}
+    for one, other in ((first, ramp), (ramp, first)):
+        before = amend(NONE, 0, **one)
+        after = amend(before, 0, **other)
+        assert budgets_w(after, 19, 20, 40, 60) == [700, 700, 600, 500]
+        assert len(list(curtail.tell(before, 0, after, 0, CONFIG, "root"))) == 1
+
+
+def ordered_here(revisions, orders, now, **terms):
+    amended = amend(orders, now, **terms)
+    revisions.note_own(amended.revision, CurtailRequest(device="a", **terms))
+    return amended
+
+
+@pytest.mark.parametrize("heard_at", [201, 90_000])
+def test_an_order_to_a_dimmerd_that_has_missed_others_does_not_lift_them(heard_at):
+    theirs, revisions = amend(NONE, 100, to="600W"), curtail.Revisions(0)
+    ours = ordered_here(revisions, NONE, 200, to="900W")
+    assert revisions.learn(ours, ours, CONFIG, 200) == ours, "from an agent that had no copy"
+    merged = revisions.learn(ours, theirs, CONFIG, heard_at)
+    assert ([order.to_w for order in merged.curtailments], merged.revision > ours.revision) == ([600, 900], True)
+
+
+def test_no_agents_copy_brings_back_what_was_cleared():
+    theirs, revisions = amend(NONE, 100, to="600W"), curtail.Revisions(0)
+    older = ordered_here(revisions, NONE, 200, to="900W")
+    cleared = ordered_here(revisions, older, 300, clear=True)
+    assert [revisions.learn(cleared, copy, CONFIG, 400) for copy in (theirs, older)] == [cleared, cleared]
+
+
+def test_a_change_that_its_command_has_given_up_on_is_not_made():
+    access = SimpleNamespace(is_admin=lambda uid: True)
+    dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG), _access=access)
+    for request in (CurtailRequest(clear=True), CurtailRequest(device="a", to="80%")):
+        with pytest.raises(SlurmPowerError, match="too late, and has changed nothing"):
+            Dimmerd._answer(dimmerd, Asker(0, "root", gives_up_s=time.monotonic()), request)
+
+
+def tree_of(*devices):
+    """Each is a name, a budget and its nodes."""
+    tables = (f'[[device]]\nname = "{name}"\nbudget = {budget}\nnodes = "{nodes}"\n' for name, budget, nodes in devices)
+    return parse_config(hardware("n[1-3]") + "".join(tables)).tree
+
+
+def edited(saved, *devices):
+    tree = tree_of(*devices)
+    placed = saved.placed_on(tree)
+    kinds = [event.kind for event in curtail.tell_placing(saved, placed, tree)]
+    return placed, placed.orders.bottoms_w(tree.devices, 10), kinds
+
+
+def test_a_curtailment_follows_its_device_through_edits_of_the_config():
+    saved = SavedOrders().with_orders(amend(NONE, 0, to="600W"))
+    assert edited(saved, ("x", 1200, "n1"), ("b", 1000, "n2"))[1:] == ({"x": 600}, ["curtail"])
+    assert edited(saved, ("a", 1000, "n2"), ("b", 1000, "n1"))[1:] == ({"a": 600, "b": 600}, ["curtail"])
+    grown, *outcome = edited(saved, ("a", 1000, "n[1-2]"))
+    assert outcome == [{"a": 600}, []]
+    assert edited(grown, ("x", 1000, "n[1-2]"))[1] == {"x": 600}
+
+
+def test_a_curtailment_with_no_device_left_pages_once_until_that_is_back():
+    lost, *outcome = edited(SavedOrders().with_orders(amend(NONE, 0, to="600W")), ("x", 1000, "n[1-2]"))
+    assert (outcome, lost.lost) == ([{}, ["curtail_lost"]], ("a",))
+    assert edited(lost.at(10), ("x", 1000, "n[1-2]"))[2] == []
+    assert edited(lost, ("a", 1000, "n[1-2]"))[1:] == ({"a": 600}, ["curtail_lost_ended"])
+    assert edited(lost.with_orders(NONE), ("x", 1000, "n[1-2]"))[2] == ["curtail_lost_ended"]

@@ -105,7 +105,7 @@ def test_no_order_makes_a_budget_that_is_no_number():
     for orders in all_orders:
         assert all(0 <= watts < math.inf for watts in curtail.budgets_w(orders, config, 30).values()), orders
         assert all(event.summary for event in curtail.tell(m.Orders(), 0, orders, 30, config, "root"))
-        assert curtail.revised(orders, (), 30).revision > orders.revision
+        assert curtail.amend(orders, m.CurtailRequest(clear=True), config, "root", 30).revision > orders.revision
 
 
 def test_one_nodes_odd_figure_never_overloads_the_panel():
