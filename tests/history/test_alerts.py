@@ -22,6 +22,7 @@ def test_only_what_needs_a_person_pages():
         "job_held",
         "not_fenced",
         "over_budget",
+        "curtail_lost",
         "recorder_lost",
     }
     assert [rule_of(kind).severity for kind in ("drain", "requeue", "restart")] == ["warning", "info", "info"]
