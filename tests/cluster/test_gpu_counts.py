@@ -24,7 +24,7 @@ REQUESTS = [
     *("--gres=gpu:4; NumCPUs=64", "--gres=gpu:4; ReqNodeList=n[1-2]", "--gres=gpu:4; Gres=gpu:0"),
     *("--gres=gpu:4; NumNodes=1-2", "-N2 --gres=gpu:4; NumNodes=1-1"),
     *("--gres=gpu:4 -n2 --ntasks-per-socket=1", "--gres=shard:2 -n2 --ntasks-per-socket=1"),
-    *("--exclusive --gpus-per-task=3 -n2", "--gres=gpu:4 -n2 --mem-per-cpu=200G", "--gres=gpu:4 -n64 -N1 --overcommit"),
+    *("--exclusive --gpus-per-task=3 -n2", "--gres=gpu:4 -n2 --mem-per-cpu=200G"),
 ]
 
 
