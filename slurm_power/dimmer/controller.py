@@ -12,6 +12,8 @@ from slurm_power.config.schema import Config
 from slurm_power.dimmer import appetite, curtail
 from slurm_power.dimmer.decide import decide
 from slurm_power.dimmer.estimate.devices import DeviceReading, Devices
+from slurm_power.dimmer.estimate.meter_levels import SavedLevels
+from slurm_power.dimmer.estimate.meter_state import Pressure
 from slurm_power.dimmer.fleet import OBSERVE, Fleet
 from slurm_power.dimmer.grid import Grid
 from slurm_power.dimmer.model import NO_CAUSE, Array, Plan, Snapshot
@@ -84,6 +86,8 @@ class SavedState(Struct, frozen=True, kw_only=True):
     lost_meters: list[str] = []
     unlisted_w: dict[str, int] = {}
     proven_overhead_w: dict[str, int] = {}
+    unproven_meters: list[str] = []  # by rating
+    meter_levels: dict[str, SavedLevels] = {}
 
 
 class Controller:
@@ -139,13 +143,16 @@ class Controller:
             lost_meters=self._meters.lost,
             unlisted_w=self.devices.overhead.unlisted_w(),
             proven_overhead_w=self.devices.meters.proven_overhead_w(),
+            unproven_meters=self.devices.meters.unproven(),
+            meter_levels=self.devices.meters.levels.saved(),
         )
 
     def recall(self, kept: SavedState) -> None:
         self._relief.recall(kept.short, self._started_s)
         self._meters.recall(kept.lost_meters, self._started_s)
         self.devices.overhead.recall(kept.unlisted_w)
-        self.devices.meters.recall(kept.proven_overhead_w)
+        self.devices.meters.recall(kept.proven_overhead_w, set(kept.unproven_meters), self._started_s)
+        self.devices.meters.levels.recall(kept.meter_levels)
 
     def let_sleep(self, nodes: Collection[str]) -> None:
         """These are powered down, by Slurm's word. One that reports is awake all the same."""
@@ -184,7 +191,7 @@ class Controller:
         appetite.learn(fleet, grid.slopes, settings, max(1e-3, now_s - self._ticked_s))
         survey = Survey(grid, fleet, presence, settings, is_pretending=False)
         self.devices.meters.windows.take(readings, self._budget_w)
-        reading = self.devices.read(survey.telemetry, self._budget_w, self._limiting(), settings, now_s)
+        reading = self.devices.read(survey.telemetry, self._budget_w, self._pressure(), settings, now_s)
 
         snapshot = self._snapshot(survey, reading, now_s, is_early=is_early)
         plan = decide(snapshot, settings)
@@ -218,13 +225,13 @@ class Controller:
             for node, cap_w in config.safe_caps_w(bottoms_w, nodes).items():
                 self._safe_w[self._grid.rows[node]] = cap_w
 
-    def _limiting(self) -> Array:
-        """By rating, whether it held a job back in the last decision."""
+    def _pressure(self) -> Pressure:
         is_limiting = np.zeros(len(self._grid.ratings), bool)
-        if self.last and self.last.grid is self._grid:
-            cause = self.last.plan.cause
-            is_limiting[cause[cause >= 0].astype(int)] = True
-        return is_limiting
+        if not self.last or self.last.grid is not self._grid:
+            return Pressure(is_limiting, np.full(len(is_limiting), math.inf))
+        plan = self.last.plan
+        is_limiting[plan.cause[plan.cause >= 0].astype(int)] = True
+        return Pressure(is_limiting, self.last.reading.other_w + plan.spare_w)
 
     def _presence(self, now_s: float) -> Presence:
         grid, nodes = self._grid, self._fleet.nodes

@@ -45,6 +45,7 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
         cause=np.where(target_w < loads.cap_w, cause, NO_CAUSE),
         idle_w=idle_w,
         idle_cause=idle_cause,
+        spare_w=room_w - at_floor_w,
         short_w=is_pressed * np.maximum(0, at_floor_w - room_w),
         stuck_w=panels.is_hot * np.maximum(0, at_least_w - room_w),
     )

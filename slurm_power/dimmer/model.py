@@ -160,5 +160,6 @@ class Plan:
     idle_w: Array
     idle_cause: Array
     # A row for each panel.
+    spare_w: Array  # what is left with every job at its floor
     short_w: Array  # what is still too much with every job at its floor
     stuck_w: Array  # what is too much with every job as low as the site allows

@@ -23,7 +23,7 @@ def _why(rating: Rating, panels: Panels, panel: int) -> tuple[str, dict[str, Any
     budget_w, latest_w, average_w = (float(w[panel]) for w in (panels.budget_w, panels.latest_w, panels.average_w))
     budget = amount(rating, budget_w)
     if panels.test_w[panel]:
-        state = "is full, and its meter is being tested for about a minute, which may free more of its budget"
+        state = "is full, and its meter is being tested for about half a minute, which may free more of its budget"
     elif average_w >= panels.usable_w[panel] or latest_w > budget_w:
         draws = "would draw" if rating.without else "may draw" if panels.is_estimate[panel] else "draws"
         state = f"{draws} {amount(rating, latest_w)} (average {amount(rating, average_w)}) of its {budget}"

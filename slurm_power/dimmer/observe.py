@@ -120,7 +120,7 @@ class Survey:
             watts > _WORKING * grid.gpus * grid.gpu_max_w
             for watts in (known_w, _by_node(np.add, np.maximum(draw_w, self._peak_w * is_moved)))
         )
-        used = known_w / np.maximum(1, _by_node(np.add, gpus.limit_w * is_known))
+        used = _by_node(np.add, draw_w * (gpus.job_id > 0)) / np.maximum(1, _by_node(np.add, gpus.limit_w * is_known))
         self.telemetry = Telemetry(
             known_w=grid.total(known_w),
             unknown_w=total(self._held_w, self._is_live & ~is_known) + self._unseen_w,

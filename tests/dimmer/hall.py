@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from msgspec import json
+
 from slurm_power.agent.obedience import ignores_limit
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
@@ -68,7 +70,7 @@ class Hall:
         self.run(warm_s)
 
     def restart(self):
-        saved = SavedState(proven_overhead_w=self.controller.saved_state().proven_overhead_w)
+        saved = json.decode(json.encode(self.controller.saved_state()), type=SavedState)
         self.controller, self._readings = Controller(self.config, self.now_s), {}
         self.controller.recall(saved)
 

@@ -25,18 +25,22 @@ class Site:
     is_proven: bool = False
     scale: float = 1
     seed: int = 1
+    declared_w: int = 2300
+    offset_w: float = 0
 
     def __post_init__(self):
         nodes = f"n[1-{2 + self.idle_nodes}]"
         self.budget_w = BUDGET_W + self.idle_nodes * (2300 + 280)
-        tables = hardware(nodes, overhead=2300), device("a", 0.97 * self.budget_w, nodes)
+        tables = hardware(nodes, overhead=self.declared_w), device("a", 0.97 * self.budget_w, nodes)
         self.hall = Hall(*tables, dimmer=PACES[self.pace], node_w=self.node_w, is_proven=self.is_proven, warm_s=0)
         self.hall.is_slow, self.hall.meters["a"] = self.lag_s > 0 and self.pace == "default", self._read
         self._true_w, self._chance = [], random.Random(self.seed)
 
     def _read(self, watts):
         self._true_w = [*self._true_w, watts][-self.lag_s - 1 :]
-        return Reading(self._true_w[0] * self.scale * self._chance.gauss(1, self.noise), self.hall.now_s)
+        return Reading(
+            (self._true_w[0] * self.scale + self.offset_w) * self._chance.gauss(1, self.noise), self.hall.now_s
+        )
 
     def run(self, seconds, scale_per_s=0):
         """Return the longest time over the budget."""
@@ -167,3 +171,80 @@ def test_a_node_that_is_powered_down_is_no_fault_of_the_meter():
     site.hall.meters["a"] = lambda watts: Reading(watts - 1800 - 280, site.hall.now_s)
     site.hall.run(300)
     assert not site.hall.told("meter_lost")
+
+
+@pytest.mark.parametrize(("idle_w", "scale"), [(1750, 0.9), (1600, 0.85), (1400, 0.8), (1100, 0.7), (700, 0.9)])
+def test_neither_the_start_of_a_job_nor_the_end_of_a_dip_proves_a_meter(idle_w, scale):
+    site = Site(fans=1 - idle_w / 2300, scale=scale).fill(60)
+    for wants_w, seconds in ((700, 100), (70, 40), (700, 100)):
+        site.hall.want(1, wants_w)
+        assert site.run(seconds) <= 10
+    assert site.hall.controller.lost_meters == ["a"]
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
+def test_a_low_meter_overloads_nothing_whatever_the_site_and_a_restart_does_not_bring_it_back(seed):
+    chance = random.Random(seed)
+    scale, over_s = chance.choice([0.9, chance.uniform(0.5, 0.9)]), chance.choice([0, 1, 1, 60, 300])
+    # Load that the config leaves out is known only from a meter that has once read true.
+    declared_w = chance.choice([2300, 2600, chance.randint(1500, 2200), 1800] if over_s else [2300, 2600])
+    site = Site(
+        pace=chance.choice(list(PACES)),
+        lag_s=chance.choice([0, 2, 5]),
+        noise=chance.choice([0, 0.002, 0.005]),
+        fans=chance.uniform(0, 0.55),
+        declared_w=declared_w,
+        scale=1 if over_s else scale,
+        seed=seed,
+    ).fill(chance.choice([0, 30, 60]))
+    if over_s:
+        site.run(chance.randint(70, 160))
+        assert site.run(over_s, (scale - 1) / over_s) <= 10
+    assert site.run(260) <= 10
+    assert site.hall.controller.lost_meters == ["a"]
+    site.hall.events.clear()
+    site.hall.restart()
+    assert site.run(100) <= 10
+    assert site.hall.controller.lost_meters == ["a"]
+    assert not site.hall.told("meter_back")
+
+
+@pytest.mark.parametrize(("node_w", "offset_w"), [(2300, -900), (2300, -450), (1800, -900)])
+def test_no_test_forgives_a_sudden_fall_to_a_new_low(node_w, offset_w):
+    site = Site(node_w=node_w).fill()
+    site.run(150)
+    full_w, site.offset_w = site.hall.cap_w(1), offset_w
+    assert site.run(200) == 0
+    site.hall.restart()
+    assert site.run(200) == 0
+    assert [event.kind for event in site.hall.events if "meter_" in event.kind] == ["meter_lost"]
+    site.offset_w = 0
+    assert site.run(200) == 0
+    assert site.hall.cap_w(1) == pytest.approx(full_w, abs=5)
+    assert not site.hall.controller.lost_meters
+
+
+def test_a_load_that_was_taken_away_is_lent_once_the_config_says_so():
+    site = Site().fill()
+    site.run(100)
+    site.hall.node_w = 1850
+    site.run(100)
+    assert site.hall.controller.lost_meters == ["a"]
+    site.hall.reload(site.hall.text.replace("overhead = 2300", "overhead = 1850"))
+    site.run(100)
+    assert site.hall.draw_w("a") > 0.96 * BUDGET_W
+    assert not site.hall.controller.lost_meters
+
+
+@pytest.mark.parametrize(("node_w", "extra_w"), [(2300, 2000), (2300, 4000), (1800, 4000)])
+def test_a_load_that_left_no_room_for_a_test_is_not_kept_once_it_has_gone(node_w, extra_w):
+    site = Site(node_w=node_w).fill()
+    site.run(150)
+    site.hall.extra_w["a"] = extra_w
+    site.hall.run(200)
+    assert site.hall.held
+    site.hall.extra_w["a"] = 0
+    site.hall.run(1000)
+    assert site.hall.draw_w("a") > 0.96 * BUDGET_W
+    assert not site.hall.held
+    assert not site.hall.controller.lost_meters

@@ -7,7 +7,7 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.dimmer.estimate.correction import Correction
-from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates
+from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates, Pressure
 from slurm_power.dimmer.estimate.overhead import Overhead
 from slurm_power.dimmer.estimate.telemetry import Telemetry
 from slurm_power.dimmer.grid import Grid
@@ -41,16 +41,15 @@ class Devices:
         self._correction = Correction(grid)
 
     def read(
-        self, seen: Telemetry, budget_w: Array, is_limiting: Array, settings: Dimmer, now_s: float
+        self, seen: Telemetry, budget_w: Array, pressure: Pressure, settings: Dimmer, now_s: float
     ) -> DeviceReading:
-        """`is_limiting` has the ratings that held a job back in the last decision."""
         meters, rows = self.meters, self.meters.read(seen, settings, now_s)
         # A meter that shows all of the load already is on a feed that really is alone.
         average_w, latest_w = rows + seen.moved_w * (rows[1] < seen.known_w + seen.declared_w / 2)
         shown = self.overhead.take(seen, average_w, latest_w, budget_w, settings, now_s)
-        meters.judge(seen, shown, budget_w, is_limiting, settings, now_s)
+        meters.judge(seen, shown, budget_w, pressure, settings, now_s)
         is_believed, is_estimate = meters.is_believed, (meters.state != MeterState.OK) | meters.is_what_if
-        metered_w = self.overhead.learn(shown, is_believed)
+        metered_w = self.overhead.learn(shown, is_believed, meters.is_doubted)
         declared = self._correction.of(seen.declared_w, seen.working_w, seen.unknown_w)
 
         # A correction was measured against the meter, so it earns no more than that has proven.

@@ -18,6 +18,8 @@ from slurm_power.dimmer.model import Array
 _TRUE_GAIN = 0.97
 _LOW_GAIN = 0.93
 _HIGHEST_GAIN = 1.25  # Above this, some other load rose with the GPUs.
+# A step is the caps' doing if the nodes that went to work in it have at most this much overhead for each of its watts.
+_MOST_WOKEN = 0.1
 # Each new step leaves the earlier ones this much of their say in whether a meter reads low.
 _KEPT = 0.7
 # A meter moves with its GPUs once it has shown half of changes that add up to this share of the load.
@@ -44,26 +46,28 @@ class _Sums(NamedTuple):
         return mean
 
 
-def _step(before: Plateau, after: Plateau, declared_w: Array) -> tuple[Array, Array]:
+def _step(before: Plateau, after: Plateau, expected_w: Array) -> tuple[Array, Array]:
     """One step's terms of the sums, with zeros where there is none; and whether it may serve as proof."""
     is_step = before.blocks > 0
     gpus_w = np.where(is_step, after.gpus_w - before.gpus_w, 1)
-    fans = np.maximum(0, WAKING_SHARE * (before.resting_w - after.resting_w) / gpus_w)
+    woken = np.maximum(0, (before.resting_w - after.resting_w) / gpus_w)
+    fans = WAKING_SHARE * woken
     variance = (before.variance + after.variance) / gpus_w**2
     gain = 1 + (after.overhead_w - before.overhead_w) / gpus_w
     # dimmerd cuts the GPUs when another load rises, which looks like a low gain. But a meter with that gain
-    # could not show as much of the declared load as this one does.
-    shares = [(side.gpus_w + side.overhead_w) / np.maximum(1, side.gpus_w + declared_w) for side in (before, after)]
+    # could not show as much of the known load as this one does.
+    shares = [(side.gpus_w + side.overhead_w) / np.maximum(1, side.gpus_w + expected_w) for side in (before, after)]
     is_step &= gain + STANDARD_ERRORS * np.sqrt(variance) + 1 - _TRUE_GAIN > np.minimum(1, np.maximum(*shares))
     # A change of cap moves no fan in the time, so it says more than a job's start.
     weight = is_step / np.where(is_step, variance + fans**2, 1)
-    may_prove = (gpus_w > 0) & (gain < _HIGHEST_GAIN + fans)
+    # Nobody knows how much a node's CPUs and network add when its job starts, and that could make up for any low gain.
+    may_prove = (gpus_w > 0) & (woken < _MOST_WOKEN) & (gain < _HIGHEST_GAIN + fans)
     shown_w = np.maximum(before.overhead_w, after.overhead_w)
     return weight * np.array([np.ones(len(gain)), gain, weight * variance, fans, shown_w]), may_prove
 
 
 class MeterGain:
-    """Only rises of the GPUs prove a meter, since one that is drifting down would pass on a fall."""
+    """Only a raise of the caps on running jobs proves a meter. One that is drifting down would pass on a cut."""
 
     def __init__(self, grid: Grid, old: "MeterGain | None" = None) -> None:
         self._grid = grid
@@ -73,7 +77,7 @@ class MeterGain:
         if old:
             self._state = grid.carried(old._grid, old._state, 0)
         self._rises, self._steps = self._state[:width], self._state[width : 2 * width]
-        self._moved, self._followed, self._follows, self._has_fallen = self._state[2 * width :]
+        self._moved, self._followed, self._follows, self._expected_w = self._state[2 * width :]
         self._judge()
 
     @property
@@ -86,38 +90,27 @@ class MeterGain:
         follows: Array = (self._follows > 0) & ~self.is_low
         return follows
 
-    @property
-    def has_fallen(self) -> Array:
-        """Whether its reading has dropped by itself."""
-        has_fallen: Array = self._has_fallen > 0
-        return has_fallen
-
-    def take(self, seen: Telemetry, meter_w: Array, settings: Dimmer, now_s: float) -> Array:
-        """Return whose readings have risen by themselves, as that of a mended meter does."""
+    def take(self, seen: Telemetry, meter_w: Array, unlisted_w: Array, settings: Dimmer, now_s: float) -> Array:
+        """Return how far each reading has shifted by itself, as that of a failing or a mended meter does."""
+        self._expected_w[:] = seen.declared_w + unlisted_w
         change = self._plateaus.take(seen, meter_w, settings, now_s)
         if not change:
-            return np.zeros(len(meter_w), bool)
+            return np.zeros(len(meter_w))
         self._moved += change.gpus_w**2
         self._followed += change.gpus_w * change.meter_w
         has_moved = self._moved > (_LEAST_MOVEMENT * meter_w) ** 2
         self._follows[has_moved & (2 * self._followed > self._moved)] = True
 
-        terms, may_prove = _step(change.before, change.after, seen.declared_w)
+        terms, may_prove = _step(change.before, change.after, self._expected_w)
         self._rises += terms * (change.ends_step & may_prove)
         np.copyto(self._steps, _faded(self._steps) + terms, where=change.ends_step)
-        has_shifted = change.has_fallen | change.has_risen
-        self._steps[:, has_shifted] = 0
-        np.copyto(self._has_fallen, change.has_fallen, where=has_shifted)
-        self.forget_proof(change.has_fallen)
-        return change.has_risen
+        self._steps[:, change.shift_w != 0] = 0
+        self.forget_proof(change.shift_w < 0)
+        return change.shift_w
 
     def forget_proof(self, chosen: Array) -> None:
         self._rises[:, chosen | self.is_low] = 0
         self._judge()
-
-    def clear(self, chosen: Array) -> None:
-        """These have come back to the level at which they are believed."""
-        self._has_fallen[chosen] = False
 
     def raise_shown(self, overhead_w: Array) -> None:
         """A rise in overhead is believed at once. A fall needs new proof, since a failing meter shows one too."""
@@ -137,7 +130,7 @@ class MeterGain:
 
     def _judge(self) -> None:
         """A step counts from its second plateau's first block, and grows more exact with each further one."""
-        terms, may_prove = _step(self._plateaus.before, self._plateaus.present, self._plateaus.declared_w)
+        terms, may_prove = _step(self._plateaus.before, self._plateaus.present, self._expected_w)
         steps = _Sums(*np.where(terms[0] > 0, _faded(self._steps) + terms, self._steps))
         self.is_low: Array = steps.gain_at(STANDARD_ERRORS) < _LOW_GAIN
         rises = _Sums(*(self._rises + terms * may_prove))

@@ -1,13 +1,15 @@
 """How far each rating's meter is believed, and the least overhead that counts whatever it reads. No I/O."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.dimmer.estimate.meter_gain import MeterGain
+from slurm_power.dimmer.estimate.meter_levels import MeterLevels
 from slurm_power.dimmer.estimate.meter_window import MeterWindows
 from slurm_power.dimmer.estimate.overhead import Shown
 from slurm_power.dimmer.estimate.plateaus import STANDARD_ERRORS
@@ -25,6 +27,7 @@ _LEAST_OVERHEAD = 0.4
 _NOISE = 0.02
 _DOUBTFUL = 0.05  # A meter that reads this much less than it has proven earns nothing.
 _WORTH_A_TEST = 0.025
+_ROOM_FOR_A_TEST = 0.06
 # A meter that moves with its GPUs may show this much less than it has proven, and this much more for resting nodes.
 # Together they fit between the default trigger and the budget, so they can overload nothing.
 _SLACK, _RESTING_SLACK = 0.005, 0.02
@@ -36,6 +39,13 @@ _TEST_EVERY_S, _FAILED_TEST_EVERY_S = 900.0, 3600.0
 _PASSING_S = 120.0
 
 
+class Pressure(NamedTuple):
+    """By rating, what the last decision found."""
+
+    is_limiting: Array  # It held a job back.
+    most_other_w: Array  # the overhead that would put every job at its floor
+
+
 class MeterState(IntEnum):
     NONE = 0
     AWAITED = 1  # It has not been read yet, or too few times to judge.
@@ -44,7 +54,7 @@ class MeterState(IntEnum):
     FROZEN = 4
     LOW = 5  # It disagrees with the GPUs.
     FALLEN = 6  # Its reading dropped while theirs did not.
-    UNPROVEN = 7  # It shows far less than was declared, and a test did not bear that out.
+    UNPROVEN = 7  # It shows far less than was declared or than it once did, and a test did not bear that out.
     PROBATION = 8
 
 
@@ -52,10 +62,13 @@ _TROUBLES = {
     MeterState.STALE: "it has given no usable reading for {window_s:g} s",
     MeterState.FROZEN: "its figure stays the same while the load changes",
     MeterState.LOW: "it reads too little for its nodes' GPUs and overhead; check its scale and phases",
-    MeterState.FALLEN: "its reading fell while its GPUs' draw did not; check its scale and phases",
+    MeterState.FALLEN: (
+        "its reading fell while its GPUs' draw did not; check its scale and phases, "
+        "or lower the config's overhead or other_load if a load was taken away"
+    ),
     MeterState.UNPROVEN: (
-        "it reads well below its GPUs plus their declared overhead, and their changes of draw have not proven it; "
-        "check its scale and phases, and the config's overhead"
+        "it reads well below its GPUs plus their declared or measured overhead, and changes of their caps have not "
+        "proven it; check its scale and phases, and the config's overhead"
     ),
 }
 
@@ -66,13 +79,14 @@ class MeterStates:
         self._grid = grid
         self.windows: MeterWindows = MeterWindows(grid, old.windows if old else None)
         self._gain: MeterGain = MeterGain(grid, old._gain if old else None)
+        self.levels: MeterLevels = MeterLevels(grid, old.levels if old else None)
         self._has_meter = np.array([bool(rating.device.meter) for rating in grid.ratings], bool)
         # Supplies share unevenly between feeds, so such a rating's meter proves nothing, and earns nothing.
         self.is_what_if = np.array([bool(rating.without) for rating in grid.ratings], bool)
-        self._times: Array = np.full((4, len(grid.ratings)), -math.inf)
+        self._state: Array = np.full((5, len(grid.ratings)), -math.inf)
         if old:
-            self._times = grid.carried(old._grid, old._times, -math.inf)
-        self._failed_s, self._tested_s, self._failed_test_s, self._unwanted_s = self._times
+            self._state = grid.carried(old._grid, old._state, -math.inf)
+        self._failed_s, self._tested_s, self._failed_test_s, self._unwanted_s, self._tested_level_w = self._state
         self._proven_w = np.full(len(grid.ratings), math.nan)
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
         self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
@@ -83,44 +97,61 @@ class MeterStates:
         is_believed: Array = (self.state == MeterState.OK) | (self.state == MeterState.PROBATION)
         return is_believed
 
+    @property
+    def is_doubted(self) -> Array:
+        """It gives readings, but they seem too low."""
+        return np.isin(self.state, (MeterState.LOW, MeterState.FALLEN, MeterState.UNPROVEN))
+
     def read(self, seen: Telemetry, settings: Dimmer, now_s: float) -> Array:
         """A row of averages and one of latest readings, with NaN where there are none to use."""
         rows = self.windows.read(now_s - settings.window_s)
         self.windows.notice_frozen(rows[1], seen.known_w, seen.unknown_w, settings, now_s)
         self._is_stale = np.isnan(rows[1])
         rows[:, self.windows.is_frozen > 0] = math.nan
-        has_risen = self._gain.take(seen, np.where(self.is_what_if, math.nan, rows[1]), settings, now_s)
-        self._tested_s[has_risen & ~self.is_believed] = -math.inf
+        meter_w = np.where(self.is_what_if, math.nan, rows[1])
+        shift_w = self._gain.take(seen, meter_w, self.levels.unlisted_w, settings, now_s)
+        self.levels.follow_lowest(seen, self._gain.plateau, -shift_w)
+        self._tested_s[(shift_w > 0) & ~self.is_believed] = -math.inf  # It may have been mended.
         return rows
 
     def judge(
-        self, seen: Telemetry, shown: Shown, budget_w: Array, is_limiting: Array, settings: Dimmer, now_s: float
+        self, seen: Telemetry, shown: Shown, budget_w: Array, pressure: Pressure, settings: Dimmer, now_s: float
     ) -> None:
-        """`is_limiting` has the ratings that held a job back in the last decision."""
         gain, plateau, load_w = self._gain, self._gain.plateau, seen.known_w + seen.declared_w
         is_sure = (shown.samples >= _SURE_SAMPLES) & (seen.unknown_w < _SLACK * load_w)
-        gain.raise_shown(np.where(is_sure, shown.median_w, math.nan))
-        proven_w = np.fmin(seen.declared_w, gain.most_overhead_w(seen.known_w))
-        fans_w, gap_w = WAKING_SHARE * seen.resting_w, proven_w - shown.median_w
+        sure_w, fans_w = np.where(is_sure, shown.median_w, math.nan), WAKING_SHARE * seen.resting_w
+        gain.raise_shown(sure_w)
+        fallen_w = np.where(self.levels.has_fallen, seen.declared_w, -math.inf)
+        most_w = np.maximum(gain.most_overhead_w(seen.known_w), fallen_w)
+        self.levels.follow_highest(seen, sure_w, most_w + fans_w)
+        expected_w = np.fmin(seen.declared_w + self.levels.unlisted_w, most_w)
+        self._proven_w = np.where(gain.follows, expected_w, math.nan)
+
+        unproven_w = self._unproven_w(seen, budget_w, pressure)
+        proven_w = np.fmin(unproven_w, most_w)
+        gap_w = proven_w - shown.median_w
         slack_w = _SLACK * np.minimum(load_w, budget_w) + np.minimum(fans_w, _RESTING_SLACK * load_w)
         is_near = gain.follows & ~(gap_w > _DOUBTFUL * load_w)
-        least_w = np.where(gap_w > _DOUBTFUL * load_w + fans_w, seen.declared_w, proven_w - slack_w * is_near)
-        self.least_overhead_w, self._proven_w = least_w, np.where(gain.follows, proven_w, math.nan)
+        least_w = np.where(gap_w > _DOUBTFUL * load_w + fans_w, unproven_w, proven_w - slack_w * is_near)
+        self.least_overhead_w = least_w
 
         # Tests and alerts go by plateaus, which a late meter does not upset.
         most_shown_w = plateau.overhead_w + STANDARD_ERRORS * np.sqrt(plateau.variance)
-        withheld_w = np.where(plateau.blocks > 0, least_w - np.fmax(most_shown_w, shown.median_w), 0)
+        level_w = np.fmax.reduce([most_shown_w, shown.median_w, fallen_w])
+        withheld_w = np.where(plateau.blocks > 0, least_w - level_w, 0)
         is_doubtful = np.where(plateau.blocks > 0, proven_w - most_shown_w, 0) > _DOUBTFUL * load_w
         is_cleared = (plateau.blocks > 0) & (
-            proven_w - np.fmax(plateau.overhead_w, shown.median_w) < _DOUBTFUL / 2 * load_w
+            expected_w - np.fmax(plateau.overhead_w, shown.median_w) < _DOUBTFUL / 2 * load_w
         )
-        gain.clear(is_cleared)
-        is_wanted = is_limiting & self._grid.has_enforced & shown.has_reading & (withheld_w > _WORTH_A_TEST * load_w)
+        may_test = pressure.is_limiting & self._grid.has_enforced & shown.has_reading
+        is_wanted = may_test & (withheld_w > _WORTH_A_TEST * load_w)
         self._unwanted_s[~is_wanted] = now_s
         # What the fans of resting nodes can explain mostly passes with a checkpoint, or with the next job.
         fans_w = np.maximum(fans_w, WAKING_SHARE * plateau.resting_w)
+        # The plateau may still be the one from before a job's start.
+        fans_w = np.maximum(fans_w, plateau.resting_w - seen.resting_w)
         may_pass = (withheld_w < fans_w + _WORTH_A_TEST * load_w) & (now_s - self._unwanted_s < _PASSING_S)
-        self._test(is_wanted & ~may_pass, seen, settings, now_s)
+        self._test(is_wanted & ~may_pass, level_w, seen, settings, now_s)
         windows = (now_s - self._tested_s) / settings.window_s
         is_verdict_due = (windows >= _VERDICT_WINDOWS) & (windows < _VERDICT_WINDOWS + 2)
         self._failed_test_s[is_doubtful & (is_verdict_due | gain.is_low)] = now_s
@@ -135,21 +166,34 @@ class MeterStates:
             MeterState.FROZEN: ~shown.has_reading,
             MeterState.AWAITED: is_unjudged,
             MeterState.LOW: is_too_low | gain.is_low,
-            MeterState.FALLEN: gain.has_fallen & is_doubtful,
+            MeterState.FALLEN: self.levels.has_fallen,
             MeterState.UNPROVEN: np.isfinite(self._failed_test_s),
             MeterState.PROBATION: now_s - self._failed_s <= PROBATION_S,
         }
         self.state = np.select(list(states.values()), list(states), MeterState.OK)
         self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES))] = now_s
 
-    def _test(self, is_wanted: Array, seen: Telemetry, settings: Dimmer, now_s: float) -> None:
+    def _unproven_w(self, seen: Telemetry, budget_w: Array, pressure: Pressure) -> Array:
+        """The overhead with no proof: what was declared, or the most that the meter has shown.
+
+        A load that may be gone must leave room for the test that would tell, or it would hold jobs down for good.
+        """
+        room_w = np.where(self._gain.is_low, math.inf, pressure.most_other_w - _ROOM_FOR_A_TEST * budget_w)
+        unproven_w: Array = seen.declared_w + np.clip(room_w - seen.declared_w, 0, self.levels.unlisted_w)
+        return unproven_w
+
+    def _test(self, is_wanted: Array, level_w: Array, seen: Telemetry, settings: Dimmer, now_s: float) -> None:
         """Under a steady load nothing would ever prove a meter, so its jobs are dimmed for a moment."""
-        every_s = np.where(np.isfinite(self._failed_test_s), _FAILED_TEST_EVERY_S, _TEST_EVERY_S)
+        every_s = np.where(self._gain.is_low, _FAILED_TEST_EVERY_S, _TEST_EVERY_S)
+        # What the last test showed says nothing of a meter that has fallen further since.
+        load_w = seen.known_w + seen.declared_w
+        is_news = (level_w < self._tested_level_w - _DOUBTFUL * load_w) & ~np.isfinite(self._failed_test_s)
+        every_s[is_news] = (_VERDICT_WINDOWS + 2) * settings.window_s
         begins = is_wanted & (now_s - self._tested_s > every_s)
         if begins.any():
-            self._tested_s[begins] = now_s
+            self._tested_s[begins], self._tested_level_w[begins] = now_s, level_w[begins]
             fallen_w = self._gain.shown_w - self._gain.plateau.overhead_w
-            self._gain.forget_proof(begins & (fallen_w > _WORTH_A_TEST * (seen.known_w + seen.declared_w)))
+            self._gain.forget_proof(begins & (fallen_w > _WORTH_A_TEST * load_w))
         # The lower plateau need last only until it is exact enough.
         plateau = self._gain.plateau
         is_enough = (plateau.gpus_w < self._tested_from_w - self.test_w / 2) & (
@@ -172,8 +216,14 @@ class MeterStates:
         at = np.flatnonzero(np.isfinite(self._proven_w))
         return {self._grid.ratings[panel].name: int(self._proven_w[panel]) for panel in at.tolist()}
 
-    def recall(self, proven_overhead_w: Mapping[str, int]) -> None:
+    def unproven(self) -> list[str]:
+        """The ratings whose meters have failed a test."""
+        return [self._grid.ratings[panel].name for panel in np.flatnonzero(np.isfinite(self._failed_test_s)).tolist()]
+
+    def recall(self, proven_overhead_w: Mapping[str, int], unproven: Collection[str], now_s: float) -> None:
         for panel, rating in enumerate(self._grid.ratings):
+            if rating.name in unproven and rating.device.meter:
+                self._failed_test_s[panel] = now_s
             if rating.name in proven_overhead_w and rating.device.meter:
                 self._gain.recall(panel, proven_overhead_w[rating.name])
                 self._proven_w[panel] = proven_overhead_w[rating.name]

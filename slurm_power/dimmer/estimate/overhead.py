@@ -73,9 +73,10 @@ class Overhead:
         median_w, awake_w, surprise_w, count = self._sum_up(seen, settings, now_s)
         return Shown(median_w, np.fmax(awake_w, surprise_w), count, ~np.isnan(latest_w), ~np.isnan(self._learned_w))
 
-    def learn(self, shown: Shown, is_believed: Array) -> Array:
-        """Return the higher of what the meter shows, even a doubted one, and what it last showed while believed."""
-        np.copyto(self._learned_w, np.maximum(0, shown.median_w), where=is_believed)
+    def learn(self, shown: Shown, is_believed: Array, is_doubted: Array) -> Array:
+        """Return the higher of what the meter shows, even a doubted one, and what it showed before it went silent."""
+        is_heard = is_believed | (is_doubted & shown.was_believed)
+        np.copyto(self._learned_w, np.maximum(0, shown.median_w), where=is_heard)
         metered_w: Array = np.fmax(self._learned_w, shown.soon_w * shown.has_reading)
         return metered_w
 

@@ -41,8 +41,7 @@ class Change(NamedTuple):
 
     gpus_w: Array  # since the block before, steady or not
     meter_w: Array
-    has_fallen: Array  # The meter has shifted, and the GPUs have not.
-    has_risen: Array
+    shift_w: Array  # how far the meter has shifted while the GPUs have not; 0 if that may be noise or fans
     ends_step: Array  # `before` and `after` will tell no more of their step.
     before: Plateau
     after: Plateau
@@ -76,7 +75,7 @@ class Plateaus:
         self._before, self._present = self._state[:width], self._state[width : 2 * width]
         # `before` is there only while `present` is the other side of a step, and not yet full.
         self.before, self.present = Plateau(*self._before), Plateau(*self._present)
-        self._last_gpus_w, self._last_overhead_w, self.declared_w = self._state[-6:-3]
+        self._last_gpus_w, self._last_overhead_w, self._declared_w = self._state[-6:-3]
         self._first_overhead_w, self._cooling_w, self._unsteady_blocks = self._state[-3:]
 
     def take(self, seen: Telemetry, meter_w: Array, settings: Dimmer, now_s: float) -> Change | None:
@@ -85,9 +84,9 @@ class Plateaus:
         if len(self._samples) >= _BLOCK_SAMPLES and now_s - self._began_s >= settings.window_s:
             change = self._follow(*self._block())
         # Nodes have been powered up or down, or the config has changed.
-        is_other_load = np.abs(seen.declared_w - self.declared_w) > 1
+        is_other_load = np.abs(seen.declared_w - self._declared_w) > 1
         self.before.blocks[is_other_load] = self.present.blocks[is_other_load] = 0
-        self.declared_w[:] = seen.declared_w
+        self._declared_w[:] = seen.declared_w
         if not self._samples:
             self._began_s = now_s
         self._samples.append(np.array([seen.known_w, meter_w - seen.known_w, seen.resting_w, seen.unknown_w]))
@@ -139,4 +138,4 @@ class Plateaus:
         has_cooled = fills & (self._cooling_w > _LEAST_SHIFT * load_w / 4)
         np.copyto(self._first_overhead_w, present.overhead_w, where=(present.blocks <= 2) | has_cooled)
         self._cooling_w[fills] = 0
-        return Change(changes_w[0], changes_w[1], has_fallen, has_risen, ends_step, *sides)
+        return Change(changes_w[0], changes_w[1], shift_w * (has_fallen | has_risen), ends_step, *sides)

@@ -16,5 +16,5 @@ class Telemetry:
     declared_w: Array  # the most that is not a GPU
     working_w: Array  # the part of that which belongs to nodes at work
     due_w: Array  # the part that belongs to nodes at work, or whose jobs are loading or in a dip
-    resting_w: Array  # each node's part, times the share of their limits that its GPUs leave unused
+    resting_w: Array  # each node's part, times the share of their limits that its GPUs do not use for jobs
     moved_w: Array  # what a rating that allows for a lost feed counts, and its meter does not see
