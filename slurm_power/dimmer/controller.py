@@ -86,7 +86,7 @@ class SavedState(Struct, frozen=True, kw_only=True):
     lost_meters: list[str] = []
     unlisted_w: dict[str, int] = {}
     proven_overhead_w: dict[str, int] = {}
-    unproven_meters: list[str] = []  # by rating
+    failed_meter_shares: dict[str, float] = {}
     meter_levels: dict[str, SavedLevels] = {}
 
 
@@ -143,7 +143,7 @@ class Controller:
             lost_meters=self._meters.lost,
             unlisted_w=self.devices.overhead.unlisted_w(),
             proven_overhead_w=self.devices.meters.proven_overhead_w(),
-            unproven_meters=self.devices.meters.unproven(),
+            failed_meter_shares=self.devices.meters.failed_shares(),
             meter_levels=self.devices.meters.levels.saved(),
         )
 
@@ -151,7 +151,7 @@ class Controller:
         self._relief.recall(kept.short, self._started_s)
         self._meters.recall(kept.lost_meters, self._started_s)
         self.devices.overhead.recall(kept.unlisted_w)
-        self.devices.meters.recall(kept.proven_overhead_w, set(kept.unproven_meters), self._started_s)
+        self.devices.meters.recall(kept.proven_overhead_w, kept.failed_meter_shares)
         self.devices.meters.levels.recall(kept.meter_levels)
 
     def let_sleep(self, nodes: Collection[str]) -> None:

@@ -180,6 +180,7 @@ def test_neither_the_start_of_a_job_nor_the_end_of_a_dip_proves_a_meter(idle_w, 
         site.hall.want(1, wants_w)
         assert site.run(seconds) <= 10
     assert site.hall.controller.lost_meters == ["a"]
+    assert not site.hall.told("meter_back")
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
@@ -248,3 +249,23 @@ def test_a_load_that_left_no_room_for_a_test_is_not_kept_once_it_has_gone(node_w
     assert site.hall.draw_w("a") > 0.96 * BUDGET_W
     assert not site.hall.held
     assert not site.hall.controller.lost_meters
+
+
+def test_nodes_that_draw_little_when_idle_raise_nothing_as_they_start():
+    site = Site(fans=0.7).fill(60)
+    site.run(100)
+    assert not site.hall.told("meter_lost")
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.7])
+def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_mended(scale):
+    site = Site(node_w=1800, scale=scale).fill()
+    for wants_w, seconds in ((300, 100), (70, 100), (300, 100)):
+        site.hall.want(1, wants_w)
+        site.run(seconds)
+    assert [event.kind for event in site.hall.events if "meter_" in event.kind] == ["meter_lost"]
+    site.scale = 1
+    site.hall.restart()
+    site.run(100)
+    assert len(site.hall.told("meter_back")) == 1
+    assert site.hall.controller.devices.reading.other_w[0] > 4500, "it has earned nothing"

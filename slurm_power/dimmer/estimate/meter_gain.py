@@ -108,6 +108,10 @@ class MeterGain:
         self.forget_proof(change.shift_w < 0)
         return change.shift_w
 
+    def forget_steps(self, chosen: Array) -> None:
+        self._steps[:, chosen] = self._plateaus.before.blocks[chosen] = 0
+        self.forget_proof(chosen)
+
     def forget_proof(self, chosen: Array) -> None:
         self._rises[:, chosen | self.is_low] = 0
         self._judge()

@@ -14,6 +14,7 @@ from slurm_power.dimmer.model import Array
 # These are shares of the load.
 _LEAST_UNLISTED = 0.01  # Less than this may be a meter's noise.
 _SAME_LEVEL = 0.025
+_LASTING_S = 10.0  # While the GPUs swing, a late meter shows too much for a moment.
 
 
 class SavedLevels(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +33,7 @@ class MeterLevels:
             self._state = grid.carried(old._grid, old._state, math.nan)
         self._state[:, [not rating.device.meter for rating in grid.ratings]] = math.nan
         self._highest_w, self._lowest_w, self._fell_from_w = self._state
+        self._listed_s = np.full(len(grid.ratings), -math.inf)  # when it last showed no unlisted load
         # A rating that allows for a lost feed can pass no test, so it goes by the plain one of the same meter.
         plain = {(r.device.name, r.line): panel for panel, r in enumerate(grid.ratings) if not r.without}
         self._plain = np.array([plain.get((r.device.name, r.line), p) for p, r in enumerate(grid.ratings)], int)
@@ -52,11 +54,12 @@ class MeterLevels:
         has_fallen: Array = np.isfinite(self._fell_from_w)
         return has_fallen
 
-    def follow_highest(self, seen: Telemetry, shown_w: Array, proven_w: Array) -> None:
+    def follow_highest(self, seen: Telemetry, shown_w: Array, proven_w: Array, now_s: float) -> None:
         """`proven_w` is the most that the overhead can be by the meter's proof. Either may be NaN."""
         asleep_w, load_w = self._grid.overhead_w - seen.declared_w, seen.known_w + seen.declared_w
         np.copyto(self._highest_w, proven_w + asleep_w, where=proven_w + asleep_w < self._highest_w)
-        is_unlisted = shown_w - seen.declared_w > _LEAST_UNLISTED * load_w
+        np.copyto(self._listed_s, now_s, where=~(shown_w - seen.declared_w > _LEAST_UNLISTED * load_w))
+        is_unlisted = now_s - self._listed_s > _LASTING_S
         np.fmax(self._highest_w, shown_w + asleep_w, out=self._highest_w, where=is_unlisted)
         self._highest_w[self._highest_w <= self._grid.overhead_w] = math.nan
 

@@ -1,7 +1,7 @@
 """How far each rating's meter is believed, and the least overhead that counts whatever it reads. No I/O."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -83,10 +83,13 @@ class MeterStates:
         self._has_meter = np.array([bool(rating.device.meter) for rating in grid.ratings], bool)
         # Supplies share unevenly between feeds, so such a rating's meter proves nothing, and earns nothing.
         self.is_what_if = np.array([bool(rating.without) for rating in grid.ratings], bool)
-        self._state: Array = np.full((5, len(grid.ratings)), -math.inf)
+        self._state: Array = np.full((4, len(grid.ratings)), -math.inf)
+        # Where a meter has failed, the least share of its GPUs and declared overhead that it has shown; otherwise NaN.
+        self._failed_share: Array = np.full(len(grid.ratings), math.nan)
         if old:
             self._state = grid.carried(old._grid, old._state, -math.inf)
-        self._failed_s, self._tested_s, self._failed_test_s, self._unwanted_s, self._tested_level_w = self._state
+            self._failed_share = grid.carried(old._grid, old._failed_share[None], math.nan)[0]
+        self._failed_s, self._tested_s, self._unwanted_s, self._tested_level_w = self._state
         self._proven_w = np.full(len(grid.ratings), math.nan)
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
         self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
@@ -123,7 +126,7 @@ class MeterStates:
         gain.raise_shown(sure_w)
         fallen_w = np.where(self.levels.has_fallen, seen.declared_w, -math.inf)
         most_w = np.maximum(gain.most_overhead_w(seen.known_w), fallen_w)
-        self.levels.follow_highest(seen, sure_w, most_w + fans_w)
+        self.levels.follow_highest(seen, sure_w, most_w + fans_w, now_s)
         expected_w = np.fmin(seen.declared_w + self.levels.unlisted_w, most_w)
         self._proven_w = np.where(gain.follows, expected_w, math.nan)
 
@@ -154,10 +157,10 @@ class MeterStates:
         self._test(is_wanted & ~may_pass, level_w, seen, settings, now_s)
         windows = (now_s - self._tested_s) / settings.window_s
         is_verdict_due = (windows >= _VERDICT_WINDOWS) & (windows < _VERDICT_WINDOWS + 2)
-        self._failed_test_s[is_doubtful & (is_verdict_due | gain.is_low)] = now_s
-        self._failed_test_s[is_cleared] = -math.inf
+        is_too_low = shown.median_w < _LEAST_OVERHEAD * np.minimum(seen.working_w, shown.working_w) - _NOISE * budget_w
+        self._note_failures(is_doubtful & (is_verdict_due | gain.is_low | (is_too_low & is_sure)), seen, may_test)
+        self._failed_share[is_cleared] = math.nan
 
-        is_too_low = shown.median_w < _LEAST_OVERHEAD * seen.working_w - _NOISE * budget_w
         # The first samples may have the meter on one side of a step in load, and the agents on the other.
         is_unjudged = is_too_low & (shown.samples < _FEWEST_SAMPLES)
         states = {
@@ -167,11 +170,26 @@ class MeterStates:
             MeterState.AWAITED: is_unjudged,
             MeterState.LOW: is_too_low | gain.is_low,
             MeterState.FALLEN: self.levels.has_fallen,
-            MeterState.UNPROVEN: np.isfinite(self._failed_test_s),
+            MeterState.UNPROVEN: np.isfinite(self._failed_share),
             MeterState.PROBATION: now_s - self._failed_s <= PROBATION_S,
         }
         self.state = np.select(list(states.values()), list(states), MeterState.OK)
         self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES))] = now_s
+
+    def _note_failures(self, fails: Array, seen: Telemetry, may_test: Array) -> None:
+        """Where no test can be made, a meter that reads clearly more than when it failed is taken to be mended.
+
+        That ends its alert, and earns it nothing.
+        """
+        plateau = self._gain.plateau
+        load_w = np.where(plateau.blocks > 0, np.maximum(1, plateau.gpus_w + seen.declared_w), math.nan)
+        share = (plateau.gpus_w + plateau.overhead_w) / load_w
+        has_failed = fails | np.isfinite(self._failed_share)
+        np.fmin(self._failed_share, share + plateau.resting_w / load_w, out=self._failed_share, where=has_failed)
+        is_mended = ~may_test & (share > self._failed_share + _DOUBTFUL)
+        if is_mended.any():
+            self._failed_share[is_mended], self._tested_s[is_mended] = math.nan, -math.inf
+            self._gain.forget_steps(is_mended)
 
     def _unproven_w(self, seen: Telemetry, budget_w: Array, pressure: Pressure) -> Array:
         """The overhead with no proof: what was declared, or the most that the meter has shown.
@@ -187,7 +205,7 @@ class MeterStates:
         every_s = np.where(self._gain.is_low, _FAILED_TEST_EVERY_S, _TEST_EVERY_S)
         # What the last test showed says nothing of a meter that has fallen further since.
         load_w = seen.known_w + seen.declared_w
-        is_news = (level_w < self._tested_level_w - _DOUBTFUL * load_w) & ~np.isfinite(self._failed_test_s)
+        is_news = (level_w < self._tested_level_w - _DOUBTFUL * load_w) & np.isnan(self._failed_share)
         every_s[is_news] = (_VERDICT_WINDOWS + 2) * settings.window_s
         begins = is_wanted & (now_s - self._tested_s > every_s)
         if begins.any():
@@ -216,14 +234,14 @@ class MeterStates:
         at = np.flatnonzero(np.isfinite(self._proven_w))
         return {self._grid.ratings[panel].name: int(self._proven_w[panel]) for panel in at.tolist()}
 
-    def unproven(self) -> list[str]:
-        """The ratings whose meters have failed a test."""
-        return [self._grid.ratings[panel].name for panel in np.flatnonzero(np.isfinite(self._failed_test_s)).tolist()]
+    def failed_shares(self) -> dict[str, float]:
+        at = np.flatnonzero(np.isfinite(self._failed_share))
+        return {self._grid.ratings[panel].name: round(float(self._failed_share[panel]), 3) for panel in at.tolist()}
 
-    def recall(self, proven_overhead_w: Mapping[str, int], unproven: Collection[str], now_s: float) -> None:
+    def recall(self, proven_overhead_w: Mapping[str, int], failed_shares: Mapping[str, float]) -> None:
         for panel, rating in enumerate(self._grid.ratings):
-            if rating.name in unproven and rating.device.meter:
-                self._failed_test_s[panel] = now_s
+            if rating.name in failed_shares and rating.device.meter:
+                self._failed_share[panel] = failed_shares[rating.name]
             if rating.name in proven_overhead_w and rating.device.meter:
                 self._gain.recall(panel, proven_overhead_w[rating.name])
                 self._proven_w[panel] = proven_overhead_w[rating.name]

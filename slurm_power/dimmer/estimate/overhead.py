@@ -28,6 +28,7 @@ class Shown(NamedTuple):
     median_w: Array
     soon_w: Array  # with every job at work, or as a sudden overload shows it to be
     samples: Array
+    working_w: Array  # the declared overhead of the nodes that were at work, on average over the samples
     has_reading: Array
     was_believed: Array  # at some time before
 
@@ -71,7 +72,10 @@ class Overhead:
     ) -> Shown:
         self._sample(seen, average_w, latest_w, budget_w, settings, now_s)
         median_w, awake_w, surprise_w, count = self._sum_up(seen, settings, now_s)
-        return Shown(median_w, np.fmax(awake_w, surprise_w), count, ~np.isnan(latest_w), ~np.isnan(self._learned_w))
+        working_w = np.nanmean([sample.working_w for sample in self._within(math.inf, now_s)], axis=0)
+        return Shown(
+            median_w, np.fmax(awake_w, surprise_w), count, working_w, ~np.isnan(latest_w), ~np.isnan(self._learned_w)
+        )
 
     def learn(self, shown: Shown, is_believed: Array, is_doubted: Array) -> Array:
         """Return the higher of what the meter shows, even a doubted one, and what it showed before it went silent."""
