@@ -68,6 +68,11 @@ class Grid:
         padded = np.append(rows, np.full((len(rows), 1), blank), axis=1)
         return padded[:, np.array([columns.get(rating.name, -1) for rating in self.ratings], int)].copy(order="C")
 
+    def has_other_nodes(self, old: "Grid") -> Array:
+        """By rating, whether its nodes are not those that it had in `old`."""
+        shares = {rating.name: rating.shares for rating in old.ratings}
+        return np.array([shares.get(rating.name) != rating.shares for rating in self.ratings], bool)
+
     def above(self, nodes: Array) -> tuple[Array, Array]:
         """For each rating above each of `nodes`: the position in `nodes`, and the row here."""
         counts = self._counts[nodes]

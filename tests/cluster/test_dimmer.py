@@ -107,6 +107,8 @@ def test_a_curtailment_follows_a_renamed_panel_and_pages_if_it_cannot(site):
     site.until("the page on the screen", lambda: "does not hold" in site.attempt("slurm-power", "status").stdout)
     site.cli("curtail", "panel1", "--clear")
     site.wait_event("curtail_lost_ended")
+    site.configure(site.first_config)
+    prove_meters(site)  # The panels' proofs went with their names and nodes.
 
 
 @pytest.mark.slow

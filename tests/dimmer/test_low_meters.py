@@ -269,3 +269,19 @@ def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_mende
     site.run(100)
     assert len(site.hall.told("meter_back")) == 1
     assert site.hall.controller.devices.reading.other_w[0] > 4500, "it has earned nothing"
+
+
+def test_a_node_that_was_listed_under_the_wrong_device_leaves_no_load_behind():
+    def tables(under_a, under_b):
+        return hardware("n[1-3]"), device("a", 6300, under_a), device("b", 6300, under_b)
+
+    hall = Hall(*tables("n[1-2]", "n3"))
+    hall.start(1, "n1", "n2")
+    hall.reload(hall.text.replace("".join(tables("n[1-2]", "n3")), "".join(tables("n1", "n[2-3]"))))
+    hall.run(90)
+    hall.end(1)
+    hall.reload(hall.text)
+    hall.extra_w["b"] = 1  # A figure that never moved would still count as frozen.
+    hall.run(90)
+    assert {gpu.limit_w for gpus in hall.gpus.values() for gpu in gpus} == {700}
+    assert not hall.controller.lost_meters

@@ -31,9 +31,11 @@ class MeterLevels:
         self._state: Array = np.full((3, len(grid.ratings)), math.nan)
         if old:
             self._state = grid.carried(old._grid, old._state, math.nan)
+            # A node that was listed under the wrong device showed as overhead there.
+            self._state[:, grid.has_other_nodes(old._grid)] = math.nan
         self._state[:, [not rating.device.meter for rating in grid.ratings]] = math.nan
         self._highest_w, self._lowest_w, self._fell_from_w = self._state
-        self._listed_s = np.full(len(grid.ratings), -math.inf)  # when it last showed no unlisted load
+        self._listed_s = np.full(len(grid.ratings), math.nan)  # when it last showed no unlisted load
         # A rating that allows for a lost feed can pass no test, so it goes by the plain one of the same meter.
         plain = {(r.device.name, r.line): panel for panel, r in enumerate(grid.ratings) if not r.without}
         self._plain = np.array([plain.get((r.device.name, r.line), p) for p, r in enumerate(grid.ratings)], int)
@@ -58,7 +60,8 @@ class MeterLevels:
         """`proven_w` is the most that the overhead can be by the meter's proof. Either may be NaN."""
         asleep_w, load_w = self._grid.overhead_w - seen.declared_w, seen.known_w + seen.declared_w
         np.copyto(self._highest_w, proven_w + asleep_w, where=proven_w + asleep_w < self._highest_w)
-        np.copyto(self._listed_s, now_s, where=~(shown_w - seen.declared_w > _LEAST_UNLISTED * load_w))
+        shows_more = shown_w - seen.declared_w > _LEAST_UNLISTED * load_w
+        np.copyto(self._listed_s, now_s, where=~shows_more | np.isnan(self._listed_s))
         is_unlisted = now_s - self._listed_s > _LASTING_S
         np.fmax(self._highest_w, shown_w + asleep_w, out=self._highest_w, where=is_unlisted)
         self._highest_w[self._highest_w <= self._grid.overhead_w] = math.nan

@@ -89,6 +89,10 @@ class MeterStates:
         if old:
             self._state = grid.carried(old._grid, old._state, -math.inf)
             self._failed_share = grid.carried(old._grid, old._failed_share[None], math.nan)[0]
+            # It was judged against other GPUs.
+            has_other_nodes = grid.has_other_nodes(old._grid)
+            self._failed_share[has_other_nodes] = math.nan
+            self._gain.forget_steps(has_other_nodes)
         self._failed_s, self._tested_s, self._unwanted_s, self._tested_level_w = self._state
         self._proven_w = np.full(len(grid.ratings), math.nan)
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
