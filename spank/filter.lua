@@ -530,8 +530,22 @@ local function label(record)
     return digits(record.het_job_id ~= 0 and record.het_job_id or record.job_id)
 end
 
+local function is_boost(nice)
+    return math.abs(nice - NICE_OFFSET + settings.boost) <= settings.boost_spread
+end
+
 local function is_boosted(record)
-    return record.restart_cnt > 0 and math.abs(record.nice - NICE_OFFSET + settings.boost) <= settings.boost_spread
+    return record.restart_cnt > 0 and is_boost(record.nice)
+end
+
+-- Slurm shows a requeued job with its last run's nodes, so only we can see that it asks for a wider range.
+local function check_range(job, record)
+    local is_favour = is_boost(job.nice) or select(2, our_reservation(job.reservation)) ~= nil
+    local had, may_get = record.total_nodes or 0, record.max_nodes or 0
+    if is_favour and record.restart_cnt > 0 and had > 0 and may_get > had and may_get < NO_VAL then
+        slurm.log_user("slurm-power: this job may get more nodes than it had, so it waits its turn")
+        return NOT_NOW
+    end
 end
 
 -- Returns a refusal, or else the Nice that ends the boost, or neither.
@@ -739,7 +753,7 @@ function slurm_job_modify(job, record, partitions, uid)
         return site_modify(job, record, partitions, uid)
     end
     local refusal, nice = guarded(check_favours, job, record, uid)
-    refusal = refusal or guarded(check_moved_reservation, job, record, uid)
+    refusal = refusal or guarded(check_moved_reservation, job, record, uid) or guarded(check_range, job, record)
     if refusal then
         return refusal
     end

@@ -53,6 +53,11 @@ class JobSize(NamedTuple):
         return self.nodes <= other.nodes and self.cpus <= other.cpus and self.gpu_request == other.gpu_request
 
 
+class Submission(NamedTuple):
+    at: float
+    name: str
+
+
 class Dependent(NamedTuple):
     job_id: int
     uid: int
@@ -195,18 +200,25 @@ class Moves:
     def slurmctld_started_at(self) -> int:
         return self._setting("BOOT_TIME")
 
-    def detail(self, raw_id: int) -> JobDetail | None:
-        """One job a call, since a reason can hold free text, which could pass for another user's job."""
-        fields = ",".join(f"{name}:|" for name in _DETAIL_FIELDS)
+    def _line(self, raw_id: int, names: Collection[str]) -> str:
+        """One job a call, since a reason or a name is free text, which could pass for another user's job."""
+        fields = ",".join(f"{name}:|" for name in names)
         choice = ("--all", "--array", "--noheader", "--noconvert", "--states=all", f"--jobs={raw_id}")
         try:
             shown = self._text("squeue", *choice, "-O", fields)
         except SlurmError as error:
             if "Invalid job id" not in str(error):
                 raise
-            return None
+            return ""
         # The id of an array's last task, or of a heterogeneous job's leader, brings all its kin.
-        line = next((line for line in shown.splitlines() if line.startswith(f"{raw_id}|")), None)
+        return next((line for line in shown.splitlines() if line.startswith(f"{raw_id}|")), "")
+
+    def submission(self, raw_id: int) -> Submission | None:
+        found = re.match(r"\d+\|(\d+)\|(.{,100})", self._line(raw_id, ("JobID", "SubmitTime", "Name")))
+        return Submission(int(found[1]), found[2]) if found else None
+
+    def detail(self, raw_id: int) -> JobDetail | None:
+        line = self._line(raw_id, _DETAIL_FIELDS)
         if not line:
             return None
         try:
@@ -231,6 +243,9 @@ class Moves:
         rows = re.findall(r"(?m)^([^|]+)\|(\d+)\|([^|]*)\|$", shown)
         top = max((int(tier) for _, tier, _ in rows), default=0)
         return {name for name, tier, mode in rows if kind[1] != "partition_prio" or (int(tier) < top and mode != "OFF")}
+
+    def has_core_reservation(self) -> bool:
+        return " CoreIDs=" in self._text("scontrol", "--oneliner", "show", "reservation")
 
     def reservations(self) -> dict[str, list[int]]:
         """Those that we have made for jobs, each with the raw ids of the jobs in it."""

@@ -128,6 +128,7 @@ class Incident(Struct, kw_only=True):
     detected_s: float = 0.0  # after the fault
     drained_at: float | None = None
     drain_stood_s: float = 0.0  # as far as we have seen, and up to SLURM_SAVES_S
+    is_rebooting: bool = False  # by Slurm's order, when we last saw it out of service
     admitted_at: float | None = None  # when the brakes let it through, and began to count it
     # Why a dead node's old runs cannot write. An earlier release marked nodes DOWN on an assumption.
     proof: Literal["", "fenced", "isolated", "assumed"] = ""
@@ -188,6 +189,7 @@ class Hit(Struct, array_like=True):
     node: str
     # The job's or array's runs at that time: raw id and restart count. Empty if it is the same event as an earlier hit.
     runs: list[tuple[int, int]]
+    origin: str = ""  # the job's user and name, if the fault can be a job's doing
 
 
 class Renewal(Struct):

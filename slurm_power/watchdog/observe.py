@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
+from slurm_power.config.fault_codes import can_be_a_jobs_doing
 from slurm_power.config.schema import SlurmAccess
 from slurm_power.slurm.moves import Moves
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
@@ -58,6 +59,7 @@ class Observer:
         in_play = moving | _with_kin(jobs, hit) | {raw for raw in placed & jobs.keys() if jobs[raw].state in CAN_CHANGE}
         details = {raw: detail for raw in in_play & jobs.keys() if (detail := moves.detail(raw))}
 
+        suspects = {raw_id for finding in findings if can_be_a_jobs_doing(finding.code) for raw_id in finding.attempts}
         may_requeue = hit or any(recovery.requeued_at is None for _, recovery in journal.recoveries)
         may_renew = any(renewal.phase == "stopping" or renewal.dependencies for renewal in journal.renewals.values())
         is_drain_gone = any(
@@ -71,6 +73,8 @@ class Observer:
             silences=silences,
             reservations=reservations,
             preemptible=moves.preemptible_partitions() if may_requeue else (),
+            has_core_reservation=bool(may_requeue) and moves.has_core_reservation(),
+            submissions={raw_id: one for raw_id in suspects & jobs.keys() if (one := moves.submission(raw_id))},
             dependents=moves.dependents() if may_renew else (),
             kill_wait_s=self._kill_wait_s,
             message_timeout_s=self._message_timeout_s,

@@ -62,7 +62,7 @@ class JobJudge:
             elif line.what == "task":
                 attempt.tasked.add(line.node)
                 attempt.gpus[line.node] = [] if line.detail == "-" else numbers(line.detail)
-            elif line.what == "no-prolog":
+            elif line.what == "no-prolog" and not self._was_sent_to_outage(line.node, attempt):
                 self._breaches.add(
                     line.at_s, "prolog", line.name, f"began run {line.restarts} on {line.node} with none"
                 )
@@ -74,6 +74,12 @@ class JobJudge:
                 attempt.was_watched = self._deeds.able_s(attempt.gpus, line.at_s) > _READY_S
             elif line.what == "term" and order and 0 <= line.at_s - order.signalled_s <= _SIGNALLED_S:
                 attempt.ended_s, attempt.ending = line.at_s, "stopped"
+
+    def _was_sent_to_outage(self, node, attempt):
+        """Stock Slurm never repeats the order to run a prolog, so a node that was out at the job's start has none."""
+        began_s = attempt.began_s if attempt.began_s is not None else -math.inf
+        outages = (fault for fault in self._deeds.faults if fault.is_outage and fault.node == node)
+        return any(fault.from_s <= began_s and attempt.placed_s <= fault.until_s for fault in outages)
 
     def _has_met_unseen_outage(self, line, attempt):
         """Its srun could start no task on a node that was out, while the watchdog was away for part of that time."""

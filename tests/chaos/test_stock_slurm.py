@@ -11,19 +11,19 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def stock():
-    with site_of(has_tree=False, nodes=1, first_job_id=910_000) as site:
+    with site_of(has_tree=False, nodes=2, first_job_id=910_000) as site:
         site.set_mode("off")
-        for service in {*DAEMONS, "agent:n1"}.intersection(cluster.tell_keeper(site.lab, "list")):
+        for service in {*DAEMONS, "agent:n1", "agent:n2"}.intersection(cluster.tell_keeper(site.lab, "list")):
             site.cli("lab", "kill", service)
         yield site
 
 
 def test_a_job_whose_launch_waits_on_a_frozen_node_comes_back_held_even_if_it_was_cancelled(stock):
     stock.cli("lab", "fault", "n1", "freeze")
-    job = stock.submit("--wrap", "true")
+    job = stock.submit("-wn1", "--wrap", "true")
     stock.wait_state(job, "RUNNING")
     stock.run("scancel", str(job))
-    stock.until("the launch to time out", lambda: "*" in stock.run("sinfo", "--noheader", "--format=%t"))
+    stock.until("the launch to time out", lambda: "*" in stock.run("sinfo", "--noheader", "--nodes=n1", "--format=%t"))
     stock.cli("lab", "repair", "n1")
     stock.wait_state(job, "PENDING", attempt=1)
     assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
@@ -31,12 +31,23 @@ def test_a_job_whose_launch_waits_on_a_frozen_node_comes_back_held_even_if_it_wa
 
 def test_so_does_one_that_was_cancelled_after_slurm_had_requeued_it(stock):
     stock.cli("lab", "fault", "n1", "freeze")
-    job = stock.submit("--wrap", "true")
+    job = stock.submit("-wn1", "--wrap", "true")
     stock.wait_state(job, "COMPLETING", attempt=1)
     stock.run("scancel", str(job))
     stock.cli("lab", "repair", "n1")
     stock.wait_state(job, "PENDING", attempt=2)
     assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
+
+
+def test_a_job_that_is_sent_to_a_node_in_a_short_outage_has_no_prolog_there(stock):
+    prolog = stock.lab.etc / "slurm-power/prolog"
+    prolog.write_text(f"#!/bin/sh\n: > {stock.folder}/prolog.$SLURMD_NODENAME\n")
+    stock.cli("lab", "kill", "slurmd:n2")
+    job = stock.submit("-N2", "--wrap", "srun true")
+    stock.until("its launch on n1", lambda: f"StepId={job}.0" in (stock.lab.folder / "log/slurmd-n1.log").read_text())
+    stock.cli("lab", "start", "slurmd:n2")
+    stock.wait_state(job, "COMPLETED", attempt=0)
+    assert [path.name for path in stock.folder.glob("prolog.*")] == ["prolog.n1"]
 
 
 def test_a_crash_of_slurmctld_forgets_the_end_of_a_job(stock):
@@ -54,10 +65,12 @@ def test_a_crash_of_slurmctld_forgets_the_end_of_a_job(stock):
 
 
 def test_just_after_its_own_start_slurmctld_does_not_miss_a_run_that_has_gone_with_its_node(stock):
-    job = stock.start()
+    job = stock.start("-wn1")
     stock.kill_slurmctld(job)
     stock.cli("lab", "fault", "n1", "power-loss")
     cluster.start(stock.lab, "slurmctld")
     stock.cli("lab", "repair", "n1")
-    stock.until("the node to register", lambda: stock.run("sinfo", "--noheader", "--format=%t").strip() == "mix")
+    stock.until(
+        "the node to register", lambda: stock.run("sinfo", "--noheader", "--nodes=n1", "--format=%t").strip() == "mix"
+    )
     assert (stock.status(job).state, stock.status(job).attempt) == ("RUNNING", 0)

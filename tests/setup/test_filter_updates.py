@@ -70,6 +70,13 @@ def test_only_an_admin_puts_only_its_own_job_in_a_reservation(tmp_path, lua):
     assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == [0, NO_ACCESS, NO_ACCESS]
 
 
+def test_no_favour_is_given_to_a_job_that_may_get_more_nodes_than_it_had(tmp_path, lua):
+    changes = (f"nice = {NICE_OFFSET + boosted(0)}", "reservation = 'slurm-power-job-7'", f"nice = {NICE_OFFSET}")
+    for most, verdicts in ((0, [0, 0, 0]), (2, [0, 0, 0]), (3, [NOT_NOW, NOT_NOW, 0])):
+        calls = (f"update(0, {{ {change} }}, {{ total_nodes = 2, max_nodes = {most} }})" for change in changes)
+        assert [verdict for verdict, _ in run(tmp_path, lua, *calls)] == verdicts
+
+
 def test_a_factor_is_replaced_only_if_it_is_the_one_that_was_read_and_nobody_elses(tmp_path, lua):
     calls = (
         replace(47, 47),

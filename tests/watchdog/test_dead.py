@@ -6,6 +6,7 @@ import pytest
 from slurm_power.history.alerts import dedup_key, resolved_keys, rule_of
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.probe import probe
+from slurm_power.slurm.records import JobId
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import Liveness
@@ -96,10 +97,10 @@ def test_a_job_that_slurms_own_timeout_requeues_keeps_slurms_delay_until_the_nod
     assert world.deeds == ["Drain", "ClearDelay"]
 
 
-def test_a_job_that_crashed_beside_a_dead_node_waits_for_proof_too():
+def test_a_job_that_crashes_as_its_dead_node_wakes_is_requeued_once_it_has_ended():
     world = dead_under_a_job()
-    world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.settle()
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.heartbeat()
     world.settle()
     assert not world.did(c.Requeue), "Slurm would lose count of the nodes that have ended it"
@@ -347,3 +348,27 @@ def test_a_job_that_survives_its_dead_nodes_is_requeued_if_one_of_them_had_its_s
             world.set_state(7, "RUNNING", nodes=left)
         world.settle()
     assert (len(world.did(c.Requeue)), "recovery_ended" in world.kinds) == (is_requeued, not is_requeued)
+
+
+def test_a_job_that_fails_with_no_proof_of_its_nodes_death_is_not_run_again_later():
+    world = World(has_fence=False)
+    world.set_node("n2", "ALLOCATED")
+    world.run_job(7, "n1", "n2", batch_host="n1")
+    world.fall_silent("n2")
+    world.settle()
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", exit=(1, 0))
+    world.settle()
+    world.heartbeat("n2")
+    world.set_state(7, "FAILED")
+    world.settle()
+    assert (world.did(c.Requeue), "scontrol requeue 7" in world.event("recovery_ended").summary) == ([], True)
+
+
+def test_a_heterogeneous_job_is_requeued_as_a_whole_before_down():
+    world = World()
+    for offset, node in enumerate(("n1", "n2")):
+        world.run_job(7 + offset, node)
+        world.set_state(7 + offset, "RUNNING", id=JobId(raw=7 + offset, het_id=7, het_offset=offset))
+    world.fall_silent("n1")
+    world.settle()
+    assert [type(command) for command in world.did(c.Requeue, c.SetDown)] == [c.Requeue, c.SetDown]

@@ -259,3 +259,22 @@ def test_a_job_whose_script_has_ended_on_another_node_waits_until_slurm_knows_ho
     world.end_job(7, state)
     world.settle()
     assert bool(world.did(c.Requeue)) == moves
+
+
+def test_a_job_that_its_user_has_paused_moves_once_it_goes_on():
+    world = World()
+    world.run_job(7, "n1")
+    world.set_state(7, "STOPPED")
+    world.settle(world.finding(attempts={7: 0}))
+    assert (world.jobs[7].attempt, "--signal=CONT 7" in world.event("not_requeued").summary) == (0, True)
+    world.set_state(7, "RUNNING")
+    world.settle()
+    assert world.jobs[7].attempt == 1
+
+
+def test_a_job_that_was_told_to_quit_is_not_taken_for_a_victim():
+    world = World()
+    world.run_job(7, "n1")
+    world.end_job(7, "FAILED", exit=(0, 3))
+    world.settle(world.finding(attempts={7: 0}))
+    assert world.jobs[7].attempt == 0

@@ -142,3 +142,11 @@ def test_a_job_that_could_not_start_even_with_a_spare_keeps_no_nodes(reason, kee
     world.change(7, reason=reason)
     world.wait(10)
     assert (bool(world.reservations), world.details[7].nice < 0) == (keeps, True)
+
+
+def test_a_job_gets_no_reservation_from_which_it_could_take_others_cores():
+    world = World()
+    world.has_core_reservation = True
+    world.run_job(7, "n1", "n2")
+    world.settle(world.finding(is_node_wide=True))
+    assert (world.did(c.KeepNodes), world.details[7].nice < 0) == ([], True)

@@ -2,6 +2,7 @@ import pytest
 
 from slurm_power.history.alerts import dedup_key, resolved_keys
 from slurm_power.service.pause import Pause
+from slurm_power.slurm.moves import Submission
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
@@ -122,6 +123,26 @@ def test_an_array_is_not_blamed_for_one_failure_under_several_of_its_tasks():
     for raw, node in enumerate(world.nodes, start=7):
         world.settle(world.finding(node, attempts={raw: 0}))
     assert ([requeue.is_held for requeue in world.did(c.Requeue)], world.did(c.HoldArray)) == ([False] * 4, [])
+
+
+@pytest.mark.parametrize(("code", "action"), [("xid63", "drain"), ("xid48", "requeue")])
+def test_an_array_is_not_blamed_for_the_hardware_faults_that_its_tasks_meet_in_turn(code, action):
+    world = World(nodes=6)
+    for raw, node in enumerate(world.nodes, start=7):
+        world.run_job(raw, node, array_id=7)
+        world.settle(world.finding(node, action, code, attempts={raw: 0}))
+    assert (world.did(c.HoldArray), "job_held" in world.kinds, len(world.drained)) == ([], False, 6)
+
+
+@pytest.mark.parametrize(("how", "drained"), [("again", 2), ("under other names", 4), ("side by side", 4)])
+def test_a_job_that_is_submitted_again_carries_on_its_count(how, drained):
+    world = World()
+    for raw, node in enumerate(world.nodes, start=7):
+        world.run_job(raw, node)
+        name = f"bug{raw}" if how == "under other names" else "bug"
+        world.submissions[raw] = Submission(0 if how == "side by side" else world.now, name)
+        world.settle(world.finding(node, "drain", "xid109", attempts={raw: 0}))
+    assert len(world.drained) == drained
 
 
 def test_an_array_that_logs_a_fault_wherever_it_runs_is_held_and_drains_no_more_nodes():

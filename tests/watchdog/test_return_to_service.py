@@ -142,3 +142,17 @@ def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_a
     for _ in range(700):
         world.step()
     assert (len(world.did(c.Drain)), len(world.did(c.Return))) == (1, 1)
+
+
+@pytest.mark.parametrize(("states", "drained"), [(("REBOOT_ISSUED",), ["n1"]), ((), [])])
+def test_a_drain_that_slurm_lifts_after_a_reboot_waives_no_fault(states, drained):
+    world = World()
+    finding = world.finding(action="drain", is_standing=True)
+    world.settle(finding)
+    world.set_node("n1", "DRAIN", *states, reason=world.nodes["n1"].reason)
+    world.wait(60)
+    world.set_node("n1", "IDLE")
+    world.heartbeat(boot_id="second", faults=(finding.key,))
+    world.settle()
+    world.wait(60)
+    assert (world.drained, bool(world.journal.waived)) == (drained, not drained)

@@ -23,6 +23,7 @@ class World:
     def __init__(self, settings="", nodes=4, *, has_fence=True):
         self.has_fence, self.fence_error, self.fences, self.fenced = has_fence, "", {}, []
         self.reservations, self.preemptible, self.dependents, self.host = set(), (), (), "ctl"
+        self.has_core_reservation, self.submissions = False, {}
         self.configure(settings)
         self.nodes = {}
         for number in range(1, nodes + 1):
@@ -96,6 +97,8 @@ class World:
             reservations={name: self._in_reservation(name) for name in self.reservations},
             preemptible=self.preemptible,
             dependents=self.dependents,
+            has_core_reservation=self.has_core_reservation,
+            submissions=self.submissions,
             host=self.host,
             fleet_size=len(self.nodes),
             release=self.release,

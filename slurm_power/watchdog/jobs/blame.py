@@ -12,8 +12,13 @@ REQUEUE_WINDOW_S = 86_400
 HIT_WINDOW_S = 3600
 
 
-def _family(job: JobStatus) -> int:
-    return job.id.array_id or job.id.het_id or job.id.raw
+def _can_be_an_arrays_doing(code: str) -> bool:
+    """An array that fills a cluster meets every fault of its hardware sooner or later."""
+    return code == DEAD or can_be_a_jobs_doing(code)
+
+
+def _family(job: JobStatus, code: str) -> int:
+    return job.id.array_id if job.id.array_id and _can_be_an_arrays_doing(code) else job.id.het_id or job.id.raw
 
 
 def _suspects(cycle: Cycle, finding: Finding) -> list[JobStatus]:
@@ -27,7 +32,7 @@ def _suspects(cycle: Cycle, finding: Finding) -> list[JobStatus]:
 
 
 def _hits(cycle: Cycle, job: JobStatus, code: str) -> list[Hit]:
-    return [hit for hit in cycle.journal.hits.get(_family(job), ()) if hit.code == code]
+    return [hit for hit in cycle.journal.hits.get(_family(job, code), ()) if hit.code == code]
 
 
 def _is_suspect(cycle: Cycle, job: JobStatus, code: str) -> bool:
@@ -36,17 +41,38 @@ def _is_suspect(cycle: Cycle, job: JobStatus, code: str) -> bool:
     return len(hits) >= cycle.limits.max_nodes_per_job
 
 
+def _kin(cycle: Cycle, job: JobStatus, code: str) -> list[JobStatus]:
+    return [other for other in cycle.snapshot.jobs.values() if _family(other, code) == _family(job, code)]
+
+
+def _inherit_hits(cycle: Cycle, job: JobStatus, code: str) -> str:
+    """A job that its user submits again under the same name carries on the count. Return that user and name."""
+    if not (can_be_a_jobs_doing(code) and (submission := cycle.snapshot.submissions.get(job.id.raw))):
+        return ""
+    origin, known = f"{job.uid} {submission.name}", {hit.node for hit in _hits(cycle, job, code)}
+    earlier = {
+        hit.node: hit
+        for hits in cycle.journal.hits.values()
+        for hit in hits
+        if (hit.code, hit.origin) == (code, origin) and hit.time < submission.at + 1 and hit.node not in known
+    }
+    if not job.attempt:  # A requeue renews the time of submission.
+        cycle.journal.hits.setdefault(_family(job, code), []).extend(earlier.values())
+    return origin
+
+
 def _count_hit(cycle: Cycle, job: JobStatus, finding: Finding) -> None:
-    earlier = _hits(cycle, job, finding.code)
+    code = finding.code
+    origin, earlier = _inherit_hits(cycle, job, code), _hits(cycle, job, code)
     if any(hit.node == finding.node for hit in earlier):
         return
     run = job.id.raw, finding.attempts.get(job.id.raw, job.attempt)
-    kin = {(j.id.raw, j.attempt) for j in cycle.snapshot.jobs.values() if _family(j) == _family(job) and j is not job}
+    kin = {(other.id.raw, other.attempt) for other in _kin(cycle, job, code) if other is not job}
     runs = [] if any(run in hit.runs for hit in earlier) else sorted({run, *kin})
-    was_suspect = _is_suspect(cycle, job, finding.code)
-    cycle.journal.hits.setdefault(_family(job), []).append(Hit(cycle.now, finding.code, finding.node, runs))
-    is_news = bool(runs) or not was_suspect
-    if is_news and job.id.array_id and _is_suspect(cycle, job, finding.code) and cycle.may_act(finding.node):
+    was_suspect = _is_suspect(cycle, job, code)
+    cycle.journal.hits.setdefault(_family(job, code), []).append(Hit(cycle.now, code, finding.node, runs, origin))
+    is_array_news = _can_be_an_arrays_doing(code) and (bool(runs) or not was_suspect)
+    if is_array_news and job.id.array_id and _is_suspect(cycle, job, code) and cycle.may_act(finding.node):
         why = f"met {finding.code} on {cycle.limits.max_nodes_per_job} nodes within an hour"
         cycle.journal.arrays_to_hold[job.id.array_id] = why
 
@@ -64,7 +90,7 @@ def find_culprit(cycle: Cycle, finding: Finding) -> str:
 
 def _blame_for_earlier_faults(cycle: Cycle, job: JobStatus, code: str, culprit: str) -> None:
     """The first nodes were drained, and the job requeued, before the others had shown that it is the job's doing."""
-    kin = {j.id.raw for j in cycle.snapshot.jobs.values() if _family(j) == _family(job)}
+    kin = {other.id.raw for other in _kin(cycle, job, code)}
     hits = _hits(cycle, job, code)
     kin |= {raw_id for hit in hits for raw_id, _ in hit.runs}
     for incident in filter(None, (cycle.open.get(hit.node) for hit in hits)):
@@ -92,8 +118,8 @@ def hold_if_due(cycle: Cycle, job: JobStatus, recovery: Recovery) -> None:
 def forgive(cycle: Cycle, job: JobStatus) -> None:
     """A release from our hold is a fresh start."""
     cycle.journal.requeued_at.pop(job.id.raw, None)
-    if not job.id.array_id:
-        cycle.journal.hits.pop(_family(job), None)
+    own_id, hits = job.id.het_id or job.id.raw, cycle.journal.hits
+    hits[own_id] = [hit for hit in hits.get(own_id, ()) if job.id.array_id and _can_be_an_arrays_doing(hit.code)]
 
 
 def hold_arrays(cycle: Cycle) -> None:

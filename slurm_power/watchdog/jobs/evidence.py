@@ -12,7 +12,7 @@ from slurm_power.wire.messages import Finding, crash_lead_s
 # Within this long of a fault, a step that was told to stop is one that srun ended because a task had failed.
 _SRUN_ENDS_S = 10
 _TIMEOUT_TAKES_S, _TIMED_OUT_STATUS = 10, 140  # srun's, at the least
-_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+_STOP_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "KILL", "USR1", "USR2", "TERM")}
 
 
 def _is_named(job: JobStatus, finding: Finding) -> bool:

@@ -54,6 +54,9 @@ def _nodes_to_keep(cycle: Cycle, recovery: Recovery) -> list[str]:
     # A job that could have taken the nodes by preempting this one could not take them from a reservation.
     if any(detail.partition in snapshot.preemptible for detail in details):
         return []
+    # From inside our reservation, Slurm would let the job take cores that are reserved for others.
+    if snapshot.has_core_reservation:
+        return []
     held = {name for part in parts for name in part.nodes}
     # Reservations cannot overlap, so a node that two moving jobs share is kept for the first.
     others = [other for raw_id, other in cycle.journal.placements.items() if raw_id != recovery.job_id]

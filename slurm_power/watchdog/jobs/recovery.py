@@ -98,11 +98,16 @@ class Step:
         self._tell("not_requeued", f"{self._name} stays on {self._node}, since {why}; next: {next_step}")
 
     def _wait(self) -> None:
-        if self._incident.group in self._cycle.journal.unfenced:  # That is one page for all such jobs.
+        recovery = self._recovery
+        if self._incident.group not in self._cycle.journal.unfenced:
+            self._enter("waiting")
+        elif recovery.found == "crashed":
+            # Its user has minutes to see that and to submit it anew, and a scancel would leave no trace.
+            again = f"to run it again once that is off or back: scontrol requeue {recovery.label}"
+            self._end(f"it has failed, and may still be writing on {self._node}; {again}")
+        else:  # There is one page for all such jobs.
             down = f"scontrol update NodeName={self._node} State=DOWN Reason=dead"
             self._stay("its old run may still be writing", f"power {self._node} off; then {down}")
-        else:
-            self._enter("waiting")
 
     def _may_still_write(self) -> bool:
         return dead.may_still_write(self._cycle, set(self._recovery.parts))
@@ -160,6 +165,11 @@ class Step:
         is_batch_host_gone = self._detail.batch_host not in ("", *job.nodes)
         return self._recovery.cause == DEAD and job.state in HOLDS_NODES and is_batch_host_gone
 
+    def _is_requeued_by_down(self, job: JobStatus) -> bool:
+        """Slurm's delay then leaves time for a hold. Of a heterogeneous job, DOWN may requeue only one part."""
+        is_plain = len(self._recovery.parts) == 1 and not self._has_lost_its_script(job)
+        return self._recovery.cause == DEAD and is_plain and not self._has_rebooted_under_it()
+
     def _is_on_dead_node(self) -> bool:
         away = {name for name, incident in self._cycle.open.items() if dead.is_away(self._cycle, incident)}
         return self._recovery.cause == DEAD and any(not away.isdisjoint(part.nodes) for part in self._parts)
@@ -190,6 +200,8 @@ class Step:
         elif job.state == "SUSPENDED" and self._detail.has_no_priority and recovery.cause != DEAD:
             # A requeue would run it against the admin's wish, or leave it held for good.
             self._page_and_stay("it is suspended, and moves once it is resumed", f"scontrol resume {recovery.label}")
+        elif job.state == "STOPPED" and recovery.cause != DEAD:
+            self._page_and_stay("it is stopped, and moves once it goes on", f"scancel --signal=CONT {recovery.label}")
         elif self._must_end_first(job) or (not has_failed and self._may_have_ended_unheard()):
             self._enter("waiting")
         elif not cycle.may_act(self._node) or (recovery.found != "launch_timed_out" and self._may_still_write()):
@@ -197,8 +209,7 @@ class Step:
         else:
             self._enter("requeue")
             placement.begin(cycle, recovery)
-            # DOWN makes Slurm requeue a job that still runs on a dead node. Its delay leaves time for a hold.
-            if recovery.cause != DEAD or has_failed or self._has_rebooted_under_it() or self._has_lost_its_script(job):
+            if has_failed or not self._is_requeued_by_down(job):
                 cycle.do(Requeue(job, is_held=bool(recovery.hold)))
 
     def _after_requeue(self, job: JobStatus) -> None:

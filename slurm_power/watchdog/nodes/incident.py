@@ -140,11 +140,14 @@ def review(cycle: Cycle, incident: Incident) -> None:
         incident.drained_at, incident.unmoved = None, unmended(cycle, incident)
         cycle.plan.recalled.append(node.name)
     elif incident.phase != "due":
-        (_follow_resume if incident.reasons else _follow_their_resume)(cycle, incident)
+        # After `scontrol reboot ASAP`, Slurm lifts any drain by itself.
+        is_meant = incident.reasons and not (incident.is_rebooting and unmended(cycle, incident))
+        (_follow_resume if is_meant else _follow_their_resume)(cycle, incident)
 
 
 def _review_out(cycle: Cycle, incident: Incident, node: Node) -> None:
     incident.drain_stood_s = min(SLURM_SAVES_S, cycle.now - (incident.drained_at or cycle.now))
+    incident.is_rebooting = any(state.startswith("REBOOT") for state in node.states)
     if incident.phase == "lifted" or (incident.drain == "ours" and not _is_ours(node, incident)):
         incident.enter("theirs", cycle.now)
     elif incident.drain == "ours" and node.reason.startswith(_UNKILLABLE) and cycle.may_act(node.name):
