@@ -76,7 +76,7 @@ class JobJudge:
                 attempt.ended_s, attempt.ending = line.at_s, "stopped"
 
     def _was_sent_to_outage(self, node, attempt):
-        """Stock Slurm never repeats the order to run a prolog, so a node that was out at the job's start has none."""
+        """Stock slurmd skips the prolog if a step reaches it first, as one can when its node returns from an outage."""
         began_s = attempt.began_s if attempt.began_s is not None else -math.inf
         outages = (fault for fault in self._deeds.faults if fault.is_outage and fault.node == node)
         return any(fault.from_s <= began_s and attempt.placed_s <= fault.until_s for fault in outages)

@@ -45,7 +45,14 @@ def test_a_job_that_is_sent_to_a_node_in_a_short_outage_has_no_prolog_there(stoc
     stock.cli("lab", "kill", "slurmd:n2")
     job = stock.submit("-N2", "--wrap", "srun true")
     stock.until("its launch on n1", lambda: f"StepId={job}.0" in (stock.lab.folder / "log/slurmd-n1.log").read_text())
-    stock.cli("lab", "start", "slurmd:n2")
+    # slurmd skips the prolog if srun's next try comes before slurmctld's.
+    slurmctld = cluster.processes(stock.lab)["slurmctld"]
+    slurmctld.suspend()
+    try:
+        cluster.tell_keeper(stock.lab, "start", "slurmd:n2")
+        stock.until("its step", lambda: f"StepId={job}.0" in (stock.lab.folder / "log/slurmd-n2.log").read_text())
+    finally:
+        slurmctld.resume()
     stock.wait_state(job, "COMPLETED", attempt=0)
     assert [path.name for path in stock.folder.glob("prolog.*")] == ["prolog.n1"]
 

@@ -285,3 +285,15 @@ def test_a_node_that_was_listed_under_the_wrong_device_leaves_no_load_behind():
     hall.run(90)
     assert {gpu.limit_w for gpus in hall.gpus.values() for gpu in gpus} == {700}
     assert not hall.controller.lost_meters
+
+
+@pytest.mark.parametrize("scale", [2, 3])
+def test_a_meter_that_read_more_than_its_panel_can_carry_leaves_no_load_behind(scale):
+    draws_w = []
+    for high in (1, scale):
+        site = Site(pace="lab", lag_s=1)
+        for site.scale, seconds in ((1, 60), (high, 45), (1, 60)):
+            site.run(seconds)
+        site.fill().run(15)
+        draws_w.append(site.hall.draw_w("a"))
+    assert draws_w[1] == pytest.approx(draws_w[0], rel=0.01)

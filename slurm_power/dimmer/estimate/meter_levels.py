@@ -35,6 +35,7 @@ class MeterLevels:
             self._state[:, grid.has_other_nodes(old._grid)] = math.nan
         self._state[:, [not rating.device.meter for rating in grid.ratings]] = math.nan
         self._highest_w, self._lowest_w, self._fell_from_w = self._state
+        self._rated_w = grid.budgets_w({})
         self._listed_s = np.full(len(grid.ratings), math.nan)  # when it last showed no unlisted load
         # A rating that allows for a lost feed can pass no test, so it goes by the plain one of the same meter.
         plain = {(r.device.name, r.line): panel for panel, r in enumerate(grid.ratings) if not r.without}
@@ -60,7 +61,8 @@ class MeterLevels:
         """`proven_w` is the most that the overhead can be by the meter's proof. Either may be NaN."""
         asleep_w, load_w = self._grid.overhead_w - seen.declared_w, seen.known_w + seen.declared_w
         np.copyto(self._highest_w, proven_w + asleep_w, where=proven_w + asleep_w < self._highest_w)
-        shows_more = shown_w - seen.declared_w > _LEAST_UNLISTED * load_w
+        # A meter that reads far too high for a while must not hold jobs down for good. Caps fit a real load in.
+        shows_more = (shown_w - seen.declared_w > _LEAST_UNLISTED * load_w) & (shown_w + seen.known_w <= self._rated_w)
         np.copyto(self._listed_s, now_s, where=~shows_more | np.isnan(self._listed_s))
         is_unlisted = now_s - self._listed_s > _LASTING_S
         np.fmax(self._highest_w, shown_w + asleep_w, out=self._highest_w, where=is_unlisted)
