@@ -38,7 +38,7 @@ _DETAIL_FIELDS = (
 )
 # srun gives a step whose launch has timed out Slurm's error number for a wait status: 5004 if the node did not answer,
 # and 1001 if it could not be connected to. Later releases show only its low bits.
-_UNANSWERED = ("5004", "0:12", "1001", "0:105")
+_NO_ANSWER, _NO_CONNECTION = ("5004", "0:12"), ("1001", "0:105")
 _KEPT_BACK_BY = ("JobArrayTaskLimit", "QOS", "Assoc", "Max", "Licenses", "Dependency", "Partition")
 _ENDED = ("already finished", "no longer pending", "Invalid job")
 _PARENT_IS_GONE = "Job dependency problem"
@@ -94,6 +94,7 @@ class JobDetail:
     ended_at: float | None = None
     exit: tuple[int, int] = (0, 0)  # the script's status and signal
     has_unanswered_launch: bool = False  # srun could not connect to a node, or got no answer from it
+    could_not_connect: bool = False  # the first of those, so that the order to end the job is lost too
     batch_host: str = ""
     reason: str = ""
 
@@ -163,7 +164,8 @@ def read_detail(line: str) -> JobDetail:
         started_at=int(shown["StartTime"]) if shown["StartTime"].isdigit() else None,
         ended_at=int(shown["EndTime"]) if shown["EndTime"].isdigit() else None,
         exit=_exit(shown["exit_code"]),
-        has_unanswered_launch=shown["DerivedEC"] in _UNANSWERED,
+        has_unanswered_launch=shown["DerivedEC"] in (*_NO_ANSWER, *_NO_CONNECTION),
+        could_not_connect=shown["DerivedEC"] in _NO_CONNECTION,
         batch_host="" if shown["BatchHost"] == "n/a" else shown["BatchHost"],
         reason=shown["Reason"],
     )

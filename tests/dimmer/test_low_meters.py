@@ -1,5 +1,6 @@
 """Nodes with 2,300 W of overhead beside 2,800 W of GPUs, where a low meter looks most like a low overhead."""
 
+import math
 import random
 from dataclasses import dataclass
 from itertools import groupby
@@ -293,6 +294,18 @@ def test_a_meter_that_read_more_than_its_panel_can_carry_leaves_no_load_behind(s
     for high in (1, scale):
         site = Site(pace="lab", lag_s=1)
         for site.scale, seconds in ((1, 60), (high, 45), (1, 60)):
+            site.run(seconds)
+        site.fill().run(15)
+        draws_w.append(site.hall.draw_w("a"))
+    assert draws_w[1] == pytest.approx(draws_w[0], rel=0.01)
+
+
+@pytest.mark.parametrize("is_then_silent", [False, True])
+def test_a_meter_that_shows_too_much_for_half_a_minute_leaves_no_load_behind(is_then_silent):
+    draws_w = []
+    for extra_w in (0, 1200):
+        site = Site(pace="lab", lag_s=1)
+        for site.offset_w, seconds in ((0, 60), (extra_w, 30), (math.nan if is_then_silent else 0, 30), (0, 90)):
             site.run(seconds)
         site.fill().run(15)
         draws_w.append(site.hall.draw_w("a"))

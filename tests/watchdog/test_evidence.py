@@ -119,6 +119,28 @@ def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_ba
     assert not world.journal.has_work
 
 
+@pytest.mark.parametrize("then", ["ends", "is fenced"])
+def test_a_job_that_could_not_connect_to_a_node_is_requeued_once_slurm_need_not_ask_that_again(then):
+    world = World()
+    world.set_node("n2", "COMPLETING")
+    world.run_job(7, "n2")
+    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.settle()
+    unreached = {"has_unanswered_launch": True, "could_not_connect": True}
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", exit=(1, 0), **unreached)
+    world.settle()
+    assert world.did(c.Requeue) == []
+    if then == "ends":
+        world.heartbeat("n2")
+        world.set_state(7, "FAILED")
+    else:
+        world.fall_silent("n2")
+    world.settle()
+    assert [type(command) for command in world.did(c.Requeue, c.SetDown)] == [c.Requeue, c.SetDown][
+        : 1 + (then != "ends")
+    ]
+
+
 def suspended():
     world = World()
     world.set_node("n1", "ALLOCATED")

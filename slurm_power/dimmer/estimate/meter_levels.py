@@ -14,7 +14,7 @@ from slurm_power.dimmer.model import Array
 # These are shares of the load.
 _LEAST_UNLISTED = 0.01  # Less than this may be a meter's noise.
 _SAME_LEVEL = 0.025
-_LASTING_S = 10.0  # While the GPUs swing, a late meter shows too much for a moment.
+_LASTING_S = 45.0  # While the GPUs swing, a meter that is late or stuck shows too much for a while.
 
 
 class SavedLevels(Struct, frozen=True, omit_defaults=True):
@@ -36,7 +36,8 @@ class MeterLevels:
         self._state[:, [not rating.device.meter for rating in grid.ratings]] = math.nan
         self._highest_w, self._lowest_w, self._fell_from_w = self._state
         self._rated_w = grid.budgets_w({})
-        self._listed_s = np.full(len(grid.ratings), math.nan)  # when it last showed no unlisted load
+        # Since when it has shown unlisted load in this spell, and the least level that it has shown in that time.
+        self._since_s, self._lasting_w = np.full((2, len(grid.ratings)), math.nan)
         # A rating that allows for a lost feed can pass no test, so it goes by the plain one of the same meter.
         plain = {(r.device.name, r.line): panel for panel, r in enumerate(grid.ratings) if not r.without}
         self._plain = np.array([plain.get((r.device.name, r.line), p) for p, r in enumerate(grid.ratings)], int)
@@ -63,9 +64,11 @@ class MeterLevels:
         np.copyto(self._highest_w, proven_w + asleep_w, where=proven_w + asleep_w < self._highest_w)
         # A meter that reads far too high for a while must not hold jobs down for good. Caps fit a real load in.
         shows_more = (shown_w - seen.declared_w > _LEAST_UNLISTED * load_w) & (shown_w + seen.known_w <= self._rated_w)
-        np.copyto(self._listed_s, now_s, where=~shows_more | np.isnan(self._listed_s))
-        is_unlisted = now_s - self._listed_s > _LASTING_S
-        np.fmax(self._highest_w, shown_w + asleep_w, out=self._highest_w, where=is_unlisted)
+        np.fmin(self._lasting_w, shown_w + asleep_w, out=self._lasting_w)
+        has_lasted = shows_more & (now_s - self._since_s > _LASTING_S)
+        np.fmax(self._highest_w, self._lasting_w, out=self._highest_w, where=has_lasted)
+        begins_anew = has_lasted | ~shows_more | np.isnan(self._since_s)
+        self._since_s[begins_anew], self._lasting_w[begins_anew] = now_s, math.nan
         self._highest_w[self._highest_w <= self._grid.overhead_w] = math.nan
 
     def follow_lowest(self, seen: Telemetry, plateau: Plateau, fall_w: Array) -> None:

@@ -130,7 +130,7 @@ class MeterStates:
         gain.raise_shown(sure_w)
         fallen_w = np.where(self.levels.has_fallen, seen.declared_w, -math.inf)
         most_w = np.maximum(gain.most_overhead_w(seen.known_w), fallen_w)
-        self.levels.follow_highest(seen, sure_w, most_w + fans_w, now_s)
+        self.levels.follow_highest(seen, np.where(shown.has_reading, sure_w, math.nan), most_w + fans_w, now_s)
         expected_w = np.fmin(seen.declared_w + self.levels.unlisted_w, most_w)
         self._proven_w = np.where(gain.follows, expected_w, math.nan)
 

@@ -139,7 +139,13 @@ class Step:
 
         If it must then repeat its order to a node that missed it, it loses count, and that node stays `completing`.
         """
-        return self._is_node_back() and self._recovery.found == "crashed" and job.state == "COMPLETING"
+        if job.state != "COMPLETING":
+            return False
+        if self._recovery.found == "launch_timed_out":
+            incident = self._cycle.open.get(self._node)
+            will_be_down = incident is not None and bool(incident.proof) and dead.is_away(self._cycle, incident)
+            return self._detail.could_not_connect and not will_be_down
+        return self._is_node_back() and self._recovery.found == "crashed"
 
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
