@@ -294,7 +294,7 @@ def test_a_node_dies_when_its_slurmd_last_answers_and_not_when_its_agent_does():
     roll = Liveness()
     roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
     verdicts(roll, "answers", "answers", "silent", "silent")
-    assert roll.silences(since_s=10)["n1"][:3] == ("dead", 5030, True)
+    assert roll.silences(since_s=10)["n1"][:2] == ("dead", 5030)
 
 
 def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault():

@@ -103,7 +103,7 @@ def test_a_job_whose_end_the_node_lived_to_see_is_not_rerun_for_its_death(state,
 def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_back, has_timed_out):
     world = World()
     world.run_job(7, "n1", "n2")
-    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.fall_silent("n2", verdict="suspect")
     world.settle()
     if is_back:
         world.heartbeat("n2")
@@ -119,14 +119,15 @@ def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_ba
     assert not world.journal.has_work
 
 
+@pytest.mark.parametrize("could_not_connect", [True, False])
 @pytest.mark.parametrize("then", ["ends", "is fenced"])
-def test_a_job_that_could_not_connect_to_a_node_is_requeued_once_slurm_need_not_ask_that_again(then):
+def test_a_job_whose_node_may_miss_its_end_is_requeued_once_slurm_need_not_ask_again(then, could_not_connect):
     world = World()
     world.set_node("n2", "COMPLETING")
     world.run_job(7, "n2")
-    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.fall_silent("n2", verdict="suspect")
     world.settle()
-    unreached = {"has_unanswered_launch": True, "could_not_connect": True}
+    unreached = {"has_unanswered_launch": True, "could_not_connect": could_not_connect}
     world.end_job(7, "COMPLETING", "NonZeroExitCode", exit=(1, 0), **unreached)
     world.settle()
     assert world.did(c.Requeue) == []
@@ -179,7 +180,7 @@ def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, ste
 def test_a_job_that_its_user_stops_in_an_outage_stays_stopped(ending):
     world = World()
     world.run_job(7, "n1", "n2")
-    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.fall_silent("n2", verdict="suspect")
     world.end_job(7, "FAILED", exit=ending, has_unanswered_launch=True)
     world.settle()
     assert not world.commands
@@ -212,7 +213,7 @@ def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_
 def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
     world = World()
     world.run_job(7, "n1", "n2")
-    world.fall_silent("n2", verdict="suspect", has_failed_probe=True)
+    world.fall_silent("n2", verdict="suspect")
     world.step()
     world.heartbeat("n2")
     world.now += 10

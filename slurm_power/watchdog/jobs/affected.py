@@ -152,7 +152,8 @@ def follow_outages(cycle: Cycle) -> None:
     """A node that is back before it is found dead has no drain, but a job's srun may have given up on it."""
     journal = cycle.journal
     for name, silence in dead.watched_silences(cycle).items():
-        if silence.has_failed_probe and cycle.config.checks.mode_of(DEAD_NODE) == "enforce":
+        # It may wake while its first probe still waits, and srun's own error is evidence enough.
+        if silence.verdict in ("suspect", "dead") and cycle.config.checks.mode_of(DEAD_NODE) == "enforce":
             journal.outages[name] = silence.since, cycle.now
     for name, (since, seen_at) in list(journal.outages.items()):
         if cycle.may_act(name) and not (name in cycle.open and cycle.open[name].unmoved):

@@ -144,7 +144,9 @@ class Step:
         if self._recovery.found == "launch_timed_out":
             incident = self._cycle.open.get(self._node)
             will_be_down = incident is not None and bool(incident.proof) and dead.is_away(self._cycle, incident)
-            return self._detail.could_not_connect and not will_be_down
+            # A frozen node gets the order as it wakes, unless a fence has powered it off.
+            may_miss_order = self._detail.could_not_connect or self._cycle.config.fence_of(self._node) is not None
+            return may_miss_order and not will_be_down
         return self._is_node_back() and self._recovery.found == "crashed"
 
     def _note_failure(self) -> bool:

@@ -26,7 +26,6 @@ class Heard(NamedTuple):
 class Silence(NamedTuple):
     verdict: Verdict
     since: float  # the last sign of life
-    has_failed_probe: bool = False
     is_isolated: bool = False  # Its peers cannot reach it either, so it is off or has suspended its jobs.
     awaits_peers: bool = False  # Their word may still come.
     boot_id: str = ""  # in its last heartbeat
@@ -134,7 +133,6 @@ class Liveness:
             node: Silence(
                 w.verdict,
                 w.alive_at,
-                w.failed_s is not None,
                 w.is_isolated,
                 w.awaits_peers,
                 w.heartbeat.boot_id if w.heartbeat else "",
