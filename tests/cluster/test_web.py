@@ -36,7 +36,9 @@ def test_the_page_follows_a_dimming_and_a_fault(busy, browser):
     for name in NAMES:
         expect(page.locator("#dimmed").get_by_text(name, exact=True)).to_be_visible()
     expect(page.locator("#tree .chosen")).to_contain_text("curtailed from")
-    expect(page.locator("#history .legend")).to_contain_text(f"Mean GPU cap {busy.limits_w('n1')[0] // 100}")
+    # Caps move as the jobs start and while the meter is tested, so both sides are read afresh each time.
+    legend = page.locator("#history .legend")
+    busy.until("the chart to show the cap", lambda: f"GPU cap {busy.limits_w('n1')[0]}\xa0W" in legend.text_content())
     assert page.locator("main :is(script, img)").count() == 0
 
     busy.cli("lab", "fault", "n1", "xid79")
