@@ -100,7 +100,7 @@ class Controller:
         self.last: Decision | None = None
         self._grid = Grid(config)
         self._fleet, self.devices = Fleet(self._grid), Devices(self._grid)
-        self._started_s = self._ticked_s = self._configured_s = started_s
+        self._started_s = self._looked_s = self._ticked_s = self._configured_s = started_s
         self._regular_s = self._early_s = -math.inf  # when the next decision of each kind may be made
         self._has_news = self._must_tell_all = False
         self._asleep: Collection[str] = ()
@@ -173,6 +173,11 @@ class Controller:
 
     def is_due(self, readings: Mapping[str, Reading], now_s: float) -> bool:
         """Each interval, and early for an overshoot, a new job or a new budget."""
+        if now_s - self._looked_s > self.config.dimmer.lease_s:
+            # After a freeze every lease has run out, and the first reports to arrive are as old as the freeze.
+            self._started_s = now_s
+            self._regular_s = self._early_s = now_s + _EARLY_GAP_S
+        self._looked_s = now_s
         self._has_news |= self.devices.meters.windows.take(readings, self._budget_w)
         return now_s >= self._regular_s or (self._has_news and now_s >= self._early_s)
 

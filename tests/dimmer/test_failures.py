@@ -296,3 +296,27 @@ def test_leases_are_not_renewed_once_decisions_have_stopped():
     hall = shared()
     assert hall.controller.take_report(hall._report("n1"), hall.now_s + 1)
     assert not hall.controller.take_report(hall._report("n1"), hall.now_s + 7)
+
+
+@pytest.mark.parametrize("has_old_reports", [False, True])
+@pytest.mark.parametrize("curtailed_w", [5000, 4000, 3000])
+def test_a_dimmerd_that_wakes_from_a_freeze_acts_on_nothing_that_it_heard_before(curtailed_w, has_old_reports):
+    hall = panel(5000)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.curtail("a", f"{curtailed_w}W", starts_at=hall.now_s + 5)
+    old_reports = [hall._report(node) for node in hall.gpus] if has_old_reports else []
+    hall.now_s, hall.events = hall.now_s + 40, []
+    safe_w = hall.config.safe_caps_w({"a": curtailed_w})["n1"]
+    for gpu in hall.of(1):
+        gpu.limit_w, gpu.lease_w, gpu.has_lease = safe_w, safe_w, False
+
+    hall.silent = set(hall.gpus)  # Their newest reports wait behind the old ones.
+    for report in old_reports:
+        hall.controller.take_report(report, hall.now_s)
+    hall.run(1)
+    hall.silent = set()
+    caps_w = hall.run(40, lambda: hall.cap_w(1))
+    assert min(caps_w) >= safe_w < caps_w[-1]
+    assert not hall.told("over_budget") + hall.told("meter_lost")
+    assert not hall.held
