@@ -66,7 +66,19 @@ def test_a_hold_is_changed_in_place_and_one_that_was_left_behind_is_swept(site):
 
 
 @pytest.mark.slow
+def test_a_hold_that_comes_back_just_after_its_end_is_ended_again(site):
+    training(site, "-N2", "-wn[1-2]")
+    curtail(site, "1700W")
+    site.wait_event("hold")
+    site.cli("curtail", "--clear")
+    site.wait_event("unhold")
+    site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as after a crash of slurmctld before its next save
+    site.until("its second end", lambda: POWER_HOLD not in site.slurm.reservation_names())
+
+
+@pytest.mark.slow
 def test_a_node_that_slurm_has_powered_down_lends_its_watts_until_it_wakes(site):
+    """It comes last, since Slurm then waits for n2 to boot, which a lab's node never does."""
     saving = (
         "SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=9999\nSuspendTimeout=1\nResumeTimeout=600\n"
     )
@@ -81,14 +93,3 @@ def test_a_node_that_slurm_has_powered_down_lends_its_watts_until_it_wakes(site)
     site.wait_limits("n1", [700] * 4)
     site.run("scontrol", "update", "NodeName=n2", "State=POWER_UP")
     site.until("room for the waking node", lambda: max(site.limits_w("n1")) < 600)
-
-
-@pytest.mark.slow
-def test_a_hold_that_comes_back_just_after_its_end_is_ended_again(site):
-    training(site, "-N2", "-wn[1-2]")
-    curtail(site, "1700W")
-    site.wait_event("hold")
-    site.cli("curtail", "--clear")
-    site.wait_event("unhold")
-    site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as after a crash of slurmctld before its next save
-    site.until("its second end", lambda: POWER_HOLD not in site.slurm.reservation_names())
