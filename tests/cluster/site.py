@@ -51,7 +51,8 @@ class Site(User):
     def _scene(self):
         """The lab's logs are gone by the time that anybody reads of a failure."""
         views = ("sinfo", "-N", "-o", "%N %T %E"), ("squeue",), ("slurm-power", "events")
-        return "\n".join(self.attempt(*argv).stdout[-3000:] for argv in views)
+        logs = ("tail", "--lines=12", *self.lab.logs.glob("slurmctld*.log"), *self.lab.logs.glob("slurmd-*.log"))
+        return "\n".join([*(self.attempt(*argv).stdout[-3000:] for argv in views), self.attempt(*logs).stdout])
 
     def start(self, *options, script="sleep 600"):
         """Submit a job, and return once its script has begun."""
