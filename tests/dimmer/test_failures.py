@@ -320,3 +320,17 @@ def test_a_dimmerd_that_wakes_from_a_freeze_acts_on_nothing_that_it_heard_before
     assert min(caps_w) >= safe_w < caps_w[-1]
     assert not hall.told("over_budget") + hall.told("meter_lost")
     assert not hall.held
+
+
+@pytest.mark.parametrize("phase_s", range(7))
+@pytest.mark.parametrize("wants_w", [70, 300, 700])
+def test_a_node_that_loses_its_power_casts_no_doubt_on_the_meter(wants_w, phase_s):
+    hall = panel(8000)
+    hall.start(1, "n1", wants_w=wants_w)
+    hall.start(2, "n2", wants_w=wants_w)
+    hall.run(60 + phase_s)
+    hall.silent, hall.extra_w["a"] = {"n2"}, -hall.node_draw_w("n2")
+    hall.run(60)
+    hall.silent, hall.extra_w["a"] = set(), 0
+    hall.run(60)
+    assert [event.summary for event in hall.told("meter_lost")] == []

@@ -38,6 +38,7 @@ class MeterLevels:
         self._rated_w = grid.budgets_w({})
         # Since when it has shown unlisted load in this spell, and the least level that it has shown in that time.
         self._since_s, self._lasting_w = np.full((2, len(grid.ratings)), math.nan)
+        self._fell_s = np.full(len(grid.ratings), math.nan)  # of a fall that is still new
         # A rating that allows for a lost feed can pass no test, so it goes by the plain one of the same meter.
         plain = {(r.device.name, r.line): panel for panel, r in enumerate(grid.ratings) if not r.without}
         self._plain = np.array([plain.get((r.device.name, r.line), p) for p, r in enumerate(grid.ratings)], int)
@@ -58,6 +59,12 @@ class MeterLevels:
         has_fallen: Array = np.isfinite(self._fell_from_w)
         return has_fallen
 
+    @property
+    def is_fall_new(self) -> Array:
+        """A node that has lost its power looks the same, until its last report is too old to count."""
+        is_new: Array = np.isfinite(self._fell_s)
+        return is_new
+
     def follow_highest(self, seen: Telemetry, shown_w: Array, proven_w: Array, now_s: float) -> None:
         """`proven_w` is the most that the overhead can be by the meter's proof. Either may be NaN."""
         asleep_w, load_w = self._grid.overhead_w - seen.declared_w, seen.known_w + seen.declared_w
@@ -71,15 +78,21 @@ class MeterLevels:
         self._since_s[begins_anew], self._lasting_w[begins_anew] = now_s, math.nan
         self._highest_w[self._highest_w <= self._grid.overhead_w] = math.nan
 
-    def follow_lowest(self, seen: Telemetry, plateau: Plateau, fall_w: Array) -> None:
+    def follow_lowest(self, seen: Telemetry, plateau: Plateau, fall_w: Array, lease_s: float, now_s: float) -> None:
         """`fall_w` is how far the reading has just dropped while the GPUs did not."""
         declared_w, margin_w = self._grid.overhead_w, _SAME_LEVEL * (seen.known_w + seen.declared_w)
         level_w = np.where(plateau.blocks > 0, plateau.overhead_w + declared_w - seen.declared_w, math.nan)
         is_new_low = (fall_w > 0) & (level_w < np.fmin(declared_w, self._lowest_w) - margin_w)
-        np.copyto(self._fell_from_w, level_w + fall_w, where=is_new_low & ~self.has_fallen)
+        falls = is_new_low & ~self.has_fallen
+        np.copyto(self._fell_from_w, level_w + fall_w, where=falls)
+        self._fell_s[falls] = now_s
+        has_silent_nodes = seen.unknown_w > 2 * margin_w  # more than a plateau allows
+        self._fell_from_w[self.is_fall_new & has_silent_nodes] = math.nan
+        self._fell_s[now_s - self._fell_s >= lease_s] = math.nan
         self._fell_from_w[level_w > np.minimum(declared_w, self._fell_from_w) - margin_w] = math.nan
         # What resting nodes draw says nothing of how little they can draw at work.
-        np.fmin(self._lowest_w, level_w + plateau.resting_w, out=self._lowest_w, where=~self.has_fallen)
+        is_sound = ~self.has_fallen & ~has_silent_nodes
+        np.fmin(self._lowest_w, level_w + plateau.resting_w, out=self._lowest_w, where=is_sound)
 
     def saved(self) -> dict[str, SavedLevels]:
         return {

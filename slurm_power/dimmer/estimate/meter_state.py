@@ -117,7 +117,7 @@ class MeterStates:
         rows[:, self.windows.is_frozen > 0] = math.nan
         meter_w = np.where(self.is_what_if, math.nan, rows[1])
         shift_w = self._gain.take(seen, meter_w, self.levels.unlisted_w, settings, now_s)
-        self.levels.follow_lowest(seen, self._gain.plateau, -shift_w)
+        self.levels.follow_lowest(seen, self._gain.plateau, -shift_w, settings.lease_s, now_s)
         self._tested_s[(shift_w > 0) & ~self.is_believed] = -math.inf  # It may have been mended.
         return rows
 
@@ -227,7 +227,8 @@ class MeterStates:
 
     def troubles(self, settings: Dimmer) -> dict[str, str]:
         """By device, why its meter is not believed."""
-        states = self.state.tolist()
+        may_be_a_node = (self.state == MeterState.FALLEN) & self.levels.is_fall_new
+        states = np.where(may_be_a_node, MeterState.AWAITED, self.state).tolist()
         return {
             device: _TROUBLES[states[panel]].format(window_s=settings.window_s)
             for device, (panel, *_) in self.windows.metered.items()
