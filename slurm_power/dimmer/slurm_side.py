@@ -75,7 +75,7 @@ class SlurmSide:
             self._held = None
             return 0
         is_saved = self._renewed_s - self._changed_s >= SLURM_SAVES_S
-        every_s = _ASK_S if not is_saved else _RENEW_S if wanted else math.inf
+        every_s = _RENEW_S if is_saved else _ASK_S  # Even with none wanted, since a standby may have made one.
         if wanted == self._held and now_s - self._renewed_s < every_s:
             return 0
         before = slurm.reserved_nodes(POWER_HOLD)

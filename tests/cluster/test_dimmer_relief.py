@@ -5,6 +5,7 @@ import os
 import pytest
 
 from slurm_power.config.load import load_config
+from slurm_power.lab.cluster import processes
 from slurm_power.lab.meter import panel_draw_w
 from slurm_power.service.pause import pause_file
 from slurm_power.slurm.commands import POWER_HOLD
@@ -74,6 +75,19 @@ def test_a_hold_that_comes_back_just_after_its_end_is_ended_again(site):
     site.wait_event("unhold")
     site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as after a crash of slurmctld before its next save
     site.until("its second end", lambda: POWER_HOLD not in site.slurm.reservation_names())
+
+
+@pytest.mark.slow
+def test_a_hold_that_was_made_while_dimmerd_was_frozen_ends_after_it_wakes(site):
+    dimmerd = processes(site.lab)["dimmerd"]
+    training(site, "-wn1")
+    dimmerd.suspend()
+    try:
+        site.wait_event("lease_expired")
+        site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as a standby would
+    finally:
+        dimmerd.resume()
+    site.until("its end", lambda: POWER_HOLD not in site.slurm.reservation_names())
 
 
 @pytest.mark.slow
