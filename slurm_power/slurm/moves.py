@@ -58,15 +58,27 @@ class Submission(NamedTuple):
     name: str
 
 
+class Eligibility(NamedTuple):
+    """Slurm forgets a dependency once it is met. All that is left of it is the time when the job became eligible."""
+
+    array_id: int  # its own id, if it is no array's
+    submitted_at: int
+    eligible_at: int  # 0 while it waits for a dependency
+    attempt: int
+    name: str
+
+
 class Dependent(NamedTuple):
     job_id: int
     uid: int
     dependency: str  # as `scontrol update` takes it
 
-    def waits_for(self, job: JobStatus) -> bool:
+    def names(self, job: JobStatus) -> bool:
         ids = "|".join(map(re.escape, (str(job.id), str(job.id.array_id or job.id.raw))))
-        is_named = re.search(rf":(?:{ids})(?![\d_])", self.dependency) is not None
-        return is_named or ("singleton" in self.dependency and self.uid == job.uid and self.job_id != job.id.raw)
+        return re.search(rf":(?:{ids})(?![\d_])", self.dependency) is not None
+
+    def waits_for(self, job: JobStatus) -> bool:
+        return self.names(job) or ("singleton" in self.dependency and self.uid == job.uid and self.job_id != job.id.raw)
 
     @property
     def is_parked(self) -> bool:
@@ -334,6 +346,16 @@ class Moves:
         """Those that may yet run."""
         rows = ((job, without_failed(job.shown)) for job in self._dependencies())
         return [Dependent(job.raw_id, job.uid, text) for job, text in rows if text]
+
+    def eligibilities(self, uid: int) -> dict[int, Eligibility]:
+        """Of one user's jobs, so that a name which passes for a line can mislead us only about that user."""
+        fields = "JobID:|,ArrayJobID:|,SubmitTime:|,EligibleTime:|,RestartCnt:|,Name:|"
+        shown = self._text("squeue", "--all", "--noheader", "--states=all", f"--user={uid}", "-O", fields)
+        rows = re.findall(r"(?m)^(\d+)\|(\d+)\|(\d+)\|(?:(\d+)|[^|]*)\|(\d+)\|(.*)$", shown)
+        return {
+            int(raw_id): Eligibility(int(array_id), int(submitted_at), int(eligible_at or 0), int(attempt), name)
+            for raw_id, array_id, submitted_at, eligible_at, attempt, name in rows
+        }
 
     def _is_forgotten(self, job: str) -> bool:
         try:

@@ -30,6 +30,8 @@ class Applier:
                 self._moves.hold(str(job.id.het_id or job.id))
             case c.HoldArray(array_id):
                 self._moves.hold_waiting(array_id)
+            case c.UndoRequeue(label):
+                self._moves.cancel_waiting(label)
             case c.Postpone(job):
                 self._moves.postpone(str(job.id))
             case c.SetDown(node, reason):

@@ -41,6 +41,13 @@ class HoldArray:
 
 
 @dataclass(frozen=True)
+class UndoRequeue:
+    """Cancel a job that had failed, and that waits again."""
+
+    label: str
+
+
+@dataclass(frozen=True)
 class Postpone:
     """Keep a requeued job from starting for as long as Slurm's own delay would."""
 
@@ -131,6 +138,7 @@ Command = (
     | Requeue
     | Hold
     | HoldArray
+    | UndoRequeue
     | Postpone
     | Renew
     | SetDown

@@ -8,7 +8,7 @@ from typing import Any
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.moves import Dependent, JobDetail, Submission
+from slurm_power.slurm.moves import Dependent, Eligibility, JobDetail, Submission
 from slurm_power.slurm.records import JobStatus, Node
 from slurm_power.watchdog.commands import Command
 from slurm_power.watchdog.journal import Incident, Journal, Recovery
@@ -37,7 +37,8 @@ class Snapshot:
     preemptible: Collection[str] = ()  # the partitions whose jobs may have to give way
     has_core_reservation: bool = False  # one of the site's, of parts of nodes
     submissions: Mapping[int, Submission] = field(default_factory=dict)  # of the jobs that may have caused a finding
-    dependents: Sequence[Dependent] = ()  # only during a renewal
+    dependents: Sequence[Dependent] = ()  # only during a renewal, or while a failed job is still ending
+    eligibilities: Mapping[int, Mapping[int, Eligibility]] = field(default_factory=dict)  # by a failed job's user
     host: str = ""
     kill_wait_s: float = 30
     message_timeout_s: float = 10

@@ -79,6 +79,9 @@ class Recovery(Struct, kw_only=True):
     found: Found = "running"
     node_count: int = 0
     old_nodes: list[str] = []  # Of a run that is ending, Slurm shows only those that it waits for.
+    failed_at: float | None = None  # when Slurm saw the run fail, if that came before the requeue
+    dependents: list[int] = []  # the jobs that were then seen to wait for it by its id
+    has_given_way: bool = False  # to a job that its failure has let go ahead
     hold: Literal["", "suspect", "max_requeues"] = ""  # the brake that keeps it from running again
     phase: RecoveryPhase = "waiting"
     phase_at: float

@@ -11,6 +11,7 @@ from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Nod
 from slurm_power.watchdog.cycle import Snapshot, is_taken_out
 from slurm_power.watchdog.jobs.affected import candidates
 from slurm_power.watchdog.jobs.container_prolog import PROLOG_FIXED_IN
+from slurm_power.watchdog.jobs.evidence import has_failed
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE
 from slurm_power.watchdog.journal import DEAD, Journal
 from slurm_power.watchdog.nodes.dead import dead_finding
@@ -62,6 +63,11 @@ class Observer:
         suspects = {raw_id for finding in findings if can_be_a_jobs_doing(finding.code) for raw_id in finding.attempts}
         may_requeue = hit or any(recovery.requeued_at is None for _, recovery in journal.recoveries)
         may_renew = any(renewal.phase == "stopping" or renewal.dependencies for renewal in journal.renewals.values())
+        unmoved = {raw_id for _, r in journal.recoveries if r.is_under_way and not r.requeued_at for raw_id in r.parts}
+        watched = (unmoved | {job.id.raw for job in hit}) & details.keys()
+        failed = [jobs[raw_id] for raw_id in watched if has_failed(jobs[raw_id], details[raw_id])]
+        failed_users = {job.uid for job in failed}
+        failed_users |= {r.uid for _, r in journal.recoveries if r.failed_at and r.phase == "requeue"}
         is_drain_gone = any(
             i.drained_at and i.drain_stood_s < SLURM_SAVES_S and not _is_out(nodes, i.node) for i in incidents
         )
@@ -75,7 +81,8 @@ class Observer:
             preemptible=moves.preemptible_partitions() if may_requeue else (),
             has_core_reservation=bool(may_requeue) and moves.has_core_reservation(),
             submissions={raw_id: one for raw_id in suspects & jobs.keys() if (one := moves.submission(raw_id))},
-            dependents=moves.dependents() if may_renew else (),
+            dependents=moves.dependents() if may_renew or any(job.state == "COMPLETING" for job in failed) else (),
+            eligibilities={uid: moves.eligibilities(uid) for uid in failed_users},
             kill_wait_s=self._kill_wait_s,
             message_timeout_s=self._message_timeout_s,
             fleet_size=self._fleet_size,

@@ -35,7 +35,7 @@ class Attempt:
     was_watched: bool = False  # whether the watchdog could act as it crashed
     is_untold: bool = False  # slurmctld was away as it ended.
     is_confirmed: bool = False  # Slurm has shown that it ended.
-    is_left: bool = False  # It failed where stock Slurm's rules hold: in an unseen outage, or with a repair in a pause.
+    is_left: bool = False  # It failed where stock Slurm's rules hold; docs/chaos.md says where.
 
 
 class JobJudge:
@@ -127,11 +127,19 @@ class JobJudge:
         if is_dead and self._deeds.calm_s(["pause"], now_s) < _READY_S:
             faults = self._faults_under(job.name, attempt, attempt.ended_s)
             attempt.is_left |= bool(faults) and all(fault.until_s < now_s for fault in faults)
+        if is_dead and attempt.ending == "crashed" and self._frees_dependents(job.name, attempt, now_s):
+            attempt.is_left |= self._has_successor(job.name)
         dead_s = self._stopwatches.lasted_s(job.name, is_dead, now_s)
         if min(dead_s, self._deeds.able_s(attempt.gpus, now_s)) > RESCUED_S:
             self._breaches.add(now_s, "lost", job.name, f"is {job.state} ({job.reason})")
         if order.parent:
             self._check_dependent(job.name, order, now_s)
+
+    def _has_successor(self, name):
+        """Whether Slurm has freed its afterany dependent, beside which it must not run again."""
+        orders = list(self._deeds.orders.items())
+        theirs = (self.jobs.get(n) for n, order in orders if (order.parent, order.dependency) == (name, "afterany"))
+        return any(job and job.state != "CANCELLED" and job.reason != "Dependency" for job in theirs)
 
     def _is_held_by_slurm(self, job, now_s):
         """Stock Slurm requeues and holds a job whose launch a frozen node reports as it wakes, even a cancelled one.

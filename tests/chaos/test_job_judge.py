@@ -297,3 +297,23 @@ def test_a_failed_launch_may_stay_failed_only_if_the_watchdog_could_not_see_the_
     story.write("end", 1)
     story.show("FAILED", for_s=RESCUED_S + 3)
     assert story.broken == broken
+
+
+@pytest.mark.parametrize(
+    ("kind", "dependency", "reason", "is_left"),
+    [
+        ("freeze", "afterany", "Resources", True),
+        ("freeze", "afterany", "Dependency", False),
+        ("freeze", "afterok", "DependencyNeverSatisfied", False),
+        ("xid79", "afterany", "Resources", False),
+    ],
+)
+def test_a_crashed_job_may_stay_failed_only_for_a_successor_that_an_outage_freed(kind, dependency, reason, is_left):
+    story = Story()
+    story.deeds.orders["b"] = Order(parent="a", dependency=dependency)
+    story.run()
+    story.fault(kind)
+    story.write("end", 1)
+    story.show("PENDING", name="b", reason=reason)
+    story.show("FAILED")
+    assert story.judge.is_finished("a") == is_left

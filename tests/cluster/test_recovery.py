@@ -100,6 +100,19 @@ def test_a_job_that_crashes_first_is_rescued_before_its_dependents_notice(site):
     assert "had crashed" in site.wait_event("requeue", job_id=job)["summary"]
 
 
+def test_a_crashed_job_is_not_restarted_beside_the_singleton_that_took_its_place(site):
+    job = crashing_job(site, "n1")
+    successor = site.submit("--dependency=singleton", "-xn1", "--wrap", "sleep 600")
+    submitted_at = int(time.time())
+    site.cli("lab", "kill", "watchdog")
+    site.until("the next second", lambda: time.time() > submitted_at + 1)
+    (site.folder / f"go-{job}").touch()
+    site.wait_state(successor, "RUNNING")
+    site.cli("lab", "start", "watchdog")
+    assert f"job {successor} go ahead" in site.wait_event("recovery_ended", job_id=job)["summary"]
+    site.wait_state(job, "FAILED")
+
+
 @pytest.mark.parametrize("is_partition_down", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_job_that_failed_while_the_watchdog_was_away_is_rescued_with_its_afterok_dependent(site, is_partition_down):
     job = crashing_job(site, "n1")

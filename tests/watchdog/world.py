@@ -23,7 +23,7 @@ class World:
     def __init__(self, settings="", nodes=4, *, has_fence=True):
         self.has_fence, self.fence_error, self.fences, self.fenced = has_fence, "", {}, []
         self.reservations, self.preemptible, self.dependents, self.host = set(), (), (), "ctl"
-        self.has_core_reservation, self.submissions = False, {}
+        self.has_core_reservation, self.submissions, self.eligibilities = False, {}, {}
         self.configure(settings)
         self.nodes = {}
         for number in range(1, nodes + 1):
@@ -99,6 +99,7 @@ class World:
             dependents=self.dependents,
             has_core_reservation=self.has_core_reservation,
             submissions=self.submissions,
+            eligibilities={1: self.eligibilities},
             host=self.host,
             fleet_size=len(self.nodes),
             release=self.release,
@@ -168,6 +169,8 @@ class World:
             case c.Requeue(job, is_held):
                 self.change(job.id.raw, reason="JobHeldUser" if is_held else "")
                 self._requeue(job)
+            case c.UndoRequeue(label):
+                self.end_job(int(label), "CANCELLED")
             case c.Hold(job):
                 self.change(job.id.raw, reason="JobHeldUser")
             case c.KeepNodes(name):

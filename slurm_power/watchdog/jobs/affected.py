@@ -144,6 +144,7 @@ def _begin(cycle: Cycle, incident: Incident, finding: Finding, job: JobStatus, f
         blame.hold_if_due(cycle, job, recovery)
     if earlier := cycle.recoveries.get(job.id.raw):
         earlier.enter("closed", cycle.now)
+        recovery.dependents = earlier.dependents if earlier.attempt == attempt else []
     others = [old for old in incident.recoveries if (old.job_id, old.attempt) != (job.id.raw, attempt)]
     incident.recoveries, cycle.recoveries[job.id.raw] = [*others, recovery], recovery
 
@@ -168,7 +169,8 @@ def _take_on_timed_out(cycle: Cycle, name: str, since: float, seen_at: float) ->
     for hit in candidates(cycle.snapshot.jobs, finding):
         job = cycle.snapshot.jobs.get(hit.id.het_id or hit.id.raw, hit)
         known = cycle.recoveries.get(job.id.raw)
-        is_known = known and (known.phase == "stopping" or (known.attempt == job.attempt and known.is_under_way))
+        is_same_run = known and known.attempt == job.attempt and (known.is_under_way or known.has_given_way)
+        is_known = is_same_run or (known and known.phase == "stopping")
         detail = cycle.snapshot.details.get(hit.id.raw)
         # After 22.05, a step that got SIGUSR2 looks the same, but srun gives up only while the node is silent.
         is_in_outage = detail is not None and (detail.ended_at or 0) <= seen_at + _SCRIPT_ENDS_S

@@ -1,11 +1,35 @@
-"""Revives the jobs that Slurm has given up on because a job that we have since requeued had failed. No I/O."""
+"""The jobs that waited for one that has failed, whether Slurm has freed them or given up on them. No I/O."""
 
 from slurm_power.slurm.records import SLURM_SAVES_S, JobStatus
 from slurm_power.watchdog.commands import ReviveDependents
 from slurm_power.watchdog.cycle import QUIET_S, Cycle
-from slurm_power.watchdog.journal import Revival
+from slurm_power.watchdog.journal import Recovery, Revival
 
 _TRIES_FOR_S = 86_400  # It has no effect while the dependent's partition is down.
+
+
+def note_failure(cycle: Cycle, recovery: Recovery, part: JobStatus, failed_at: float) -> None:
+    """While the job is still ending, Slurm still shows who waits for it."""
+    waiting = {dependent.job_id for dependent in cycle.snapshot.dependents if dependent.names(part)}
+    recovery.failed_at, recovery.dependents = failed_at, sorted({*recovery.dependents, *waiting})
+
+
+def successor(cycle: Cycle, recovery: Recovery) -> int | None:
+    """A job of its user's that the failure has let go ahead, and that would run beside a restart.
+
+    Slurm frees a `singleton` before we can have seen it wait, so a job of the same name counts too.
+    """
+    jobs = cycle.snapshot.eligibilities.get(recovery.uid, {})
+    failed, failed_at = jobs.get(recovery.job_id), recovery.failed_at
+    if not (failed and failed_at):
+        return None
+    for raw_id, job in jobs.items():
+        has_waited = job.submitted_at < job.eligible_at and not job.attempt
+        is_freed = has_waited and job.submitted_at <= failed_at <= job.eligible_at <= cycle.now
+        is_next_of_name = job.name == failed.name and job.array_id != failed.array_id
+        if is_freed and (raw_id in recovery.dependents or is_next_of_name):
+            return raw_id
+    return None
 
 
 def note_requeue(cycle: Cycle, job: JobStatus, label: str) -> None:

@@ -13,10 +13,10 @@ from slurm_power.slurm import hostlist
 from slurm_power.slurm.moves import JobDetail
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown
+from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown, UndoRequeue
 from slurm_power.watchdog.cycle import BUSY_S, QUIET_S, WATCHFUL_S, Cycle
 from slurm_power.watchdog.jobs import blame, container_prolog, dependents, evidence, placement
-from slurm_power.watchdog.journal import DEAD, Incident, Recovery, RecoveryPhase
+from slurm_power.watchdog.journal import DEAD, Found, Incident, Recovery, RecoveryPhase
 from slurm_power.watchdog.nodes import dead
 
 # A job's new launch credential must date from a later whole second than the old one's revocation, or it fails
@@ -59,6 +59,8 @@ class Step:
             self._end("Slurm has forgotten it")
         elif job.attempt <= recovery.attempt:
             self._before_requeue(job)
+        elif recovery.phase == "requeue" and (successor := dependents.successor(cycle, recovery)):
+            self._undo_requeue(successor)
         else:
             self._after_requeue(job)
         if job and is_stuck(recovery, cycle.limits.stuck_s, cycle.now):
@@ -149,20 +151,35 @@ class Step:
             return may_miss_order and not will_be_down
         return self._is_node_back() and self._recovery.found == "crashed"
 
+    def _how_failed(self, part: JobStatus, detail: JobDetail) -> Found | None:
+        recovery = self._recovery
+        if recovery.found == "requeue_lost" and evidence.has_failed(part, detail):
+            return "requeue_lost"  # Our own requeue has killed it.
+        if recovery.cause == DEAD and evidence.has_launch_timed_out(part, detail, recovery.fault_at):
+            return "launch_timed_out"
+        has_crashed = evidence.has_crashed_since(part, detail, self._node, recovery.cause, recovery.fault_at)
+        return "crashed" if has_crashed else None
+
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
-        recovery, details = self._recovery, self._cycle.snapshot.details
         for part in self._parts:
-            detail = details.get(part.id.raw)
-            if detail and recovery.found == "requeue_lost" and evidence.has_failed(part, detail):
-                return True  # Our own requeue has killed it.
-            if recovery.cause == DEAD and evidence.has_launch_timed_out(part, detail, recovery.fault_at):
-                recovery.found = "launch_timed_out"
-                return True
-            if evidence.has_crashed_since(part, detail, self._node, recovery.cause, recovery.fault_at):
-                recovery.found = "crashed"
+            detail = self._cycle.snapshot.details.get(part.id.raw)
+            if detail and (found := self._how_failed(part, detail)):
+                self._recovery.found = found
+                dependents.note_failure(self._cycle, self._recovery, part, detail.ended_at or self._cycle.now)
                 return True
         return False
+
+    def _give_way(self, successor: int) -> None:
+        self._recovery.has_given_way = True
+        self._end(f"it has failed, and Slurm has let job {successor} go ahead, which must not run beside it")
+
+    def _undo_requeue(self, successor: int) -> None:
+        """Slurm freed that job between our last look and the requeue. The requeue's delay keeps this one waiting."""
+        if (undo := UndoRequeue(self._recovery.label)) in self._cycle.snapshot.done:
+            self._give_way(successor)
+        elif self._cycle.may_act(self._node):
+            self._cycle.do(undo)
 
     def _has_rebooted_under_it(self) -> bool:
         started_at = self._detail.started_at or 0
@@ -202,6 +219,8 @@ class Step:
         if not has_failed and (why := self._why_spared(job)):
             if job.state != "COMPLETING":  # Slurm has yet to show how it ended.
                 self._end(why)
+        elif has_failed and (successor := dependents.successor(cycle, recovery)):
+            self._give_way(successor)
         elif not job.can_requeue:
             self._page_and_stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
             self._tell_user("{}; this job cannot be requeued, so end it and start it again")
@@ -350,6 +369,8 @@ class Step:
     def _finish(self, job: JobStatus | None) -> None:
         """It is followed until a crash of slurmctld can no longer undo its requeue."""
         cycle, recovery = self._cycle, self._recovery
+        if recovery.has_given_way and cycle.journal.outages:
+            return  # Or the outage would find the failed job anew, with no trace of who waited for it.
         is_running = job is not None and job.state in HOLDS_NODES
         is_launching = job is not None and (job.state == "CONFIGURING" or self._detail.is_launching)
         if recovery.phase == "starting" and not (is_running and is_launching):
