@@ -210,6 +210,18 @@ def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_
     assert len(world.did(c.Requeue)) == moves
 
 
+def test_an_earlier_runs_timeout_is_no_evidence_for_a_run_that_began_as_the_outage_ended():
+    world = World()
+    world.fall_silent("n2", verdict="suspect")
+    world.step()
+    world.heartbeat("n2")
+    world.run_job(7, "n1", "n2", attempt=1, started_at=int(world.now))
+    world.now += 3
+    world.end_job(7, "FAILED", exit=(3, 0), has_unanswered_launch=True)
+    world.settle()
+    assert not world.commands
+
+
 def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
     world = World()
     world.run_job(7, "n1", "n2")

@@ -52,7 +52,9 @@ def has_launch_timed_out(job: JobStatus, detail: JobDetail | None, since: float)
         return False
     status, script_signal = detail.exit
     was_stopped = script_signal != 0 or (status - 128 in _STOP_SIGNALS and status != _TIMED_OUT_STATUS)
-    return detail.has_unanswered_launch and not was_stopped and (detail.ended_at or 0) > since + _TIMEOUT_TAKES_S
+    # Slurm keeps srun's error from an earlier run, so this run must have lasted long enough for one of its own.
+    has_waited = (detail.ended_at or 0) > max(since, (detail.started_at or 0) - 1) + _TIMEOUT_TAKES_S
+    return detail.has_unanswered_launch and not was_stopped and has_waited
 
 
 def _was_stopped(detail: JobDetail, fault_at: float) -> bool:
