@@ -169,3 +169,19 @@ def test_a_lost_down_is_made_again_on_a_fresh_word_of_the_peers_and_is_no_restar
     world.fall_silent("n1", is_isolated=True)
     world.settle()
     assert (len(world.did(c.SetDown)), world.jobs[7].state) == (2, "PENDING")
+
+
+def test_an_earlier_reason_that_a_crash_brings_back_is_still_ours():
+    world = World("probation_s = 1")
+    world.settle(world.finding(id="first"))
+    first_reason = world.nodes["n1"].reason
+    world.heartbeat(boot_id="second")
+    world.settle()
+    assert world.drained == []
+    world.settle(world.finding(id="second", code="xid79", boot_id="second"))
+    world.set_node("n1", "IDLE", "DRAIN", reason=first_reason)
+    world.settle()
+    assert world.drained == ["n1"]
+    world.heartbeat(boot_id="third")
+    world.settle()
+    assert world.drained == []

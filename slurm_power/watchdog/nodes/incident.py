@@ -156,7 +156,11 @@ def _review_out(cycle: Cycle, incident: Incident, node: Node) -> None:
 
 def _review_closed(cycle: Cycle, incident: Incident, node: Node | None) -> None:
     """Our own reason comes back if slurmctld crashes before it has saved the node's return."""
-    if node and node.is_drained and node.reason in incident.reasons and node.name not in cycle.open:
+    if not (node and node.is_drained and node.reason in incident.reasons):
+        return
+    if later := cycle.open.get(node.name):
+        later.reasons = list(dict.fromkeys([node.reason, *later.reasons]))
+    else:
         incident.enter("returning" if incident.returned_by else "drained", cycle.now)
         cycle.open[node.name] = incident
 
