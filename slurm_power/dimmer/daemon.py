@@ -34,7 +34,6 @@ _QUEUE = 4  # for each agent
 # Dimming a whole hall makes thousands of events, and leases must not wait while they are written.
 _EVENTS_PER_TURN = 50
 _SAVE_S = 5.0
-_ANSWER_S = 1.0  # to save a change, and for the answer to reach the command
 
 
 class Dimmerd:
@@ -186,9 +185,6 @@ class Dimmerd:
         if request.clear or request.to is not None or request.device is not None:
             if not self._access.is_admin(asker.uid):
                 raise SlurmPowerError(f"{asker.name} may not change a budget; run this as root or as the Slurm user")
-            if time.monotonic() + _ANSWER_S > asker.gives_up_s:
-                # Its sender has been told that it failed, or has gone on to the standby and given newer orders there.
-                raise SlurmPowerError("dimmerd got to this too late, and has changed nothing; try again")
             cleared = request if request.clear else None
             amended = curtail.amend(controller.orders, request, config, asker.name, now)
             self._revisions.note_own(amended.revision, request)

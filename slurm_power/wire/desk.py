@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 3.0
+_ANSWER_TAKES_S = 1.0  # to save a change, and for the answer to reach the command
 _MAX_QUESTION_BYTES = 65_536
 _MAX_ANSWER_BYTES = 256 * 2**20
 _MAX_CONVERSATIONS = 1000  # a thread each
@@ -130,6 +131,10 @@ class Desk:
             return
         asker, question, reply = self._waiting.get()
         self._bell.ring()  # for the next in line
+        if time.monotonic() + _ANSWER_TAKES_S > asker.gives_up_s:
+            # Its sender has been told that it failed, or has gone on to another daemon and given newer orders there.
+            reply.set_exception(SlurmPowerError("the daemon got to this too late, and has changed nothing; try again"))
+            return
         try:
             reply.set_result(answer(asker, question))
         except SlurmPowerError as error:

@@ -1,4 +1,3 @@
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -162,14 +161,6 @@ def test_no_agents_copy_brings_back_what_was_cleared():
     older = ordered_here(revisions, NONE, 200, to="900W")
     cleared = ordered_here(revisions, older, 300, clear=True)
     assert [revisions.learn(cleared, copy, CONFIG, 400) for copy in (theirs, older)] == [cleared, cleared]
-
-
-def test_a_change_that_its_command_has_given_up_on_is_not_made():
-    access = SimpleNamespace(is_admin=lambda uid: True)
-    dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG), _access=access)
-    for request in (CurtailRequest(clear=True), CurtailRequest(device="a", to="80%")):
-        with pytest.raises(SlurmPowerError, match="too late, and has changed nothing"):
-            Dimmerd._answer(dimmerd, Asker(0, "root", gives_up_s=time.monotonic()), request)
 
 
 def tree_of(*devices):

@@ -121,6 +121,14 @@ def answer_to(line, desk, answer=lambda asker, _: {"uid": asker.uid}):
         return decode(reply.result(), Answer)
 
 
+def test_a_question_whose_command_has_given_up_is_not_acted_on(desk, call, monkeypatch):
+    monkeypatch.setattr(desk_module, "_ANSWER_TAKES_S", 601)
+    asked = []
+    answer = answer_to(put(call, 0), desk, lambda asker, _: asked.append(asker) or {})
+    assert "too late, and has changed nothing" in answer.error
+    assert asked == []
+
+
 def test_silent_callers_keep_no_question_waiting(desk, call, monkeypatch):
     monkeypatch.setattr(porch, "MAX_CALLERS", 40)
     silent = [call(b"M") for _ in range(50)]
