@@ -8,6 +8,7 @@ from slurm_power.history.alerts import rule_of
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.moves import JobSize, read_detail
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.nodes.fence import FenceState
 from tests.watchdog.world import World
 
 
@@ -208,6 +209,21 @@ def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_
     world.pause = None
     world.settle()
     assert len(world.did(c.Requeue)) == moves
+
+
+def test_a_job_that_a_gpu_fault_crashes_just_after_its_frozen_node_has_woken_runs_again():
+    world = World()
+    world.run_job(7, "n1", "n2", batch_host="n1")
+    world.fences["n1"] = FenceState()  # While its BMC is silent, the node's heartbeats are void.
+    world.fall_silent("n1")
+    world.settle()
+    world.heartbeat("n1")
+    world.end_job(7, "COMPLETING", "NonZeroExitCode", exit=(1, 0))
+    world.settle(world.finding(attempts={7: 0}))
+    world.set_state(7, "FAILED")
+    world.fences.clear()
+    world.settle()
+    assert len(world.did(c.Requeue)) == 1
 
 
 def test_an_earlier_runs_timeout_is_no_evidence_for_a_run_that_began_as_the_outage_ended():

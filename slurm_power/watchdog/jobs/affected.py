@@ -92,7 +92,7 @@ def _take_on(cycle: Cycle, incident: Incident, finding: Finding, hit: JobStatus)
     attempt, known = job.attempt - (found == "launch_lost"), cycle.recoveries.get(job.id.raw)
     if known and known.attempt == attempt and known.is_under_way:
         # A recovery from a dead node comes to nothing if that answers again, and then this fault still needs one.
-        return known.cause != DEAD or any(known is other for other in incident.recoveries)
+        return known.cause != DEAD or (finding.code == DEAD and any(known is one for one in incident.recoveries))
     if known and known.phase == "stopping" and hit.state == "COMPLETING":
         return True  # That is the run that we have just requeued.
     if found == "running" and finding.code == _KILLS_ONE_JOB and len(finding.attempts) > 1:
