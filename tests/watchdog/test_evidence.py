@@ -226,6 +226,19 @@ def test_a_job_that_a_gpu_fault_crashes_just_after_its_frozen_node_has_woken_run
     assert len(world.did(c.Requeue)) == 1
 
 
+@pytest.mark.xfail(strict=True, reason="neither the finding nor a later heartbeat names a run that came and went")
+def test_a_job_that_began_and_crashed_between_a_logged_fault_and_its_drain_runs_again():
+    world = World()
+    finding = world.finding(gpu_index=0)
+    world.now += 6
+    world.run_job(7, "n1", started_at=int(world.now))
+    world.now += 2
+    world.end_job(7, "FAILED", "NonZeroExitCode", exit=(1, 0))
+    world.heartbeat("n1")
+    world.settle(finding)
+    assert len(world.did(c.Requeue)) == 1
+
+
 def test_an_earlier_runs_timeout_is_no_evidence_for_a_run_that_began_as_the_outage_ended():
     world = World()
     world.fall_silent("n2", verdict="suspect")
