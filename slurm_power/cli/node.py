@@ -153,13 +153,13 @@ def node(nodes: list[str], bundle: bool, as_json: bool) -> None:
 def release(nodes: list[str], force: bool, new_baseline: bool, as_json: bool) -> None:
     """Return nodes that the watchdog drained to service, and wipe their record of drains."""
     from slurm_power.config.load import load_contact
-    from slurm_power.watchdog.client import ask_watchdog
+    from slurm_power.watchdog.client import ask_release
     from slurm_power.wire.messages import ReleaseRequest
 
     config, released, refusals = load_contact(given_config()), [], []
     for name in nodes:
         try:
-            released.append(ask_watchdog(config, ReleaseRequest(node=name, force=force, new_baseline=new_baseline)))
+            released.append(ask_release(config, ReleaseRequest(node=name, force=force, new_baseline=new_baseline)))
         except SlurmPowerError as error:
             if str(error) in refusals:
                 break  # It is not about one node.

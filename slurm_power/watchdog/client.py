@@ -4,8 +4,8 @@ from typing import Any
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.wire.desk import ask
-from slurm_power.wire.messages import WatchdogQuestion
+from slurm_power.wire.desk import BusyError, NoAnswerError, ask
+from slurm_power.wire.messages import ReleaseRequest, WatchdogQuestion
 
 
 def ask_watchdog(config: Config, question: WatchdogQuestion) -> dict[str, Any]:
@@ -16,3 +16,11 @@ def ask_watchdog(config: Config, question: WatchdogQuestion) -> dict[str, Any]:
         if not answer.get("is_standby"):
             return answer
     raise SlurmPowerError("every watchdog that answers is a standby; see `scontrol ping`, and try again")
+
+
+def ask_release(config: Config, request: ReleaseRequest) -> dict[str, Any]:
+    """It takes the watchdog one of Slurm's timeouts to find slurmctld gone, which may be as long as we wait."""
+    try:
+        return ask_watchdog(config, request)
+    except (NoAnswerError, BusyError):
+        return ask_watchdog(config, request)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -30,10 +31,20 @@ from slurm_power.watchdog.nodes.fence import Fences
 from slurm_power.watchdog.observe import Observer
 from slurm_power.watchdog.report import notice
 from slurm_power.watchdog.restarts import Restarts
+from slurm_power.watchdog.slurm_wait import SlurmWait
 from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import HealthBulletin
+from slurm_power.wire.courier import Parcel
 from slurm_power.wire.desk import Asker, Desk
-from slurm_power.wire.messages import Finding, NodeQuery, PauseRequest, RelayQuestion, RestartRequest, WatchdogQuestion
+from slurm_power.wire.messages import (
+    Finding,
+    NodeQuery,
+    PauseRequest,
+    RelayQuestion,
+    ReleaseRequest,
+    RestartRequest,
+    WatchdogQuestion,
+)
 
 # Enough to drain, to requeue, and to see both done.
 _DECISIONS_IN_A_ROW = 4
@@ -49,6 +60,7 @@ class Watchdog:
         self._observer = Observer()
         self._fences = Fences()
         self._restarts = Restarts()
+        self._slurm_wait = SlurmWait(self._daemon)
         self._is_acting = self._is_swept = False
         self._is_saved = True
         self._done: set[Command] = set()
@@ -89,14 +101,31 @@ class Watchdog:
                 for event in notice(finding):
                     self._daemon.record(event)
         listener.inbox.confirm(mild)
-        serious = [parcel for parcel in parcels if parcel.message.action != "ignore"]
-        if serious or self._has_news() or time.monotonic() >= self._due_s:
-            self._work([parcel.message for parcel in serious])
-        # Only now. If Slurm did not answer, the agents send their findings again. And an epilog waits for this
-        # receipt, which keeps a crashed job COMPLETING, and its dependents waiting, until it is requeued.
-        if self._is_saved:  # Otherwise only the agents could tell a new watchdog why a node is drained.
-            listener.inbox.confirm(serious)
-        return min(self._hasten_restarts(), self._due_s - time.monotonic())
+        return self._attend([parcel for parcel in parcels if parcel.message.action != "ignore"])
+
+    def _attend(self, serious: list[Parcel]) -> float:
+        """Do what needs Slurm, and return the seconds until more is due."""
+        if serious or self._has_news():
+            self._due_s = -math.inf
+        if self._slurm_wait.is_waiting:
+            return math.inf
+        with self._asking_slurm():
+            if time.monotonic() >= self._due_s:
+                self._work([parcel.message for parcel in serious])
+            # Only now. If Slurm did not answer, the agents send their findings again. And an epilog waits for this
+            # receipt, which keeps a crashed job COMPLETING, and its dependents waiting, until it is requeued.
+            if self._is_saved:  # Otherwise only the agents could tell a new watchdog why a node is drained.
+                self._listener.inbox.confirm(serious)
+            return min(self._hasten_restarts(), self._due_s - time.monotonic())
+
+    @contextmanager
+    def _asking_slurm(self) -> Iterator[None]:
+        """After a failure the loop asks nothing until Slurm is back, since each try would hold it up for seconds."""
+        try:
+            yield
+        except SlurmError:
+            self._slurm_wait.begin()
+            raise
 
     def _announce(self) -> float:
         daemon = self._daemon
@@ -200,7 +229,7 @@ class Watchdog:
     def _answer(self, asker: Asker, question: WatchdogQuestion | RelayQuestion) -> dict[str, Any]:
         if isinstance(question, RelayQuestion):
             return self._relay.answer(asker, question)
-        config, records = self._daemon.config, self._listener.records
+        config = self._daemon.config
         if isinstance(question, PauseRequest):
             self._due_s = -math.inf
             return answer_pause(config, self._access, asker, question, self._daemon.record)
@@ -211,18 +240,23 @@ class Watchdog:
                 raise SlurmPowerError("the watchdog is paused or does not enforce, so Slurm's delay stands")
             self._restarts.add(asker, question, time.time())
             return {}
+        with self._asking_slurm():
+            return self._answer_about_node(asker, question)
+
+    def _answer_about_node(self, asker: Asker, question: NodeQuery | ReleaseRequest) -> dict[str, Any]:
+        config, records = self._daemon.config, self._listener.records
         heard, is_admin = self._listener.alive().get(question.node), self._access.is_admin(asker.uid)
         if isinstance(question, NodeQuery):
             if self._access.hides("nodes", asker.uid) or (question.with_evidence and not is_admin):
                 raise SlurmPowerError(f"{asker.name} may not see that; run this as root")
-            node = rpc.find_node(config, question.node)
+            node = rpc.find_node(config, question.node, self._slurm_wait, asker)
             view = rpc.node_view(config, self._journal, records, node, heard, time.time())
             if view["incident"] and not is_admin:
                 view["incident"] |= {"evidence": None} | ({"jobs": []} if self._access.hides("jobs", asker.uid) else {})
             return view | ({"dossiers": rpc.dossiers_view(records, node.name)} if question.with_evidence else {})
         if not is_admin:
             raise SlurmPowerError(f"{asker.name} may not release a node; run this as root or the Slurm user")
-        done = rpc.release(config, self._journal, records, question, heard, asker)
+        done = rpc.release(config, self._journal, records, question, heard, self._slurm_wait, asker)
         self._file.save(self._journal)
         summary = f"{asker.name} released {question.node}" + " with a new baseline" * question.new_baseline
         self._daemon.record(Event(kind="release", node=question.node, summary=summary, details=done))

@@ -8,7 +8,6 @@ import msgspec
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm.hostlist import check_name
-from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import Node
 from slurm_power.text import printable, quoted
 from slurm_power.watchdog.apply import Applier
@@ -20,18 +19,20 @@ from slurm_power.watchdog.nodes.inventory import NodeRecords
 from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.nodes.return_to_service import is_mended, probation_s, registration_advice
 from slurm_power.watchdog.report import describe, story
+from slurm_power.watchdog.slurm_wait import SlurmWait
 from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import ReleaseRequest
 
 _FROM_BASELINE = ("gpu-missing", "nvlink-down", "pcie-narrow", "ib-down", "ib-slow", "memory-missing")
-_RELEASE_WAITS_S = 2.0  # for Slurm, where the release can be kept for later
 
 
-def find_node(config: Config, name: str) -> Node:
+def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Asker) -> Node:
     try:  # It may come from any user, and sinfo would take it for a hostlist.
         check_name(name)
     except ValueError as error:
         raise SlurmPowerError(str(error)) from None
+    if slurm_wait.is_away(asker.gives_up_s):
+        raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
     node = config.slurm.client().nodes([name]).get(name)
     if not node:
         raise SlurmPowerError(f"Slurm has no node {quoted(name)}; `sinfo -N` lists them")
@@ -102,27 +103,26 @@ def dossiers_view(records: NodeRecords, node: str) -> list[dict[str, Any]]:
     return [msgspec.structs.asdict(dossier) for dossier in records.dossiers(node)]
 
 
-def _is_slurm_away(config: Config, node: str, gives_up_s: float) -> bool:
-    timeout_s = min(_RELEASE_WAITS_S, (gives_up_s - time.monotonic()) / 2)
-    try:
-        config.slurm.model_copy(update={"timeout_s": timeout_s}).commands().run("sinfo", "--nodes", node)
-    except SlurmError:
-        return True
-    return False
-
-
 def release(
-    config: Config, journal: Journal, records: NodeRecords, request: ReleaseRequest, heard: Heard | None, by: Asker
+    config: Config,
+    journal: Journal,
+    records: NodeRecords,
+    request: ReleaseRequest,
+    heard: Heard | None,
+    slurm_wait: SlurmWait,
+    by: Asker,
 ) -> dict[str, Any]:
     """An admin's word stands in for evidence and probation, and wipes the node's strikes."""
     incident = _open_incident(journal, request.node)
     # To overrule a failing check takes Slurm's answer at once, or the check's next report would undo it.
     is_plain = heard and not heard.heartbeat.faults and not request.new_baseline
-    if incident and incident.drain == "ours" and is_plain and _is_slurm_away(config, incident.node, by.gives_up_s):
-        incident.enter("returning", time.time())
-        incident.returned_by = by.name
-        return _released(journal, request, is_returned=False, is_waiting=True)
-    node = find_node(config, request.node)
+    if incident and incident.drain == "ours" and is_plain:
+        slurm_wait.begin()
+        if slurm_wait.is_away(by.gives_up_s):
+            incident.enter("returning", time.time())
+            incident.returned_by = by.name
+            return _released(journal, request, is_returned=False, is_waiting=True)
+    node = find_node(config, request.node, slurm_wait, by)
     is_out = is_taken_out(node)
     is_ours = node.reason.startswith(REASON_PREFIX) or (incident is not None and has_our_drain(node, incident))
     if is_out and not is_ours and not request.new_baseline:

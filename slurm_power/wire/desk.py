@@ -143,7 +143,7 @@ class Desk:
         self._bell.ring()  # for the next in line
         if time.monotonic() + _ANSWER_TAKES_S > asker.gives_up_s:
             # Its sender has been told that it failed, or has gone on to another daemon and given newer orders there.
-            reply.set_exception(SlurmPowerError("the daemon got to this too late, and has changed nothing; try again"))
+            reply.set_exception(BusyError("the daemon got to this too late, and has changed nothing; try again"))
             return
         try:
             reply.set_result(answer(asker, question))

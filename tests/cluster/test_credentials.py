@@ -1,5 +1,9 @@
 """A cluster whose munged or slurmctld has died."""
 
+import contextlib
+import signal
+
+import psutil
 import pytest
 
 from slurm_power.lab import cluster
@@ -23,9 +27,33 @@ def test_root_pauses_releases_and_sees_status_without(site, dead):
     site.cli("unpause")
     if dead == "munged":
         assert "start munged" in as_nobody(site, "pause").stderr
-    # The watchdog is waiting for Slurm most of the time, and acts on no question that it gets to too late.
-    said = site.until("the release", lambda: site.attempt("slurm-power", "release", "n1").stdout)
-    assert "n1 returns to service once Slurm answers" in said
+    assert "n1 returns to service once Slurm answers" in site.cli("release", "n1")
 
     cluster.start(site.lab, dead)
     assert site.wait_event("undrain", node="n1")["summary"] == "n1 was returned to service by root"
+
+
+@needs_root
+@pytest.mark.slow
+def test_the_watchdog_answers_every_question_while_slurmctld_stands_still(site):
+    site.cli("lab", "fault", "n1", "xid48")
+    site.wait_event("drain", node="n1")
+    slurmctld = cluster.processes(site.lab)["slurmctld"]
+    slurmctld.send_signal(signal.SIGSTOP)
+    try:
+        site.cli("lab", "repair", "n1")  # The watchdog asks Slurm at this news, and waits as long as the command does.
+        site.until("the watchdog's try", lambda: "sinfo" in children_of(site, "watchdog"))
+        assert "n1 returns to service once Slurm answers" in site.cli("release", "n1")
+        for _ in range(3):
+            assert "Slurm does not answer" in site.attempt("slurm-power", "node", "n1").stderr
+    finally:
+        slurmctld.send_signal(signal.SIGCONT)
+    assert site.wait_event("undrain", node="n1")["summary"] == "n1 was returned to service by root"
+
+
+def children_of(site, daemon):
+    names = []
+    for child in cluster.processes(site.lab)[daemon].children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            names.append(child.name())
+    return names

@@ -82,7 +82,7 @@ def test_no_record_blocks_those_that_come_with_it_or_spoils_their_reading(store,
 @pytest.mark.parametrize("name", ["\0", "n[1-65000]", "9" * 5000], ids=["NUL", "hostlist", "long"])
 def test_only_a_name_reaches_sinfo(name):
     with pytest.raises(SlurmPowerError, match="a name; "):
-        find_node(None, name)
+        find_node(None, name, None, None)
 
 
 def test_a_restart_has_an_id_that_squeue_takes():
