@@ -22,7 +22,7 @@ NVLINKS, PCIE_LANES = 18, 16
 FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 2, 3
 PASSING_ACTIONS = {"drain-peers": 3, "imex-lost": 5}  # the recovery actions that clear with no reset
 WRITE_US = 15_000
-_VERSION = 4
+_VERSION = 5
 _GPU_NUMBERS = (
     "minor pci_bus slices recovery_action min_mw max_mw idle_mw limit_mw load_mw draw_mw "
     "is_lost refuses_limits ignores_limits lacks_persistence overdraws "
@@ -39,6 +39,7 @@ class GpuState(ctypes.Structure):
         ("load_until_ns", c_int64),
         *((name, c_uint32) for name in _GPU_NUMBERS.split()),
         ("action_until_ns", c_int64),
+        ("since_mj", c_double * 11),
     )
 
     @property

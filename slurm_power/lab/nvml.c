@@ -22,10 +22,12 @@ enum {
 	INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15, RESET_REQUIRED = 16, VERSION_MISMATCH = 18,
 	WRONG_STRUCT = 25,
 };
-enum { BOARD_VERSION = 4, MAX_GPUS = 16, MAX_SLICES = 7, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT_VALUE = 1 };
+enum { BOARD_VERSION = 5, MAX_GPUS = 16, MAX_SLICES = 7, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT_VALUE = 1 };
 enum { NVLINKS = 18, CORRECTED = 0, VOLATILE = 0, IDLE = 0x1, POWER_CAP = 0x4, SRAM_STATUS_V1 = 0x1000068 };
 enum { CLOCK_SETTING = 0x2, HW_SLOWDOWN = 0x8, SW_THERMAL = 0x20, SM_CLOCK = 1, IDLE_MHZ = 345, TOP_MHZ = 1980 };
 enum { DRAIN_PEERS = 3, RECOVER_IMEX = 5, FABRIC_INFO_V2 = 0x2000024 };
+/* An H100 gives its draw as the mean of a second, and renews that ten times a second. */
+enum { TICKS = 10, TICK_NS = 100000000 };
 
 struct gpu {
 	char uuid[48];
@@ -40,6 +42,7 @@ struct gpu {
 	uint32_t fabric_state, fabric_status;
 	uint32_t external_mw; /* a limit that is set out of band, as by a BMC */
 	int64_t action_until_ns; /* when one of the two recovery actions that need no reset may clear */
+	double since_mj[TICKS + 1]; /* the energy spent since the latest tick, and since each of those before it */
 };
 
 struct board {
@@ -90,6 +93,19 @@ static uint32_t enforced_mw(const struct gpu *gpu)
 	return gpu->external_mw && gpu->external_mw < gpu->limit_mw ? gpu->external_mw : gpu->limit_mw;
 }
 
+static uint32_t busy_mw(const struct gpu *gpu)
+{
+	return gpu->load_mw < enforced_mw(gpu) || gpu->overdraws ? gpu->load_mw : enforced_mw(gpu);
+}
+
+static double spent_mj(const struct gpu *gpu, int64_t from_ns, int64_t now_ns)
+{
+	int64_t until_ns = gpu->load_until_ns < now_ns ? gpu->load_until_ns : now_ns;
+	int64_t busy_ns = until_ns > from_ns && !gpu->is_lost ? until_ns - from_ns : 0;
+
+	return ((double) busy_mw(gpu) * busy_ns + (double) gpu->idle_mw * (now_ns - from_ns - busy_ns)) / 1e9;
+}
+
 /* Brings energy and draw up to the present. Nothing runs between calls, so this is the whole power model. */
 void emulated_settle(struct board *board)
 {
@@ -101,13 +117,17 @@ void emulated_settle(struct board *board)
 
 	for (unsigned i = 0; i < board->count && i < MAX_GPUS; i++) {
 		struct gpu *gpu = &board->gpus[i];
-		uint32_t busy_mw = gpu->load_mw < enforced_mw(gpu) || gpu->overdraws ? gpu->load_mw : enforced_mw(gpu);
-		int64_t until_ns = gpu->load_until_ns < now_ns ? gpu->load_until_ns : now_ns;
-		int64_t busy_ns = until_ns > from_ns && !gpu->is_lost ? until_ns - from_ns : 0;
+		double new_mj = spent_mj(gpu, from_ns, now_ns);
 
-		gpu->energy_mj += ((double) busy_mw * busy_ns + (double) gpu->idle_mw * (now_ns - from_ns - busy_ns)) / 1e9;
+		gpu->energy_mj += new_mj;
+		for (int age = TICKS; age >= 0; age--) {
+			int64_t tick = now_ns / TICK_NS - age, age_before = board->settled_ns / TICK_NS - tick;
+
+			gpu->since_mj[age] = age_before >= 0 && age_before <= age ? gpu->since_mj[age_before] + new_mj :
+										    spent_mj(gpu, tick * TICK_NS, now_ns);
+		}
 		gpu->corrected += (double) gpu->corrected_per_s * (now_ns - from_ns) / 1e9;
-		gpu->draw_mw = gpu->load_until_ns > now_ns && !gpu->is_lost ? busy_mw : gpu->idle_mw;
+		gpu->draw_mw = gpu->load_until_ns > now_ns && !gpu->is_lost ? busy_mw(gpu) : gpu->idle_mw;
 		if (gpu->action_until_ns && gpu->action_until_ns < now_ns &&
 		    (gpu->recovery_action == RECOVER_IMEX || (gpu->recovery_action == DRAIN_PEERS && gpu->load_until_ns < now_ns)))
 			gpu->recovery_action = gpu->action_until_ns = 0;
@@ -326,12 +346,12 @@ GETTER(nvmlDeviceGetPowerManagementLimit, unsigned, gpu.limit_mw)
 GETTER(nvmlDeviceGetEnforcedPowerLimit, unsigned, enforced_mw(&gpu))
 GETTER(nvmlDeviceGetPowerManagementDefaultLimit, unsigned, gpu.max_mw)
 GETTER(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, gpu.energy_mj)
-GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned, MAX_SLICES)
+GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned, gpu.slices ? MAX_SLICES : 0)
 
 int nvmlDeviceGetPowerUsage(handle_t handle, unsigned *out)
 {
 	READ_GPU(handle, out);
-	*out = gpu.draw_mw;
+	*out = gpu.since_mj[TICKS] - gpu.since_mj[0] + 0.5;
 	return gpu.has_old_driver && gpu.recovery_action ? RESET_REQUIRED : SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 """The real pynvml, on the emulated library."""
 
 import subprocess
+import time
 from contextlib import closing, suppress
 
 import psutil
@@ -31,12 +32,13 @@ def test_a_reading(driver):
     assert [gpu.minor for gpu in others] == [3, 1, 0]
 
 
-def test_draw_follows_load_and_cap(driver, board):
-    uuid = driver.read()[0].uuid
+def test_draw_follows_load_and_cap_a_second_behind(driver, board):
+    uuid, began_s = driver.read()[0].uuid, time.monotonic()
     board.load([0, 1], 600)
     assert driver.set_limits({uuid: 300})[uuid].limit_w == 300
+    wait_for("the draws", lambda: [gpu.draw_w for gpu in driver.read()] == [300, 700, 70, 70], 30)
+    assert time.monotonic() - began_s >= 1
     gpus = driver.read()
-    assert [gpu.draw_w for gpu in gpus] == [300, 700, 70, 70]
     assert gpus[1].energy_j > gpus[0].energy_j > gpus[2].energy_j
 
 

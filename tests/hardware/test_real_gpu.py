@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from slurm_power.gpu.driver import PATIENCE_S, Driver
+from slurm_power.job.readings import Reading, choose_gpus, gpu_state
 from slurm_power.job.smoother import Smoother
 
 FIELDS = ("uuid", "power.min_limit", "power.max_limit", "power.limit", "enforced.power.limit")
@@ -54,6 +55,21 @@ def test_under_load_the_energy_counter_follows_the_draw(read):
     draw_w = statistics.mean(gpu.draw_w for gpu, _ in steady)
     assert (last.energy_j - first.energy_j) / (to_s - from_s) == pytest.approx(draw_w, rel=0.1)
     assert last.clocks.utilization > 50
+
+
+@pytest.mark.parametrize(("work", "state"), [("spin", "idle"), ("products", "busy")])
+def test_the_wrapper_takes_a_kernel_that_only_spins_for_no_work(read, work, state):
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+    step = {"spin": lambda: torch.cuda._sleep(3 * 10**6), "products": lambda: matrix @ matrix}[work]
+    readings = []
+    for _ in range(2):
+        for _ in range(3000):  # some seconds of either, and the queue is still full at the reading
+            step()
+        readings.append(Reading(at_s=time.monotonic(), gpus=choose_gpus([read()], None)))
+    torch.cuda.synchronize()
+    print(readings)
+    assert readings[1].gpus[0].utilization > 90
+    assert gpu_state(*readings, {}) == state
 
 
 @pytest.mark.parametrize("percent", [40, 70])
