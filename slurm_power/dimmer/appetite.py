@@ -36,12 +36,13 @@ def learn(fleet: Fleet, slopes: Slopes, settings: Dimmer, elapsed_s: float) -> N
     # Time stands still in a dip, so the peak is still there when the job comes back.
     passed_s = elapsed_s * (is_working & has_settled)
     # A job that has begun to draw more does not swing more for that.
-    memory.usual_w[:] += np.maximum(0, draw_w - peak_w(memory))
+    highest_w = np.where(memory.is_first_period, np.maximum(memory.peak_w, memory.usual_w), peak_w(memory))
+    memory.usual_w[:] += np.maximum(0, draw_w - highest_w)
     memory.usual_w[:] += (draw_w - memory.usual_w) * np.minimum(1, passed_s / settings.memory_s)
     memory.period_s[:] += passed_s
     ended = np.flatnonzero(memory.period_s >= settings.memory_s)
     memory.old_peak_w[ended] = memory.peak_w[ended]
-    memory.peak_w[ended] = memory.period_s[ended] = 0
+    memory.peak_w[ended] = memory.period_s[ended] = memory.is_first_period[ended] = 0
     np.maximum(memory.peak_w, draw_w, out=memory.peak_w)
 
 
@@ -89,6 +90,7 @@ def _meet_jobs(gpus: Gpus, memory: Memory, draw_w: Array) -> Array:
     _restart(memory, at, draw_w)
     started: Array = at[(memory.job_id[at] != UNHEARD) & (gpus.job_id[at] > 0)]
     memory.peak_w[started] = memory.has_worked[started] = 0
+    memory.is_first_period[started] = True
     memory.old_peak_w[started] = memory.usual_w[started] = gpus.limit_w[started]
     memory.job_id[at], memory.attempt[at] = gpus.job_id[at], gpus.attempt[at]
     return started
@@ -112,5 +114,5 @@ def _notice_dips(gpus: Gpus, memory: Memory, draw_w: Array, settings: Dimmer, el
 
 def _restart(memory: Memory, at: Array, draw_w: Array) -> None:
     memory.peak_w[at] = memory.old_peak_w[at] = memory.usual_w[at] = draw_w[at]
-    memory.period_s[at] = memory.dipped_s[at] = 0
+    memory.period_s[at] = memory.dipped_s[at] = memory.is_first_period[at] = 0
     memory.has_worked[at] = True

@@ -57,6 +57,7 @@ class Memory(NamedTuple):
     usual_w: Array  # its average draw while at work
     dipped_s: Array
     has_worked: Array
+    is_first_period: Array  # Then `old_peak_w` is only assumed.
 
 
 class Nodes(NamedTuple):
@@ -70,7 +71,7 @@ class Nodes(NamedTuple):
 
 _BLANK_GPU = Gpus(*np.array([UNHEARD, 0, 0, 0, NO_CURVE, 0, 0, 0, 0, 0, 0, math.nan]))
 _BLANK_LANE = Lane(*np.array([math.nan, NO_CAUSE, 0]))
-_BLANK_MEMORY = Memory(*np.array([UNHEARD, 0, 0, 0, 0, 0, 0, 0, 0]))
+_BLANK_MEMORY = Memory(*np.array([UNHEARD, 0, 0, 0, 0, 0, 0, 0, 0, 0]))
 _BLANK = np.array([*_BLANK_GPU, *_BLANK_LANE, *_BLANK_LANE, *_BLANK_MEMORY])[:, None, None]
 _BLANK_NODE = np.array([-math.inf, math.inf, 1, -1, 0, 0])[:, None]
 

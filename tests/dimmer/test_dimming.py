@@ -102,6 +102,19 @@ def test_a_job_that_stays_below_its_limit_leaves_the_difference_to_be_used():
     assert min(draws_w[150:]) > 4360
 
 
+@pytest.mark.parametrize("first_w", [290, 400, 550])
+def test_a_job_that_is_first_read_on_its_way_up_is_not_taken_to_swing(first_w):
+    """NVML gives the mean of the last second."""
+    hall = panel(6000)
+    hall.start(1, "n1", "n2", wants_w=first_w)
+    hall.run(3)
+    hall.want(1, 700)
+    hall.run(3)
+    hall.curtail("a", "4480W")
+    draws_w = hall.run(120, lambda: hall.draw_w("a"))[30:]
+    assert 0.96 * 4480 < min(draws_w) <= max(draws_w) <= 0.97 * 4480
+
+
 def test_a_swinging_job_averages_the_trigger_and_peaks_under_the_budget():
     hall = panel(4400)
     hall.start(1, "n1", "n2")
