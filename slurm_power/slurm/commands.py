@@ -190,9 +190,7 @@ class Slurm:
         if not names:
             return {}
         fields = ":|,".join(parse.NODE_FIELDS) + ":|"
-        output = self.run(
-            "sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(names)}", "-O", fields, check=False
-        )
+        output = self.run("sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(names)}", "-O", fields)
         found = parse.node_lines(output)
         return found if found and found.keys() == set(names) else None
 

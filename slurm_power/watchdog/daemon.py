@@ -61,6 +61,7 @@ class Watchdog:
         self._fences = Fences()
         self._restarts = Restarts()
         self._slurm_wait = SlurmWait(self._daemon)
+        self._held: dict[tuple[str, bytes], Parcel] = {}  # by node and name: findings that came while Slurm was away
         self._is_acting = self._is_swept = False
         self._is_saved = True
         self._done: set[Command] = set()
@@ -107,8 +108,11 @@ class Watchdog:
         """Do what needs Slurm, and return the seconds until more is due."""
         if serious or self._has_news():
             self._due_s = -math.inf
+        self._held |= {(parcel.message.node, parcel.name): parcel for parcel in serious}
         if self._slurm_wait.is_waiting:
             return math.inf
+        # The first decision after an outage must know them, or it could return a node that has failed again.
+        serious, self._held = list(self._held.values()), {}
         with self._asking_slurm():
             if time.monotonic() >= self._due_s:
                 self._work([parcel.message for parcel in serious])
@@ -147,6 +151,7 @@ class Watchdog:
         self._file = journal_file(self._daemon.config.paths.shared_dir)
         self._journal = self._file.load()
         self._listener.take_over()
+        self._held.clear()
         self._is_acting, self._is_swept, self._done, self._due_s = True, False, set(), -math.inf
 
     def _has_news(self) -> bool:
@@ -225,6 +230,7 @@ class Watchdog:
             except SlurmError as error:  # One that fails does not hold up the others.
                 self._refused.add(command)
                 self._daemon.complain(error)
+                self._slurm_wait.ask()  # If it is away, each of the others would take a timeout too.
 
     def _answer(self, asker: Asker, question: WatchdogQuestion | RelayQuestion) -> dict[str, Any]:
         if isinstance(question, RelayQuestion):

@@ -32,7 +32,7 @@ def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Asker) ->
     except ValueError as error:
         raise SlurmPowerError(str(error)) from None
     if slurm_wait.is_away(asker.gives_up_s):
-        raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
+        raise SlurmPowerError("this needs Slurm's view of the node, and Slurm does not answer; see `scontrol ping`")
     node = config.slurm.client().nodes([name]).get(name)
     if not node:
         raise SlurmPowerError(f"Slurm has no node {quoted(name)}; `sinfo -N` lists them")

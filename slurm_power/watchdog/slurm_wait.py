@@ -33,11 +33,15 @@ class SlurmWait:
         now_s = time.monotonic()
         return not self._has_answered.wait(min(self._began_s + _ANSWERS_IN_S - now_s, (gives_up_s - now_s) / 2))
 
+    def ask(self) -> None:
+        """Raise unless Slurm answers."""
+        self._daemon.config.slurm.commands().run("sinfo", "--all", "--noheader", "--format=%R")
+
     def _ask_until_answered(self) -> None:
         try:
             while True:
                 try:
-                    self._daemon.config.slurm.commands().run("sinfo", "--all", "--noheader", "--format=%R")
+                    self.ask()
                     return
                 except SlurmError as error:
                     self._daemon.complain(error)

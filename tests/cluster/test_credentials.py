@@ -51,6 +51,32 @@ def test_the_watchdog_answers_every_question_while_slurmctld_stands_still(site):
     assert site.wait_event("undrain", node="n1")["summary"] == "n1 was returned to service by root"
 
 
+@needs_root
+@pytest.mark.slow
+def test_a_kept_release_does_not_return_a_node_that_has_failed_again(site):
+    site.configure(site.first_config.replace("probation_s = ", "probation_s = 600  # ", 1))
+    site.cli("lab", "fault", "n1", "xid79")
+    site.wait_event("drain", node="n1")
+    site.cli("lab", "repair", "n1")
+    site.wait_event("probation", node="n1")
+    slurmctld = cluster.processes(site.lab)["slurmctld"]
+    slurmctld.send_signal(signal.SIGSTOP)
+    try:
+        assert "once Slurm answers" in site.cli("release", "n1")
+        site.cli("lab", "fault", "n1", "xid79")
+        site.until(
+            "the watchdog to hear", lambda: "does not answer" in site.attempt("slurm-power", "release", "n1").stderr
+        )
+    finally:
+        slurmctld.send_signal(signal.SIGCONT)
+    site.until(
+        "a decision", lambda: not any(one.returned_by for one in site.journal().incidents.values() if one.is_open)
+    )
+    assert site.node("n1").is_drained
+    assert len(site.journal().strikes.get("n1", ())) == 0  # A new drain would be a strike.
+    assert site.new_events("undrain") == []
+
+
 def children_of(site, daemon):
     names = []
     for child in cluster.processes(site.lab)[daemon].children():
