@@ -2,9 +2,11 @@
 
 `daemons`: all run as one user, so each Slurm command is run alone and followed by an sdiag, which shows what it cost.
 `wrapper [JOBS]`: jobs of the user `nobody` start together and reach their time limit together, while that user runs
-squeue every 2 s. It needs root. slurmctld has `rl_enable`, which does nothing before Slurm 23.02.
+squeue every 2 s. Their wrappers begin 32 at a time.
+It needs root. slurmctld has `rl_enable`, which does nothing before Slurm 23.02.
 """
 
+import math
 import os
 import re
 import shlex
@@ -31,6 +33,8 @@ WINDOW_S, UNWATCHED_AFTER_S = 60, 65
 DAEMONS = ("agent", "dimmerd", "watchdog", "prioritizer", "recorder")
 QUEUE, JOB_S = 100, 10
 JOBS, NOBODY, LIMIT_MIN = 32, 65534, 3
+# One machine runs every node. It would spend minutes on 500 Pythons that start at once, and starve slurmctld meanwhile.
+JOBS_A_NODE, NODES_APART_S = 32, 15
 SQUEUE_REQUESTS = 2  # for the jobs and the partitions
 # What slurmd and slurmstepd send, and sdiag itself.
 SLURMS_OWN = re.compile(r"MESSAGE_|_COMPLETE|PERSIST|ACCOUNTING_|REQUEST_CONFIG")
@@ -144,8 +148,10 @@ def measure_jobs(user: User, title: str, jobs: int, *, is_wrapped: bool) -> tupl
     user.run("sdiag", "--reset")
     start, person = log.stat().st_size, threading.Thread(target=use_slurm)
     person.start()
-    script = "exec slurm-power run --signal USR1 -- sleep 3600" if is_wrapped else "sleep 10"
-    array = int(as_nobody(user, "sbatch", "--parsable", f"--array=1-{jobs}", f"--time={LIMIT_MIN}", "--wrap", script))
+    wait = f"sleep $(((SLURM_ARRAY_TASK_ID - 1) / {JOBS_A_NODE} * {NODES_APART_S}))"
+    script = f"{wait}; exec nice slurm-power run --signal USR1 -- sleep 3600" if is_wrapped else "sleep 10"
+    limit_min = LIMIT_MIN + math.ceil((jobs - 1) // JOBS_A_NODE * NODES_APART_S / 60)
+    array = int(as_nobody(user, "sbatch", "--parsable", f"--array=1-{jobs}", f"--time={limit_min}", "--wrap", script))
     wait_for("the jobs' ends", is_settled, 1200)
     time.sleep(WINDOW_S / 3 if is_wrapped else 0)  # for the next attempts to start
     is_over.set()
@@ -160,7 +166,7 @@ def measure_jobs(user: User, title: str, jobs: int, *, is_wrapped: bool) -> tupl
 
 
 def measure_wrapper(folder: Path, jobs: int) -> bool:
-    with lab_in(folder, nodes=-(-jobs // 32), gpus=1, has_tree=False, has_fence=False) as user:
+    with lab_in(folder, nodes=math.ceil(jobs / JOBS_A_NODE), gpus=1, has_tree=False, has_fence=False) as user:
         user.edit_slurm_conf(lambda text: f"{text}SlurmctldParameters=rl_enable\n")
         print(f"{f'{jobs} jobs':32}{'requests':>10}{'refused':>10}{'slowest squeue':>16}{'requeued':>10}")
         measure_jobs(user, "not wrapped", jobs, is_wrapped=False)
