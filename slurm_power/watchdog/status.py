@@ -18,7 +18,7 @@ def _incident(journal: Journal, incident: Incident, limits: Watchdog) -> Inciden
     finding, node = incident.finding, incident.node
     is_kept_out = incident.drain == "ours" and len(journal.strikes.get(node, ())) >= limits.max_strikes
     returns_at = None
-    if incident.returned_by:
+    if incident.phase == "returning":
         returns_at = incident.phase_at
     elif incident.is_mended and limits.auto_return and not is_kept_out:
         returns_at = incident.phase_at + probation_s(journal, node, limits.probation_s)

@@ -1,7 +1,9 @@
 """A cluster whose munged or slurmctld has died."""
 
 import contextlib
+import json
 import signal
+import time
 
 import psutil
 import pytest
@@ -63,6 +65,7 @@ def test_a_kept_release_does_not_return_a_node_that_has_failed_again(site):
     slurmctld.send_signal(signal.SIGSTOP)
     try:
         assert "once Slurm answers" in site.cli("release", "n1")
+        site.until("the end of its probation in status", lambda: is_due_back(site))
         site.cli("lab", "fault", "n1", "xid79")
         site.until(
             "the watchdog to hear", lambda: "does not answer" in site.attempt("slurm-power", "release", "n1").stderr
@@ -75,6 +78,11 @@ def test_a_kept_release_does_not_return_a_node_that_has_failed_again(site):
     assert site.node("n1").is_drained
     assert len(site.journal().strikes.get("n1", ())) == 0  # A new drain would be a strike.
     assert site.new_events("undrain") == []
+
+
+def is_due_back(site):
+    incidents = json.loads(site.attempt("slurm-power", "status", "--json").stdout)["incidents"]
+    return [incident["returns_at"] < time.time() for incident in incidents] == [True]
 
 
 def children_of(site, daemon):

@@ -135,7 +135,11 @@ class Cluster:
         return self.controller.run(f"sinfo -hn {node} -o '%T %E'").strip().removesuffix(" none")
 
     def wait_idle(self):
-        self.until("idle nodes with no reason", lambda: {self.node_state(node) for node in self.nodes} == {"idle"})
+        try:
+            self.until("idle nodes with no reason", lambda: {self.node_state(node) for node in self.nodes} == {"idle"})
+        except SlurmPowerError as error:
+            error.add_note(self.controller.run("sinfo -N -o '%N %T %E'; squeue"))
+            raise
 
     def submit(self, options, script="srun beat"):
         return int(self.controller.run(f"sbatch --parsable {options}", "user1", f"#!/bin/sh\n{script}\n"))
