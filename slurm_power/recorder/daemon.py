@@ -60,13 +60,13 @@ class Recorder:
         with daemon.running(), explaining(history), closing(Store(history)) as self._store:
             self._senders = Senders(outbox_folder(config), history, daemon.complain)
             self._access = Access(config.slurm.client())
-            self._relay = JobRelay(daemon, self._access)
             self._board = Noticeboard(daemon, self._store, self._access)
             self._answers = Answers(self._store, self._access, self._roll, daemon.live, self._board)
             self._pruner = Pruner(self._store)
             self._scribe = Scribe(self._store, daemon.complain, daemon.stopping)
             self._inbox = Inbox(address, controller.recorder_port, daemon.key, Record | Hello | Bulletin)
-            self._desk = Desk(config, controller.query_port, RecorderQuestion | PauseRequest | RelayQuestion)
+            at_once = {RelayQuestion: JobRelay(daemon, self._access).answer}
+            self._desk = Desk(config, controller.query_port, RecorderQuestion | PauseRequest | RelayQuestion, at_once)
             metrics = RecorderMetrics(daemon, self._store, history, self._roll, self._senders)
             watch_plugin(daemon)
             daemon.loop(Exporter(daemon, metrics.figures).around(self._cycle), [self._inbox, self._desk])
@@ -84,9 +84,7 @@ class Recorder:
         self._scribe.step(self._daemon.config)
         return 0
 
-    def _answer(self, asker: Asker, question: RecorderQuestion | PauseRequest | RelayQuestion) -> dict[str, Any]:
-        if isinstance(question, RelayQuestion):
-            return self._relay.answer(asker, question)
+    def _answer(self, asker: Asker, question: RecorderQuestion | PauseRequest) -> dict[str, Any]:
         if isinstance(question, PauseRequest):
             return answer_pause(self._daemon.config, self._access, asker, question, self._daemon.record)
         with explaining(self._history):

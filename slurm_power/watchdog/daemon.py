@@ -35,7 +35,7 @@ from slurm_power.watchdog.slurm_wait import SlurmWait
 from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import HealthBulletin
 from slurm_power.wire.courier import Parcel
-from slurm_power.wire.desk import Asker, Desk
+from slurm_power.wire.desk import Answerer, Asker, Desk
 from slurm_power.wire.messages import (
     Finding,
     NodeQuery,
@@ -73,9 +73,12 @@ class Watchdog:
         with daemon.running():
             self._leadership = Leadership(daemon)
             self._access = Access(config.slurm.client())
-            self._relay = JobRelay(daemon, self._access)
             self._listener = Listener(daemon)
-            self._desk = Desk(config, config.controller.control_port, WatchdogQuestion | RelayQuestion)
+            at_once: dict[object, Answerer] = {
+                RelayQuestion: JobRelay(daemon, self._access).answer,
+                RestartRequest: self._note_restart,
+            }
+            self._desk = Desk(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
             daemon.loop(Exporter(daemon, self._figures).around(self._cycle), [self._listener.inbox, self._desk])
 
     def _figures(self) -> Iterator[Figure] | None:
@@ -232,20 +235,22 @@ class Watchdog:
                 self._daemon.complain(error)
                 self._slurm_wait.ask()  # If it is away, each of the others would take a timeout too.
 
-    def _answer(self, asker: Asker, question: WatchdogQuestion | RelayQuestion) -> dict[str, Any]:
-        if isinstance(question, RelayQuestion):
-            return self._relay.answer(asker, question)
+    def _note_restart(self, asker: Asker, request: RestartRequest) -> dict[str, Any]:
+        config = self._daemon.config
+        if not self._is_acting:
+            return {"is_standby": True}
+        if config.mode_of("watchdog") != "enforce" or pause_of(config, "watchdog", time.time()):
+            raise SlurmPowerError("the watchdog is paused or does not enforce, so Slurm's delay stands")
+        self._restarts.add(asker, request, time.time())
+        return {}
+
+    def _answer(self, asker: Asker, question: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
         config = self._daemon.config
         if isinstance(question, PauseRequest):
             self._due_s = -math.inf
             return answer_pause(config, self._access, asker, question, self._daemon.record)
         if not self._is_acting:
             return {"is_standby": True}
-        if isinstance(question, RestartRequest):
-            if config.mode_of("watchdog") != "enforce" or pause_of(config, "watchdog", time.time()):
-                raise SlurmPowerError("the watchdog is paused or does not enforce, so Slurm's delay stands")
-            self._restarts.add(asker, question, time.time())
-            return {}
         with self._asking_slurm():
             return self._answer_about_node(asker, question)
 

@@ -27,13 +27,15 @@ class _Wish:
 
 
 class Restarts:
+    """Any thread may add a wish, while one attends to them. So each goes through a copy."""
+
     def __init__(self) -> None:
         self._wishes: dict[tuple[int, int, int], _Wish] = {}  # by uid, raw id and attempt
         self._due_at = -math.inf
 
     def add(self, asker: Asker, request: RestartRequest, now: float) -> None:
         """Whose the job is, is checked later, with one question to Slurm for all."""
-        if sum(uid == asker.uid for uid, _, _ in self._wishes) >= MAX_PER_USER:
+        if sum(uid == asker.uid for uid, _, _ in self._wishes.copy()) >= MAX_PER_USER:
             raise SlurmPowerError(f"{asker.name} has {MAX_PER_USER} restarts under way; this one waits for Slurm")
         self._wishes.setdefault((asker.uid, request.job_id, request.attempt), _Wish(now))
 
@@ -44,10 +46,13 @@ class Restarts:
         """Return the seconds until the next look."""
         if now >= self._due_at:
             self._due_at = now + _LOOK_EVERY_S
-            self._wishes = {key: wish for key, wish in self._wishes.items() if now - wish.asked_at < _STOP_TAKES_S}
-            jobs = slurm.statuses({raw_id for _, raw_id, _ in self._wishes})
+            for key, wish in self._wishes.copy().items():
+                if now - wish.asked_at >= _STOP_TAKES_S:
+                    del self._wishes[key]
+            wishes = self._wishes.copy()
+            jobs = slurm.statuses({raw_id for _, raw_id, _ in wishes})
             due: list[JobStatus] = []
-            for key, wish in list(self._wishes.items()):
+            for key, wish in wishes.items():
                 uid, raw_id, attempt = key
                 job = jobs.get(raw_id)
                 if not (job and job.uid == uid and _is_on_its_way(job, attempt, wish, now)):

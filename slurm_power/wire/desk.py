@@ -15,7 +15,7 @@ import struct
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
@@ -57,6 +57,9 @@ class Asker:
     name: str
     gives_up_s: float = math.inf  # when they stop waiting for the answer, on our monotonic clock
     signers: tuple[Signer, ...] | None = None  # whose tokens they can check; None if they came through MUNGE
+
+
+Answerer = Callable[[Asker, Any], dict[str, Any]]
 
 
 def _asker(uid: int, checkable: tuple[Signer, ...] | None, line: socket.socket) -> Asker:
@@ -114,12 +117,27 @@ def _send(line: socket.socket, answer: Answer) -> None:
     line.sendall(encode(answer))
 
 
+def _answer_in_time(answer: Answerer, asker: Asker, question: Any) -> dict[str, Any]:
+    if time.monotonic() + _ANSWER_TAKES_S > asker.gives_up_s:
+        # Its sender has been told that it failed, or has gone on to another daemon and given newer orders there.
+        raise BusyError("the daemon got to this too late, and has changed nothing; try again")
+    try:
+        return answer(asker, question)
+    except SlurmPowerError:
+        raise
+    except Exception:
+        log.exception("failed to answer a question")
+        raise SlurmPowerError("the daemon failed on this question; its log has the details") from None
+
+
 class Desk:
     """The network, credentials and the user database are waited for on its own threads, never on the daemon's."""
 
-    def __init__(self, config: Config, port: int, kind: Any) -> None:
+    def __init__(self, config: Config, port: int, kind: Any, at_once: Mapping[Any, Answerer] | None = None) -> None:
+        """The kinds in `at_once` are answered on those threads too, so that a crowd need not wait for a busy loop."""
         self._config = config
         self._kind = kind
+        self._at_once = at_once or {}
         self._waiting: queue.SimpleQueue[tuple[Asker, Any, Future[dict[str, Any]]]] = queue.SimpleQueue()
         self._bell = Bell()
         self._places = threading.Semaphore(_MAX_CONVERSATIONS)
@@ -134,24 +152,17 @@ class Desk:
         self._porch = Porch(listener, _MAX_QUESTION_BYTES, CONNECT_TIMEOUT_S)
         threading.Thread(target=self._accept, name="desk", daemon=True).start()
 
-    def serve(self, answer: Callable[[Asker, Any], dict[str, Any]]) -> None:
+    def serve(self, answer: Answerer) -> None:
         """Answer one who waits, so that the daemon's own work comes between any two answers."""
         self._bell.has_rung()
         if self._waiting.empty():
             return
         asker, question, reply = self._waiting.get()
         self._bell.ring()  # for the next in line
-        if time.monotonic() + _ANSWER_TAKES_S > asker.gives_up_s:
-            # Its sender has been told that it failed, or has gone on to another daemon and given newer orders there.
-            reply.set_exception(BusyError("the daemon got to this too late, and has changed nothing; try again"))
-            return
         try:
-            reply.set_result(answer(asker, question))
+            reply.set_result(_answer_in_time(answer, asker, question))
         except SlurmPowerError as error:
             reply.set_exception(error)
-        except Exception:
-            log.exception("failed to answer a question")
-            reply.set_exception(SlurmPowerError("the daemon failed on this question; its log has the details"))
 
     def _accept(self) -> None:
         for line, request in self._porch.requests():
@@ -196,6 +207,9 @@ class Desk:
         )
 
     def _reply(self, asker: Asker, question: Any) -> Answer:
+        for kind, answer in self._at_once.items():
+            if isinstance(question, kind):
+                return Answer(data=_answer_in_time(answer, asker, question))
         reply: Future[dict[str, Any]] = Future()
         self._waiting.put((asker, question, reply))
         self._bell.ring()

@@ -1,6 +1,12 @@
 """`slurm-power run` on real Slurm. Jobs run side by side, since most of their time goes in waiting."""
 
+import os
+import shutil
+
+from slurm_power.config.load import load_config
 from slurm_power.lab.board import Board
+from slurm_power.wire.desk import ask
+from slurm_power.wire.messages import JobOrder, RestartRequest, StandingQuery
 from tests.cluster.wrapped import STEPPER, TWO_NODES, noting_commands, start, steps_in, summaries, tell
 
 SPEC = {"first_job_id": 31_000}
@@ -37,6 +43,31 @@ def test_a_job_heeds_a_lowered_time_limit_and_restarts_with_no_request_of_its_ow
     site.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")
     site.wait_state(job, "COMPLETED", attempt=1)
     assert ("stopped for its time limit" in site.output(job), commands.read_text()) == (True, "")
+
+
+def test_the_watchdog_serves_a_crowd_of_wrappers_while_its_loop_waits_for_slurm(site, tmp_path):
+    real, hold, held = os.path.dirname(shutil.which("squeue")), tmp_path / "hold", tmp_path / "held"
+    for name in ("sinfo", "scontrol", "sprio"):
+        (tmp_path / name).symlink_to(f"{real}/{name}")
+    # Only the loop asks about that job.
+    wait = f'case "$*" in *--jobs=999999*) while [ -e {hold} ]; do touch {held}; sleep 0.1; done 2>&- ;; esac'
+    (tmp_path / "squeue").write_text(f'#!/bin/sh\n{wait}\nexec {real}/squeue "$@"\n')
+    (tmp_path / "squeue").chmod(0o755)
+    site.configure(site.first_config.replace(f'bin = "{real}"', f'bin = "{tmp_path}"'))
+    config, job = load_config(site.lab.config_path), site.start()
+
+    def put(question):
+        return ask("the watchdog", config.controller.hosts, config.controller.control_port, config, question)
+
+    hold.touch()
+    try:
+        put(RestartRequest(job_id=999_999, attempt=0))
+        site.until("the loop to wait", held.exists)
+        assert [put(RestartRequest(job_id=999_999, attempt=0)) for _ in range(20)] == [{}] * 20
+        assert site.until("an answer", lambda: put(StandingQuery(job, 0, 30)))["standing"]["user_jobs"] == 1
+        assert site.until("the requeue", lambda: put(JobOrder(job, 0))) == {"is_done": True}
+    finally:
+        hold.unlink()
 
 
 def test_a_hang_is_restarted_and_a_bug_is_not(site):
