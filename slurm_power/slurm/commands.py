@@ -192,6 +192,10 @@ class Slurm:
         fields = ":|,".join(parse.NODE_FIELDS) + ":|"
         output = self.run("sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(names)}", "-O", fields)
         found = parse.node_lines(output)
+        # slurmctld counts the CPUs in use only when it is asked for several nodes. So a single one shows as MIXED after
+        # its jobs have gone, until somebody does that. Its name twice makes two nodes.
+        if found and len(names) == 1 and any("MIXED" in node.states for node in found.values()):
+            return self._few_nodes([*names, *names])
         return found if found and found.keys() == set(names) else None
 
     def node_states(self) -> dict[str, str]:

@@ -129,6 +129,16 @@ def test_resume_revives_a_down_node_and_leaves_no_reason(site, slurm):
     assert (slurm.nodes()["n2"].states - {"NOT_RESPONDING"}, slurm.nodes()["n2"].reason) == ({"IDLE"}, "")
 
 
+@pytest.mark.parametrize(("state", "shown"), [("DRAIN", {"IDLE", "DRAIN"}), ("DOWN", {"DOWN"})])
+def test_a_node_that_is_asked_for_alone_is_empty_once_its_job_has_gone(site, slurm, state, shown):
+    job = site.start("-wn1", "--no-requeue")
+    assert slurm.nodes()["n1"].states == {"MIXED"}
+    site.cancel(job)
+    site.run("scontrol", "update", "NodeName=n1", f"State={state}", "Reason=fan")
+    site.until("the epilog", lambda: "COMPLETING" not in slurm.nodes(["n1"])["n1"].states)
+    assert slurm.nodes(["n1"])["n1"].states == shown
+
+
 def test_a_job_from_request_to_end(site, slurm):
     raw = site.submit("--hold", "--nodes=2", "--gres=gpu:3", "--time=90", "--job-name=train", *SLEEP)
     held = dataclasses.replace(UNKNOWN, id=JobId(raw=raw), state="PENDING", uid=os.geteuid(), qos=site.status(raw).qos)
