@@ -131,8 +131,8 @@ class Cluster:
         self.until("the nodes", lambda: {self.node_state(node) for node in self.nodes} <= {"idle", "mixed"})
 
     def node_state(self, node):
-        """With its reason, if it has one."""
-        return self.controller.run(f"sinfo -hn {node} -o '%T %E'").strip().removesuffix(" none")
+        """With its reason, if it has one. Named only once, it could show as mixed long after its jobs have gone."""
+        return self.controller.run(f"sinfo -hn {node},{node} -o '%T %E'").strip().removesuffix(" none")
 
     def wait_idle(self):
         try:

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import json
+import re
 import socket
 import subprocess
 import time
@@ -32,6 +33,11 @@ def _accelerator(folder):
         )
         if b"Unable to mount root" in done.stdout:
             return "-accel kvm -cpu host"
+    # An older one can run code on one CPU that the kernel has just patched on the other, and the guest then panics.
+    version = re.search(r"(\d+)\.(\d+)", subprocess.check_output([trial[0], "--version"], text=True))
+    assert tuple(map(int, version.groups())) >= (8, 1), (
+        f"QEMU is {version[0]}, and with no KVM it must be 8.1 or later; Debian 12 has one in bookworm-backports"
+    )
     return "-accel tcg -cpu Nehalem"
 
 
