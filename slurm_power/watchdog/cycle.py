@@ -39,6 +39,7 @@ class Snapshot:
     submissions: Mapping[int, Submission] = field(default_factory=dict)  # of the jobs that may have caused a finding
     dependents: Sequence[Dependent] = ()  # only during a renewal, or while a failed job is still ending
     eligibilities: Mapping[int, Mapping[int, Eligibility]] = field(default_factory=dict)  # by a failed job's user
+    has_all_findings: bool = True  # False just after a takeover or an outage, until the agents have sent theirs again
     host: str = ""
     kill_wait_s: float = 30
     message_timeout_s: float = 10

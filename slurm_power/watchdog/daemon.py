@@ -34,7 +34,7 @@ from slurm_power.watchdog.restarts import Restarts
 from slurm_power.watchdog.slurm_wait import SlurmWait
 from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.bulletins import HealthBulletin
-from slurm_power.wire.courier import Parcel
+from slurm_power.wire.courier import RESEND_S, Parcel
 from slurm_power.wire.desk import Answerer, Asker, Desk
 from slurm_power.wire.messages import (
     Finding,
@@ -52,6 +52,7 @@ _DECISIONS_IN_A_ROW = 4
 _REST_FACTOR = 10
 _MAX_REST_S = 30.0
 _BULLETIN_EVERY_S = 1.0
+_FINDINGS_COME_AGAIN_S = RESEND_S + 1
 
 
 class Watchdog:
@@ -61,8 +62,8 @@ class Watchdog:
         self._fences = Fences()
         self._restarts = Restarts()
         self._slurm_wait = SlurmWait(self._daemon)
-        self._held: dict[tuple[str, bytes], Parcel] = {}  # by node and name: findings that came while Slurm was away
-        self._is_acting = self._is_swept = False
+        self._is_acting = self._is_swept = self._has_all_findings = False
+        self._passed_over_s = -math.inf  # when we last may have left a finding for its agent to send again
         self._is_saved = True
         self._done: set[Command] = set()
         self._refused: set[Command] = set()
@@ -92,6 +93,7 @@ class Watchdog:
         elif not self._is_acting:
             self._take_over()
         listener, config = self._listener, self._daemon.config
+        self._has_all_findings = time.monotonic() - self._passed_over_s >= _FINDINGS_COME_AGAIN_S
         parcels = listener.collect(is_acting=self._is_acting)
         self._desk.serve(self._answer)
         self._daemon.attempt(self._announce)
@@ -111,11 +113,9 @@ class Watchdog:
         """Do what needs Slurm, and return the seconds until more is due."""
         if serious or self._has_news():
             self._due_s = -math.inf
-        self._held |= {(parcel.message.node, parcel.name): parcel for parcel in serious}
         if self._slurm_wait.is_waiting:
+            self._passed_over_s = time.monotonic()
             return math.inf
-        # The first decision after an outage must know them, or it could return a node that has failed again.
-        serious, self._held = list(self._held.values()), {}
         with self._asking_slurm():
             if time.monotonic() >= self._due_s:
                 self._work([parcel.message for parcel in serious])
@@ -131,6 +131,7 @@ class Watchdog:
         try:
             yield
         except SlurmError:
+            self._passed_over_s = time.monotonic()
             self._slurm_wait.begin()
             raise
 
@@ -154,7 +155,7 @@ class Watchdog:
         self._file = journal_file(self._daemon.config.paths.shared_dir)
         self._journal = self._file.load()
         self._listener.take_over()
-        self._held.clear()
+        self._passed_over_s = time.monotonic()
         self._is_acting, self._is_swept, self._done, self._due_s = True, False, set(), -math.inf
 
     def _has_news(self) -> bool:
@@ -203,7 +204,8 @@ class Watchdog:
                 listener.forget(name)  # until its agent speaks again
         pause = pause_of(config, "watchdog", time.time())
         seen = replace(seen, heartbeats=listener.alive(), pause=pause, done=self._done, refused=self._refused)
-        plan = decide(journal, replace(seen, fences=fences, host=self._daemon.host), config, time.time())
+        seen = replace(seen, fences=fences, host=self._daemon.host, has_all_findings=self._has_all_findings)
+        plan = decide(journal, seen, config, time.time())
         self._check_lead()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.
         for event in plan.events:

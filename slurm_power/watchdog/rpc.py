@@ -32,7 +32,7 @@ def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Asker) ->
     except ValueError as error:
         raise SlurmPowerError(str(error)) from None
     if slurm_wait.is_away(asker.gives_up_s):
-        raise SlurmPowerError("this needs Slurm's view of the node, and Slurm does not answer; see `scontrol ping`")
+        raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
     node = config.slurm.client().nodes([name]).get(name)
     if not node:
         raise SlurmPowerError(f"Slurm has no node {quoted(name)}; `sinfo -N` lists them")
@@ -53,6 +53,8 @@ def _way_back(config: Config, journal: Journal, incident: Incident, node: Node, 
             "theirs": "it has somebody else's reason; if that is lifted before a repair, the watchdog drains it",
             "withheld": "it is still in service: a pause or a brake holds its drain back",
         }.get(incident.drain, "its drain has not yet reached Slurm; see the watchdog's log")
+    if incident.phase == "returning" and not (heard and heard.heartbeat.is_checked):
+        return f"it returns once its agent has run its checks; to return it anyway: {release}"
     if strikes >= limits.max_strikes:
         return f"it was drained {strikes} times in 30 days, and stays out until: {release}"
     if not limits.auto_return:

@@ -18,7 +18,7 @@ from slurm_power.wire.sockets import Bell, Hub, Link, wait
 
 log = logging.getLogger(__name__)
 
-_RESEND_S = 2.0
+RESEND_S = 2.0
 _RECONNECT_S = 0.25
 _WINDOW = 200  # messages on their way at once
 _ABSENT_S = 1.0  # between tries to tell a host that is not there
@@ -88,7 +88,7 @@ class Courier:
     def _run(self) -> None:
         while True:
             quiet_s = self._speak(self._speaker) if self._speaker else math.inf
-            wait([self._bell, *self._links], min(quiet_s, _RECONNECT_S if self._deliver() else _RESEND_S))
+            wait([self._bell, *self._links], min(quiet_s, _RECONNECT_S if self._deliver() else RESEND_S))
             self._bell.has_rung()
 
     def _speak(self, speaker: Speaker) -> float:
@@ -139,12 +139,12 @@ class Courier:
                 break
         now_s = time.monotonic()
         # Listing thousands of files for each new one would starve the daemon's own thread.
-        if len(self._backlog) < _WINDOW or now_s - self._listed_s >= _RESEND_S:
+        if len(self._backlog) < _WINDOW or now_s - self._listed_s >= RESEND_S:
             self._backlog, self._listed_s = dict.fromkeys(self._spool.names()), now_s
         names = list(islice(self._backlog, _WINDOW))
         self._sent_s = {name: self._sent_s[name] for name in names if name in self._sent_s}
         for name in names:
-            if now_s - self._sent_s.get(name, -_RESEND_S) >= _RESEND_S:
+            if now_s - self._sent_s.get(name, -RESEND_S) >= RESEND_S:
                 data = self._spool.read(name)
                 if data is not None and not self._send(name, data):
                     break

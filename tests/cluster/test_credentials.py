@@ -46,6 +46,7 @@ def test_the_watchdog_answers_every_question_while_slurmctld_stands_still(site):
         site.cli("lab", "repair", "n1")  # The watchdog asks Slurm at this news, and waits as long as the command does.
         site.until("the watchdog's try", lambda: "sinfo" in children_of(site, "watchdog"))
         assert "n1 returns to service once Slurm answers" in site.cli("release", "n1")
+        assert "n1 returns" in site.attempt("slurm-power", "release", "m1,m2,n1").stdout  # after two refusals
         for _ in range(3):
             assert "Slurm does not answer" in site.attempt("slurm-power", "node", "n1").stderr
     finally:

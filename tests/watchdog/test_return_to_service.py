@@ -43,6 +43,45 @@ def test_a_node_returns_only_on_evidence_of_repair(fault, heartbeat, returns):
     assert (not world.drained, "undrain" in world.kinds) == (returns, returns)
 
 
+def released_in_an_outage():
+    world = drained()
+    (incident,) = world.journal.incidents.values()
+    incident.enter("returning", world.now)
+    incident.returned_by = "root"
+    return world
+
+
+def past_its_probation():
+    world = drained()
+    world.heartbeat(boot_id="second")
+    world.wait(1)
+    world.now += 300
+    return world
+
+
+@pytest.mark.parametrize("lapse", [{"faults": ("ib-down",)}, {"is_checked": False}, None])
+def test_a_kept_release_waits_while_the_node_is_not_known_to_be_well(lapse):
+    world = released_in_an_outage()
+    world.heartbeat(**lapse) if lapse else world.heartbeats.clear()
+    world.wait(60)
+    assert not world.did(c.Return)
+    world.heartbeat()
+    world.wait(1)
+    assert world.event("undrain").summary == "n1 was returned to service by root"
+
+
+@pytest.mark.parametrize("due", [released_in_an_outage, past_its_probation])
+@pytest.mark.parametrize("fault_age_s", [None, 1, 3600])
+def test_a_return_waits_for_the_findings_that_an_outage_or_a_takeover_has_held_up(due, fault_age_s):
+    world = due()
+    world.now += 3600
+    world.has_all_findings = False
+    world.settle()
+    world.has_all_findings, boot_id = True, world.heartbeats["n1"].boot_id
+    world.settle(*([world.finding(time=world.now - fault_age_s, boot_id=boot_id)] if fault_age_s else []))
+    assert bool(world.did(c.Return)) == (not fault_age_s)
+
+
 @pytest.mark.parametrize("lapse", [{"faults": ("xid48",)}, None])
 def test_a_lapse_or_a_silence_starts_the_probation_anew(lapse):
     """https://github.com/leptonai/gpud/pull/1110"""

@@ -92,6 +92,7 @@ class World:
         seen = Snapshot(self.nodes, self.jobs, findings, self.details, heard, self.silences, self.pause, self.done)
         seen = replace(
             seen,
+            has_all_findings=self.has_all_findings,
             refused=self.refused,
             fences=self.fences,
             reservations={name: self._in_reservation(name) for name in self.reservations},
@@ -127,7 +128,7 @@ class World:
 
     release = (24, 11)
     slurmctld_started_at, leaves_requeues_unfinished = 0, False
-    prolog_makes_container, can_boost = False, True
+    prolog_makes_container, can_boost, has_all_findings = False, True, True
 
     def _requeue(self, job):
         for part in [part for part in self.jobs.values() if job.id.het_id and part.id.het_id == job.id.het_id] or [job]:

@@ -45,7 +45,8 @@ def _why_not(cycle: Cycle, finding: Finding) -> str | None:
         return "Slurm does not know that node (check its agent's --node)"
     if finding.code == DEAD:
         return None
-    if cycle.now - finding.time > MAX_FINDING_AGE_S:
+    is_coming_back = finding.node in cycle.open and cycle.open[finding.node].is_mended
+    if cycle.now - finding.time > MAX_FINDING_AGE_S and not is_coming_back:
         return "that is too long ago to act on"
     heard = cycle.snapshot.heartbeats.get(finding.node)
     is_later = heard and (not finding.is_standing or heard.at - finding.time > cycle.limits.silent_s)

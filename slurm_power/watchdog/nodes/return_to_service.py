@@ -91,12 +91,21 @@ def _has_passed_by_itself(cycle: Cycle, incident: Incident) -> bool:
     return all(can_pass_by_itself(f.code, f.remedy) and not _has_restarted_since(f, heartbeat) for f in findings)
 
 
+def _may_return(cycle: Cycle, node: Node) -> bool:
+    if not cycle.snapshot.has_all_findings:
+        cycle.wake_in(WATCHFUL_S)
+    return cycle.snapshot.has_all_findings and cycle.may_act(node.name)
+
+
 def bring_back(cycle: Cycle, incident: Incident) -> None:
     if incident.drain != "ours":
         return
     node, heartbeat = cycle.snapshot.nodes[incident.node], cycle.heartbeat_since(incident)
     if incident.phase == "returning" and incident.returned_by:
-        if cycle.may_act(node.name) and not registration_advice(node):
+        # It may have died or failed again since that was decided.
+        waived = cycle.journal.waived.get(node.name, ())
+        is_well = heartbeat and heartbeat.is_checked and set(heartbeat.faults) <= set(waived)
+        if is_well and _may_return(cycle, node) and not registration_advice(node):
             cycle.do(Return(node.name))
         return
     if not heartbeat or any(state.startswith("REBOOT") for state in node.states):
@@ -135,7 +144,7 @@ def _serve_probation(cycle: Cycle, incident: Incident, node: Node) -> None:
         cycle.tell("kept_out", incident, f"{node.name} shows a repair, but {advice}", cause="invalid registration")
     elif node.name in journal.missed_jobs and cycle.now - incident.phase_at < _CLEARING_TAKES_S:
         cycle.wake_in(WATCHFUL_S)
-    elif cycle.may_act(node.name):
+    elif _may_return(cycle, node):
         why = f"since {excuse}" if excuse else f"after a repair and {format_duration(wait_s)} of probation"
         incident.enter("returning", cycle.now)
         incident.returned_by = f"the watchdog, {why}"
