@@ -20,6 +20,7 @@ SPEC = {"nodes": 1}
 def test_root_pauses_releases_and_sees_status_without(site, dead):
     site.cli("lab", "fault", "n1", "xid48")
     site.wait_event("drain", node="n1")
+    site.until("the watchdog's next bulletin", lambda: "xid48" in site.attempt("slurm-power", "status").stdout)
     site.cli("lab", "repair", "n1")
     cluster.tell_keeper(site.lab, "kill", dead)
 
