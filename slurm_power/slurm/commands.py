@@ -189,6 +189,9 @@ class Slurm:
         """JSON has every node, and takes a second for 10,000. None unless sinfo lists each, which takes a partition."""
         if not names:
             return {}
+        # Any user can ask the watchdog about a name. One whose number overflows makes sinfo fill the memory.
+        if any(re.search(r"\d{19}$", name) for name in names):
+            return None
         fields = ":|,".join(parse.NODE_FIELDS) + ":|"
         output = self.run("sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(names)}", "-O", fields)
         found = parse.node_lines(output)

@@ -185,6 +185,10 @@ def test_unknown_ids(site, slurm):
             write("n9")
 
 
+def test_a_name_whose_number_overflows_is_just_unknown(slurm):
+    assert slurm.nodes(["n" + "9" * 20]) == {}
+
+
 def test_refused_writes_change_nothing(site, slurm):
     raw = site.submit("--no-requeue", *SLEEP)
     job = running(site, slurm, 1)[str(raw)]
