@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,6 +53,7 @@ _DECISIONS_IN_A_ROW = 4
 _REST_FACTOR = 10
 _MAX_REST_S = 30.0
 _BULLETIN_EVERY_S = 1.0
+_MAX_UNSPOOLED = 1000
 _FINDINGS_COME_AGAIN_S = RESEND_S + 1
 
 
@@ -64,6 +66,7 @@ class Watchdog:
         self._slurm_wait = SlurmWait(self._daemon)
         self._is_acting = self._is_swept = self._has_all_findings = False
         self._passed_over_s = -math.inf  # when we last may have left a finding for its agent to send again
+        self._unspooled: deque[Parcel] = deque(maxlen=_MAX_UNSPOOLED)  # Their agents cannot send these again.
         self._is_saved = True
         self._done: set[Command] = set()
         self._refused: set[Command] = set()
@@ -107,7 +110,8 @@ class Watchdog:
                 for event in notice(finding):
                     self._daemon.record(event)
         listener.inbox.confirm(mild)
-        return self._attend([parcel for parcel in parcels if parcel.message.action != "ignore"])
+        due_in_s = self._attend([parcel for parcel in parcels if parcel.message.action != "ignore"])
+        return 0 if listener.unread else due_in_s
 
     def _attend(self, serious: list[Parcel]) -> float:
         """Do what needs Slurm, and return the seconds until more is due."""
@@ -115,7 +119,10 @@ class Watchdog:
             self._due_s = -math.inf
         if self._slurm_wait.is_waiting:
             self._passed_over_s = time.monotonic()
+            self._unspooled += (parcel for parcel in serious if not parcel.name)
             return math.inf
+        serious = [*self._unspooled, *serious]
+        self._unspooled.clear()
         with self._asking_slurm():
             if time.monotonic() >= self._due_s:
                 self._work([parcel.message for parcel in serious])
@@ -204,7 +211,10 @@ class Watchdog:
                 listener.forget(name)  # until its agent speaks again
         pause = pause_of(config, "watchdog", time.time())
         seen = replace(seen, heartbeats=listener.alive(), pause=pause, done=self._done, refused=self._refused)
-        seen = replace(seen, fences=fences, host=self._daemon.host, has_all_findings=self._has_all_findings)
+        mended = {incident.node for incident in journal.incidents.values() if incident.is_mended}
+        # Slurm may have taken seconds to answer.
+        has_all_findings = self._has_all_findings and not (mended and mended & listener.nodes_with_new_findings())
+        seen = replace(seen, fences=fences, host=self._daemon.host, has_all_findings=has_all_findings)
         plan = decide(journal, seen, config, time.time())
         self._check_lead()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.

@@ -44,6 +44,7 @@ class Listener:
         self.stranded: Mapping[str, Mapping[int, float]] = {}
         self.missed_jobs: Mapping[str, tuple[int, ...]] = {}
         self.changed: set[str] = set()  # the nodes with news in their heartbeats
+        self.unread: list[Parcel] = []  # taken from the inbox, and left for the next `collect`
         self._liveness = Liveness()
         self._prober = Prober(self._liveness)
         self._peers = Peers(self._liveness)
@@ -63,7 +64,7 @@ class Listener:
         now_s, now = time.monotonic(), time.time()
         if now_s - self._listened_s > _STALL_S:
             self._liveness.excuse(now_s - self._listened_s)
-        self._listened_s, parcels = now_s, self.inbox.collect()
+        self._listened_s, parcels, self.unread = now_s, [*self.unread, *self.inbox.collect()], []
         for parcel in parcels:
             news = parcel.message
             was_silent = isinstance(news, Heartbeat) and self._hear(news, parcel.peer, now)
@@ -80,6 +81,12 @@ class Listener:
             self._saved_s = now_s
             self._roster.save(_Roster(now, self._liveness.alive_at(), self._liveness.armings()))
         return [parcel for parcel in parcels if isinstance(parcel.message, Finding)]
+
+    def nodes_with_new_findings(self) -> set[str]:
+        """Since the last `collect`. Nothing is answered, since an agent takes a reply to mean that it was heard."""
+        self.unread += self.inbox.collect()
+        news = (parcel.message for parcel in self.unread)
+        return {one.node for one in news if isinstance(one, Finding) and one.action != "ignore"}
 
     def _hear(self, heartbeat: Heartbeat, peer: bytes, now: float) -> bool:
         """Return whether it ends a silence."""
