@@ -88,9 +88,9 @@ def reload_and_wait(slurm: Slurm, node: str, process: psutil.Process) -> None:
     raise SlurmError(f"the slurmd of {node} has not come back from a reload; see its log")
 
 
-def has_steps(spool_dir: Path, node: str) -> bool:
+def has_steps(spool_dir: Path, node: str, job_id: int | None = None) -> bool:
     """A step's socket outlasts a power cut, but then refuses connections."""
-    for path in spool_dir.glob(f"{node}_[0-9]*.[0-9]*"):
+    for path in spool_dir.glob(f"{node}_{job_id or '[0-9]*'}.[0-9]*"):
         with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
             line.setblocking(False)
             with contextlib.suppress(BlockingIOError):

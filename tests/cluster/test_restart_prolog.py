@@ -85,6 +85,17 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
 
 
 @pytest.mark.slow
+def test_an_old_run_that_is_slow_to_end_gets_one_epilog(site, hooks, tmp_path):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    site.cli("lab", "kill", "agent:n1")
+    cut_off_and_return(site, job, are_steps_lost=False)
+    assert missed.clear([job]) == ()
+    services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
+    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    assert hooks(job) == ["prolog", "epilog"]
+
+
+@pytest.mark.slow
 def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, hooks, tmp_path):
     job, missed = start(site), missed_jobs(site, tmp_path)
     cut_off_and_return(site, job)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _ABORT_S = 5.0  # for slurmd to register and slurmctld to answer
 _RETRY_S = 10.0  # slurmctld aborts no job that ended within MessageTimeout, which is this by default.
+_OLD_RUN_ENDS_S = 10.0  # for the agent to kill it
 _SETTLE_S = 2.0  # A credential must be from a later second than the abort, and the epilog needs a moment to start.
 _MAX_EPILOG_S = 300.0
 _POSTPONE_S = 15
@@ -55,6 +56,7 @@ class MissedJobs:
         self._last_ended: deque[int] = deque(maxlen=256)
         self._aborted_at: dict[int, float] = {}
         self._cleared: set[int] = set()
+        self._awaited: set[int] = set()  # the jobs whose old run was still here at the first look
         self._retry_s = 0.0
 
     def clear_at_boot(self, *, may_act: bool) -> None:
@@ -90,6 +92,7 @@ class MissedJobs:
             self._note.begun_jobs = run_notes.begun_since_boot(self._run_dir)
             self._file.save(self._note)
         self._cleared.intersection_update(missed)
+        self._awaited.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
         if job_ids := set(missed) - self._cleared:
             self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
@@ -113,7 +116,12 @@ class MissedJobs:
             slurmd.reload_and_wait(slurm, self._node, process)
             process = slurmd.find_process(slurm, self._node)
         self._cleared |= tidied
-        if (known := job_ids - self._cleared - self._aborted_at.keys()) and time.monotonic() >= self._retry_s:
+        known = job_ids - self._cleared - self._aborted_at.keys()
+        # From 25.11 slurmctld would abort a real step and the stand-in as two runs, and the epilog would run twice.
+        if alive := {i for i in known - self._awaited if slurmd.has_steps(settings.spool_dir, self._node, i)}:
+            self._awaited |= alive
+            self._retry_s = max(self._retry_s, time.monotonic() + _OLD_RUN_ENDS_S)
+        if known and time.monotonic() >= self._retry_s:
             self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
             self._abort(known, process, settings.spool_dir)
 
