@@ -1,5 +1,7 @@
 """A real backup slurmctld, with a standby watchdog and prioritizer that share only `[paths] shared` with the first."""
 
+import signal
+
 from slurm_power.lab import cluster
 from slurm_power.lab.layout import BACKUP_HOST
 
@@ -22,6 +24,19 @@ def waiting_with_no_factor(site):
         return job_id
     site.run("scancel", str(job_id))
     return None
+
+
+def hand_back(site):
+    """The first slurmctld is held until the backup has saved, since on 26.05 it may find no job_state meanwhile."""
+    standbys = log_of(site, "slurmctld-backup").count("background mode")
+    cluster.tell_keeper(site.lab, "start", "slurmctld")
+    site.until("its call", lambda: "Performing RPC: REQUEST_CONTROL" in log_of(site, "slurmctld-backup"))
+    first = cluster.processes(site.lab)["slurmctld"]
+    first.send_signal(signal.SIGSTOP)
+    try:
+        site.until("the backup to yield", lambda: log_of(site, "slurmctld-backup").count("background mode") > standbys)
+    finally:
+        first.send_signal(signal.SIGCONT)
 
 
 def test_the_backup_finishes_what_the_primary_began_and_hands_back(site):
@@ -54,8 +69,9 @@ def test_the_backup_finishes_what_the_primary_began_and_hands_back(site):
     site.cli("lab", "fault", idle, "xid63")
     site.until("the fleet limit", lambda: " brake: " in log_of(site, "watchdog-backup"))
 
-    for name in (*DAEMONS, "slurmctld"):
+    for name in DAEMONS:
         cluster.start(site.lab, name)
+    hand_back(site)
     both_ways = [(part, is_backup) for part in ("prioritizer", "watchdog") for is_backup in (False, True)]
     site.until("the standbys' events, and the handover", lambda: taken_over(site) == both_ways)
     assert [len(site.new_events(kind)) for kind in ("drain", "requeue", "restart", "unpause")] == [1, 1, 1, 1]
