@@ -259,6 +259,7 @@ class Controller:
             is_taken_over=is_taken_over,
             safe_w=self._safe_w,
             fallback_w=fallback_w,
+            is_starting=self.is_starting(now_s),
         )
 
     def _snapshot(self, survey: Survey, reading: DeviceReading, now_s: float, *, is_early: bool) -> Snapshot:

@@ -31,6 +31,7 @@ class Presence:
     is_taken_over: Array  # It has only this standby's lease.
     safe_w: Array
     fallback_w: Array  # the safe cap that it keeps to if it is silent: it may have missed a curtailment
+    is_starting: bool
 
 
 def _highest(size: int, index: Array, values: Array) -> Array:
@@ -121,8 +122,15 @@ class Survey:
             for watts in (known_w, _by_node(np.add, np.maximum(draw_w, self._peak_w * is_moved)))
         )
         used = _by_node(np.add, draw_w * (gpus.job_id > 0)) / np.maximum(1, _by_node(np.add, gpus.limit_w * is_known))
+        if presence.is_starting:
+            # Any job may be about to begin its work, and there are too few samples to outvote that moment's.
+            unreported_w = gpus.limit_w - draw_w
+        else:
+            # An agent reads a GPU before it raises its limit.
+            unreported_w = (gpus.limit_w - gpus.old_limit_w) * self._pinned
         self.telemetry = Telemetry(
             known_w=grid.total(known_w),
+            unreported_w=total(np.maximum(0, unreported_w), is_moved & is_known),
             unknown_w=total(self._held_w, self._is_live & ~is_known) + self._unseen_w,
             expected_w=total(np.maximum(np.maximum(peaking_w, self._least_w), draw_w), is_moved) + self._fixed_w,
             declared_w=grid.overhead_w - grid.total(grid.node_overhead_w * presence.is_asleep),

@@ -57,6 +57,7 @@ class Hall:
         self.now_s, self.events, self.requeues, self.held = 0, [], [], frozenset()
         self.silent, self.deaf, self.extra_w = set(), set(), {}
         self.is_slow, self._pending = False, {}  # A slow agent takes its lease every 3 s, as it reports.
+        self.is_late = False  # A late agent reports just after each decision, and at no other time.
         self.meters = {}  # by device, a function from the true watts to a reading or None
         self.gpus, self._over, self.has_primary = {}, {}, False
         for node, safe_w in self.config.safe_caps_w().items():
@@ -125,8 +126,8 @@ class Hall:
         for name in self.tree.devices:
             reading = self.meters.get(name, lambda watts: Reading(watts, self.now_s))(self.draw_w(name))
             self._readings |= {name: reading} if reading else {}
-        for node in self.gpus.keys() - self.silent if self.now_s % 3 == 0 or not self.is_slow else ():
-            self._obey(node, self.controller.take_report(self._report(node), self.now_s))
+        if not self.is_late and (self.now_s % 3 == 0 or not self.is_slow):
+            self._report_all()
         if self.controller.is_due(self._readings, self.now_s):
             outcome = self.controller.tick(self._readings, self.now_s, self.now_s)
             self.events += outcome.events
@@ -134,8 +135,14 @@ class Hall:
             self.held = outcome.held
             for node, lease in outcome.leases.items():
                 self._pending[node] = lease
-                if not self.is_slow and node not in self.silent:
+                if not self.is_slow and not self.is_late and node not in self.silent:
                     self.controller.take_report(self._report(node), self.now_s)
+            if self.is_late:
+                self._report_all()
+
+    def _report_all(self):
+        for node in self.gpus.keys() - self.silent:
+            self._obey(node, self.controller.take_report(self._report(node), self.now_s))
 
     def _report(self, node):
         """As a real agent does, it reads its GPUs before it sets them."""

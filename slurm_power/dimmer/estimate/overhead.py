@@ -41,6 +41,7 @@ class _Sample(NamedTuple):
     gpus_w: Array
     unknown_w: Array
     working_w: Array
+    unreported_w: Array
 
 
 class Overhead:
@@ -113,8 +114,8 @@ class Overhead:
         for sample in self._within(2 * settings.interval_s, now_s):
             np.maximum(sample.explained_w, seen.expected_w, out=sample.explained_w)
         gpus_w = seen.known_w + seen.unknown_w
-        rows = _Sample(other_w, overload_w, explained_w, seen.expected_w, gpus_w, seen.unknown_w, seen.working_w)
-        self._samples.append((now_s, np.array(rows)))
+        of_nodes = seen.expected_w, gpus_w, seen.unknown_w, seen.working_w, seen.unreported_w
+        self._samples.append((now_s, np.array(_Sample(other_w, overload_w, explained_w, *of_nodes))))
 
     def _sum_up(self, seen: Telemetry, settings: Dimmer, now_s: float) -> tuple[Array, Array, Array, Array]:
         """What is not a GPU: its median, the same with every job at work, and what a sudden overload shows it to be.
@@ -126,12 +127,15 @@ class Overhead:
         # Samples from when fewer agents were heard took their GPUs for overhead.
         other_w = np.where(history.unknown_w <= 1.01 * seen.unknown_w, history.other_w, math.nan)
         count = np.isfinite(other_w).sum(axis=0)
-        median_w = column_median(other_w)
+        # A meter that is ahead of the agents shows too much, which spoils most samples while caps come back.
+        so_far_w = np.where(np.isnan(self._learned_w), seen.declared_w, self._learned_w)
+        bounded_w = np.clip(so_far_w, other_w - history.unreported_w, other_w)
+        median_w = column_median(bounded_w)
         self._notice_busiest(median_w, history.working_w.mean(axis=0))
         # Samples from while a job loads or writes a checkpoint lack what its nodes will draw when it goes on.
         most_w = np.minimum(self._busiest_w, seen.declared_w)
-        waking_w = np.minimum(WAKING_SHARE * (seen.due_w - history.working_w), most_w - other_w)
-        awake_w = column_median(other_w + np.fmax(0, waking_w))
+        waking_w = np.minimum(WAKING_SHARE * (seen.due_w - history.working_w), most_w - bounded_w)
+        awake_w = column_median(bounded_w + np.fmax(0, waking_w))
         surprises_w = (history.overload_w - history.explained_w) * (np.isfinite(other_w) & (age_s <= _SURPRISE_FOR_S))
         # One that the readings since then do not bear out was the meter's own spike.
         borne_out_w = np.fmax.reduce(np.where(age_s <= settings.window_s, other_w, math.nan))

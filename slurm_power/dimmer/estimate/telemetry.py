@@ -11,6 +11,7 @@ WAKING_SHARE = 0.25
 @dataclass(frozen=True, kw_only=True)
 class Telemetry:
     known_w: Array  # the GPUs whose draw was reported
+    unreported_w: Array  # how much more those may draw by now
     unknown_w: Array  # the other GPUs, at their most
     expected_w: Array  # all GPUs, if every job peaked now
     declared_w: Array  # the most that is not a GPU
