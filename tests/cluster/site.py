@@ -20,6 +20,9 @@ from slurm_power.watchdog.journal import journal_file
 
 TRAIN = "srun slurm-power lab train"
 DEADLINE_S = 60
+# With no cgroups, a process that is forked just as its step is cancelled lives on, and keeps the step's output open.
+# slurmstepd then waits this long, which no setting changes.
+_STEP_OUTPUT_WAIT_S = 60
 
 
 class Site(User):
@@ -41,9 +44,9 @@ class Site(User):
         assert data["schema"] == 1
         return data
 
-    def until(self, what, probe):
+    def until(self, what, probe, deadline_s=DEADLINE_S):
         try:
-            return wait_for(what, probe, DEADLINE_S)
+            return wait_for(what, probe, deadline_s)
         except SlurmPowerError as error:
             error.add_note(self._scene())
             raise
@@ -167,7 +170,7 @@ class Site(User):
         self.until("the nodes to register", lambda: "unk" not in self.run("sinfo", "--noheader", "--format=%t"))
         if jobs := self.run("squeue", "--noheader", "--format=%F").split():
             self.attempt("scancel", *set(jobs))
-        self.until("an empty queue", lambda: not self.run("squeue", "--noheader"))
+        self.until("an empty queue", lambda: not self.run("squeue", "--noheader"), DEADLINE_S + _STEP_OUTPUT_WAIT_S)
         for name in self.slurm.reservation_names():  # One that a failed test has left would fail all the others.
             if not name.startswith(RESERVATION_PREFIX):
                 self.slurm.delete_reservation(name)
