@@ -1,6 +1,7 @@
 """A lab, and the things that the cluster tests do to it."""
 
 import json
+import re
 import shutil
 import tempfile
 import time
@@ -70,6 +71,14 @@ class Site(User):
     def cancel(self, job_id):
         self.run("scancel", str(job_id))
         self.wait_state(job_id, "CANCELLED", self.status(job_id).attempt)
+
+    def wait_replies(self):
+        """Until slurmctld is done with its calls to nodes. With ReturnToService=2, a late reply undoes a DOWN."""
+        self.until("slurmctld's calls to end", lambda: re.search(r"Agent count: +0", self.run("sdiag")))
+        time.sleep(2.5)  # Newer releases take the replies in every 2 s, and nothing shows that one is waiting.
+
+    def wait_registered(self):
+        self.until("the nodes to register", lambda: "State=UNKNOWN" not in self.run("scontrol", "show", "nodes"))
 
     def wait_limits(self, node, limits_w):
         self.until(f"{node} at {limits_w}", lambda: self.limits_w(node) == limits_w)
@@ -167,7 +176,7 @@ class Site(User):
         for name in set(service_names(self.lab)) - set(cluster.tell_keeper(self.lab, "list")):
             cluster.start(self.lab, name)
         # A job that starts before its node has registered with a new slurmctld gets a prolog with no GPUs.
-        self.until("the nodes to register", lambda: "unk" not in self.run("sinfo", "--noheader", "--format=%t"))
+        self.wait_registered()
         if jobs := self.run("squeue", "--noheader", "--format=%F").split():
             self.attempt("scancel", *set(jobs))
         self.until("an empty queue", lambda: not self.run("squeue", "--noheader"), DEADLINE_S + _STEP_OUTPUT_WAIT_S)

@@ -134,8 +134,9 @@ def test_a_node_that_is_asked_for_alone_is_empty_once_its_job_has_gone(site, slu
     job = site.start("-wn1", "--no-requeue")
     assert slurm.nodes()["n1"].states == {"MIXED"}
     site.cancel(job)
-    site.run("scontrol", "update", "NodeName=n1", f"State={state}", "Reason=fan")
     site.until("the epilog", lambda: "COMPLETING" not in slurm.nodes(["n1"])["n1"].states)
+    site.wait_replies()
+    site.run("scontrol", "update", "NodeName=n1", f"State={state}", "Reason=fan")
     assert slurm.nodes(["n1"])["n1"].states == shown
 
 

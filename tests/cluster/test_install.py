@@ -171,7 +171,9 @@ def test_a_daemon_tells_systemd_that_it_is_ready_and_alive(site, places):
         systemd.settimeout(60)
         agent = subprocess.Popen(commands["ExecStart"], env={"NOTIFY_SOCKET": f"@slurm-power-test-{os.getpid()}"})
         try:
-            assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+            # An agent shows life while it waits for its first look at the GPUs, too.
+            site.until("the agent to be ready", lambda: systemd.recv(99) == b"READY=1")
+            assert [systemd.recv(99) for _ in range(2)] == [b"WATCHDOG=1", b"WATCHDOG=1"]
             site.until("lent watts", lambda: site.limits_w("n1")[0] == 700)
         finally:
             agent.kill()

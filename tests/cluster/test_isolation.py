@@ -75,7 +75,8 @@ def assert_one_writer(site, job):
 
 
 def mark_down(site, node, job):
-    """As Slurm's own timeout would."""
+    """As Slurm's own timeout would. The drain keeps the job away if the node's last reply undoes the DOWN."""
+    site.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=by hand")
     site.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=by hand")
     site.wait_state(job, "PENDING", attempt=1)
     time.sleep(2)  # A credential must be younger than the last one's revocation.

@@ -232,6 +232,7 @@ def slurm_conf_with(site, lines, instead_of="PrologFlags=Alloc"):
     finally:
         write_atomically(site.lab.slurm_conf, plain.encode(), mode=0o644)
         site.run("scontrol", "reconfigure")
+        site.wait_registered()  # Until then, Slurm answers a RESUME with an error.
 
 
 @pytest.mark.slow

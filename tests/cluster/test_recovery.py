@@ -250,6 +250,7 @@ def test_holding_an_array_leaves_its_running_tasks_and_an_admins_hold_alone(site
 def test_a_few_nodes_read_like_all_of_them(site, reason):
     site.start("-wn1", "--exclusive")  # sinfo calls a draining node allocated, even if it is mixed.
     site.run("scontrol", "update", "NodeName=n1", "State=DRAIN", f"Reason={reason}")
+    site.wait_replies()
     site.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=gone")
     everything = site.slurm.nodes()
     assert site.slurm.nodes(list(everything)) == everything
