@@ -22,6 +22,11 @@ def peak_w(memory: Memory) -> Array:
     return highest_w
 
 
+def seen_peak_w(memory: Memory) -> Array:
+    """Without the peak that is only assumed for a new job."""
+    return np.where(memory.is_first_period, np.maximum(memory.peak_w, memory.usual_w), peak_w(memory))
+
+
 def learn(fleet: Fleet, slopes: Slopes, settings: Dimmer, elapsed_s: float) -> None:
     gpus, memory = Gpus(*map(np.ravel, fleet.gpus)), Memory(*map(np.ravel, fleet.memory))
     has_settled = np.repeat(fleet.nodes.has_settled > 0, fleet.gpus.mode.shape[1])
@@ -36,8 +41,7 @@ def learn(fleet: Fleet, slopes: Slopes, settings: Dimmer, elapsed_s: float) -> N
     # Time stands still in a dip, so the peak is still there when the job comes back.
     passed_s = elapsed_s * (is_working & has_settled)
     # A job that has begun to draw more does not swing more for that.
-    highest_w = np.where(memory.is_first_period, np.maximum(memory.peak_w, memory.usual_w), peak_w(memory))
-    memory.usual_w[:] += np.maximum(0, draw_w - highest_w)
+    memory.usual_w[:] += np.maximum(0, draw_w - seen_peak_w(memory))
     memory.usual_w[:] += (draw_w - memory.usual_w) * np.minimum(1, passed_s / settings.memory_s)
     memory.period_s[:] += passed_s
     ended = np.flatnonzero(memory.period_s >= settings.memory_s)

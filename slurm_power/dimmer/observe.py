@@ -9,7 +9,7 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.appetite import peak_w
+from slurm_power.dimmer.appetite import peak_w, seen_peak_w
 from slurm_power.dimmer.decide import DEADBAND_W
 from slurm_power.dimmer.estimate.devices import DeviceReading
 from slurm_power.dimmer.estimate.telemetry import Telemetry
@@ -114,7 +114,7 @@ class Survey:
         self._unseen_more_w = grid.total(unseen * grid.gpu_max_w - unseen_w)
         self._fixed_w = total(most_w, self._is_live & ~is_moved) + self._unseen_w
         self._idle_draw_w = total(most_w, is_resting)
-        self._sag_w = total(np.maximum(0, self._peak_w - self._fleet.memory.usual_w), is_moved)
+        self._sag_w = total(np.maximum(0, seen_peak_w(self._fleet.memory) - self._fleet.memory.usual_w), is_moved)
         self._resting = _by_node(np.add, is_resting)
         known_w, overhead_w = _by_node(np.add, draw_w), grid.node_overhead_w * ~presence.is_asleep
         is_working, is_due = (

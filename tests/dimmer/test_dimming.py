@@ -115,6 +115,17 @@ def test_a_job_that_is_first_read_on_its_way_up_is_not_taken_to_swing(first_w):
     assert 0.96 * 4480 < min(draws_w) <= max(draws_w) <= 0.97 * 4480
 
 
+@pytest.mark.parametrize("first_w", [290, 400, 550])
+def test_a_job_that_is_dimmed_on_its_way_up_gets_its_lasting_cap_at_once(first_w):
+    hall = panel(6000)
+    hall.is_late = True
+    hall.start(1, "n1", "n2", wants_w=first_w)
+    hall.run(3)
+    hall.want(1, 700)
+    hall.curtail("a", "4480W")
+    assert set(hall.run(60, lambda: hall.cap_w(1))) == {493}
+
+
 def test_a_swinging_job_averages_the_trigger_and_peaks_under_the_budget():
     hall = panel(4400)
     hall.start(1, "n1", "n2")
