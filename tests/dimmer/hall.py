@@ -57,7 +57,7 @@ class Hall:
         self.now_s, self.events, self.requeues, self.held = 0, [], [], frozenset()
         self.silent, self.deaf, self.extra_w = set(), set(), {}
         self.is_slow, self._pending = False, {}  # A slow agent takes its lease every 3 s, as it reports.
-        self.is_late = False  # A late agent reports just after each decision, and at no other time.
+        self.is_late = False  # A late agent reports just after each decision, and from a job's prolog.
         self.meters = {}  # by device, a function from the true watts to a reading or None
         self.gpus, self._over, self.has_primary = {}, {}, False
         for node, safe_w in self.config.safe_caps_w().items():
@@ -88,6 +88,8 @@ class Hall:
         for gpu in (gpu for node in nodes for gpu in self.gpus[node]):
             vars(gpu).update(job_ids=(job_id,), wants_w=wants_w, cap_w=cap_w or gpu.max_w, **traits)
             gpu.limit_w = min(gpu.limit_w, gpu.cap_w)
+        if self.is_late:
+            self._report_all()
 
     def end(self, job_id):
         for gpu in self.of(job_id):

@@ -31,19 +31,31 @@ def test_a_cap_that_comes_back_goes_all_the_way_and_stays(pace, restarts):
 
 
 @pytest.mark.parametrize("pace", PACES.values(), ids=PACES)
-def test_a_new_dimmerd_takes_no_jobs_start_for_overhead(pace):
+@pytest.mark.parametrize("idle_s", [1, 2])
+@pytest.mark.parametrize("loading_s", [0, 1, 3])
+def test_a_new_dimmerd_takes_no_jobs_start_for_overhead(pace, idle_s, loading_s):
     hall = panel(6000, dimmer=pace)
     hall.is_late = True
     hall.restart()
-    hall.run(1)
+    hall.run(idle_s)
     hall.start(1, "n1", "n2", wants_w=70)
-    hall.run(int(hall.config.dimmer.interval_s))
+    hall.run(loading_s)
     hall.want(1, 700)
     hall.curtail("a", "4480W")
     caps_w = hall.run(90, lambda: hall.cap_w(1))
-    assert caps_w == sorted(caps_w)
-    assert caps_w[0] >= 468, "the declared overhead allows this"
-    assert caps_w[15] == caps_w[-1] == 493
+    assert min(caps_w) == caps_w[4] == caps_w[-1] == 493, "the declared overhead would allow only 468 W"
+
+
+def test_a_dimmerd_that_froze_before_the_agents_caught_up_does_not_blame_the_meter():
+    hall = panel(6000)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.is_late = True
+    hall.want(1, 500)
+    hall.run(3)
+    hall.now_s += 15
+    hall.is_late = False
+    assert not any(hall.run(30, lambda: hall.controller.devices.reading.troubles))
 
 
 def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_cause():
@@ -53,6 +65,19 @@ def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_caus
     hall.restart()
     hall.extra_w["a"] = 800
     assert set(hall.run(60, lambda: hall.draw_w("a"))[1:]) == {5600}
+
+
+@pytest.mark.parametrize("unheard_s", [0, 1, 2])
+@pytest.mark.parametrize("extra_w", [700, 1100, 1800])
+def test_a_new_dimmerd_makes_room_for_a_new_load_beside_a_job_below_its_cap(unheard_s, extra_w):
+    hall = panel(4800)
+    hall.start(1, "n1", "n2", wants_w=500)
+    hall.run(60)
+    hall.restart()
+    hall.silent = {"n1", "n2"}
+    hall.run(unheard_s)
+    hall.silent, hall.extra_w["a"] = set(), extra_w
+    assert max(hall.run(60, lambda: hall.draw_w("a"))[3:]) <= 4800 / 0.97
 
 
 @pytest.mark.parametrize("after_s", [0, 10, 20, 30])

@@ -45,8 +45,9 @@ class Devices:
     ) -> DeviceReading:
         meters, rows = self.meters, self.meters.read(seen, settings, now_s)
         # A meter that shows all of the load already is on a feed that really is alone.
-        average_w, latest_w = rows + seen.moved_w * (rows[1] < seen.known_w + seen.declared_w / 2)
-        shown = self.overhead.take(seen, average_w, latest_w, budget_w, settings, now_s)
+        meter_w = rows + seen.moved_w * (rows[1] < seen.known_w + seen.declared_w / 2)
+        average_w, latest_w = meter_w
+        shown = self.overhead.take(seen, meter_w, meters.proven_w, budget_w, settings, now_s)
         meters.judge(seen, shown, budget_w, pressure, settings, now_s)
         is_believed, is_estimate = meters.is_believed, (meters.state != MeterState.OK) | meters.is_what_if
         metered_w = self.overhead.learn(shown, is_believed, meters.is_doubted)

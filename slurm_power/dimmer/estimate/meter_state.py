@@ -94,7 +94,7 @@ class MeterStates:
             self._failed_share[has_other_nodes] = math.nan
             self._gain.forget_steps(has_other_nodes)
         self._failed_s, self._tested_s, self._unwanted_s, self._tested_level_w = self._state
-        self._proven_w = np.full(len(grid.ratings), math.nan)
+        self.proven_w = np.full(len(grid.ratings), math.nan)
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
         self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
         self.least_overhead_w, self.test_w = grid.overhead_w, np.zeros(len(grid.ratings))
@@ -132,7 +132,7 @@ class MeterStates:
         most_w = np.maximum(gain.most_overhead_w(seen.known_w), fallen_w)
         self.levels.follow_highest(seen, np.where(shown.has_reading, sure_w, math.nan), most_w + fans_w, now_s)
         expected_w = np.fmin(seen.declared_w + self.levels.unlisted_w, most_w)
-        self._proven_w = np.where(gain.follows, expected_w, math.nan)
+        self.proven_w = np.where(gain.follows, expected_w, math.nan)
 
         unproven_w = self._unproven_w(seen, budget_w, pressure)
         proven_w = np.fmin(unproven_w, most_w)
@@ -236,8 +236,8 @@ class MeterStates:
         }
 
     def proven_overhead_w(self) -> dict[str, int]:
-        at = np.flatnonzero(np.isfinite(self._proven_w))
-        return {self._grid.ratings[panel].name: int(self._proven_w[panel]) for panel in at.tolist()}
+        at = np.flatnonzero(np.isfinite(self.proven_w))
+        return {self._grid.ratings[panel].name: int(self.proven_w[panel]) for panel in at.tolist()}
 
     def failed_shares(self) -> dict[str, float]:
         at = np.flatnonzero(np.isfinite(self._failed_share))
@@ -249,4 +249,4 @@ class MeterStates:
                 self._failed_share[panel] = failed_shares[rating.name]
             if rating.name in proven_overhead_w and rating.device.meter:
                 self._gain.recall(panel, proven_overhead_w[rating.name])
-                self._proven_w[panel] = proven_overhead_w[rating.name]
+                self.proven_w[panel] = proven_overhead_w[rating.name]

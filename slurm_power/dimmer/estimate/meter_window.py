@@ -37,6 +37,7 @@ class MeterWindows:
             grid.budgets_w({}), grid.overhead_w + grid.total(grid.gpus * grid.gpu_max_w)
         )
         self._other_load_w = grid.other_load_w.tolist()
+        self._looked_s: float = old._looked_s if old else math.inf
         self._newest: dict[str, Reading] = old._newest if old else {}
         self._windows: dict[str, deque[tuple[float, float]]] = {
             rating.name: (old._windows if old else {}).get(rating.name, deque(maxlen=256))
@@ -77,7 +78,10 @@ class MeterWindows:
 
     def notice_frozen(self, latest_w: Array, known_w: Array, unknown_w: Array, settings: Dimmer, now_s: float) -> None:
         has_moved = ~np.isnan(latest_w) & (latest_w != self._figure_w)
-        self._figure_w[has_moved], self._moved_s[has_moved] = latest_w[has_moved], now_s
+        self._figure_w[has_moved] = latest_w[has_moved]
+        # While dimmerd itself was frozen, it heard no agent catch up.
+        self._moved_s[has_moved | (now_s - self._looked_s > settings.lease_s)] = now_s
+        self._looked_s = now_s
         # The agents may report a step after the meter has. A node that comes or goes changes our sum alone.
         is_catching_up = now_s - self._moved_s <= max(settings.window_s, 2 * settings.interval_s)
         np.copyto(self._gpus_then_w, known_w, where=is_catching_up | (unknown_w != self._unknown_w))

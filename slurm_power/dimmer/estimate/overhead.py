@@ -72,10 +72,12 @@ class Overhead:
                 self._learned_w[panel] = rating.overhead_w + unlisted_w[rating.name]
 
     def take(
-        self, seen: Telemetry, average_w: Array, latest_w: Array, budget_w: Array, settings: Dimmer, now_s: float
+        self, seen: Telemetry, meter_w: Array, proven_w: Array, budget_w: Array, settings: Dimmer, now_s: float
     ) -> Shown:
+        """`meter_w` has a row of averages and one of latest readings. `proven_w` is NaN where nothing is proven."""
+        average_w, latest_w = meter_w
         self._sample(seen, average_w, latest_w, budget_w, settings, now_s)
-        median_w, awake_w, surprise_w, count = self._sum_up(seen, settings, now_s)
+        median_w, awake_w, surprise_w, count = self._sum_up(seen, proven_w, settings, now_s)
         working_w = np.nanmean([sample.working_w for sample in self._within(math.inf, now_s)], axis=0)
         return Shown(
             median_w, np.fmax(awake_w, surprise_w), count, working_w, ~np.isnan(latest_w), ~np.isnan(self._learned_w)
@@ -117,7 +119,9 @@ class Overhead:
         of_nodes = seen.expected_w, gpus_w, seen.unknown_w, seen.working_w, seen.unreported_w
         self._samples.append((now_s, np.array(_Sample(other_w, overload_w, explained_w, *of_nodes))))
 
-    def _sum_up(self, seen: Telemetry, settings: Dimmer, now_s: float) -> tuple[Array, Array, Array, Array]:
+    def _sum_up(
+        self, seen: Telemetry, proven_w: Array, settings: Dimmer, now_s: float
+    ) -> tuple[Array, Array, Array, Array]:
         """What is not a GPU: its median, the same with every job at work, and what a sudden overload shows it to be.
 
         The last is the number of samples.
@@ -127,8 +131,10 @@ class Overhead:
         # Samples from when fewer agents were heard took their GPUs for overhead.
         other_w = np.where(history.unknown_w <= 1.01 * seen.unknown_w, history.other_w, math.nan)
         count = np.isfinite(other_w).sum(axis=0)
-        # A meter that is ahead of the agents shows too much, which spoils most samples while caps come back.
         so_far_w = np.where(np.isnan(self._learned_w), seen.declared_w, self._learned_w)
+        # With no earlier sample left, what was learned from them is void too.
+        so_far_w = np.where((count > 1) | np.isnan(proven_w), so_far_w, proven_w)
+        # A meter that is ahead of the agents shows too much, which spoils most samples while caps come back.
         bounded_w = np.clip(so_far_w, other_w - history.unreported_w, other_w)
         median_w = column_median(bounded_w)
         self._notice_busiest(median_w, history.working_w.mean(axis=0))
