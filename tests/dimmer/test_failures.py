@@ -49,6 +49,56 @@ def test_a_frozen_meter_is_no_headroom():
     assert "stays the same" in event.summary
 
 
+def restart(hall, unheard_s):
+    hall.restart()
+    hall.silent = set(hall.gpus)
+    hall.run(unheard_s)
+    hall.silent = set()
+
+
+BREAKS = {
+    "restart": lambda hall: restart(hall, 0),
+    "restart, late agents": lambda hall: restart(hall, 4),
+    "two restarts": lambda hall: (restart(hall, 1), restart(hall, 1)),
+    "freeze": lambda hall: setattr(hall, "now_s", hall.now_s + 15),
+}
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+@pytest.mark.parametrize("noticed_s", [0, 60], ids=["unnoticed", "noticed"])
+@pytest.mark.parametrize("dip_w", [70, 400])
+def test_a_meter_that_froze_before_a_break_in_dimmerds_run_holds_no_job_down(kind, noticed_s, dip_w):
+    hall = panel(5600)
+    hall.start(1, "n1", "n2")
+    hall.run(60)
+    frozen_w = hall.draw_w("a")
+    hall.meters["a"] = lambda watts: Reading(frozen_w, hall.now_s)
+    hall.run(20)
+    hall.want(1, dip_w)
+    hall.run(noticed_s)
+    BREAKS[kind](hall)
+    hall.run(60)
+    hall.want(1, 700)
+    hall.run(120)
+    assert hall.cap_w(1) == 625, "the declared overhead counts"
+    assert [len(hall.told(event)) for event in ("meter_lost", "meter_back", "unlisted_load")] == [1, 0, 0]
+    hall.meters.clear()
+    hall.run(90)
+    assert (hall.cap_w(1), len(hall.told("meter_back"))) == (650, 1)
+
+
+@pytest.mark.parametrize("unheard_s", [0, 1, 4])
+@pytest.mark.parametrize("wants_w", [400, 700])
+def test_a_sound_meter_whose_figure_stood_still_is_believed_after_a_restart(unheard_s, wants_w):
+    hall = panel(5600)
+    hall.start(1, "n1", "n2")
+    hall.run(60)
+    hall.want(1, wants_w)
+    restart(hall, unheard_s)
+    assert not any(hall.run(60, lambda: hall.controller.devices.reading.troubles))
+    assert hall.cap_w(1) >= 650
+
+
 def test_a_meter_that_comes_and_goes_gives_one_event_and_one_cut():
     hall = shared()
     hall.meters["a"] = lambda watts: Reading(watts, hall.now_s) if hall.now_s % 15 == 0 else None

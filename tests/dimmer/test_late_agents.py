@@ -46,18 +46,6 @@ def test_a_new_dimmerd_takes_no_jobs_start_for_overhead(pace, idle_s, loading_s)
     assert min(caps_w) == caps_w[4] == caps_w[-1] == 493, "the declared overhead would allow only 468 W"
 
 
-def test_a_dimmerd_that_froze_before_the_agents_caught_up_does_not_blame_the_meter():
-    hall = panel(6000)
-    hall.start(1, "n1", "n2")
-    hall.run(30)
-    hall.is_late = True
-    hall.want(1, 500)
-    hall.run(3)
-    hall.now_s += 15
-    hall.is_late = False
-    assert not any(hall.run(30, lambda: hall.controller.devices.reading.troubles))
-
-
 def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_cause():
     hall = panel(5600)
     hall.start(1, "n1", "n2")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from operator import itemgetter
 
 import numpy as np
+from msgspec import Struct
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.tree import Rating
@@ -18,6 +19,15 @@ _MISSED = 0.05
 # A reading this many times what the device could draw is a fault of the meter, such as a register full of ones.
 _IMPOSSIBLE = 2
 _WATTS = itemgetter(1)
+
+
+class StillFigure(Struct, frozen=True):
+    """A meter's figure that has stood still, and what its GPUs drew then."""
+
+    meter_w: float
+    known_w: float
+    unknown_w: float
+    is_frozen: bool
 
 
 def _watts(rating: Rating, reading: Reading) -> float:
@@ -37,7 +47,6 @@ class MeterWindows:
             grid.budgets_w({}), grid.overhead_w + grid.total(grid.gpus * grid.gpu_max_w)
         )
         self._other_load_w = grid.other_load_w.tolist()
-        self._looked_s: float = old._looked_s if old else math.inf
         self._newest: dict[str, Reading] = old._newest if old else {}
         self._windows: dict[str, deque[tuple[float, float]]] = {
             rating.name: (old._windows if old else {}).get(rating.name, deque(maxlen=256))
@@ -48,6 +57,8 @@ class MeterWindows:
         self._state: Array = grid.carried(old._grid, old._state, 0) if old else np.zeros((6, len(grid.ratings)))
         rows: list[Array] = list(self._state)
         self._figure_w, self._moved_s, self._gpus_then_w, self._unknown_w, self._agreed_s, self.is_frozen = rows
+        self._is_still = np.zeros(len(grid.ratings), bool)
+        self._recalled: dict[int, StillFigure] = {}
 
     def take(self, readings: Mapping[str, Reading], budget_w: Array) -> bool:
         """Return whether a new reading is over its budget."""
@@ -78,14 +89,36 @@ class MeterWindows:
 
     def notice_frozen(self, latest_w: Array, known_w: Array, unknown_w: Array, settings: Dimmer, now_s: float) -> None:
         has_moved = ~np.isnan(latest_w) & (latest_w != self._figure_w)
-        self._figure_w[has_moved] = latest_w[has_moved]
-        # While dimmerd itself was frozen, it heard no agent catch up.
-        self._moved_s[has_moved | (now_s - self._looked_s > settings.lease_s)] = now_s
-        self._looked_s = now_s
+        self._figure_w[has_moved], self._moved_s[has_moved] = latest_w[has_moved], now_s
         # The agents may report a step after the meter has. A node that comes or goes changes our sum alone.
         is_catching_up = now_s - self._moved_s <= max(settings.window_s, 2 * settings.interval_s)
         np.copyto(self._gpus_then_w, known_w, where=is_catching_up | (unknown_w != self._unknown_w))
         self._unknown_w[:] = unknown_w
-        agrees = np.abs(known_w - self._gpus_then_w) < _MISSED * self._grid.budgets_w({})
-        self._agreed_s[agrees | np.isnan(latest_w)] = now_s
+        missed_w = _MISSED * self._grid.budgets_w({})
+        self._agreed_s[(np.abs(known_w - self._gpus_then_w) < missed_w) | np.isnan(latest_w)] = now_s
         self.is_frozen[:] = ((self.is_frozen > 0) | (now_s - self._agreed_s > settings.window_s)) & ~has_moved
+        self._is_still = ~is_catching_up & (self._figure_w > 0)
+        for panel, before in list(self._recalled.items()):
+            if has_moved[panel]:
+                del self._recalled[panel]
+            elif unknown_w[panel] == before.unknown_w and not math.isnan(latest_w[panel]):
+                # The same nodes are heard again, and their GPUs may have moved while dimmerd was down.
+                if abs(known_w[panel] - before.known_w) >= missed_w[panel]:
+                    self.is_frozen[panel] = True
+                del self._recalled[panel]
+
+    def saved(self) -> dict[str, StillFigure]:
+        figure_w, known_w, unknown_w = self._figure_w.tolist(), self._gpus_then_w.tolist(), self._unknown_w.tolist()
+        figures = {
+            panel: StillFigure(figure_w[panel], known_w[panel], unknown_w[panel], bool(self.is_frozen[panel]))
+            for panel in np.flatnonzero(self._is_still | (self.is_frozen > 0)).tolist()
+        }
+        return {self._grid.ratings[panel].name: figure for panel, figure in (figures | self._recalled).items()}
+
+    def recall(self, saved: Mapping[str, StillFigure]) -> None:
+        """To a new dimmerd, a figure that froze at a high load would look like overhead."""
+        for panel, rating in enumerate(self._grid.ratings):
+            if rating.device.meter and (before := saved.get(rating.name)):
+                self._recalled[panel] = before
+                self._figure_w[panel], self.is_frozen[panel] = before.meter_w, before.is_frozen
+                self._gpus_then_w[panel], self._unknown_w[panel] = before.known_w, before.unknown_w
