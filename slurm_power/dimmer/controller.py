@@ -14,7 +14,6 @@ from slurm_power.dimmer.decide import decide
 from slurm_power.dimmer.estimate.devices import DeviceReading, Devices
 from slurm_power.dimmer.estimate.meter_levels import SavedLevels
 from slurm_power.dimmer.estimate.meter_state import Pressure
-from slurm_power.dimmer.estimate.meter_window import StillFigure
 from slurm_power.dimmer.fleet import OBSERVE, Fleet
 from slurm_power.dimmer.grid import Grid
 from slurm_power.dimmer.model import NO_CAUSE, Array, Plan, Snapshot
@@ -89,7 +88,7 @@ class SavedState(Struct, frozen=True, kw_only=True):
     proven_overhead_w: dict[str, int] = {}
     failed_meter_shares: dict[str, float] = {}
     meter_levels: dict[str, SavedLevels] = {}
-    still_figures: dict[str, StillFigure] = {}
+    frozen_meters_w: dict[str, float] = {}
 
 
 class Controller:
@@ -147,7 +146,7 @@ class Controller:
             proven_overhead_w=self.devices.meters.proven_overhead_w(),
             failed_meter_shares=self.devices.meters.failed_shares(),
             meter_levels=self.devices.meters.levels.saved(),
-            still_figures=self.devices.meters.windows.saved(),
+            frozen_meters_w=self.devices.meters.windows.frozen_w(),
         )
 
     def recall(self, kept: SavedState) -> None:
@@ -156,7 +155,7 @@ class Controller:
         self.devices.overhead.recall(kept.unlisted_w)
         self.devices.meters.recall(kept.proven_overhead_w, kept.failed_meter_shares)
         self.devices.meters.levels.recall(kept.meter_levels)
-        self.devices.meters.windows.recall(kept.still_figures)
+        self.devices.meters.windows.recall(kept.frozen_meters_w)
 
     def let_sleep(self, nodes: Collection[str]) -> None:
         """These are powered down, by Slurm's word. One that reports is awake all the same."""

@@ -60,12 +60,20 @@ BREAKS = {
     "restart": lambda hall: restart(hall, 0),
     "restart, late agents": lambda hall: restart(hall, 4),
     "two restarts": lambda hall: (restart(hall, 1), restart(hall, 1)),
+    "restart, reload": lambda hall: (hall.restart(), hall.reload(hall.text)),
     "freeze": lambda hall: setattr(hall, "now_s", hall.now_s + 15),
 }
 
 
-@pytest.mark.parametrize("kind", BREAKS)
-@pytest.mark.parametrize("noticed_s", [0, 60], ids=["unnoticed", "noticed"])
+UNNOTICED = pytest.mark.xfail(
+    strict=True, reason="a sound meter that is slow or coarse looks the same to a new dimmerd"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "noticed_s"),
+    [*((kind, 60) for kind in BREAKS), ("freeze", 0), pytest.param("restart", 0, marks=UNNOTICED)],
+)
 @pytest.mark.parametrize("dip_w", [70, 400])
 def test_a_meter_that_froze_before_a_break_in_dimmerds_run_holds_no_job_down(kind, noticed_s, dip_w):
     hall = panel(5600)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from operator import itemgetter
 
 import numpy as np
-from msgspec import Struct
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.tree import Rating
@@ -19,15 +18,6 @@ _MISSED = 0.05
 # A reading this many times what the device could draw is a fault of the meter, such as a register full of ones.
 _IMPOSSIBLE = 2
 _WATTS = itemgetter(1)
-
-
-class StillFigure(Struct, frozen=True):
-    """A meter's figure that has stood still, and what its GPUs drew then."""
-
-    meter_w: float
-    known_w: float
-    unknown_w: float
-    is_frozen: bool
 
 
 def _watts(rating: Rating, reading: Reading) -> float:
@@ -57,8 +47,6 @@ class MeterWindows:
         self._state: Array = grid.carried(old._grid, old._state, 0) if old else np.zeros((6, len(grid.ratings)))
         rows: list[Array] = list(self._state)
         self._figure_w, self._moved_s, self._gpus_then_w, self._unknown_w, self._agreed_s, self.is_frozen = rows
-        self._is_still = np.zeros(len(grid.ratings), bool)
-        self._recalled: dict[int, StillFigure] = {}
 
     def take(self, readings: Mapping[str, Reading], budget_w: Array) -> bool:
         """Return whether a new reading is over its budget."""
@@ -94,31 +82,17 @@ class MeterWindows:
         is_catching_up = now_s - self._moved_s <= max(settings.window_s, 2 * settings.interval_s)
         np.copyto(self._gpus_then_w, known_w, where=is_catching_up | (unknown_w != self._unknown_w))
         self._unknown_w[:] = unknown_w
-        missed_w = _MISSED * self._grid.budgets_w({})
-        self._agreed_s[(np.abs(known_w - self._gpus_then_w) < missed_w) | np.isnan(latest_w)] = now_s
+        agrees = np.abs(known_w - self._gpus_then_w) < _MISSED * self._grid.budgets_w({})
+        self._agreed_s[agrees | np.isnan(latest_w)] = now_s
         self.is_frozen[:] = ((self.is_frozen > 0) | (now_s - self._agreed_s > settings.window_s)) & ~has_moved
-        self._is_still = ~is_catching_up & (self._figure_w > 0)
-        for panel, before in list(self._recalled.items()):
-            if has_moved[panel]:
-                del self._recalled[panel]
-            elif unknown_w[panel] == before.unknown_w and not math.isnan(latest_w[panel]):
-                # The same nodes are heard again, and their GPUs may have moved while dimmerd was down.
-                if abs(known_w[panel] - before.known_w) >= missed_w[panel]:
-                    self.is_frozen[panel] = True
-                del self._recalled[panel]
 
-    def saved(self) -> dict[str, StillFigure]:
-        figure_w, known_w, unknown_w = self._figure_w.tolist(), self._gpus_then_w.tolist(), self._unknown_w.tolist()
-        figures = {
-            panel: StillFigure(figure_w[panel], known_w[panel], unknown_w[panel], bool(self.is_frozen[panel]))
-            for panel in np.flatnonzero(self._is_still | (self.is_frozen > 0)).tolist()
-        }
-        return {self._grid.ratings[panel].name: figure for panel, figure in (figures | self._recalled).items()}
+    def frozen_w(self) -> dict[str, float]:
+        """By rating, the figure at which its meter is frozen."""
+        at = np.flatnonzero(self.is_frozen).tolist()
+        return {self._grid.ratings[panel].name: self._figure_w.item(panel) for panel in at}
 
-    def recall(self, saved: Mapping[str, StillFigure]) -> None:
+    def recall(self, frozen_w: Mapping[str, float]) -> None:
         """To a new dimmerd, a figure that froze at a high load would look like overhead."""
         for panel, rating in enumerate(self._grid.ratings):
-            if rating.device.meter and (before := saved.get(rating.name)):
-                self._recalled[panel] = before
-                self._figure_w[panel], self.is_frozen[panel] = before.meter_w, before.is_frozen
-                self._gpus_then_w[panel], self._unknown_w[panel] = before.known_w, before.unknown_w
+            if rating.device.meter and rating.name in frozen_w:
+                self._figure_w[panel], self.is_frozen[panel] = frozen_w[rating.name], True
