@@ -287,9 +287,12 @@ def test_a_job_that_failed_to_launch_on_a_dead_node_while_the_watchdog_was_down_
     site.until("the roster", lambda: roster.exists() and "n2" in roster.read_text())
     site.cli("lab", "kill", "watchdog")
     site.cli("lab", "fault", "n2", "freeze")
-    # Newer releases first wait 20 s for the prolog, and a watchdog forgets its nodes after a minute.
     job = site.submit("-wn[1-2]", "--gres=gpu:4", "--wrap", "srun --msg-timeout=3 true")
     site.wait_state(job, "COMPLETING", attempt=0)
+    # On newer releases that takes 50 s, and a watchdog forgets a roster that is a minute old.
+    saved = json.loads(roster.read_text())
+    saved["data"]["at"] = time.time()
+    roster.write_text(json.dumps(saved))
     site.cli("lab", "start", "watchdog")
     assert "had crashed" in site.wait_event("requeue", job_id=job)["summary"]
     site.cli("lab", "repair", "n2")
