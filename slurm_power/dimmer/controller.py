@@ -204,8 +204,6 @@ class Controller:
         snapshot = self._snapshot(survey, reading, now_s, is_early=is_early)
         plan = decide(snapshot, settings)
         told = np.flatnonzero(survey.grant(plan) | (presence.is_live & self._must_tell_all)).tolist()
-        total_w, count = snapshot.demand.total_w, len(grid.ratings)
-        self.devices.overhead.expect(total_w(plan.lease_w, count) - total_w(snapshot.loads.lease_w, count))
         self._ticked_s, self._must_tell_all = now_s, False
         self.last = Decision(now_s, grid, presence, reading, snapshot, plan)
         leases = _Leases(dict.fromkeys(map(grid.nodes.__getitem__, told)), lambda n: self._lease(fleet.reports[n]))

@@ -19,7 +19,6 @@ from slurm_power.dimmer.model import Array
 _MEDIAN_OVER_S = 40.0
 _SURPRISE_FOR_S = 25.0  # until the median has caught up
 _AS_BUSY = 0.95
-_AS_UNKNOWN = 1.01
 _NOISE = 0.02  # of a budget
 
 
@@ -51,7 +50,6 @@ class Overhead:
         self._grid = grid
         self._samples: deque[tuple[float, Array]] = deque()
         self._state: Array = np.full((3, len(grid.ratings)), math.nan)
-        self._figure_w, self._is_outdated = np.full(len(grid.ratings), math.nan), np.zeros(len(grid.ratings), bool)
         if old:
             self._samples.extend((taken_s, grid.carried(old._grid, rows, math.nan)) for taken_s, rows in old._samples)
             has_other_nodes = grid.has_other_nodes(old._grid)
@@ -72,10 +70,6 @@ class Overhead:
         for panel, rating in enumerate(self._grid.ratings):
             if rating.name in unlisted_w and rating.device.meter:
                 self._learned_w[panel] = rating.overhead_w + unlisted_w[rating.name]
-
-    def expect(self, change_w: Array) -> None:
-        """New caps will change each rating's draw by this much, which its meter's present figure cannot include."""
-        self._is_outdated |= change_w != 0
 
     def take(
         self, seen: Telemetry, meter_w: Array, proven_w: Array, budget_w: Array, settings: Dimmer, now_s: float
@@ -123,19 +117,7 @@ class Overhead:
             np.maximum(sample.explained_w, seen.expected_w, out=sample.explained_w)
         gpus_w = seen.known_w + seen.unknown_w
         of_nodes = seen.expected_w, gpus_w, seen.unknown_w, seen.working_w, seen.unreported_w
-        rows = np.array(_Sample(other_w, overload_w, explained_w, *of_nodes))
-        self._is_outdated &= latest_w == self._figure_w
-        self._figure_w = latest_w
-        if self._samples:
-            self._repeat_outdated(_Sample(*rows), _Sample(*self._samples[-1][1]))
-        self._samples.append((now_s, rows))
-
-    def _repeat_outdated(self, new: _Sample, last: _Sample) -> None:
-        """A slow meter repeats its figure. Against that, the caps' own effect would look like a change in overhead."""
-        repeats = self._is_outdated & np.isfinite(last.other_w) & (last.unknown_w <= _AS_UNKNOWN * new.unknown_w)
-        np.copyto(new.other_w, last.other_w, where=repeats)
-        np.copyto(new.explained_w, last.explained_w, where=repeats)
-        np.copyto(new.unreported_w, last.unreported_w, where=repeats)
+        self._samples.append((now_s, np.array(_Sample(other_w, overload_w, explained_w, *of_nodes))))
 
     def _sum_up(
         self, seen: Telemetry, proven_w: Array, settings: Dimmer, now_s: float
@@ -147,7 +129,7 @@ class Overhead:
         history = _Sample(*np.stack([rows for _, rows in self._samples], axis=1))
         age_s = now_s - np.array([[taken_s] for taken_s, _ in self._samples])
         # Samples from when fewer agents were heard took their GPUs for overhead.
-        other_w = np.where(history.unknown_w <= _AS_UNKNOWN * seen.unknown_w, history.other_w, math.nan)
+        other_w = np.where(history.unknown_w <= 1.01 * seen.unknown_w, history.other_w, math.nan)
         count = np.isfinite(other_w).sum(axis=0)
         so_far_w = np.where(np.isnan(self._learned_w), seen.declared_w, self._learned_w)
         # With no earlier sample left, what was learned from them is void too.
