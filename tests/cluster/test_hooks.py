@@ -122,11 +122,14 @@ def test_a_hung_nvml_call_costs_neither_the_job_nor_the_node(either, told):
     either.cli("lab", "fault", "n1", "nvml-hang")
     job_id = either.submit("-wn1", "--gres=gpu:1", "--gpu-power=300W", "--wrap", "true")
     either.wait_state(job_id, "COMPLETED")
-    assert told in either.wait_event("nvml_unavailable", node="n1")["summary"]
     assert not either.node("n1").is_drained
     either.cli("lab", "repair", "n1")
     either.start("-wn1", "--gres=gpu:1", "--gpu-power=300W")
     either.wait_limits("n1", [300, 700, 700, 700])
+    if "agent:n1" not in tell_keeper(either.lab, "list"):
+        either.cli("lab", "start", "agent:n1")  # It sends what a hook could not in its 0.3 s.
+    assert told in either.wait_event("nvml_unavailable", node="n1")["summary"]
+    assert not either.node("n1").is_drained
 
 
 def test_a_broken_config_leaves_no_gpu_capped(either):
