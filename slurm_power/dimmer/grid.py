@@ -73,6 +73,11 @@ class Grid:
         shares = {rating.name: rating.shares for rating in old.ratings}
         return np.array([shares.get(rating.name) != rating.shares for rating in self.ratings], bool)
 
+    def has_other_meter(self, old: "Grid") -> Array:
+        """By rating, whether its meter is set up otherwise than in `old`."""
+        meters = {rating.name: rating.device.meter for rating in old.ratings}
+        return np.array([meters.get(rating.name) != rating.device.meter for rating in self.ratings], bool)
+
     def above(self, nodes: Array) -> tuple[Array, Array]:
         """For each rating above each of `nodes`: the position in `nodes`, and the row here."""
         counts = self._counts[nodes]

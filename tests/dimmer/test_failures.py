@@ -107,6 +107,17 @@ def test_a_sound_meter_whose_figure_stood_still_is_believed_after_a_restart(unhe
     assert hall.cap_w(1) >= 650
 
 
+@pytest.mark.parametrize("idle_s", [1, 4, 10])
+def test_a_new_meter_is_not_judged_by_the_old_ones_readings(idle_s):
+    hall = Hall(hardware("n[1-2]", overhead=2300), device("a", 7600, "n[1-2]"), is_proven=False, warm_s=40)
+    hall.reload(hall.text.replace("127.0.0.1/", "127.0.0.1/right"))
+    hall.node_w = 2000
+    hall.run(idle_s)
+    hall.start(1, "n1", "n2")
+    hall.run(60)
+    assert not hall.told("meter_lost")
+
+
 def test_a_meter_that_comes_and_goes_gives_one_event_and_one_cut():
     hall = shared()
     hall.meters["a"] = lambda watts: Reading(watts, hall.now_s) if hall.now_s % 15 == 0 else None

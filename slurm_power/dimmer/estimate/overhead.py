@@ -52,9 +52,9 @@ class Overhead:
         self._state: Array = np.full((3, len(grid.ratings)), math.nan)
         if old:
             self._samples.extend((taken_s, grid.carried(old._grid, rows, math.nan)) for taken_s, rows in old._samples)
-            has_other_nodes = grid.has_other_nodes(old._grid)
+            is_void = grid.has_other_nodes(old._grid) | grid.has_other_meter(old._grid)
             for _, rows in self._samples:
-                rows[:, has_other_nodes] = math.nan
+                rows[:, is_void] = math.nan
             self._state = grid.carried(old._grid, old._state, math.nan)
         self._state[:, [not rating.device.meter for rating in grid.ratings]] = math.nan
         # The last two are from when the most nodes were at work: their declared overhead, and what was learned then.
