@@ -118,6 +118,17 @@ def test_a_new_meter_is_not_judged_by_the_old_ones_readings(idle_s):
     assert not hall.told("meter_lost")
 
 
+def test_the_old_meters_last_reading_teaches_nothing_once_a_silent_one_is_set():
+    hall = shared()
+    hall.reload(hall.text.replace("127.0.0.1/", "127.0.0.1/nowhere"))
+    hall.meters["a"] = lambda watts: None
+    hall.want(1, 300)
+    hall.run(20)
+    hall.want(1, 700)
+    hall.run(120)
+    assert hall.cap_w(1) == 475, "the declared overhead counts, and no more"
+
+
 def test_a_meter_that_comes_and_goes_gives_one_event_and_one_cut():
     hall = shared()
     hall.meters["a"] = lambda watts: Reading(watts, hall.now_s) if hall.now_s % 15 == 0 else None

@@ -44,6 +44,11 @@ class MeterWindows:
             if rating.device.meter
         }
         self._panel_windows = [(p, self._windows[grid.ratings[p].name]) for at in self.metered.values() for p in at]
+        if old:
+            has_other_meter = grid.has_other_meter(old._grid)
+            for panel, window in self._panel_windows:
+                if has_other_meter[panel]:
+                    window.clear()
         self._state: Array = grid.carried(old._grid, old._state, 0) if old else np.zeros((6, len(grid.ratings)))
         rows: list[Array] = list(self._state)
         self._figure_w, self._moved_s, self._gpus_then_w, self._unknown_w, self._agreed_s, self.is_frozen = rows
