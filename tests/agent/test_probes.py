@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from slurm_power.agent.checks.process import Program
+from slurm_power.files import write_atomically
 from slurm_power.lab import sysfs
 from slurm_power.lab.services import is_alive
 from slurm_power.wire.messages import Dossier, Finding
@@ -198,19 +199,23 @@ def test_a_hung_mount_alerts_then_drains_and_piles_up_nothing(watched, monkeypat
 
 def test_a_commands_exit_status_decides(watched):
     status = watched.folder / "status"
-    status.write_text("0")
+
+    def set_status(text):
+        write_atomically(status, text.encode())  # With the file empty for a moment, the command would exit with 0.
+
+    set_status("0")
     watched.configure(command("nhc", f"echo on %n; exit $(cat {status})", 'action = "requeue"'))
     watched.start().well()
-    status.write_text("1")
+    set_status("1")
     assert watched.finding(code="check-warned").action == "ignore"
     watched.well()
-    status.write_text("2")
+    set_status("2")
     fault = watched.finding(key="check-failed nhc")
     assert (fault.check, fault.action, fault.evidence) == ("nhc", "requeue", "sh exited with 2: on n1")
-    status.write_text("3")
+    set_status("3")
     watched.finding(code="inconclusive", check="nhc")
     assert watched.heartbeat(is_checked=False).faults == (fault.key,)
-    status.write_text("0")
+    set_status("0")
     watched.well()
 
 
