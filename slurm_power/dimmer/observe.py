@@ -88,6 +88,10 @@ class Survey:
             self._held_w = np.where(observed, np.minimum(self._lease_w, gpus.limit_w), self._held_w)
         self._peak_w = peak_w(fleet.memory)
         self._pinned = pinned(self._peak_w, gpus.limit_w)
+        min_w, self._idle_max_w = (
+            np.maximum(1, _by_node(np.maximum, column * self._is_idle)) for column in (gpus.min_w, gpus.max_w)
+        )
+        self._idle_floor_w = _floor_w(settings, np.full(len(min_w), _FLEXIBLE), min_w, self._idle_max_w)
         self._sum_nodes()
         self._find_loads()
 
@@ -114,6 +118,7 @@ class Survey:
         self._unseen_more_w = grid.total(unseen * grid.gpu_max_w - unseen_w)
         self._fixed_w = total(most_w, self._is_live & ~is_moved) + self._unseen_w
         self._idle_draw_w = total(most_w, is_resting)
+        self._idle_above_floor_w = total(np.maximum(0, most_w - self._idle_floor_w[:, None]), is_resting)
         self._sag_w = total(np.maximum(0, seen_peak_w(self._fleet.memory) - self._fleet.memory.usual_w), is_moved)
         self._resting = _by_node(np.add, is_resting)
         known_w, overhead_w = _by_node(np.add, draw_w), grid.node_overhead_w * ~presence.is_asleep
@@ -259,17 +264,16 @@ class Survey:
         )
 
     def idle(self) -> Idle:
-        grid, gpus, is_idle = self._grid, self._fleet.gpus, self._is_idle
+        grid, is_idle = self._grid, self._is_idle
         # One that refuses its lease counts here too. Without it the lease would rise, and it would seem to obey.
         count = _by_node(np.add, is_idle)
         rows = np.flatnonzero(count[grid.node])
-        min_w, max_w = (np.maximum(1, _by_node(np.maximum, column * is_idle)) for column in (gpus.min_w, gpus.max_w))
         return Idle(
             node=grid.node[rows],
             panel=grid.panel[rows],
             gpus=grid.share[rows] * count[grid.node[rows]],
-            floor_w=_floor_w(self._settings, np.full(len(max_w), _FLEXIBLE), min_w, max_w),
-            max_w=max_w,
+            floor_w=self._idle_floor_w,
+            max_w=self._idle_max_w,
             lease_w=_by_node(np.minimum, np.where(is_idle, self._lease_w, np.inf)),
         )
 
@@ -283,6 +287,7 @@ class Survey:
             fixed_w=self._fixed_w + reading.other_w,
             sag_w=self._sag_w,
             idle_draw_w=self._idle_draw_w,
+            idle_above_floor_w=self._idle_above_floor_w,
             waking_w=np.clip(self.telemetry.declared_w - reading.other_w, 0, idle_overhead_w),
             average_w=reading.average_w,
             latest_w=reading.latest_w,

@@ -1,4 +1,4 @@
-from tests.dimmer.hall import Hall, device, hardware, panel
+from tests.dimmer.hall import IDLE_W, Hall, device, hardware, panel
 
 
 def overloaded(dimmer=""):
@@ -21,6 +21,36 @@ def test_when_floors_are_not_enough_new_jobs_are_kept_off_until_it_is_calm():
     hall.curtail("a", None)
     held = hall.run(40, lambda: bool(hall.held))
     assert (held[20], held[-1], len(hall.told("within_budget"))) == (True, False, 1)
+
+
+def without_a_job(hall, wants_w):
+    for gpu in hall.gpus["n1"] + hall.gpus["n2"]:
+        gpu.wants_w = wants_w
+
+
+def test_a_curtailment_just_after_a_jobs_end_is_no_overload():
+    hall = panel(6000)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.end(1)
+    without_a_job(hall, 700)  # A GPU's reading is an average over the last second.
+    hall.curtail("a", "4480W")
+    held = hall.run(1, lambda: hall.held)
+    without_a_job(hall, IDLE_W)
+    held += hall.run(10, lambda: hall.held)
+    assert not any(held)
+    assert not hall.told("over_budget")
+
+
+def test_gpus_that_draw_with_no_job_are_an_overload_once_their_floors_are_not_enough():
+    hall = panel(6000)
+    without_a_job(hall, 700)
+    hall.run(10)
+    hall.curtail("a", "1800W")
+    hall.run(10)
+    (alert,) = hall.told("over_budget")
+    assert "a is 254 W over its target" in alert.summary
+    assert (hall.draw_w("a"), hall.held) == (2000, {"n1", "n2"})
 
 
 def test_a_site_may_opt_to_go_below_the_floors_lowest_tier_first():
