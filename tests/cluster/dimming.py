@@ -17,8 +17,7 @@ def save_proof(site, state="slurm-power"):
 def prove_meters(site):
     site.cli("lab", "kill", "dimmerd")
     save_proof(site)
-    site.cli("lab", "start", "dimmerd")
-    site.until("dimmerd", lambda: site.attempt("slurm-power", "curtail").returncode == 0)
+    site.start_dimmerd()
 
 
 def curtail(site, to="70%", *more):

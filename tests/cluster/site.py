@@ -18,6 +18,7 @@ from slurm_power.lab.services import service_names
 from slurm_power.lab.user import User
 from slurm_power.slurm.commands import RESERVATION_PREFIX
 from slurm_power.watchdog.journal import journal_file
+from tests.metrics.tools import get, values_in
 
 TRAIN = "srun slurm-power lab train"
 DEADLINE_S = 60
@@ -149,6 +150,13 @@ class Site(User):
         self.wait_saved(job_id)
         self.cli("lab", "kill", "slurmctld")
 
+    def start_dimmerd(self):
+        """On an idle cluster. With few readings, it would take a test's quick steps in load for a doubtful meter."""
+        cluster.start(self.lab, "dimmerd")
+        if self.lab.spec.has_tree and load_config(self.lab.config_path).ever_acts("dimmer"):
+            port = self.lab.spec.ports["metrics:dimmerd"]
+            self.until("the end of dimmerd's start", lambda: "dimmer_trigger_ratio" in values_in(get(port)))
+
     def _resume_nodes(self):
         """Again and again, since a finding that was on its way, or a drain that was not yet read back, drains anew."""
         nodes = self.slurm.nodes().values()
@@ -173,13 +181,16 @@ class Site(User):
         for name in self.lab.spec.node_names:
             faults.repair(self.lab, name)
         self.configure(self.first_config)
-        for name in set(service_names(self.lab)) - set(cluster.tell_keeper(self.lab, "list")):
+        stopped = set(service_names(self.lab)) - set(cluster.tell_keeper(self.lab, "list"))
+        for name in stopped - {"dimmerd"}:
             cluster.start(self.lab, name)
         # A job that starts before its node has registered with a new slurmctld gets a prolog with no GPUs.
         self.wait_registered()
         if jobs := self.run("squeue", "--noheader", "--format=%F").split():
             self.attempt("scancel", *set(jobs))
         self.until("an empty queue", lambda: not self.run("squeue", "--noheader"), DEADLINE_S + _STEP_OUTPUT_WAIT_S)
+        if "dimmerd" in stopped:
+            self.start_dimmerd()
         for name in self.slurm.reservation_names():  # One that a failed test has left would fail all the others.
             if not name.startswith(RESERVATION_PREFIX):
                 self.slurm.delete_reservation(name)

@@ -3,6 +3,7 @@
 import pytest
 
 from slurm_power.dimmer.decide import DEADBAND_W
+from slurm_power.meters.reading import Reading
 from tests.dimmer.hall import panel
 
 PACES = {"default": "", "lab": "interval_s = 1\nraise_w_per_s = 50"}
@@ -44,6 +45,60 @@ def test_a_new_dimmerd_takes_no_jobs_start_for_overhead(pace, idle_s, loading_s)
     hall.curtail("a", "4480W")
     caps_w = hall.run(90, lambda: hall.cap_w(1))
     assert min(caps_w) == caps_w[4] == caps_w[-1] == 493, "the declared overhead would allow only 468 W"
+
+
+@pytest.mark.xfail(strict=True, reason="a job that is there at the first report is taken as it is, loading or not")
+def test_a_new_dimmerd_whose_first_report_has_a_loading_job_takes_its_surge_for_no_overhead():
+    hall = panel(6000)
+    hall.is_late = True
+    hall.restart()
+    hall.start(1, "n1", "n2", wants_w=70)
+    hall.want(1, 700)
+    hall.curtail("a", "4480W")
+    assert min(hall.run(90, lambda: hall.cap_w(1))) >= 468
+
+
+@pytest.mark.parametrize("pace", PACES.values(), ids=PACES)
+@pytest.mark.parametrize("running_s", [1, 2, 3])
+@pytest.mark.parametrize("idle_s", [1, 2, 3])
+def test_a_new_dimmerd_does_not_blame_the_meter_for_steps_that_the_agents_report_late(pace, running_s, idle_s):
+    hall = panel(6000, dimmer=pace)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.is_late = True
+    hall.restart()
+    hall.run(running_s)
+    hall.end(1)
+    hall.run(idle_s)
+    hall.start(2, "n1", "n2")
+    hall.curtail("a", "4480W")
+    caps_w = hall.run(60, lambda: hall.cap_w(2))
+    assert (min(caps_w) >= 468, set(caps_w[10:])) == (True, {493})
+    assert not hall.told("meter_lost")
+
+
+@pytest.mark.parametrize("pace", [*PACES.values(), "interval_s = 10\nwindow_s = 25\nlease_s = 30"])
+def test_a_new_dimmerd_never_believes_a_meter_that_reads_too_low_and_soon_says_so(pace):
+    hall = panel(4400, dimmer=pace)
+    hall.start(1, "n1", "n2")
+    hall.run(60)
+    hall.restart()
+    hall.meters["a"] = lambda watts: Reading(watts * 2 / 3, hall.now_s)
+    assert max(hall.run(40, lambda: hall.draw_w("a"))) <= 4400
+    assert len(hall.told("meter_lost")) == 1
+
+
+@pytest.mark.xfail(strict=True, reason="the agents' word on the step comes long after the meter's")
+def test_a_dimmerd_that_froze_before_the_agents_caught_up_does_not_blame_a_steady_meter():
+    hall = panel(6000)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.is_late = True
+    hall.want(1, 500)
+    hall.run(3)
+    hall.now_s += 15
+    hall.is_late = False
+    assert not any(hall.run(30, lambda: hall.controller.devices.reading.troubles))
 
 
 def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_cause():

@@ -21,6 +21,7 @@ from slurm_power.dimmer.model import Array
 PROBATION_S = 30.0
 _FEWEST_SAMPLES = 3  # by which to find fault with a meter
 _SURE_SAMPLES = 7  # by which a rise in overhead is more than a late reading
+_YOUNG_S = 20.0  # of samples, by which too low an overhead is more than that
 # A meter that leaves nodes at work less than this share of their declared overhead has lost a phase, or the like.
 _LEAST_OVERHEAD = 0.4
 # These are shares of the load.
@@ -97,6 +98,7 @@ class MeterStates:
         self.proven_w = np.full(len(grid.ratings), math.nan)
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
         self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
+        self._may_be_late = np.zeros(len(grid.ratings), bool)
         self.least_overhead_w, self.test_w = grid.overhead_w, np.zeros(len(grid.ratings))
 
     @property
@@ -178,7 +180,10 @@ class MeterStates:
             MeterState.PROBATION: now_s - self._failed_s <= PROBATION_S,
         }
         self.state = np.select(list(states.values()), list(states), MeterState.OK)
-        self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES))] = now_s
+        # Two steps in a row can outvote a few samples. That earns the meter nothing, but is not yet held against it.
+        is_young = shown.samples * settings.interval_s < _YOUNG_S
+        self._may_be_late = (self.state == MeterState.LOW) & ~gain.is_low & is_young
+        self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES)) & ~self._may_be_late] = now_s
 
     def _note_failures(self, fails: Array, seen: Telemetry, may_test: Array) -> None:
         """Where no test can be made, a meter that reads clearly more than when it failed is taken to be mended.
@@ -228,7 +233,7 @@ class MeterStates:
     def troubles(self, settings: Dimmer) -> dict[str, str]:
         """By device, why its meter is not believed."""
         may_be_a_node = (self.state == MeterState.FALLEN) & self.levels.is_fall_new
-        states = np.where(may_be_a_node, MeterState.AWAITED, self.state).tolist()
+        states = np.where(may_be_a_node | self._may_be_late, MeterState.AWAITED, self.state).tolist()
         return {
             device: _TROUBLES[states[panel]].format(window_s=settings.window_s)
             for device, (panel, *_) in self.windows.metered.items()
