@@ -21,11 +21,16 @@ def _proven_meters(shared_site):
     prove_meters(shared_site)
 
 
+def settled_cap_w(site, budget_w):
+    """A new job's first cap may be lower, until the meter has shown what its nodes draw at work."""
+    site.until("the panel at its trigger", lambda: 0.96 < panel_draw_w(site.lab, "rpp1") / budget_w <= 0.97)
+    return site.until("one cap", lambda: even_cap_w(site, "n1", "n2"))
+
+
 def dimmed(site):
     """To a cap above the safe one and below the job's own, so that a jump either way would show."""
     order = curtail(site)
-    site.until("the panel at its trigger", lambda: 0.96 < panel_draw_w(site.lab, "rpp1") / order["to_w"] <= 0.97)
-    cap_w = site.until("one cap", lambda: even_cap_w(site, "n1", "n2"))
+    cap_w = settled_cap_w(site, order["to_w"])
     assert cap_w > order["safe_cap_w"]
     return cap_w
 
@@ -96,7 +101,7 @@ def test_a_standby_guards_the_panel_while_the_first_dimmerd_is_frozen_and_when_i
 def test_sighup_takes_a_new_budget_and_a_bad_file_keeps_the_old(site):
     job_id, log = training(site, "-N2", "-wn[1-2]"), site.lab.logs / "dimmerd.log"
     site.configure(site.first_config.replace('"6400W"', '"5000W"', 1))
-    cap_w = site.until("one cap", lambda: even_cap_w(site, "n1", "n2"))
+    cap_w = settled_cap_w(site, 5000)
     reloads = log.read_text().count("reloaded")
     processes(site.lab)["dimmerd"].send_signal(signal.SIGHUP)
     site.until("the reload", lambda: log.read_text().count("reloaded") > reloads)
