@@ -33,6 +33,7 @@ def learn(fleet: Fleet, slopes: Slopes, settings: Dimmer, elapsed_s: float) -> N
     np.minimum(gpus.draw_w, _IMPOSSIBLE * gpus.max_w, out=gpus.draw_w)
     _follow_limits(gpus, memory, slopes)
     draw_w = _pooled_w(fleet.gpus, _draw_w(gpus, memory, slopes, has_settled))
+    memory.job_s[:] += elapsed_s
     started = _meet_jobs(gpus, memory, draw_w)
     for lane in (fleet.real, fleet.pretended):
         lane.is_new.put(started, True)
@@ -96,7 +97,7 @@ def _meet_jobs(gpus: Gpus, memory: Memory, draw_w: Array) -> Array:
     memory.peak_w[started] = memory.has_worked[started] = 0
     memory.is_first_period[started] = True
     memory.old_peak_w[started] = memory.usual_w[started] = gpus.limit_w[started]
-    memory.job_id[at], memory.attempt[at] = gpus.job_id[at], gpus.attempt[at]
+    memory.job_id[at], memory.attempt[at], memory.job_s[at] = gpus.job_id[at], gpus.attempt[at], 0
     return started
 
 

@@ -37,8 +37,7 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
     spare_w = room_w - contested_w - _counted_w(snapshot, np.maximum(lease_w, target_w))
     idle_w, idle_cause = _idle_leases_w(snapshot, spare_w)
     is_pressed = panels.is_hot | _under(snapshot, target_w < loads.floor_w)
-    # Idle GPUs have a floor too. They read above it for a moment after their job's end.
-    most_room_w = room_w + panels.idle_above_floor_w
+    most_room_w = room_w + panels.ending_w  # A GPU's reading lags its job's end.
     return Plan(
         # The next job on these GPUs starts on this lease, and should not inherit this job's own low cap.
         lease_w=np.where(lease_w < loads.cap_w, lease_w, np.maximum(loads.cap_w, loads.safe_w)),

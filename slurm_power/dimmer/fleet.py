@@ -50,6 +50,7 @@ class Memory(NamedTuple):
 
     job_id: Array
     attempt: Array
+    job_s: Array  # how long it has had this job, or none
     limit_w: Array
     peak_w: Array  # in this period, as it would be under `limit_w`
     old_peak_w: Array  # in the one before
@@ -71,7 +72,7 @@ class Nodes(NamedTuple):
 
 _BLANK_GPU = Gpus(*np.array([UNHEARD, 0, 0, 0, NO_CURVE, 0, 0, 0, 0, 0, 0, math.nan]))
 _BLANK_LANE = Lane(*np.array([math.nan, NO_CAUSE, 0]))
-_BLANK_MEMORY = Memory(*np.array([UNHEARD, 0, 0, 0, 0, 0, 0, 0, 0, 0]))
+_BLANK_MEMORY = Memory(*np.array([UNHEARD, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]))
 _BLANK = np.array([*_BLANK_GPU, *_BLANK_LANE, *_BLANK_LANE, *_BLANK_MEMORY])[:, None, None]
 _BLANK_NODE = np.array([-math.inf, math.inf, 1, -1, 0, 0])[:, None]
 

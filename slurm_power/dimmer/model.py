@@ -44,7 +44,7 @@ class Panels:
     fixed_w: Array  # all that no lease changes: overhead, idle GPUs, and uncontrolled ones at their most
     sag_w: Array  # how far its jobs are below their peaks on average, checkpoints aside
     idle_draw_w: Array  # the idle GPUs' part of `fixed_w`
-    idle_above_floor_w: Array  # what their leases could take off that
+    ending_w: Array  # how much of that is above their floors, where a job has only just ended
     waking_w: Array  # how far the overhead may rise if they all start
     average_w: Array  # over the window
     latest_w: Array

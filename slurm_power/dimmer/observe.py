@@ -118,7 +118,8 @@ class Survey:
         self._unseen_more_w = grid.total(unseen * grid.gpu_max_w - unseen_w)
         self._fixed_w = total(most_w, self._is_live & ~is_moved) + self._unseen_w
         self._idle_draw_w = total(most_w, is_resting)
-        self._idle_above_floor_w = total(np.maximum(0, most_w - self._idle_floor_w[:, None]), is_resting)
+        has_just_ended = is_resting & (self._fleet.memory.job_s < self._settings.window_s)
+        self._ending_w = total(np.maximum(0, most_w - self._idle_floor_w[:, None]), has_just_ended)
         self._sag_w = total(np.maximum(0, seen_peak_w(self._fleet.memory) - self._fleet.memory.usual_w), is_moved)
         self._resting = _by_node(np.add, is_resting)
         known_w, overhead_w = _by_node(np.add, draw_w), grid.node_overhead_w * ~presence.is_asleep
@@ -287,7 +288,7 @@ class Survey:
             fixed_w=self._fixed_w + reading.other_w,
             sag_w=self._sag_w,
             idle_draw_w=self._idle_draw_w,
-            idle_above_floor_w=self._idle_above_floor_w,
+            ending_w=self._ending_w,
             waking_w=np.clip(self.telemetry.declared_w - reading.other_w, 0, idle_overhead_w),
             average_w=reading.average_w,
             latest_w=reading.latest_w,

@@ -88,6 +88,19 @@ def test_a_new_dimmerd_never_believes_a_meter_that_reads_too_low_and_soon_says_s
     assert len(hall.told("meter_lost")) == 1
 
 
+@pytest.mark.parametrize("silent_s", [30, 40, 50])
+def test_a_low_meter_stays_lost_when_a_silent_node_returns(silent_s):
+    hall = panel(4400, is_proven=False, warm_s=0)
+    hall.meters["a"] = lambda watts: Reading(watts - 460 + hall.now_s % 2, hall.now_s)
+    hall.start(1, "n1", "n2", wants_w=400)
+    hall.run(60)
+    hall.silent = {"n2"}
+    hall.run(silent_s)
+    hall.silent = set()
+    hall.run(50)
+    assert (len(hall.told("meter_lost")), hall.told("meter_back")) == (1, [])
+
+
 @pytest.mark.xfail(strict=True, reason="the agents' word on the step comes long after the meter's")
 def test_a_dimmerd_that_froze_before_the_agents_caught_up_does_not_blame_a_steady_meter():
     hall = panel(6000)

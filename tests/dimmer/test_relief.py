@@ -42,15 +42,26 @@ def test_a_curtailment_just_after_a_jobs_end_is_no_overload():
     assert not hall.told("over_budget")
 
 
-def test_gpus_that_draw_with_no_job_are_an_overload_once_their_floors_are_not_enough():
+def test_gpus_that_draw_on_after_their_job_are_an_overload_where_their_floors_are_not_enough():
     hall = panel(6000)
+    hall.start(1, "n1", "n2")
+    hall.run(30)
+    hall.end(1)
     without_a_job(hall, 700)
-    hall.run(10)
     hall.curtail("a", "1800W")
     hall.run(10)
     (alert,) = hall.told("over_budget")
     assert "a is 254 W over its target" in alert.summary
     assert (hall.draw_w("a"), hall.held) == (2000, {"n1", "n2"})
+
+
+def test_gpus_with_no_job_that_stay_a_little_over_their_limits_are_an_overload():
+    hall = panel(2100)
+    without_a_job(hall, 700)
+    for gpu in hall.gpus["n1"] + hall.gpus["n2"]:
+        gpu.share_of_limit = 1.2
+    hall.run(10)
+    assert (hall.draw_w("a"), hall.held, len(hall.told("over_budget"))) == (2320, {"n1", "n2"}, 1)
 
 
 def test_a_site_may_opt_to_go_below_the_floors_lowest_tier_first():

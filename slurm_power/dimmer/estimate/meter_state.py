@@ -21,7 +21,7 @@ from slurm_power.dimmer.model import Array
 PROBATION_S = 30.0
 _FEWEST_SAMPLES = 3  # by which to find fault with a meter
 _SURE_SAMPLES = 7  # by which a rise in overhead is more than a late reading
-_YOUNG_S = 20.0  # of samples, by which too low an overhead is more than that
+_YOUNG_S = 20.0  # after dimmerd's start, by when too low an overhead is more than that
 # A meter that leaves nodes at work less than this share of their declared overhead has lost a phase, or the like.
 _LEAST_OVERHEAD = 0.4
 # These are shares of the load.
@@ -99,6 +99,7 @@ class MeterStates:
         self._is_stale, self._tested_from_w = self._has_meter, np.zeros(len(grid.ratings))
         self.state = np.where(self._has_meter, MeterState.AWAITED, MeterState.NONE)
         self._may_be_late = np.zeros(len(grid.ratings), bool)
+        self._started_s: float = old._started_s if old else math.inf
         self.least_overhead_w, self.test_w = grid.overhead_w, np.zeros(len(grid.ratings))
 
     @property
@@ -181,8 +182,8 @@ class MeterStates:
         }
         self.state = np.select(list(states.values()), list(states), MeterState.OK)
         # Two steps in a row can outvote a few samples. That earns the meter nothing, but is not yet held against it.
-        is_young = shown.samples * settings.interval_s < _YOUNG_S
-        self._may_be_late = (self.state == MeterState.LOW) & ~gain.is_low & is_young
+        self._started_s = min(self._started_s, now_s)
+        self._may_be_late = (self.state == MeterState.LOW) & ~gain.is_low & (now_s - self._started_s < _YOUNG_S)
         self._failed_s[shown.was_believed & np.isin(self.state, list(_TROUBLES)) & ~self._may_be_late] = now_s
 
     def _note_failures(self, fails: Array, seen: Telemetry, may_test: Array) -> None:
