@@ -21,6 +21,7 @@ _DEFAULT_CREDENTIAL_S = 120
 _NO_TIMEOUT = 65534
 _FORGETS_AT_ONCE_FROM = (23, 2)
 _RELOAD_RESTARTS_FROM = (23, 11)
+_TELLS_RUNS_APART_FROM = (25, 11)
 # From Slurm's stepd_api.h, where they have the same values from 22.05 to 26.05.
 _REQUEST_SIGNAL, _REQUEST_STATE, _STEP_RUNNING = 4, 5, 2
 _STAND_IN_STEP = 0xFFFF_FFF0  # the highest id of an ordinary step, which no job reaches
@@ -38,6 +39,7 @@ class SlurmdSettings(NamedTuple):
     prolog_makes_container: bool
     holds_after_prolog_failure: bool
     reload_removes_containers: bool = False  # those of jobs with no step, which nothing else removes
+    tells_runs_apart: bool = False  # by SLUID, so it takes a stand-in step for one more run, and gives that an epilog
 
 
 def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
@@ -59,6 +61,7 @@ def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
         prolog_makes_container=bool(re.search(r"(?m)^PrologFlags\s*= .*Contain", shown)),
         holds_after_prolog_failure=not re.search(r"(?mi)^SchedulerParameters\s*= .*nohold_on_prolog_fail", shown),
         reload_removes_containers=has_containers and release >= _RELOAD_RESTARTS_FROM,
+        tells_runs_apart=release >= _TELLS_RUNS_APART_FROM,
     )
 
 

@@ -8,7 +8,8 @@ import pytest
 from slurm_power.agent.health.missed_jobs import MissedJobs
 from slurm_power.config.load import load_config
 from slurm_power.lab import services
-from tests.cluster.hooks import logging_hook
+from slurm_power.slurm import slurmd
+from tests.cluster.hooks import hook_beginning_with, logging_hook
 
 SPEC = {"has_tree": False, "nodes": 1, "first_job_id": 510_000}
 SCRIPT = "echo run ${SLURM_RESTART_COUNT:-0} at $SLURM_POWER_CAP_W W; sleep 600"
@@ -60,6 +61,10 @@ def missed_jobs(site, tmp_path):
     return MissedJobs("n1", lambda: config, tmp_path)
 
 
+def wait_until_cleared(site, missed, job):
+    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+
+
 @pytest.mark.slow
 def test_after_a_boot_even_if_an_admin_resumes_the_node_before_it_is_up(site, hooks):
     job = start(site)
@@ -76,7 +81,7 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
     job, missed = start(site), missed_jobs(site, tmp_path)
     cut_off_and_return(site, job, are_steps_lost=are_steps_lost)
     assert hooks(job) == ["prolog"]
-    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    wait_until_cleared(site, missed, job)
     assert (hooks(job), services.job_steps(site.lab, ["n1"])) == (["prolog", "epilog"], [])
     resume(site, job)
     assert "run 1 at 300 W" in site.wait_output(job, "run 1")
@@ -84,15 +89,37 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
     assert not list(missed.learn_settings().spool_dir.glob("*.4294967280"))
 
 
-@pytest.mark.slow
-def test_an_old_run_that_is_slow_to_end_gets_one_epilog(site, hooks, tmp_path):
-    job, missed = start(site), missed_jobs(site, tmp_path)
-    site.cli("lab", "kill", "agent:n1")
+def return_with_the_old_run_alive(site, job):
+    site.cli("lab", "kill", "agent:n1")  # It would kill that run.
     cut_off_and_return(site, job, are_steps_lost=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_an_old_run_that_is_slow_to_end_gets_one_epilog(site, hooks, tmp_path, is_killed):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    return_with_the_old_run_alive(site, job)
     assert missed.clear([job]) == ()
-    services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
-    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    if is_killed:
+        services.send_signal(services.with_descendants(services.job_steps(site.lab, ["n1"])), signal.SIGKILL)
+    wait_until_cleared(site, missed, job)
+    assert (hooks(job), services.job_steps(site.lab, ["n1"])) == (["prolog", "epilog"], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("epilog_s", [0, 6])
+def test_an_old_run_that_slurm_aborts_by_itself_gets_one_epilog(site, hooks, tmp_path, epilog_s):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    with hook_beginning_with(site, "epilog", f"sleep {epilog_s}"):
+        return_with_the_old_run_alive(site, job)
+        # It registers now, as it would at slurmctld's next ping.
+        slurmd.find_process(load_config(site.lab.config_path).slurm.commands(), "n1").send_signal(signal.SIGHUP)
+        site.until("Slurm to abort the old run", lambda: not services.job_steps(site.lab, ["n1"]))
+        wait_until_cleared(site, missed, job)
     assert hooks(job) == ["prolog", "epilog"]
+    resume(site, job)
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
 
 
 @pytest.mark.slow
@@ -103,7 +130,7 @@ def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, ho
     resume(site, job)
     missed.clear([job])
     site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
-    site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
+    wait_until_cleared(site, missed, job)
     assert site.status(job).state == "PENDING"
     assert "run 1 at 300 W" in site.wait_output(job, "run 1")
 

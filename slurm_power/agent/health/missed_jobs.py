@@ -4,7 +4,8 @@ Nobody tells slurmd of their end, so it keeps them for ever, in memory and in it
 comes back, slurmd takes it for the old run: it runs no prolog, and makes no extern step and no job container.
 
 At a boot the file is removed before slurmd starts, as `slurmd -c` would have it. A slurmd that has gone on running is
-shown a stand-in step of each job and made to register. slurmctld then aborts the job here, unless it runs here now.
+shown a stand-in step of each job that has no real one left, and made to register. slurmctld then aborts the job here,
+unless it runs here now.
 """
 
 import contextlib
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _ABORT_S = 5.0  # for slurmd to register and slurmctld to answer
 _RETRY_S = 10.0  # slurmctld aborts no job that ended within MessageTimeout, which is this by default.
-_OLD_RUN_ENDS_S = 10.0  # for the agent to kill it
 _SETTLE_S = 2.0  # A credential must be from a later second than the abort, and the epilog needs a moment to start.
 _MAX_EPILOG_S = 300.0
 _POSTPONE_S = 15
@@ -56,7 +56,6 @@ class MissedJobs:
         self._last_ended: deque[int] = deque(maxlen=256)
         self._aborted_at: dict[int, float] = {}
         self._cleared: set[int] = set()
-        self._awaited: set[int] = set()  # the jobs whose old run was still here at the first look
         self._retry_s = 0.0
 
     def clear_at_boot(self, *, may_act: bool) -> None:
@@ -92,7 +91,6 @@ class MissedJobs:
             self._note.begun_jobs = run_notes.begun_since_boot(self._run_dir)
             self._file.save(self._note)
         self._cleared.intersection_update(missed)
-        self._awaited.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
         if job_ids := set(missed) - self._cleared:
             self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
@@ -104,6 +102,9 @@ class MissedJobs:
             self._cleared |= job_ids - self._unended - set(self._last_ended)  # This slurmd has never known them.
         jobs = slurm.statuses(job_ids - self._cleared)
         self._cleared |= {i for i, job in jobs.items() if job.state in HOLDS_NODES and self._node in job.nodes}
+        if settings.tells_runs_apart:
+            # Slurm aborts a run by itself if slurmd reports one of its steps, and ours would be a second abort.
+            self._aborted_at |= {i: at for i, at in run_notes.ended_at(self._run_dir).items() if i in job_ids}
         tidied = set()
         for job_id in job_ids & self._aborted_at.keys() - self._cleared:
             aborted_at = self._aborted_at[job_id]
@@ -117,13 +118,17 @@ class MissedJobs:
             process = slurmd.find_process(slurm, self._node)
         self._cleared |= tidied
         known = job_ids - self._cleared - self._aborted_at.keys()
-        # From 25.11 slurmctld would abort a real step and the stand-in as two runs, and the epilog would run twice.
-        if alive := {i for i in known - self._awaited if slurmd.has_steps(settings.spool_dir, self._node, i)}:
-            self._awaited |= alive
-            self._retry_s = max(self._retry_s, time.monotonic() + _OLD_RUN_ENDS_S)
-        if known and time.monotonic() >= self._retry_s:
+        if not known or time.monotonic() < self._retry_s:
+            return
+        stepless = {i for i in known if not slurmd.has_steps(settings.spool_dir, self._node, i)}
+        if not (settings.tells_runs_apart and self._has_epilog_begun(known, process)):
             self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
-            self._abort(known, process, settings.spool_dir)
+            self._abort(known, stepless, process, settings.spool_dir)
+
+    def _has_epilog_begun(self, job_ids: set[int], process: psutil.Process) -> bool:
+        """Of any of them. Its last step may only just have ended, and the site's lines may come before our note."""
+        time.sleep(_SETTLE_S)
+        return not job_ids.isdisjoint([*_jobs_in_epilog(process), *run_notes.ended_at(self._run_dir)])
 
     def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
         """An admin may have resumed the node already, and the abort would kill a run that started just behind it."""
@@ -134,10 +139,10 @@ class MissedJobs:
             if job.state == "PENDING" and job.eligible_at and job.eligible_at < time.time() + _POSTPONE_S:
                 slurm.update_job(str(job.id), f"StartTime=now+{_POSTPONE_S}")
 
-    def _abort(self, job_ids: set[int], process: psutil.Process, spool_dir: Path) -> None:
+    def _abort(self, job_ids: set[int], stepless: set[int], process: psutil.Process, spool_dir: Path) -> None:
         steps = slurmd.StandInSteps(spool_dir, self._node)
         self._retry_s = time.monotonic() + _ABORT_S + _RETRY_S
-        with steps.listening(job_ids):
+        with steps.listening(stepless):
             process.send_signal(signal.SIGHUP)  # as `systemctl reload slurmd` does; it registers, and jobs go on
             aborted = steps.wait_for_signals(_ABORT_S)
         for job_id in aborted:
@@ -147,15 +152,19 @@ class MissedJobs:
             self._retry_s = 0
 
 
-def _has_tidied_up(process: psutil.Process, aborted_at: float) -> bool:
-    """slurmd removes the job's container only after the epilog, and would take a new run's with it."""
-    if (since_s := time.time() - aborted_at) < _SETTLE_S:
-        return False
+def _jobs_in_epilog(process: psutil.Process) -> set[int]:
+    job_ids = set()
     for child in process.children():
         with contextlib.suppress(psutil.Error):
-            if child.environ().get("SLURM_SCRIPT_CONTEXT") == "epilog_slurmd":
-                return since_s > _MAX_EPILOG_S
-    return True
+            if (variables := child.environ()).get("SLURM_SCRIPT_CONTEXT") == "epilog_slurmd":
+                job_ids.add(int(variables["SLURM_JOB_ID"]))
+    return job_ids
+
+
+def _has_tidied_up(process: psutil.Process, aborted_at: float) -> bool:
+    """slurmd removes the job's container only after the epilog, and would take a new run's with it."""
+    since_s = time.time() - aborted_at
+    return since_s > _MAX_EPILOG_S or (since_s >= _SETTLE_S and not _jobs_in_epilog(process))
 
 
 def _may_lose_container(slurm: Slurm, settings: slurmd.SlurmdSettings, job: JobStatus | None) -> bool:
