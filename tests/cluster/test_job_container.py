@@ -20,7 +20,9 @@ OUTSIDE_TMP = "/mnt"  # A job does not see the host's /tmp.
 
 @pytest.mark.slow
 def test_a_job_gets_its_container_on_a_node_that_was_down():
-    unshare = ["unshare", "--mount", "--propagation=private"]
+    # Linux 6.18 numbers namespaces by CPU, and refuses Slurm's mount of one whose number is below that of ours.
+    one_cpu = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    unshare = [*one_cpu, "unshare", "--mount", "--propagation=private"]
     if os.geteuid() or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("it takes root, and the right to make a mount namespace")
     script = f'mount -t tmpfs none {OUTSIDE_TMP} && TMPDIR={OUTSIDE_TMP} exec "$0" -m {__name__}'
