@@ -89,6 +89,12 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
     assert not list(missed.learn_settings().spool_dir.glob("*.4294967280"))
 
 
+def let_slurm_abort(site):
+    """slurmd registers now, as it would at slurmctld's next ping."""
+    slurmd.find_process(load_config(site.lab.config_path).slurm.commands(), "n1").send_signal(signal.SIGHUP)
+    site.until("Slurm to abort the old run", lambda: not services.job_steps(site.lab, ["n1"]))
+
+
 def return_with_the_old_run_alive(site, job):
     site.cli("lab", "kill", "agent:n1")  # It would kill that run.
     cut_off_and_return(site, job, are_steps_lost=False)
@@ -112,14 +118,24 @@ def test_an_old_run_that_slurm_aborts_by_itself_gets_one_epilog(site, hooks, tmp
     job, missed = start(site), missed_jobs(site, tmp_path)
     with hook_beginning_with(site, "epilog", f"sleep {epilog_s}"):
         return_with_the_old_run_alive(site, job)
-        # It registers now, as it would at slurmctld's next ping.
-        slurmd.find_process(load_config(site.lab.config_path).slurm.commands(), "n1").send_signal(signal.SIGHUP)
-        site.until("Slurm to abort the old run", lambda: not services.job_steps(site.lab, ["n1"]))
+        let_slurm_abort(site)
         wait_until_cleared(site, missed, job)
     assert hooks(job) == ["prolog", "epilog"]
     resume(site, job)
     assert "run 1 at 300 W" in site.wait_output(job, "run 1")
     assert hooks(job) == ["prolog", "epilog", "prolog"]
+
+
+@pytest.mark.slow
+def test_an_epilog_that_exits_before_it_calls_ours_runs_once(site, hooks, tmp_path, request):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    if missed.learn_settings().tells_runs_apart:
+        reason = "nothing tells the agent that this epilog has run, so its stand-in step gets a second one"
+        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+    with hook_beginning_with(site, "epilog", f"echo epilog $SLURM_JOB_ID >> {site.folder / 'hooks.log'}; exit 0"):
+        return_with_the_old_run_alive(site, job)
+        wait_until_cleared(site, missed, job)
+    assert hooks(job) == ["prolog", "epilog"]
 
 
 @pytest.mark.slow
@@ -133,6 +149,60 @@ def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, ho
     wait_until_cleared(site, missed, job)
     assert site.status(job).state == "PENDING"
     assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+
+
+def clear_on_a_busy_cluster(site, missed, jobs):
+    def is_cleared():
+        site.run("scontrol", "update", "PartitionName=gpu", "State=UP")  # It starts the scheduler.
+        return missed.clear(jobs) == tuple(jobs)
+
+    site.until("slurmd to hear of the jobs' ends", is_cleared)
+
+
+@pytest.mark.slow
+def test_a_job_is_put_off_until_a_second_try_at_its_abort(site, hooks, tmp_path, mocker):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    cut_off_and_return(site, job)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+    first_try = mocker.patch.object(slurmd.StandInSteps, "listening")  # as if a real step had ended just too soon
+    assert (missed.clear([job]), first_try.call_count) == ((), 1)
+    mocker.stopall()
+    clear_on_a_busy_cluster(site, missed, [job])
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
+
+
+@pytest.mark.slow
+def test_a_job_whose_abort_never_comes_is_not_put_off_for_ever(site, hooks, tmp_path, mocker, caplog):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    cut_off_and_return(site, job)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+    mocker.patch.object(slurmd.StandInSteps, "listening")  # With no step to report, slurmd gets no abort.
+    mocker.patch("slurm_power.agent.health.missed_jobs._MAX_POSTPONE_S", 2)
+    assert missed.clear([job]) == ()
+    clear_on_a_busy_cluster(site, missed, [job])
+    assert f"not heard of the end of job {job}" in caplog.text
+    # As without the agent, some releases run it, and others refuse its launch and requeue it.
+    site.until("Slurm to launch the job", lambda: "run 1" in site.output(job) or site.status(job).attempt > 1)
+
+
+@pytest.mark.slow
+def test_a_job_is_put_off_while_another_ones_epilog_is_slow(site, hooks, tmp_path):
+    slow = start(site)
+    lost, missed = start(site), missed_jobs(site, tmp_path)
+    return_with_the_old_run_alive(site, lost)
+    steps = [step for step in services.job_steps(site.lab, ["n1"]) if str(lost) in " ".join(step.cmdline())]
+    services.send_signal(services.with_descendants(steps), signal.SIGKILL)
+    with hook_beginning_with(site, "epilog", f"[ $SLURM_JOB_ID = {lost} ] || sleep 10"):
+        let_slurm_abort(site)
+        site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+        resume(site, lost)
+        missed.clear([slow, lost])
+        clear_on_a_busy_cluster(site, missed, [slow, lost])
+    assert "run 1 at 300 W" in site.wait_output(lost, "run 1")
+    assert (hooks(slow), hooks(lost)) == (["prolog", "epilog"], ["prolog", "epilog", "prolog"])
 
 
 def test_a_job_that_runs_on_the_node_is_left_alone_while_another_is_aborted(site, hooks, tmp_path):

@@ -4,8 +4,7 @@ Nobody tells slurmd of their end, so it keeps them for ever, in memory and in it
 comes back, slurmd takes it for the old run: it runs no prolog, and makes no extern step and no job container.
 
 At a boot the file is removed before slurmd starts, as `slurmd -c` would have it. A slurmd that has gone on running is
-shown a stand-in step of each job that has no real one left, and made to register. slurmctld then aborts the job here,
-unless it runs here now.
+shown a stand-in step of each job and made to register. slurmctld then aborts the job here, unless it runs here now.
 """
 
 import contextlib
@@ -32,7 +31,9 @@ _ABORT_S = 5.0  # for slurmd to register and slurmctld to answer
 _RETRY_S = 10.0  # slurmctld aborts no job that ended within MessageTimeout, which is this by default.
 _SETTLE_S = 2.0  # A credential must be from a later second than the abort, and the epilog needs a moment to start.
 _MAX_EPILOG_S = 300.0
-_POSTPONE_S = 15
+_POSTPONE_S = 20
+_RENEW_S = 5  # after which a job is put off again
+_MAX_POSTPONE_S = 120.0  # The job may be able to run on other nodes.
 
 
 class SlurmdNote(Struct):
@@ -55,6 +56,7 @@ class MissedJobs:
         self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog
         self._last_ended: deque[int] = deque(maxlen=256)
         self._aborted_at: dict[int, float] = {}
+        self._first_postponed_s: dict[int, float] = {}
         self._cleared: set[int] = set()
         self._retry_s = 0.0
 
@@ -92,6 +94,7 @@ class MissedJobs:
             self._file.save(self._note)
         self._cleared.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
+        self._first_postponed_s = {job_id: at_s for job_id, at_s in self._first_postponed_s.items() if job_id in missed}
         if job_ids := set(missed) - self._cleared:
             self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
         return tuple(sorted(self._cleared))
@@ -107,6 +110,8 @@ class MissedJobs:
             self._aborted_at |= {i: at for i, at in run_notes.ended_at(self._run_dir).items() if i in job_ids}
         tidied = set()
         for job_id in job_ids & self._aborted_at.keys() - self._cleared:
+            if slurmd.has_steps(settings.spool_dir, self._node, job_id):
+                self._aborted_at[job_id] = time.time()  # The epilog starts only when they have ended.
             aborted_at = self._aborted_at[job_id]
             is_kept = time.time() - aborted_at < settings.credential_s + _SETTLE_S
             must_wait = is_kept and _may_lose_container(slurm, settings, jobs.get(job_id))
@@ -118,31 +123,37 @@ class MissedJobs:
             process = slurmd.find_process(slurm, self._node)
         self._cleared |= tidied
         known = job_ids - self._cleared - self._aborted_at.keys()
-        if not known or time.monotonic() < self._retry_s:
-            return
-        stepless = {i for i in known if not slurmd.has_steps(settings.spool_dir, self._node, i)}
-        if not (settings.tells_runs_apart and self._has_epilog_begun(known, process)):
-            self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
-            self._abort(known, stepless, process, settings.spool_dir)
-
-    def _has_epilog_begun(self, job_ids: set[int], process: psutil.Process) -> bool:
-        """Of any of them. Its last step may only just have ended, and the site's lines may come before our note."""
-        time.sleep(_SETTLE_S)
-        return not job_ids.isdisjoint([*_jobs_in_epilog(process), *run_notes.ended_at(self._run_dir)])
+        self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
+        if (known := known - self._cleared) and time.monotonic() >= self._retry_s:
+            self._abort(known, process, settings)
 
     def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
         """An admin may have resumed the node already, and the abort would kill a run that started just behind it."""
-        node = slurm.nodes([self._node]).get(self._node)
-        if node and node.is_drained:
+        soon_at, now_s = time.time() + _POSTPONE_S - _RENEW_S, time.monotonic()
+        due = [job for job in jobs if job.state == "PENDING" and job.eligible_at and job.eligible_at < soon_at]
+        if not due or ((node := slurm.nodes([self._node]).get(self._node)) and node.is_drained):
             return
-        for job in jobs:
-            if job.state == "PENDING" and job.eligible_at and job.eligible_at < time.time() + _POSTPONE_S:
+        for job in due:
+            if now_s - self._first_postponed_s.setdefault(job.id.raw, now_s) < _MAX_POSTPONE_S:
                 slurm.update_job(str(job.id), f"StartTime=now+{_POSTPONE_S}")
+            else:
+                log.warning(
+                    "slurmd has not heard of the end of job %s's run here, and may skip its prolog or refuse it as a "
+                    "duplicate; drain this node, and once it is empty, restart slurmd with -c",
+                    job.id,
+                )
+                self._cleared.add(job.id.raw)
 
-    def _abort(self, job_ids: set[int], stepless: set[int], process: psutil.Process, spool_dir: Path) -> None:
-        steps = slurmd.StandInSteps(spool_dir, self._node)
+    def _abort(self, job_ids: set[int], process: psutil.Process, settings: slurmd.SlurmdSettings) -> None:
+        stand_ins = job_ids
+        if settings.tells_runs_apart:
+            stand_ins = {i for i in job_ids if not slurmd.has_steps(settings.spool_dir, self._node, i)}
+            time.sleep(_SETTLE_S)  # A last step may only just have ended, and the site's lines come before our note.
+            if not job_ids.isdisjoint([*_jobs_in_epilog(process), *run_notes.ended_at(self._run_dir)]):
+                return
+        steps = slurmd.StandInSteps(settings.spool_dir, self._node)
         self._retry_s = time.monotonic() + _ABORT_S + _RETRY_S
-        with steps.listening(stepless):
+        with steps.listening(stand_ins):
             process.send_signal(signal.SIGHUP)  # as `systemctl reload slurmd` does; it registers, and jobs go on
             aborted = steps.wait_for_signals(_ABORT_S)
         for job_id in aborted:
