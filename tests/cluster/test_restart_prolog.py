@@ -9,6 +9,8 @@ from slurm_power.agent.health.missed_jobs import MissedJobs
 from slurm_power.config.load import load_config
 from slurm_power.lab import services
 from slurm_power.slurm import slurmd
+from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.parse import SlurmError
 from tests.cluster.hooks import hook_beginning_with, logging_hook
 
 SPEC = {"has_tree": False, "nodes": 1, "first_job_id": 510_000}
@@ -174,16 +176,43 @@ def test_a_job_is_put_off_until_a_second_try_at_its_abort(site, hooks, tmp_path,
 
 
 @pytest.mark.slow
+def test_a_job_is_put_off_while_its_own_epilog_is_slow(site, hooks, tmp_path):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    cut_off_and_return(site, job)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+    with hook_beginning_with(site, "epilog", "sleep 28"):  # longer than one postponement
+        missed.clear([job])
+        clear_on_a_busy_cluster(site, missed, [job])
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
+
+
+@pytest.mark.slow
+def test_a_job_that_cannot_be_put_off_still_gets_its_abort(site, hooks, tmp_path, mocker, caplog):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    cut_off_and_return(site, job)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+    mocker.patch.object(Slurm, "update_job", side_effect=SlurmError("refused by the site's filter"))
+    wait_until_cleared(site, missed, job)
+    assert f"could not put off job {job}" in caplog.text
+    site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
+
+
+@pytest.mark.slow
 def test_a_job_whose_abort_never_comes_is_not_put_off_for_ever(site, hooks, tmp_path, mocker, caplog):
     job, missed = start(site), missed_jobs(site, tmp_path)
     cut_off_and_return(site, job)
     site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
     resume(site, job)
     mocker.patch.object(slurmd.StandInSteps, "listening")  # With no step to report, slurmd gets no abort.
-    mocker.patch("slurm_power.agent.health.missed_jobs._MAX_POSTPONE_S", 2)
+    mocker.patch("slurm_power.agent.health.missed_jobs._MAX_POSTPONEMENTS", 1)
     assert missed.clear([job]) == ()
     clear_on_a_busy_cluster(site, missed, [job])
-    assert f"not heard of the end of job {job}" in caplog.text
+    assert f"slurmd still holds job {job}'s old run" in caplog.text
     # As without the agent, some releases run it, and others refuse its launch and requeue it.
     site.until("Slurm to launch the job", lambda: "run 1" in site.output(job) or site.status(job).attempt > 1)
 

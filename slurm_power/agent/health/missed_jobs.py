@@ -23,6 +23,7 @@ from slurm_power.config.schema import Config, for_node
 from slurm_power.files import StateFile
 from slurm_power.slurm import slurmd
 from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _SETTLE_S = 2.0  # A credential must be from a later second than the abort, and 
 _MAX_EPILOG_S = 300.0
 _POSTPONE_S = 20
 _RENEW_S = 5  # after which a job is put off again
-_MAX_POSTPONE_S = 120.0  # The job may be able to run on other nodes.
+_MAX_POSTPONEMENTS = 60  # five minutes or more; the job may be able to run on other nodes
 
 
 class SlurmdNote(Struct):
@@ -56,7 +57,7 @@ class MissedJobs:
         self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog
         self._last_ended: deque[int] = deque(maxlen=256)
         self._aborted_at: dict[int, float] = {}
-        self._first_postponed_s: dict[int, float] = {}
+        self._postponements: dict[int, int] = {}
         self._cleared: set[int] = set()
         self._retry_s = 0.0
 
@@ -94,7 +95,7 @@ class MissedJobs:
             self._file.save(self._note)
         self._cleared.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
-        self._first_postponed_s = {job_id: at_s for job_id, at_s in self._first_postponed_s.items() if job_id in missed}
+        self._postponements = {job_id: self._postponements.get(job_id, 0) for job_id in missed}
         if job_ids := set(missed) - self._cleared:
             self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
         return tuple(sorted(self._cleared))
@@ -122,27 +123,30 @@ class MissedJobs:
             slurmd.reload_and_wait(slurm, self._node, process)
             process = slurmd.find_process(slurm, self._node)
         self._cleared |= tidied
-        known = job_ids - self._cleared - self._aborted_at.keys()
-        self._postpone(slurm, [jobs[job_id] for job_id in known & jobs.keys()])
-        if (known := known - self._cleared) and time.monotonic() >= self._retry_s:
+        self._postpone(slurm, [jobs[job_id] for job_id in job_ids & jobs.keys() - self._cleared])
+        if (known := job_ids - self._cleared - self._aborted_at.keys()) and time.monotonic() >= self._retry_s:
             self._abort(known, process, settings)
 
     def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
-        """An admin may have resumed the node already, and the abort would kill a run that started just behind it."""
-        soon_at, now_s = time.time() + _POSTPONE_S - _RENEW_S, time.monotonic()
+        """An admin may have resumed the node already, and a new run must meet neither the abort nor its epilog."""
+        soon_at = time.time() + _POSTPONE_S - _RENEW_S
         due = [job for job in jobs if job.state == "PENDING" and job.eligible_at and job.eligible_at < soon_at]
         if not due or ((node := slurm.nodes([self._node]).get(self._node)) and node.is_drained):
             return
         for job in due:
-            if now_s - self._first_postponed_s.setdefault(job.id.raw, now_s) < _MAX_POSTPONE_S:
-                slurm.update_job(str(job.id), f"StartTime=now+{_POSTPONE_S}")
-            else:
+            if self._postponements[job.id.raw] >= _MAX_POSTPONEMENTS:
                 log.warning(
-                    "slurmd has not heard of the end of job %s's run here, and may skip its prolog or refuse it as a "
+                    "slurmd still holds job %s's old run, and may skip the new one's prolog or refuse it as a "
                     "duplicate; drain this node, and once it is empty, restart slurmd with -c",
                     job.id,
                 )
                 self._cleared.add(job.id.raw)
+                continue
+            try:
+                slurm.update_job(str(job.id), f"StartTime=now+{_POSTPONE_S}")
+                self._postponements[job.id.raw] += 1
+            except SlurmError as error:  # The abort is the job's best chance all the same.
+                log.warning("could not put off job %s: %s", job.id, error)
 
     def _abort(self, job_ids: set[int], process: psutil.Process, settings: slurmd.SlurmdSettings) -> None:
         stand_ins = job_ids
