@@ -5,7 +5,8 @@ import socket
 import threading
 from collections.abc import Collection
 
-from waitress.server import BaseWSGIServer, MultiSocketServer, create_server
+from waitress.channel import HTTPChannel
+from waitress.server import BaseWSGIServer, create_server
 
 from slurm_power.web.app import App
 from slurm_power.web.cache import MAX_WAITING
@@ -16,9 +17,15 @@ MAX_HEADER_BYTES = 32_768  # A sign-on proxy passes on large cookies.
 _IDLE_S = 10
 
 
-def create(listener: socket.socket, source: Source, hosts: Collection[str]) -> BaseWSGIServer | MultiSocketServer:
+class _Channel(HTTPChannel):
+    def writable(self) -> bool:
+        """waitress 3.1.0 polls an idle connection that it has just closed, and resets the next one with its number."""
+        return self.socket is not None and super().writable()
+
+
+def create(listener: socket.socket, source: Source, hosts: Collection[str]) -> BaseWSGIServer:
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns whenever a request waits for a thread.
-    return create_server(
+    server = create_server(
         App(source, hosts),
         sockets=[listener],
         threads=2 * MAX_WAITING,
@@ -31,6 +38,9 @@ def create(listener: socket.socket, source: Source, hosts: Collection[str]) -> B
         log_socket_errors=False,
         ident="slurm-power",
     )
+    assert isinstance(server, BaseWSGIServer)  # It has one socket.
+    server.channel_class = _Channel
+    return server
 
 
 def serve(listener: socket.socket, source: Source, hosts: Collection[str]) -> None:
