@@ -16,12 +16,20 @@ from tests.cluster.test_people import as_nobody, needs_root
 SPEC = {"nodes": 1}
 
 
+def drain_for_xid48(site):
+    """A check reports it too, a moment after the log. A finding that is first read after a release would undo that."""
+    site.cli("lab", "fault", "n1", "xid48")
+    site.wait_event("drain", node="n1")
+    site.until(
+        "both findings", lambda: any(i.is_open and len(i.causes) == 2 for i in site.journal().incidents.values())
+    )
+
+
 @needs_root
 @pytest.mark.slow
 @pytest.mark.parametrize("dead", ["munged", "slurmctld"])
 def test_root_pauses_releases_and_sees_status_without(site, dead):
-    site.cli("lab", "fault", "n1", "xid48")
-    site.wait_event("drain", node="n1")
+    drain_for_xid48(site)
     site.until("the watchdog's next bulletin", lambda: "xid48" in site.attempt("slurm-power", "status").stdout)
     site.cli("lab", "repair", "n1")
     cluster.tell_keeper(site.lab, "kill", dead)
@@ -41,8 +49,7 @@ def test_root_pauses_releases_and_sees_status_without(site, dead):
 @needs_root
 @pytest.mark.slow
 def test_the_watchdog_answers_every_question_while_slurmctld_stands_still(site):
-    site.cli("lab", "fault", "n1", "xid48")
-    site.wait_event("drain", node="n1")
+    drain_for_xid48(site)
     with slurmctld_frozen(site):
         site.cli("lab", "repair", "n1")  # The watchdog asks Slurm at this news, and waits as long as the command does.
         site.until("the watchdog's try", lambda: "sinfo" in children_of(site, "watchdog"))
