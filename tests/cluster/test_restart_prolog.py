@@ -58,6 +58,13 @@ def resume(site, job):
     site.run("scontrol", "update", "NodeName=n1", "State=RESUME")
 
 
+def resume_before_the_abort(site, job):
+    """The partition is down, so that the job does not start before the agent's first look."""
+    cut_off_and_return(site, job)
+    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    resume(site, job)
+
+
 def missed_jobs(site, tmp_path):
     config = load_config(site.lab.config_path)
     return MissedJobs("n1", lambda: config, tmp_path)
@@ -143,9 +150,7 @@ def test_an_epilog_that_exits_before_it_calls_ours_runs_once(site, hooks, tmp_pa
 @pytest.mark.slow
 def test_a_job_waits_for_its_abort_on_a_node_that_is_in_service_already(site, hooks, tmp_path):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    cut_off_and_return(site, job)
-    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    resume(site, job)
+    resume_before_the_abort(site, job)
     missed.clear([job])
     site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
     wait_until_cleared(site, missed, job)
@@ -164,9 +169,7 @@ def clear_on_a_busy_cluster(site, missed, jobs):
 @pytest.mark.slow
 def test_a_job_is_put_off_until_a_second_try_at_its_abort(site, hooks, tmp_path, mocker):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    cut_off_and_return(site, job)
-    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    resume(site, job)
+    resume_before_the_abort(site, job)
     first_try = mocker.patch.object(slurmd.StandInSteps, "listening")  # as if a real step had ended just too soon
     assert (missed.clear([job]), first_try.call_count) == ((), 1)
     mocker.stopall()
@@ -178,9 +181,7 @@ def test_a_job_is_put_off_until_a_second_try_at_its_abort(site, hooks, tmp_path,
 @pytest.mark.slow
 def test_a_job_is_put_off_while_its_own_epilog_is_slow(site, hooks, tmp_path):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    cut_off_and_return(site, job)
-    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    resume(site, job)
+    resume_before_the_abort(site, job)
     with hook_beginning_with(site, "epilog", "sleep 28"):  # longer than one postponement
         missed.clear([job])
         clear_on_a_busy_cluster(site, missed, [job])
@@ -191,9 +192,7 @@ def test_a_job_is_put_off_while_its_own_epilog_is_slow(site, hooks, tmp_path):
 @pytest.mark.slow
 def test_a_job_that_cannot_be_put_off_still_gets_its_abort(site, hooks, tmp_path, mocker, caplog):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    cut_off_and_return(site, job)
-    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    resume(site, job)
+    resume_before_the_abort(site, job)
     mocker.patch.object(Slurm, "update_job", side_effect=SlurmError("refused by the site's filter"))
     wait_until_cleared(site, missed, job)
     assert f"could not put off job {job}" in caplog.text
@@ -205,9 +204,7 @@ def test_a_job_that_cannot_be_put_off_still_gets_its_abort(site, hooks, tmp_path
 @pytest.mark.slow
 def test_a_job_whose_abort_never_comes_is_not_put_off_for_ever(site, hooks, tmp_path, mocker, caplog):
     job, missed = start(site), missed_jobs(site, tmp_path)
-    cut_off_and_return(site, job)
-    site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
-    resume(site, job)
+    resume_before_the_abort(site, job)
     mocker.patch.object(slurmd.StandInSteps, "listening")  # With no step to report, slurmd gets no abort.
     mocker.patch("slurm_power.agent.health.missed_jobs._MAX_POSTPONEMENTS", 1)
     assert missed.clear([job]) == ()
