@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from slurm_power.config.types import TIERS, TierName
-from slurm_power.wire.messages import GpuReport, Lease, Orders, Report
+from slurm_power.wire.messages import Curtailments, GpuReport, Lease, Report
 
 NODES, JOBS, GPUS = 10_375, 5_000, 8
 GPU_MAX_W, GPU_IDLE_W, NODE_W = 700, 70, 2_500
@@ -38,7 +38,7 @@ class Node:
     wants_w: float = GPU_IDLE_W
     limit_w: int = 400
     has_lease: bool = False
-    orders: Orders = Orders()  # noqa: RUF009 (it is frozen)
+    orders: Curtailments = Curtailments()  # noqa: RUF009 (it is frozen)
 
     _said: tuple[object, tuple[GpuReport, ...]] = (None, ())
 

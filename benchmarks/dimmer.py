@@ -27,7 +27,7 @@ from big_hall import JOBS, NODES, Node, place_jobs, start_job, tree_toml
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
 from slurm_power.wire.key import create_key, load_key
-from slurm_power.wire.messages import Curtailment, Lease, Orders, decode, encode
+from slurm_power.wire.messages import Curtailment, Curtailments, Lease, decode, encode
 from slurm_power.wire.sockets import Link, allow_many_files
 
 CURTAIL_AT_S, CLEAR_AT_S, END_AT_S = 40, 60, 100
@@ -89,7 +89,7 @@ class Agents:
         self._last_job += 1
         start_job(self._last_job, self._chance.choice(self._jobs), self._chance)
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: Curtailments) -> None:
         """dimmerd takes newer curtailments from any agent, which spares this benchmark a MUNGE."""
         first = next(iter(self._links))
         self._nodes[first].orders = orders
@@ -120,8 +120,10 @@ def play(path: Path, count: int, jobs: int, own: range, began_s: float) -> Tally
     agents = Agents(config, count, jobs, own)
     msbs = [device for device in config.device if not device.parent]
     orders = {
-        CURTAIL_AT_S: Orders(1, tuple(Curtailment(device=d.name, to_w=0.75 * d.budget, starts_at=0) for d in msbs)),
-        CLEAR_AT_S: Orders(2),
+        CURTAIL_AT_S: Curtailments(
+            1, tuple(Curtailment(device=d.name, to_w=0.75 * d.budget, starts_at=0) for d in msbs)
+        ),
+        CLEAR_AT_S: Curtailments(2),
     }
     for second in range(END_AT_S):
         if math.inf in agents.expires_s.values():

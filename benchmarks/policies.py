@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
+from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.queue.compare import compare
 from slurm_power.sim.queue.generate import SHAPE, generate
 from slurm_power.sim.queue.metrics import measure
 from slurm_power.sim.queue.replay import Rules, replay
 from slurm_power.sim.queue.workload import Shape, Workload, prepare
-from slurm_power.traces.read import read_trace
 
 FOLDER = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs"
 HELIOS = "helios_venus_2vc_sept_fleetsim.csv"

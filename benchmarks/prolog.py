@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from slurm_power.agent.ledger import Ledger
+from slurm_power.agent.caps.state import Ledger
 from slurm_power.files import StateFile
 from slurm_power.lab import cluster
 from slurm_power.lab.board import Board

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
+from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.lab import cluster
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import Lab, Spec
@@ -27,7 +28,6 @@ from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.queue.metrics import waits_s
 from slurm_power.sim.queue.replay import Rules, replay
 from slurm_power.sim.queue.workload import Shape, Workload, prepare, usual_limit_s
-from slurm_power.traces.read import read_trace
 
 TRACE = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs/itp_cluster04.csv.gz"
 FIRST_JOBS, JOBS, SHAPE = (2000, 4000, 6000), 300, Shape(nodes=4, gpus_per_node=8)

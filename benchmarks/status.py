@@ -20,8 +20,8 @@ from big_hall import GPUS, JOBS, NODE_W, Node, place_jobs, tree_toml
 
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
-from slurm_power.dimmer.bulletin import Bulletins
 from slurm_power.dimmer.controller import Controller
+from slurm_power.dimmer.output.status import Bulletins
 from slurm_power.history.records import Event, Hello
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
@@ -31,10 +31,10 @@ from slurm_power.meters.reading import Reading
 from slurm_power.recorder.client import ask_overview
 from slurm_power.watchdog.journal import Incident, Journal
 from slurm_power.watchdog.status import health_bulletin
-from slurm_power.wire.bulletins import HealthBulletin, PowerBulletin
 from slurm_power.wire.key import load_key
 from slurm_power.wire.messages import Finding, Message, encode
 from slurm_power.wire.sockets import Link
+from slurm_power.wire.status import HealthStatus, PowerStatus
 
 NODES, EVENTS, INCIDENTS = 10_000, 1_000_000, 200
 YEAR_S = 365 * 86_400
@@ -61,7 +61,7 @@ def history(now: float) -> Iterator[Event]:
             yield Event(kind="fault", time=at, node=node, summary="xid13 gpu0; nothing was done", details=details)
 
 
-def power_bulletin(config: Config) -> PowerBulletin:
+def power_bulletin(config: Config) -> PowerStatus:
     nodes = {f"n{number}": Node(f"n{number}") for number in range(NODES)}
     place_jobs(list(nodes.values()), JOBS, random.Random(2))
     controller, bulletins, deciding_s, writing_s = Controller(config, -config.dimmer.lease_s), Bulletins("vm"), [], []
@@ -86,7 +86,7 @@ def power_bulletin(config: Config) -> PowerBulletin:
     return bulletin
 
 
-def incidents(config: Config) -> HealthBulletin:
+def incidents(config: Config) -> HealthStatus:
     journal, now = Journal(), time.time()
     for number, node in enumerate(random.Random(4).sample(range(NODES), INCIDENTS), 1):
         fault = {"code": f"xid{number % 7}", "meaning": "off the bus", "evidence": "", "action": "requeue"}

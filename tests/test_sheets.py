@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from slurm_power.sheets import SheetError, read_sheet
+from slurm_power.inputs import SheetError, read_sheet
 
 NAMES = {"name": ("panel",), "budget": ()}
 CLEAN = "name,budget (kW)\nSüd,12.5\nb,1200\n"

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 import pytest
 
-from slurm_power.agent.checks.past import Past
-from slurm_power.agent.ledger import Ledger as NodeLedger
+from slurm_power.agent.caps.state import Ledger as NodeLedger
+from slurm_power.agent.probes.gpu_history import GpuHistory
 from slurm_power.config.schema import Paths
 from slurm_power.dimmer.controller import SavedState
-from slurm_power.dimmer.curtail import SavedOrders
+from slurm_power.dimmer.curtail import SavedCurtailments
 from slurm_power.files import StateFile
 from slurm_power.history.spool import Spool
 from slurm_power.job.folder import RunFolder
@@ -50,10 +50,10 @@ def check_is_whole(opened, old):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("curtailments.json", SavedOrders),
+        ("curtailments.json", SavedCurtailments),
         ("keepsake.json", SavedState),
         ("roster.json", _Roster),
-        ("gpus.json", Past),
+        ("gpus.json", GpuHistory),
         ("ledger.json", NodeLedger),
     ],
 )

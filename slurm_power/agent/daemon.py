@@ -12,20 +12,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slurm_power.agent import heap, last_good
+from slurm_power.agent.caps.claims import job_id_in
+from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.caps.unclaimed_jobs import UnclaimedJobs
-from slurm_power.agent.claims import job_id_in
 from slurm_power.agent.health.missed_jobs import MissedJobs
+from slurm_power.agent.health.monitor import Monitor
 from slurm_power.agent.health.skipped_prologs import SkippedPrologs
 from slurm_power.agent.hook_server import HookServer
-from slurm_power.agent.metrics_file import MetricsFile
-from slurm_power.agent.monitor import Monitor
-from slurm_power.agent.node import NodeCaps
+from slurm_power.agent.metrics import MetricsFile
 from slurm_power.config.schema import Config
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.plugin_watch import watch_plugin
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.wire.messages import Lease, decode, encode
-from slurm_power.wire.sockets import Bell, Link, wait
+from slurm_power.wire.sockets import Link, Wakeup, wait
 
 _BUSY_LOG_S = 0.2  # so that a storm is read in batches
 _QUIET_LOG_S = 0.5
@@ -46,7 +46,7 @@ class _PowerLoop:
 
     def __init__(self, daemon: Daemon, caps: NodeCaps) -> None:
         controller = daemon.config.controller
-        self.job_changed = Bell()
+        self.job_changed = Wakeup()
         self._daemon = daemon
         self._caps = caps
         self._links = {

@@ -1,8 +1,8 @@
 """From a verdict to the finding that the watchdog gets. No I/O."""
 
-from slurm_power.agent.classifier import MAX_EVIDENCE_CHARS
-from slurm_power.agent.node import View
-from slurm_power.agent.verdict import Verdict
+from slurm_power.agent.caps.node import View
+from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS
+from slurm_power.faults.verdict import Verdict
 from slurm_power.gpu.records import Gpu
 from slurm_power.wire.messages import Finding
 

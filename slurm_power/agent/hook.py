@@ -52,7 +52,7 @@ def main(kind: str) -> None:
         except (OSError, ValueError):  # The caps matter more.
             pass
         if not _ask_agent(folder, kind) and (has_gpus or kind != "prolog"):
-            from slurm_power.agent.alone import run_hook
+            from slurm_power.agent.standalone import run_hook
 
             run_hook(kind, node, folder, config_path)
     except Exception as error:

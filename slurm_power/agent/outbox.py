@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from slurm_power.history.spool import Spool
 from slurm_power.service.daemon import Daemon
-from slurm_power.wire.courier import Courier, Speaker
-from slurm_power.wire.messages import MAX_FINDING_AGE_S, Dossier, Finding, News, WireError, decode
+from slurm_power.wire.messages import MAX_FINDING_AGE_S, Diagnostics, Finding, News, WireError, decode
+from slurm_power.wire.spooled_sender import Speaker, SpooledSender
 
 _POLL_S = 0.02
 _NEWEST = 100  # With no watchdog the spool grows, and an epilog must not read it all.
@@ -18,7 +18,9 @@ class Outbox:
         controller = daemon.config.controller
         # In the run folder, since a reboot makes a finding that was never delivered obsolete.
         self._spool = Spool(daemon.run_dir / "findings")
-        self.courier = Courier(self._spool, controller.hosts, controller.watchdog_port, daemon.key, speaker).start()
+        self.courier = SpooledSender(
+            self._spool, controller.hosts, controller.watchdog_port, daemon.key, speaker
+        ).start()
 
     def _unconfirmed(self) -> Iterator[tuple[str, News]]:
         """From the spool itself, which also has what an earlier agent left."""
@@ -29,7 +31,7 @@ class Outbox:
     def drop_dossiers(self) -> None:
         """The run folder is memory, so with no watchdog only the newest is kept."""
         for name, message in self._unconfirmed():
-            if isinstance(message, Dossier):
+            if isinstance(message, Diagnostics):
                 self._spool.remove(name)
 
     def wait_for_receipts(self, counts: Callable[[str], bool], until_s: float) -> None:

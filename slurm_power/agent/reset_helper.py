@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_power.agent.checks.process import Ending, Program
+from slurm_power.agent.probes.process import Ending, Program
 from slurm_power.agent.reset_files import REQUEST_NAME, RESULT_NAME, Request, Result
 from slurm_power.files import write_atomically
 from slurm_power.gpu.records import Gpu

@@ -107,8 +107,8 @@ def calibrate(
 def _request(device: str | None, **options: Any) -> "Request":
     from slurm_power.config.load import load_config
     from slurm_power.config.types import check_name
+    from slurm_power.inputs.series.names import device_named
     from slurm_power.planning.calibration.calibrate import Request
-    from slurm_power.planning.series.names import device_named
 
     options["excluded"] = options["excluded"] or ()
     described = {key: options.pop(key) for key in ("gpus_per_node", "gpu_max_w", "budget_w", "host_w")}

@@ -20,21 +20,21 @@ from slurm_power.config.location import find_config
 from slurm_power.config.mistakes import explain
 from slurm_power.config.review import Problem, Review, curve_problems, takeover_problems
 from slurm_power.config.safe_caps import SafeCap
-from slurm_power.config.schedule import WATT_KEYS, import_schedule
-from slurm_power.config.schedule_rows import parse_share
 from slurm_power.config.schema import Config
 from slurm_power.config.text import read_config_text
-from slurm_power.dimmer.curtail import ORDERS_FILE, SavedOrders
+from slurm_power.dimmer.curtail import ORDERS_FILE, SavedCurtailments
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import Envelope
+from slurm_power.planning.schedule.rows import parse_share
+from slurm_power.planning.schedule.tables import WATT_KEYS, import_schedule
 from slurm_power.setup.fetch import Fetched, fetch
 from slurm_power.setup.hooks import refresh_filter
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import Item, put
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
-from slurm_power.wire.bulletins import lost_curtailment
 from slurm_power.wire.key import create_key
+from slurm_power.wire.status import lost_curtailment
 
 _MOST_BINDERS = 3
 
@@ -84,7 +84,7 @@ def _lost_curtailments(config: Config) -> list[Problem]:
     """Only root can tell, on dimmerd's host. A check must leave the file as it is, so this is no StateFile."""
     try:
         envelope = msgspec.json.decode((config.paths.state / "dimmerd" / ORDERS_FILE).read_bytes(), type=Envelope)
-        saved = msgspec.json.decode(envelope.data, type=SavedOrders)
+        saved = msgspec.json.decode(envelope.data, type=SavedCurtailments)
     except (OSError, msgspec.DecodeError):
         return []
     lost = saved.at(time.time()).placed_on(config.tree).lost

@@ -23,7 +23,7 @@ def _budget(text: str) -> str:
 
 
 def _print_curtailments(answer: dict[str, Any]) -> None:
-    from slurm_power.wire.bulletins import lost_curtailment
+    from slurm_power.wire.status import lost_curtailment
 
     for device in answer["lost"]:
         click.echo(f"warning: {'; '.join(lost_curtailment(device))}", err=True)
@@ -93,8 +93,8 @@ def curtail(
 ) -> None:
     """Lower a power device's budget, or list what is curtailed."""
     from slurm_power.config.load import load_contact
-    from slurm_power.wire.desk import NoAnswerError, ask
     from slurm_power.wire.messages import CurtailRequest
+    from slurm_power.wire.rpc import NoAnswerError, ask
 
     if clear and (to, starts_at, for_s, ramp_s) != (None,) * 4:
         raise click.UsageError("--clear takes no --to, --at, --for or --ramp")

@@ -28,8 +28,8 @@ def _start() -> Path:
 @config_option
 def agent(node: str | None, safe_cap: bool) -> None:
     """Run a node's agent: it sets GPU limits and watches their health."""
-    from slurm_power.agent.alone import apply_safe_cap
     from slurm_power.agent.daemon import Agent
+    from slurm_power.agent.standalone import apply_safe_cap
 
     node = node or socket.gethostname().split(".")[0]
     if safe_cap:

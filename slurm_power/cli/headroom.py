@@ -59,10 +59,10 @@ def headroom(
 
     With DEVICE, only it and those below it.
     """
+    from slurm_power.inputs.series.names import device_named
     from slurm_power.planning.headroom.from_history import fetch_draws
     from slurm_power.planning.headroom.from_series import draws_of, with_own_budgets
     from slurm_power.planning.headroom.report import headroom_report
-    from slurm_power.planning.series.names import device_named
     from slurm_power.recorder.client import ask_power
 
     if not path and (budget_w or zone or dates):

@@ -14,9 +14,9 @@ from slurm_power.cli.output import Table, print_json
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.job.onlooker import Onlooker
+from slurm_power.job.progress_reader import ProgressReader
 from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
-from slurm_power.planning.profiling.notebook import Notebook
+from slurm_power.planning.profiling.run_store import Notebook
 from slurm_power.planning.profiling.summary import summarize
 from slurm_power.planning.profiling.sweep import Cluster, Order, Sweep, check_arguments
 from slurm_power.recorder.client import ask_events, ask_job
@@ -104,7 +104,7 @@ def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **option
 def _cluster(config: Config) -> Cluster:
     submitter = Submitter(config.slurm.conf, config.slurm.bin)
     return Cluster(
-        slurm=config.slurm.commands(), submitter=submitter, ask_job=partial(ask_job, config), step_source=Onlooker
+        slurm=config.slurm.commands(), submitter=submitter, ask_job=partial(ask_job, config), step_source=ProgressReader
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from slurm_power.recorder.overview import DaemonView, DeviceView, DimmedJob, Freshness, Overview, Problem
+from slurm_power.recorder.status.model import DaemonView, DeviceView, DimmedJob, Freshness, Overview, Problem
 from slurm_power.text import counted, printable
 from slurm_power.units import format_instant, format_power
 

@@ -13,11 +13,11 @@ from slurm_power.text import printable, quoted
 from slurm_power.units import parse_power_w
 
 if TYPE_CHECKING:
-    from slurm_power.planning.series.series import Recording
+    from slurm_power.inputs.series.series import Recording
 
 
 def _zone(text: str) -> tzinfo:
-    from slurm_power.planning.series.cells import parse_zone
+    from slurm_power.inputs.series.cells import parse_zone
 
     return parse_zone(text)
 
@@ -40,7 +40,7 @@ dates_option = click.option(
 
 
 def read_series(path: Path, zone: tzinfo | None, dates: str | None, *, wants_total: bool = False) -> "Recording":
-    from slurm_power.planning.series.read import Clock, read_recording
+    from slurm_power.inputs.series.read import Clock, read_recording
 
     with showing_progress(f"reading {printable(str(path))}") as progress:
         clock = Clock(zone, None if dates is None else dates == "dmy")

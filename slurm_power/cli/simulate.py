@@ -12,7 +12,7 @@ from slurm_power.cli.simulate_queue import queue
 from slurm_power.config.load import load_config
 from slurm_power.curves.measured import MEASURED
 from slurm_power.curves.sheet import read_curve
-from slurm_power.dimmer.worth import as_curve
+from slurm_power.dimmer.allocate.marginal_throughput import as_curve
 from slurm_power.job.smoother.pacing import parse_floor
 from slurm_power.sim.pictures import check_can_draw
 from slurm_power.sim.power import plot, twin

@@ -12,6 +12,8 @@ from click.core import ParameterSource
 from slurm_power.cli.options import Parsed, json_option, noheader_option, parsable_option
 from slurm_power.cli.output import Table, print_json
 from slurm_power.cli.progress import showing_progress
+from slurm_power.inputs.jobs.read import read_trace
+from slurm_power.inputs.jobs.trace import Trace
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.pictures import check_can_draw
 from slurm_power.sim.queue import generate, plot
@@ -20,8 +22,6 @@ from slurm_power.sim.queue.metrics import STARVED_S, Metrics
 from slurm_power.sim.queue.replay import Rules
 from slurm_power.sim.queue.workload import Shape
 from slurm_power.text import printable, quoted
-from slurm_power.traces.read import read_trace
-from slurm_power.traces.trace import Trace
 from slurm_power.units import format_duration, parse_duration_s
 
 _MAX_GENERATED = 5_000_000

@@ -11,8 +11,8 @@ from slurm_power.cli.screen import Frame, screen
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.client import ask_overview
-from slurm_power.recorder.overview import Overview
-from slurm_power.wire.desk import NoAnswerError
+from slurm_power.recorder.status.model import Overview
+from slurm_power.wire.rpc import NoAnswerError
 
 _LEAST_HEIGHT = 24
 

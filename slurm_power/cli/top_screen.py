@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from slurm_power.cli.screen import Frame, clip, elapsed, safe, screen, table
-from slurm_power.recorder.overview import Overview
+from slurm_power.recorder.status.model import Overview
 from slurm_power.units import format_instant
 
 _EVENT_COLOURS = {"critical": "red", "warning": "yellow"}

@@ -16,10 +16,10 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.text import printable
 
 if TYPE_CHECKING:
-    from slurm_power.agent.classifier import Scan
-    from slurm_power.agent.saved_log import SavedLog
-    from slurm_power.agent.triage import Fault
-    from slurm_power.agent.verdict import Actions
+    from slurm_power.faults.log_parser import Scan
+    from slurm_power.faults.triage import Fault
+    from slurm_power.faults.verdict import Actions
+    from slurm_power.inputs.saved_log import SavedLog
 
 _MAX_ROWS = 50
 _MAX_EXPLAINED = 10
@@ -77,7 +77,7 @@ def _explain(fault: "Fault") -> None:
 
 
 def _print(faults: list["Fault"], lines: int) -> None:
-    from slurm_power.agent.triage import conclusion, worst_action
+    from slurm_power.faults.triage import conclusion, worst_action
 
     click.echo(f"{worst_action(faults)}: {conclusion(faults)} Lines read: {lines:,}.")
     if not faults:
@@ -103,9 +103,9 @@ def triage(kernel_log: str, as_json: bool) -> None:
     KERNEL_LOG is the output of dmesg or journalctl, a copy of /dev/kmsg or a syslog file, packed or not.
     Give - to read a pipe. It needs no Slurm and no config, but follows the site's [kernel_log] table.
     """
-    from slurm_power.agent.classifier import Classifier
-    from slurm_power.agent.saved_log import SavedLog
-    from slurm_power.agent.triage import Fault, conclusion, faults_in, worst_action
+    from slurm_power.faults.log_parser import Classifier
+    from slurm_power.faults.triage import Fault, conclusion, faults_in, worst_action
+    from slurm_power.inputs.saved_log import SavedLog
 
     actions = _site_actions()
     with _open(kernel_log) as stream:

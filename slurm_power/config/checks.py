@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from slurm_power.config.fault_codes import ActionName
 from slurm_power.config.types import (
     AbsolutePath,
     CaseBlind,
@@ -20,6 +19,7 @@ from slurm_power.config.types import (
     Seconds,
     Section,
 )
+from slurm_power.faults.rules import Action
 from slurm_power.text import quoted
 
 KERNEL_LOG = "kernel-log"
@@ -112,7 +112,7 @@ class Command(Section):
     interval_s: Seconds = Field(300, description="Time between runs.")
     timeout_s: Seconds = Field(60, description="Then its process group is killed, which only raises an alert.")
     fault_exits: _Exits = Field((2,), description="The exit statuses that mean a fault. Others but 0 only alert.")
-    action: Annotated[ActionName, CaseBlind] = Field(
+    action: Annotated[Action, CaseBlind] = Field(
         "drain", description="For a fault: `ignore`, `drain`, or `requeue` every job on the node."
     )
     at_epilog: bool = Field(False, description="Also run it when a job ends; the epilog waits up to 3 s for it.")

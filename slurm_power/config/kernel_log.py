@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from slurm_power.config.fault_codes import RULES, ActionName
 from slurm_power.config.types import CaseBlind, Section
+from slurm_power.faults.rules import RULES, Action
 from slurm_power.text import quoted
 
 _NUMBERED = re.compile(r"xid[1-9]\d{0,3}|sxid[1-9]\d{0,4}(-fatal|-nonfatal)?")
@@ -39,7 +39,7 @@ def _each_code_once(table: Any) -> Any:
     return table
 
 
-_Actions = dict[Annotated[str, PlainValidator(_code)], Annotated[ActionName, CaseBlind]]
+_Actions = dict[Annotated[str, PlainValidator(_code)], Annotated[Action, CaseBlind]]
 
 
 class KernelLogPolicy(Section):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from slurm_power.curves.curve import Curve
-from slurm_power.sheets import Column, Row, read_sheet
+from slurm_power.inputs import Column, Row, read_sheet
 from slurm_power.text import printable, quoted
 
 MAX_POINTS = 200

@@ -9,20 +9,21 @@ import numpy as np
 from msgspec import Struct
 
 from slurm_power.config.schema import Config
-from slurm_power.dimmer import appetite, curtail
-from slurm_power.dimmer.decide import decide
+from slurm_power.dimmer import curtail
+from slurm_power.dimmer.allocate.decide import decide
+from slurm_power.dimmer.estimate import demand
 from slurm_power.dimmer.estimate.devices import DeviceReading, Devices
+from slurm_power.dimmer.estimate.fleet import OBSERVE, Fleet
 from slurm_power.dimmer.estimate.meter_levels import SavedLevels
 from slurm_power.dimmer.estimate.meter_state import Pressure
-from slurm_power.dimmer.fleet import OBSERVE, Fleet
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.snapshot import Presence, Survey
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
+from slurm_power.dimmer.load_shedding import Relief, Requeue
 from slurm_power.dimmer.model import NO_CAUSE, Array, Plan, Snapshot
-from slurm_power.dimmer.narrate import JobNarrator, MeterNarrator
-from slurm_power.dimmer.observe import Presence, Survey
-from slurm_power.dimmer.relief import Relief, Requeue
+from slurm_power.dimmer.output.events import JobNarrator, MeterNarrator
 from slurm_power.history.records import Event
 from slurm_power.meters.reading import Reading
-from slurm_power.wire.messages import Lease, Orders, Report
+from slurm_power.wire.messages import Curtailments, Lease, Report
 
 _EARLY_GAP_S = 1.0
 _FIRST_READING_S = 30.0  # A thousand TLS handshakes take a while.
@@ -72,7 +73,7 @@ class Decision:
     """For those who look on."""
 
     at_s: float
-    grid: Grid
+    grid: TreeArrays
     presence: Presence
     reading: DeviceReading
     snapshot: Snapshot
@@ -93,13 +94,13 @@ class SavedState(Struct, frozen=True, kw_only=True):
 
 class Controller:
     def __init__(self, config: Config, started_s: float) -> None:
-        self.config, self.orders = config, Orders()
+        self.config, self.orders = config, Curtailments()
         # Whether most agents hold a lease from a dimmerd that is listed before this one. None until any is heard.
         self.is_standby: bool | None = None
         self.has_silent_nodes = False
         self.may_requeue = True  # False during a pause
         self.last: Decision | None = None
-        self._grid = Grid(config)
+        self._grid = TreeArrays(config)
         self._fleet, self.devices = Fleet(self._grid), Devices(self._grid)
         self._started_s = self._looked_s = self._ticked_s = self._configured_s = started_s
         self._regular_s = self._early_s = -math.inf  # when the next decision of each kind may be made
@@ -125,7 +126,7 @@ class Controller:
         return self._meters.lost
 
     def configure(self, config: Config, now: float) -> None:
-        grid, self._configured_s = Grid(config), self._ticked_s
+        grid, self._configured_s = TreeArrays(config), self._ticked_s
         self._fleet.fit(grid)
         self.devices = Devices(grid, self.devices)
         self._regular_s = min(self._regular_s, self._ticked_s + config.dimmer.interval_s)
@@ -134,7 +135,7 @@ class Controller:
         self.config, self._grid, self._bottoms_w, self._safe_w = config, grid, {}, grid.full_safe_w
         self.obey(self.orders, now)
 
-    def obey(self, orders: Orders, now: float) -> None:
+    def obey(self, orders: Curtailments, now: float) -> None:
         self.orders, self._has_news, self._must_tell_all, self._early_s = orders, True, True, -math.inf
         self._follow_orders(now)
 
@@ -196,7 +197,7 @@ class Controller:
         self._has_news, self._early_s = False, now_s + min(_EARLY_GAP_S, settings.interval_s / 2)
         self._follow_orders(now)
         presence = self._presence(now_s)
-        appetite.learn(fleet, grid.slopes, settings, max(1e-3, now_s - self._ticked_s))
+        demand.learn(fleet, grid.slopes, settings, max(1e-3, now_s - self._ticked_s))
         survey = Survey(grid, fleet, presence, settings, is_pretending=False)
         self.devices.meters.windows.take(readings, self._budget_w)
         reading = self.devices.read(survey.telemetry, self._budget_w, self._pressure(), settings, now_s)

@@ -13,15 +13,15 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event
 from slurm_power.text import quoted
 from slurm_power.units import format_duration, format_instant, format_power, parse_amount
-from slurm_power.wire.bulletins import lost_curtailment
-from slurm_power.wire.messages import Curtailment, CurtailRequest, Orders
+from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest
+from slurm_power.wire.status import lost_curtailment
 
 ORDERS_FILE = "curtailments.json"
 MAX_CURTAILMENTS = 100  # Every report and lease carries them all.
 _MAX_OWN_REVISIONS = 10_000
 
 
-class SavedOrders(Struct, frozen=True):
+class SavedCurtailments(Struct, frozen=True):
     """The orders, and those that the clock has ended: it may only have leapt, and be set back."""
 
     revision: float = 0
@@ -30,24 +30,26 @@ class SavedOrders(Struct, frozen=True):
     lost: tuple[str, ...] = ()  # the curtailed devices that the config lacks
 
     @property
-    def orders(self) -> Orders:
-        return Orders(self.revision, self.curtailments)
+    def orders(self) -> Curtailments:
+        return Curtailments(self.revision, self.curtailments)
 
-    def at(self, now: float) -> "SavedOrders":
+    def at(self, now: float) -> "SavedCurtailments":
         """With no new revision: a dimmerd that has been away must not outrank what the other was told meanwhile."""
         known = dict.fromkeys(self.curtailments + self.ended)
         lasting = [order for order in known if not order.ends_at or order.ends_at > now]
         ended = sorted((order for order in known if order.ends_at and order.ends_at <= now), key=_end)
         return replace(self, curtailments=_by_start(lasting), ended=tuple(ended[-MAX_CURTAILMENTS:]))
 
-    def with_orders(self, orders: Orders, cleared: CurtailRequest | None = None) -> "SavedOrders":
+    def with_orders(self, orders: Curtailments, cleared: CurtailRequest | None = None) -> "SavedCurtailments":
         ended = (order for order in self.ended if not cleared or cleared.device not in (None, order.device))
-        return SavedOrders(orders.revision, orders.curtailments, tuple(ended), self.lost)
+        return SavedCurtailments(orders.revision, orders.curtailments, tuple(ended), self.lost)
 
-    def placed_on(self, tree: PowerTree) -> "SavedOrders":
-        lasting, ended = (Orders(0, some).placed_on(tree).curtailments for some in (self.curtailments, self.ended))
+    def placed_on(self, tree: PowerTree) -> "SavedCurtailments":
+        lasting, ended = (
+            Curtailments(0, some).placed_on(tree).curtailments for some in (self.curtailments, self.ended)
+        )
         lost = sorted({order.device for order in lasting if order.device not in tree.devices})
-        return SavedOrders(self.revision, lasting, ended, tuple(lost))
+        return SavedCurtailments(self.revision, lasting, ended, tuple(lost))
 
 
 class Revisions:
@@ -67,7 +69,7 @@ class Revisions:
             del self._own[oldest := next(iter(self._own))]
             self._known = max(self._known, oldest)
 
-    def learn(self, ours: Orders, theirs: Orders, config: Config, now: float) -> Orders:
+    def learn(self, ours: Curtailments, theirs: Curtailments, config: Config, now: float) -> Curtailments:
         """What holds, now that an agent has shown its copy."""
         if theirs.revision <= self._known or theirs.revision in self._own:
             return ours
@@ -98,7 +100,7 @@ def _by_start(curtailments: Iterable[Curtailment]) -> tuple[Curtailment, ...]:
     return tuple(sorted(curtailments, key=lambda order: order.starts_at))
 
 
-def budgets_w(orders: Orders, config: Config, now: float) -> dict[str, float]:
+def budgets_w(orders: Curtailments, config: Config, now: float) -> dict[str, float]:
     """Each curtailed device's budget at this moment, part of the way down a ramp if it is on one."""
     budgets: dict[str, float] = {}
     for order in orders.curtailments:
@@ -113,21 +115,21 @@ def budgets_w(orders: Orders, config: Config, now: float) -> dict[str, float]:
 
 def _ramp_start_w(order: Curtailment, others: Iterable[Curtailment], config: Config, now: float) -> float:
     # Just before, so that one which follows another without a gap does not begin by lifting it.
-    before_w = budgets_w(Orders(0, tuple(others)), config, max(now, order.starts_at - 1))
+    before_w = budgets_w(Curtailments(0, tuple(others)), config, max(now, order.starts_at - 1))
     return max(order.to_w, min(before_w.get(order.device, math.inf), order.from_w or order.full_w))
 
 
-def _revised(orders: Orders, curtailments: Iterable[Curtailment], config: Config, now: float) -> Orders:
+def _revised(orders: Curtailments, curtailments: Iterable[Curtailment], config: Config, now: float) -> Curtailments:
     """A planned ramp starts from the budget that it follows, whichever of them was ordered first."""
     linked: list[Curtailment] = []
     for order in _by_start(curtailments):
         is_fixed = order.has_begun(now)
         linked.append(order if is_fixed else replace(order, from_w=_ramp_start_w(order, linked, config, now)))
     # Later than the last revision even if the clock has stepped back.
-    return Orders(max(now, orders.revision + 0.001), tuple(linked))
+    return Curtailments(max(now, orders.revision + 0.001), tuple(linked))
 
 
-def amend(orders: Orders, request: CurtailRequest, config: Config, user: str, now: float) -> Orders:
+def amend(orders: Curtailments, request: CurtailRequest, config: Config, user: str, now: float) -> Curtailments:
     """A new one never lifts another: the lowest in force holds, whichever came last."""
     devices = config.tree.devices
     is_known = request.device in devices or any(order.device == request.device for order in orders.curtailments)
@@ -154,14 +156,14 @@ def _covers(new: Curtailment, old: Curtailment, now: float) -> bool:
     return new.starts_at == old.starts_at and new.ramp_s <= old.ramp_s
 
 
-def lower_than(order: Curtailment, orders: Orders, now: float) -> Curtailment | None:
+def lower_than(order: Curtailment, orders: Curtailments, now: float) -> Curtailment | None:
     """The lowest that holds in its place, now or when it begins."""
     at = now if order.has_begun(now) else order.starts_at
     others = (o for o in orders.curtailments if o.device == order.device and o.to_w < order.to_w and o.is_in_force(at))
     return min(others, key=lambda other: other.to_w, default=None)
 
 
-def _order(request: CurtailRequest, orders: Orders, config: Config, user: str, now: float) -> Curtailment:
+def _order(request: CurtailRequest, orders: Curtailments, config: Config, user: str, now: float) -> Curtailment:
     if request.device is None or request.to is None:
         raise SlurmPowerError("name a device and its new budget, as in: curtail rpp1 --to 80%")
     full_w = config.tree.devices[request.device].budget
@@ -196,9 +198,11 @@ def _terms(order: Curtailment, config: Config) -> str:
     return f"curtailed{full} to {format_power(order.to_w)}{ramp}{until}, by {order.set_by}"
 
 
-def tell(before: Orders, then: float, after: Orders, now: float, config: Config, by: str) -> Iterator[Event]:
+def tell(
+    before: Curtailments, then: float, after: Curtailments, now: float, config: Config, by: str
+) -> Iterator[Event]:
     """What has changed between two moments. `by` is who changed the orders."""
-    before, after = (Orders(0, tuple(map(_as_ordered, orders.curtailments))) for orders in (before, after))
+    before, after = (Curtailments(0, tuple(map(_as_ordered, orders.curtailments))) for orders in (before, after))
     known, kept = set(before.curtailments), set(after.curtailments)
     was = {order for order in known if order.is_in_force(then)}
     for order in after.curtailments:
@@ -223,7 +227,7 @@ def tell(before: Orders, then: float, after: Orders, now: float, config: Config,
             yield Event(kind="uncurtail", summary=summary, details={"device": order.device})
 
 
-def tell_placing(before: SavedOrders, after: SavedOrders, tree: PowerTree) -> Iterator[Event]:
+def tell_placing(before: SavedCurtailments, after: SavedCurtailments, tree: PowerTree) -> Iterator[Event]:
     """What a change to the config has done to the curtailments."""
     for order in before.curtailments:
         for placed in order.placed_on(tree):

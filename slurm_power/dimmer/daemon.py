@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 
 from slurm_power.dimmer import curtail
-from slurm_power.dimmer.bulletin import Bulletins
 from slurm_power.dimmer.controller import Controller, SavedState
-from slurm_power.dimmer.curtail import SavedOrders
+from slurm_power.dimmer.curtail import SavedCurtailments
 from slurm_power.dimmer.heap import settle_heap
-from slurm_power.dimmer.metrics import DimmerMetrics
-from slurm_power.dimmer.minutes import Minutes
-from slurm_power.dimmer.slurm_side import SlurmSide
+from slurm_power.dimmer.output.metrics import DimmerMetrics
+from slurm_power.dimmer.output.minutes import Minutes
+from slurm_power.dimmer.output.status import Bulletins
+from slurm_power.dimmer.slurm_thread import SlurmSide
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
@@ -24,8 +24,8 @@ from slurm_power.meters.poller import Poller
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
-from slurm_power.wire.desk import Asker, Desk
-from slurm_power.wire.messages import Curtailment, CurtailRequest, Orders, Report, WireError, decode, encode
+from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest, Report, WireError, decode, encode
+from slurm_power.wire.rpc import Caller, RpcServer
 from slurm_power.wire.sockets import Hub
 
 # Between looks at the agents and the meters. Waking for each report would cost more than the report.
@@ -39,14 +39,16 @@ _SAVE_S = 5.0
 class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
-        self._orders_file = StateFile(self._daemon.state_dir / curtail.ORDERS_FILE, SavedOrders, SavedOrders)
+        self._orders_file = StateFile(
+            self._daemon.state_dir / curtail.ORDERS_FILE, SavedCurtailments, SavedCurtailments
+        )
         self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
         self._peers: dict[str, bytes] = {}
         self._events: deque[Iterator[Event]] = deque()
         self._was_standby = False
-        self._saved = SavedOrders()
+        self._saved = SavedCurtailments()
         self._minutes = Minutes()
         self._bulletins = Bulletins(self._daemon.host)
 
@@ -63,7 +65,7 @@ class Dimmerd:
             self._access = Access(config.slurm.client())
             self._slurm = SlurmSide(daemon)
             self._hub = Hub(address, config.controller.dimmerd_port, daemon.key, _QUEUE)
-            self._desk = Desk(config, config.controller.curtail_port, CurtailRequest)
+            self._desk = RpcServer(config, config.controller.curtail_port, CurtailRequest)
             self._follow_config()
             self._metrics = DimmerMetrics(self._controller)
             exporter = Exporter(daemon, self._metrics.figures, [self._metrics.decisions])
@@ -154,7 +156,7 @@ class Dimmerd:
                 summary = f"for the standby dimmerd on {self._daemon.host}, {event.summary}"
                 yield Event(kind=event.kind, summary=summary, node=self._daemon.host, details=event.details)
 
-    def _keep(self, saved: SavedOrders) -> None:
+    def _keep(self, saved: SavedCurtailments) -> None:
         tree = self._controller.config.tree
         self._saved = saved.placed_on(tree)
         self._controller.obey(self._saved.orders, time.time())
@@ -163,7 +165,7 @@ class Dimmerd:
             for event in curtail.tell_placing(saved, self._saved, tree):
                 self._daemon.record(event)
 
-    def _learn_orders(self, theirs: Orders) -> None:
+    def _learn_orders(self, theirs: Curtailments) -> None:
         ours = self._saved.orders
         if (learnt := self._revisions.learn(ours, theirs, self._controller.config, time.time())) != ours:
             self._keep(self._saved.with_orders(learnt))
@@ -171,7 +173,7 @@ class Dimmerd:
     def _follow_clock(self) -> None:
         self._change_orders(self._saved.at(now := time.time()), None, now)
 
-    def _change_orders(self, saved: SavedOrders, user: str | None, now: float) -> None:
+    def _change_orders(self, saved: SavedCurtailments, user: str | None, now: float) -> None:
         before, config = self._controller.orders, self._controller.config
         events = list(curtail.tell(before, self._told_at, saved.orders, now, config, user or "the clock"))
         self._told_at = now
@@ -180,7 +182,7 @@ class Dimmerd:
         for event in events if user or not self._controller.is_standby else ():
             self._daemon.record(event)
 
-    def _answer(self, asker: Asker, request: CurtailRequest) -> dict[str, Any]:
+    def _answer(self, asker: Caller, request: CurtailRequest) -> dict[str, Any]:
         controller, config, now = self._controller, self._controller.config, time.time()
         if request.clear or request.to is not None or request.device is not None:
             if not self._access.is_admin(asker.uid):

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_power.dimmer.worth import Worths
+from slurm_power.dimmer.allocate.marginal_throughput import Worths
 
 Array = NDArray[Any]
 

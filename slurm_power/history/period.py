@@ -19,7 +19,7 @@ _FAULT_KINDS = ("drain", "would_drain", "fault", "brake", "undrain")
 _HIT_KINDS = ("requeue", "job_held", "not_requeued", "recovery_ended", "restart")
 
 
-class Stint(Struct, array_like=True, gc=False):
+class JobRun(Struct, array_like=True, gc=False):
     """One attempt of one job, on those of its nodes that are in this page."""
 
     job_id: int
@@ -40,7 +40,7 @@ class Stint(Struct, array_like=True, gc=False):
     cap_w: int | None = None
     summaries: tuple[RunSummary, ...] = ()
 
-    def absorb(self, other: "Stint") -> None:
+    def absorb(self, other: "JobRun") -> None:
         """Take in more nodes of the same attempt. They run side by side, so their seconds do not add up."""
         self.nodes += other.nodes
         self.account = self.account or other.account
@@ -58,7 +58,7 @@ class Stint(Struct, array_like=True, gc=False):
             self.cap_w = min(self.cap_w or other.cap_w, other.cap_w)
 
 
-class Mark(Struct, array_like=True, gc=False):
+class EventRow(Struct, array_like=True, gc=False):
     """An event without its prose and its evidence."""
 
     kind: str
@@ -75,10 +75,10 @@ class Mark(Struct, array_like=True, gc=False):
     is_job_suspect: bool  # The job met this fault on one node after another.
 
 
-def gather(stints: Iterable[Stint]) -> list[Stint]:
+def gather(stints: Iterable[JobRun]) -> list[JobRun]:
     """Join the parts of each attempt, given oldest first. Slurm's ids wrap round, so one id can be several jobs."""
-    joined: list[Stint] = []
-    latest: dict[tuple[int, int, int], Stint] = {}
+    joined: list[JobRun] = []
+    latest: dict[tuple[int, int, int], JobRun] = {}
     for stint in stints:
         key = stint.job_id, stint.attempt, stint.uid
         if (earlier := latest.get(key)) and stint.started_at <= earlier.ended_at + _SLACK_S:
@@ -89,9 +89,9 @@ def gather(stints: Iterable[Stint]) -> list[Stint]:
     return joined
 
 
-def _stint(usage: Usage, label: str | None) -> Stint:
+def _stint(usage: Usage, label: str | None) -> JobRun:
     gpu_s = usage.seconds * len(usage.gpus)
-    return Stint(
+    return JobRun(
         usage.job_id,
         usage.attempt,
         usage.uid,
@@ -111,9 +111,9 @@ def _stint(usage: Usage, label: str | None) -> Stint:
     )
 
 
-def _mark(event: Event) -> Mark:
+def _mark(event: Event) -> EventRow:
     details = event.details
-    return Mark(
+    return EventRow(
         kind=event.kind,
         time=event.time,
         node=event.node or "",
@@ -140,7 +140,7 @@ class Period:
         firsts = self._db.execute("SELECT (SELECT min(time) FROM events), (SELECT min(started_at) FROM usage)")
         return min((at for at in firsts.fetchone() if at is not None), default=None)
 
-    def stints(self, after: Cursor | None, is_wanted: Callable[[Usage], bool]) -> tuple[list[Stint], Cursor | None]:
+    def stints(self, after: Cursor | None, is_wanted: Callable[[Usage], bool]) -> tuple[list[JobRun], Cursor | None]:
         """The attempts that overlap the period, and where to go on from."""
         if after is None:
             (longest_s,) = self._db.execute("SELECT max(json_extract(record, '$.seconds')) FROM usage").fetchone()
@@ -161,7 +161,7 @@ class Period:
         self._add_summaries(stints)
         return stints, following
 
-    def _add_summaries(self, stints: list[Stint]) -> None:
+    def _add_summaries(self, stints: list[JobRun]) -> None:
         """The jobs take turns, so that one with very many loses its own and not the others'."""
         by_attempt = {(stint.job_id, stint.attempt, stint.uid): stint for stint in stints}
         rows = self._db.execute(
@@ -177,7 +177,7 @@ class Period:
 
     def marks(
         self, after: Cursor | None, owner_uid: int | None, *, jobs_only: bool
-    ) -> tuple[list[Mark], Cursor | None]:
+    ) -> tuple[list[EventRow], Cursor | None]:
         """`owner_uid` hides the events of other people's jobs, and `jobs_only` those that concern no job."""
         rows, following = self._page(
             "SELECT time, sequence, json_extract(record, '$.kind'), record, uid FROM events "

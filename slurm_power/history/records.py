@@ -45,7 +45,7 @@ class Span(Struct):
     bound_s: float = 0.0  # of those, the ones in which this limit held a GPU's clock down
 
 
-class Pace(Struct, array_like=True):
+class Throttling(Struct, array_like=True):
     """One GPU's clock during a job. A list when stored, since there is one for each GPU of each job."""
 
     index: int
@@ -77,7 +77,7 @@ class Usage(Struct, kw_only=True, tag="usage"):
     energy_is_estimate: bool = False  # a GPU was shared, unreadable for a while, or its counter restarted
     limits: list[Span] = []
     account: str = ""
-    paces: list[Pace] = []
+    paces: list[Throttling] = []
 
 
 # finished, failed (the program's own fault), time_limit, preempted, drain, hang, node_fault, or stopped (by a signal,

@@ -11,11 +11,11 @@ import msgspec
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder
 from slurm_power.history import retention
+from slurm_power.history.pending_comments import Unsummed
 from slurm_power.history.period import Period
 from slurm_power.history.power import PowerTable
 from slurm_power.history.records import Event, PowerMinute, Record, RunSummary, Usage
 from slurm_power.history.trouble import explaining
-from slurm_power.history.unsummed import Unsummed
 from slurm_power.slurm.records import JobStatus
 
 # Each script takes the database to the next version. Released scripts never change.

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from slurm_power.job import keeper
+from slurm_power.job import subreaper
 
 
 def _first_environment() -> dict[bytes, bytes]:
@@ -42,10 +42,10 @@ class Child:
         self.on_signal: Callable[[int], None] = lambda _: None
         self.status: int | None = None
         self.ended_at: float | None = None
-        ignored = [int(number) for number in keeper.PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
+        ignored = [int(number) for number in subreaper.PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.PASSED_ON)
-        keeper.adopt_orphans()
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, subreaper.PASSED_ON)
+        subreaper.adopt_orphans()
         self._start_keeper()
         environment = _first_environment() | {os.fsencode(k): os.fsencode(v) for k, v in variables.items()}
         request = marshal.dumps((list(map(os.fsencode, command)), environment, ignored, list(map(int, blocked))))
@@ -55,16 +55,16 @@ class Child:
         # Each signal's number goes to the keeper at once, however busy the interpreter is.
         signal.set_wakeup_fd(self._orders, warn_on_full_buffer=False)
         # Ignored ones too, since the command may set a handler for them.
-        for number in keeper.PASSED_ON:
+        for number in subreaper.PASSED_ON:
             signal.signal(number, self._note)
         self._ignored = ignored
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, keeper.PASSED_ON)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, subreaper.PASSED_ON)
 
     def _start_keeper(self) -> None:
         (orders, self._orders), (self._answer, answer) = _pipe(), _pipe()
         for descriptor in (orders, answer):
             os.set_inheritable(descriptor, True)
-        argv = [sys.executable, "-I", "-S", keeper.__file__, str(orders), str(answer)]
+        argv = [sys.executable, "-I", "-S", subreaper.__file__, str(orders), str(answer)]
         self._keeper = os.fork()  # posix_spawn would leave two signals ignored.
         if not self._keeper:
             try:
@@ -83,7 +83,7 @@ class Child:
             os.write(self._orders, bytes([order]))
 
     def send(self, number: int) -> None:
-        self._order(keeper.OURS + number)
+        self._order(subreaper.OURS + number)
 
     def wait(self, timeout_s: float | None = None) -> int | None:
         """The status, once the command and all that it started are gone."""
@@ -91,12 +91,12 @@ class Child:
             answer = os.read(self._answer, 16)
             os.waitpid(self._keeper, 0)
             if not answer:  # The keeper was killed, and the command with it.
-                keeper.end_descendants({})
+                subreaper.end_descendants({})
             self.status, self.ended_at = int(answer or -signal.SIGKILL), time.time()
         return self.status
 
     def end(self) -> None:
-        self._order(keeper.END)
+        self._order(subreaper.END)
         self.wait()
 
 

@@ -15,13 +15,13 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import RunSummary
 from slurm_power.job.contact import NODES_REPORT_S, Contact, Relayed
-from slurm_power.job.place import Place
-from slurm_power.job.voice import say
+from slurm_power.job.environment import JobEnvironment
+from slurm_power.job.log import say
 from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
-from slurm_power.slurm.standing import Standing
-from slurm_power.wire.desk import BusyError, ask
-from slurm_power.wire.messages import JobOrder, JobQuery, Question, RateQuery, RestartRequest, StandingQuery
+from slurm_power.wire.messages import JobQuery, JobStateQuery, Question, RateQuery, RequeueRequest, RestartRequest
+from slurm_power.wire.rpc import BusyError, ask
 from slurm_power.wire.tokens import CredentialError
 
 _SLURM_TIMEOUT_S = 20.0
@@ -52,7 +52,7 @@ def _within(seconds: float, question: Callable[[], dict[str, Any] | None]) -> di
 class ClusterContact(Contact):
     job: OwnJob
 
-    def __init__(self, place: Place, job_id: int, config_path: Path | None) -> None:
+    def __init__(self, place: JobEnvironment, job_id: int, config_path: Path | None) -> None:
         self._place, self._job_id, self._config = place, job_id, _load(config_path)
         self._relays: list[tuple[str, int]] = []
         slurm = Slurm(timeout_s=_SLURM_TIMEOUT_S)
@@ -112,16 +112,16 @@ class ClusterContact(Contact):
         return None
 
     def relayed_standing(self, since_s: float, patience_s: float, others: Collection[int]) -> Relayed | None:
-        def query() -> StandingQuery:
-            return StandingQuery(self._job_id, self._place.attempt, time.monotonic() - since_s, tuple(others))
+        def query() -> JobStateQuery:
+            return JobStateQuery(self._job_id, self._place.attempt, time.monotonic() - since_s, tuple(others))
 
         if not (answer := self._relay(query, patience_s)):
             return None
         read_s = max(since_s, time.monotonic() - answer["age_s"])
-        return Relayed(msgspec.convert(answer["standing"], Standing), read_s, answer["ended"])
+        return Relayed(msgspec.convert(answer["standing"], JobState), read_s, answer["ended"])
 
     def relay_requeue(self, patience_s: float, is_called_off: Callable[[], bool]) -> bool | None:
-        order = JobOrder(self._job_id, self._place.attempt)
+        order = RequeueRequest(self._job_id, self._place.attempt)
         answer = self._relay(lambda: order, patience_s, is_called_off)
         return bool(answer["is_done"]) if answer else None
 

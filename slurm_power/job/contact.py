@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from slurm_power.history.rate import failure_rate_per_gpu_s
 from slurm_power.history.records import RunSummary
+from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
-from slurm_power.slurm.standing import Standing
 
 NODES_REPORT_S = 6.0  # from an attempt's start until a busy node has told the recorder of it
 
 
 class Relayed(NamedTuple):
-    standing: Standing
+    standing: JobState
     read_s: float  # when the daemon began to ask Slurm, on our monotonic clock
     ended: list[int]  # of the other jobs that it was asked about
 

@@ -10,11 +10,11 @@ from typing import Any
 from slurm_power.job import policy
 from slurm_power.job.attempts import Attempt, summarize
 from slurm_power.job.contact import NODES_REPORT_S
+from slurm_power.job.log import say
 from slurm_power.job.policy import ENDING_SIGNALS, UNFINISHED, Exit, Outcome
 from slurm_power.job.readings import broken_nodes
 from slurm_power.job.summary import totals
 from slurm_power.job.supervisor import Supervisor
-from slurm_power.job.voice import say
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.units import format_duration

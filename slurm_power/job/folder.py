@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_power.job.api import VERSION, read_json, read_mark, refresh, set_mark, write_json
-from slurm_power.job.place import Place
+from slurm_power.job.environment import JobEnvironment
 
 _DECISIONS_KEPT = 200  # Ranks that are further apart than this do not step together.
 
@@ -62,7 +62,7 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def of(cls, place: Place, root: Path | None) -> "RunFolder":
+    def of(cls, place: JobEnvironment, root: Path | None) -> "RunFolder":
         job = f"process-{os.getpid()}" if place.job_id is None else f"job-{place.job_id}"
         command = f"step{place.step}" if place.tasks > 1 else f"pid{os.getpid()}"
         return cls(_root(root) / job / f"{place.attempt}-{command}")

@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.job.keeper import PASSED_ON
+from slurm_power.job.subreaper import PASSED_ON
 from slurm_power.text import quoted
 
 HANG_AFTER_S = 300.0  # The stacks are saved before NCCL's own timeout, which comes after ten minutes.

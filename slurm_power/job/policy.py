@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from slurm_power.job.folder import Progress
 from slurm_power.job.options import Options
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.standing import Standing
+from slurm_power.slurm.job_state import JobState
 from slurm_power.text import printable
 from slurm_power.units import format_duration
 
@@ -67,7 +67,7 @@ def margin_s(options: Options, progress: Progress | None, limit_s: float) -> flo
 
 
 def find_request(
-    options: Options, standing: Standing, progress: Progress | None, now: float, lead_s: float = 0, asked_at: float = 0
+    options: Options, standing: JobState, progress: Progress | None, now: float, lead_s: float = 0, asked_at: float = 0
 ) -> Request | None:
     """A job that may have to wait for Slurm stops up to `lead_s` earlier, but keeps its whole margin."""
     if standing.is_paused or not standing.is_running:
@@ -100,7 +100,7 @@ class Exit:
 
     status: int
     signals: Collection[int] = ()  # sent to the wrapper by others
-    standing: Standing | None = None
+    standing: JobState | None = None
     stop: Request | None = None  # what it was asked to stop for
     progress: Progress | None = None
     raised: str | None = None
@@ -120,7 +120,7 @@ STOPPED_FOR = {"time_limit": "its time limit", "preempted": "a preemption", "dra
 
 
 def judge(options: Options, end: Exit) -> Outcome:
-    standing, how = end.standing or Standing(), describe_status(end.status)
+    standing, how = end.standing or JobState(), describe_status(end.status)
     has_stopped = bool(end.stop) and _has_stopped(options, end)
     is_signalled = not ENDING_SIGNALS.isdisjoint(end.signals)
     if standing.is_preempted and (end.status or has_stopped or is_signalled):
@@ -149,7 +149,7 @@ def is_fruitless(ending: str, progress: Progress | None) -> bool:
 
 
 def why_not_requeue(
-    options: Options, attempt: int, standing: Standing | None, fruitless: Sequence[bool], signals: Collection[int] = ()
+    options: Options, attempt: int, standing: JobState | None, fruitless: Sequence[bool], signals: Collection[int] = ()
 ) -> str | None:
     """`fruitless` has each attempt so far, and `signals` all that others have sent in this one."""
     if (ending := ENDING_SIGNALS.intersection(signals)) and not (standing and standing.is_preempted):

@@ -15,7 +15,7 @@ import psutil
 
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.job.api import FOLDER_VARIABLE, STACKS_PREFIX, STACKS_SIGNAL
-from slurm_power.job.place import find_place, has_gpus
+from slurm_power.job.environment import find_place, has_gpus
 from slurm_power.job.readings import GpuReading, Reading, Stacks, choose_gpus
 
 NVML_TIMEOUT_S = 3.0

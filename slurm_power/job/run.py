@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE, refresh
 from slurm_power.job.child import Child, exit_with
+from slurm_power.job.environment import JobEnvironment, find_place
 from slurm_power.job.folder import RunFolder, folders_in, program_name
+from slurm_power.job.log import say
 from slurm_power.job.options import Options
-from slurm_power.job.place import Place, find_place
-from slurm_power.job.voice import say
 
 if TYPE_CHECKING:
     from slurm_power.job.supervisor import Supervisor
-    from slurm_power.slurm.standing import Standing
+    from slurm_power.slurm.job_state import JobState
 
 _SHORT_S = 0.1  # The command has the processor to itself for this long.
 _FOLDER_COMES_S = 6.0
@@ -55,7 +55,7 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
         exit_with(child.wait() or 0)
 
 
-def _ask_slurm(place: Place, options: Options) -> "Standing | None":
+def _ask_slurm(place: JobEnvironment, options: Options) -> "JobState | None":
     from slurm_power.job.cluster import ClusterContact
     from slurm_power.job.slurm_link import PATIENCE_S, SlurmLink
 
@@ -66,25 +66,25 @@ def _ask_slurm(place: Place, options: Options) -> "Standing | None":
     return link.standing if link.standing and link.standing.label else None
 
 
-def _is_superseded(place: Place, options: Options) -> bool:
+def _is_superseded(place: JobEnvironment, options: Options) -> bool:
     """A node that is cut off from Slurm gets no answer, and may well have been given up."""
     return not (standing := _ask_slurm(place, options)) or (standing.attempt or 0) > place.attempt
 
 
-def _is_surely_restarted(place: Place, options: Options) -> bool:
+def _is_surely_restarted(place: JobEnvironment, options: Options) -> bool:
     """An earlier attempt has had a lower count in its environment, so this one's is not inherited."""
     runs = (folder.read("run") for folder in folders_in(RunFolder.of(place, options.folder).path.parent))
     return any(run.get("cluster") == place.cluster and run.get("count", place.attempt) < place.attempt for run in runs)
 
 
-def _as_slurm_has_it(place: Place, options: Options) -> Place:
+def _as_slurm_has_it(place: JobEnvironment, options: Options) -> JobEnvironment:
     """Slurm sets no count on a first attempt, so a job that a restarted one has submitted inherits that one's."""
     if _is_surely_restarted(place, options) or not (standing := _ask_slurm(place, options)):
         return place
     return replace(place, label=standing.label, attempt=place.attempt if standing.attempt else 0)
 
 
-def _as_the_leader_has_it(place: Place, options: Options) -> Place:
+def _as_the_leader_has_it(place: JobEnvironment, options: Options) -> JobEnvironment:
     """The leader's folder shows it, so that thousands of tasks need not ask slurmctld at once."""
     first = replace(place, attempt=0)
     deadline_s = time.monotonic() + _FOLDER_COMES_S
@@ -98,7 +98,9 @@ def _as_the_leader_has_it(place: Place, options: Options) -> Place:
     return _as_slurm_has_it(place, options)
 
 
-def _lead(child: Child, options: Options, place: Place, folder: RunFolder, program: str, started_at: float) -> int:
+def _lead(
+    child: Child, options: Options, place: JobEnvironment, folder: RunFolder, program: str, started_at: float
+) -> int:
     child.wait(_SHORT_S)
     from slurm_power.job.finish import Finish
     from slurm_power.job.supervisor import Run, Supervisor
@@ -134,7 +136,7 @@ def _outstay_tasks(supervisor: "Supervisor") -> bool:
     return False
 
 
-def _follow(child: Child, place: Place, folder: RunFolder) -> int:
+def _follow(child: Child, place: JobEnvironment, folder: RunFolder) -> int:
     status = child.wait() or 0
     folder.mark(f"ended/{place.task}={status}", "1")
     # With --kill-on-bad-exit, our status would have the leader killed before it could requeue the job.

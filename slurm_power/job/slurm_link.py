@@ -14,11 +14,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from slurm_power.job.contact import Contact, Relayed
-from slurm_power.job.place import Place
-from slurm_power.job.voice import say
+from slurm_power.job.environment import JobEnvironment
+from slurm_power.job.log import say
+from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.standing import Standing
 
 PATIENCE_S = 45.0
 _RELAY_SHARE = 0.6  # of a patience; the rest is for Slurm itself
@@ -38,11 +38,11 @@ _TRIES, _TRIES_FOR_S = 3, 3600.0
 _MAY_PASS = re.compile(r"(?i)no answer|unable to contact|timed out|zero bytes|communication|standby|temporarily")
 
 
-def _from_environment() -> Standing | None:
+def _from_environment() -> JobState | None:
     """Slurm 23.02 and later tell a job its times."""
     start, end = (os.environ.get(f"SLURM_JOB_{name}_TIME", "") for name in ("START", "END"))
     is_sound = start.isdecimal() and end.isdecimal() and int(end) > max(int(start), time.time())
-    return Standing(started_at=int(start), ends_at=int(end)) if is_sound else None
+    return JobState(started_at=int(start), ends_at=int(end)) if is_sound else None
 
 
 class SlurmLink:
@@ -52,7 +52,7 @@ class SlurmLink:
         self,
         contact: Contact,
         job: OwnJob,
-        place: Place,
+        place: JobEnvironment,
         every_s: float,
         neighbours: Callable[[], int] = lambda: 0,
         *,
@@ -134,7 +134,7 @@ class SlurmLink:
         thread.start()
         return thread
 
-    def poll(self, *, is_planned: bool = False) -> Standing | None:
+    def poll(self, *, is_planned: bool = False) -> JobState | None:
         patience_s = self._patience_s(0.2)
         self.begin_poll(patience_s, is_planned=is_planned).join(patience_s)
         return self.standing
@@ -167,7 +167,7 @@ class SlurmLink:
             standing = replace(standing, drained=self.standing.drained, down=self.standing.down)
         return self._take(standing, began_s, began_s)
 
-    def _take(self, standing: Standing, read_s: float, began_s: float) -> None:
+    def _take(self, standing: JobState, read_s: float, began_s: float) -> None:
         self._took_s = time.monotonic() - began_s
         if standing.user_jobs:
             self._user_jobs, self._counted_s = standing.user_jobs, time.monotonic()

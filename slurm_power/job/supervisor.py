@@ -15,18 +15,18 @@ from slurm_power.job import dimming, policy
 from slurm_power.job.attempts import Attempt, recall
 from slurm_power.job.child import Child
 from slurm_power.job.contact import Contact
-from slurm_power.job.eyes import Eyes
+from slurm_power.job.environment import JobEnvironment
 from slurm_power.job.folder import Progress, RunFolder
 from slurm_power.job.hang import Hang, HangWatch
 from slurm_power.job.leftovers import sweep
+from slurm_power.job.log import say
 from slurm_power.job.options import Options
-from slurm_power.job.place import Place
 from slurm_power.job.policy import Outcome, Request
+from slurm_power.job.sampler import Eyes
 from slurm_power.job.slurm_link import SlurmLink
-from slurm_power.job.voice import say
+from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.standing import Standing
 from slurm_power.units import format_duration
 
 _TICK_S = 0.5
@@ -42,7 +42,7 @@ _GPUS_IF_UNKNOWN = 8  # on a node
 @dataclass(frozen=True, kw_only=True)
 class Run:
     options: Options
-    place: Place
+    place: JobEnvironment
     folder: RunFolder
     program: str
     started_at: float
@@ -109,10 +109,10 @@ class Supervisor:
             self._is_over.wait(_TICK_S)
 
     @property
-    def standing(self) -> Standing | None:
+    def standing(self) -> JobState | None:
         return self.slurm.standing if self.slurm else None
 
-    def poll(self, *, is_planned: bool = False) -> Standing | None:
+    def poll(self, *, is_planned: bool = False) -> JobState | None:
         return self.slurm.poll(is_planned=is_planned) if self.slurm else None
 
     def why_not_requeue(self, *, is_fruitless: bool = False) -> str | None:

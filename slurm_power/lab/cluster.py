@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import psutil
 
-from slurm_power.agent.ledger import Ledger
+from slurm_power.agent.caps.state import Ledger
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, StateFile, locked, make_folder

@@ -13,8 +13,8 @@ from slurm_power.prioritizer import first_factors, metrics
 from slurm_power.prioritizer.passes import Passes
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
-from slurm_power.service.figures import Figure
 from slurm_power.service.leader import Leadership
+from slurm_power.service.metrics import Metric
 from slurm_power.service.pause import pause_of
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Prioritizer:
             if self._passes:
                 self._passes.run_times.save()
 
-    def _figures(self) -> Iterator[Figure] | None:
+    def _figures(self) -> Iterator[Metric] | None:
         if not self._passes:
             self._began_at = time.time()
             return None

@@ -9,7 +9,7 @@ from slurm_power.prioritizer.decide import Plan, Snapshot
 from slurm_power.prioritizer.predict import Predictor
 from slurm_power.prioritizer.queue import Floats
 from slurm_power.prioritizer.ranking import Ranking
-from slurm_power.service.standings import Place, PoolStanding, Setter, Standing
+from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePosition, Setter
 from slurm_power.slurm.records import Job
 
 
@@ -34,14 +34,14 @@ class Explanation:
         """`after` has the site factors once the plan is applied."""
         self._snapshot, self._plan, self._after, self._setter = snapshot, plan, after, setter
 
-    def _pool_places(self, pool: int, ranking: Ranking, predictor: Predictor) -> Iterator[tuple[int, Place]]:
+    def _pool_places(self, pool: int, ranking: Ranking, predictor: Predictor) -> Iterator[tuple[int, QueuePosition]]:
         jobs, queue, before = ranking.jobs, ranking.queue, self._snapshot.factors
         factors = [self._after.get(job.id.raw, before[job.id.raw]) for job in jobs]
         priorities = [job.priority + new - before[job.id.raw] for job, new in zip(jobs, factors, strict=True)]
         places = _places(np.array(priorities, float), queue.waited_s)
         policy_places = _places(ranking.scores, queue.waited_s)
         for number, job in enumerate(jobs):
-            place = Place(
+            place = QueuePosition(
                 pool=pool,
                 place=places[number],
                 policy_place=policy_places[number],
@@ -56,12 +56,12 @@ class Explanation:
             )
             yield job.id.raw, place
 
-    def jobs(self, rankings: Sequence[Ranking], predictor: Predictor) -> list[Standing]:
-        places: dict[int, Place] = {}
+    def jobs(self, rankings: Sequence[Ranking], predictor: Predictor) -> list[PendingJob]:
+        places: dict[int, QueuePosition] = {}
         for pool, ranking in enumerate(rankings):
             places.update(self._pool_places(pool, ranking, predictor))
         return [
-            Standing(
+            PendingJob(
                 labels=_labels(job),
                 tasks=tuple((tasks.start, tasks.stop, tasks.step) for tasks in job.waiting_tasks),
                 uid=job.uid,
@@ -74,5 +74,5 @@ class Explanation:
         ]
 
 
-def pool_standings(rankings: Sequence[Ranking]) -> list[PoolStanding]:
-    return [PoolStanding(partitions=ranking.pool.partitions, jobs=len(ranking.jobs)) for ranking in rankings]
+def pool_standings(rankings: Sequence[Ranking]) -> list[PoolQueue]:
+    return [PoolQueue(partitions=ranking.pool.partitions, jobs=len(ranking.jobs)) for ranking in rankings]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import get_args
 
 from slurm_power.config.schema import Config
-from slurm_power.service.figures import Figure, by, one
-from slurm_power.service.standings import Setter, Standings
+from slurm_power.service.metrics import Metric, by, one
+from slurm_power.service.queue_positions import QueuePositions, Setter
 
 
-def figures(standings: Standings | None, started_at: float, config: Config, now: float) -> Iterator[Figure]:
+def figures(standings: QueuePositions | None, started_at: float, config: Config, now: float) -> Iterator[Metric]:
     """`standings` are those of the last pass that worked."""
     if not config.ever_acts("prioritizer"):
         return

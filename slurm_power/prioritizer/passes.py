@@ -20,8 +20,8 @@ from slurm_power.prioritizer.ranking import Met, backlogs_met, rank
 from slurm_power.prioritizer.run_times import RunTimes
 from slurm_power.prioritizer.scale import Scale
 from slurm_power.prioritizer.site_factors import set_factors
+from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePositions, standings_path
 from slurm_power.service.shared import pack
-from slurm_power.service.standings import PoolStanding, Standing, Standings, standings_path
 from slurm_power.slurm.backend import Backend
 from slurm_power.slurm.node_kinds import read_node_kinds
 
@@ -56,7 +56,7 @@ class Passes:
             make_folder(filter_notes.notes_path(paths).parent)
         self.run_times = RunTimes(paths)
         self._partitions: dict[str, Partition] = {}
-        self.standings: Standings | None = None
+        self.standings: QueuePositions | None = None
         self._met_s: Met = {}
         self._nodes_read_s = -math.inf
         self._offered_s = time.monotonic() if self._ledger.offered else -math.inf
@@ -123,9 +123,9 @@ class Passes:
             text = first_factors.table(policy, Scale(settings.strength), partitions, self._valid_until(config))
             first_factors.offer(config.paths, text)
 
-    def _publish(self, config: Config, now: float, pools: list[PoolStanding], jobs: list[Standing]) -> None:
+    def _publish(self, config: Config, now: float, pools: list[PoolQueue], jobs: list[PendingJob]) -> None:
         settings, path = config.prioritizer, standings_path(config.paths)
-        self.standings = Standings(
+        self.standings = QueuePositions(
             time=now,
             valid_until=self._valid_until(config),
             policy=settings.policy,

@@ -6,20 +6,20 @@ from typing import Any
 import msgspec
 
 from slurm_power.config.schema import Config
-from slurm_power.recorder.overview import NODES_EVERY_S, Overview
-from slurm_power.wire.desk import ask
+from slurm_power.recorder.status.model import NODES_EVERY_S, Overview
 from slurm_power.wire.messages import (
     AsAnyone,
     EventsQuery,
     JobQuery,
+    LivenessQuery,
     OverviewQuery,
     PageQuery,
     PowerQuery,
     RecorderQuestion,
-    RollQuery,
     SeriesQuery,
     WireError,
 )
+from slurm_power.wire.rpc import ask
 
 
 def _ask(config: Config, question: RecorderQuestion) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def ask_power(config: Config, query: PowerQuery) -> dict[str, Any]:
 
 
 def ask_roll(config: Config) -> dict[str, Any]:
-    return _ask(config, RollQuery())
+    return _ask(config, LivenessQuery())
 
 
 def ask_for_page(

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from slurm_power.history.records import Event, Hello, Record, Usage
 from slurm_power.history.store import Store
 from slurm_power.history.trouble import explained, explaining
-from slurm_power.recorder.answers import Answers
 from slurm_power.recorder.metrics import RecorderMetrics
-from slurm_power.recorder.noticeboard import Noticeboard
 from slurm_power.recorder.notify.outbox import outbox_folder
 from slurm_power.recorder.notify.senders import Senders
 from slurm_power.recorder.pause_watch import PauseWatch
 from slurm_power.recorder.pruner import Pruner
+from slurm_power.recorder.queries import Answers
 from slurm_power.recorder.roll import Roll
-from slurm_power.recorder.scribe import Scribe
+from slurm_power.recorder.sacct_comments import Scribe
+from slurm_power.recorder.status.cache import Noticeboard
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
@@ -30,10 +30,10 @@ from slurm_power.service.pause import STOPS, answer_pause, last_pause
 from slurm_power.service.plugin_watch import watch_plugin
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import JobStatus
-from slurm_power.wire.bulletins import Bulletin
-from slurm_power.wire.courier import Inbox
-from slurm_power.wire.desk import Asker, Desk
 from slurm_power.wire.messages import PauseRequest, RecorderQuestion, RelayQuestion
+from slurm_power.wire.rpc import Caller, RpcServer
+from slurm_power.wire.spooled_sender import Inbox
+from slurm_power.wire.status import DaemonStatus
 
 _PAUSES_EVERY_S = 2.0
 # The slower slurmctld answers, the less often it is asked, but before it forgets a finished job (MinJobAge).
@@ -64,9 +64,11 @@ class Recorder:
             self._answers = Answers(self._store, self._access, self._roll, daemon.live, self._board)
             self._pruner = Pruner(self._store)
             self._scribe = Scribe(self._store, daemon.complain, daemon.stopping)
-            self._inbox = Inbox(address, controller.recorder_port, daemon.key, Record | Hello | Bulletin)
+            self._inbox = Inbox(address, controller.recorder_port, daemon.key, Record | Hello | DaemonStatus)
             at_once = {RelayQuestion: JobRelay(daemon, self._access).answer}
-            self._desk = Desk(config, controller.query_port, RecorderQuestion | PauseRequest | RelayQuestion, at_once)
+            self._desk = RpcServer(
+                config, controller.query_port, RecorderQuestion | PauseRequest | RelayQuestion, at_once
+            )
             metrics = RecorderMetrics(daemon, self._store, history, self._roll, self._senders)
             watch_plugin(daemon)
             daemon.loop(Exporter(daemon, metrics.figures).around(self._cycle), [self._inbox, self._desk])
@@ -84,7 +86,7 @@ class Recorder:
         self._scribe.step(self._daemon.config)
         return 0
 
-    def _answer(self, asker: Asker, question: RecorderQuestion | PauseRequest) -> dict[str, Any]:
+    def _answer(self, asker: Caller, question: RecorderQuestion | PauseRequest) -> dict[str, Any]:
         if isinstance(question, PauseRequest):
             return answer_pause(self._daemon.config, self._access, asker, question, self._daemon.record)
         with explaining(self._history):
@@ -108,7 +110,7 @@ class Recorder:
         for parcel in parcels:
             if isinstance(parcel.message, Hello):
                 self._roll.note(parcel.message, time.monotonic())
-            elif not isinstance(parcel.message, Bulletin):
+            elif not isinstance(parcel.message, DaemonStatus):
                 records.append(parcel.message)
         self._store.add(records)
         self._scribe.note(records, self._daemon.config)

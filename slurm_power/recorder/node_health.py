@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from slurm_power.config.schema import Config
-from slurm_power.recorder.attendance import Heard
-from slurm_power.recorder.overview import Health, OutOfService
+from slurm_power.recorder.status.liveness import Heard
+from slurm_power.recorder.status.model import Health, OutOfService
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.node_groups import NodeGroup
-from slurm_power.wire.bulletins import HealthBulletin
+from slurm_power.wire.status import HealthStatus
 
 _OF_AGENT: dict[str, Health] = {"up": "ok", "silent": "silent", "awaited": "unknown"}
 
@@ -34,7 +34,7 @@ def node_health(
     config: Config,
     agents: Mapping[str, Heard],
     groups: Sequence[NodeGroup],
-    bulletin: HealthBulletin,
+    bulletin: HealthStatus,
     held: Sequence[str],
     *,
     is_blind: bool,
@@ -60,7 +60,7 @@ def node_health(
     return {word: names for word, names in nodes.items() if names}
 
 
-def out_of_service(groups: Sequence[NodeGroup], bulletin: HealthBulletin) -> list[OutOfService]:
+def out_of_service(groups: Sequence[NodeGroup], bulletin: HealthStatus) -> list[OutOfService]:
     """Those that are down first, and then the largest groups."""
     explained = {incident.node for incident in bulletin.incidents}
     alike: dict[tuple[bool, str], set[str]] = defaultdict(set)

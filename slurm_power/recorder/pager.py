@@ -11,7 +11,7 @@ from slurm_power.history.records import Event
 from slurm_power.history.store import Store
 from slurm_power.recorder.client import ask_roll
 from slurm_power.recorder.notify.senders import Senders
-from slurm_power.recorder.tidings import patience_s
+from slurm_power.recorder.status.cache_data import patience_s
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.logs import LEVELS
 from slurm_power.text import printable

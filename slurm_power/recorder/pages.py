@@ -9,8 +9,8 @@ from slurm_power.history.records import Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder.roll import Roll
 from slurm_power.service.access import Access
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import PageQuery, PowerQuery, SeriesQuery
+from slurm_power.wire.rpc import Caller
 
 _MAX_SERIES_MINUTES = 1440  # The recorder does nothing else while it reads them.
 
@@ -41,13 +41,13 @@ def answer_page(store: Store, access: Access, roll: Roll, uid: int, query: PageQ
     return {"rows": stints, "following": following}
 
 
-def answer_power(store: Store, access: Access, asker: Asker, query: PowerQuery) -> dict[str, Any]:
+def answer_power(store: Store, access: Access, asker: Caller, query: PowerQuery) -> dict[str, Any]:
     if access.hides("nodes", asker.uid):
         raise SlurmPowerError(f"PrivateData keeps the nodes' power from {asker.name}; run this as root")
     return store.power.page(query.first, query.end)
 
 
-def answer_series(store: Store, access: Access, asker: Asker, query: SeriesQuery) -> dict[str, Any]:
+def answer_series(store: Store, access: Access, asker: Caller, query: SeriesQuery) -> dict[str, Any]:
     if access.hides("nodes", asker.uid):
         raise SlurmPowerError(f"PrivateData keeps the nodes' power from {asker.name}")
     minutes = store.power.minutes(max(query.first, query.end - _MAX_SERIES_MINUTES), query.end)

@@ -9,7 +9,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.rate import failure_rate_per_gpu_s
 from slurm_power.history.records import RunSummary
 from slurm_power.history.store import Store
-from slurm_power.wire.desk import Asker
+from slurm_power.wire.rpc import Caller
 
 MAX_PER_ATTEMPT = 100
 MAX_PER_MINUTE = 600  # from one user
@@ -25,7 +25,7 @@ class Runs:
         self._rate: dict[str, Any] = {}
         self._rated_s = -math.inf
 
-    def accept(self, asker: Asker, summary: RunSummary) -> dict[str, Any]:
+    def accept(self, asker: Caller, summary: RunSummary) -> dict[str, Any]:
         self._count(asker)
         # The agents' records say whose the job is.
         began_at = self._store.attempt_began_at(summary.job_id, summary.attempt, asker.uid)
@@ -41,7 +41,7 @@ class Runs:
         self._store.add_run(summary, asker.uid)
         return {}
 
-    def _count(self, asker: Asker) -> None:
+    def _count(self, asker: Caller) -> None:
         if (minute := int(time.monotonic() // 60)) != self._minute:
             self._minute, self._counts = minute, Counter()
         self._counts[asker.uid] += 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_high
 from typing import Any, NamedTuple
 
-from slurm_power.history.records import Pace, Span, Usage
+from slurm_power.history.records import Span, Throttling, Usage
 from slurm_power.slurm import hostlist
 
 SLOWDOWNS = ("thermal", "power_brake", "hardware")
@@ -19,7 +19,7 @@ _IDLE_LEAST_S = 60.0
 
 class _Gpu(NamedTuple):
     node: str
-    pace: Pace
+    pace: Throttling
 
     @property
     def mhz(self) -> float:

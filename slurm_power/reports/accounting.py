@@ -15,13 +15,13 @@ from typing import NamedTuple
 from slurm_power.config.load import load_contact
 from slurm_power.config.location import find_config
 from slurm_power.config.schema import SlurmAccess
+from slurm_power.inputs.jobs.attempts import EXPORT, FIELDS, OPTIONS, Attempt, AttemptReader
+from slurm_power.inputs.jobs.source import Source, open_source
 from slurm_power.reports.clocks import as_local
 from slurm_power.reports.evidence import DAY_S, STORM_S, Choice, Evidence, Fault, Job, Run
 from slurm_power.slurm import parse
 from slurm_power.slurm.commands import Slurm
 from slurm_power.text import printable
-from slurm_power.traces.attempts import EXPORT, FIELDS, OPTIONS, Attempt, AttemptReader
-from slurm_power.traces.source import Source, open_source
 
 USUAL_DAYS = 90
 _SLICE_S = 7 * DAY_S  # slurmdbd builds each answer in memory, and a site may limit its range.

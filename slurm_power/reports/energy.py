@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from slurm_power.history.period import Stint
+from slurm_power.history.period import JobRun
 from slurm_power.reports import timeline
 from slurm_power.reports.history import History, user_name
 
@@ -32,7 +32,7 @@ def energy(history: History) -> dict[str, Any]:
     }
 
 
-def _share_within(stint: Stint, since: float, until: float) -> float:
+def _share_within(stint: JobRun, since: float, until: float) -> float:
     """A record has only totals, so an attempt that crosses the period's edge is shared out by time."""
     if since <= stint.started_at < until and stint.ended_at <= until:
         return 1.0
@@ -40,7 +40,7 @@ def _share_within(stint: Stint, since: float, until: float) -> float:
     return seconds / (stint.ended_at - stint.started_at) if seconds > 0 else 0.0
 
 
-def _job_row(stints: Sequence[Stint], since: float, until: float) -> dict[str, Any] | None:
+def _job_row(stints: Sequence[JobRun], since: float, until: float) -> dict[str, Any] | None:
     energy_j, is_estimate, attempts = None, False, 0
     seconds = gpu_s = metered_gpu_s = dimmed_s = dimmed_gpu_s = 0.0
     for stint in stints:

@@ -4,13 +4,13 @@ import math
 import re
 from typing import Literal, NamedTuple
 
+from slurm_power.inputs import Column, Row, Sheet, parse_sheet
+from slurm_power.inputs.jobs import dates
+from slurm_power.inputs.jobs.cells import NO_VALUE, S_PER_UNIT, MixedError, Style
 from slurm_power.reports.clocks import as_local
 from slurm_power.reports.evidence import DAY_S, STILL_OUT, Fault
-from slurm_power.sheets import Column, Row, Sheet, parse_sheet
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
-from slurm_power.traces import dates
-from slurm_power.traces.cells import NO_VALUE, S_PER_UNIT, MixedError, Style
 
 MAX_DAYS = 20_000  # of a time that counts from the trace's start
 MAX_FAULTS = 1_000_000

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs import tidy
+from slurm_power.inputs.jobs.source import Source, open_source
 from slurm_power.reports.evidence import DAY_S, STILL_OUT, Choice, Evidence, Fault, merge_storms
 from slurm_power.reports.fault_sheet import MAX_DAYS, Entry, read_fault_sheet
-from slurm_power.sheets import tidy
 from slurm_power.text import printable, quoted
-from slurm_power.traces.source import Source, open_source
 
 MAX_LENGTH = 32 * 2**20
 _NOT_THE_NODES = re.compile(r"(?i)(?:user|application|job|planned|scheduled)\b")

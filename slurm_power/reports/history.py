@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.period import Mark, Stint, gather
+from slurm_power.history.period import EventRow, JobRun, gather
 from slurm_power.reports.evidence import DAY_S, Choice
 from slurm_power.text import quoted
 from slurm_power.wire.messages import PageQuery
@@ -25,7 +25,7 @@ class History:
     source: str
     since: float
     until: float
-    jobs: list[list[Stint]]  # each job's attempts, oldest first
+    jobs: list[list[JobRun]]  # each job's attempts, oldest first
     agents: list[str]
     is_whole: bool  # It has every job and every node's faults.
     notes: list[str]
@@ -57,16 +57,16 @@ def _rows(ask: Ask, query: PageQuery, kind: type[T]) -> Iterator[T]:
         query = replace(query, after=tuple(page["following"]))
 
 
-def _compact(stint: Stint) -> Stint:
+def _compact(stint: JobRun) -> JobRun:
     """A year has millions of copies of a few thousand names."""
     stint.nodes, stint.account = list(map(sys.intern, stint.nodes)), sys.intern(stint.account)
     return stint
 
 
-def _as_jobs(stints: Iterable[Stint]) -> list[list[Stint]]:
+def _as_jobs(stints: Iterable[JobRun]) -> list[list[JobRun]]:
     """A restart count that does not rise means that Slurm has given the id to another job."""
-    jobs: list[list[Stint]] = []
-    latest: dict[int, list[Stint]] = {}
+    jobs: list[list[JobRun]] = []
+    latest: dict[int, list[JobRun]] = {}
     for stint in stints:
         job = latest.get(stint.job_id)
         if job and job[-1].uid == stint.uid and job[-1].attempt < stint.attempt:
@@ -92,13 +92,13 @@ def fetch_history(ask: Ask, choice: Choice) -> History:
         source="the history" + choice.described(),
         since=since,
         until=until,
-        jobs=_as_jobs(gather(map(_compact, _rows(ask, query, Stint)))) if since < until else [],
+        jobs=_as_jobs(gather(map(_compact, _rows(ask, query, JobRun)))) if since < until else [],
         agents=scope["agents"],
         is_whole=not (choice.picks_jobs or scope["hides_jobs"] or scope["hides_nodes"]),
         notes=notes,
     )
 
 
-def fetch_marks(ask: Ask, until: float) -> list[Mark]:
+def fetch_marks(ask: Ask, until: float) -> list[EventRow]:
     """From the very beginning: a node may be out for months. And past the end, for what followed a late fault."""
-    return list(_rows(ask, PageQuery(of="marks", until=until + DAY_S), Mark))
+    return list(_rows(ask, PageQuery(of="marks", until=until + DAY_S), EventRow))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.period import Mark, Stint
+from slurm_power.history.period import EventRow, JobRun
 from slurm_power.reports.evidence import STILL_OUT, Choice, Evidence, Fault, Job, Measured, Run, merge_storms
 from slurm_power.reports.history import History, user_name
 
@@ -20,7 +20,7 @@ _ENDINGS = {"node_fault": "unconfirmed_fault", "lost": "ended"}
 class _Runs:
     """Finds runs by job and by node, but only those that the marks can ask for."""
 
-    def __init__(self, history: History, marks: Sequence[Mark]) -> None:
+    def __init__(self, history: History, marks: Sequence[EventRow]) -> None:
         job_ids, nodes = {mark.job_id for mark in marks}, {mark.node for mark in marks}
         self.jobs: list[Job] = []
         self._by_attempt: dict[tuple[int | None, int | None], list[Run]] = defaultdict(list)
@@ -34,7 +34,7 @@ class _Runs:
                 for node in nodes.intersection(run.nodes):
                     self._by_node[node].append(run)
 
-    def named_by(self, mark: Mark) -> list[Run]:
+    def named_by(self, mark: EventRow) -> list[Run]:
         """Of the jobs that have had its id, the last to start before it."""
         earlier = [run for run in self._by_attempt.get((mark.job_id, mark.attempt), ()) if run.started_at <= mark.time]
         return earlier[-1:]
@@ -51,7 +51,7 @@ def _ends_near(run: Run, at: float) -> bool:
     return is_near and run.ending not in ("running", "finished")
 
 
-def _run(stint: Stint) -> Run:
+def _run(stint: JobRun) -> Run:
     run = Run(stint.nodes, stint.gpus, stint.started_at, stint.ended_at, is_restart=stint.attempt > 0)
     if stint.summaries:
         run.measured = _measured(stint)
@@ -66,7 +66,7 @@ def _sum(values: Iterable[float | None]) -> float | None:
     return sum(known) if known else None
 
 
-def _measured(stint: Stint) -> Measured:
+def _measured(stint: JobRun) -> Measured:
     """MFU leaves out the start-up, with its first step, and the saves, since ETTR already counts them."""
     flops = gpu_s = 0.0
     for summary in stint.summaries:
@@ -84,10 +84,10 @@ def _measured(stint: Stint) -> Measured:
     )
 
 
-def _incidents(marks: Iterable[Mark]) -> list[list[Mark]]:
+def _incidents(marks: Iterable[EventRow]) -> list[list[EventRow]]:
     """Incidents' numbers begin again if the watchdog loses its journal. Observe mode gives none."""
-    found: list[list[Mark]] = []
-    latest: dict[tuple[str, int | None], list[Mark]] = {}
+    found: list[list[EventRow]] = []
+    latest: dict[tuple[str, int | None], list[EventRow]] = {}
     for mark in marks:
         story = latest.get((mark.node, mark.incident)) if mark.incident else None
         if story is None or (mark.kind == "drain" and any(earlier.kind == "undrain" for earlier in story)):
@@ -97,11 +97,11 @@ def _incidents(marks: Iterable[Mark]) -> list[list[Mark]]:
     return [story for story in found if any(mark.code for mark in story)]
 
 
-def _began_at(mark: Mark) -> float:
+def _began_at(mark: EventRow) -> float:
     return mark.time - (mark.after_s or 0)
 
 
-def _interrupted(story: Sequence[Mark], runs: _Runs) -> list[Run]:
+def _interrupted(story: Sequence[EventRow], runs: _Runs) -> list[Run]:
     hit = [run for mark in story if mark.kind in _MOVED for run in runs.named_by(mark)]
     # The watchdog gave up on these: some had crashed and could not be requeued, and some ran on unharmed.
     given_up = [(mark, run) for mark in story if mark.kind == "recovery_ended" for run in runs.named_by(mark)]
@@ -111,7 +111,7 @@ def _interrupted(story: Sequence[Mark], runs: _Runs) -> list[Run]:
     return list({id(run): run for run in hit}.values())
 
 
-def _fault(story: Sequence[Mark], runs: _Runs) -> Fault:
+def _fault(story: Sequence[EventRow], runs: _Runs) -> Fault:
     # An incident is reported again when a worse fault joins it.
     worst = next((mark for mark in reversed(story) if mark.meaning), None) or next(m for m in story if m.code)
     repaired_at = next((mark.time for mark in story if mark.kind == "undrain"), None)
@@ -129,7 +129,7 @@ def _fault(story: Sequence[Mark], runs: _Runs) -> Fault:
     )
 
 
-def _is_a_jobs_doing(story: Sequence[Mark], suspects: Sequence[Mark]) -> bool:
+def _is_a_jobs_doing(story: Sequence[EventRow], suspects: Sequence[EventRow]) -> bool:
     return any(
         (mark.job_id, mark.code) == (held.job_id, held.code) and 0 <= held.time - mark.time <= _SUSPECT_S
         for held in suspects
@@ -137,7 +137,7 @@ def _is_a_jobs_doing(story: Sequence[Mark], suspects: Sequence[Mark]) -> bool:
     )
 
 
-def evidence_from(history: History, marks: Sequence[Mark], choice: Choice, fleet: int | None) -> Evidence:
+def evidence_from(history: History, marks: Sequence[EventRow], choice: Choice, fleet: int | None) -> Evidence:
     runs, notes = _Runs(history, marks), list(history.notes)
     suspects = [mark for mark in marks if mark.is_job_suspect]
     stories = _incidents(marks)

@@ -21,10 +21,10 @@ from slurm_power.history.spool import Spool
 from slurm_power.service.logs import LEVELS
 from slurm_power.service.systemd import Notifier
 from slurm_power.text import printable
-from slurm_power.wire.bulletins import Bulletin
-from slurm_power.wire.courier import Courier
 from slurm_power.wire.key import load_key
-from slurm_power.wire.sockets import Bell, Waitable, wait
+from slurm_power.wire.sockets import Waitable, Wakeup, wait
+from slurm_power.wire.spooled_sender import SpooledSender
+from slurm_power.wire.status import DaemonStatus
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ _MAX_SLEEP_S = 0.5  # so that an edit to the config is seen soon
 _REPEAT_S = 60.0
 
 
-def recorder_courier(config: Config, folder: Path) -> Courier:
+def recorder_courier(config: Config, folder: Path) -> SpooledSender:
     controller = config.controller
     key = load_key(config.paths.key)
-    return Courier(Spool(folder / "spool"), controller.hosts[:1], controller.recorder_port, key)
+    return SpooledSender(Spool(folder / "spool"), controller.hosts[:1], controller.recorder_port, key)
 
 
 class Daemon:
@@ -53,7 +53,7 @@ class Daemon:
         self.explain: Callable[[Exception], Exception] = lambda error: error  # puts a library's errors into words
         self.errors = 0
         self.is_config_refused = self.has_outdated_plugin = False
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._must_reload = False
         self._complained_s: dict[str, float] = {}
         self._courier = recorder_courier(self.config, self.state_dir)
@@ -67,7 +67,7 @@ class Daemon:
             log.log(LEVELS[rule_of(record.kind).severity], "%s: %s", record.kind, printable(record.summary))
         self._courier.post(record, keep=keep)
 
-    def announce(self, bulletin: Bulletin) -> None:
+    def announce(self, bulletin: DaemonStatus) -> None:
         self._courier.post_latest(bulletin)
 
     @contextmanager

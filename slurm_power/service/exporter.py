@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast, get_args
 
-from prometheus_client import Metric, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client import Metric as Family
+from prometheus_client import ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from slurm_power import __version__
 from slurm_power.config.types import ModeName
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.figures import PREFIX, Figure, by, one
+from slurm_power.service.metrics import PREFIX, Metric, by, one
 from slurm_power.service.metrics_port import MetricsPort
 
 # The loop takes its figures once a second, or less often if that would cost it over a hundredth of its time.
@@ -29,12 +30,12 @@ class Exporter:
     """`take` runs on the loop's thread, and gives None on a standby. `more` must be safe to call on any thread."""
 
     def __init__(
-        self, daemon: Daemon, take: Callable[[], Iterable[Figure] | None], more: Sequence[Collector] = ()
+        self, daemon: Daemon, take: Callable[[], Iterable[Metric] | None], more: Sequence[Collector] = ()
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._daemon, self._take = daemon, take
         self._more = [*more, ProcessCollector(registry=None)]
-        self._taken: tuple[list[Figure] | None, float] | None = None
+        self._taken: tuple[list[Metric] | None, float] | None = None
         self._turned_s = time.monotonic()
         self._is_resting = threading.Event()
         self._is_resting.set()
@@ -74,16 +75,16 @@ class Exporter:
                 self._page_s = time.monotonic() + max(_PAGE_LASTS_S, _PAGE_FACTOR * (time.thread_time() - used_s))
             return self._page
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Family]:
         for figure in list(self._figures()):
-            metric = Metric(PREFIX + figure.name.removesuffix("_total"), figure.about, figure.kind)
+            metric = Family(PREFIX + figure.name.removesuffix("_total"), figure.about, figure.kind)
             metric.samples = cast(list[Sample], self._samples(figure))  # Made as they are written, step by step.
             yield metric
         for collector in self._more:
             self._give_way()
             yield from collector.collect()
 
-    def _samples(self, figure: Figure) -> Iterator[Sample]:
+    def _samples(self, figure: Metric) -> Iterator[Sample]:
         for row, value in enumerate(figure.values):
             if not row % _SAMPLES_PER_STEP:
                 self._give_way()
@@ -95,12 +96,12 @@ class Exporter:
         time.sleep(0)  # So that a loop whose rest is over can say so.
         self._is_resting.wait(self._patient_until_s - time.monotonic())
 
-    def _figures(self) -> Iterator[Figure]:
+    def _figures(self) -> Iterator[Metric]:
         daemon, now_s = self._daemon, time.monotonic()
         yield by("version", "build_info", "The daemon's release.", {__version__: 1})
         yield by("mode", "mode", "The cluster's mode.", {m: m == daemon.config.mode for m in get_args(ModeName)})
         yield one("loop_age_seconds", "Time since the daemon's loop last came round.", now_s - self._turned_s)
-        yield Figure("errors_total", "Failures that the daemon has outlived.", [daemon.errors], kind="counter")
+        yield Metric("errors_total", "Failures that the daemon has outlived.", [daemon.errors], kind="counter")
         yield one("config_refused", "1 while the config file's last edit is refused.", daemon.is_config_refused)
         if self._taken:
             figures, taken_s = self._taken

@@ -20,13 +20,13 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.job_state import NodeStates, TimedJob, job_state_of, read_jobs, read_node_states
 from slurm_power.slurm.moves import Eligibility, Moves
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import HOLDS_NODES, RAN
-from slurm_power.slurm.standing import NodeStates, TimedJob, read_jobs, read_node_states, standing_of
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.limits import ORDER_LASTS_S
-from slurm_power.wire.messages import JobOrder, RelayQuestion, StandingQuery
+from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest
+from slurm_power.wire.rpc import Caller
 
 MAX_ORDERS_PER_USER = 10_000
 _REMEMBER_S = 180.0  # a user, or an order, since the last question
@@ -55,7 +55,7 @@ class _Progress:
     error: str = ""
 
 
-_Orders = dict[tuple[int, JobOrder], _Progress]  # by uid and order
+_Orders = dict[tuple[int, RequeueRequest], _Progress]  # by uid and order
 
 
 class JobRelay:
@@ -76,12 +76,14 @@ class JobRelay:
         self._all_read_s = self._nodes_read_s = -math.inf
         threading.Thread(target=self._run, name="relay", daemon=True).start()
 
-    def answer(self, asker: Asker, question: RelayQuestion) -> dict[str, Any]:
+    def answer(self, asker: Caller, question: RelayQuestion) -> dict[str, Any]:
         if self._daemon.config.mode == "off":
             raise SlurmPowerError('the mode is "off", so ask Slurm itself')
         with self._lock:
             self._asked_s[asker.uid] = time.monotonic()
-            answer = self._take(asker, question) if isinstance(question, JobOrder) else self._standing(asker, question)
+            answer = (
+                self._take(asker, question) if isinstance(question, RequeueRequest) else self._standing(asker, question)
+            )
             if not answer:
                 self._wanted.add(asker.uid)
                 self._has_work.set()
@@ -89,7 +91,7 @@ class JobRelay:
                     raise SlurmPowerError(self._error)
             return answer
 
-    def _standing(self, asker: Asker, query: StandingQuery) -> dict[str, Any]:
+    def _standing(self, asker: Caller, query: JobStateQuery) -> dict[str, Any]:
         reading = self._readings.get(asker.uid)
         if not reading or (age_s := time.monotonic() - reading.began_s) > query.max_age_s:
             return {}
@@ -100,12 +102,12 @@ class JobRelay:
         is_outdated = (job.started_at or 0) >= reading.nodes_read_at  # A job often starts because a drain has ended.
         nodes = {} if is_outdated or self._access.hides("nodes", asker.uid) else reading.nodes
         return {
-            "standing": msgspec.to_builtins(standing_of(job, query.attempt, nodes, reading.running)),
+            "standing": msgspec.to_builtins(job_state_of(job, query.attempt, nodes, reading.running)),
             "age_s": age_s,
             "ended": [raw_id for raw_id in query.others if raw_id not in jobs or jobs[raw_id].status.state in RAN],
         }
 
-    def _take(self, asker: Asker, order: JobOrder) -> dict[str, Any]:
+    def _take(self, asker: Caller, order: RequeueRequest) -> dict[str, Any]:
         if (asker.uid, order) not in self._orders:
             if self._order_counts[asker.uid] >= MAX_ORDERS_PER_USER:
                 raise SlurmPowerError(f"{asker.name} has {MAX_ORDERS_PER_USER} orders here already; ask Slurm itself")
@@ -185,13 +187,13 @@ class JobRelay:
             progress.tries += 1
 
 
-def _users_in_turn(orders: _Orders) -> list[tuple[tuple[int, JobOrder], _Progress]]:
+def _users_in_turn(orders: _Orders) -> list[tuple[tuple[int, RequeueRequest], _Progress]]:
     """So that nobody waits behind another user's crowd."""
     turns = defaultdict[int, Iterator[int]](itertools.count)
     return sorted(orders.items(), key=lambda item: next(turns[item[0][0]]))
 
 
-def _is_due(order: JobOrder, job: TimedJob | None, progress: _Progress) -> bool:
+def _is_due(order: RequeueRequest, job: TimedJob | None, progress: _Progress) -> bool:
     """If it is not, settle it, or let it wait until it is repeated or Slurm shows how the job has ended."""
     if not job:
         progress.error = f"you have no job {order.job_id} on this cluster"

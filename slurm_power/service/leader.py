@@ -5,10 +5,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from slurm_power.config.schema import Config
@@ -17,8 +19,53 @@ from slurm_power.files import make_folder, write_atomically
 from slurm_power.history.records import Event, new_id
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.hosts import names_this_host, place_among
-from slurm_power.service.seats import Bench, Seat, next_role
 from slurm_power.service.shared import pack, unpack
+
+# leaving: it starts nothing more, but the daemon may still be in the middle of a cycle.
+Role = Literal["standby", "claiming", "acting", "leaving"]
+
+
+class LeaderLease(Struct, frozen=True, kw_only=True):
+    role: Role = "standby"
+    term: int = 0  # The highest is that of the one who acted last.
+    beat: str = ""  # new with each write
+
+
+class LeaderLeases:
+    """The other hosts' seats, and when each was last seen to change."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[LeaderLease, float]] = {}
+
+    def note(self, seats: Mapping[str, LeaderLease], now_s: float) -> None:
+        for host, seat in seats.items():
+            if host not in self._seen or self._seen[host][0] != seat:
+                self._seen[host] = seat, now_s
+
+    def live(self, now_s: float, expiry_s: float) -> dict[str, LeaderLease]:
+        return {host: seat for host, (seat, changed_s) in self._seen.items() if now_s - changed_s < expiry_s}
+
+    def latest(self) -> tuple[int, str]:
+        """The highest term, and whose it is."""
+        return max(((seat.term, host) for host, (seat, _) in self._seen.items()), default=(0, ""))
+
+
+def next_role(
+    host: str, own: LeaderLease, rivals: Mapping[str, LeaderLease], *, is_beside: bool | None, is_at_work: bool
+) -> Role:
+    """`rivals` were read after `own` was written. `is_beside` the active slurmctld is None while none answers."""
+    claimants = [name for name, seat in rivals.items() if seat.role == "claiming"]
+    holders = [seat for seat in rivals.values() if seat.role in ("acting", "leaving")]
+    if own.role == "acting":
+        # While no slurmctld answers it stays, so that a restart of slurmctld is no takeover.
+        must_yield = is_beside is False or (is_beside is None and bool(claimants))
+        return "leaving" if must_yield or any(seat.term > own.term for seat in holders) else "acting"
+    if own.role == "leaving":
+        return "leaving" if is_at_work else "standby"
+    if not is_beside or any(name < host for name in claimants):
+        return "standby"
+    return "acting" if own.role == "claiming" and not claimants and not holders else "claiming"
+
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +75,13 @@ _TRUST_S = 10.0
 _LOCATE_S = 2.0
 
 
-def _read_seats(folder: Path) -> dict[str, Seat]:
+def _read_seats(folder: Path) -> dict[str, LeaderLease]:
     seats = {}
     for name in os.listdir(folder):
         if name.endswith(".json") and not name.startswith("."):
             data = (folder / name).read_bytes()
             # One that cannot be understood is taken to act for as long as it keeps changing.
-            seats[name.removesuffix(".json")] = unpack(data, Seat) or Seat(role="acting", beat=data.hex())
+            seats[name.removesuffix(".json")] = unpack(data, LeaderLease) or LeaderLease(role="acting", beat=data.hex())
     return seats
 
 
@@ -45,9 +92,9 @@ class Leadership:
         self._daemon = daemon
         self._has_started = False
         self._located: tuple[bool | None, float] = None, -math.inf  # whether this host should act, and as of when
-        self._bench = Bench()
+        self._bench = LeaderLeases()
         self._lock = threading.Lock()
-        self._seat = Seat()
+        self._seat = LeaderLease()
         self._has_recalled = False
         self._trusted_until_s = -math.inf
         self._is_at_work = False
@@ -98,7 +145,7 @@ class Leadership:
             raise SlurmPowerError(f"not acting, since {shared} is missing; mount it, or run install")
         folder = make_folder(shared / self._daemon.name / "seats")
         if not self._has_recalled:
-            self._seat = Seat(term=_read_seats(folder).get(host, Seat()).term)
+            self._seat = LeaderLease(term=_read_seats(folder).get(host, LeaderLease()).term)
             self._has_recalled = True
         written_s = time.monotonic()
         write_atomically(folder / f"{host}.json", pack(replace(self._seat, beat=new_id())))
@@ -112,7 +159,7 @@ class Leadership:
         self._announce(before)
         return 0
 
-    def _move(self, config: Config, rivals: dict[str, Seat], written_s: float) -> None:
+    def _move(self, config: Config, rivals: dict[str, LeaderLease], written_s: float) -> None:
         with self._lock:
             seat, now_s = self._seat, time.monotonic()
             is_beside, located_s = self._located
@@ -123,9 +170,9 @@ class Leadership:
                 role = "leaving"  # Another may have acted meanwhile, so the daemon must read its state anew.
             is_new = role == "acting" and seat.role != "acting"
             term = max(seat.term, self._bench.latest()[0]) + 1 if is_new else seat.term
-            self._seat, self._trusted_until_s = Seat(role=role, term=term), written_s + _TRUST_S
+            self._seat, self._trusted_until_s = LeaderLease(role=role, term=term), written_s + _TRUST_S
 
-    def _announce(self, before: Seat) -> None:
+    def _announce(self, before: LeaderLease) -> None:
         daemon, (term, other) = self._daemon, self._bench.latest()
         if self._seat.role == "acting" and term > before.term:
             summary = f"the {daemon.name} on {daemon.host} has taken over from the one on {other}"

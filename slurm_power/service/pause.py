@@ -23,8 +23,8 @@ from slurm_power.service.hosts import place_among
 from slurm_power.service.shared import SharedFolderError, in_time, pack, unpack
 from slurm_power.text import printable, quoted
 from slurm_power.units import format_instant
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import PauseRequest
+from slurm_power.wire.rpc import Caller
 
 # The parts that can be paused, and what each then leaves undone.
 STOPS: dict[PartName, str] = {
@@ -107,7 +107,7 @@ def check_request(request: PauseRequest) -> Collection[PartName]:
     return parts
 
 
-def _change(config: Config, asker: Asker, request: PauseRequest, record: Callable[[Event], None], now: float) -> None:
+def _change(config: Config, asker: Caller, request: PauseRequest, record: Callable[[Event], None], now: float) -> None:
     folder = config.paths.shared_dir
     try:
         parts = check_request(request)
@@ -126,7 +126,7 @@ def _change(config: Config, asker: Asker, request: PauseRequest, record: Callabl
 
 
 def answer_pause(
-    config: Config, access: Access, asker: Asker, request: PauseRequest, record: Callable[[Event], None]
+    config: Config, access: Access, asker: Caller, request: PauseRequest, record: Callable[[Event], None]
 ) -> dict[str, Any]:
     """Make the change, if any, and say what is paused then."""
     hosts, now = config.controller.hosts, time.time()

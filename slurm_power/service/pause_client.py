@@ -4,8 +4,8 @@ from typing import Any
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.wire.desk import NoAnswerError, ask
 from slurm_power.wire.messages import PauseRequest
+from slurm_power.wire.rpc import NoAnswerError, ask
 
 
 def ask_pause(config: Config, request: PauseRequest) -> dict[str, Any]:

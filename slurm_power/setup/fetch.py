@@ -9,8 +9,8 @@ import msgspec
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.wire import munge
-from slurm_power.wire.desk import ask
 from slurm_power.wire.messages import FetchQuery
+from slurm_power.wire.rpc import ask
 from slurm_power.wire.signers import untrusted_sacks
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.agent.alone import alone
 from slurm_power.agent.health.suspension import resume_abandoned
 from slurm_power.agent.last_good import LAST_GOOD
+from slurm_power.agent.standalone import alone
 from slurm_power.config.load import load_with_text
 from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.commands import RESERVATION_PREFIX, Slurm
+from slurm_power.slurm.job_state import has_name
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import JobStatus
-from slurm_power.slurm.standing import has_name
 from slurm_power.text import quoted
 
 JOB_RESERVATION_PREFIX = f"{RESERVATION_PREFIX}job-"

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.job_state import JobState, job_state_of, read_jobs, read_node_states
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import RAN
-from slurm_power.slurm.standing import Standing, read_jobs, read_node_states, standing_of
 
 _MAX_INCLUDE_DEPTH = 8
 
@@ -32,17 +32,17 @@ class OwnJob:
         """What names this job alone. A job that an array's task has submitted inherits that task's variables."""
         return self.label if self._is_label_known or self.label.startswith(f"{self._raw_id}_") else str(self._raw_id)
 
-    def learn_label(self, standing: Standing) -> None:
+    def learn_label(self, standing: JobState) -> None:
         self.label, self._is_label_known = standing.label, True
 
-    def standing(self, *, with_nodes: bool, uid: int | None = None) -> Standing:
+    def standing(self, *, with_nodes: bool, uid: int | None = None) -> JobState:
         """Two requests, and two more for the nodes. With its user's id, it counts that user's running jobs too."""
         jobs = read_jobs(self._slurm, uids=[uid]) if uid is not None else read_jobs(self._slurm, raw_id=self._raw_id)
         if self._raw_id not in jobs:
             raise SlurmError(f"squeue does not list job {self.label}; check SLURM_CONF")
         job = jobs[self._raw_id]
         states = read_node_states(self._slurm, job.status.nodes) if with_nodes and job.status.nodes else {}
-        return standing_of(job, self._attempt, states, jobs.values() if uid is not None else ())
+        return job_state_of(job, self._attempt, states, jobs.values() if uid is not None else ())
 
     def has_ended(self, raw_ids: Collection[int]) -> list[int]:
         known = self._slurm.statuses(raw_ids)

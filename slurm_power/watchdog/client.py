@@ -4,8 +4,8 @@ from typing import Any
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.wire.desk import BusyError, NoAnswerError, ask
 from slurm_power.wire.messages import ReleaseRequest, WatchdogQuestion
+from slurm_power.wire.rpc import BusyError, NoAnswerError, ask
 
 
 def ask_watchdog(config: Config, question: WatchdogQuestion) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from slurm_power.history.records import Event
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
-from slurm_power.service.figures import Figure
 from slurm_power.service.job_relay import JobRelay
 from slurm_power.service.leader import Leadership
+from slurm_power.service.metrics import Metric
 from slurm_power.service.pause import answer_pause, pause_of
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.watchdog import metrics, rpc
@@ -34,9 +34,6 @@ from slurm_power.watchdog.report import notice
 from slurm_power.watchdog.restarts import Restarts
 from slurm_power.watchdog.slurm_wait import SlurmWait
 from slurm_power.watchdog.status import health_bulletin
-from slurm_power.wire.bulletins import HealthBulletin
-from slurm_power.wire.courier import RESEND_S, Parcel
-from slurm_power.wire.desk import Answerer, Asker, Desk
 from slurm_power.wire.messages import (
     Finding,
     NodeQuery,
@@ -46,6 +43,9 @@ from slurm_power.wire.messages import (
     RestartRequest,
     WatchdogQuestion,
 )
+from slurm_power.wire.rpc import Answerer, Caller, RpcServer
+from slurm_power.wire.spooled_sender import RESEND_S, Envelope
+from slurm_power.wire.status import HealthStatus
 
 # Enough to drain, to requeue, and to see both done.
 _DECISIONS_IN_A_ROW = 4
@@ -66,7 +66,7 @@ class Watchdog:
         self._slurm_wait = SlurmWait(self._daemon)
         self._is_acting = self._is_swept = self._has_all_findings = False
         self._passed_over_s = -math.inf  # when we last may have left a finding for its agent to send again
-        self._unspooled: deque[Parcel] = deque(maxlen=_MAX_UNSPOOLED)  # Their agents cannot send these again.
+        self._unspooled: deque[Envelope] = deque(maxlen=_MAX_UNSPOOLED)  # Their agents cannot send these again.
         self._is_saved = True
         self._done: set[Command] = set()
         self._refused: set[Command] = set()
@@ -82,10 +82,10 @@ class Watchdog:
                 RelayQuestion: JobRelay(daemon, self._access).answer,
                 RestartRequest: self._note_restart,
             }
-            self._desk = Desk(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
+            self._desk = RpcServer(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
             daemon.loop(Exporter(daemon, self._figures).around(self._cycle), [self._listener.inbox, self._desk])
 
-    def _figures(self) -> Iterator[Figure] | None:
+    def _figures(self) -> Iterator[Metric] | None:
         if not self._is_acting:
             return None
         return metrics.figures(self._journal, len(self._listener.alive()), self._daemon.config, time.time())
@@ -113,7 +113,7 @@ class Watchdog:
         due_in_s = self._attend([parcel for parcel in parcels if parcel.message.action != "ignore"])
         return 0 if listener.unread else due_in_s
 
-    def _attend(self, serious: list[Parcel]) -> float:
+    def _attend(self, serious: list[Envelope]) -> float:
         """Do what needs Slurm, and return the seconds until more is due."""
         if serious or self._has_news():
             self._due_s = -math.inf
@@ -150,7 +150,7 @@ class Watchdog:
                 heartbeats = self._listener.alive() if self._journal.noted_at else {}
                 daemon.announce(health_bulletin(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
             else:
-                daemon.announce(HealthBulletin(host=daemon.host, is_standby=True))
+                daemon.announce(HealthStatus(host=daemon.host, is_standby=True))
         return 0
 
     def _hasten_restarts(self) -> float:
@@ -247,7 +247,7 @@ class Watchdog:
                 self._daemon.complain(error)
                 self._slurm_wait.ask()  # If it is away, each of the others would take a timeout too.
 
-    def _note_restart(self, asker: Asker, request: RestartRequest) -> dict[str, Any]:
+    def _note_restart(self, asker: Caller, request: RestartRequest) -> dict[str, Any]:
         config = self._daemon.config
         if not self._is_acting:
             return {"is_standby": True}
@@ -256,7 +256,7 @@ class Watchdog:
         self._restarts.add(asker, request, time.time())
         return {}
 
-    def _answer(self, asker: Asker, question: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
+    def _answer(self, asker: Caller, question: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
         config = self._daemon.config
         if isinstance(question, PauseRequest):
             self._due_s = -math.inf
@@ -266,7 +266,7 @@ class Watchdog:
         with self._asking_slurm():
             return self._answer_about_node(asker, question)
 
-    def _answer_about_node(self, asker: Asker, question: NodeQuery | ReleaseRequest) -> dict[str, Any]:
+    def _answer_about_node(self, asker: Caller, question: NodeQuery | ReleaseRequest) -> dict[str, Any]:
         config, records = self._daemon.config, self._listener.records
         heard, is_admin = self._listener.alive().get(question.node), self._access.is_admin(asker.uid)
         if isinstance(question, NodeQuery):

@@ -13,8 +13,8 @@ from slurm_power.watchdog.nodes.inventory import NodeRecords
 from slurm_power.watchdog.nodes.liveness import Heard, Liveness, Silence
 from slurm_power.watchdog.nodes.peers import Peers
 from slurm_power.watchdog.nodes.prober import Prober
-from slurm_power.wire.courier import Inbox, Parcel
-from slurm_power.wire.messages import Arming, Dossier, Finding, Heartbeat, HeartbeatReply, News
+from slurm_power.wire.messages import Diagnostics, Finding, Heartbeat, HeartbeatReply, IsolationPromise, News
+from slurm_power.wire.spooled_sender import Envelope, Inbox
 
 _STALL_S = 2.0
 _SAVE_EVERY_S = 10.0
@@ -26,7 +26,7 @@ _ROSTER_LASTS_S = 60.0
 class _Roster(Struct):
     at: float = 0
     alive_at: dict[str, float] = {}  # by node
-    armings: dict[str, Arming] = {}
+    armings: dict[str, IsolationPromise] = {}
 
 
 def _evidence(silence: Silence | None) -> tuple[bool, bool]:
@@ -44,7 +44,7 @@ class Listener:
         self.stranded: Mapping[str, Mapping[int, float]] = {}
         self.missed_jobs: Mapping[str, tuple[int, ...]] = {}
         self.changed: set[str] = set()  # the nodes with news in their heartbeats
-        self.unread: list[Parcel] = []  # taken from the inbox, and left for the next `collect`
+        self.unread: list[Envelope] = []  # taken from the inbox, and left for the next `collect`
         self._liveness = Liveness()
         self._prober = Prober(self._liveness)
         self._peers = Peers(self._liveness)
@@ -59,7 +59,7 @@ class Listener:
         if time.time() - roster.at < _ROSTER_LASTS_S:
             self._liveness.inherit(roster.alive_at, time.monotonic(), time.time(), roster.armings)
 
-    def collect(self, *, is_acting: bool) -> list[Parcel]:
+    def collect(self, *, is_acting: bool) -> list[Envelope]:
         """Return the findings, which are the caller's to confirm. A standby only listens."""
         now_s, now = time.monotonic(), time.time()
         if now_s - self._listened_s > _STALL_S:
@@ -100,9 +100,9 @@ class Listener:
         self._peers.follow(self._daemon.config, self._since_s(), self._listened_s)
         return 0
 
-    def _answer(self, parcel: Parcel, *, was_silent: bool) -> None:
+    def _answer(self, parcel: Envelope, *, was_silent: bool) -> None:
         news = parcel.message
-        if isinstance(news, Dossier):
+        if isinstance(news, Diagnostics):
             self.records.keep(news)
         elif not news.is_goodbye:
             baseline, (reset_id, uuids) = self.records.learn(news), self.resets.get(news.node, ("", ()))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from slurm_power.config.schema import Config
-from slurm_power.service.figures import Figure, by
+from slurm_power.service.metrics import Metric, by
 from slurm_power.watchdog.jobs.recovery import is_stuck
 from slurm_power.watchdog.journal import DrainState, Journal, Recovery
 
@@ -17,7 +17,7 @@ def _state(recovery: Recovery, stuck_s: float, now: float) -> str:
     return _STAYING.get(recovery.outcome) or ("stuck" if is_stuck(recovery, stuck_s, now) else "moving")
 
 
-def figures(journal: Journal, alive: int, config: Config, now: float) -> Iterator[Figure]:
+def figures(journal: Journal, alive: int, config: Config, now: float) -> Iterator[Metric]:
     """`alive` is the number of agents whose heartbeats are heard."""
     incidents = [incident for incident in journal.incidents.values() if incident.is_open]
     drains = Counter(dict.fromkeys(get_args(DrainState), 0))

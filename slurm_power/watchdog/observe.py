@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from slurm_power.config.fault_codes import can_be_a_jobs_doing
 from slurm_power.config.schema import SlurmAccess
+from slurm_power.faults.rules import can_be_a_jobs_doing
 from slurm_power.slurm.moves import Moves
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
 from slurm_power.watchdog.cycle import Snapshot, is_taken_out

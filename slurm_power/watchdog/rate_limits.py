@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from slurm_power.config.fault_codes import is_certain
+from slurm_power.faults.rules import is_certain
 from slurm_power.slurm import hostlist
 from slurm_power.watchdog.cycle import Cycle
 from slurm_power.watchdog.journal import DEAD, Incident

@@ -10,8 +10,8 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 from slurm_power.watchdog.jobs.recovery import MAX_REQUEUE_DELAY_S, RESTART_DELAY_S
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import RestartRequest
+from slurm_power.wire.rpc import Caller
 
 MAX_PER_USER = 500  # at a time
 _REQUEUE_COMES_S = 60
@@ -33,7 +33,7 @@ class Restarts:
         self._wishes: dict[tuple[int, int, int], _Wish] = {}  # by uid, raw id and attempt
         self._due_at = -math.inf
 
-    def add(self, asker: Asker, request: RestartRequest, now: float) -> None:
+    def add(self, asker: Caller, request: RestartRequest, now: float) -> None:
         """Whose the job is, is checked later, with one question to Slurm for all."""
         if sum(uid == asker.uid for uid, _, _ in self._wishes.copy()) >= MAX_PER_USER:
             raise SlurmPowerError(f"{asker.name} has {MAX_PER_USER} restarts under way; this one waits for Slurm")

@@ -20,13 +20,13 @@ from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.nodes.return_to_service import is_mended, probation_s, registration_advice
 from slurm_power.watchdog.report import describe, story
 from slurm_power.watchdog.slurm_wait import SlurmWait
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import ReleaseRequest
+from slurm_power.wire.rpc import Caller
 
 _FROM_BASELINE = ("gpu-missing", "nvlink-down", "pcie-narrow", "ib-down", "ib-slow", "memory-missing")
 
 
-def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Asker) -> Node:
+def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Caller) -> Node:
     try:  # It may come from any user, and sinfo would take it for a hostlist.
         check_name(name)
     except ValueError as error:
@@ -112,7 +112,7 @@ def release(
     request: ReleaseRequest,
     heard: Heard | None,
     slurm_wait: SlurmWait,
-    by: Asker,
+    by: Caller,
 ) -> dict[str, Any]:
     """An admin's word stands in for evidence and probation, and wipes the node's strikes."""
     incident = _open_incident(journal, request.node)

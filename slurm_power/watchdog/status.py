@@ -10,8 +10,8 @@ from slurm_power.watchdog.journal import Incident, Journal, Recovery
 from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.nodes.return_to_service import probation_s
 from slurm_power.watchdog.report import describe, job_outcomes, next_command
-from slurm_power.wire.bulletins import HealthBulletin, IncidentLine, RecoveryLine, cut_to_fit
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
+from slurm_power.wire.status import HealthStatus, IncidentLine, RecoveryLine, cut_to_fit
 
 
 def _incident(journal: Journal, incident: Incident, limits: Watchdog) -> IncidentLine:
@@ -66,13 +66,13 @@ def _observed(journal: Journal, heartbeats: Mapping[str, Heard], config: Config,
 
 def health_bulletin(
     host: str, journal: Journal, heartbeats: Mapping[str, Heard], config: Config, now: float
-) -> HealthBulletin:
+) -> HealthStatus:
     limits = config.watchdog
     brakes: dict[Literal["drains", "dead_nodes"], bool] = {
         "drains": "drains" in journal.brakes,
         "dead_nodes": "dead-nodes" in journal.brakes,
     }
-    bulletin = HealthBulletin(
+    bulletin = HealthStatus(
         host=host,
         incidents=[_incident(journal, one, limits) for one in reversed(journal.incidents.values()) if one.is_open],
         recoveries=[

@@ -12,7 +12,7 @@ import msgspec
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.power_series import Point
 from slurm_power.recorder.client import read_overview
-from slurm_power.recorder.overview import Health, Overview
+from slurm_power.recorder.status.model import Health, Overview
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 from slurm_power.web import timelines

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slurm_power.history.power_series import Point, whole_w
-from slurm_power.recorder.overview import Overview
+from slurm_power.recorder.status.model import Overview
 
 KEPT_S = 900
 _SAMPLE_S = 8  # Samples over twice as far apart are not joined.

@@ -14,10 +14,11 @@ from slurm_power.config.power import Device
 from slurm_power.config.tree import PowerTree
 from slurm_power.config.types import ModeName, TierName
 from slurm_power.errors import SlurmPowerError
+from slurm_power.faults.rules import Action
 from slurm_power.history.records import Count, Event, Finite, Hello, PowerMinute, RunSummary, Seconds, Usage, new_id
 from slurm_power.text import printable
-from slurm_power.wire.bulletins import Bulletin
 from slurm_power.wire.limits import MAX_EVENTS as MAX_EVENTS
+from slurm_power.wire.status import DaemonStatus
 
 VERSION = 1
 # The watchdog acts on no older finding, since the node may have been mended. Agents repeat a standing fault sooner.
@@ -25,8 +26,6 @@ MAX_FINDING_AGE_S = 600
 
 Watts = Annotated[float, Meta(ge=0, le=1e18)]
 WholeWatts = Annotated[int, Meta(ge=-(2**53), le=2**53)]
-Action = Literal["ignore", "drain", "requeue"]
-ACTIONS: tuple[Action, ...] = ("ignore", "drain", "requeue")  # mildest first
 
 
 class Curtailment(Struct, frozen=True, kw_only=True):
@@ -64,16 +63,16 @@ class Curtailment(Struct, frozen=True, kw_only=True):
         ] or [self]
 
 
-class Orders(Struct, frozen=True):
+class Curtailments(Struct, frozen=True):
     """All curtailments. Agents keep a copy, so that a dimmerd that lost its own gets the newest back."""
 
     revision: Seconds = 0
     curtailments: tuple[Curtailment, ...] = ()
 
-    def placed_on(self, tree: PowerTree) -> "Orders":
+    def placed_on(self, tree: PowerTree) -> "Curtailments":
         """With no new revision, since each host places them on its own config."""
         placed = (placed for order in self.curtailments for placed in order.placed_on(tree))
-        return Orders(self.revision, tuple(dict.fromkeys(placed)))
+        return Curtailments(self.revision, tuple(dict.fromkeys(placed)))
 
     def bottoms_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
         """The budgets that safe caps follow: the bottom of each ramp, which a node that is cut off cannot walk."""
@@ -110,7 +109,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
     node: str
     sent_s: Finite  # on the node's monotonic clock
     gpus: tuple[GpuReport, ...]
-    orders: Orders = Orders()
+    orders: Curtailments = Curtailments()
     has_primary: bool = False  # It holds a lease from a dimmerd that is listed before the one that gets this.
     is_to_standby: bool = False  # The dimmerd that gets this is not the first that is listed.
 
@@ -122,7 +121,7 @@ class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
     lease_s: Seconds
     limits_w: dict[str, int]  # by GPU UUID
     safe_cap_w: int
-    orders: Orders = Orders()
+    orders: Curtailments = Curtailments()
     causes: dict[str, str] = {}  # by GPU UUID, the device that holds it below its job's cap
 
 
@@ -166,7 +165,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
 
 
 # What a node is made of, as counts that only a fault lowers, like "nvlinks 0000:18:00". A baseline has the most seen.
-Shape = dict[str, int]
+Inventory = dict[str, int]
 
 
 class Endpoint(Struct, frozen=True, array_like=True, gc=False):
@@ -177,7 +176,7 @@ class Endpoint(Struct, frozen=True, array_like=True, gc=False):
     port: Annotated[int, Meta(ge=0, le=65_535)]
 
 
-class Arming(Struct, frozen=True, array_like=True, gc=False):
+class IsolationPromise(Struct, frozen=True, array_like=True, gc=False):
     """An agent's promise to suspend its jobs if it can reach neither that watchdog's host nor most of those peers."""
 
     watchdog: str
@@ -209,20 +208,20 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     reset_at: dict[str, Finite] = {}  # by UUID: when a GPU was last seen to be reset, in this boot
     reset_s: dict[str, Finite] = {}  # the same on the node's monotonic clock
     baseline: str = ""  # the revision that the agent holds
-    shape: Shape | None = None  # only while the agent holds no baseline, or has more than that
+    shape: Inventory | None = None  # only while the agent holds no baseline, or has more than that
     runs: tuple[tuple[int, int, tuple[int, ...]], ...] = ()  # each job's raw id, restart count and GPUs' indices
     past_runs: tuple[PastRun, ...] = ()  # for as long as a finding can be acted on
     ended_runs: tuple[tuple[int, int], ...] = ()  # those whose batch script has ended here, though Slurm may not know
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
     ticket: Count = 0  # The reply repeats it, which tells a new reply from one that was long on its way.
-    arming: Arming | None = None
+    arming: IsolationPromise | None = None
     unreachable: dict[str, bool] = {}  # by key, the reply's `suspects` that it has failed to reach, or has reached
 
 
 class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
     """The watchdog's answer to each heartbeat."""
 
-    baseline: Shape | None = None
+    baseline: Inventory | None = None
     revision: str = ""  # the baseline's
     reset_uuids: tuple[str, ...] = ()
     reset_id: str = ""  # The order is repeated until it shows; the agent follows each id once.
@@ -235,7 +234,7 @@ class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
     suspects: dict[str, Endpoint] = {}  # the silent nodes to probe, by a key that is new for each silence
 
 
-class Dossier(Struct, frozen=True, kw_only=True, tag="dossier"):
+class Diagnostics(Struct, frozen=True, kw_only=True, tag="dossier"):
     """What a vendor asks for, collected at the fault, since the node may be rebooted before anybody looks."""
 
     node: str
@@ -283,7 +282,7 @@ class SeriesQuery(Struct, frozen=True, kw_only=True, tag="series"):
     end: Count
 
 
-class RollQuery(Struct, frozen=True, tag="roll"):
+class LivenessQuery(Struct, frozen=True, tag="roll"):
     pass
 
 
@@ -344,7 +343,7 @@ class RestartRequest(Struct, frozen=True, kw_only=True, tag="restart"):
     attempt: Count
 
 
-class StandingQuery(Struct, frozen=True, tag="standing"):
+class JobStateQuery(Struct, frozen=True, tag="standing"):
     """From a wrapped job, in place of its own squeue and sinfo."""
 
     job_id: Count
@@ -353,7 +352,7 @@ class StandingQuery(Struct, frozen=True, tag="standing"):
     others: tuple[Count, ...] = ()  # Which of these jobs of the same user's are over?
 
 
-class JobOrder(Struct, frozen=True, tag="requeue"):
+class RequeueRequest(Struct, frozen=True, tag="requeue"):
     """From a wrapped job, in place of its own `scontrol requeue`. It may be repeated, and to several daemons."""
 
     job_id: Count
@@ -367,15 +366,25 @@ class Answer(Struct, frozen=True, kw_only=True, tag="answer"):
     is_busy: bool = False  # Nothing was done, and the question may be repeated.
 
 
-RelayQuestion = StandingQuery | JobOrder
+RelayQuestion = JobStateQuery | RequeueRequest
 WebQuestion = SeriesQuery | AsAnyone
 RecorderQuestion = WebQuestion | (
-    RunSummary | RateQuery | JobQuery | EventsQuery | PageQuery | PowerQuery | RollQuery | FetchQuery | OverviewQuery
+    RunSummary
+    | RateQuery
+    | JobQuery
+    | EventsQuery
+    | PageQuery
+    | PowerQuery
+    | LivenessQuery
+    | FetchQuery
+    | OverviewQuery
 )
 WatchdogQuestion = RestartRequest | NodeQuery | ReleaseRequest | PauseRequest
 Question = RecorderQuestion | WatchdogQuestion | RelayQuestion | CurtailRequest
-News = Finding | Heartbeat | Dossier  # from an agent to the watchdog
-Message = Report | Lease | News | HeartbeatReply | Event | Usage | PowerMinute | Hello | Bulletin | Question | Answer
+News = Finding | Heartbeat | Diagnostics  # from an agent to the watchdog
+Message = (
+    Report | Lease | News | HeartbeatReply | Event | Usage | PowerMinute | Hello | DaemonStatus | Question | Answer
+)
 
 
 class WireError(SlurmPowerError):

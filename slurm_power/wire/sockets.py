@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import zmq
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.wire.handshake_guard import HandshakeGuard
 from slurm_power.wire.key import Key
-from slurm_power.wire.sentry import Sentry
 
 MAX_MESSAGE_BYTES = 2**20
 _DOMAIN = "slurm-power"
@@ -34,7 +34,7 @@ def wait(sources: Sequence[Waitable], timeout_s: float) -> None:
     poller.poll(round(max(0, timeout_s) * 1000))
 
 
-class Bell:
+class Wakeup:
     """Lets one thread end another's `wait`."""
 
     def __init__(self) -> None:
@@ -144,7 +144,7 @@ class Hub:
         self.handle.zap_domain = _DOMAIN.encode()
         self.handle.backlog = 4096
         self.handle.hwm = queue
-        Sentry(self.handle, port, self.max_peers)
+        HandshakeGuard(self.handle, port, self.max_peers)
         try:
             self.handle.bind(_endpoint(address, port))
         except zmq.ZMQError as error:

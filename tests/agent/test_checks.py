@@ -9,19 +9,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from slurm_power.agent.checks import host
-from slurm_power.agent.checks.codes import RULES
-from slurm_power.agent.checks.exams import Examiner
-from slurm_power.agent.checks.fabric import Fabric
-from slurm_power.agent.checks.gpus import judge_driver, judge_fabric, judge_gpus
-from slurm_power.agent.checks.past import Past
-from slurm_power.agent.checks.ports import Port
-from slurm_power.agent.checks.stalls import Stalls
-from slurm_power.agent.checks.symptoms import Outcome, doubt, inconclusive, symptom
-from slurm_power.agent.checks.tracker import Tracker
-from slurm_power.agent.dossier import fitted
-from slurm_power.agent.ledger import Claim
-from slurm_power.agent.node import View
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.state import Claim
+from slurm_power.agent.health.diagnostics import fitted
+from slurm_power.agent.probes import host
+from slurm_power.agent.probes.codes import RULES
+from slurm_power.agent.probes.fabric import Fabric
+from slurm_power.agent.probes.gpu_health import Examiner
+from slurm_power.agent.probes.gpu_history import GpuHistory
+from slurm_power.agent.probes.gpus import judge_driver, judge_fabric, judge_gpus
+from slurm_power.agent.probes.infiniband import Port
+from slurm_power.agent.probes.stalls import Stalls
+from slurm_power.agent.probes.symptoms import Outcome, doubt, inconclusive, symptom
+from slurm_power.agent.probes.tracker import Tracker
 from slurm_power.config.checks import BUILT_IN, Checks, Storage
 from slurm_power.config.load import ConfigError, parse_config
 from slurm_power.gpu.driver import NvmlUnavailableError
@@ -113,7 +113,7 @@ def examine(past, now, **figures):
 
 def test_a_storm_of_corrected_errors_is_held_against_an_idle_gpu_until_its_reset():
     """https://github.com/NVIDIA/NVSentinel/issues/1748"""
-    past = Past()
+    past = GpuHistory()
     assert [examine(past, now, corrected=10**8 + 160 * now) for now in range(0, 600, 10)] == [[]] * 60
     assert examine(past, 600, corrected=10**9) == ["ecc-rate"]
     assert examine(past, 9000, corrected=10**9) == ["ecc-rate"]
@@ -122,7 +122,7 @@ def test_a_storm_of_corrected_errors_is_held_against_an_idle_gpu_until_its_reset
 
 
 def test_a_reset_is_dated_by_the_energy_counter_so_a_later_fault_stays():
-    past = Past()
+    past = GpuHistory()
     past.note([gpu(energy_j=9000, draw_w=100)], 10, 10)
     examine(past, 10, uncorrected=0, is_remap_pending=True)
     assert examine(past, 18, uncorrected=1) == ["ecc-uncorrected"]
@@ -132,7 +132,7 @@ def test_a_reset_is_dated_by_the_energy_counter_so_a_later_fault_stays():
 
 
 def test_a_reset_while_the_clock_was_ahead_mends_no_later_fault():
-    past = Past()
+    past = GpuHistory()
     past.note([gpu(energy_j=9000, draw_w=100)], 86_410, 0)
     past.note([gpu(energy_j=500, draw_w=100)], 86_420, 10)
     examine(past, 86_420, uncorrected=0)
@@ -145,14 +145,14 @@ def test_a_reset_while_the_clock_was_ahead_mends_no_later_fault():
 
 
 def test_a_reset_that_slow_queries_found_is_dated_by_their_start_on_both_clocks():
-    past = Past()
+    past = GpuHistory()
     examine(past, 10, is_remap_pending=True)
     Examiner(CHECKS, {}, 20, 130, took_s=30).judge([Exam(uuid="a", is_remap_pending=False)], [gpu()], past)
     assert (past.reset_at(), past.reset_s()) == ({"a": 20}, {"a": 100})
 
 
 def test_a_gpu_that_is_back_or_has_done_its_remap_was_reset_but_an_unreadable_one_was_not():
-    past = Past()
+    past = GpuHistory()
     for now, reading in enumerate([gpu(), gpu(is_lost=True, error="lost"), gpu(error="Unknown Error")]):
         past.note([reading], now, now)
     assert past.reset_at() == {}
@@ -266,7 +266,7 @@ def test_a_folder_that_only_a_sandbox_has_bound_is_not_mounted(tmp_path):
     if subprocess.run([*private, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     code = (
-        "import sys, pathlib; from slurm_power.agent.checks import host; from slurm_power.config.checks import Timing;"
+        "import sys, pathlib; from slurm_power.agent.probes import host; from slurm_power.config.checks import Timing;"
         "path = pathlib.Path(sys.argv[1]); print(host.check_mount(path, host.toucher(path, 'n1'), Timing()))"
     )
     script = 'mount --bind "$2" "$2" && exec "$0" -c "$1" "$2"'
@@ -332,7 +332,7 @@ def test_the_manual_has_every_code():
 
 @pytest.mark.parametrize(("action", "is_reset"), [(1, True), (2, True), (3, False), (4, True), (5, False), (6, True)])
 def test_only_the_end_of_a_recovery_action_that_needs_a_reset_proves_one(action, is_reset):
-    past = Past()
+    past = GpuHistory()
     past.of("a").held["ecc-uncorrected"] = 1, "rose"
     for now, seen in enumerate((0, action, 0), start=10):
         past.note([gpu(recovery_action=seen, energy_j=now)], now, now)

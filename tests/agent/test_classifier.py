@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_power.agent.classifier import MAX_SIGNS, Classifier
-from slurm_power.agent.triage import faults_in, worst_action
-from slurm_power.config.fault_codes import RULES
 from slurm_power.config.load import ConfigError, parse_config
+from slurm_power.faults.log_parser import MAX_SIGNS, Classifier
+from slurm_power.faults.rules import RULES
+from slurm_power.faults.triage import faults_in, worst_action
 
 XID = "NVRM: Xid (PCI:0000:18:00): "
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:86:00.0): "

@@ -4,14 +4,14 @@ import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from slurm_power.agent.checks.examination import GpuProbe
-from slurm_power.agent.checks.past import GpuPast, Past
+from slurm_power.agent.probes.gpu_history import GpuHistory, GpuPast
+from slurm_power.agent.probes.gpu_probe import GpuProbe
 from slurm_power.config.schema import Config
 from slurm_power.gpu.records import Exam, Gpu
 
 
 def test_a_reset_mends_the_errors_that_were_read_just_before_it():
-    past, resets_at = Past(gpus={"a": GpuPast(uncorrected=0)}), []
+    past, resets_at = GpuHistory(gpus={"a": GpuPast(uncorrected=0)}), []
 
     def examine():
         resets_at.append(time.time())

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from slurm_power.agent import node as node_module
-from slurm_power.agent.alone import alone
+from slurm_power.agent.caps import node as node_module
+from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.hook_server import HookServer
-from slurm_power.agent.node import NodeCaps
+from slurm_power.agent.standalone import alone
 from slurm_power.config.load import load_config
 from slurm_power.files import locked
 from slurm_power.gpu.driver import Driver

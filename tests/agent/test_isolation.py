@@ -11,7 +11,7 @@ from slurm_power.agent.health.isolation import IsolationGuard
 from slurm_power.agent.health.witness import Witness
 from slurm_power.config.schema import Config
 from slurm_power.wire.isolation import ARMED_S, PROBE_TIMEOUT_S, PROMISED_S, SPAN_S
-from slurm_power.wire.messages import Arming, Endpoint, Heartbeat, HeartbeatReply, encode
+from slurm_power.wire.messages import Endpoint, Heartbeat, HeartbeatReply, IsolationPromise, encode
 
 PORTS = {name: port for port, name in enumerate(("ctl", "a", "b", "c", "d", "e"), 1)}
 
@@ -89,7 +89,7 @@ def test_it_has_suspended_before_its_peers_can_say_so(node):
 def test_a_peer_behind_a_firewall_is_left_out_of_the_promise(node):
     node.lost = {"a", "b"}
     node.answer()
-    assert node.heartbeats.say()[0].arming == Arming("ctl", ("c",))
+    assert node.heartbeats.say()[0].arming == IsolationPromise("ctl", ("c",))
     assert not node.suspends("ctl", "a", "b")
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_power.agent.ledger import Claim, HeldLease
-from slurm_power.agent.limits import Limit, Range, allowance, curve_name, target
+from slurm_power.agent.caps.limits import Limit, Range, allowance, curve_name, target
+from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
 

@@ -6,10 +6,10 @@ from collections import deque
 
 import pytest
 
-from slurm_power.agent.kernel_log import KernelLog, Line
-from slurm_power.agent.ledger import Claim
-from slurm_power.agent.log_findings import LogFindings
-from slurm_power.agent.node import View
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.state import Claim
+from slurm_power.agent.health.kernel_log import KernelLog, Line
+from slurm_power.agent.health.log_findings import LogFindings
 from slurm_power.gpu.records import Gpu
 from slurm_power.history.records import Usage
 

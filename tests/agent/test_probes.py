@@ -10,11 +10,11 @@ import time
 import psutil
 import pytest
 
-from slurm_power.agent.checks.process import Program
+from slurm_power.agent.probes.process import Program
 from slurm_power.files import write_atomically
 from slurm_power.lab import sysfs
 from slurm_power.lab.services import is_alive
-from slurm_power.wire.messages import Dossier, Finding
+from slurm_power.wire.messages import Diagnostics, Finding
 from tests.agent.watched import QUICK
 
 IMPATIENT = QUICK + "\ntimeout_s = 1"
@@ -292,7 +292,7 @@ def test_a_dossier_follows_a_fault(watched):
     watched.start().well()
     watched.log("NVRM: Xid (PCI:0000:26:00): 79, GPU has fallen off the bus.")
     watched.set(1, is_lost=1)
-    files = watched.until("a dossier", lambda: watched.got(Dossier))[0].files
+    files = watched.until("a dossier", lambda: watched.got(Diagnostics))[0].files
     assert files["kernel.log"].startswith("from before the agent\nNVRM: Xid")
     assert json.loads(files["findings.json"])[0]["code"] == "xid79"
     assert json.loads(files["gpus.json"])["readings"][1]["serial"] == watched.finding(code="xid79").gpu_serial

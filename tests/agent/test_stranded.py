@@ -5,17 +5,16 @@ import time
 import psutil
 import pytest
 
-from slurm_power.agent import stranded
-from slurm_power.agent.health import job_processes
-from slurm_power.agent.stranded import StrandedSteps
+from slurm_power.agent.health import job_processes, stranded_steps
+from slurm_power.agent.health.stranded_steps import StrandedSteps
 from slurm_power.lab.cluster import wait_for
 from tests.agent.stepd import stepds
 
 
 @pytest.fixture
 def step(monkeypatch):
-    monkeypatch.setattr(stranded, "_EMPTY_S", 0)
-    monkeypatch.setattr(stranded, "_LOOK_EVERY_S", 0)
+    monkeypatch.setattr(stranded_steps, "_EMPTY_S", 0)
+    monkeypatch.setattr(stranded_steps, "_LOOK_EVERY_S", 0)
     with stepds() as start:
         yield start
 

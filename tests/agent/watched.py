@@ -9,8 +9,8 @@ from slurm_power.history.spool import Spool
 from slurm_power.lab.board import LIBRARY
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.hardware import affect, mend
-from slurm_power.wire.courier import Inbox
 from slurm_power.wire.messages import Finding, Heartbeat, HeartbeatReply, News, decode
+from slurm_power.wire.spooled_sender import Inbox
 
 CONFIG = """\
 mode = "{mode}"

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from slurm_power.cli.screen import Frame, elapsed, screen
 from slurm_power.cli.top_screen import News, top_screen
-from slurm_power.recorder.overview import DeviceView, DimmedJob, Freshness, Overview, Problem
+from slurm_power.recorder.status.model import DeviceView, DimmedJob, Freshness, Overview, Problem
 
 FRESH = Freshness(age_s=1, is_stale=False)
 EVENT = {"time": 0, "kind": "drain", "severity": "warning", "node": "n1", "summary": "n1 drained\x1b[2J"}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from slurm_power.config.load import parse_config
 from slurm_power.lab.cluster import tell_keeper
 from slurm_power.setup.doctor.fence import check_fences
-from slurm_power.setup.doctor.findings import Patient
+from slurm_power.setup.doctor.findings import CheckContext
 from slurm_power.setup.places import Places
 from slurm_power.setup.site import SiteNode, survey
 
@@ -57,7 +57,7 @@ def test_what_is_said_of_fences(site):
 
     def said(text, slurm=real):
         places = Places(config=site.lab.config_path)
-        found = check_fences(Patient(parse_config(text), "", slurm, places, ["controller"], None))
+        found = check_fences(CheckContext(parse_config(text), "", slurm, places, ["controller"], None))
         return "\n".join(f"{finding.level}: {finding.message}" for finding in found)
 
     text, nodes = site.first_config, 'type = "redfish"\nnodes = "n[1-2]"'

@@ -5,8 +5,8 @@ import shutil
 
 from slurm_power.config.load import load_config
 from slurm_power.lab.board import Board
-from slurm_power.wire.desk import ask
-from slurm_power.wire.messages import JobOrder, RestartRequest, StandingQuery
+from slurm_power.wire.messages import JobStateQuery, RequeueRequest, RestartRequest
+from slurm_power.wire.rpc import ask
 from tests.cluster.wrapped import STEPPER, TWO_NODES, noting_commands, start, steps_in, summaries, tell
 
 SPEC = {"first_job_id": 31_000}
@@ -64,8 +64,8 @@ def test_the_watchdog_serves_a_crowd_of_wrappers_while_its_loop_waits_for_slurm(
         put(RestartRequest(job_id=999_999, attempt=0))
         site.until("the loop to wait", held.exists)
         assert [put(RestartRequest(job_id=999_999, attempt=0)) for _ in range(20)] == [{}] * 20
-        assert site.until("an answer", lambda: put(StandingQuery(job, 0, 30)))["standing"]["user_jobs"] == 1
-        assert site.until("the requeue", lambda: put(JobOrder(job, 0))) == {"is_done": True}
+        assert site.until("an answer", lambda: put(JobStateQuery(job, 0, 30)))["standing"]["user_jobs"] == 1
+        assert site.until("the requeue", lambda: put(RequeueRequest(job, 0))) == {"is_done": True}
     finally:
         hold.unlink()
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from msgspec import json
 
-from slurm_power.agent.obedience import ignores_limit
+from slurm_power.agent.caps.violations import ignores_limit
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.controller import Controller, SavedState

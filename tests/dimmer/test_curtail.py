@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
-from slurm_power.dimmer.curtail import SavedOrders
+from slurm_power.dimmer.curtail import SavedCurtailments
 from slurm_power.dimmer.daemon import Dimmerd
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
-from slurm_power.wire.desk import Asker
-from slurm_power.wire.messages import CurtailRequest, Orders
+from slurm_power.wire.messages import Curtailments, CurtailRequest
+from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import device, hardware, panel
 
 CONFIG = parse_config(hardware("n1") + device("a", 970, "n1").replace("1000.010", "1000"))
-NONE = Orders()
+NONE = Curtailments()
 
 
 def amend(orders, now, **terms):
@@ -113,16 +113,16 @@ def test_the_load_follows_a_ramp_down():
 def test_private_data_keeps_the_list_from_those_who_may_not_see_nodes():
     access = SimpleNamespace(hides=lambda kind, uid: kind == "nodes" and uid != 0)
     dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG, orders=NONE), _access=access)
-    dimmerd._saved = SavedOrders()
-    assert Dimmerd._answer(dimmerd, Asker(0, "root"), CurtailRequest()) == {"curtailments": [], "lost": []}
+    dimmerd._saved = SavedCurtailments()
+    assert Dimmerd._answer(dimmerd, Caller(0, "root"), CurtailRequest()) == {"curtailments": [], "lost": []}
     with pytest.raises(SlurmPowerError, match="PrivateData keeps the nodes' power from ann"):
-        Dimmerd._answer(dimmerd, Asker(5, "ann"), CurtailRequest())
+        Dimmerd._answer(dimmerd, Caller(5, "ann"), CurtailRequest())
 
 
 def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart_and_a_new_order(tmp_path):
     ordered, path = amend(NONE, 100, to="600W", for_s=3600), tmp_path / "curtailments.json"
-    StateFile(path, Orders, Orders).save(ordered)  # as the first release wrote it
-    file = StateFile(path, SavedOrders, SavedOrders)
+    StateFile(path, Curtailments, Curtailments).save(ordered)  # as the first release wrote it
+    file = StateFile(path, SavedCurtailments, SavedCurtailments)
     assert file.load().orders == ordered
     file.save(file.load().at(86_500))
     leapt = file.load()
@@ -177,7 +177,7 @@ def edited(saved, *devices):
 
 
 def test_a_curtailment_follows_its_device_through_edits_of_the_config():
-    saved = SavedOrders().with_orders(amend(NONE, 0, to="600W"))
+    saved = SavedCurtailments().with_orders(amend(NONE, 0, to="600W"))
     assert edited(saved, ("x", 1200, "n1"), ("b", 1000, "n2"))[1:] == ({"x": 600}, ["curtail"])
     assert edited(saved, ("a", 1000, "n2"), ("b", 1000, "n1"))[1:] == ({"a": 600, "b": 600}, ["curtail"])
     grown, *outcome = edited(saved, ("a", 1000, "n[1-2]"))
@@ -186,7 +186,7 @@ def test_a_curtailment_follows_its_device_through_edits_of_the_config():
 
 
 def test_a_curtailment_with_no_device_left_pages_once_until_that_is_back():
-    lost, *outcome = edited(SavedOrders().with_orders(amend(NONE, 0, to="600W")), ("x", 1000, "n[1-2]"))
+    lost, *outcome = edited(SavedCurtailments().with_orders(amend(NONE, 0, to="600W")), ("x", 1000, "n[1-2]"))
     assert (outcome, lost.lost) == ([{}, ["curtail_lost"]], ("a",))
     assert edited(lost.at(10), ("x", 1000, "n[1-2]"))[2] == []
     assert edited(lost, ("a", 1000, "n[1-2]"))[1:] == ({"a": 600}, ["curtail_lost_ended"])

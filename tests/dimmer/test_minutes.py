@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from slurm_power.dimmer.minutes import Minutes
+from slurm_power.dimmer.output.minutes import Minutes
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history import power
 from slurm_power.history import store as store_module
@@ -15,8 +15,8 @@ from slurm_power.history.records import Event, PowerMinute, Record
 from slurm_power.history.store import Store
 from slurm_power.planning.headroom.from_history import fetch_draws
 from slurm_power.recorder.pages import answer_power
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import Answer, decode, encode
+from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import Hall, device, hardware, panel
 
 
@@ -29,7 +29,7 @@ def fetched(store, hall, hides=False):
     access = SimpleNamespace(hides=lambda kind, uid: hides)
 
     def ask(query):
-        return decode(encode(Answer(data=answer_power(store, access, Asker(9, "ada"), query))), Answer).data
+        return decode(encode(Answer(data=answer_power(store, access, Caller(9, "ada"), query))), Answer).data
 
     return fetch_draws(ask, hall.config.tree, 0, 1e6)
 

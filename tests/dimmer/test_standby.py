@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from slurm_power.agent.ledger import HeldLease
-from slurm_power.agent.limits import allowance
+from slurm_power.agent.caps.limits import allowance
+from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer.controller import Controller
 from slurm_power.meters.reading import Reading

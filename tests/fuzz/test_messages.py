@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from slurm_power.agent.ledger import HeldLease
-from slurm_power.agent.limits import allowance
+from slurm_power.agent.caps.limits import allowance
+from slurm_power.agent.caps.state import HeldLease
 from slurm_power.dimmer import curtail
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event, Record, Span, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder.answers import Answers
+from slurm_power.recorder.queries import Answers
 from slurm_power.recorder.roll import Roll
 from slurm_power.watchdog.rpc import find_node
 from slurm_power.wire import messages as m
-from slurm_power.wire.desk import Asker
+from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import panel
 from tests.fuzz.mutate import damaged, with_odd_values
 from tests.fuzz.test_parsers import NOW, check_message
@@ -25,7 +25,7 @@ from tests.watchdog.world import World
 
 EVENT = Event(kind="drain", summary="", node="n1", job_id=7, incident=1, time=NOW, id="a")
 USAGE = Usage(job_id=7, attempt=0, node="n1", uid=1, started_at=NOW, energy_j=1, limits=[Span(300, "flag", 1)])
-ORDERS = m.Orders(1, (m.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),))
+ORDERS = m.Curtailments(1, (m.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),))
 LEASE = m.Lease(report_sent_s=0, lease_s=9, limits_w={"0": 700}, safe_cap_w=300, orders=ORDERS)
 QUESTIONS = [
     m.EventsQuery(nodes="n1", jobs=("7",), since=1, after_sequence=0, incident=1, last_incidents=1),
@@ -67,7 +67,7 @@ def test_no_question_trips_the_recorder(store, question):
     answers = Answers(store, SimpleNamespace(is_admin=lambda _: False, hides=lambda *_: False), Roll(0), None)
     for odd in admitted(question, m.RecorderQuestion):
         try:
-            assert m.encode(m.Answer(data=answers(Asker(1, "ana"), odd)))
+            assert m.encode(m.Answer(data=answers(Caller(1, "ana"), odd)))
         except SlurmPowerError as error:
             check_message(error)
 
@@ -101,10 +101,10 @@ def test_no_order_makes_a_budget_that_is_no_number():
     all_orders = list(admitted(ORDERS))
     for odd in admitted(asked):
         with contextlib.suppress(SlurmPowerError):
-            all_orders.append(curtail.amend(m.Orders(), odd, config, "root", 0))
+            all_orders.append(curtail.amend(m.Curtailments(), odd, config, "root", 0))
     for orders in all_orders:
         assert all(0 <= watts < math.inf for watts in curtail.budgets_w(orders, config, 30).values()), orders
-        assert all(event.summary for event in curtail.tell(m.Orders(), 0, orders, 30, config, "root"))
+        assert all(event.summary for event in curtail.tell(m.Curtailments(), 0, orders, 30, config, "root"))
         assert curtail.amend(orders, m.CurtailRequest(clear=True), config, "root", 30).revision > orders.revision
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from slurm_power import units
-from slurm_power.agent.classifier import Classifier
-from slurm_power.agent.saved_log import SavedLog
-from slurm_power.agent.triage import conclusion, faults_in
 from slurm_power.errors import SlurmPowerError
+from slurm_power.faults.log_parser import Classifier
+from slurm_power.faults.triage import conclusion, faults_in
+from slurm_power.inputs.jobs.read import read_trace
+from slurm_power.inputs.saved_log import SavedLog
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.tres import gpu_count
-from slurm_power.traces.read import read_trace
 from slurm_power.wire.messages import Finding, decode, encode
 from tests.agent.test_classifier import MESSAGES, PREFIXES
 from tests.cli.test_triage import SAVED

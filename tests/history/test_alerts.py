@@ -63,7 +63,9 @@ def test_the_manual_lists_every_rule():
 
 
 def test_every_kind_that_a_daemon_names_has_a_rule():
-    source = "".join(path.read_text() for path in (TOP / "slurm_power").rglob("*.py") if path.name != "drill.py")
+    source = "".join(
+        path.read_text() for path in (TOP / "slurm_power").rglob("*.py") if path.name != "trial_message.py"
+    )
     kinds = set(re.findall(r'(?:Event\(\s*kind=|\.trouble\(\s*|\._?(?:say|tell)\(\s*)"(\w+)"', source))
     assert {"restart", "over_budget", "cap_failed"} <= kinds
     assert kinds - set(RULES) == set(), "add them to history/alerts.py and docs/notifications.md"

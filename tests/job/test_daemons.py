@@ -14,10 +14,10 @@ from slurm_power.history.store import Store
 from slurm_power.recorder import runs
 from slurm_power.slurm.records import JobId, JobStatus
 from slurm_power.watchdog.restarts import Restarts
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import RecorderQuestion, RestartRequest, WireError, decode, encode
+from slurm_power.wire.rpc import Caller
 
-OWNER, OTHER = Asker(1000, "owner"), Asker(1001, "other")
+OWNER, OTHER = Caller(1000, "owner"), Caller(1001, "other")
 BEGAN_AT = time.time() - 1000
 SUMMARY = RunSummary(job_id=7, attempt=0, started_at=BEGAN_AT, seconds=60, ending="finished")
 

@@ -8,18 +8,18 @@ import pytest
 from slurm_power.history.rate import failure_rate_per_gpu_s
 from slurm_power.job import policy
 from slurm_power.job.attempts import recall, summarize
+from slurm_power.job.environment import find_place
 from slurm_power.job.folder import Progress, RunFolder
 from slurm_power.job.leftovers import sweep
 from slurm_power.job.options import Options
-from slurm_power.job.place import find_place
 from slurm_power.job.policy import Exit, Request
 from slurm_power.job.summary import totals
-from slurm_power.slurm.standing import Standing
+from slurm_power.slurm.job_state import JobState
 
 STEPPING = Progress(steps=9, first_step_at=1030, saves=2, saved_at=1500, saved_at_steps=5, blocked_s=40, at=1600)
 STOPPED = replace(STEPPING, is_stopping=True, saved_at_steps=9)
 STOP = Request("time_limit", "")
-DAY = Standing(started_at=0, ends_at=86_400)
+DAY = JobState(started_at=0, ends_at=86_400)
 
 
 def test_the_interval_is_youngs_within_bounds():
@@ -35,7 +35,7 @@ def test_the_margin_allows_for_saves_but_never_takes_the_whole_limit():
     assert policy.find_request(Options(), DAY, STEPPING, 86_040).deadline_at == 86_385
 
 
-@pytest.mark.parametrize("standing", [DAY, Standing()])
+@pytest.mark.parametrize("standing", [DAY, JobState()])
 def test_a_preemption_is_heeded_with_or_without_a_time_limit(standing):
     assert policy.find_request(Options(), replace(standing, is_preempted=True), STEPPING, 0).reason == "preempted"
 
@@ -57,19 +57,19 @@ def test_only_a_program_that_can_be_asked_leaves_a_draining_node():
         (Exit(status=0, stop=STOP, progress=STOPPED, raised="rank 0 raised OSError"), "time_limit", True),
         (Exit(status=1, stop=STOP, progress=STOPPED), "failed", False),
         (Exit(status=134, stop=STOP, progress=STOPPED, raised="rank 3 raised OSError"), "failed", False),
-        (Exit(status=1, standing=Standing(drained=("n1",))), "failed", False),
+        (Exit(status=1, standing=JobState(drained=("n1",))), "failed", False),
         (Exit(status=-signal.SIGKILL), "failed", False),
         (Exit(status=1, fault="n1 is down"), "node_fault", True),
         (Exit(status=143, fault="a GPU is broken"), "node_fault", False),
         (Exit(status=-signal.SIGKILL, fault="a GPU is broken"), "node_fault", False),
         (Exit(status=143, fault="a GPU is broken", raised="rank 1 raised RuntimeError"), "node_fault", True),
-        (Exit(status=1, fault="n1 is down", standing=Standing(is_running=False)), "node_fault", False),
-        (Exit(status=0, stop=STOP, progress=STOPPED, standing=Standing(is_running=False)), "stopped", False),
+        (Exit(status=1, fault="n1 is down", standing=JobState(is_running=False)), "node_fault", False),
+        (Exit(status=0, stop=STOP, progress=STOPPED, standing=JobState(is_running=False)), "stopped", False),
         (Exit(status=0, stop=STOP, progress=STOPPED, signals={signal.SIGTERM}), "stopped", False),
-        (Exit(status=143, progress=STEPPING, standing=Standing(is_preempted=True)), "preempted", True),
-        (Exit(status=143, standing=Standing(is_preempted=True)), "preempted", False),
+        (Exit(status=143, progress=STEPPING, standing=JobState(is_preempted=True)), "preempted", True),
+        (Exit(status=143, standing=JobState(is_preempted=True)), "preempted", False),
         (
-            Exit(status=143, progress=STEPPING, standing=Standing(is_preempted=True, is_running=False)),
+            Exit(status=143, progress=STEPPING, standing=JobState(is_preempted=True, is_running=False)),
             "preempted",
             False,
         ),
@@ -90,7 +90,7 @@ def test_the_limits_on_requeues():
     assert policy.why_not_requeue(Options(), 49, DAY, [True, True, False, True, True]) is None
     assert "--max-restarts=50" in policy.why_not_requeue(Options(), 50, DAY, [False])
     assert "3 attempts in a row" in policy.why_not_requeue(Options(), 2, DAY, [True] * 3)
-    assert "--no-requeue" in policy.why_not_requeue(Options(), 0, Standing(can_requeue=False), [False])
+    assert "--no-requeue" in policy.why_not_requeue(Options(), 0, JobState(can_requeue=False), [False])
 
 
 def test_a_job_that_was_told_to_end_is_never_requeued_unless_that_was_its_preemption():

@@ -192,7 +192,7 @@ def test_a_suspension_during_a_probe_does_not_count_towards_a_hang(tmp_path):
     wrapper = """
 import os
 from slurm_power.cli.main import main
-from slurm_power.job.eyes import Eyes
+from slurm_power.job.sampler import Eyes
 look, looks = Eyes.everywhere, []
 def everywhere(eyes):
     print("look", flush=True)

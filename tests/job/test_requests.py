@@ -13,19 +13,19 @@ import pytest
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import policy, slurm_link
 from slurm_power.job.contact import Contact, Relayed
+from slurm_power.job.environment import JobEnvironment
 from slurm_power.job.options import Options
-from slurm_power.job.place import Place
 from slurm_power.job.slurm_link import SlurmLink
 from slurm_power.lab.cluster import wait_for
 from slurm_power.service import job_relay
 from slurm_power.service.job_relay import JobRelay
+from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.standing import Standing
-from slurm_power.wire.desk import Asker
-from slurm_power.wire.messages import JobOrder, RelayQuestion, StandingQuery, decode, encode
+from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest, decode, encode
+from slurm_power.wire.rpc import Caller
 
-OWNER, OTHER = Asker(1000, "owner"), Asker(1001, "other")
+OWNER, OTHER = Caller(1000, "owner"), Caller(1001, "other")
 DAY_S, ALLOWANCE_PER_S = 86_400, 2
 
 
@@ -82,14 +82,14 @@ def answers(relay, asker, questions):
 
 def test_a_daemon_answers_five_hundred_jobs_from_one_reading(relay_to):
     controller = Controller(500)
-    found = answers(relay_to(controller), OWNER, [StandingQuery(job, 0, 30) for job in controller.jobs])
+    found = answers(relay_to(controller), OWNER, [JobStateQuery(job, 0, 30) for job in controller.jobs])
     assert {(one["standing"]["user_jobs"], *one["standing"]["drained"]) for one in found} == {(500, "n1")}
     assert controller.requests <= 6  # A question that comes during the first reading brings on a second.
 
 
 def test_a_daemon_requeues_five_hundred_jobs_once_each_in_a_few_commands(relay_to):
     controller = Controller(500)
-    found = answers(relay_to(controller), OWNER, [JobOrder(job, 0) for job in controller.jobs])
+    found = answers(relay_to(controller), OWNER, [RequeueRequest(job, 0) for job in controller.jobs])
     assert (found, set(controller.jobs.values())) == ([{"is_done": True}] * 500, {("PENDING", 1)})
     assert len(controller.commands) < 40
 
@@ -108,7 +108,7 @@ def test_a_late_order_requeues_only_a_job_that_has_timed_out_and_freed_no_other(
     controller = Controller(1)
     controller.jobs[1], controller.ends_at = before, 500
     controller.eligibilities = f"2|2|100|{501 if has_successor else 100}|0|next|\n"
-    assert answers(relay_to(controller), OWNER, [JobOrder(1, 0)]) == [{"is_done": bool(after)}]
+    assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": bool(after)}]
     assert controller.jobs[1] == (after or before)
 
 
@@ -117,7 +117,7 @@ def test_a_job_whose_trap_has_resubmitted_it_at_its_time_limit_is_not_requeued_t
     controller = Controller(1)
     controller.jobs[1], controller.ends_at = ("TIMEOUT", 0), 500
     controller.eligibilities = f"2|2|501|{eligible_at}|0|chain.sh|\n"
-    assert answers(relay_to(controller), OWNER, [JobOrder(1, 0)]) == [{"is_done": False}]
+    assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": False}]
     assert controller.jobs[1] == ("TIMEOUT", 0)
 
 
@@ -133,7 +133,7 @@ def test_the_successor_is_seen_though_the_controller_has_no_name_for_its_user(re
         return b"" if "--user=1000" in words else plain(*words, **how)
 
     controller.run = run
-    assert answers(relay_to(controller), OWNER, [JobOrder(1, 0)]) == [{"is_done": False}]
+    assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": False}]
     assert controller.jobs[1] == ("TIMEOUT", 0)
     assert "--jobs=1,2" in asked  # and not the other user's
 
@@ -142,7 +142,7 @@ def test_a_late_requeue_of_a_task_revives_those_who_wait_for_its_whole_array(rel
     controller, revive = Controller(1), mocker.patch.object(job_relay.Moves, "revive_dependents")
     controller.jobs[1], plain = ("TIMEOUT", 0), controller.run
     controller.run = lambda *words, **how: plain(*words, **how).replace(b"|1|1|N/A|", b"|1|1|7|")
-    answers(relay_to(controller), OWNER, [JobOrder(1, 0)])
+    answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)])
     assert set(revive.call_args.args[0]) == {"1_7", "1"}
 
 
@@ -160,11 +160,11 @@ def test_a_requeue_that_a_slow_slurmctld_never_got_to_does_not_count_as_refused(
     mocker.patch.object(JobRelay, "_run")
     relay = relay_to(controller)
     for job in controller.jobs:
-        relay.answer(OWNER, JobOrder(job, 0))
+        relay.answer(OWNER, RequeueRequest(job, 0))
     for _ in range(6):
         with contextlib.suppress(SlurmError):
             relay._round()
-    assert [relay.answer(OWNER, JobOrder(job, 0)) for job in controller.jobs] == [{"is_done": True}] * 5
+    assert [relay.answer(OWNER, RequeueRequest(job, 0)) for job in controller.jobs] == [{"is_done": True}] * 5
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "TIMEOUT"])
@@ -174,7 +174,7 @@ def test_an_order_that_is_no_longer_repeated_requeues_only_a_job_that_times_out(
     mocker.patch.object(JobRelay, "_run")
     mocker.patch.object(job_relay, "ORDER_LASTS_S", 0)
     relay = relay_to(controller)
-    relay.answer(OWNER, JobOrder(1, 0))
+    relay.answer(OWNER, RequeueRequest(1, 0))
     relay._round()
     assert controller.jobs[1] == (("PENDING", 1) if state == "TIMEOUT" else (state, 0))
 
@@ -183,21 +183,21 @@ def test_a_requeue_that_slurm_refuses_is_given_up(relay_to):
     controller = Controller(1)
     controller.run = lambda *words, stdin="", **how: Controller.run(controller, *words, **how)
     with pytest.raises(SlurmPowerError, match="does not requeue job 1"):
-        answers(relay_to(controller), OWNER, [JobOrder(1, 0)])
+        answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)])
 
 
 def test_a_job_is_not_told_of_a_drain_that_ended_before_it_began(relay_to):
     controller = Controller(1)
     relay, plain = relay_to(controller), controller.run
-    answers(relay, OWNER, [StandingQuery(1, 0, 30)])
+    answers(relay, OWNER, [JobStateQuery(1, 0, 30)])
     start = b"%d|" % time.time()
     controller.run = lambda *words, **how: re.sub(rb"^1\|", start, plain(*words, **how).replace(b"+drain", b""))
     began_s = time.monotonic()
-    found = wait_for("the answer", lambda: relay.answer(OWNER, StandingQuery(1, 0, time.monotonic() - began_s)), 30)
+    found = wait_for("the answer", lambda: relay.answer(OWNER, JobStateQuery(1, 0, time.monotonic() - began_s)), 30)
     assert not found["standing"]["drained"]
 
 
-@pytest.mark.parametrize("question", [StandingQuery(1, 0, 30), JobOrder(1, 0)])
+@pytest.mark.parametrize("question", [JobStateQuery(1, 0, 30), RequeueRequest(1, 0)])
 @pytest.mark.parametrize(("asker", "mode", "words"), [(OTHER, "enforce", "no job 1"), (OWNER, "off", "ask Slurm")])
 def test_a_daemon_does_nothing_for_another_user_or_when_it_is_off(relay_to, question, asker, mode, words):
     controller = Controller(1)
@@ -213,7 +213,7 @@ def test_one_users_crowd_of_orders_does_not_hold_up_that_of_another(relay_to, mo
     mocker.patch.object(JobRelay, "_run")  # The test makes the rounds.
     relay = relay_to(controller)
     for job in controller.jobs:
-        relay.answer(OTHER if job == 500 else OWNER, JobOrder(job, 0))
+        relay.answer(OTHER if job == 500 else OWNER, RequeueRequest(job, 0))
     relay._round()
     assert controller.jobs[500] == ("PENDING", 1)
 
@@ -225,7 +225,7 @@ def test_an_older_wrappers_order_to_signal_is_not_taken_for_a_requeue():
 
 
 def test_private_data_keeps_a_drain_from_the_job(relay_to):
-    (found,) = answers(relay_to(Controller(1), hides_nodes=True), OWNER, [StandingQuery(1, 0, 30)])
+    (found,) = answers(relay_to(Controller(1), hides_nodes=True), OWNER, [JobStateQuery(1, 0, 30)])
     assert not found["standing"]["drained"]
 
 
@@ -255,7 +255,7 @@ def links_to(controller, tmp_path, jobs, setting="SlurmctldParameters=rl_enable"
     controller.conf = tmp_path / "slurm.conf"
     controller.conf.write_text("Include more.conf\n")
     (tmp_path / "more.conf").write_text(setting)
-    places = (Place(job_id=job, uid=1000, array_size=len(controller.jobs)) for job in range(1, jobs + 1))
+    places = (JobEnvironment(job_id=job, uid=1000, array_size=len(controller.jobs)) for job in range(1, jobs + 1))
     return [SlurmLink(Contact(), OwnJob(controller, p.job_id, str(p.job_id), 0), p, 60) for p in places]
 
 
@@ -286,9 +286,9 @@ def test_with_no_daemon_a_job_asks_every_minute_unless_its_users_requests_are_sc
 def test_jobs_that_signal_their_steps_spread_their_stops_though_a_daemon_answers(clock, tmp_path, signals_step):
     controller, contact = Controller(500, tmp_path / "slurm.conf"), Contact()
     controller.conf.write_text("SlurmctldParameters=rl_enable")
-    contact.relayed_standing = lambda *_: Relayed(Standing(user_jobs=500), clock.now_s, [])
+    contact.relayed_standing = lambda *_: Relayed(JobState(user_jobs=500), clock.now_s, [])
     job = OwnJob(controller, 1, "1", 0)
-    links = [SlurmLink(contact, job, Place(), 60, signals_step=signals_step) for _ in range(25)]
+    links = [SlurmLink(contact, job, JobEnvironment(), 60, signals_step=signals_step) for _ in range(25)]
     for link in links:
         link.poll()
     assert (max(link.lead_s for link in links) > 500 * 3 / ALLOWANCE_PER_S, controller.requests) == (signals_step, 0)
@@ -314,7 +314,7 @@ def test_an_old_run_that_wakes_does_not_requeue_its_successor(clock, tmp_path):
 
 
 def test_an_early_stop_keeps_its_whole_margin_for_the_checkpoint():
-    day = Standing(started_at=0, ends_at=DAY_S)
+    day = JobState(started_at=0, ends_at=DAY_S)
     assert policy.find_request(Options(), day, None, 84_000, lead_s=2000) is None
     assert policy.find_request(Options(), day, None, 85_000, lead_s=2000).deadline_at == 85_285
     assert policy.find_request(Options(), day, None, 85_200, lead_s=2000, asked_at=85_000).deadline_at == 85_285

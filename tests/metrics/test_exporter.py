@@ -11,7 +11,7 @@ from slurm_power.config.load import ConfigError, parse_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.service import exporter, metrics_port
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.figures import by
+from slurm_power.service.metrics import by
 from tests.meters.servers import free_port, until
 from tests.metrics.tools import get, values_in
 

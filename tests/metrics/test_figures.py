@@ -2,9 +2,9 @@ import math
 import subprocess
 import sys
 
-from slurm_power.agent.metrics_file import MetricsFile
-from slurm_power.agent.node import View
-from slurm_power.dimmer.metrics import DimmerMetrics
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.metrics import MetricsFile
+from slurm_power.dimmer.output.metrics import DimmerMetrics
 from slurm_power.gpu.records import Gpu
 from slurm_power.meters.reading import Reading
 from slurm_power.watchdog import metrics as watchdog

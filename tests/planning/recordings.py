@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from slurm_power.cli.main import main
-from slurm_power.planning.series.series import Recording, Series
+from slurm_power.inputs.series.series import Recording, Series
 
 START = 1_772_352_000  # 2026-03-01T08:00:00Z
 

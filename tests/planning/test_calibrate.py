@@ -6,11 +6,11 @@ import pytest
 
 from slurm_power.config.load import parse_config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.read import Clock, read_recording
+from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.planning.calibration.calibrate import Request, calibrate
 from slurm_power.planning.calibration.fit import held_out
 from slurm_power.planning.calibration.panel import Gpus
-from slurm_power.planning.series.read import Clock, read_recording
-from slurm_power.planning.series.series import Recording, Series
 from tests.planning.recordings import START, load_w, meter_of, nodes_of, run, saved
 
 TRUE_W = load_w()

@@ -4,9 +4,9 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.config.review import Review
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.planning.headroom.from_series import draws_of
 from slurm_power.planning.headroom.report import headroom_report
-from slurm_power.planning.series.series import Recording, Series
 from tests.planning.recordings import START, run
 
 DAY, NIGHT = np.repeat([5000, 2000], 10), np.repeat([2000, 5000], 10)

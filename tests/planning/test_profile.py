@@ -6,10 +6,10 @@ from slurm_power.config.load import parse_config
 from slurm_power.curves.sheet import read_curve
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import api
-from slurm_power.job.onlooker import Onlooker
+from slurm_power.job.progress_reader import ProgressReader
 from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
 from slurm_power.planning.profiling.curve import profile_of
-from slurm_power.planning.profiling.notebook import Notebook
+from slurm_power.planning.profiling.run_store import Notebook
 from slurm_power.planning.profiling.sweep import check_arguments
 from slurm_power.planning.profiling.trial import Result, Step, Trial
 
@@ -101,7 +101,7 @@ def test_a_long_run_keeps_few_samples_and_covers_itself_evenly():
 
 
 def test_the_onlooker_reads_what_the_api_writes(tmp_path):
-    onlooker = Onlooker(tmp_path)
+    onlooker = ProgressReader(tmp_path)
     session = api.Session(tmp_path / onlooker.prepare()[api.FOLDER_VARIABLE])
     assert onlooker.steps() == []
     for step in (51, 52, 53):

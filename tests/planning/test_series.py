@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series import read
+from slurm_power.inputs.series.cells import parse_zone
+from slurm_power.inputs.series.read import Clock, read_recording
+from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.percentiles import percentiles
-from slurm_power.planning.series import read
-from slurm_power.planning.series.beat import Beat
-from slurm_power.planning.series.cells import parse_zone
-from slurm_power.planning.series.read import Clock, read_recording
-from slurm_power.planning.series.series import Recording, Series
 from tests.planning.recordings import START
 
 T = START

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from slurm_power.history.store import Store
-from slurm_power.recorder.answers import Answers
+from slurm_power.recorder.queries import Answers
 from slurm_power.wire.messages import EventsQuery
 from tests.recorder.targets import event
 

@@ -7,8 +7,8 @@ from email.utils import formatdate
 import pytest
 
 from slurm_power.recorder.notify.backlog import Backlog
-from slurm_power.recorder.notify.drill import send_test
 from slurm_power.recorder.notify.post import post
+from slurm_power.recorder.notify.trial_message import send_test
 from tests.meters.servers import certificate, running, secret_file, until
 from tests.recorder.targets import SECRET, Hook, event, target
 

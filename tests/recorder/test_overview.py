@@ -4,20 +4,20 @@ import msgspec
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.dimmer.bulletin import Bulletins
+from slurm_power.dimmer.output.status import Bulletins
 from slurm_power.history.records import Event, Hello
-from slurm_power.recorder.attendance import Attendance, Register
-from slurm_power.recorder.lookout import JobName, NodesSeen
-from slurm_power.recorder.overview import Overview
-from slurm_power.recorder.survey import Sight, Survey
-from slurm_power.recorder.tidings import Tidings
+from slurm_power.recorder.status.build import Sight, Survey
+from slurm_power.recorder.status.cache_data import Tidings
+from slurm_power.recorder.status.liveness import Attendance, Register
+from slurm_power.recorder.status.model import Overview
+from slurm_power.recorder.status.slurm_poller import JobName, NodesSeen
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_groups import parse_groups
 from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.status import health_bulletin
-from slurm_power.wire.bulletins import Bulletin, CurtailmentLine, DimmedLine, HealthBulletin, PowerBulletin, cut_to_fit
 from slurm_power.wire.messages import decode, encode
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES
+from slurm_power.wire.status import CurtailmentLine, DaemonStatus, DimmedLine, HealthStatus, PowerStatus, cut_to_fit
 from tests.dimmer.hall import METER, Hall, device, hardware, panel
 from tests.watchdog.world import World
 
@@ -32,7 +32,7 @@ class Recorder:
         self.tidings = Tidings(Attendance(self.tidings.attendance.register(self.now, self.now), self.now))
 
     def read(self, bulletin):
-        self.tidings.read(decode(encode(bulletin), Bulletin), self.now)
+        self.tidings.read(decode(encode(bulletin), DaemonStatus), self.now)
 
     def hear(self, part, *hosts):
         for host in hosts:
@@ -159,7 +159,7 @@ def test_a_restart_of_the_recorder_hides_no_silence(recorder):
     recorder.hear("agent", "n1", "gone")
     recorder.now += 100
     recorder.hear("agent", "n2")
-    recorder.read(HealthBulletin(host="ctl"))
+    recorder.read(HealthStatus(host="ctl"))
     recorder.restart()
     overview = recorder.overview()
     assert states(overview) == [("dimmerd", "off"), ("watchdog", "awaited"), ("prioritizer", "silent")]
@@ -172,13 +172,13 @@ def test_a_restart_of_the_recorder_hides_no_silence(recorder):
 
 
 def test_a_standby_never_speaks_for_the_cluster_and_a_retired_one_is_forgotten(recorder):
-    recorder.read(HealthBulletin(host="second", is_standby=True))
+    recorder.read(HealthStatus(host="second", is_standby=True))
     assert problem(recorder.overview(), "stale").what == "watchdog runs, but only as a standby"
-    recorder.read(HealthBulletin(host="ctl"))
+    recorder.read(HealthStatus(host="ctl"))
     assert recorder.overview().problems == []
     for later_s, expected in ((100, [("warning", "daemon_silent")]), (8 * 86_400, [])):
         recorder.now += later_s
-        recorder.read(HealthBulletin(host="ctl"))
+        recorder.read(HealthStatus(host="ctl"))
         assert alarms(recorder.overview()) == expected
 
 
@@ -281,7 +281,7 @@ def test_private_data_keeps_other_jobs_and_the_nodes_out_of_every_field(recorder
     recorder.follow_world(world)
     recorder.names = {11: JobName("11", "mine", 5, "me"), 4343: JobName("4343", "secret", 1, "other")}
     lines = [DimmedLine(job_id, 4, 700, 500, "a", 0, is_observed=False) for job_id in (11, 4343, 4444)]
-    recorder.read(PowerBulletin(host="ctl", dimmed=lines, curtailments=[CurtailmentLine("rpp9", 1, 0, None, "root")]))
+    recorder.read(PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentLine("rpp9", 1, 0, None, "root")]))
     recorder.tidings.note([Event(kind="cap_failed", job_id=4343, summary="job 4343", time=recorder.now)])
     secrets = (b"4242", b"4343", b"4444", b"secret", b"other", b"n1", b"xid48", b"rpp9")
 
@@ -303,7 +303,7 @@ def test_pauses_fold_and_their_reason_stays_text(recorder):
 
 def test_a_bulletin_that_is_too_large_loses_its_mildest_rows_and_says_so(recorder):
     lines = [DimmedLine(job_id, 1, 700, 500, "d" * 60, 0, is_observed=False) for job_id in range(20_000)]
-    bulletin = cut_to_fit(PowerBulletin(host="ctl", dimmed=lines, short=["a"]))
+    bulletin = cut_to_fit(PowerStatus(host="ctl", dimmed=lines, short=["a"]))
     assert len(encode(bulletin)) < MAX_MESSAGE_BYTES
     assert (bulletin.dimmed, bulletin.short) == (lines[:10_000], ["a"])
     recorder.read(bulletin)

@@ -9,7 +9,7 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Span, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder import scribe
+from slurm_power.recorder import sacct_comments
 from slurm_power.recorder.job_summary import appended
 from slurm_power.slurm.comments import Accounted, NoAccountingError
 from slurm_power.slurm.parse import SlurmError
@@ -66,8 +66,8 @@ class Database:
 @pytest.fixture
 def database(monkeypatch):
     database = Database()
-    monkeypatch.setattr(scribe, "Comments", lambda _: database)
-    monkeypatch.setattr(scribe, "_EVERY_S", 0)
+    monkeypatch.setattr(sacct_comments, "Comments", lambda _: database)
+    monkeypatch.setattr(sacct_comments, "_EVERY_S", 0)
     return database
 
 
@@ -77,7 +77,7 @@ class Desk:
     def __init__(self, folder, top="", settings="", mode="enforce", is_told=True):
         self.config = parse_config(f"{top}\n[recorder]\nsacct_delay_s = 0.01\nsacct_per_minute = 60000\n{settings}")
         self.store = Store(folder / "history.sqlite")
-        self.scribe = scribe.Scribe(self.store, print, threading.Event())
+        self.scribe = sacct_comments.Scribe(self.store, print, threading.Event())
         spans = [Span(300, "dimmer", 9, "rpp1", 9, 9)]
         figures = {"cap_w": 400, "energy_j": 3600, "limits": spans, "mode": mode}
         usage = Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=900, has_ended=True, **figures)

@@ -5,8 +5,8 @@ import random
 import msgspec
 import pytest
 
-from slurm_power.agent.ledger import Claim, Ledger
-from slurm_power.agent.tally import tally
+from slurm_power.agent.caps.state import Claim, Ledger
+from slurm_power.agent.caps.usage import tally
 from slurm_power.cli.job_slowness import describe_slowness
 from slurm_power.gpu.records import Clocks, Gpu
 from slurm_power.history.records import Span, Usage

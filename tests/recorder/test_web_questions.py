@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from slurm_power.dimmer.minutes import Minutes
+from slurm_power.dimmer.output.minutes import Minutes
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history import store as store_module
 from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
 from slurm_power.history.records import Event, PowerMinute, Record
 from slurm_power.history.store import Store
-from slurm_power.recorder.answers import Answers
-from slurm_power.wire.desk import Asker
+from slurm_power.recorder.queries import Answers
 from slurm_power.wire.messages import AsAnyone, EventsQuery, RecorderQuestion, SeriesQuery, decode, encode
+from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import Hall, device, hardware
 
 
@@ -26,7 +26,7 @@ def store(tmp_path):
 
 def as_root(store, question, private=()):
     access = SimpleNamespace(is_admin=lambda uid: uid == 0, hides=lambda kind, uid: uid != 0 and kind in private)
-    return Answers(store, access, None, None)(Asker(0, "root"), decode(encode(question), RecorderQuestion))
+    return Answers(store, access, None, None)(Caller(0, "root"), decode(encode(question), RecorderQuestion))
 
 
 def points(store, name="a", end=100):

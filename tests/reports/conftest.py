@@ -7,7 +7,7 @@ import pytest
 from slurm_power.cli import report as report_cli
 from slurm_power.cli.main import main
 from slurm_power.history.store import Store
-from slurm_power.recorder.answers import Answers
+from slurm_power.recorder.queries import Answers
 from slurm_power.recorder.roll import Roll
 from slurm_power.wire.messages import Answer, PageQuery, decode, encode
 

@@ -8,7 +8,7 @@ from slurm_power.service.daemon import Daemon
 @pytest.fixture
 def daemon(tmp_path, key, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("slurm_power.wire.courier.Courier.start", lambda _: None)
+    monkeypatch.setattr("slurm_power.wire.spooled_sender.SpooledSender.start", lambda _: None)
     config = tmp_path / "c.toml"
     config.write_text(f'[paths]\nrun = "{tmp_path}/run"\nstate = "{tmp_path}/state"\nkey = "{tmp_path}/key"\n')
     return Daemon("agent", config, "n1")

@@ -11,10 +11,10 @@ from slurm_power.lab.cluster import wait_for
 from slurm_power.recorder.pause_watch import PauseWatch
 from slurm_power.service.access import Access
 from slurm_power.service.pause import STOPS, Pause, answer_pause, pause_file, pause_of
-from slurm_power.wire.desk import Asker
 from slurm_power.wire.messages import PauseRequest
+from slurm_power.wire.rpc import Caller
 
-ADMIN = Asker(0, "root")
+ADMIN = Caller(0, "root")
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_a_pause_runs_out_and_its_reason_is_only_text(ask, config, events):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"asker": Asker(12_345, "ann")}, "ann may not pause"),
+        ({"asker": Caller(12_345, "ann")}, "ann may not pause"),
         ({"part": "../caps"}, '"../caps" cannot be paused; name one of watchdog'),
         ({"for_s": float("nan")}, "--for is nan"),
         ({"reason": "x" * 201}, "keep it to 200"),
@@ -68,7 +68,7 @@ def test_a_pause_runs_out_and_its_reason_is_only_text(ask, config, events):
 def test_a_refused_request_changes_nothing(ask, fields, message):
     with pytest.raises(SlurmPowerError, match=message):
         ask("pause", **fields)
-    assert ask("list", asker=Asker(12_345, "ann")) == []
+    assert ask("list", asker=Caller(12_345, "ann")) == []
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff{", b'{"version": 1, "data": 5}', b'{"version": 2, "data": {}}'])

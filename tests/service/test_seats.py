@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.service.seats import Bench, Seat, next_role
+from slurm_power.service.leader import LeaderLease, LeaderLeases, next_role
 
 HOSTS = ("a", "b", "c")
 
@@ -10,7 +10,7 @@ class Controllers:
     """Each host's turn is a write and then a read, and anything may come between the two."""
 
     def __init__(self):
-        self.own = dict.fromkeys(HOSTS, Seat())
+        self.own = dict.fromkeys(HOSTS, LeaderLease())
         self.written = {}
         self.must_read = set()
         self.is_beside = dict.fromkeys(HOSTS)
@@ -24,7 +24,7 @@ class Controllers:
             role = next_role(
                 host, self.own[host], rivals, is_beside=self.is_beside[host], is_at_work=host in self.at_work
             )
-            self.own[host] = Seat(role=role)
+            self.own[host] = LeaderLease(role=role)
         self.must_read ^= {host}
 
     def ask(self, host):
@@ -72,7 +72,7 @@ def test_of_two_that_both_seem_to_be_beside_it_the_one_that_acts_stays():
 
 
 def test_a_seat_expires_when_it_stops_changing():
-    bench = Bench()
+    bench = LeaderLeases()
     for now_s, beat in ((0, "x"), (10, "y"), (29, "y")):
-        bench.note({"a": Seat(role="acting", term=3, beat=beat)}, now_s)
+        bench.note({"a": LeaderLease(role="acting", term=3, beat=beat)}, now_s)
     assert (list(bench.live(29, 20)), bench.live(31, 20), bench.latest()) == (["a"], {}, (3, "a"))

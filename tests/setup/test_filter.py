@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.agent.ledger import Claim
-from slurm_power.agent.limits import Range, grant
+from slurm_power.agent.caps.limits import Range, grant
+from slurm_power.agent.caps.state import Claim
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
 from slurm_power.setup.lua import render_filter

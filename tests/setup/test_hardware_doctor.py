@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from slurm_power.agent.checks.past_file import baseline_file
+from slurm_power.agent.probes.gpu_history import baseline_file
 from slurm_power.cli.doctor import doctor
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab.board import LIBRARY

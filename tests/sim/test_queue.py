@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slurm_power.inputs.jobs.read import read_trace
+from slurm_power.inputs.jobs.trace import Trace
 from slurm_power.prioritizer.policies import POLICIES, Policy
 from slurm_power.sim.queue import cons_tres
 from slurm_power.sim.queue.generate import generate
 from slurm_power.sim.queue.metrics import measure
 from slurm_power.sim.queue.replay import Rules, replay
 from slurm_power.sim.queue.workload import Shape, prepare, usual_limit_s
-from slurm_power.traces.read import read_trace
-from slurm_power.traces.trace import Trace
 
 # Each job is the time since the one before, its run time, how much longer its limit is, and its GPUs.
 JOBS = st.lists(

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.traces.read import read_trace
+from slurm_power.inputs.jobs.read import read_trace
 
 
 @pytest.fixture

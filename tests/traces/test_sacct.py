@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.traces import sacct_json, sacct_rows
-from slurm_power.traces.read import read_trace
+from slurm_power.inputs.jobs import sacct_json, sacct_rows
+from slurm_power.inputs.jobs.read import read_trace
 
 JOB = {
     "JobID": "1",

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from slurm_power.traces import json_stream, source
-from slurm_power.traces.read import read_trace
+from slurm_power.inputs.jobs import json_stream, source
+from slurm_power.inputs.jobs.read import read_trace
 
 T = 1_740_816_000
 WHOLE = "submit_s run_s limit_s gpus nodes"

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.traces import assemble, source, tally
-from slurm_power.traces.read import read_trace
+from slurm_power.inputs.jobs import assemble, source, tally
+from slurm_power.inputs.jobs.read import read_trace
 
 TEXT = "submit,duration,gpus,user\n10,60,1,Zoë\n15,90,8,Zoé\n"
 JOBS = [(0, 60, 1), (5, 90, 8)]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from slurm_power.traces.read import read_trace
+from slurm_power.inputs.jobs.read import read_trace
 
 HEAD = "submit,duration,gpus\n"
 

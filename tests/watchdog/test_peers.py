@@ -9,10 +9,10 @@ from slurm_power.slurm.probe import probe
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.watchdog.nodes.peers import Ring
 from slurm_power.wire.isolation import ALONE_S, EVIDENCE_S, FRESH_S
-from slurm_power.wire.messages import Arming, Heartbeat
+from slurm_power.wire.messages import Heartbeat, IsolationPromise
 
 SILENT_S = 13
-ARMING = Arming("ctl", ("a", "b", "c"))
+ARMING = IsolationPromise("ctl", ("a", "b", "c"))
 FLEET = [f"n{number}" for number in range(400)]
 
 
@@ -66,7 +66,7 @@ GONE = ("unreachable", "unreachable")
         (GONE, {"words": (True, False, False)}, "no evidence"),
         (GONE, {"words": (True,)}, "no evidence"),
         (GONE, {"arming": None}, "no evidence"),
-        (GONE, {"arming": Arming("another host", ARMING.peers)}, "no evidence"),
+        (GONE, {"arming": IsolationPromise("another host", ARMING.peers)}, "no evidence"),
         (GONE, {"at_s": SILENT_S + EVIDENCE_S + 1}, "no evidence"),
         *(((first, *GONE), {}, "no evidence") for first in ("refused", "silent", "answers")),
     ],

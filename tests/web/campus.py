@@ -7,11 +7,11 @@ from collections import defaultdict
 
 import msgspec
 
-from slurm_power.recorder import overview as view
-from slurm_power.recorder.problems import problems
+from slurm_power.recorder.status import model as view
+from slurm_power.recorder.status.problems import problems
 from slurm_power.slurm import hostlist
-from slurm_power.wire.desk import NoAnswerError
 from slurm_power.wire.messages import EventsQuery, OverviewQuery
+from slurm_power.wire.rpc import NoAnswerError
 
 FRESH = view.Freshness(age_s=1, is_stale=False)
 EVIDENCE = "NVRM: Xid (PCI:0000:18:00): 79, pid=4242, name=secret-model"

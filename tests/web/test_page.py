@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from slurm_power.recorder.overview import DeviceLevel, Freshness, Health
+from slurm_power.recorder.status.model import DeviceLevel, Freshness, Health
 from tests.web.browser import chromium, visit
 from tests.web.campus import Campus
 from tests.web.serving import serving

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from slurm_power.history.power_series import Point
-from slurm_power.recorder.overview import Freshness
+from slurm_power.recorder.status.model import Freshness
 from slurm_power.web.trace import KEPT_S, Trace, joined
 from tests.web.campus import Campus
 

@@ -13,15 +13,15 @@ import pytest
 
 from slurm_power.config.load import load_contact
 from slurm_power.errors import SlurmPowerError
-from slurm_power.recorder.answers import Answers
+from slurm_power.recorder.queries import Answers
 from slurm_power.setup import fetch as fetch_module
 from slurm_power.setup.fetch import fetch
-from slurm_power.wire import desk as desk_module
 from slurm_power.wire import munge, signers, tokens
-from slurm_power.wire.desk import Desk, ask
+from slurm_power.wire import rpc as desk_module
 from slurm_power.wire.key import create_key
 from slurm_power.wire.messages import Answer, FetchQuery, JobQuery, decode, encode
 from slurm_power.wire.porch import CHALLENGE_BYTES, WANTS_CHALLENGE, Porch
+from slurm_power.wire.rpc import RpcServer, ask
 from slurm_power.wire.sockets import wait
 from slurm_power.wire.tokens import CredentialError, bound_to
 
@@ -64,7 +64,7 @@ def serve(port):
     stop, heard = threading.Event(), []
 
     def start(config, answer=lambda asker, _: {"uid": asker.uid}):
-        desk = Desk(config, port, JobQuery | FetchQuery)
+        desk = RpcServer(config, port, JobQuery | FetchQuery)
 
         def run():
             while not stop.is_set():

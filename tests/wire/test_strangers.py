@@ -10,10 +10,10 @@ import pytest
 
 from slurm_power.config.schema import Config
 from slurm_power.lab.cluster import wait_for
-from slurm_power.wire import desk as desk_module
-from slurm_power.wire import porch, sentry
-from slurm_power.wire.desk import Desk
+from slurm_power.wire import handshake_guard, porch
+from slurm_power.wire import rpc as desk_module
 from slurm_power.wire.messages import Answer, JobQuery, decode, encode
+from slurm_power.wire.rpc import RpcServer
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES, Hub, Link
 
 HOST = "127.0.0.1"
@@ -68,7 +68,7 @@ def test_a_hub_hangs_up_on_a_stranger(is_friend_heard, call, data):
 
 
 def test_a_crowd_at_a_hub_loses_its_oldest_strangers_and_no_friend(monkeypatch, is_friend_heard, call):
-    monkeypatch.setattr(sentry, "MAX_STRANGERS", 3)
+    monkeypatch.setattr(handshake_guard, "MAX_STRANGERS", 3)
     lines = [call() for _ in range(10)]
     assert len(heard_until_the_end(lines[0])) <= len(GREETING)
     assert is_friend_heard()
@@ -76,13 +76,13 @@ def test_a_crowd_at_a_hub_loses_its_oldest_strangers_and_no_friend(monkeypatch, 
 
 @pytest.mark.parametrize("begins_with", ["the opening", "a welcome"])
 def test_in_a_rush_more_may_wait_for_their_handshakes(monkeypatch, key, port, call, begins_with):
-    monkeypatch.setattr(sentry, "MAX_STRANGERS", 3)
-    monkeypatch.setattr(sentry, "MAX_IN_A_RUSH", 8)
-    monkeypatch.setattr(sentry, "RUSH_S", 600 if begins_with == "the opening" else 0)
+    monkeypatch.setattr(handshake_guard, "MAX_STRANGERS", 3)
+    monkeypatch.setattr(handshake_guard, "MAX_IN_A_RUSH", 8)
+    monkeypatch.setattr(handshake_guard, "RUSH_S", 600 if begins_with == "the opening" else 0)
     with contextlib.ExitStack() as stack:
         hub = stack.enter_context(contextlib.closing(Hub(HOST, port, key)))
         if begins_with == "a welcome":
-            monkeypatch.setattr(sentry, "RUSH_S", 600)
+            monkeypatch.setattr(handshake_guard, "RUSH_S", 600)
             link = stack.enter_context(contextlib.closing(Link(HOST, port, key)))
             wait_for("the message", lambda: link.send(b"!") and dict(hub.receive()), DEADLINE_S)
         lines = []
@@ -106,7 +106,7 @@ def desk(port, monkeypatch):
     monkeypatch.setattr(desk_module.munge, "unseal", lambda credential, _: (credential[0], credential[1:]))
     monkeypatch.setattr(desk_module, "CONNECT_TIMEOUT_S", 600)
     monkeypatch.setattr(desk_module, "ANSWER_TIMEOUT_S", 600)
-    return Desk(Config(), port, JobQuery)
+    return RpcServer(Config(), port, JobQuery)
 
 
 def put(call, uid):

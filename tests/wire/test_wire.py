@@ -8,11 +8,11 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event, Record
 from slurm_power.history.spool import Spool
 from slurm_power.lab.cluster import wait_for
-from slurm_power.wire.courier import Courier, Inbox
-from slurm_power.wire.desk import Desk
 from slurm_power.wire.key import create_key, load_key
 from slurm_power.wire.messages import JobQuery, Lease, WireError, decode, encode
+from slurm_power.wire.rpc import RpcServer
 from slurm_power.wire.sockets import Hub, Link, open_socket
+from slurm_power.wire.spooled_sender import Inbox, SpooledSender
 
 HOST = "127.0.0.1"
 
@@ -42,7 +42,7 @@ def test_only_holders_of_the_key_are_heard(tmp_path, key, port):
 
 def test_a_message_comes_again_until_it_is_confirmed(tmp_path, key, port):
     spool, event = Spool(tmp_path / "spool"), Event(kind="test", summary="kept")
-    Courier(spool, [HOST], port, key).start().post(event)
+    SpooledSender(spool, [HOST], port, key).start().post(event)
     inbox = Inbox(HOST, port, key, Record)
     for _ in range(2):
         parcels = wait_for("a delivery", inbox.collect, 30)
@@ -55,7 +55,7 @@ def test_a_message_comes_again_until_it_is_confirmed(tmp_path, key, port):
 def test_an_unreadable_message_does_not_block_the_spool(tmp_path, key, port):
     spool = Spool(tmp_path / "spool")
     spool.put(b"")
-    Courier(spool, [HOST], port, key).start()
+    SpooledSender(spool, [HOST], port, key).start()
     inbox = Inbox(HOST, port, key, Record)
     wait_for("an empty spool", lambda: not inbox.collect() and not spool.names(), 30)
     assert spool.names() == []
@@ -91,14 +91,14 @@ def test_a_taken_port_is_named(key, port):
 
 
 def test_a_stranger_cannot_make_a_desk_buffer_without_limit(port):
-    Desk(Config(), port, JobQuery)
+    RpcServer(Config(), port, JobQuery)
     with socket.create_connection((HOST, port), timeout=30) as line, pytest.raises(ConnectionError):
         line.sendall(b"x" * 64 * 2**20)
 
 
 def test_routine_events_never_push_an_alert_or_its_end_out_of_a_full_spool(tmp_path, key):
     spool = Spool(tmp_path / "spool", max_files=2)
-    courier = Courier(spool, [], 0, key)
+    courier = SpooledSender(spool, [], 0, key)
     for kind in ("over_budget", "within_budget", *["dim"] * 99):
         courier.post(Event(kind=kind, summary=""))
     kept = [decode(spool.read(name), Event).kind for name in spool.names()]

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
-from slurm_power.agent import claims
-from slurm_power.agent.ledger import Claim
-from slurm_power.agent.node import NodeCaps, Recorder
+from slurm_power.agent.caps import claims
+from slurm_power.agent.caps.node import NodeCaps, Recorder
+from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.steps import Step, find_steps, steps_listening
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event, Usage

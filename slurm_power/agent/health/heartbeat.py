@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.wire.messages import Arming, Heartbeat, HeartbeatReply, Shape, WireError, decode
+from slurm_power.wire.messages import Heartbeat, HeartbeatReply, Inventory, IsolationPromise, WireError, decode
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _LATE = 1.5  # of the time between heartbeats
 
 class Baseline(NamedTuple):
     revision: str
-    shape: Shape
+    shape: Inventory
 
 
 class HeartbeatSender:
@@ -34,7 +34,7 @@ class HeartbeatSender:
         self.reply = HeartbeatReply()  # the latest
         self.answered_s = -math.inf
         self.returns = 0  # how often the watchdog has had reason to think that this node was away
-        self.arming: Arming | None = None
+        self.arming: IsolationPromise | None = None
         self.unreachable: dict[str, bool] = {}
         self.nudge: Callable[[], None] = lambda: None  # has what is new sent at once
         self._cleared_jobs: tuple[int, ...] = ()

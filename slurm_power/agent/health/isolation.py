@@ -19,7 +19,7 @@ from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.probe import REACHED, probe
 from slurm_power.wire.isolation import ARMED_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS
-from slurm_power.wire.messages import Arming, Endpoint
+from slurm_power.wire.messages import Endpoint, IsolationPromise
 
 _IDLE_S = 0.5
 _RETRY_S = 30.0  # for a peer that could not be reached
@@ -35,8 +35,8 @@ class Targets(Struct, frozen=True):
     peers: tuple[Endpoint, ...]
 
     @property
-    def arming(self) -> Arming:
-        return Arming(self.watchdog.name, tuple(peer.name for peer in self.peers))
+    def arming(self) -> IsolationPromise:
+        return IsolationPromise(self.watchdog.name, tuple(peer.name for peer in self.peers))
 
     def are_lost(self, unreachable: Collection[Endpoint]) -> bool:
         return self.watchdog in unreachable and sum(peer in unreachable for peer in self.peers) >= self.arming.majority

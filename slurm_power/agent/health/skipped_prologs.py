@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from slurm_power.agent import claims, run_notes
+from slurm_power.agent import run_notes
+from slurm_power.agent.caps import claims
 from slurm_power.agent.steps import steps_listening
 from slurm_power.config.schema import Config
 from slurm_power.slurm.commands import Slurm

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 
@@ -37,7 +37,7 @@ class Declared(NamedTuple):
 
 
 class Correction:
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: TreeArrays) -> None:
         self._factor = np.array([grid.corrections[rating.device.name] for rating in grid.ratings], float)
         self._other_load_w = grid.other_load_w
 

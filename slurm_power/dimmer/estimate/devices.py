@@ -10,7 +10,7 @@ from slurm_power.dimmer.estimate.correction import Correction
 from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates, Pressure
 from slurm_power.dimmer.estimate.overhead import Overhead
 from slurm_power.dimmer.estimate.telemetry import Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 
@@ -32,7 +32,7 @@ class DeviceReading:
 
 
 class Devices:
-    def __init__(self, grid: Grid, old: "Devices | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "Devices | None" = None) -> None:
         """What `old` has learned of the ratings that are still there is kept."""
         self.ratings = grid.ratings
         self.meters: MeterStates = MeterStates(grid, old.meters if old else None)

@@ -11,7 +11,7 @@ import numpy as np
 from slurm_power.config.power import Dimmer
 from slurm_power.dimmer.estimate.plateaus import STANDARD_ERRORS, Plateau, Plateaus
 from slurm_power.dimmer.estimate.telemetry import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 # A gain that is certainly this high counts as 1. The default trigger leaves as much of a budget unused.
@@ -69,7 +69,7 @@ def _step(before: Plateau, after: Plateau, expected_w: Array) -> tuple[Array, Ar
 class MeterGain:
     """Only a raise of the caps on running jobs proves a meter. One that is drifting down would pass on a cut."""
 
-    def __init__(self, grid: Grid, old: "MeterGain | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "MeterGain | None" = None) -> None:
         self._grid = grid
         self._plateaus: Plateaus = Plateaus(grid, old._plateaus if old else None)
         width = len(_Sums._fields)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from slurm_power.dimmer.estimate.plateaus import Plateau
 from slurm_power.dimmer.estimate.telemetry import Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 # These are shares of the load.
@@ -26,7 +26,7 @@ class SavedLevels(Struct, frozen=True, omit_defaults=True):
 class MeterLevels:
     """Each level is kept as it would be with every node powered up, and is NaN where there is none."""
 
-    def __init__(self, grid: Grid, old: "MeterLevels | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "MeterLevels | None" = None) -> None:
         self._grid = grid
         self._state: Array = np.full((3, len(grid.ratings)), math.nan)
         if old:

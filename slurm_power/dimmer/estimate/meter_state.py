@@ -14,7 +14,7 @@ from slurm_power.dimmer.estimate.meter_window import MeterWindows
 from slurm_power.dimmer.estimate.overhead import Shown
 from slurm_power.dimmer.estimate.plateaus import STANDARD_ERRORS
 from slurm_power.dimmer.estimate.telemetry import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 # A meter that has failed must read well for this long, or caps would follow it as it comes and goes.
@@ -75,7 +75,7 @@ _TROUBLES = {
 
 
 class MeterStates:
-    def __init__(self, grid: Grid, old: "MeterStates | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "MeterStates | None" = None) -> None:
         """What `old` knew of the ratings that are still there is kept."""
         self._grid = grid
         self.windows: MeterWindows = MeterWindows(grid, old.windows if old else None)

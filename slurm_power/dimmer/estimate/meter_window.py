@@ -9,7 +9,7 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.tree import Rating
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 from slurm_power.meters.reading import Reading
 
@@ -29,7 +29,7 @@ def _watts(rating: Rating, reading: Reading) -> float:
 
 
 class MeterWindows:
-    def __init__(self, grid: Grid, old: "MeterWindows | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "MeterWindows | None" = None) -> None:
         """What `old` knew of the ratings that are still there is kept."""
         self._grid = grid
         self.metered = {name: at for name, at in grid.panels_of.items() if grid.ratings[at[0]].device.meter}

@@ -13,7 +13,7 @@ import numpy as np
 from slurm_power.config.power import Dimmer
 from slurm_power.dimmer.estimate.plateaus import column_median
 from slurm_power.dimmer.estimate.telemetry import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 _MEDIAN_OVER_S = 40.0
@@ -45,7 +45,7 @@ class _Sample(NamedTuple):
 
 
 class Overhead:
-    def __init__(self, grid: Grid, old: "Overhead | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "Overhead | None" = None) -> None:
         """What `old` has learned of the ratings that are still there is kept."""
         self._grid = grid
         self._samples: deque[tuple[float, Array]] = deque()

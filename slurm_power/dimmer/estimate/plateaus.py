@@ -11,7 +11,7 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.dimmer.estimate.telemetry import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.grid import Grid
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import Array
 
 # A difference counts when it is this many standard errors. Thousands of meters are tested all day, so it is high.
@@ -63,7 +63,7 @@ def _joined(plateau: Plateau, block: Plateau) -> Array:
 
 
 class Plateaus:
-    def __init__(self, grid: Grid, old: "Plateaus | None" = None) -> None:
+    def __init__(self, grid: TreeArrays, old: "Plateaus | None" = None) -> None:
         self._grid = grid
         self._samples: list[Array] = []
         self._began_s, self._has_block = -math.inf, False

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import choice, disk, meeting, runs
+from slurm_power.job.checkpoint import choice, disk, rendezvous, runs
 from slurm_power.job.checkpoint.claim import Heartbeat
 from slurm_power.job.checkpoint.draft import Draft, Seat
 from slurm_power.job.checkpoint.errors import CheckpointError, SupersededError, reason
@@ -48,7 +48,9 @@ class Run:
     ) -> None:
         self.folder, self.rank, self.ranks = _checked_folder(folder), rank, ranks
         _check_options(rank, ranks, keep, patience_s)
-        meet = functools.partial(meeting.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s)
+        meet = functools.partial(
+            rendezvous.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s
+        )
         self.resume_from: Checkpoint | None = None
         self._saves = 0
         self._writer: Writer | None = None

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from slurm_power.config.schema import Config
+from slurm_power.inputs.series.series import Recording
 from slurm_power.planning.calibration.choose import check_all_cords, nodes_of, one_meter, some_nodes
 from slurm_power.planning.calibration.compare import Comparison, compare
 from slurm_power.planning.calibration.fit import Fit, held_out
 from slurm_power.planning.calibration.panel import Gpus, Panel, described_panel
 from slurm_power.planning.calibration.proposal import Proposal, propose, propose_correction
 from slurm_power.planning.calibration.refusal import UnsupportedError
-from slurm_power.planning.series.series import Recording
 
 
 @dataclass(frozen=True, kw_only=True)

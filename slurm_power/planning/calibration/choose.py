@@ -8,10 +8,10 @@ import numpy as np
 
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.names import listed, matched
+from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.planning.calibration.refusal import UnsupportedError
-from slurm_power.planning.series.beat import Beat
-from slurm_power.planning.series.names import listed, matched
-from slurm_power.planning.series.series import Recording, Series
 from slurm_power.text import quoted
 
 _PHASE = re.compile(r"(?i)(?:phase|power|p)?[ _-]?(?:l[123]|[abc])(?:[ _-]?power)?")

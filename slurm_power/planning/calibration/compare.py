@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
+from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.planning.calibration.fit import Fit, best_of, fit_all
 from slurm_power.planning.calibration.minutes import INSTANT, STATISTICS, Minutes, pair_up, window_s
 from slurm_power.planning.calibration.offset import MAX_OFFSET_S, MIN_CORRELATION, Offset, estimate_offset
 from slurm_power.planning.calibration.refusal import UnsupportedError
 from slurm_power.planning.calibration.total import Total, add_up
-from slurm_power.planning.series.series import Array, Recording, Series
 from slurm_power.units import format_duration, format_power
 
 MIN_MINUTES = 30

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+from slurm_power.inputs.series.series import Array
 from slurm_power.planning.calibration.minutes import STATISTICS, Minutes
-from slurm_power.planning.series.series import Array
 
 # Neighbouring minutes are alike, so whole blocks are held out: the third, sixth and ninth of nine.
 _BLOCKS, _EVERY = 9, 3

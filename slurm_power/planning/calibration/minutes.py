@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slurm_power.inputs.series.series import Array, Series
 from slurm_power.percentiles import percentiles
 from slurm_power.planning.calibration.total import Total
-from slurm_power.planning.series.series import Array, Series
 
 PERCENTILES = tuple(range(1, 101))
 INSTANT = "instant"  # the middle of the minute, for a slow meter that does not average

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, ndimage
 
+from slurm_power.inputs.series.series import Array, Series
 from slurm_power.planning.calibration.refusal import UnsupportedError
 from slurm_power.planning.calibration.total import Total
-from slurm_power.planning.series.series import Array, Series
 
 MAX_OFFSET_S = 26 * 3600  # between the farthest time zones
 MIN_CORRELATION = 0.5

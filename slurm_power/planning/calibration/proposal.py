@@ -14,7 +14,7 @@ from slurm_power.planning.calibration.choose import nodes_on
 from slurm_power.planning.calibration.compare import Comparison
 from slurm_power.planning.calibration.panel import Panel
 from slurm_power.planning.calibration.refusal import UnsupportedError
-from slurm_power.planning.loopholes import loopholes
+from slurm_power.planning.uncapped_warnings import loopholes
 from slurm_power.units import format_power
 
 # A supply's error changes with its load, so a bias seen far below full load says little about the limit.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slurm_power.planning.series.beat import Beat
-from slurm_power.planning.series.series import Array, Recording
+from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.series import Array, Recording
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable
 

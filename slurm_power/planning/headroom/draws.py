@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.planning.series.series import Array
+from slurm_power.inputs.series.series import Array
 
 MAX_FIGURES = 140_000_000  # ratings times minutes, at 8 bytes each
 

@@ -12,11 +12,11 @@ from slurm_power.config.power import LINES, Device
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import Path, PowerTree, Rating
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.names import listed, matched
+from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.percentiles import percentiles
 from slurm_power.planning.headroom.draws import Draws
-from slurm_power.planning.series.beat import Beat
-from slurm_power.planning.series.names import listed, matched
-from slurm_power.planning.series.series import Array, Recording, Series
 from slurm_power.units import format_power
 
 # Up to this share of a rating may be missing, and counts at its most. With more, the rating is unknown.

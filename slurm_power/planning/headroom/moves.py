@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slurm_power.config.power import Dimmer
+from slurm_power.inputs.series.series import Array
 from slurm_power.planning.headroom.draws import Draws
 from slurm_power.planning.headroom.racks import Place, Rack, find_racks, line_of, node_floor_w
 from slurm_power.planning.headroom.rooms import Survey, peaks_w
-from slurm_power.planning.series.series import Array
 from slurm_power.slurm import hostlist
 
 MIN_GAIN = 0.01  # of a limit; less is not worth an electrician's visit

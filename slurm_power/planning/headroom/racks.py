@@ -8,8 +8,8 @@ import numpy as np
 
 from slurm_power.config.power import LINES, Dimmer
 from slurm_power.config.tree import Rating, line_share
+from slurm_power.inputs.series.series import Array
 from slurm_power.planning.headroom.rooms import Survey
-from slurm_power.planning.series.series import Array
 
 # What a rack adds to a rating: this weight of its row for the rating's line.
 Reach = dict[int, float]

@@ -5,10 +5,10 @@ from typing import Any
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.names import listed
 from slurm_power.planning.headroom.draws import Draws
 from slurm_power.planning.headroom.moves import suggest_moves
 from slurm_power.planning.headroom.rooms import Survey, peaks_w
-from slurm_power.planning.series.names import listed
 from slurm_power.units import format_duration
 
 _DAY_MINUTES = 1440

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slurm_power.config.tree import PowerTree, Rating
+from slurm_power.inputs.series.series import Array
 from slurm_power.percentiles import percentiles
 from slurm_power.planning.headroom.draws import Draws
-from slurm_power.planning.series.series import Array
 
 _ROWS_AT_ONCE = 256
 

@@ -6,7 +6,7 @@ from typing import Any
 from slurm_power.config.schema import Config
 from slurm_power.planning.profiling.caps import gpu_max_w
 from slurm_power.planning.profiling.curve import Profile, profile_of
-from slurm_power.planning.profiling.notebook import Notebook
+from slurm_power.planning.profiling.run_store import Notebook
 from slurm_power.planning.profiling.trial import Trial
 from slurm_power.slurm import hostlist
 

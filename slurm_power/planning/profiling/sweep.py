@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.planning.profiling.curve import is_by_steps, throughput
-from slurm_power.planning.profiling.notebook import Notebook
+from slurm_power.planning.profiling.run_store import Notebook
 from slurm_power.planning.profiling.trial import Result, Step, Trial
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.records import CRASHED, RAN, JobStatus

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from slurm_power.config.power import Device
-from slurm_power.config.schedule import Schedule, Table
 from slurm_power.config.schema import Config
 from slurm_power.planning.provisioning.hall import Cord, Hall
 from slurm_power.planning.provisioning.packing import Packing
 from slurm_power.planning.provisioning.search import Plan
+from slurm_power.planning.schedule.tables import Schedule, Table
 from slurm_power.slurm import hostlist
 
 

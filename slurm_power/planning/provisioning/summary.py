@@ -8,9 +8,9 @@ import numpy as np
 
 from slurm_power.config.schema import Config
 from slurm_power.curves.sheet import MAX_FALL
-from slurm_power.planning.loopholes import loopholes
 from slurm_power.planning.provisioning.config_lines import config_lines, idle_names, safe_cap_w
 from slurm_power.planning.provisioning.search import Option, Plan
+from slurm_power.planning.uncapped_warnings import loopholes
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 

@@ -12,12 +12,12 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.client import ask_events, ask_roll
 from slurm_power.service.hosts import first_label
 from slurm_power.service.pause_client import ask_pause
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.setup.doctor.slurm import scripts_that_set_limits
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.commands import POWER_HOLD
-from slurm_power.wire.desk import NoAnswerError
 from slurm_power.wire.messages import MAX_EVENTS, EventsQuery, PauseRequest
+from slurm_power.wire.rpc import NoAnswerError
 
 _MISSED_HELLOS = 3
 _MOST_PROBLEMS = 10
@@ -25,7 +25,7 @@ _PARTS: dict[str, PartName] = {"dimmerd": "dimmer", "watchdog": "watchdog", "pri
 _AWAY = {"DOWN", "FUTURE", "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP"}
 
 
-def check_backend(patient: Patient) -> Iterator[Finding]:
+def check_backend(patient: CheckContext) -> Iterator[Finding]:
     if "controller" not in patient.roles:
         yield skipped("the daemons run on the controller")
         return
@@ -36,7 +36,7 @@ def check_backend(patient: Patient) -> Iterator[Finding]:
     slurm.statuses()
 
 
-def _alive(patient: Patient) -> tuple[list[dict[str, Any]], bool]:
+def _alive(patient: CheckContext) -> tuple[list[dict[str, Any]], bool]:
     """Those heard lately, and whether the recorder has listened long enough for silence to mean something."""
     roll, interval_s = ask_roll(patient.config), patient.config.agent.usage_interval_s
     heard = [entry for entry in roll["heard"] if entry["age_s"] <= _MISSED_HELLOS * interval_s]
@@ -47,7 +47,7 @@ def _silent(message: str, fix: str, is_certain: bool) -> Finding:
     return fault(message, fix) if is_certain else warning(f"{message} yet", "the recorder has just started; try again")
 
 
-def check_daemons(patient: Patient) -> Iterator[Finding]:
+def check_daemons(patient: CheckContext) -> Iterator[Finding]:
     config = patient.config
     heard, is_certain = _alive(patient)
     for name, part in _PARTS.items():
@@ -58,7 +58,7 @@ def check_daemons(patient: Patient) -> Iterator[Finding]:
             yield fault(f"{name} runs on {hostlist.fold(hosts)}", "stop it on those not in `[controller] hosts`")
 
 
-def check_pause(patient: Patient) -> Iterator[Finding]:
+def check_pause(patient: CheckContext) -> Iterator[Finding]:
     try:
         pauses = ask_pause(patient.config, PauseRequest())["pauses"]
     except NoAnswerError:
@@ -71,7 +71,7 @@ def check_pause(patient: Patient) -> Iterator[Finding]:
             yield warning(pause["summary"], f"slurm-power unpause {pause['part']}")
 
 
-def check_takeover(patient: Patient) -> Iterator[Finding]:
+def check_takeover(patient: CheckContext) -> Iterator[Finding]:
     config, listed = patient.config, len(patient.config.controller.hosts)
     if listed == 1 and len(patient.site.controllers) > 1:
         fix = (
@@ -87,7 +87,7 @@ def check_takeover(patient: Patient) -> Iterator[Finding]:
         yield from _missing_standbys(patient)
 
 
-def _missing_standbys(patient: Patient) -> Iterator[Finding]:
+def _missing_standbys(patient: CheckContext) -> Iterator[Finding]:
     config, listed = patient.config, len(patient.config.controller.hosts)
     controllers, active = config.slurm.commands().controllers()
     heard, is_certain = _alive(patient)
@@ -103,7 +103,7 @@ def _missing_standbys(patient: Patient) -> Iterator[Finding]:
             yield warning(f"{name} runs on {len(hosts)} of the {listed} [controller] hosts", f"{status} on each")
 
 
-def check_agents(patient: Patient) -> Iterator[Finding]:
+def check_agents(patient: CheckContext) -> Iterator[Finding]:
     heard, is_certain = _alive(patient)
     agents = {entry["host"] for entry in heard if entry["part"] == "agent"}
     nodes = patient.config.slurm.commands().nodes()
@@ -114,7 +114,7 @@ def check_agents(patient: Patient) -> Iterator[Finding]:
         yield fault(f"Slurm has no node {hostlist.fold(strangers)}, as an agent calls itself", "give that agent --node")
 
 
-def check_same_everywhere(patient: Patient) -> Iterator[Finding]:
+def check_same_everywhere(patient: CheckContext) -> Iterator[Finding]:
     heard, _ = _alive(patient)
     reference = next((entry["config"] for entry in heard if entry["part"] == "recorder"), patient.config_digest)
     if patient.config_digest != reference:
@@ -131,7 +131,7 @@ def check_same_everywhere(patient: Patient) -> Iterator[Finding]:
         )
 
 
-def check_tree(patient: Patient) -> Iterator[Finding]:
+def check_tree(patient: CheckContext) -> Iterator[Finding]:
     tree, nodes = patient.config.tree, patient.site.nodes
     if not tree.devices:
         yield skipped("the config has no power tree")
@@ -149,7 +149,7 @@ def check_tree(patient: Patient) -> Iterator[Finding]:
         yield Finding(rest[0].level, f"{len(rest)} more devices are as tight", "see `slurm-power config check`")
 
 
-def check_power(patient: Patient) -> Iterator[Finding]:
+def check_power(patient: CheckContext) -> Iterator[Finding]:
     config = patient.config
     if not config.device or not config.ever_acts("dimmer"):
         yield skipped("dimmerd has no work")
@@ -164,7 +164,7 @@ def check_power(patient: Patient) -> Iterator[Finding]:
         yield warning(message, "systemctl status slurm-power-dimmerd on each")
 
 
-def check_other_tools(patient: Patient) -> Iterator[Finding]:
+def check_other_tools(patient: CheckContext) -> Iterator[Finding]:
     yield from scripts_that_set_limits(patient)
     try:
         events = ask_events(patient.config, EventsQuery(since=time.time() - 86_400, limit=MAX_EVENTS))["events"]

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 
 from slurm_power.setup.credentials import credential_problem, users_signers
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
-from slurm_power.wire.desk import NoAnswerError, ask
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.wire.messages import PauseRequest
+from slurm_power.wire.rpc import NoAnswerError, ask
 from slurm_power.wire.signers import slurm_key_file, slurm_keys
 
 
-def check_credentials(patient: Patient) -> Iterator[Finding]:
+def check_credentials(patient: CheckContext) -> Iterator[Finding]:
     config, site = patient.config, patient.site
     if problem := credential_problem(site, config):
         yield fault(*problem)

@@ -8,13 +8,13 @@ from slurm_power.config.load import config_digest, load_with_text
 from slurm_power.errors import SlurmPowerError
 from slurm_power.setup import wiring
 from slurm_power.setup.doctor import cluster, credentials, fence, host, meters, notify, slurm
-from slurm_power.setup.doctor.findings import Finding, Patient, fault
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault
 from slurm_power.setup.places import Places
 from slurm_power.setup.site import survey
 from slurm_power.slurm.plugin import release_name
 
 # By name: the check, and what it has shown if it finds nothing.
-CHECKS: dict[str, tuple[Callable[[Patient], Iterator[Finding]], str]] = {
+CHECKS: dict[str, tuple[Callable[[CheckContext], Iterator[Finding]], str]] = {
     "hooks": (slurm.check_hooks, "Slurm runs our prolog and epilog"),
     "prolog-flags": (slurm.check_prolog_flags, "the prolog runs on all of a job's nodes before it starts"),
     "plugin": (slurm.check_plugin, "the SPANK plugin is listed, and built for this Slurm"),
@@ -64,7 +64,7 @@ def examine(places: Places) -> Iterator[tuple[str, Finding]]:
         return
     yield check, Finding("ok", f"Slurm {release_name(site.release)} answers; this host is: {', '.join(roles)}")
 
-    patient = Patient(config, config_digest(text), site, places, roles, manifest.node)
+    patient = CheckContext(config, config_digest(text), site, places, roles, manifest.node)
     for check, (run, passed) in CHECKS.items():
         try:
             findings = list(run(patient)) or [Finding("ok", passed)]

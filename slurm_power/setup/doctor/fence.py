@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 
 from slurm_power.config.schema import Config, is_same_host
 from slurm_power.fence.power import FenceError, is_off
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.setup.doctor.host import is_owner
 from slurm_power.slurm import hostlist
 from slurm_power.text import counted
@@ -56,7 +56,7 @@ def read_fences(config: Config, answering: Sequence[str] = ()) -> Iterator[Findi
         yield skipped(f"{counted(len(nodes) - len(states), 'more node')} could not be tried in {_START_WITHIN_S:g} s")
 
 
-def _unlisted_controllers(patient: Patient) -> list[str]:
+def _unlisted_controllers(patient: CheckContext) -> list[str]:
     """Those that only Slurm knows to be controllers. Nodes on `localhost` are emulated, and have no host to lose."""
     hosts = [entry.partition("(")[0] for entry in patient.site.settings["SlurmctldHost"]]
     return [
@@ -67,7 +67,7 @@ def _unlisted_controllers(patient: Patient) -> list[str]:
     ]
 
 
-def check_fences(patient: Patient) -> Iterator[Finding]:
+def check_fences(patient: CheckContext) -> Iterator[Finding]:
     config = patient.config
     listed = {node for fence in config.fence for node in fence.nodes}
     if not listed:

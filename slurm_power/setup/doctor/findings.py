@@ -13,7 +13,7 @@ from slurm_power.setup.site import Site
 
 
 @dataclass(frozen=True)
-class Patient:
+class CheckContext:
     config: Config
     config_digest: str
     site: Site

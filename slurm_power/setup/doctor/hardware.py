@@ -11,25 +11,24 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_power.agent.checks import gpus as gpu_checks
-from slurm_power.agent.checks import host as host_checks
-from slurm_power.agent.checks.exams import Examiner
-from slurm_power.agent.checks.fabric import Fabric
-from slurm_power.agent.checks.past import Past
-from slurm_power.agent.checks.past_file import baseline_file, past_file
-from slurm_power.agent.checks.ports import read_ports
-from slurm_power.agent.checks.symptoms import Outcome, Symptom
-from slurm_power.agent.classifier import Classifier
-from slurm_power.agent.kernel_log import last_lines
-from slurm_power.agent.node import View
-from slurm_power.agent.triage import faults_in
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.health.kernel_log import last_lines
+from slurm_power.agent.probes import gpus as gpu_checks
+from slurm_power.agent.probes import host as host_checks
+from slurm_power.agent.probes.fabric import Fabric
+from slurm_power.agent.probes.gpu_health import Examiner
+from slurm_power.agent.probes.gpu_history import GpuHistory, baseline_file, past_file
+from slurm_power.agent.probes.infiniband import read_ports
+from slurm_power.agent.probes.symptoms import Outcome, Symptom
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
+from slurm_power.faults.log_parser import Classifier
+from slurm_power.faults.triage import faults_in
 from slurm_power.gpu.driver import PATIENCE_S, Driver, NvmlUnavailableError
 from slurm_power.gpu.records import CallTime, Exam, Examination, Gpu
 from slurm_power.setup.doctor.findings import Finding, fault, skipped, warning
 from slurm_power.setup.doctor.host import gpu_faults
-from slurm_power.wire.messages import Shape
+from slurm_power.wire.messages import Inventory
 
 _WAIT_S = 30.0  # for NVML, once it has started
 _LOG_LINES = 100_000
@@ -116,10 +115,10 @@ def _gpu(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> Finding:
     return Finding("ok", ", ".join(facts), figures={name: getattr(gpu, name) for name in names})
 
 
-def _outcomes(config: Config, node: str, view: View, found: Examination, baseline: Shape) -> Iterator[Outcome]:
+def _outcomes(config: Config, node: str, view: View, found: Examination, baseline: Inventory) -> Iterator[Outcome]:
     checks, timing, hardware = config.checks, config.checks.timing, config.tree.hardware.get(node)
     expected = max(hardware.gpus if hardware else 0, baseline.get(gpu_checks.COUNT, 0))
-    past = Past()
+    past = GpuHistory()
     with suppress(OSError):
         past = past_file(config.paths.run / "node" / node).load()
     yield gpu_checks.judge_driver(view, expected, timing)
@@ -136,7 +135,7 @@ def _outcomes(config: Config, node: str, view: View, found: Examination, baselin
 
 
 def _checks(config: Config, node: str, view: View, found: Examination) -> Iterator[Line]:
-    baseline: Shape = {}
+    baseline: Inventory = {}
     with suppress(OSError):
         baseline = baseline_file(config.paths.run / "node" / node).load()
     outcomes = _outcomes(config, node, view, found, baseline)

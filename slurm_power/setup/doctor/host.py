@@ -12,18 +12,18 @@ from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
 from slurm_power.service.shared import in_time
 from slurm_power.setup import hooks
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.setup.places import who_else_can_change
 from slurm_power.slurm.gres import read_gres_conf
 from slurm_power.wire.key import load_key
 
 
-def is_owner(patient: Patient) -> bool:
+def is_owner(patient: CheckContext) -> bool:
     """Root, or the user whose lab this is."""
     return os.geteuid() in (0, patient.places.config.stat().st_uid)
 
 
-def check_key(patient: Patient) -> Iterator[Finding]:
+def check_key(patient: CheckContext) -> Iterator[Finding]:
     path = patient.config.paths.key
     if patient.roles == ["controller"] and not patient.site.daemons_here(patient.config.controller.hosts):
         yield skipped("this backup controller runs no daemon of ours")
@@ -42,7 +42,7 @@ def check_key(patient: Patient) -> Iterator[Finding]:
             yield fault(*str(error).rsplit("; ", 1))
 
 
-def check_permissions(patient: Patient) -> Iterator[Finding]:
+def check_permissions(patient: CheckContext) -> Iterator[Finding]:
     places, paths = patient.places, patient.config.paths
     ours = [places.lib / name for name in (*hooks.HOOKS, hooks.LATE_PROLOG, hooks.PLUGIN, hooks.FILTER)]
     # The Slurm user chooses what Slurm runs as root anyway.
@@ -56,7 +56,7 @@ def check_permissions(patient: Patient) -> Iterator[Finding]:
             yield fault(f"users cannot read {path}, which their commands need", f"chmod a+r {path}")
 
 
-def check_shared(patient: Patient) -> Iterator[Finding]:
+def check_shared(patient: CheckContext) -> Iterator[Finding]:
     config, folder = patient.config, patient.config.paths.shared
     if not folder:
         yield skipped("the config names no shared folder")
@@ -68,7 +68,7 @@ def check_shared(patient: Patient) -> Iterator[Finding]:
         yield from in_time(folder, lambda: list(_shared_faults(patient, folder)))
 
 
-def _shared_faults(patient: Patient, folder: Path) -> Iterator[Finding]:
+def _shared_faults(patient: CheckContext, folder: Path) -> Iterator[Finding]:
     unit = patient.places.units / "slurm-power-watchdog.service"
     if unit.exists() and f"ReadWritePaths=-{folder}\n" not in unit.read_text(errors="replace"):
         yield fault(f"the daemons' units do not let them write to {folder}", "run `slurm-power install`")
@@ -104,7 +104,7 @@ def gpu_faults(node: str, gpus: list[Gpu]) -> Iterator[Finding]:
         )
 
 
-def check_gpus(patient: Patient) -> Iterator[Finding]:
+def check_gpus(patient: CheckContext) -> Iterator[Finding]:
     if not (nodes := patient.gpus):
         yield skipped("this host is no GPU node")
     for node, gpus in nodes.items():
@@ -117,7 +117,7 @@ def check_gpus(patient: Patient) -> Iterator[Finding]:
             yield fault(f"{node}: the kernel log {log} cannot be read", "correct kernel_log under [agent]")
 
 
-def check_numbering(patient: Patient) -> Iterator[Finding]:
+def check_numbering(patient: CheckContext) -> Iterator[Finding]:
     if not (nodes := patient.gpus):
         yield skipped("this host is no GPU node")
     for node, gpus in nodes.items():
@@ -134,7 +134,7 @@ def check_numbering(patient: Patient) -> Iterator[Finding]:
             )
 
 
-def _numbering(patient: Patient, node: str, gpus: list[Gpu]) -> Iterator[Finding]:
+def _numbering(patient: CheckContext, node: str, gpus: list[Gpu]) -> Iterator[Finding]:
     conf = Path(patient.site.conf)
     gres = partial(read_gres_conf, conf.with_name("gres.conf"), node, conf)
     count, split = patient.site.nodes[node].gpus, [bool(gpu.mig_uuids) for gpu in gpus]

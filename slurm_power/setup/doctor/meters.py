@@ -7,7 +7,7 @@ from contextlib import closing
 from slurm_power.config.schema import Config
 from slurm_power.meters.poller import Poller
 from slurm_power.meters.reading import Reading
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.setup.doctor.host import is_owner
 
 _ONCE_S = 3600.0
@@ -45,7 +45,7 @@ def read_meters(config: Config) -> Iterator[Finding]:
                 yield Finding("ok", said)
 
 
-def check_meters(patient: Patient) -> Iterator[Finding]:
+def check_meters(patient: CheckContext) -> Iterator[Finding]:
     if not any(device.meter for device in patient.config.device):
         yield skipped("the config has no meter")
     elif "controller" not in patient.roles or not is_owner(patient):

@@ -9,7 +9,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.notify.address import read_address
 from slurm_power.recorder.notify.kinds import kind_mistakes
 from slurm_power.recorder.notify.outbox import outbox, outbox_folder
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, skipped, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
 from slurm_power.setup.doctor.host import is_owner
 
 
@@ -35,7 +35,7 @@ def inspect_targets(config: Config) -> Iterator[Finding]:
             yield warning(*f"{target.name}: the last message failed: {trouble}".rsplit("; ", 1))
 
 
-def check_targets(patient: Patient) -> Iterator[Finding]:
+def check_targets(patient: CheckContext) -> Iterator[Finding]:
     daemons = patient.site.daemons_here(patient.config.controller.hosts) if "controller" in patient.roles else ()
     if not patient.config.notify:
         yield skipped("the config has no [[notify]] table")

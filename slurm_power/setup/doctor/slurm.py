@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_power.setup import hooks, wiring
-from slurm_power.setup.doctor.findings import Finding, Patient, fault, warning
+from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, warning
 from slurm_power.slurm.plugin import plugin_release, release_name
 
 _INSTALL = "run `slurm-power install` on this host"
 _LONG_KILL_WAIT_S = 60
 
 
-def _gaps(patient: Patient, check: str) -> Iterator[Finding]:
+def _gaps(patient: CheckContext, check: str) -> Iterator[Finding]:
     for gap in wiring.gaps(patient.site, patient.config, patient.places, patient.roles):
         if gap.check == check:
             yield fault(gap.harm, f"add to {gap.file}: {gap.line}")
 
 
-def check_hooks(patient: Patient) -> Iterator[Finding]:
+def check_hooks(patient: CheckContext) -> Iterator[Finding]:
     yield from _gaps(patient, "hooks")
     for kind in hooks.HOOKS if "node" in patient.roles else ():
         launcher = patient.places.lib / kind
@@ -37,11 +37,11 @@ def check_hooks(patient: Patient) -> Iterator[Finding]:
                 yield fault(f"Slurm cannot run {script}, and will drain the node", f"chmod +x {script}, or remove it")
 
 
-def check_prolog_flags(patient: Patient) -> Iterator[Finding]:
+def check_prolog_flags(patient: CheckContext) -> Iterator[Finding]:
     return _gaps(patient, "prolog-flags")
 
 
-def check_plugin(patient: Patient) -> Iterator[Finding]:
+def check_plugin(patient: CheckContext) -> Iterator[Finding]:
     yield from _gaps(patient, "plugin")
     # With no plugstack.conf to read, only Slurm's commands can tell.
     if patient.site.is_configless and b"--gpu-power" not in patient.config.slurm.commands().run("sbatch", "--help"):
@@ -63,14 +63,14 @@ def check_plugin(patient: Patient) -> Iterator[Finding]:
         yield fault(f"{path} was built for {theirs}, but this host runs {release_name(patient.site.release)}", _INSTALL)
 
 
-def check_filter(patient: Patient) -> Iterator[Finding]:
+def check_filter(patient: CheckContext) -> Iterator[Finding]:
     yield from _gaps(patient, "filter")
     item = hooks.filter_item(patient.config, patient.places.lib)
     if "controller" in patient.roles and not (item.path.is_file() and item.path.read_bytes() == item.content):
         yield fault(f"{item.path} is missing, or older than the config", "run `slurm-power config filter`")
 
 
-def check_priority(patient: Patient) -> Iterator[Finding]:
+def check_priority(patient: CheckContext) -> Iterator[Finding]:
     site = patient.site
     if not patient.config.ever_acts("prioritizer"):
         return
@@ -88,7 +88,7 @@ def check_priority(patient: Patient) -> Iterator[Finding]:
         yield warning("PrioritySiteFactorPlugin sets site factors too, and ours give way", "use one of the two")
 
 
-def check_requeue(patient: Patient) -> Iterator[Finding]:
+def check_requeue(patient: CheckContext) -> Iterator[Finding]:
     yield from _gaps(patient, "requeue")
     if patient.config.ever_acts("watchdog") and not patient.site.is_on("JobRequeue"):
         yield fault(
@@ -96,7 +96,7 @@ def check_requeue(patient: Patient) -> Iterator[Finding]:
         )
 
 
-def check_recovery(patient: Patient) -> Iterator[Finding]:
+def check_recovery(patient: CheckContext) -> Iterator[Finding]:
     config, site = patient.config, patient.site
     if not config.ever_acts("watchdog"):
         return
@@ -121,7 +121,7 @@ _SETS_LIMITS = re.compile(
 )
 
 
-def scripts_that_set_limits(patient: Patient) -> Iterator[Finding]:
+def scripts_that_set_limits(patient: CheckContext) -> Iterator[Finding]:
     for key in ("Prolog", "Epilog", "TaskProlog", "HealthCheckProgram"):
         for script in wiring.with_helpers(wiring.scripts(patient.site, key)):
             if line := next((line for line in wiring.live_lines(script) if _SETS_LIMITS.search(line.text)), None):

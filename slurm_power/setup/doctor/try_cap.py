@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 
-from slurm_power.agent.alone import alone
-from slurm_power.agent.node import CapTrial
+from slurm_power.agent.caps.node import CapTrial
+from slurm_power.agent.standalone import alone
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.driver import PATIENCE_S, Driver

@@ -2,8 +2,8 @@
 
 import math
 
-from slurm_power.agent.ledger import HeldLease
-from slurm_power.agent.limits import Limit, Range, allowance
+from slurm_power.agent.caps.limits import Limit, Range, allowance
+from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.schema import Config
 from slurm_power.wire.messages import GpuReport, Lease, Report
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from slurm_power.curves.curve import Floats
-from slurm_power.sheets import Column, Row, Sheet, read_sheet
+from slurm_power.inputs import Column, Row, Sheet, read_sheet
 from slurm_power.sim.power.load import load_for
 from slurm_power.text import quoted
 

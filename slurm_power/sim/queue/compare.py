@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.jobs.trace import Skipped, Trace
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.prioritizer.queue import Floats
 from slurm_power.sim.queue.metrics import Metrics, average, measure, waits_s
 from slurm_power.sim.queue.replay import Rules, replay
 from slurm_power.sim.queue.workload import LIMITS_H, Shape, Workload, prepare
-from slurm_power.traces.trace import Skipped, Trace
 
 
 @dataclass(frozen=True)

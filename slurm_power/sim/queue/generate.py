@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slurm_power.inputs.jobs.trace import Trace
 from slurm_power.sim.queue.workload import Shape, usual_limit_s
-from slurm_power.traces.trace import Trace
 
 JOBS, SHAPE, LOAD = 1000, Shape(nodes=8, gpus_per_node=8), 0.9
 _PROJECTS_EACH = 12

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slurm_power.inputs.jobs.trace import Trace
 from slurm_power.prioritizer.queue import Floats, Ints
-from slurm_power.traces.trace import Trace
 
 # What a job with no time limit is given: the next of these at or above its run time.
 LIMITS_H = (1, 4, 12, 24, 72, 168, 720)

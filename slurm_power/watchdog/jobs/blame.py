@@ -1,7 +1,7 @@
 """Tells when a job is the likely cause of its faults, and when it has been restarted too often. No I/O."""
 
 from slurm_power.config.checks import KERNEL_LOG
-from slurm_power.config.fault_codes import can_be_a_jobs_doing
+from slurm_power.faults.rules import can_be_a_jobs_doing
 from slurm_power.slurm.records import HOLDS_NODES, JobStatus
 from slurm_power.watchdog.commands import HoldArray
 from slurm_power.watchdog.cycle import Cycle

@@ -3,7 +3,7 @@
 import math
 import signal
 
-from slurm_power.config.fault_codes import is_gpu_fault
+from slurm_power.faults.rules import is_gpu_fault
 from slurm_power.slurm.moves import JobDetail
 from slurm_power.slurm.records import JobStatus
 from slurm_power.watchdog.journal import DEAD

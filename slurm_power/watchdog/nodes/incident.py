@@ -8,6 +8,7 @@ import re
 
 from msgspec.structs import replace
 
+from slurm_power.faults.rules import ACTIONS
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Node
 from slurm_power.watchdog.commands import Drain
 from slurm_power.watchdog.cycle import Cycle, is_taken_out
@@ -17,7 +18,7 @@ from slurm_power.watchdog.nodes.dead import note_death
 from slurm_power.watchdog.nodes.return_to_service import is_mended, unmended
 from slurm_power.watchdog.rate_limits import DrainLimit, is_certainly_broken
 from slurm_power.watchdog.report import describe, drain_reason, evidence_of, notice
-from slurm_power.wire.messages import ACTIONS, MAX_FINDING_AGE_S, Finding
+from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding
 
 _MAX_CAUSES = 50
 # What Slurm writes over a drain's reason: when a process outlives SIGKILL, and from 23.02 on, when a node registers

@@ -8,14 +8,14 @@ from slurm_power.config.types import check_name
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import new_id
-from slurm_power.wire.messages import Dossier, Heartbeat, Shape
+from slurm_power.wire.messages import Diagnostics, Heartbeat, Inventory
 
 _DOSSIERS_KEPT = 3
 
 
 class Baseline(Struct):
     revision: str
-    shape: Shape = {}
+    shape: Inventory = {}
 
 
 def _fresh() -> Baseline:
@@ -57,12 +57,12 @@ class NodeRecords:
             raise SlurmPowerError(f"cannot write {file.path}; free some space there")
         self._baselines[node] = fresh
 
-    def _dossier_file(self, node: str) -> StateFile[list[Dossier]]:
-        return StateFile(self._path("evidence", node), list[Dossier], list, durable=False)
+    def _dossier_file(self, node: str) -> StateFile[list[Diagnostics]]:
+        return StateFile(self._path("evidence", node), list[Diagnostics], list, durable=False)
 
-    def dossiers(self, node: str) -> list[Dossier]:
+    def dossiers(self, node: str) -> list[Diagnostics]:
         return self._dossier_file(node).load()
 
-    def keep(self, dossier: Dossier) -> None:
+    def keep(self, dossier: Diagnostics) -> None:
         earlier = [other for other in self.dossiers(dossier.node) if other.time != dossier.time]
         self._dossier_file(dossier.node).save([*earlier, dossier][-_DOSSIERS_KEPT:])

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from slurm_power.slurm.probe import REACHED, Answer
 from slurm_power.wire.isolation import EVIDENCE_S, FRESH_S
-from slurm_power.wire.messages import Arming, Heartbeat
+from slurm_power.wire.messages import Heartbeat, IsolationPromise
 
 # Two probes must fail this far apart, which outlasts a restart of slurmd.
 _SECOND_PROBE_S = 5.0
@@ -46,7 +46,7 @@ class _Watched:
     heard_at: float
     heartbeat: Heartbeat | None  # None if only an earlier watchdog heard it
     address: str = ""
-    arming: Arming | None = None  # None too once its host has been found up, with perhaps no agent on it
+    arming: IsolationPromise | None = None  # None too once its host has been found up, with perhaps no agent on it
     verdict: Verdict = "suspect"
     alive_s: float = 0  # from then to its last sign of life: slurmd's answer, or what an earlier watchdog knew
     failed_s: float | None = None
@@ -76,11 +76,15 @@ class Liveness:
     def alive_at(self) -> dict[str, float]:
         return {node: watched.alive_at for node, watched in self._watched.items()}
 
-    def armings(self) -> dict[str, Arming]:
+    def armings(self) -> dict[str, IsolationPromise]:
         return {node: watched.arming for node, watched in self._watched.items() if watched.arming}
 
     def inherit(
-        self, alive_at: Mapping[str, float], now_s: float, now: float, armings: Mapping[str, Arming] | None = None
+        self,
+        alive_at: Mapping[str, float],
+        now_s: float,
+        now: float,
+        armings: Mapping[str, IsolationPromise] | None = None,
     ) -> None:
         """Each gets its full time to speak. But a death dates from before the gap, in which jobs may have crashed."""
         for node, at in alive_at.items():

@@ -1,6 +1,6 @@
 """Remedies, and the return to service. No I/O."""
 
-from slurm_power.config.fault_codes import can_follow_from_another, can_pass_by_itself
+from slurm_power.faults.rules import can_follow_from_another, can_pass_by_itself
 from slurm_power.slurm.records import Node
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import Reboot, Return

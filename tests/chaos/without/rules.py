@@ -15,12 +15,12 @@ def _nothing(*_, **__):
 
 def _safe_cap():
     """Without a lease, a GPU goes to its maximum."""
-    from slurm_power.agent.limits import allowance
+    from slurm_power.agent.caps.limits import allowance
 
     def unsafe(uuid, leases, _, now_s):
         return allowance(uuid, [lease for lease in leases if now_s < lease.expires_s], 700, now_s)
 
-    _replace("agent.limits.allowance", unsafe)
+    _replace("agent.caps.limits.allowance", unsafe)
 
 
 def _meter():
@@ -37,7 +37,7 @@ def _same_cap():
     """dimmerd takes each node's share of a job for a job of its own."""
     from msgspec.structs import replace
 
-    from slurm_power.dimmer.fleet import Fleet
+    from slurm_power.dimmer.estimate.fleet import Fleet
 
     take = Fleet.take
 
@@ -50,7 +50,7 @@ def _same_cap():
 
 def _epilog():
     """A job's claim outlives it."""
-    _replace("agent.node.NodeCaps._end", _nothing)
+    _replace("agent.caps.node.NodeCaps._end", _nothing)
 
 
 def _rescue():

@@ -14,7 +14,7 @@ import pytest
 
 from slurm_power.lab import cluster
 from slurm_power.lab.needs import find
-from slurm_power.recorder import scribe
+from slurm_power.recorder import sacct_comments
 from slurm_power.slurm.comments import Comments
 from slurm_power.slurm.parse import SlurmError
 
@@ -139,9 +139,9 @@ def test_a_write_that_comes_between_our_read_and_our_write_is_put_back(site, mon
 
     monkeypatch.setattr(database, "write", interrupted)
     with pytest.raises(SlurmError, match="has been put back"):
-        scribe._write(database, accounted, line, "AdminComment", keeps_case=False)
+        sacct_comments._write(database, accounted, line, "AdminComment", keeps_case=False)
     assert database.read(str(job), "AdminComment") == theirs
-    scribe._write(database, accounted, line, "AdminComment", keeps_case=False)
+    sacct_comments._write(database, accounted, line, "AdminComment", keeps_case=False)
     fields = [database.read(str(job), field) for field in ("AdminComment", "SystemComment")]
     assert " ".join(fields).strip() == f"{theirs} {line}"
 

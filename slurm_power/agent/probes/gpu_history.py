@@ -1,0 +1,142 @@
+"""What the GPUs have been through in this boot: resets, and faults that only a reset ends. No I/O."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from slurm_power.agent.caps.node import View
+from slurm_power.files import StateFile
+from slurm_power.gpu.records import Gpu
+from slurm_power.wire.messages import Inventory
+
+# Of NVML's recovery actions. The driver clears 3 when peer traffic stops, and 5 when IMEX is back.
+_ENDED_BY_A_RESET = (1, 2, 4, 6, 7)
+
+
+class GpuPast(Struct, kw_only=True):
+    """Times ending in `_at` are since the epoch, as a finding's is."""
+
+    reset_at: float | None = None
+    reset_s: float | None = None  # the same on the monotonic clock, which no leap of the other moves
+    read_at: float = 0
+    energy_j: float | None = None
+    needs_reset: bool = False
+    remap_pending_at: float | None = None  # when that was last seen
+    uncorrected: int | None = None
+    corrected: tuple[int, float] | None = None  # the count, and the monotonic time of that
+    held: dict[str, tuple[float, str]] = {}  # by code: when it was seen, and the evidence
+
+    def note_reset(self, at: float, at_s: float) -> None:
+        self.reset_at = max(at, self.reset_at or at)
+        self.reset_s = max(at_s, self.reset_s or -math.inf)
+        self.corrected = None
+        self.held = {code: seen for code, seen in self.held.items() if seen[0] > at}
+
+    def _rewind(self, now: float) -> None:
+        """The clock has been set back. A reset that lay in the future would seem to mend every fault until then."""
+
+        def moved(at: float) -> float:
+            return min(now, at - (self.read_at - now)) if at > now else at
+
+        self.reset_at = self.reset_at and moved(self.reset_at)
+        self.remap_pending_at = self.remap_pending_at and moved(self.remap_pending_at)
+        self.held = {code: (moved(at), evidence) for code, (at, evidence) in self.held.items()}
+        self.read_at = now
+
+    def _note(self, gpu: Gpu, now: float, now_s: float) -> bool:
+        if now < self.read_at:
+            self._rewind(now)
+        needs_reset = gpu.is_lost or gpu.recovery_action in _ENDED_BY_A_RESET
+        if gpu.error and not needs_reset:
+            return False
+        has_restarted = gpu.energy_j is not None and self.energy_j is not None and gpu.energy_j < self.energy_j
+        is_news = has_restarted or needs_reset != self.needs_reset
+        if has_restarted:
+            # The counter tells how long ago. A fault since then must not pass for one that the reset has mended.
+            at = max(self.read_at, now - (gpu.energy_j or 0) / gpu.draw_w) if gpu.draw_w else now
+            self.note_reset(at, now_s - (now - at))
+        elif self.needs_reset and not needs_reset:
+            self.note_reset(now, now_s)
+        self.read_at, self.needs_reset = now, needs_reset
+        self.energy_j = self.energy_j if gpu.energy_j is None else gpu.energy_j
+        return is_news
+
+
+class GpuHistory(Struct, kw_only=True):
+    """It is kept in the run folder, so that a restart of the agent forgets nothing and a reboot everything."""
+
+    boot_id: str = ""
+    gpus: dict[str, GpuPast] = {}  # by UUID
+    reset_ids: list[str] = []  # the last orders that were followed
+
+    def of(self, uuid: str) -> GpuPast:
+        if uuid not in self.gpus:
+            self.gpus[uuid] = GpuPast()
+        return self.gpus[uuid]
+
+    def note(self, gpus: Iterable[Gpu], now: float, now_s: float) -> bool:
+        """Return whether more than the counters has changed."""
+        return sum(self.of(gpu.uuid)._note(gpu, now, now_s) for gpu in gpus if gpu.uuid) > 0
+
+    def reset_at(self) -> dict[str, float]:
+        return {uuid: past.reset_at for uuid, past in self.gpus.items() if past.reset_at is not None}
+
+    def reset_s(self) -> dict[str, float]:
+        return {uuid: past.reset_s for uuid, past in self.gpus.items() if past.reset_s is not None}
+
+
+_SAVE_S = 10.0  # for the counters alone
+
+
+def monotonic_of(at: float) -> float:
+    return time.monotonic() - (time.time() - at)
+
+
+def past_file(run_dir: Path) -> StateFile[GpuHistory]:
+    return StateFile(run_dir / "gpus.json", GpuHistory, GpuHistory, durable=False)
+
+
+def baseline_file(run_dir: Path) -> StateFile[Inventory]:
+    """A copy of the watchdog's, for `doctor --hardware`."""
+    return StateFile(run_dir / "baseline.json", Inventory, dict, durable=False)
+
+
+class PastFile:
+    def __init__(self, run_dir: Path, boot_id: str) -> None:
+        self._file = past_file(run_dir)
+        saved = self._file.load()
+        self._past = saved if saved.boot_id == boot_id else GpuHistory(boot_id=boot_id)
+        self._lock = threading.Lock()
+        self._saved_s = -math.inf
+
+    @contextmanager
+    def editing(self) -> Iterator[GpuHistory]:
+        with self._lock:
+            yield self._past
+            self._save()
+
+    def note(self, view: View) -> None:
+        with self._lock:
+            is_news = self._past.note(view.gpus, view.read_at, monotonic_of(view.read_at))
+            if is_news or time.monotonic() - self._saved_s >= _SAVE_S:
+                self._save()
+
+    def reset_at(self) -> dict[str, float]:
+        with self._lock:
+            return self._past.reset_at()
+
+    def reset_s(self) -> dict[str, float]:
+        with self._lock:
+            return self._past.reset_s()
+
+    def has_followed(self, reset_id: str) -> bool:
+        return reset_id in self._past.reset_ids
+
+    def _save(self) -> None:
+        self._file.save(self._past)
+        self._saved_s = time.monotonic()

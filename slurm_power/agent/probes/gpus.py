@@ -1,0 +1,77 @@
+"""What the readings that the caps take every second say of the driver and the GPUs. No I/O."""
+
+from collections.abc import Iterator
+
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.probes.symptoms import Outcome, Symptom, doubt, inconclusive, symptom
+from slurm_power.config.checks import Timing
+from slurm_power.faults import nvidia
+
+COUNT = "gpus"
+# A driver that is being reloaded may list only some of its GPUs for a moment.
+_VANISHED_S = 2.0
+
+
+def is_without_gpus(view: View, expected: int) -> bool:
+    """Such a node has no NVML either, and that is no fault."""
+    return view.read_at > 0 and not (view.inventory or expected)
+
+
+def judge_driver(view: View, expected: int, timing: Timing) -> Outcome:
+    error = view.nvml_error
+    if not view.read_at or (error and error.kind in ("paused", "starting")):
+        return inconclusive()
+    if not error:
+        return Outcome()
+    if error.kind == "mismatch":
+        return Outcome([symptom("nvml-mismatch", str(error)).lasting(timing.confirm_s)])
+    if error.kind != "hang" and is_without_gpus(view, expected):
+        return Outcome()
+    alert = doubt("nvml", str(error))
+    if error.kind == "other":
+        return inconclusive(alert)
+    return Outcome([alert, symptom(f"nvml-{error.kind}", str(error)).lasting(timing.hang_s)])
+
+
+def judge_gpus(view: View, expected: int, timing: Timing) -> Outcome:
+    if view.nvml_error or not view.read_at:
+        return Outcome(is_conclusive=is_without_gpus(view, expected))
+    symptoms = list(_of_each(view, timing))
+    if (count := len(view.inventory)) < expected:
+        evidence = f"NVML lists {count} GPUs, but the node should have {expected}"
+        symptoms.append(symptom("gpu-missing", evidence).lasting(timing.confirm_s))
+    is_whole = not any(gpu.is_forbidden for gpu in view.gpus)
+    return Outcome(symptoms, {COUNT: count} if count else {}, is_whole)
+
+
+def _of_each(view: View, timing: Timing) -> Iterator[Symptom]:
+    for gpu in view.gpus:
+        if gpu.is_lost:
+            yield Symptom("gpu-count", nvidia.off_the_bus("gpu-lost"), f"NVML: {gpu.error}", gpu=gpu)
+        elif gpu.recovery_action:
+            verdict = nvidia.recovery_verdict("gpu-recovery", gpu.recovery_action)
+            yield Symptom("gpu-recovery", verdict, f"NVML: recovery action {gpu.recovery_action}", gpu=gpu)
+        elif gpu.is_forbidden:
+            yield doubt("gpu-count", f"NVML, of gpu{gpu.index}: {gpu.error}")
+        elif gpu.error:
+            yield symptom("gpu-unreadable", f"NVML: {gpu.error}", gpu=gpu).lasting(timing.confirm_s)
+    if len(view.gpus) < len(view.inventory) and not any(gpu.error for gpu in view.gpus):
+        listed = {gpu.uuid for gpu in view.gpus}
+        for gpu in view.inventory:
+            if gpu.uuid not in listed:
+                gone = Symptom("gpu-count", nvidia.off_the_bus("gpu-lost"), "NVML no longer lists it", gpu=gpu)
+                yield gone.lasting(_VANISHED_S, is_urgent=True)
+
+
+def judge_fabric(view: View, expected: int, timing: Timing, *, has_joined: bool) -> Outcome:
+    """`has_joined` is whether the GPUs have been ready before. If not, Fabric Manager may still be starting."""
+    if view.nvml_error or not view.read_at:
+        return Outcome(is_conclusive=is_without_gpus(view, expected))
+    symptoms = []
+    for state in ("pending", "failed"):
+        if found := [str(gpu.index) for gpu in view.gpus if gpu.fabric == state]:
+            evidence = f"NVML: the fabric registration of GPU {','.join(found)} is {state}"
+            may_be_starting = state == "pending" and not has_joined and not view.claims
+            grace_s = timing.confirm_s + timing.hang_s if may_be_starting else 0
+            symptoms.append(symptom(f"fabric-{state}", evidence).lasting(grace_s))
+    return Outcome(symptoms)

@@ -1,0 +1,44 @@
+"""The agent's work, done once by a process that finds no agent running."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_power.agent import last_good
+from slurm_power.agent.caps.node import NodeCaps
+from slurm_power.config.schema import Config
+from slurm_power.errors import SlurmPowerError
+from slurm_power.history.records import Record
+from slurm_power.history.spool import Spool
+from slurm_power.service.daemon import recorder_courier
+from slurm_power.wire.messages import encode
+
+_FLUSH_TIMEOUT_S = 0.3
+
+
+@contextlib.contextmanager
+def alone(node: str, config: Config) -> Iterator[NodeCaps]:
+    state_dir = config.paths.state / "node" / node
+    spool = Spool(state_dir / "spool")
+
+    def record(record: Record, *, keep: bool = True) -> None:
+        spool.put(encode(record))
+
+    with contextlib.closing(NodeCaps(node, lambda: config, record)) as caps:
+        yield caps
+    # Caps alone need no key and no recorder. The records then wait in the spool.
+    with contextlib.suppress(SlurmPowerError):
+        recorder_courier(config, state_dir).flush(_FLUSH_TIMEOUT_S)
+
+
+def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:
+    config = last_good.load_for_hook(Path(config_path), Path(run_dir))
+    with alone(node, config) as caps:
+        caps.run_hook(kind, os.environ)
+        caps.sweep()
+
+
+def apply_safe_cap(node: str, config_path: Path) -> None:
+    with alone(node, last_good.load_at_boot(config_path, node)) as caps:
+        caps.give_up_leases()

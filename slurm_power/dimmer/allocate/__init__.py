@@ -1,0 +1,1 @@
+"""Decides how the available watts are shared among jobs."""

@@ -1,0 +1,1 @@
+"""What dimmerd reports about its decisions: events, status, metrics and history."""

@@ -1,0 +1,176 @@
+"""The default action for each fault that the kernel log can show. docs/kernel-log.md lists the same.
+
+The meanings of Xids follow NVIDIA's catalog. Mapping its remedies to our three actions is our own judgement.
+A key is a code, or a code and a variant: `xid149` covers `xid149-fatal`. `xid` and `sxid` stand for any number.
+"""
+
+from typing import Literal, NamedTuple
+
+Action = Literal["ignore", "drain", "requeue"]
+ACTIONS: tuple[Action, ...] = ("ignore", "drain", "requeue")  # mildest first
+
+
+class Rule(NamedTuple):
+    action: Action
+    meaning: str
+    remedy: str  # short enough for a drain reason
+    advice: str
+    is_node_wide: bool = False
+
+
+_DEBUG = "The job's own fault: its user debugs it, with compute-sanitizer for one."
+_RERUN = "Run the job again. If different jobs meet it on one GPU, run `dcgmi diag -r 3`."
+_WATCH = "Nothing, unless it keeps coming; then tell the vendor."
+_RESET = "Once the node is empty, run `slurm-power reset GPU` on it; reboot if that fails."
+_RESET_ANY = "Once the node is empty, run `slurm-power reset GPU` on it, or `slurm-power reset all` if no GPU is named."
+_REPLACE = "Reset the GPU with `slurm-power reset GPU`, and send `nvidia-bug-report.sh`'s output to the vendor."
+_REBOOT = "Reboot the node. If it comes back, send `nvidia-bug-report.sh`'s output to the vendor."
+_LINK = "Reset the GPUs and check `nvidia-smi nvlink -s`. If it comes back, have the link reseated."
+_FOLLOW = "Nothing. If the GPU needs a reset, Xid 154 or NVML says so."
+_PEERS = "Nothing: it clears once the node's jobs end. If it stays, check the NVLink switches and Fabric Manager."
+_IMEX = "Once its jobs have ended, restart nvidia-imex on the node, and check `nvidia-imex-ctl -N`."
+_ADAPTER = "Reboot the node. If it comes back, update the adapter's firmware or replace the adapter."
+_FIRMWARE = "Check the port with `ibstat`. If it keeps coming, update the adapter's firmware."
+_DIMM = "Find the module with `ras-mc-ctl --errors` or in the BMC's log, and replace it."
+_BMC = "Read the BMC's log (`ipmitool sel elist`) for the part, and have it replaced."
+_DRIVE = "Check the drive with `nvme smart-log`, and replace it if it shows errors or is gone."
+_ARRAY = "See /proc/mdstat, replace the drive and rebuild the array."
+
+WAIT, RESTART_IMEX = "wait", "restart IMEX"
+NVLINK5_XIDS = range(144, 151)
+_ENGINE_XIDS = (8, 11, 25, 39, 40, 41, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89, 139)
+
+
+def _xids(numbers: tuple[int, ...] | range, rule: Rule, variant: str = "") -> dict[str, Rule]:
+    return {f"xid{number}{variant}": rule for number in numbers}
+
+
+RULES: dict[str, Rule] = {
+    "xid13": Rule("ignore", "application fault", "", _DEBUG),
+    "xid31": Rule("ignore", "application used a bad address", "", _DEBUG),
+    "xid43": Rule("ignore", "application's channel stopped", "", _DEBUG),
+    "xid137": Rule("ignore", "application broke NVLink's rules", "", _DEBUG),
+    "xid45": Rule("ignore", "channels cleaned up", "", "Nothing: it follows a killed job, or another Xid."),
+    **_xids((*_ENGINE_XIDS, *range(96, 106), *range(126, 136)), Rule("ignore", "engine error", "", _RERUN)),
+    "xid32": Rule("ignore", "corrupt command stream", "", _RERUN),
+    **_xids((37, 38, 44), Rule("ignore", "firmware or context switch error", "", _RERUN)),
+    "xid92": Rule("ignore", "many corrected memory errors", "", _WATCH),
+    "xid121": Rule("ignore", "corrected chip-to-chip link error", "", _WATCH),
+    **_xids((157, 161), Rule("ignore", "no spare to retire a part to", "", "Tell the vendor.")),
+    "xid163": Rule("ignore", "power smoothing switched off", "", "Check the cooling, unless Xid 162 follows."),
+    "xid54": Rule("drain", "power cable missing", "inspect", "Have the GPU's power cables checked."),
+    "xid61": Rule("drain", "micro-controller warning", "reset", _RESET),
+    "xid63": Rule("drain", "memory row retired", "reset", _RESET),
+    "xid109": Rule("drain", "context switch timeout", "reset", _RESET),
+    **_xids(range(122, 126), Rule("drain", "flash access failed", "reset", _REPLACE)),
+    "xid156": Rule("drain", "resource retired", "reset", _RESET),
+    "xid167": Rule("drain", "fatal PCIe timeout", "reset", _RESET),
+    "xid169": Rule("drain", "security processor halted", "reset", _RESET),
+    "xid173": Rule("drain", "chip-to-chip link failed", "reset", _RESET),
+    "xid175": Rule("drain", "memory subsystem error", "reset", _RESET),
+    "xid46": Rule("requeue", "GPU stopped", "reset", _RESET),
+    **_xids((48, 171, 172), Rule("requeue", "uncorrectable ECC error", "reset", _RESET)),
+    "xid62": Rule("requeue", "micro-controller halted", "reset", _RESET),
+    "xid64": Rule("requeue", "row remap failed", "reset, then replace", _REPLACE),
+    # It takes NVLink and the driver's state with it, so no job on the node can be trusted to finish.
+    "xid79": Rule("requeue", "off the bus", "reboot", _REBOOT, is_node_wide=True),
+    "xid94": Rule("requeue", "contained memory error", "reset", _RESET),
+    "xid95": Rule("requeue", "uncontained memory error", "reset", _RESET),
+    "xid110": Rule("requeue", "security fault", "reset", _RESET),
+    "xid119": Rule("requeue", "GSP timeout", "reset", _RESET),
+    "xid120": Rule("requeue", "GSP error", "reset", _RESET),
+    "xid136": Rule("requeue", "link training failed", "reset", _LINK),
+    "xid140": Rule("requeue", "unrecovered ECC error", "reset", _REPLACE),
+    "xid143": Rule("requeue", "failed to start", "reset", _REPLACE),
+    "xid151": Rule("requeue", "key rotation failed", "reboot", _REBOOT),
+    "xid155": Rule("requeue", "NVLink software error", "reset", _RESET),
+    "xid158": Rule("requeue", "fatal timeout", "reset", _RESET),
+    **_xids((74, *NVLINK5_XIDS), Rule("requeue", "fatal NVLink error", "reset", _LINK), "-fatal"),
+    "xid74-nonfatal": Rule("drain", "NVLink error", "reset", _LINK),
+    **_xids(NVLINK5_XIDS, Rule("ignore", "NVLink notice", "", _FOLLOW), "-nonfatal"),
+    **_xids((74, 149), Rule("ignore", "NVLink error that NVIDIA rates harmless", "", _FOLLOW), "-harmless"),
+    "xid154-reset": Rule("requeue", "needs a reset", "reset", _RESET),
+    "xid154-reboot": Rule("requeue", "needs a reboot", "reboot", _REBOOT, is_node_wide=True),
+    "xid154-bus": Rule("requeue", "needs a bus reset", "reboot", _REBOOT, is_node_wide=True),
+    "xid154-peers": Rule("drain", "must stop peer traffic", WAIT, _PEERS),
+    "xid154-imex": Rule("drain", "IMEX domain needs recovery", RESTART_IMEX, _IMEX),
+    "xid154-idle": Rule("drain", "needs a reset when idle", "reset", _RESET),
+    "xid154-other": Rule("ignore", "recovery action changed", "", "Look up the new value in NVIDIA's Xid catalog."),
+    "xid154-none": Rule("ignore", "needs no recovery any more", "", "Nothing."),
+    "xid": Rule("ignore", "notice", "", "Look it up in NVIDIA's Xid catalog."),
+    "sxid-fatal": Rule("requeue", "fatal NVSwitch error", "reboot", _REBOOT, is_node_wide=True),
+    "sxid-nonfatal": Rule("ignore", "NVSwitch notice", "", _WATCH),
+    "gpu-init": Rule("ignore", "driver could not start the GPU", "", "Check that `nvidia-smi` lists every GPU."),
+    "gpu-reset-required": Rule("drain", "driver asks for a reset", "reset", _RESET_ANY),
+    "mlx5-health": Rule("drain", "network adapter failed", "reboot", _ADAPTER),
+    "mlx5-timeout": Rule("drain", "network adapter's firmware hangs", "reboot", _ADAPTER),
+    "mlx5-firmware": Rule("ignore", "network adapter's firmware met an error", "", _FIRMWARE),
+    "mlx5-queue": Rule("ignore", "network queue stalled", "", _WATCH),
+    "mlx5-cable": Rule("ignore", "network cable out, faulty or hot", "", "If the port is in use, check `mlxlink`."),
+    "mlx5-power": Rule("ignore", "slot offers the adapter too little power", "", "Nothing, unless the link is slow."),
+    "memory-uncorrected": Rule("drain", "uncorrected host memory error", "replace the DIMM", _DIMM),
+    "memory-corrected": Rule("ignore", "corrected host memory error", "", _WATCH),
+    "mce-uncorrected": Rule("drain", "uncorrected machine check", "inspect", _BMC),
+    "mce-logged": Rule("ignore", "hardware error that the node survived or had before boot", "", _WATCH),
+    "pcie-fatal": Rule("drain", "fatal PCIe error", "reboot", "Reboot. If it comes back, have the card reseated."),
+    "pcie-nonfatal": Rule("ignore", "PCIe transfer failed", "", _WATCH),
+    "pcie-corrected": Rule("ignore", "corrected PCIe error", "", _WATCH),
+    "nvme-down": Rule("drain", "NVMe drive stopped", "inspect", _DRIVE),
+    "nvme-media": Rule("drain", "NVMe drive lost data", "replace the drive", _DRIVE),
+    "nvme-io": Rule("ignore", "NVMe request timed out or failed", "", _WATCH),
+    "raid-failed": Rule("drain", "RAID array failed", "replace the drive", _ARRAY),
+    "raid-degraded": Rule("drain", "RAID array lost a drive", "replace the drive", _ARRAY),
+    "filesystem-down": Rule("drain", "local file system stopped", "repair", "Check the drive, then run `fsck`."),
+    "kernel-panic": Rule("drain", "kernel panic", "inspect", "Read the lines before it, and the BMC's log."),
+    "cpu-lockup": Rule("ignore", "a CPU was stuck", "", "Read the stack trace that follows for the driver at fault."),
+    "host-oom": Rule("ignore", "node ran out of memory", "", "Check `ConstrainRAMSpace` and `MemSpecLimit`."),
+    "log-gap": Rule("ignore", "kernel log lines were lost", "", "If it keeps coming, boot with `log_buf_len=16M`."),
+}
+
+# The timeouts, halts and errors of a GPU's engines and firmware, which a job's own code can bring about.
+_JOBS_XIDS = (
+    13,
+    31,
+    32,
+    37,
+    38,
+    43,
+    44,
+    45,
+    46,
+    61,
+    62,
+    109,
+    119,
+    120,
+    137,
+    *_ENGINE_XIDS,
+    *range(96, 106),
+    *range(126, 136),
+)
+_FATAL = {key.partition("-")[0] for key, rule in RULES.items() if rule.action == "requeue"} | {"gpu-recovery"}
+
+
+def is_gpu_fault(code: str) -> bool:
+    return code.startswith(("xid", "sxid", "gpu-", "nvml-"))
+
+
+def is_certain(code: str, action: Action) -> bool:
+    """Whether the driver itself says that a GPU can run no job. A site's own rule or check may be mistaken."""
+    if code in ("xid79", "gpu-lost", "fabric-pending", "fabric-failed"):
+        return action != "ignore"
+    return action == "requeue" and (code in _FATAL or code.startswith("sxid"))
+
+
+def can_pass_by_itself(code: str, remedy: str) -> bool:
+    """Whether it can end with nothing done to the hardware, which then was never at fault."""
+    return code in ("nvml-hang", "fabric-pending") or remedy in (WAIT, RESTART_IMEX)
+
+
+def can_follow_from_another(code: str, remedy: str) -> bool:
+    """Whether a broken GPU can bring it about on its peers, so that mending that GPU may end it."""
+    return code in ("fabric-pending", "fabric-failed") or remedy in (WAIT, RESTART_IMEX)
+
+
+def can_be_a_jobs_doing(code: str) -> bool:
+    return code.startswith("xid") and code[3:].isdigit() and int(code[3:]) in _JOBS_XIDS

@@ -1,0 +1,118 @@
+"""Where the wrapper finds itself, by its environment. No I/O."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE
+
+# One wrapper leads, and alone talks to Slurm and the daemons. Under srun the others follow. A wrapper inside another
+# is a guest. One that mpirun or torchrun starts for each rank cannot find its peers, and is a stray.
+Role = Literal["leader", "follower", "guest", "stray"]
+_FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # such as salloc's interactive one
+
+
+def _number(environment: Mapping[str, str], name: str) -> int | None:
+    text = environment.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 12 else None
+
+
+@dataclass(frozen=True)
+class Component:
+    """A part of a heterogeneous job, or the whole of any other."""
+
+    nodes: int
+    gpus_per_node: int | None = None  # only where a step must ask, to get all the job's
+    het_group: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobEnvironment:
+    role: Role = "leader"
+    job_id: int | None = None  # Slurm's raw id
+    label: str = ""  # as squeue shows it
+    cluster: str = ""
+    uid: int = 0  # as Slurm has it, which a container may hide
+    array_size: int = 0
+    attempt: int = 0
+    step: int | None = None
+    launch: str = ""  # tells this srun from one that had its step's number in another attempt
+    task: int = 0
+    tasks: int = 1  # wrappers that run this command together
+    node: str = ""  # empty in salloc's shell, which may be on no node of the job
+    components: tuple[Component, ...] = (Component(nodes=1),)
+    het_ids: tuple[int, ...] = ()  # the raw ids of a heterogeneous job's components
+    has_gpus: bool | None = None  # None outside Slurm
+
+    @property
+    def nodes(self) -> int:
+        return sum(component.nodes for component in self.components)
+
+
+def has_gpus(environment: Mapping[str, str]) -> bool | None:
+    if "SLURM_JOB_ID" not in environment:
+        return None
+    names = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE")
+    return any(environment.get(name) not in (None, "") for name in names)
+
+
+def _role(environment: Mapping[str, str], task: int) -> Role:
+    if environment.get(FOLDER_VARIABLE) and environment.get(JOB_VARIABLE, "") == environment.get("SLURM_JOB_ID", ""):
+        return "guest"
+    size = "WORLD_SIZE" if "TORCHELASTIC_RUN_ID" in environment else "OMPI_COMM_WORLD_SIZE"
+    if (_number(environment, size) or 1) > 1:
+        return "stray"
+    return "follower" if task else "leader"
+
+
+def _components(environment: Mapping[str, str], job_id: int) -> tuple[Component, ...]:
+    # A job that a heterogeneous one has submitted inherits that one's variables.
+    if _number(environment, "SLURM_JOB_ID_HET_GROUP_0") != job_id:
+        return (_component(environment, None),)
+    return tuple(_component(environment, group) for group in range(_number(environment, "SLURM_HET_SIZE") or 1))
+
+
+def _component(environment: Mapping[str, str], het_group: int | None) -> Component:
+    suffix = "" if het_group is None else f"_HET_GROUP_{het_group}"
+
+    def numbers(name: str, pattern: str = r"^[0-9]{1,9}$") -> list[int]:
+        return list(map(int, re.findall(pattern, environment.get(f"SLURM_{name}{suffix}", ""))))
+
+    per_task = sum(numbers("GPUS_PER_TASK", r"(?:^|[:,])([0-9]{1,9})(?=,|$)"))  # like a100:2
+    tasks = numbers("TASKS_PER_NODE", r"(?:^|,)([0-9]{1,9})")  # like 4(x2),3
+    # Where nodes differ, a step that asks for the most fails. One that asked for fewer could miss the busy GPU.
+    gpus = max([*numbers("GPUS_ON_NODE"), per_task * max(tasks, default=1)]) if per_task else None
+    return Component(sum(numbers("JOB_NUM_NODES")) or 1, gpus, het_group)
+
+
+def find_place(environment: Mapping[str, str]) -> JobEnvironment:
+    def number(name: str) -> int | None:
+        return _number(environment, f"SLURM_{name}")
+
+    job_id, step = number("JOB_ID"), number("STEP_ID")
+    if job_id is None:
+        return JobEnvironment(role=_role(environment, 0))
+    step = step if step is not None and step < _FIRST_SPECIAL_STEP else None
+    task, tasks = (0, 1) if step is None else (number("PROCID") or 0, number("STEP_NUM_TASKS") or 1)
+    array_id, array_task = number("ARRAY_JOB_ID"), number("ARRAY_TASK_ID")
+    components = _components(environment, job_id)
+    het_ids = (number(f"JOB_ID_HET_GROUP_{part.het_group}") for part in components if part.het_group is not None)
+    return JobEnvironment(
+        role=_role(environment, task),
+        job_id=job_id,
+        label=f"{array_id}_{array_task}" if array_id and array_task is not None else str(job_id),
+        cluster=environment.get("SLURM_CLUSTER_NAME", ""),
+        uid=number("JOB_UID") or os.getuid(),
+        array_size=number("ARRAY_TASK_COUNT") or 0,
+        attempt=number("RESTART_COUNT") or 0,
+        step=step,
+        launch=f"{environment.get('SLURM_SRUN_COMM_HOST')}:{environment.get('SLURM_SRUN_COMM_PORT')}",
+        task=task,
+        tasks=tasks,
+        node=environment.get("SLURMD_NODENAME", ""),
+        components=components,
+        het_ids=tuple(filter(None, het_ids)),
+        has_gpus=has_gpus(environment),
+    )

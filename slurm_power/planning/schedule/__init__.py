@@ -1,0 +1,1 @@
+"""Reads a facility's panel schedule into config tables."""

@@ -1,0 +1,1 @@
+"""Builds the overview that `status`, `top` and `web` show."""

@@ -1,0 +1,54 @@
+"""Where each pending job stood at the prioritizer's last pass. The recorder answers `job` from it."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from slurm_power.config.schema import Paths
+
+Setter = Literal["prioritizer", "another", "observe", "off", "paused"]
+
+
+class QueuePosition(Struct, frozen=True, kw_only=True, array_like=True):
+    """That of a job which is eligible to run."""
+
+    pool: int  # an index into `Standings.pools`
+    place: int  # by Slurm's priority, from 1
+    policy_place: int  # by the policy's score alone
+    priority: int
+    site_factor: int
+    set_by: Setter
+    gpus: int
+    predicted_s: int
+    predicted_from: str
+    waited_s: int
+    backlog_s: int
+
+
+class PendingJob(Struct, frozen=True, kw_only=True, array_like=True):
+    labels: tuple[str, ...]  # the ids that it answers to
+    tasks: tuple[tuple[int, int, int], ...]  # of an array, the ranges of those that share its record
+    uid: int
+    reason: str
+    time_limit_s: int | None
+    place: QueuePosition | None
+
+
+class PoolQueue(Struct, frozen=True, kw_only=True):
+    partitions: tuple[str, ...]
+    jobs: int
+
+
+class QueuePositions(Struct, frozen=True, kw_only=True):
+    time: float
+    valid_until: float
+    policy: str
+    rule: str
+    strength: int
+    pools: list[PoolQueue]
+    jobs: list[PendingJob]
+
+
+def standings_path(paths: Paths) -> Path:
+    return paths.shared_dir / "prioritizer/standings.json"
