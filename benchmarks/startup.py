@@ -12,7 +12,8 @@ TARGET_MS = 150
 EVERYDAY = ("job", "run", "status", "top", "events", "node", "release", "pause", "curtail", "triage", "doctor")
 COMMAND = str(Path(sys.executable).with_name("slurm-power"))
 TAB = (
-    'source "$0"; COMP_WORDS=(slurm-power report energy --st); COMP_CWORD=3; _slurm_power; [ $COMPREPLY = --starttime ]'
+    'source "$0"; PATH=${1%/*}:$PATH; COMP_WORDS=(slurm-power report energy --st); COMP_CWORD=3; '
+    "_slurm_power_completion slurm-power; [ $COMPREPLY = --starttime ]"
 )
 IMPORT_ALL = "from slurm_power.cli.main import cli; [cli.get_command(None, name) for name in cli.list_commands(None)]"
 
@@ -33,7 +34,7 @@ def main() -> None:
         }
         ours = {"--help": [COMMAND, "--help"]}
         ours |= {f"{name} --help": [COMMAND, name, "--help"] for name in EVERYDAY}
-        ours["a first Tab in a new bash"] = ["bash", "-c", TAB, script.name]
+        ours["a first Tab in a new bash"] = ["bash", "-c", TAB, script.name, COMMAND]
         rounds = [{name: run_ms(argv) for name, argv in (baselines | ours).items()} for _ in range(ROUNDS)]
     medians_ms = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     print(f"{'WHAT':28}{'MEDIAN':>10}{'WORST':>10}")

@@ -98,8 +98,7 @@ def add_own_files(work: Path, kind: str) -> dict[str, str]:
     tree = work / NODE
     sys.path[:0] = [str(work / name / LIBRARIES[name]) for name in (NODE, MORE)]
     from slurm_power import __version__
-    from slurm_power.cli.guides.files import guide_items
-    from slurm_power.cli.main import cli
+    from slurm_power.cli.manuals import manual_files
     from slurm_power.errors import SlurmPowerError
     from slurm_power.setup.hooks import prebuild_plugins
 
@@ -107,7 +106,7 @@ def add_own_files(work: Path, kind: str) -> dict[str, str]:
         plugins = b"".join(path.read_bytes() for path in prebuild_plugins())
     except SlurmPowerError as error:
         sys.exit(str(error))
-    for item in guide_items(cli, tree / "usr/share"):
+    for item in manual_files(tree / "usr/share"):
         assert isinstance(item.content, bytes)
         if item.path.is_relative_to(tree / "usr/share/man"):
             write(Path(f"{item.path}.gz"), gzip.compress(item.content, mtime=0))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from slurm_power.cli.guides.files import guide_items
+from slurm_power.cli.manuals import manual_files
 from slurm_power.cli.options import Parsed, config_option, given_config, json_option
 from slurm_power.cli.output import print_json
 from slurm_power.config.location import DEFAULT_PATH, find_config
@@ -167,8 +167,7 @@ def install(
         click.echo(f"Wrote the bundle {new_bundle}. It holds no key. Next: install --root DIR --bundle {new_bundle}")
         return
     places = _places(root, dry_run)
-    top = click.get_current_context().find_root().command
-    guides = [] if places.packaged_command else guide_items(top, places.share)
+    guides = [] if places.packaged_command else manual_files(places.share)
     with tempfile.TemporaryDirectory() as scratch:
         if places.root == HOST_ROOT:
             plan = installing.plan_host(places, roles, node, guides)

@@ -1,4 +1,4 @@
-"""Tables that awk can read, and JSON."""
+"""Prints tables that awk can read, JSON, and the progress of long work."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,16 +15,18 @@ def print_json(data: Mapping[str, object]) -> None:
 
 
 class Table:
-    """Columns only ever widen, so rows that are printed later still line up."""
+    """A table that can be printed in several batches. Columns only ever widen, so later rows still line up."""
 
     def __init__(self, header: Sequence[str], *, noheader: bool = False, parsable: bool = False) -> None:
-        self._waiting = [] if noheader else [list(header)]
+        self._unprinted_header = [] if noheader else [list(header)]
         self._widths = [len(title) for title in header]
         self._parsable = parsable
 
     def print(self, rows: Iterable[Sequence[object]]) -> None:
-        lines = self._waiting + [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-        self._waiting = []
+        lines = self._unprinted_header + [
+            ["-" if cell is None else printable(str(cell)) for cell in row] for row in rows
+        ]
+        self._unprinted_header = []
         self._widths = [max([width, *(len(line[i]) for line in lines)]) for i, width in enumerate(self._widths)]
         for line in lines:
             if self._parsable:

@@ -87,7 +87,7 @@ def test_a_unit_that_does_not_start_hides_nothing_and_is_restarted_by_the_next_i
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr("slurm_power.setup.systemd.manages", lambda _: True)
     monkeypatch.setattr("slurm_power.cli.install._places", lambda *_: places)
-    monkeypatch.setattr("slurm_power.cli.install.guide_items", lambda *_: [])
+    monkeypatch.setattr("slurm_power.cli.install.manual_files", lambda *_: [])
 
     def install(*options):
         with pytest.raises(SystemExit) as ended:

@@ -1,4 +1,4 @@
-"""What must hold of every command, those yet to be written included."""
+"""Conventions that every command must follow, including those yet to be written."""
 
 import ast
 import os
@@ -12,8 +12,7 @@ import click
 import pytest
 
 import slurm_power
-from slurm_power.cli.main import _MODULES, cli
-from slurm_power.cli.summaries import first_sentence, read_summary
+from slurm_power.cli.main import COMMANDS, cli
 
 EVERYDAY = ("job", "run", "status", "top", "events", "node", "release", "pause", "curtail", "triage", "doctor")
 OWN_NAME = {"agent --node", "doctor --node", "install --node", "reset --node"}  # A host has only one.
@@ -21,12 +20,13 @@ OWN_NAME = {"agent --node", "doctor --node", "install --node", "reset --node"}  
 
 def walk(command=cli, path=()):
     yield " ".join(path), command
-    for name in command.list_commands(None) if isinstance(command, click.Group) else ():
-        yield from walk(command.get_command(None, name), (*path, name))
+    if isinstance(command, click.Group):
+        for name in command.list_commands(None):
+            yield from walk(command.get_command(None, name), (*path, name))
 
 
-def taking(type_names, flag_pattern):
-    """By the flag too, so that one with the wrong type is not overlooked. Counts, and switches, take no such thing."""
+def parameters_taking(type_names, flag_pattern):
+    """Find parameters by type, and also by flag, so that one with the wrong type is not overlooked."""
     return {
         f"{path} {parameter.opts[-1]}": parameter
         for path, command in walk()
@@ -41,7 +41,7 @@ def read(parameter, text):
 
 
 def test_nodes_are_a_hostlist_everywhere():
-    found = taking(("nodes", "hostlist", "node"), r"^(--)?(nodes?|nodelist|exclude)$")
+    found = parameters_taking(("nodes", "hostlist", "node"), r"^(--)?(nodes?|nodelist|exclude)$")
     assert len(found) > 10
     for name in found.keys() - OWN_NAME:
         assert read(found[name], "n[01-02],m1") == read(found[name], "n01,n02,m1"), name
@@ -50,7 +50,7 @@ def test_nodes_are_a_hostlist_everywhere():
 
 
 def test_durations_take_slurms_forms_everywhere():
-    found = taking(("duration", "offset"), r"(for|every|after|interval|duration|-time|timeout)$")
+    found = parameters_taking(("duration", "offset"), r"(for|every|after|interval|duration|-time|timeout)$")
     assert len(found) > 10
     for name, parameter in found.items():
         bare = () if parameter.type.name == "offset" else ("60", "0-1")  # Clocks differ by seconds, not minutes.
@@ -60,7 +60,7 @@ def test_durations_take_slurms_forms_everywhere():
 
 
 def test_times_take_slurms_forms_everywhere():
-    found = taking(("time",), r"(starttime|endtime|begin|since|until)$")
+    found = parameters_taking(("time",), r"(starttime|endtime|begin|since|until)$")
     day = date.today() + timedelta(days=2)
     noon = datetime(day.year, day.month, day.day, 12).timestamp()
     assert len(found) > 5
@@ -83,19 +83,30 @@ def test_no_command_can_send_colour_down_a_pipe():
     assert styled
 
 
-def test_the_list_of_commands_says_what_each_says_of_itself():
-    for name, module in _MODULES.items():
-        assert read_summary(module, name) == first_sentence(cli.get_command(None, name).help)
+def test_each_command_has_its_summary_from_the_table_and_a_help_text_of_its_own():
+    for name, (_, summary) in COMMANDS.items():
+        command = cli.get_command(None, name)
+        assert (command.short_help, bool(command.help)) == (summary, True), name
+
+
+def test_completing_a_commands_name_imports_no_command():
+    code = """
+import sys, click
+from slurm_power.cli.main import COMMANDS, cli
+print(len(cli.shell_complete(click.Context(cli), "")) == len(COMMANDS))
+print([module for module, _ in COMMANDS.values() if f"slurm_power.cli.{module}" in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n[]\n"
 
 
 def test_help_imports_nothing_heavy():
-    names = [name for name in EVERYDAY if name in _MODULES]
+    names = [name for name in EVERYDAY if name in COMMANDS]
     code = f"""
 import sys
 from slurm_power.cli.main import cli
 for name in [], *([name] for name in {names}):
     cli.main([*name, "--help"], standalone_mode=False)
-    assert not (heavy := {{"pydantic", "numpy", "zmq", "requests", "rich"}} & set(sys.modules)), (name, heavy)
+    assert not (heavy := {{"pydantic", "numpy", "zmq", "requests", "httpx", "rich"}} & set(sys.modules)), (name, heavy)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", len(names) + 1)
