@@ -9,9 +9,8 @@
 -- prioritizer's small table of first site factors is read from the run folder at most every two seconds.
 -- It also wraps slurm_job_modify, which Slurm calls under its lock, before it changes anything.
 
-local settings = { mode = "off", overrides = {}, rules = {} } --[[@SETTINGS@]]
+local settings = { mode = "off", options = {}, overrides = {}, rules = {} } --[[@SETTINGS@]]
 
-local OPTION = "_SLURM_SPANK_OPTION_gpupower_"
 local TIER_NAMES = { "flexible", "normal", "critical" }
 local TIERS = { flexible = 1, normal = 2, critical = 3 }
 local WATTS_PER_UNIT = { [""] = 1, w = 1, W = 1, kw = 1e3, kW = 1e3, Kw = 1e3, KW = 1e3, MW = 1e6, Mw = 1e6 }
@@ -19,8 +18,8 @@ local WATTS_PER_UNIT = { [""] = 1, w = 1, W = 1, kw = 1e3, kW = 1e3, Kw = 1e3, K
 -- sbatch prints this number's text below our message: "Invalid generic resource (gres) specification".
 local REFUSED = slurm.ESLURM_INVALID_GRES or 2072
 
-local function option(job, name)
-    local prefix, value = OPTION .. name .. "=", nil
+local function option_text(job, option)
+    local prefix, value = option.variable .. "=", nil
     local entries = job.spank_job_env
     for i = 0, (job.spank_job_env_size or 0) - 1 do
         local entry = entries[i]
@@ -110,9 +109,8 @@ local function allowed_range(bounds)
     return bounds.min_w and string.format("ask for at least %.0fW", bounds.min_w) or "write it like 450W"
 end
 
-local function power_problem(text, bounds)
+local function power_problem(text, asked, bounds)
     local number, is_percent = parse_amount(#text <= 64 and text or "")
-    local asked = "--gpu-power=" .. shown(text)
     if not number or number == 0 then
         return asked .. " is not a power; " .. allowed_range(bounds) .. ", or a percentage up to 100%"
     end
@@ -130,11 +128,25 @@ local function power_problem(text, bounds)
     end
 end
 
-local function tier_problem(text, bounds)
+local function tier_problem(text, asked, bounds)
     local rank, top = TIERS[#text <= 64 and text:lower():match("^%s*(.-)%s*$")], TIERS[bounds.max_tier]
     if not rank or rank > top then
         local cause = rank and " is not allowed" .. bounds.place or " is not a tier"
-        return "--power-tier=" .. shown(text) .. cause .. "; ask for " .. table.concat(TIER_NAMES, " or ", 1, top)
+        return asked .. cause .. "; ask for " .. table.concat(TIER_NAMES, " or ", 1, top)
+    end
+end
+
+-- By flag, for the options of slurm_power/config/job_options.py. Each gets the user's text, the option as a message
+-- quotes it, and the job's bounds. It returns what is wrong, or nothing. An option with no check is left to the node.
+local CHECKS = { ["gpu-power"] = power_problem, ["power-tier"] = tier_problem }
+
+local function first_problem(texts, bounds)
+    for _, option in ipairs(settings.options) do
+        local text, check = texts[option.flag], CHECKS[option.flag]
+        local problem = text and check and check(text, "--" .. option.flag .. "=" .. shown(text), bounds)
+        if problem then
+            return problem
+        end
     end
 end
 
@@ -176,7 +188,10 @@ local function check(job, partitions)
         slurm.log_user("slurm-power: %s", "the job's SPANK options come to over 128 kB; shorten them")
         return REFUSED
     end
-    local power, tier = option(job, "gpu_power"), option(job, "power_tier")
+    local texts = {}
+    for _, option in ipairs(settings.options) do
+        texts[option.flag] = option_text(job, option)
+    end
     local names = { qos = job.qos or job.default_qos or "", account = job.account or job.default_account or "" }
     local candidates = partitions_of(job, partitions)
     -- The job may start in any of its partitions, so the request must suit them all.
@@ -184,14 +199,14 @@ local function check(job, partitions)
         local mode = mode_in(partition)
         names.partition = partition
         local bounds = bounds_for(names)
-        local problem = power and power_problem(power, bounds) or tier and tier_problem(tier, bounds)
+        local problem = first_problem(texts, bounds)
         if problem and mode == "enforce" then
             slurm.log_user("slurm-power: %s", problem)
             return REFUSED
         elseif problem and mode == "observe" then
             slurm.log_info("slurm-power: observe mode, would refuse: %s", problem)
         elseif mode == "enforce" and #candidates == 1 then
-            note_cap(job, power, tier, bounds)
+            note_cap(job, texts["gpu-power"], texts["power-tier"], bounds)
         end
     end
     return slurm.SUCCESS
@@ -234,10 +249,10 @@ local MAX_REQUEST_BYTES = 200
 
 -- The most that the request could come to, or nothing if it does not tell. The prioritizer's first pass knows better.
 local function gpus_of(job, names, partitions)
-    local is_untold = job.shared == 0 or (job.het_job_offset or 4294967294) ~= 4294967294
+    local is_unknown = job.shared == 0 or (job.het_job_offset or 4294967294) ~= 4294967294
         or (job.req_nodes and not given(job.max_nodes))
     for _, name in ipairs(names) do
-        is_untold = is_untold or (partitions[name] or {}).max_share == 0
+        is_unknown = is_unknown or (partitions[name] or {}).max_share == 0
     end
     local nodes, most, gpus = most_nodes(job), {}, 0
     local tasks_per_gpu = given(job.ntasks_per_tres, 65534)
@@ -245,7 +260,7 @@ local function gpus_of(job, names, partitions)
     local sockets = nodes * (given(job.sockets_per_node, 65534) or 1)
     for unit, times in pairs({ job = 1, node = nodes, socket = sockets, task = tasks }) do
         local request = job["tres_per_" .. unit]
-        if is_untold or #(request or "") > MAX_REQUEST_BYTES then
+        if is_unknown or #(request or "") > MAX_REQUEST_BYTES then
             return nil
         end
         count_gpus(most, request, times)
@@ -261,7 +276,7 @@ end
 local SPARE_LINES = 1000
 local NOTE_LASTS_S, USERS_NOTE_LASTS_S = 3600, 90 * 86400
 local notes, lines_left = {}, SPARE_LINES
-local known_bytes, looked_at = -1, nil -- the size of the file as we last left it, and when we last checked that
+local known_bytes, checked_at = -1, nil -- the size of the file as we last left it, and when we last checked that
 
 local function digits(number)
     return string.format("%.0f", number)
@@ -300,8 +315,8 @@ end
 
 -- Returns the value and when it was noted, or nothing.
 local function noted(key)
-    if looked_at ~= os.time() then
-        looked_at = os.time()
+    if checked_at ~= os.time() then
+        checked_at = os.time()
         catch_up()
     end
     local entry = notes[key] or {}
@@ -354,7 +369,7 @@ local function note_sites_factor(job)
 end
 
 -- The format is that of slurm_power/prioritizer/first_factors.py.
-local function read_offer()
+local function read_first_factors()
     local file = io.open(settings.first_factors)
     local text = file and file:read(65536) or ""
     if file then
@@ -364,11 +379,11 @@ local function read_offer()
     return { valid_until = tonumber(valid_until or 0), names = " " .. (names or "") .. " ", rows = rows }
 end
 
-local offer, offer_read_at = nil, 0
+local first_factors, first_factors_read_at = nil, 0
 
-local function offered_factor(minutes, gpus)
+local function first_factor_for(minutes, gpus)
     local chosen
-    for limit, factors in offer.rows:gmatch("(%d+) ([^\n]+)") do
+    for limit, factors in first_factors.rows:gmatch("(%d+) ([^\n]+)") do
         chosen = factors
         if tonumber(limit) >= minutes then
             break
@@ -385,16 +400,16 @@ local function offered_factor(minutes, gpus)
     return factor
 end
 
-local function is_offered(names)
+local function has_first_factors(names)
     if not settings.first_factors then
         return false
     end
     local now = os.time()
-    if math.abs(now - offer_read_at) >= 2 then
-        offer, offer_read_at = read_offer(), now
+    if math.abs(now - first_factors_read_at) >= 2 then
+        first_factors, first_factors_read_at = read_first_factors(), now
     end
     for _, name in ipairs(names) do
-        if now > offer.valid_until or not offer.names:find(" " .. name .. " ", 1, true) then
+        if now > first_factors.valid_until or not first_factors.names:find(" " .. name .. " ", 1, true) then
             return false
         end
     end
@@ -405,7 +420,7 @@ local function give_first_factor(job, partitions)
     -- sprio hides a job that is not eligible, so its factor could not be taken back.
     local must_wait = job.priority == 0 or (job.dependency or "") ~= "" or (job.begin_time or 0) > 0
     local names = partitions_of(job, partitions)
-    if must_wait or job.site_factor ~= 4294967294 or not is_offered(names) then
+    if must_wait or job.site_factor ~= 4294967294 or not has_first_factors(names) then
         return
     end
     local minutes = job.time_limit
@@ -417,7 +432,7 @@ local function give_first_factor(job, partitions)
         end
     end
     local gpus = gpus_of(job, names, partitions)
-    local factor = gpus and offered_factor(given(minutes) or math.huge, gpus)
+    local factor = gpus and first_factor_for(given(minutes) or math.huge, gpus)
     if factor and not noted(user_key(job.user_id, factor)) then
         job.site_factor = factor
     end
@@ -679,11 +694,11 @@ local function may_replace(record, condition)
     return true
 end
 
--- Or a job could be submitted small, and start large before the prioritizer's next pass.
+-- Otherwise a job could be submitted small, and start large before the prioritizer's next pass.
 local function drop_outgrown_factor(job, record)
     local is_ours = job.site_factor == NO_VAL and looks_ours(factor_of(record)) and not has_anothers_factor(record)
     if is_ours and is_single(record) and (sets_any(job, BEFORE_NICE) or is_longer(job, record)) then
-        if is_offered(partitions_of(record, {})) then
+        if has_first_factors(partitions_of(record, {})) then
             job.site_factor = 0
         end
     end

@@ -1,9 +1,12 @@
 /*
- * Adds --gpu-power and --power-tier to sbatch, srun and salloc, announces each job to its node's agent,
+ * Adds the job options, such as --gpu-power, to sbatch, srun and salloc, announces each job to its node's agent,
  * and shows each task its cap. Before Slurm 23.02 it also makes up for a prolog that slurmd has skipped.
  *
  * Slurm carries the options to the job-submit filter and to the prolog, which check them. A check here
  * stops only mistakes, since this code runs in the user's own process, and it would not know the range.
+ *
+ * The options are declared in slurm_power/config/job_options.py. compile_plugin in setup/hooks.py passes them in
+ * as the macro JOB_OPTIONS, so build this file with `slurm-power install`.
  *
  * plugstack.conf: optional /path/to/gpupower.so run_dir=/run/slurm-power
  */
@@ -37,8 +40,6 @@ SPANK_PLUGIN(gpupower, 1)
 #define OWN "_SLURM_SPANK_OPTION_gpupower_"
 #define INHERITED "SLURM_SPANK_" OWN
 #define COPY "gpupower_"
-#define CAP_VARIABLE "SLURM_POWER_CAP_W"
-#define TIER_VARIABLE "SLURM_POWER_TIER"
 #define JOB_FILE_VERSION 1
 #define ANNOUNCEMENT_VERSION 1
 #define MAX_VALUE_BYTES 1024
@@ -55,36 +56,29 @@ SPANK_PLUGIN(gpupower, 1)
 /* For `slurm-power doctor`: Slurm passes over an optional plugin from another release without a word. */
 const char built_for[] = "gpupower built for Slurm " TEXT_OF(SLURM_VERSION_NUMBER);
 
-enum { GPU_POWER, POWER_TIER };
+#ifndef JOB_OPTIONS
+#error "JOB_OPTIONS is not defined; build this plugin with `slurm-power install`"
+#endif
 
-static int on_option(int which, const char *value, int remote);
+#define OPTION(name, flag, argument, help, task_variable) \
+	{ { flag, argument, help, 1, 0, NULL }, OWN name, INHERITED name, COPY name, task_variable, "", "" },
 
-static struct spank_option options[] = {
-	[GPU_POWER] = {
-		"gpu-power", "WATTS",
-		"Cap each of the job's GPUs at this power: 450W, 450, or 80% of the highest cap allowed.",
-		1, GPU_POWER, on_option,
-	},
-	[POWER_TIER] = {
-		"power-tier", "TIER",
-		"When power runs short, flexible jobs are dimmed first, then normal ones, then critical ones.",
-		1, POWER_TIER, on_option,
-	},
-};
+static struct {
+	struct spank_option spank;
+	/* The variables in which Slurm passes the option on, and from which it reads it back. */
+	const char *own_variable, *inherited_variable, *copy_variable;
+	const char *task_variable;
+	/* In slurmstepd, what the step was given. */
+	char step_value[MAX_VALUE_BYTES + 1];
+	/* In a task, what the agent has granted its job. Empty if nothing. */
+	char granted[16];
+} options[] = { JOB_OPTIONS };
 
-/* The variables in which Slurm passes an option on, and from which it reads it back. */
-static const char *const own_variable[] = { OWN "gpu_power", OWN "power_tier" };
-static const char *const inherited_variable[] = { INHERITED "gpu_power", INHERITED "power_tier" };
-static const char *const copy_variable[] = { COPY "gpu_power", COPY "power_tier" };
+#define OPTION_COUNT ((int) (sizeof(options) / sizeof(options[0])))
 
-/* In slurmstepd, what the step was given. */
-static char step_value[2][MAX_VALUE_BYTES + 1];
-/* Its tasks must not run. Slurm would ignore an optional plugin's error. */
+/* The step's tasks must not run. Slurm would ignore an optional plugin's error. */
 static int is_step_refused;
 static int was_step_held;
-/* In a task, what the agent has published for its job. */
-static char cap_w[16], tier[16];
-static int has_cap;
 
 /*
  * sbatch lets these variables outrank #SBATCH lines. Left in place, they would give every part of a
@@ -92,22 +86,22 @@ static int has_cap;
  */
 static void forget_variables(int which)
 {
-	unsetenv(own_variable[which]);
-	unsetenv(inherited_variable[which]);
+	unsetenv(options[which].own_variable);
+	unsetenv(options[which].inherited_variable);
 }
 
 static int on_option(int which, const char *value, int remote)
 {
-	const char *jobs = getenv(inherited_variable[which]);
+	const char *jobs = getenv(options[which].inherited_variable);
 
 	if (remote) {
-		snprintf(step_value[which], sizeof(step_value[which]), "%s", value ? value : "");
+		snprintf(options[which].step_value, sizeof(options[which].step_value), "%s", value ? value : "");
 		return 0;
 	}
 	/* Here too, for when the filter is off: with 128 kB the prolog cannot start, and Slurm drains the node. */
 	if (value && strlen(value) > MAX_VALUE_BYTES) {
 		slurm_error("slurm-power: --%s has over %d characters; see --help for its values",
-			    options[which].name, MAX_VALUE_BYTES);
+			    options[which].spank.name, MAX_VALUE_BYTES);
 		return -1;
 	}
 	if (spank_context() == S_CTX_ALLOCATOR)
@@ -115,7 +109,7 @@ static int on_option(int which, const char *value, int remote)
 	else if (getenv("SLURM_JOB_ID") && !(jobs && value && !strcmp(jobs, value)))
 		/* A step cannot have a cap of its own, and its user should not think that it has. */
 		slurm_info("slurm-power: --%s has no effect inside a job; give it to sbatch or salloc",
-			   options[which].name);
+			   options[which].spank.name);
 	return 0;
 }
 
@@ -123,9 +117,11 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
 	(void) argc;
 	(void) argv;
-	for (int which = GPU_POWER; which <= POWER_TIER; which++) {
+	for (int which = 0; which < OPTION_COUNT; which++) {
+		options[which].spank.val = which;
+		options[which].spank.cb = on_option;
 		/* sbatch and salloc ignore a static spank_options table. */
-		spank_option_register(spank, &options[which]);
+		spank_option_register(spank, &options[which].spank);
 		if (spank_context() == S_CTX_ALLOCATOR)
 			forget_variables(which);
 	}
@@ -138,13 +134,13 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
  */
 static void copy_options(spank_t spank)
 {
-	for (int which = GPU_POWER; which <= POWER_TIER; which++) {
+	for (int which = 0; which < OPTION_COUNT; which++) {
 		char value[MAX_VALUE_BYTES + 1];
 
-		if (spank_job_control_getenv(spank, own_variable[which], value, sizeof(value)) == ESPANK_SUCCESS)
-			spank_job_control_setenv(spank, copy_variable[which], value, 1);
+		if (spank_job_control_getenv(spank, options[which].own_variable, value, sizeof(value)) == ESPANK_SUCCESS)
+			spank_job_control_setenv(spank, options[which].copy_variable, value, 1);
 		else
-			spank_job_control_unsetenv(spank, copy_variable[which]);
+			spank_job_control_unsetenv(spank, options[which].copy_variable);
 	}
 }
 
@@ -178,14 +174,15 @@ static int write_announcement(int file, spank_t spank)
 {
 	int is_whole = dprintf(file, "%d", ANNOUNCEMENT_VERSION) > 0;
 
-	for (int which = GPU_POWER; which <= POWER_TIER; which++) {
+	for (int which = 0; which < OPTION_COUNT; which++) {
 		char jobs[MAX_VALUE_BYTES + 1];
 		/* The job's own option outranks that of a step inside it. */
-		int is_inherited = spank_getenv(spank, inherited_variable[which], jobs, sizeof(jobs)) == ESPANK_SUCCESS;
-		const char *value = is_inherited ? jobs : step_value[which];
+		int is_inherited =
+			spank_getenv(spank, options[which].inherited_variable, jobs, sizeof(jobs)) == ESPANK_SUCCESS;
+		const char *value = is_inherited ? jobs : options[which].step_value;
 
 		if (*value)
-			is_whole &= dprintf(file, "%cSPANK_%s=%s", '\0', own_variable[which], value) > 0;
+			is_whole &= dprintf(file, "%cSPANK_%s=%s", '\0', options[which].own_variable, value) > 0;
 	}
 	return is_whole;
 }
@@ -216,7 +213,7 @@ static int run_late_prolog(const char *ended_run)
 	int ends[2], status = 0;
 	sigset_t none;
 	Dl_info plugin;
-	FILE *said;
+	FILE *output;
 	pid_t child;
 
 	if (!dladdr(built_for, &plugin) || !(slash = strrchr(plugin.dli_fname, '/')) || pipe2(ends, O_CLOEXEC))
@@ -233,10 +230,10 @@ static int run_late_prolog(const char *ended_run)
 		_exit(127);
 	}
 	close(ends[1]);
-	if ((said = fdopen(ends[0], "r"))) {
-		while (fgets(line, sizeof(line), said))
+	if ((output = fdopen(ends[0], "r"))) {
+		while (fgets(line, sizeof(line), output))
 			slurm_info("slurm-power: %.*s", (int) strcspn(line, "\n"), line);
-		fclose(said);
+		fclose(output);
 	} else {
 		close(ends[0]);
 	}
@@ -289,6 +286,7 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 	return 0;
 }
 
+/* The agent writes a version, and then the value that it has granted for each option, in the table's order. */
 static void read_job_file(spank_t spank, int argc, char **argv)
 {
 	char path[PATH_MAX];
@@ -298,7 +296,10 @@ static void read_job_file(spank_t spank, int argc, char **argv)
 	/* The name is from slurmstepd's own environment, since this runs as root. */
 	if (!job_path(path, spank, argc, argv, getenv("SLURMD_NODENAME"), "jobs") || !(file = fopen(path, "re")))
 		return;
-	has_cap = fscanf(file, "%9d %15[0-9] %15[a-z]", &version, cap_w, tier) == 3 && version == JOB_FILE_VERSION;
+	if (fscanf(file, "%9d", &version) == 1 && version == JOB_FILE_VERSION)
+		for (int which = 0; which < OPTION_COUNT; which++)
+			if (fscanf(file, " %15[0-9a-z]", options[which].granted) != 1)
+				break;
 	fclose(file);
 }
 
@@ -346,12 +347,11 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 	}
 	if (was_step_held)
 		wait_for_kept_signals(spank);
-	/* A job that was submitted from another job has inherited that one's values. */
-	spank_unsetenv(spank, CAP_VARIABLE);
-	spank_unsetenv(spank, TIER_VARIABLE);
-	if (has_cap) {
-		spank_setenv(spank, CAP_VARIABLE, cap_w, 1);
-		spank_setenv(spank, TIER_VARIABLE, tier, 1);
+	for (int which = 0; which < OPTION_COUNT; which++) {
+		/* A job that was submitted from another job has inherited that one's value. */
+		spank_unsetenv(spank, options[which].task_variable);
+		if (*options[which].granted)
+			spank_setenv(spank, options[which].task_variable, options[which].granted, 1);
 	}
 	return 0;
 }

@@ -8,18 +8,15 @@ import os
 import sys
 
 from slurm_power.agent import run_notes
+from slurm_power.config.job_options import HOOK_VARIABLES
 
 REQUEST_VERSION = b"1"
 SOCKET_NAME = "agent.sock"
 DONE = b"done\n"
 # Slurm expects a prolog to end within MessageTimeout, which is 10 s by default.
 _AGENT_TIMEOUT_S = 6.0
-_PREFIXES = (b"SPANK__SLURM_SPANK_OPTION_gpupower_", b"SPANK_gpupower_")  # of an option, and of the plugin's copy
 # By their whole names, since a user can add any number of variables that begin with SPANK_.
-_VARIABLES = (
-    b"CUDA_VISIBLE_DEVICES",
-    *(prefix + name for prefix in _PREFIXES for name in (b"gpu_power", b"power_tier")),
-)
+_VARIABLES = (b"CUDA_VISIBLE_DEVICES", *map(str.encode, HOOK_VARIABLES))
 
 
 def _ask_agent(folder: str, kind: str) -> bool:

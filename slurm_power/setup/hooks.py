@@ -1,11 +1,13 @@
-"""What Slurm itself runs: the hooks' launchers, the SPANK plugin and the job-submit filter."""
+"""Builds the files that Slurm itself runs: the hooks' launchers, the SPANK plugin and the job-submit filter."""
 
+import json
 import os
 import shlex
 import tempfile
 import time
 from pathlib import Path
 
+from slurm_power.config.job_options import JOB_OPTIONS
 from slurm_power.config.schema import Config
 from slurm_power.setup.assets import asset, filled
 from slurm_power.setup.compiler import build_library
@@ -36,19 +38,29 @@ def launchers(config: Config, places: Places) -> list[Item]:
     return [*items, Item(places.lib / LATE_PROLOG, text, 0o755)]
 
 
+def _options_macro() -> str:
+    """The job options, as the compiler flag from which spank/gpupower.c makes its table."""
+    rows = []
+    for option in JOB_OPTIONS:
+        fields = (option.name, option.flag, option.argument, option.help_text, option.task_variable)
+        literals = [json.dumps(text, ensure_ascii=False) for text in fields]  # C quotes text as JSON does.
+        rows.append(f"OPTION({', '.join(literals)})")
+    return f"-DJOB_OPTIONS={' '.join(rows)}"
+
+
 def compile_plugin(*flags: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        build_library(asset("spank/gpupower.c"), Path(folder) / PLUGIN, *flags)
+        build_library(asset("spank/gpupower.c"), Path(folder) / PLUGIN, _options_macro(), *flags)
         return (Path(folder) / PLUGIN).read_bytes()
 
 
 def prebuilt_plugin(release: tuple[int, int]) -> Path:
-    """Only a deb or an RPM has it."""
+    """Where a deb or an RPM keeps its build for that Slurm release. Other installs have none."""
     return asset(f"spank/gpupower-{release_name(release)}.so")
 
 
 def prebuild_plugins() -> list[Path]:
-    """For the release of this host's headers, and for every other that they serve."""
+    """Build the plugin for the release of this host's Slurm headers, and for every release with the same headers."""
     own = plugin_release(compile_plugin())
     assert own
     items = [
@@ -64,7 +76,7 @@ def filter_item(config: Config, lib: Path) -> Item:
 
 
 def refresh_filter(config: Config, lib: Path, job_submit: Path) -> bool:
-    """Return whether it had changed."""
+    """Write the filter for this config, and return whether it has changed."""
     item = filter_item(config, lib)
     if is_current(item):
         return False
@@ -74,7 +86,7 @@ def refresh_filter(config: Config, lib: Path, job_submit: Path) -> bool:
 
 
 def make_slurmctld_reload(job_submit: Path) -> None:
-    """It reads job_submit.lua, and so our filter, again once the script's time has moved on by a whole second."""
+    """slurmctld reads job_submit.lua, and so our filter, again once its time has moved on by a whole second."""
     if job_submit.exists():
         later = max(time.time(), job_submit.stat().st_mtime + 1)
         os.utime(job_submit, (later, later))

@@ -1,9 +1,10 @@
-"""Renders the job-submit filter from the config."""
+"""Renders the job-submit filter: spank/filter.lua, with its `settings` table filled in from the config."""
 
 import re
 from collections.abc import Iterable
 
 from slurm_power.config.caps import CapRule, Caps
+from slurm_power.config.job_options import JOB_OPTIONS
 from slurm_power.config.schema import Config
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.first_factors import table_path
@@ -13,18 +14,21 @@ from slurm_power.slurm.commands import IF_FACTOR, RESERVATION_PREFIX
 
 
 def _literal(value: object) -> str:
+    """The value as Lua source. A key whose value is None is left out."""
     if isinstance(value, dict):
         items = (f"[{_literal(key)}] = {_literal(item)}" for key, item in value.items() if item is not None)
         return "{ " + ", ".join(items) + " }"
     if isinstance(value, list):
         return "{\n" + "".join(f"    {_literal(item)},\n" for item in value) + "}"
     if isinstance(value, str):
-        return '"' + "".join(chr(b) if chr(b).isalnum() and b < 128 else _mark(b) for b in value.encode()) + '"'
+        return '"' + "".join(map(_escaped, value.encode())) + '"'
     return "true" if value is True else repr(value)
 
 
-def _mark(byte: int) -> str:
-    return chr(byte) if chr(byte) in "_.+-%/" else f"\\{byte:03d}"
+def _escaped(byte: int) -> str:
+    character = chr(byte)
+    is_plain = character.isascii() and (character.isalnum() or character in "_.+-%/")
+    return character if is_plain else f"\\{byte:03d}"
 
 
 def _set(names: Iterable[str] | None) -> dict[str, bool] | None:
@@ -54,6 +58,7 @@ def render_filter(config: Config) -> str:
     overrides = [o for o in config.override if not o.nodes and "caps" in (o.parts or ["caps"])]
     settings = {
         "mode": config.mode,
+        "options": [{"flag": option.flag, "variable": option.submit_variable} for option in JOB_OPTIONS],
         "overrides": [{"mode": o.mode, "partitions": _set(o.partitions)} for o in overrides],
         "rules": [_rule(config.caps), *map(_rule, config.caps.rule)],
         "leaves_comment": config.recorder.sacct_field != "AdminComment" or None,

@@ -4,8 +4,11 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.steps import find_steps
+from slurm_power.config.job_options import HOOK_VARIABLES, JOB_OPTIONS, JobOption
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Usage
@@ -13,10 +16,6 @@ from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.text import quoted
 
-_OPTION = "SPANK__SLURM_SPANK_OPTION_gpupower_"
-# The plugin's copy, since slurmd hides the option itself where another plugin has a prolog or an epilog.
-_COPY = "SPANK_gpupower_"
-_OPTIONS = ("gpu_power", "power_tier")
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
 _LOOKUP_TIMEOUT_S = 1.5
 _HOOK_LASTS_S = 10
@@ -33,26 +32,31 @@ def _integer(environment: Mapping[str, str], name: str, default: str = "") -> in
     return int(text)
 
 
-def asked_in(environment: Mapping[str, str], option: str) -> str | None:
-    text = environment.get(_OPTION + option, environment.get(_COPY + option))
+def _option_text(environment: Mapping[str, str], option: JobOption) -> str | None:
+    text = environment.get(option.hook_variable, environment.get(option.hook_copy_variable))
     return None if text is None else text[:64].encode(errors="replace").decode()
 
 
+def with_options(claim: Claim, environment: Mapping[str, str]) -> Claim:
+    """The claim, with the job's options as a hook's environment or an announcement has them."""
+    return replace(claim, **{option.claim_field: _option_text(environment, option) for option in JOB_OPTIONS})
+
+
 def options_in_task(environment: Mapping[str, str]) -> dict[str, str]:
-    """The job's options under the names that a prolog has for them."""
-    names = (_OPTION + option for option in _OPTIONS)
-    return {name: environment[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in environment}
+    """The options in a task's environment, under the names that a prolog has for them."""
+    given = [option for option in JOB_OPTIONS if option.step_variable in environment]
+    return {option.hook_variable: environment[option.step_variable] for option in given}
 
 
 def options_for_task(environment: Mapping[str, str]) -> dict[str, str]:
     """The options in a hook's environment, under the names by which a step inherits them."""
-    asked = {option: asked_in(environment, option) for option in _OPTIONS}
-    return {f"SLURM_{_OPTION}{option}": text for option, text in asked.items() if text is not None}
+    texts = {option.step_variable: _option_text(environment, option) for option in JOB_OPTIONS}
+    return {name: text for name, text in texts.items() if text is not None}
 
 
 def prolog_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """All that `claim_from` may read."""
-    others = {"CUDA_VISIBLE_DEVICES", *(prefix + option for prefix in (_OPTION, _COPY) for option in _OPTIONS)}
+    """The variables that `claim_from` may read."""
+    others = {"CUDA_VISIBLE_DEVICES", *HOOK_VARIABLES}
     return {name: value for name, value in environment.items() if name.startswith("SLURM_") or name in others}
 
 
@@ -67,25 +71,25 @@ def claim_from(environment: Mapping[str, str], node: str) -> Claim:
         started_at=time.time(),
         account=account[:128],
     )
-    return Claim(
+    claim = Claim(
         usage=usage,
         het_id=_integer(environment, "SLURM_HET_JOB_ID", "0") or None,
         partition=environment.get("SLURM_JOB_PARTITION", ""),
         account=account,
         qos=environment.get("SLURM_JOB_QOS"),
-        asked_power=asked_in(environment, "gpu_power"),
-        asked_tier=asked_in(environment, "power_tier"),
         positions=environment.get("SLURM_JOB_GPUS", ""),
         visible_devices=environment.get("CUDA_VISIBLE_DEVICES", ""),
         slurm_conf=environment.get("SLURM_CONF", ""),
     )
+    return with_options(claim, environment)
 
 
 def is_repeat(claim: Claim, earlier: Claim) -> bool:
     """Whether both come from one run of the prolog. The id alone does not tell: Slurm reuses ids."""
 
     def request(of: Claim) -> tuple[object, ...]:
-        return of.usage.attempt, of.usage.uid, of.positions, of.asked_power, of.asked_tier, of.partition
+        options = [getattr(of, option.claim_field) for option in JOB_OPTIONS]
+        return of.usage.attempt, of.usage.uid, of.positions, of.partition, options
 
     return request(claim) == request(earlier) and claim.usage.started_at - earlier.usage.started_at < _HOOK_LASTS_S
 

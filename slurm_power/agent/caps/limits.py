@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.caps import Bounds, Caps
 from slurm_power.config.job_curves import JobCurve
+from slurm_power.config.job_options import GPU_POWER, POWER_TIER
 from slurm_power.config.schema import Config
 from slurm_power.config.types import TIERS, ModeName, TierName
 from slurm_power.text import quoted
-from slurm_power.units import parse_amount
 
 # After its lease ends, a GPU below the safe cap stays there for this many lease periods. A dimmerd that is
 # alive but cut off needs that long to take back what it lent to others.
@@ -70,19 +70,23 @@ def _grant(claim: Claim, bounds: Bounds, gpu: Range, open_w: int) -> Grant:
         cap = Limit(gpu.clamp(max(bottom_w, min(top_w, bounds.default.watts(top_w)))), "default")
     if claim.asked_power is not None:
         try:
-            asked_w = int(parse_amount(claim.asked_power).watts(top_w) + 1e-6)
+            asked_w = int(GPU_POWER.parse(claim.asked_power).watts(top_w) + 1e-6)
             watts = gpu.clamp(max(bottom_w, min(top_w, asked_w)))
             cap = Limit(watts, "flag" if watts == asked_w else "bound")
         except ValueError:
             asked_w = None
         if cap.watts != asked_w:
-            corrections.append(f"asked for --gpu-power={quoted(claim.asked_power)} and gets {cap.watts} W")
+            corrections.append(f"asked for --{GPU_POWER.flag}={quoted(claim.asked_power)} and gets {cap.watts} W")
 
-    wanted = bounds.default_tier if claim.asked_tier is None else claim.asked_tier.strip().lower()
-    known = next((tier for tier in TIERS if tier == wanted), bounds.default_tier)
-    tier = min(known, bounds.max_tier, key=TIERS.index)
-    if claim.asked_tier is not None and tier != wanted:
-        corrections.append(f"asked for --power-tier={quoted(claim.asked_tier)} and gets {tier}")
+    tier = min(bounds.default_tier, bounds.max_tier, key=TIERS.index)
+    if claim.asked_tier is not None:
+        try:
+            asked_tier = POWER_TIER.parse(claim.asked_tier)
+            tier = min(asked_tier, bounds.max_tier, key=TIERS.index)
+        except ValueError:
+            asked_tier = None
+        if tier != asked_tier:
+            corrections.append(f"asked for --{POWER_TIER.flag}={quoted(claim.asked_tier)} and gets {tier}")
     return Grant(cap, tier, "; ".join(corrections) or None)
 
 

@@ -13,6 +13,7 @@ from slurm_power.agent.caps.announcements import Announcements
 from slurm_power.agent.caps.reconcile import Pass
 from slurm_power.agent.caps.state import Claim, HeldLease, Ledger, NodeState
 from slurm_power.agent.reset_files import is_resetting
+from slurm_power.config.job_options import GPU_POWER, JOB_OPTIONS, POWER_TIER
 from slurm_power.config.schema import Config, for_node
 from slurm_power.config.types import PartName
 from slurm_power.errors import SlurmPowerError
@@ -30,7 +31,7 @@ _CHILD_EXIT_S = 5.0
 _SAFE_CAP_PATIENCE_S = 15.0
 _NVML_START_S = 60.0  # the same, for NVML's start
 _IDLE_TALLY_S = 10.0
-_JOB_FILE_VERSION = 1
+_JOB_FILE_VERSION = "1"
 _PARTS: tuple[PartName, ...] = ("caps", "dimmer", "watchdog")  # those that need the GPUs
 _MAX_PAST_RUNS = 200  # A broken GPU can fail job after job.
 
@@ -70,6 +71,16 @@ class CapTrial(NamedTuple):
 
 def _recent_runs(current: Pass) -> tuple[PastRun, ...]:
     return tuple(run for run in current.ledger.past_runs if current.now_s - run.ended_s < MAX_FINDING_AGE_S)
+
+
+def _job_file_text(claim: Claim, gpus: Collection[Gpu]) -> str:
+    """A version, and then what the job was granted for each option. Empty while its cap is not in force."""
+    usage = claim.usage
+    if usage.mode != "enforce" or not claim.in_force or claim.in_force.source == "uncapped":
+        return ""
+    caps_w = (usage.cap_w, *(gpu.external_w for gpu in gpus if gpu.uuid in usage.gpus))
+    granted = {GPU_POWER: min(filter(None, caps_w), default=0), POWER_TIER: usage.tier}
+    return " ".join([_JOB_FILE_VERSION, *(str(granted[option]) for option in JOB_OPTIONS)]) + "\n"
 
 
 class NodeCaps:
@@ -322,10 +333,7 @@ class NodeCaps:
     def _publish(self, claim: Claim, gpus: Collection[Gpu]) -> None:
         """The SPANK plugin reads this file as the job's user, and sets the job's variables from it."""
         usage = claim.usage
-        is_capped = usage.mode == "enforce" and claim.in_force and claim.in_force.source != "uncapped"
-        caps_w = (usage.cap_w, *(gpu.external_w for gpu in gpus if gpu.uuid in usage.gpus))
-        cap_w = min(filter(None, caps_w), default=0)
-        content = f"{_JOB_FILE_VERSION} {cap_w} {usage.tier}\n".encode() if is_capped else b""
+        content = _job_file_text(claim, gpus).encode()
         if self._published.get(usage.job_id) != content:
             try:
                 make_folder(self.run_dir / "jobs")

@@ -44,16 +44,15 @@ def _claim_by_slurm(slurm: Slurm, job: JobStatus, node: str, options: Mapping[st
     usage = Usage(
         job_id=job.id.raw, attempt=job.attempt, node=node, uid=job.uid, started_at=time.time(), account=account[:128]
     )
-    return Claim(
+    claim = Claim(
         usage=usage,
         het_id=job.id.het_id,
         partition=partition,
         account=account,
         qos=job.qos,
-        asked_power=claims.asked_in(options, "gpu_power"),
-        asked_tier=claims.asked_in(options, "power_tier"),
         positions=",".join(map(str, positions[node])),
     )
+    return claims.with_options(claim, options)
 
 
 class UnclaimedJobs:
