@@ -1,6 +1,6 @@
 """Polls 1,000 meters of each protocol while the main thread is as busy as a large dimmerd's.
 
-The baselines read the same HTTPS meters inside the busy process: with a thread and a requests session for each, and
+The baselines read the same HTTPS meters inside the busy process: with a thread and an httpx client for each, and
 with our own event loop on one thread. Each row runs in a fresh process, and another one plays all the meters.
 Arguments choose rows by how their names start.
 """
@@ -25,12 +25,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
-import requests
 from pydantic import TypeAdapter
 
 from slurm_power.config.meters import Meter
-from slurm_power.meters.loop import Outcome, poll_forever
+from slurm_power.meters.helper import PollResult, poll_forever
 from slurm_power.meters.poller import Poller
 from slurm_power.meters.reading import Reading
 
@@ -56,19 +56,18 @@ class OwnProcess:
             threading.Thread(target=asyncio.run, args=(loop,), daemon=True).start()
         else:
             for device, meter in meters.items():
-                threading.Thread(target=self._with_requests, args=(device, meter), daemon=True).start()
+                threading.Thread(target=self._poll_on_thread, args=(device, meter), daemon=True).start()
 
-    def _publish(self, device: str, outcome: Outcome) -> None:
-        if isinstance(outcome, Reading):
-            self.readings[device] = outcome
+    def _publish(self, device: str, result: PollResult) -> None:
+        if isinstance(result, Reading):
+            self.readings[device] = result
 
-    def _with_requests(self, device: str, meter: Any) -> None:
-        session = requests.Session()
-        session.trust_env = False
+    def _poll_on_thread(self, device: str, meter: Any) -> None:
+        client = httpx.Client(verify=ssl.create_default_context(cafile=meter.ca_file), trust_env=False)
         while True:
             started_s = time.monotonic()
-            with contextlib.suppress(OSError):
-                reply = session.get(meter.url, timeout=meter.timeout_s, verify=str(meter.ca_file)).json()
+            with contextlib.suppress(httpx.HTTPError):
+                reply = client.get(meter.url, timeout=meter.timeout_s).json()
                 self._publish(device, Reading(reply["PowerWatts"]["Reading"], started_s))
             time.sleep(max(0, started_s + INTERVAL_S / 2 - time.monotonic()))
 
@@ -174,7 +173,7 @@ def rows(folder: Path) -> Iterator[dict[str, tuple[dict[str, Any], str]]]:
         snmp = {"type": "snmp", "host": "127.0.0.1", "port": port, "preset": "apc-rpdu2"}
         v3 = {"username": "me", "auth": "sha256", "password_file": secret, "privacy_password_file": secret}
         yield {
-            "baseline: threads, requests": (redfish, "threads"),
+            "baseline: threads": (redfish, "threads"),
             "baseline: loop on a thread": (redfish, "loop"),
             "Redfish, HTTPS": (redfish, "poller"),
             "Prometheus, HTTPS": ({"type": "prometheus", "query": "watts", **https}, "poller"),

@@ -39,7 +39,7 @@ def _backlog(config: Config, target: Notify) -> Backlog:
 
 
 def _test(targets: list[Notify], as_json: bool) -> None:
-    from slurm_power.recorder.notify.trial_message import send_test  # Only a test needs the HTTP library.
+    from slurm_power.recorder.notify.post import send_test  # Only a test needs the HTTP library.
 
     results: list[dict[str, Any]] = []
     for target in targets:

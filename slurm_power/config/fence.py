@@ -64,22 +64,22 @@ Argv = Annotated[tuple[str, ...], BeforeValidator(_argv)]
 OptionName = Annotated[str, AfterValidator(_option_name)]
 
 
-def _filled(value: Any, node: str) -> Any:
+def _with_node_name(value: Any, node: str) -> Any:
     if isinstance(value, str):
         return value.replace("%n", node)
     if isinstance(value, PurePath):
-        return type(value)(_filled(str(value), node))
+        return type(value)(_with_node_name(str(value), node))
     if isinstance(value, tuple):
-        return tuple(_filled(part, node) for part in value)
+        return tuple(_with_node_name(part, node) for part in value)
     if isinstance(value, dict):
-        return {key: _filled(part, node) for key, part in value.items()}
+        return {key: _with_node_name(part, node) for key, part in value.items()}
     return value
 
 
 class _Fence(Section):
     def for_node(self, node: str) -> Self:
         """With the node's name in place of each `%n`."""
-        return self.model_copy(update={key: _filled(value, node) for key, value in self})
+        return self.model_copy(update={key: _with_node_name(value, node) for key, value in self})
 
 
 class RedfishFence(_Fence, HttpServer):
@@ -100,7 +100,7 @@ class RedfishFence(_Fence, HttpServer):
         return urlsplit(self.url).path.rstrip("/") not in _SERVICE_ROOTS
 
     def target(self, node: str) -> tuple[str, str]:
-        parts = urlsplit(_filled(self.url, node))
+        parts = urlsplit(_with_node_name(self.url, node))
         port = "" if parts.port in (None, 80, 443) else parts.port
         return f"{(parts.hostname or '').rstrip('.')}:{port}", parts.path.rstrip("/") if self.names_a_system else ""
 
@@ -120,7 +120,7 @@ class AgentFence(_Fence):
     timeout_s: Seconds = Field(20, description=_TIMEOUT)
 
     def target(self, node: str) -> tuple[str, str]:
-        return repr(_filled((self.program, *sorted(self.options.items())), node)), ""
+        return repr(_with_node_name((self.program, *sorted(self.options.items())), node)), ""
 
 
 class CommandFence(_Fence):
@@ -144,7 +144,7 @@ class CommandFence(_Fence):
         return self
 
     def target(self, node: str) -> tuple[str, str]:
-        return repr(_filled(self.off_command, node)), ""
+        return repr(_with_node_name(self.off_command, node)), ""
 
 
 Fence = Annotated[
@@ -152,8 +152,11 @@ Fence = Annotated[
 ]
 
 
-def _clash(fence: Fence, node: str, owners: dict[str, dict[str, str]]) -> str | None:
-    """The earlier node with the same target. A target is a device and a part of it; no part means the whole."""
+def _node_sharing_switch(fence: Fence, node: str, owners: dict[str, dict[str, str]]) -> str | None:
+    """Record this node's switch in `owners`, and return any earlier node that has the same one.
+
+    A fence's `target` is a device and a part of it, such as a BMC and one system. An empty part means the whole device.
+    """
     device, part = fence.target(node)
     parts = owners.setdefault(device, {})
     other = (parts.get(part) or parts.get("")) if part else next(iter(parts.values()), None)
@@ -162,20 +165,20 @@ def _clash(fence: Fence, node: str, owners: dict[str, dict[str, str]]) -> str | 
 
 
 def fence_mistakes(fences: Sequence[Fence]) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    """A target that two nodes share would power off a healthy node, and call the other one off while it still runs."""
+    """If two nodes shared a switch, a healthy one would lose power, and the failed one would wrongly count as off."""
     seen: set[str] = set()
     owners: dict[str, dict[str, str]] = {}
-    readers: dict[str, str] = {}
+    status_owners: dict[str, str] = {}
     for index, fence in enumerate(fences):
         if twice := seen & fence.nodes:
             yield ("fence", index, "nodes"), f"{min(twice)} has a fence already; give each node one"
             continue
         seen |= fence.nodes
         for node in sorted(fence.nodes):
-            other, what = _clash(fence, node, owners), "power switch"
+            other, what = _node_sharing_switch(fence, node, owners), "power switch"
             if not other and isinstance(fence, CommandFence):
-                reader = repr(_filled((*fence.status_command, fence.off_text), node))
-                other, what = readers.setdefault(reader, node), "status_command"
+                status_command = repr(_with_node_name((*fence.status_command, fence.off_text), node))
+                other, what = status_owners.setdefault(status_command, node), "status_command"
             if other and other != node:
                 step = "put %n where the node's name belongs, or give each node a table of its own"
                 yield ("fence", index), f"{other} and {node} would share one {what}; {step}"

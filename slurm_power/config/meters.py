@@ -44,7 +44,7 @@ def check_url(url: str) -> str:
 
 
 def _secret_file(path: Path) -> Path:
-    if not path.is_absolute():  # Not repeated, since it may be the secret itself.
+    if not path.is_absolute():  # The message leaves the value out, since it may be the secret itself.
         raise ValueError("this is not a full path; put the secret in a root-only file, and name that file here")
     return path
 
@@ -61,7 +61,7 @@ def _oid(text: str) -> str:
     return ".".join(str(int(number)) for number in text.strip().removeprefix(".").split("."))
 
 
-def _three(value: Any) -> Any:
+def _three_phases(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise ValueError(f"{printable(repr(value), 60)} is not a list of three; give one each for L1, L2 and L3")
     return value
@@ -77,22 +77,24 @@ Url = Annotated[str, AfterValidator(check_url)]
 SecretFile = Annotated[Path, AfterValidator(_secret_file)]
 Pointer = Annotated[str, AfterValidator(_pointer)]
 Oid = Annotated[str, AfterValidator(_oid)]
-Address = Annotated[Count, Field(le=65_535)]
+RegisterAddress = Annotated[Count, Field(le=65_535)]
 Query = Annotated[str, Field(min_length=1, max_length=2000)]
-PerPhase = Annotated[tuple[T, T, T], BeforeValidator(_three)]
+PerPhase = Annotated[tuple[T, T, T], BeforeValidator(_three_phases)]
 Algorithm = BeforeValidator(_algorithm)
 SnmpPreset = Literal["apc-rpdu2", "apc-rpdu", "apc-easy", "eaton-epdu", "raritan-px", "servertech-pro", "vertiv-geist"]
 NumberFormat = Literal["uint16", "int16", "uint32", "int32", "uint64", "int64", "float32", "float64"]
-Order = Annotated[Literal["high-first", "low-first"], CaseBlind]
+ByteOrder = Annotated[Literal["high-first", "low-first"], CaseBlind]
 
 
-class _Meter(Section):
+class _CheckedTable(Section):
+    """A table with rules about which keys go together."""
+
     def _given(self, *keys: str) -> list[str]:
         return [key for key in keys if key in self.model_fields_set and getattr(self, key) is not None]
 
     def _needs(self, key: str, *others: str) -> None:
         if self._given(key) and (missing := [other for other in others if not self._given(other)]):
-            raise ValueError(f"{key} needs {' and '.join(missing)}; add {'them' if missing[1:] else 'it'}")
+            raise ValueError(f"{key} needs {' and '.join(missing)}; add {'them' if len(missing) > 1 else 'it'}")
 
     def _together(self, one: str, other: str) -> None:
         self._needs(one, other)
@@ -107,7 +109,7 @@ class _Meter(Section):
             raise ValueError(f"it has none of {', '.join(keys)}; add one")
 
 
-class HttpServer(_Meter):
+class HttpServer(_CheckedTable):
     """What meters and BMCs behind HTTP have in common."""
 
     type: str
@@ -165,7 +167,7 @@ class PrometheusMeter(HttpServer):
         return self
 
 
-class SnmpMeter(_Meter):
+class SnmpMeter(_CheckedTable):
     """A meter read over SNMP v2c or v3. It needs the `snmp` extra. See [meters](meters.md#snmp)."""
 
     type: Literal["snmp"] = Field(description="The protocol.")
@@ -205,7 +207,7 @@ class SnmpMeter(_Meter):
         return self
 
 
-class ModbusMeter(_Meter):
+class ModbusMeter(_CheckedTable):
     """A meter read over Modbus TCP. It needs the `modbus` extra. See [meters](meters.md#modbus-tcp)."""
 
     type: Literal["modbus"] = Field(description="The protocol.")
@@ -215,9 +217,11 @@ class ModbusMeter(_Meter):
     preset: Annotated[Literal["schneider-iem3000"], CaseBlind] | None = Field(
         None, description="A known meter, in place of the keys from `address` to `byte_order`."
     )
-    address: Address | None = Field(None, description="Where the total active power starts, counted from 0.")
+    address: RegisterAddress | None = Field(None, description="Where the total active power starts, counted from 0.")
     scale: Number | None = Field(None, description="With `address`: watts per unit of its value.")
-    amps_addresses: PerPhase[Address] | None = Field(None, description="Where the currents of L1, L2 and L3 start.")
+    amps_addresses: PerPhase[RegisterAddress] | None = Field(
+        None, description="Where the currents of L1, L2 and L3 start."
+    )
     amps_scale: Number | None = Field(None, description="With `amps_addresses`: amps per unit of their values.")
     registers: Annotated[Literal["holding", "input"], CaseBlind] = Field(
         "holding", description="`holding` (function 3) or `input` (function 4)."
@@ -228,15 +232,15 @@ class ModbusMeter(_Meter):
     amps_format: Annotated[NumberFormat, CaseBlind] | None = Field(
         None, description="That of the currents, if it is not `format`."
     )
-    word_order: Order | None = Field(None, description="`high-first` or `low-first`. Needed above 16 bits.")
-    byte_order: Order = Field("high-first", description="Within each register.")
+    word_order: ByteOrder | None = Field(None, description="`high-first` or `low-first`. Needed above 16 bits.")
+    byte_order: ByteOrder = Field("high-first", description="Within each register.")
     timeout_s: Seconds = Field(3, description=_TIMEOUT)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         self._one_of("preset", "address", "amps_addresses")
-        places = ("address", "scale", "amps_addresses", "amps_scale", "registers")
-        self._excludes("preset", *places, "format", "amps_format", "word_order", "byte_order")
+        layout = ("address", "scale", "amps_addresses", "amps_scale", "registers")
+        self._excludes("preset", *layout, "format", "amps_format", "word_order", "byte_order")
         self._needs("address", "format", "scale")
         self._needs("scale", "address")
         self._together("amps_addresses", "amps_scale")

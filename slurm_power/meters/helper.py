@@ -1,74 +1,138 @@
-"""The process in which a Poller's meters are read. Its standard input is a socket to the Poller.
+"""The helper process that polls a Poller's meters, side by side on one event loop.
 
-It takes one line, an Order, and then sends a line for each batch of outcomes. It ends when the socket closes.
+Its standard input is a socket to the Poller. It reads one line of JSON, a HelperConfig, and then writes a line for each
+batch of results. It ends when the socket closes.
 """
 
 import asyncio
-import asyncio.sslproto
 import contextlib
+import importlib
 import os
 import resource
 import signal
 import socket
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 from pydantic import TypeAdapter
 
 from slurm_power.config.meters import Meter
-from slurm_power.meters.loop import Outcome, poll_forever
-from slurm_power.meters.poller import LOGOUT_S, Order
-from slurm_power.meters.redfish_session import all_sessions
+from slurm_power.libraries import how_to_get
+from slurm_power.meters.poller import LOGOUT_TIMEOUT_S, HelperConfig
+from slurm_power.meters.prometheus import Prometheus
+from slurm_power.meters.reading import MeterError, Reading
+from slurm_power.meters.redfish import Redfish, sessions
+from slurm_power.meters.source import Source
+from slurm_power.text import printable
 
-_BATCH_S = 0.05
-_HEARTBEAT_S = 1.0
-_TLS_BUFFER_BYTES = 2**14
+_CONNECT_GAP_S = 0.001
+_THREADS_PER_METER = 8
+_BATCH_EVERY_S = 0.05
+_HEARTBEAT_EVERY_S = 1.0
 
 
-async def _report(link: socket.socket, outcomes: dict[str, Outcome]) -> None:
+def source_for(meter: Meter) -> Source:
+    """The libraries for SNMP and Modbus are optional, so they are imported only when a meter needs them."""
+    if meter.type == "redfish":
+        return Redfish(meter)
+    if meter.type == "prometheus":
+        return Prometheus(meter)
+    try:
+        if meter.type == "snmp":
+            from slurm_power.meters.snmp import Snmp
+
+            return Snmp(meter)
+        from slurm_power.meters.modbus import Modbus
+
+        return Modbus(meter)
+    except ImportError:
+        importlib.invalidate_caches()  # so that the next try finds it, once it is installed
+        raise MeterError(f"the {meter.type} extra is not installed; {how_to_get(meter.type)}") from None
+
+
+PollResult = Reading | str  # A string is the cause of a failure.
+Publish = Callable[[str, PollResult], None]
+
+
+async def _poll(device: str, meter: Meter, period_s: float, connect_lock: asyncio.Lock, publish: Publish) -> None:
+    source: Source | None = None
+    result: PollResult = "not read yet"
+    try:
+        while True:
+            if isinstance(result, str):
+                # New connections start one by one, and more slowly when the loop lags. All at once, 1,000 TLS
+                # handshakes on a busy host would miss their deadlines together, and then do so again for ever.
+                async with connect_lock:
+                    await asyncio.sleep(_CONNECT_GAP_S)
+            started_s = time.monotonic()
+            try:
+                source = source or source_for(meter)
+                result = await source.read()
+            except MeterError as error:
+                result = printable(str(error))
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:  # A panic in a library's Rust is no Exception.
+                # Only the class is shown, since a library's own words may hold a secret.
+                result = f"reading it failed with {type(error).__name__}; report this as a bug in slurm-power"
+            publish(device, result)
+            await asyncio.sleep(started_s + period_s - time.monotonic())
+    finally:
+        if source:
+            await source.aclose()
+
+
+async def poll_forever(meters: Mapping[str, Meter], period_s: float, publish: Publish) -> None:
+    # Threads look up names and read files. They are made on demand, and a few hung ones must not use up the pool.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS_PER_METER * len(meters)))
+    connect_lock = asyncio.Lock()
+    await asyncio.gather(*(_poll(device, meter, period_s, connect_lock, publish) for device, meter in meters.items()))
+
+
+async def _send_results(parent: socket.socket, results: dict[str, PollResult]) -> None:
     sent_s = time.monotonic()
     while True:
-        await asyncio.sleep(_BATCH_S)
-        if outcomes or time.monotonic() - sent_s > _HEARTBEAT_S:
-            line, sent_s = msgspec.json.encode(outcomes) + b"\n", time.monotonic()
-            outcomes.clear()
-            await asyncio.get_running_loop().sock_sendall(link, line)
+        await asyncio.sleep(_BATCH_EVERY_S)
+        if results or time.monotonic() - sent_s > _HEARTBEAT_EVERY_S:
+            line, sent_s = msgspec.json.encode(results) + b"\n", time.monotonic()
+            results.clear()
+            await asyncio.get_running_loop().sock_sendall(parent, line)
 
 
-async def _serve(link: socket.socket, order: Order) -> None:
-    meters = TypeAdapter(dict[str, Meter]).validate_python(order.meters)
-    outcomes: dict[str, Outcome] = {}
+async def _serve(parent: socket.socket, config: HelperConfig) -> None:
+    meters = TypeAdapter(dict[str, Meter]).validate_python(config.meters)
+    results: dict[str, PollResult] = {}
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)  # systemd sends it to the whole unit.
     work = [
         stopping.wait(),
-        poll_forever(meters, order.period_s, outcomes.__setitem__),
-        _report(link, outcomes),
-        asyncio.get_running_loop().sock_recv(link, 1),
+        poll_forever(meters, config.period_s, results.__setitem__),
+        _send_results(parent, results),
+        asyncio.get_running_loop().sock_recv(parent, 1),
     ]
     tasks: list[asyncio.Task[Any]] = [asyncio.create_task(part) for part in work]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    logouts = [asyncio.create_task(session.log_out()) for session in all_sessions()]
+    logouts = [asyncio.create_task(session.log_out()) for session in sessions.values()]
     for task in tasks:
         task.cancel()
     if logouts:
-        await asyncio.wait(logouts, timeout=LOGOUT_S)
-    os._exit(0)  # A tidy end would wait for threads that hang in the resolver.
+        await asyncio.wait(logouts, timeout=LOGOUT_TIMEOUT_S)
+    os._exit(0)  # A normal exit would wait for threads that hang in the resolver.
 
 
 def main() -> None:
     _soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # asyncio's own 256 kB for each TLS connection is most of the memory of 1,000 meters.
-    asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
-    link = socket.socket(fileno=0)
-    with link.makefile("rb") as stream:
+    parent = socket.socket(fileno=0)
+    with parent.makefile("rb") as stream:
         line = stream.readline()
-    if line.endswith(b"\n"):  # else the Poller has already closed
-        link.setblocking(False)
-        asyncio.run(_serve(link, msgspec.json.decode(line, type=Order)))
+    if line.endswith(b"\n"):  # Otherwise the Poller has already closed.
+        parent.setblocking(False)
+        asyncio.run(_serve(parent, msgspec.json.decode(line, type=HelperConfig)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A reading over Modbus TCP. It only ever reads registers."""
+"""Reads a meter over Modbus TCP. It never writes a register."""
 
 import logging
 import struct
@@ -12,7 +12,7 @@ from slurm_power.config.meters import ModbusMeter
 from slurm_power.meters.reading import MeterError, Reading, measured
 from slurm_power.meters.source import Source
 
-# It would log each failure of each poll, and the error already says it once.
+# pymodbus would log the failure of every poll, which the caller already reports once.
 logging.getLogger("pymodbus").setLevel(logging.CRITICAL + 1)
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -45,14 +45,14 @@ _EXCEPTIONS = {
 
 
 class Modbus(Source):
-    _if_silent = "check unit and the network"
+    _timeout_advice = "check unit and the network"
 
     def __init__(self, settings: ModbusMeter) -> None:
         super().__init__(settings.timeout_s)
         self._settings = settings.model_copy(update=_PRESETS[settings.preset]) if settings.preset else settings
         self._client: AsyncModbusTcpClient | None = None
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         if self._client:
             self._client.close()
             self._client = None
@@ -84,7 +84,7 @@ class Modbus(Source):
         ordered = reversed(words) if self._settings.word_order == "low-first" else words
         packed = struct.pack(f"{'<' if self._settings.byte_order == 'low-first' else '>'}{len(words)}H", *ordered)
         (value,) = struct.unpack(code, packed)
-        if code[-1] in "hiq" and value == 2 ** (16 * len(words) - 1) - 1:  # as ABB's meters say it
+        if code[-1] in "hiq" and value == 2 ** (16 * len(words) - 1) - 1:  # ABB's meters do this.
             raise MeterError(f"address {address} holds its type's maximum, which means no value; check the meter")
         return float(value)
 
@@ -104,7 +104,7 @@ class Modbus(Source):
 
     async def _connected(self) -> AsyncModbusTcpClient:
         if not (self._client and self._client.connected):
-            self.close()
+            await self.aclose()
             host, port = self._settings.host, self._settings.port
             # Its own timeout is longer than ours, so that every silence gets the same message.
             self._client = AsyncModbusTcpClient(

@@ -19,13 +19,13 @@ from slurm_power.config.meters import Meter
 from slurm_power.meters.reading import Reading
 
 METERS_PER_HELPER = 1000
-LOGOUT_S = 5.0  # for a helper that is told to end
-_MAX_START_S = 30.0
+LOGOUT_TIMEOUT_S = 5.0  # how long a stopping helper may take to close its Redfish sessions
+_START_TIMEOUT_S = 30.0
 _MAX_SILENCE_S = 10.0
-_RESTART_S = 1.0
+_RESTART_DELAY_S = 1.0
 
 
-class Order(msgspec.Struct):
+class HelperConfig(msgspec.Struct):
     meters: dict[str, Any]
     period_s: float
 
@@ -40,15 +40,15 @@ class Poller:
         self.errors: dict[str, str] = {}  # by device, while its latest poll has failed
         self._closed = threading.Event()
         self._changed = threading.Condition()
-        self._links: set[socket.socket] = set()
+        self._sockets: set[socket.socket] = set()
         helpers = math.ceil(len(meters) / METERS_PER_HELPER)
         for index in range(helpers):
             threading.Thread(
-                target=self._keep, args=(list(meters)[index::helpers],), name="meters", daemon=True
+                target=self._supervise_helper, args=(list(meters)[index::helpers],), name="meters", daemon=True
             ).start()
 
     def wait_for_all(self) -> None:
-        """Until each meter has given a reading or an error. Their deadlines bound the wait."""
+        """Wait until each meter has given a reading or an error. The meters' timeouts bound the wait."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self._closed.is_set() or len(self.readings | self.errors) == len(self.meters)
@@ -58,11 +58,11 @@ class Poller:
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
-            for link in self._links:
+            for connection in self._sockets:
                 with contextlib.suppress(OSError):
-                    link.shutdown(socket.SHUT_RDWR)
+                    connection.shutdown(socket.SHUT_RDWR)
 
-    def _keep(self, devices: list[str]) -> None:
+    def _supervise_helper(self, devices: list[str]) -> None:
         while not self._closed.is_set():
             try:
                 self._run_helper(devices)
@@ -73,38 +73,38 @@ class Poller:
                 cause = f"failed ({error.strerror})"
             except Exception as error:
                 cause = f"failed ({type(error).__name__})"
-            self._take(dict.fromkeys(devices, f"the process that reads it {cause}; if this lasts, see the log"))
-            self._closed.wait(_RESTART_S)
+            self._store(dict.fromkeys(devices, f"the process that reads it {cause}; if this lasts, see the log"))
+            self._closed.wait(_RESTART_DELAY_S)
 
     def _run_helper(self, devices: list[str]) -> None:
         meters = {device: self.meters[device].model_dump(mode="json", exclude_unset=True) for device in devices}
         argv = [sys.executable, "-P", "-m", "slurm_power.meters.helper"]
-        link, far_end = socket.socketpair()
-        with link, link.makefile("rb", buffering=2**18) as lines:
-            with far_end:  # In a session of its own, a terminal's Ctrl-C reaches only the caller.
-                helper = subprocess.Popen(argv, stdin=far_end.fileno(), start_new_session=True)
+        connection, helper_end = socket.socketpair()
+        with connection, connection.makefile("rb", buffering=2**18) as lines:
+            with helper_end:  # In a session of its own, a terminal's Ctrl-C reaches only the caller.
+                helper = subprocess.Popen(argv, stdin=helper_end.fileno(), start_new_session=True)
             try:
                 with self._changed:
                     if self._closed.is_set():
                         return
-                    self._links.add(link)
-                link.settimeout(_MAX_START_S)
+                    self._sockets.add(connection)
+                connection.settimeout(_START_TIMEOUT_S)
                 # Twice a cycle, so that every decision finds a reading that it has not seen.
-                link.sendall(msgspec.json.encode(Order(meters, self.interval_s / 2)) + b"\n")
+                connection.sendall(msgspec.json.encode(HelperConfig(meters, self.interval_s / 2)) + b"\n")
                 for line in lines:
-                    link.settimeout(_MAX_SILENCE_S)
-                    self._take(msgspec.json.decode(line, type=dict[str, Reading | str]))
+                    connection.settimeout(_MAX_SILENCE_S)
+                    self._store(msgspec.json.decode(line, type=dict[str, Reading | str]))
             finally:
                 with self._changed:
-                    self._links.discard(link)
+                    self._sockets.discard(connection)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    helper.wait(LOGOUT_S if self._closed.is_set() else 0)
+                    helper.wait(LOGOUT_TIMEOUT_S if self._closed.is_set() else 0)
                 helper.kill()
                 helper.wait()
 
-    def _take(self, outcomes: Mapping[str, Reading | str]) -> None:
-        good = {device: outcome for device, outcome in outcomes.items() if isinstance(outcome, Reading)}
-        bad = {device: outcome for device, outcome in outcomes.items() if isinstance(outcome, str)}
+    def _store(self, results: Mapping[str, Reading | str]) -> None:
+        good = {device: result for device, result in results.items() if isinstance(result, Reading)}
+        bad = {device: result for device, result in results.items() if isinstance(result, str)}
         with self._changed:
             if not self._closed.is_set():
                 self.readings = self.readings | good

@@ -1,4 +1,4 @@
-"""What a meter says."""
+"""A meter's reading, and the checks that keep a placeholder value from passing for one."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Reading:
 
 
 def usable_amps(amps: Sequence[float | None]) -> Amps | None:
-    """One idle phase is possible. Three are what a meter says when it cannot measure."""
+    """Return None unless all three phases are known. One may be idle, but three zeros mean that it cannot measure."""
     known = [value for value in amps if value is not None and 0 <= value < math.inf]
     return (known[0], known[1], known[2]) if len(known) == 3 and any(known) else None
 
@@ -29,6 +29,7 @@ def usable_amps(amps: Sequence[float | None]) -> Amps | None:
 def measured(
     watts: float | None, taken_s: float, amps: Sequence[float] | None = None, fix: str = "check the meter"
 ) -> Reading:
+    """Make a Reading, or raise MeterError with `fix` as its next step."""
     # Some supplies say 0 W when they cannot measure, and some PDUs say -1.
     if watts is not None and not 0 < watts < math.inf:
         raise MeterError(f"it reads {watts:g} W, which is no measurement; {fix}")

@@ -1,20 +1,20 @@
-"""A reading over SNMP v2c or v3, in one GET."""
+"""Reads a meter over SNMP v2c or v3, in one GET."""
 
 import asyncio
 import functools
 import socket
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from gufo import snmp
 from gufo.snmp.aio import SnmpSession
 from gufo.snmp.user import KeyType
 
-from slurm_power.config.meters import SnmpMeter
+from slurm_power.config.meters import SnmpMeter, SnmpPreset
+from slurm_power.meters.credentials import read_secret
 from slurm_power.meters.reading import MeterError, Reading, measured, usable_amps
-from slurm_power.meters.secret import read_secret
-from slurm_power.meters.snmp_gate import Gate
-from slurm_power.meters.snmp_presets import Quantity, layout_of
+from slurm_power.meters.snmp_signatures import SignatureRelay
 from slurm_power.meters.source import Source
 
 _AUTH_KEYS: dict[str, type[snmp.BaseAuthKey]] = {
@@ -35,6 +35,53 @@ _MIN_PASSWORD_BYTES = 8  # RFC 3414, 11.2
 _MAX_DIGITS = 9
 
 
+@dataclass(frozen=True)
+class _Quantity:
+    oid: str
+    scale: float = 1
+    digits_oid: str | None = None  # where the device says how many decimal places the value has
+
+
+@dataclass(frozen=True)
+class _Layout:
+    watts: _Quantity | None
+    amps: tuple[_Quantity, ...] = ()
+
+    def oids(self) -> list[str]:
+        quantities = filter(None, (self.watts, *self.amps))
+        return [oid for quantity in quantities for oid in (quantity.oid, quantity.digits_oid) if oid]
+
+
+def _vendor(oid: str, scale: float = 1, digits_oid: str | None = None) -> _Quantity:
+    return _Quantity(f"1.3.6.1.4.1.{oid}", scale, digits_oid and f"1.3.6.1.4.1.{digits_oid}")
+
+
+def _phases(oid: str, scale: float = 1, digits_oid: str | None = None) -> tuple[_Quantity, ...]:
+    return tuple(_vendor(oid.format(n), scale, digits_oid and digits_oid.format(n)) for n in (1, 2, 3))
+
+
+# Where known PDUs keep the total of their first unit and inlet.
+_PRESETS: dict[SnmpPreset, _Layout] = {
+    "apc-rpdu2": _Layout(_vendor("318.1.1.26.4.3.1.5.1", 10), _phases("318.1.1.26.6.3.1.5.{}", 0.1)),
+    "apc-rpdu": _Layout(_vendor("318.1.1.12.1.16.0")),
+    "apc-easy": _Layout(_vendor("318.1.1.30.2.1.1.7.1")),
+    "eaton-epdu": _Layout(_vendor("534.6.6.7.3.5.1.4.0.1"), _phases("534.6.6.7.3.3.1.4.0.1.{}", 0.001)),
+    "raritan-px": _Layout(
+        _vendor("13742.6.5.2.3.1.4.1.1.5", digits_oid="13742.6.3.3.4.1.7.1.1.5"),
+        _phases("13742.6.5.2.4.1.4.1.1.{}.1", digits_oid="13742.6.3.3.6.1.7.1.1.{}.1"),
+    ),
+    "servertech-pro": _Layout(_vendor("1718.4.1.3.3.1.3.1.1"), _phases("1718.4.1.4.3.1.3.1.1.{}", 0.01)),
+    "vertiv-geist": _Layout(_vendor("21239.5.2.3.1.1.9.1")),
+}
+
+
+def _layout_of(settings: SnmpMeter) -> _Layout:
+    if settings.preset:
+        return _PRESETS[settings.preset]
+    watts = _Quantity(settings.oid, settings.scale or 1) if settings.oid else None
+    return _Layout(watts, tuple(_Quantity(oid, settings.amps_scale or 1) for oid in settings.amps_oids or ()))
+
+
 def _number(values: Mapping[str, snmp.ValueType], oid: str) -> float | None:
     value = values.get(oid)
     try:
@@ -43,7 +90,7 @@ def _number(values: Mapping[str, snmp.ValueType], oid: str) -> float | None:
         return None
 
 
-def _scaled(values: Mapping[str, snmp.ValueType], quantity: Quantity) -> float | None:
+def _scaled(values: Mapping[str, snmp.ValueType], quantity: _Quantity) -> float | None:
     value = _number(values, quantity.oid)
     digits = _number(values, quantity.digits_oid) if quantity.digits_oid else 0.0
     if value is None or digits is None or not 0 <= digits <= _MAX_DIGITS:
@@ -53,7 +100,7 @@ def _scaled(values: Mapping[str, snmp.ValueType], quantity: Quantity) -> float |
 
 @functools.lru_cache(maxsize=4096)
 def _master_key(auth: str, password: bytes) -> bytes:
-    """It takes the hashing of a megabyte, and a site's PDUs mostly share their passwords."""
+    """Cached, since deriving a key hashes a megabyte, and a site's PDUs mostly share their passwords."""
     return _AUTH_KEYS[auth].get_master_key(password)
 
 
@@ -67,20 +114,20 @@ class Snmp(Source):
     def __init__(self, settings: SnmpMeter) -> None:
         super().__init__(settings.timeout_s)
         self._settings = settings
-        self._layout = layout_of(settings)
+        self._layout = _layout_of(settings)
         self._oids = self._layout.oids()
         self._session: SnmpSession | None = None
-        self._gate: Gate | None = None
+        self._relay: SignatureRelay | None = None
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         # An agent does not answer a request that it cannot accept, so silence has several causes.
         secret = "the community" if self._settings.community_file else "privacy and its password"
-        self._if_silent = f"check host, port, {secret}, and that the meter lets this host in"
-        if self._gate:
-            if self._gate.has_refused:
-                self._if_silent = "its replies are not signed with our key, so check what answers at that address"
-            self._gate.close()
-        self._session = self._gate = None
+        self._timeout_advice = f"check host, port, {secret}, and that the meter lets this host in"
+        if self._relay:
+            if self._relay.has_dropped_reply:
+                self._timeout_advice = "its replies are not signed with our key, so check what answers at that address"
+            self._relay.close()
+        self._session = self._relay = None
 
     async def _read(self, started_s: float) -> Reading:
         try:
@@ -97,7 +144,7 @@ class Snmp(Source):
             return measured(watts, started_s, usable_amps([_scaled(values, phase) for phase in self._layout.amps]))
         return measured(watts, started_s, [self._required(values, phase) for phase in self._layout.amps])
 
-    def _required(self, values: Mapping[str, snmp.ValueType], quantity: Quantity) -> float:
+    def _required(self, values: Mapping[str, snmp.ValueType], quantity: _Quantity) -> float:
         if (value := _scaled(values, quantity)) is None:
             oid = quantity.oid if _number(values, quantity.oid) is None else quantity.digits_oid
             step = "check preset, or give oid and scale" if self._settings.preset else "check it with snmpwalk -On"
@@ -113,8 +160,8 @@ class Snmp(Source):
             community = (await read_secret(settings.community_file, "community_file")).decode(errors="replace")
             return SnmpSession(str(address[0]), settings.port, community, timeout=settings.timeout_s)
         user = await self._user()
-        self._gate = Gate(family, address, settings.auth, user.get_auth_key())
-        session = SnmpSession(*self._gate.address, user=user, timeout=settings.timeout_s)
+        self._relay = SignatureRelay(family, address, settings.auth, user.get_auth_key())
+        session = SnmpSession(*self._relay.address, user=user, timeout=settings.timeout_s)
         await session.refresh()
         return session
 

@@ -1,18 +1,40 @@
-"""What every protocol shares: one deadline for a whole reading, and a fresh start after a failure."""
+"""The base of every protocol: one deadline for a whole reading, a new connection after a failure, and its message."""
 
 import asyncio
 import os
 import socket
+import ssl
 import time
 from abc import ABC, abstractmethod
-from contextlib import closing
+from contextlib import aclosing
+
+import anyio
 
 from slurm_power.meters.reading import MeterError, Reading
 
+_WRONG_NAME = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+_WRONG_TIME = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED
 
-def explain_network(error: OSError, timeout_s: float, if_silent: str = "check the network") -> str:
+
+class BrokenResponseError(ConnectionError):
+    """The server hung up early, or does not speak HTTP."""
+
+
+def explain_network_error(error: OSError, timeout_s: float, timeout_advice: str = "check the network") -> str:
+    """The cause and the next step."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        step = "set ca_file"
+        if error.verify_code in _WRONG_NAME:
+            step = "set tls_name to the name in it"
+        elif error.verify_code in _WRONG_TIME:
+            step = "renew it, or correct this host's clock"
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')}); {step}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason}); check that the port in url speaks TLS 1.2 or later"
+    if isinstance(error, BrokenResponseError):
+        return "its reply is cut short or is not HTTP; check the scheme and the port in url"
     if isinstance(error, TimeoutError):
-        return f"no whole answer in {timeout_s:g} s; {if_silent}"
+        return f"no whole answer in {timeout_s:g} s; {timeout_advice}"
     if isinstance(error, socket.gaierror):
         return f"its name does not resolve ({error.strerror}); check the name and DNS"
     cause = os.strerror(error.errno) if error.errno else "the connection failed"
@@ -22,39 +44,37 @@ def explain_network(error: OSError, timeout_s: float, if_silent: str = "check th
 class Source(ABC):
     """One meter. It keeps its connection between readings, since a small device is slow to accept a new one."""
 
-    _if_silent = "check the network"
+    _timeout_advice = "check the network"
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
 
     @abstractmethod
     async def _read(self, started_s: float) -> Reading:
-        """A meter that does not date its value is taken to have measured it at `started_s`, the cautious end."""
+        """A value with no time of its own is dated `started_s`, so that it never seems newer than it is."""
 
     @abstractmethod
-    def close(self) -> None:
+    async def aclose(self) -> None:
         """Drop the connection. The next reading makes a new one."""
 
     async def read(self) -> Reading:
         try:
-            async with asyncio.timeout(self._timeout_s):
+            # httpx runs on anyio, which can swallow the single cancellation of an asyncio.timeout.
+            with anyio.fail_after(self._timeout_s):
                 return await self._read(time.monotonic())
         except BaseException as error:
-            self.close()  # Half a reply may still be on its way, and would pass for the next one.
+            await self.aclose()  # Half a reply may still be on its way, and would pass for the next one.
             if isinstance(error, OSError):
-                raise MeterError(self._explain(error)) from None
+                raise MeterError(explain_network_error(error, self._timeout_s, self._timeout_advice)) from None
             raise
 
     def read_w(self) -> float:
-        """One reading, for a caller that has no event loop."""
+        """Take one reading, for a caller that has no event loop."""
 
-        async def once() -> Reading:
-            with closing(self):
+        async def read_once() -> Reading:
+            async with aclosing(self):
                 return await self.read()
 
-        if (watts := asyncio.run(once()).watts) is None:
+        if (watts := asyncio.run(read_once()).watts) is None:
             raise MeterError("it gives only currents; read a meter that gives watts")
         return watts
-
-    def _explain(self, error: OSError) -> str:
-        return explain_network(error, self._timeout_s, self._if_silent)

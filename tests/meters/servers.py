@@ -16,7 +16,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from slurm_power.config.meters import Meter
-from slurm_power.meters.protocols import source_for
+from slurm_power.meters.helper import source_for
 from slurm_power.meters.reading import MeterError
 
 _meter = TypeAdapter(Meter)
@@ -29,8 +29,12 @@ def meter(kind, **keys):
 @contextlib.contextmanager
 def reader(settings):
     """Gives a function that takes one reading. The connection lasts between calls."""
-    with asyncio.Runner() as runner, contextlib.closing(source_for(settings)) as source:
-        yield lambda: runner.run(source.read())
+    source = source_for(settings)
+    with asyncio.Runner() as runner:
+        try:
+            yield lambda: runner.run(source.read())
+        finally:
+            runner.run(source.aclose())
 
 
 def read(settings):

@@ -1,5 +1,8 @@
 import base64
+import gc
+import gzip
 import os
+import socket
 
 import pytest
 
@@ -114,9 +117,9 @@ def test_each_framing_from_a_server_that_hangs_up(web, reply):
         (OK + b"A: b\r\n" * 1000, "not HTTP"),
         (OK + b"A" * 100_000, "not HTTP"),
         (CHUNKED + b"1\r\nab\r\n", "not HTTP"),
-        (OK + b"Content-Length: 99\r\n\r\n" + BODY, "cannot reach it"),
-        (OK + b"Content-Length: 2000000\r\n\r\n", "over 1 MB"),
-        (CHUNKED + b"200000\r\n", "over 1 MB"),
+        (OK + b"Content-Length: 99\r\n\r\n" + BODY, "cut short"),
+        (OK + b"Content-Length: 2000000\r\n\r\n" + b" " * 2_000_000, "over 1 MB"),
+        (CHUNKED + b"200000\r\n" + b" " * 2_000_000, "over 1 MB"),
         (OK + b"\r\n" + b" " * 2_000_000, "over 1 MB"),
         (b"HTTP/1.1 503 Busy\r\n\r\n" + BODY, "HTTP 503; if that lasts, check the server"),
     ],
@@ -126,9 +129,37 @@ def test_a_broken_reply(web, reply, message):
     assert message in failure(web.redfish(raw(reply)))
 
 
-@pytest.mark.parametrize("start", [b"", OK + b"Slow:", OK + b"Content-Length: 999999\r\n\r\n" + BODY])
+@pytest.mark.parametrize("start", [b"HTTP/1.1", OK + b"Slow:", OK + b"Content-Length: 999999\r\n\r\n" + BODY])
 def test_a_server_that_trickles_meets_the_deadline(web, start):
     assert "no whole answer in 0.2 s" in failure(web.redfish(trickle(start), timeout_s=0.2))
+
+
+def test_a_compressed_reply_is_never_inflated(web):
+    reply = OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(BODY + b" " * 50_000_000)
+    assert "not JSON" in failure(web.redfish(raw(reply)))
+
+
+def test_no_proxy_is_taken_from_the_environment(web, monkeypatch):
+    with Web() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert read(web.redfish(power(412))).watts == 412
+        assert proxy.requests == []
+
+
+def test_a_tls_handshake_that_times_out_leaves_no_socket_open(authority):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"https://127.0.0.1:{silent.getsockname()[1]}/"
+        with reader(meter("redfish", url=url, ca_file=authority, timeout_s=0.5)) as read_once:
+            gc.disable()  # A long-lived helper seldom collects its old objects.
+            try:
+                with pytest.raises(MeterError, match="no whole answer"):
+                    read_once()
+                with silent.accept()[0] as connection:
+                    connection.settimeout(10)
+                    while connection.recv(65_536):
+                        pass
+            finally:
+                gc.enable()
 
 
 def test_a_redirect_is_followed_and_remembered(web):

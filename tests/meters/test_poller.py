@@ -8,9 +8,9 @@ import threading
 import psutil
 import pytest
 
-from slurm_power.meters import loop, poller
+from slurm_power.meters import helper, poller
+from slurm_power.meters.helper import source_for
 from slurm_power.meters.poller import Poller
-from slurm_power.meters.protocols import source_for
 from slurm_power.meters.reading import MeterError
 from tests.meters.servers import meter, power, secret_file, trickle, until
 
@@ -23,13 +23,16 @@ def helpers(parent=None):
     found = []
     for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("slurm_power.meters.helper" in child.cmdline())
+            if "slurm_power.meters.helper" in child.cmdline():
+                found.append(child)
     return found
 
 
 def test_a_slow_meter_delays_no_other_and_an_error_keeps_the_last_reading(web):
-    stuck = {f"stuck{n}": web.redfish(trickle(b""), "/stuck", timeout_s=3600) for n in range(3)}
-    with polling(**stuck, late=web.redfish(trickle(b""), "/late", timeout_s=0.2), a=web.redfish(power(100))) as meters:
+    stuck = {f"stuck{n}": web.redfish(trickle(b"HTTP/1.1"), "/stuck", timeout_s=3600) for n in range(3)}
+    with polling(
+        **stuck, late=web.redfish(trickle(b"HTTP/1.1"), "/late", timeout_s=0.2), a=web.redfish(power(100))
+    ) as meters:
         first = until("a reading", lambda: meters.readings.get("a"))
         until("a later one", lambda: meters.readings["a"].taken_s > first.taken_s)
         assert "no whole answer" in until("the deadline", lambda: meters.errors.get("late"))
@@ -73,12 +76,12 @@ def test_a_helper_ends_with_a_caller_that_is_killed(web):
     )
     with subprocess.Popen([sys.executable, "-c", script, web.url + "/m"], stdin=subprocess.PIPE) as caller:
         until("a request", lambda: web.requests)
-        (helper,) = helpers(caller.pid)
+        (process,) = helpers(caller.pid)
         caller.kill()
 
     def has_ended():
         with contextlib.suppress(psutil.NoSuchProcess):
-            return helper.status() == psutil.STATUS_ZOMBIE
+            return process.status() == psutil.STATUS_ZOMBIE
         return True
 
     assert until("the helper to end", has_ended)
@@ -97,7 +100,7 @@ def test_no_secret_reaches_an_error_a_log_or_a_command_line(web, port, tmp_path,
         modbus=meter("modbus", host="127.0.0.1", port=port, preset="schneider-iem3000"),
     ) as meters:
         meters.wait_for_all()
-        shown = repr([meters.meters, meters.errors, [helper.cmdline() for helper in helpers()]])
+        shown = repr([meters.meters, meters.errors, [process.cmdline() for process in helpers()]])
     assert len(meters.errors) == 5
     assert [cause for cause in meters.errors.values() if "bug" in cause or "process" in cause] == []
     assert "hunter2" not in shown + caplog.text
@@ -116,14 +119,14 @@ def test_no_exception_ends_a_loop_or_is_quoted(web, monkeypatch):
         return source_for(settings)
 
     async def first_three():
-        outcomes = asyncio.Queue()
-        task = asyncio.create_task(loop.poll_forever({"a": settings}, 0.01, lambda _, new: outcomes.put_nowait(new)))
-        found = [await asyncio.wait_for(outcomes.get(), 60) for _ in range(3)]
+        results = asyncio.Queue()
+        task = asyncio.create_task(helper.poll_forever({"a": settings}, 0.01, lambda _, new: results.put_nowait(new)))
+        found = [await asyncio.wait_for(results.get(), 60) for _ in range(3)]
         task.cancel()
         return found
 
     settings = web.redfish(power(412))
-    monkeypatch.setattr(loop, "source_for", unlucky)
+    monkeypatch.setattr(helper, "source_for", unlucky)
     *errors, reading = asyncio.run(first_three())
     assert [error.split(";")[0] for error in errors] == [f"reading it failed with {n}" for n in ("KeyError", "Panic")]
     assert reading.watts == 412

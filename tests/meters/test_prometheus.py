@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from slurm_power.meters.promql import selectors_in
+from slurm_power.meters.prometheus import selectors_in
 from tests.meters.manual import doctor, example
 from tests.meters.servers import Web, failure, free_port, meter, read, reader, running, secret_file, until
 

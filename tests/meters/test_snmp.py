@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.meters import SnmpPreset
-from slurm_power.meters.snmp_gate import may_pass
+from slurm_power.meters.snmp_signatures import is_trusted
 from tests.meters.manual import doctor, example
 from tests.meters.servers import failure, free_port, meter, read, reader, running, secret_file, until
 
@@ -216,12 +216,12 @@ def v3_message(signature, pdu_tag):
 
 
 def test_only_a_report_may_be_unsigned():
-    assert may_pass(v3_message(b"", 0xA8), "sha1", b"key")
-    assert not may_pass(v3_message(b"", 0xA2), "sha1", b"key")
-    assert not any(may_pass(v3_message(bytes([byte]), 0xA2), "sha1", b"key") for byte in range(256))
+    assert is_trusted(v3_message(b"", 0xA8), "sha1", b"key")
+    assert not is_trusted(v3_message(b"", 0xA2), "sha1", b"key")
+    assert not any(is_trusted(v3_message(bytes([byte]), 0xA2), "sha1", b"key") for byte in range(256))
 
 
 @given(st.integers(0, 70), st.binary(max_size=6), st.integers(0, 70))
 def test_a_damaged_datagram_is_refused(at, junk, resume):
     message = v3_message(bytes(12), 0xA2)
-    assert not may_pass(message[:at] + junk + message[resume:], "sha1", b"key")
+    assert not is_trusted(message[:at] + junk + message[resume:], "sha1", b"key")

@@ -7,8 +7,7 @@ from email.utils import formatdate
 import pytest
 
 from slurm_power.recorder.notify.backlog import Backlog
-from slurm_power.recorder.notify.post import post
-from slurm_power.recorder.notify.trial_message import send_test
+from slurm_power.recorder.notify.post import post, send_test
 from tests.meters.servers import certificate, running, secret_file, until
 from tests.recorder.targets import SECRET, Hook, event, target
 
@@ -103,6 +102,19 @@ def test_tls_is_verified(tmp_path):
         assert "certificate is not trusted" in send_test(target(tmp_path, wrong.url, ca_file=authority)).cause
         assert right.requests == wrong.requests == []
         assert send_test(target(tmp_path, right.url, ca_file=authority)) is None
+
+
+def test_a_login_in_the_url_is_sent_and_not_logged(hook, tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert send_test(target(tmp_path, hook.url.replace("://", "://me:pw@"))) is None
+    assert (hook.requests[0][1]["Authorization"], SECRET in caplog.text) == ("Basic bWU6cHc=", False)
+
+
+def test_a_malformed_response_is_tried_again_and_shows_no_secret(hook, tmp_path, caplog):
+    caplog.set_level("INFO")
+    hook.headers = {"Bad Header": SECRET}
+    failure = send_test(target(tmp_path, hook.url))
+    assert (failure.is_final, SECRET in failure.cause + caplog.text) == (False, False)
 
 
 def test_only_the_configured_proxy_is_used(hook, tmp_path, port, monkeypatch):

@@ -2,8 +2,8 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import httpx
 import pytest
-import requests
 
 from slurm_power.web import server
 from slurm_power.web.cache import MAX_WAITING
@@ -15,9 +15,7 @@ PATHS = ("", "main.js", "api/overview", "api/series?device=msb1", "api/incident?
 
 
 def get(served, path="", method="GET", **headers):
-    with requests.Session() as session:
-        session.trust_env = False
-        return session.request(method, served.url + path, headers=headers, timeout=30)
+    return httpx.request(method, served.url + path, headers=headers, timeout=30, trust_env=False)
 
 
 def raw(served, request):
@@ -30,7 +28,11 @@ def test_every_answer_forbids_other_sources_and_has_no_kernel_log(served):
     for path in (*PATHS, "nothing"):
         answer = get(served, path)
         policy = answer.headers["Content-Security-Policy"]
-        assert (answer.ok, policy.startswith("default-src 'none'"), "unsafe" in policy) == (path in PATHS, True, False)
+        assert (answer.is_success, policy.startswith("default-src 'none'"), "unsafe" in policy) == (
+            path in PATHS,
+            True,
+            False,
+        )
         assert EVIDENCE not in answer.text
     assert get(served, "api/overview", **{"Accept-Encoding": "identity"}).json()["schema"] == 1
 
@@ -69,7 +71,7 @@ def test_idle_connections_are_closed_and_those_past_the_limit_wait(monkeypatch):
     monkeypatch.setattr(server, "_IDLE_S", 1)
     with serving(Campus(nodes=20, devices=1, dimmed=0, incidents=0)) as served:
         idle = [socket.create_connection(("127.0.0.1", served.port), 30) for _ in range(2)]
-        assert get(served).ok
+        assert get(served).is_success
         idle[0].setblocking(False)
         assert idle[0].recv(1) == b""
 
@@ -77,7 +79,7 @@ def test_idle_connections_are_closed_and_those_past_the_limit_wait(monkeypatch):
 def test_many_viewers_cost_the_recorder_what_one_does(served):
     served.campus.asked.clear()
     for path in ("api/overview", "api/series?device=msb1") * 15:
-        assert get(served, path).ok
+        assert get(served, path).is_success
     assert [type(query) for query in served.campus.asked] == [SeriesQuery]
 
 
@@ -91,7 +93,7 @@ def test_a_recorder_that_hangs_does_not_take_the_page_with_it():
     with serving(Hanging(nodes=20, devices=30, dimmed=0, incidents=0)) as served, ThreadPoolExecutor(20) as pool:
         answers = as_completed([pool.submit(get, served, "api/series?device=msb1") for _ in range(20)])
         assert {next(answers).result().status_code for _ in range(20 - MAX_WAITING)} == {429}
-        assert get(served, "api/overview").ok
+        assert get(served, "api/overview").is_success
         released.set()
 
 
