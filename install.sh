@@ -52,7 +52,12 @@ if [ -L "$venv" ] || [ ! -e "$venv/made-by-install.sh" ]; then
     mkdir -p "$venv" 2>/dev/null || fail "cannot write in $PREFIX; run this as root"
     echo "Installing the Python package into $venv" >&2
     "$PYTHON" -I -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet "$source${EXTRAS:+[$EXTRAS]}" >&2 || { rm -rf "$venv" && fail "pip failed; see above"; }
+    # Only what a compute node needs. On a controller or a login host, `slurm-power install` adds the other libraries.
+    {
+        "$venv/bin/pip" install --quiet --no-deps "$source" &&
+            "$venv/bin/python" -I -m slurm_power.libraries "${EXTRAS:-}" >"$venv/requirements.txt" &&
+            "$venv/bin/pip" install --quiet --no-warn-conflicts --requirement "$venv/requirements.txt"
+    } >&2 || { rm -rf "$venv" && fail "pip failed; see above"; }
     touch "$venv/made-by-install.sh"
 fi
 if [ "${1:-}" = --package-only ]; then

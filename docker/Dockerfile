@@ -18,5 +18,7 @@ COPY docker/wheels /usr/src/slurm-power/docker/wheels
 # The lab's own copy of the package emulates the hardware and runs the tests, whether or not the suite is installed.
 RUN python3 -m venv /opt/lab && cat "$PIP_FIND_LINKS"/requirements-*.txt | xargs /opt/lab/bin/pip install --quiet
 COPY . /usr/src/slurm-power
-RUN /opt/lab/bin/pip install --quiet --no-deps /usr/src/slurm-power && /usr/src/slurm-power/install.sh --package-only
+# The last step adds the controller's libraries, which would otherwise be installed at every start of the cluster.
+RUN /opt/lab/bin/pip install --quiet --no-deps /usr/src/slurm-power \
+    && venv=$(/usr/src/slurm-power/install.sh --package-only) && "$venv/bin/pip" install --quiet slurm-power
 ENTRYPOINT ["/usr/src/slurm-power/docker/entrypoint.sh"]

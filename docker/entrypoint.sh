@@ -1,6 +1,6 @@
 #!/bin/sh
 # Boots one host: first the site's own Slurm, then, unless SUITE=no, slurm-power as an admin would install it.
-# There is no systemd here; the lab's keeper starts the daemons in its place.
+# There is no systemd here; the lab's service manager starts the daemons in its place.
 set -eu
 source=/usr/src/slurm-power
 site=$source/docker/site
@@ -50,7 +50,7 @@ keep_names() {
     done
 }
 
-start_keeper() {
+start_service_manager() {
     /opt/lab/bin/python -m slurm_power.lab.container "$host" &
     retry test -S "$1"
 }
@@ -117,7 +117,7 @@ case $host in
 controller)
     rm -f /lab/run/keeper.sock
     start_accounting
-    start_keeper /lab/run/keeper.sock
+    start_service_manager /lab/run/keeper.sock
     services="recorder dimmerd watchdog prioritizer"
     lab start slurmctld
     ;;
@@ -129,7 +129,7 @@ login)
     rm -f /run/slurm/conf
     # An unprivileged container has no kernel log, so the emulated one can take its name.
     [ -e /dev/kmsg ] || ln -s "/lab/nodes/$host/kernel.log" /dev/kmsg
-    start_keeper "/lab/run/keeper-$host.sock"
+    start_service_manager "/lab/run/keeper-$host.sock"
     services="agent:$host"
     if [ $is_reboot = yes ]; then
         cat /proc/sys/kernel/random/uuid >"/lab/nodes/$host/boot_id"

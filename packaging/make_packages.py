@@ -9,6 +9,7 @@ import hashlib
 import os
 import platform
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -20,14 +21,15 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SOURCE = HERE.parent
 PYTHON = f"python3.{sys.version_info.minor}"
-NODE, MORE = "slurm-power-node", "slurm-power"
+NODE, CONTROLLER = "slurm-power-node", "slurm-power"
 LIB = Path("usr/lib/slurm-power")
 SHIPPED = LIB / "shipped"
-LIBRARIES = {NODE: SHIPPED / "lib" / PYTHON / "site-packages", MORE: LIB / "more" / PYTHON}
-NOT_ON_NODES = ("scipy", "highspy")
+LIBRARIES = {NODE: SHIPPED / "lib" / PYTHON / "site-packages", CONTROLLER: LIB / "more" / PYTHON}
+# Not imported, since add_own_files must import the package from the built tree.
+NOT_ON_NODES = runpy.run_path(str(SOURCE / "slurm_power/libraries.py"))["NOT_ON_NODES"]
 # rich's syntax colouring and Markdown, which we do not use, and time zones, which the system has.
 UNUSED = ("pygments", "markdown_it", "mdurl", "tzdata")
-EXTRAS = ("modbus", "plot", "snmp")
+EXTRAS = ("modbus", "snmp")
 OLDEST_GLIBC = 28  # 2.28, of RHEL 8
 TOOLS = {"deb": ("dpkg-deb", "apt install dpkg"), "rpm": ("rpmbuild", "dnf install rpm-build, or apt install rpm")}
 
@@ -45,12 +47,12 @@ def write(path: Path, content: bytes, mode: int = 0o644) -> None:
     path.chmod(mode)
 
 
-def filled(template: Path, values: dict[str, str]) -> bytes:
+def render_template(template: Path, values: dict[str, str]) -> bytes:
     return re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], template.read_text()).encode()
 
 
 def install_libraries(work: Path) -> None:
-    """One resolution serves both packages, so that they agree on every version."""
+    """Install each package's libraries into its tree, from one resolution, so that all versions agree."""
     project = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]
     needed = [*project["dependencies"], *(line for name in EXTRAS for line in project["optional-dependencies"][name])]
     for_nodes = [line for line in project["dependencies"] if not line.startswith(NOT_ON_NODES)]
@@ -62,23 +64,23 @@ def install_libraries(work: Path) -> None:
     run(*pip, "download", "--dest", wheels, *portable, *needed)
     run(*pip, "wheel", "--no-deps", "--wheel-dir", work, SOURCE)
     install = (*pip, "--isolated", "install", "--no-index", "--no-compile", f"--find-links={wheels}", *portable)
-    node, more = (work / name / LIBRARIES[name] for name in (NODE, MORE))
+    node, controller = (work / name / LIBRARIES[name] for name in (NODE, CONTROLLER))
     run(*install, "--target", node, *for_nodes)
     taken = {path.name.removesuffix(".dist-info").lower() for path in node.glob("*.dist-info")}
     others = [path for path in wheels.iterdir() if "-".join(path.name.lower().split("-")[:2]) not in taken]
-    run(*install, "--no-deps", "--target", more, *others)
+    run(*install, "--no-deps", "--target", controller, *others)
     run(*install, "--no-deps", "--upgrade", "--target", node, *work.glob("*.whl"))
-    for folder in (node, more):
+    for folder in (node, controller):
         trim(folder)
         compileall.compile_dir(folder, quiet=2, workers=0, stripdir=folder)
     # Relative, so that it holds for each copy of `shipped` and in an unpacked package.
-    write(node / "slurm-power-more.pth", f"{os.path.relpath(LIBRARIES[MORE], LIBRARIES[NODE])}\n".encode())
+    write(node / "slurm-power-more.pth", f"{os.path.relpath(LIBRARIES[CONTROLLER], LIBRARIES[NODE])}\n".encode())
 
 
 def trim(folder: Path) -> None:
-    """Libraries come with their tests and with what it takes to compile against them."""
-    whole = (path for name in UNUSED for path in folder.glob(f"{name}*"))
-    for unused in (folder / "bin", folder / "share", *whole, *folder.rglob("tests")):
+    """Delete what the libraries need only for their own tests, or for compiling against them."""
+    unused_libraries = (path for name in UNUSED for path in folder.glob(f"{name}*"))
+    for unused in (folder / "bin", folder / "share", *unused_libraries, *folder.rglob("tests")):
         shutil.rmtree(unused, ignore_errors=True)
     for path in folder.rglob("*"):
         is_ours = path.is_relative_to(folder / "slurm_power")
@@ -94,9 +96,9 @@ def trim(folder: Path) -> None:
 
 
 def add_own_files(work: Path, kind: str) -> dict[str, str]:
-    """Return the values for the templates."""
+    """Add the plugins, manuals, command and scripts to the trees. Return the values for the templates."""
     tree = work / NODE
-    sys.path[:0] = [str(work / name / LIBRARIES[name]) for name in (NODE, MORE)]
+    sys.path[:0] = [str(work / name / LIBRARIES[name]) for name in (NODE, CONTROLLER)]
     from slurm_power import __version__
     from slurm_power.cli.manuals import manual_files
     from slurm_power.errors import SlurmPowerError
@@ -123,10 +125,10 @@ def add_own_files(work: Path, kind: str) -> dict[str, str]:
     (tree / SHIPPED / "lib64").symlink_to("lib")  # Red Hat's Python looks there.
     records = b"".join(path.read_bytes() for path in sorted(tree.rglob("RECORD")))
     write(tree / SHIPPED / "build-id", hashlib.sha256(PYTHON.encode() + records + plugins).hexdigest()[:12].encode())
-    write(tree / "usr/bin/slurm-power", filled(HERE / "slurm-power.in", {"PYTHON": PYTHON}), 0o755)
+    write(tree / "usr/bin/slurm-power", render_template(HERE / "slurm-power.in", {"PYTHON": PYTHON}), 0o755)
     write(tree / LIB / "activate", (HERE / "activate").read_bytes(), 0o755)
     write(tree / LIB / "retire.sh", (HERE / "retire.sh").read_bytes())
-    for name in (NODE, MORE):
+    for name in (NODE, CONTROLLER):
         write(work / name / "usr/share/doc" / name / "copyright", (SOURCE / "LICENSE").read_bytes())
         write(work / name / "usr/share/doc" / name / "CHANGELOG.md", (SOURCE / "CHANGELOG.md").read_bytes())
 
@@ -143,7 +145,7 @@ def add_own_files(work: Path, kind: str) -> dict[str, str]:
 
 
 def make_debs(work: Path, values: dict[str, str]) -> list[Path]:
-    for name in (NODE, MORE):
+    for name in (NODE, CONTROLLER):
         tree = work / name
         files = sorted(path for path in tree.rglob("*") if path.is_file() and not path.is_symlink())
         sums = (
@@ -152,14 +154,14 @@ def make_debs(work: Path, values: dict[str, str]) -> list[Path]:
         own = {"ARCH": run("dpkg", "--print-architecture"), "SIZE_KB": run("du", "-sk", tree).split()[0]}
         write(tree / "DEBIAN/md5sums", "".join(sums).encode())
         for template in (HERE / "deb").glob(f"{name}.*"):
-            content = filled(template, values | own)
+            content = render_template(template, values | own)
             write(tree / "DEBIAN" / template.suffix[1:], content, 0o755 if content.startswith(b"#!") else 0o644)
         run("dpkg-deb", "--root-owner-group", "-Zzstd", "-z6", "--build", tree, work)
     return list(work.glob("*.deb"))
 
 
 def make_rpms(work: Path, values: dict[str, str]) -> list[Path]:
-    write(work / "slurm-power.spec", filled(HERE / "rpm/slurm-power.spec", values))
+    write(work / "slurm-power.spec", render_template(HERE / "rpm/slurm-power.spec", values))
     macros = (f"--define=_topdir {work}/rpm", f"--define=trees {work}")
     run("rpmbuild", "--quiet", "-bb", *macros, work / "slurm-power.spec")
     return list(work.glob("rpm/RPMS/*/*.rpm"))

@@ -1,4 +1,4 @@
-"""`slurm-power config`."""
+"""`slurm-power config` and its subcommands."""
 
 import itertools
 import re
@@ -22,6 +22,7 @@ from slurm_power.config.review import Problem, Review, curve_problems, takeover_
 from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schema import Config
 from slurm_power.config.text import read_config_text
+from slurm_power.curves.sheet import read_curve
 from slurm_power.dimmer.curtail import ORDERS_FILE, SavedCurtailments
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import Envelope
@@ -36,12 +37,12 @@ from slurm_power.text import printable, quoted
 from slurm_power.wire.key import create_key
 from slurm_power.wire.status import lost_curtailment
 
-_MOST_BINDERS = 3
+_MAX_DEVICES_SHOWN = 3
 
 
 @click.group()
 def config() -> None:
-    """Check the config, and make the files that follow from it."""
+    """Check, import or fetch the config, and make the files that depend on it."""
 
 
 @config.command()
@@ -49,9 +50,10 @@ def config() -> None:
 @json_option
 @config_option
 def check(file: Path | None, as_json: bool) -> None:
-    """Report every mistake in the config, or what it amounts to.
+    """Report every mistake in the config, or summarise it and show each node's safe cap.
 
-    Exits 1 on a mistake, and on a fault: a node or a budget that dimmerd could not protect.
+    FILE is the config to check, and defaults to the one in use. The command exits with status 1 if the config has a
+    mistake, or if it has a node or a budget that dimmerd could not protect.
     """
     path = find_config(file or given_config())
     with _mistakes_as_json(path, as_json):
@@ -59,11 +61,9 @@ def check(file: Path | None, as_json: bool) -> None:
     review = Review(loaded)
     problems = [*review.problems(), *takeover_problems(loaded), *curve_problems(loaded), *_lost_curtailments(loaded)]
     caps = review.safe_caps()
-    counts = {
-        "overrides": len(loaded.override),
-        "cap_rules": len(loaded.caps.rule),
-        "devices": len(loaded.device),
-    } | ({"curves": len(loaded.dimmer.curve)} if loaded.dimmer.curve else {})
+    counts = {"overrides": len(loaded.override), "cap_rules": len(loaded.caps.rule), "devices": len(loaded.device)}
+    if loaded.dimmer.curve:
+        counts["curves"] = len(loaded.dimmer.curve)
     has_fault = any(problem.level == "fault" for problem in problems)
     if as_json:
         found = [{"level": p.level, "code": p.code, "message": p.message, "fix": p.fix, **p.facts} for p in problems]
@@ -71,9 +71,11 @@ def check(file: Path | None, as_json: bool) -> None:
     else:
         click.echo(f"{path} loads, but its power tree has faults." if has_fault else f"{path} is valid.")
         click.echo(f"mode: {loaded.mode}, " + ", ".join(f"{name.replace('_', ' ')}: {n}" for name, n in counts.items()))
-        for cap_w, nodes, binders in _by_watts(caps):
-            more = f" and {len(binders) - _MOST_BINDERS} more" * (len(binders) > _MOST_BINDERS)
-            click.echo(f"safe cap of {nodes}: {cap_w} W per GPU, bound by {', '.join(binders[:_MOST_BINDERS])}{more}")
+        for cap_w, nodes, limiting_devices in _group_by_watts(caps):
+            bound_by = ", ".join(limiting_devices[:_MAX_DEVICES_SHOWN])
+            if len(limiting_devices) > _MAX_DEVICES_SHOWN:
+                bound_by += f" and {len(limiting_devices) - _MAX_DEVICES_SHOWN} more"
+            click.echo(f"safe cap of {nodes}: {cap_w} W per GPU, bound by {bound_by}")
         for problem in problems:
             click.echo(f"{problem.level}: {problem.message}; {problem.fix}")
     if has_fault:
@@ -81,7 +83,10 @@ def check(file: Path | None, as_json: bool) -> None:
 
 
 def _lost_curtailments(config: Config) -> list[Problem]:
-    """Only root can tell, on dimmerd's host. A check must leave the file as it is, so this is no StateFile."""
+    """Warn of curtailments whose device is no longer in the config. Only root on dimmerd's host can read them.
+
+    StateFile is not used, since it would move a damaged file aside, and a check must change nothing.
+    """
     try:
         envelope = msgspec.json.decode((config.paths.state / "dimmerd" / ORDERS_FILE).read_bytes(), type=Envelope)
         saved = msgspec.json.decode(envelope.data, type=SavedCurtailments)
@@ -91,16 +96,16 @@ def _lost_curtailments(config: Config) -> list[Problem]:
     return [Problem("warning", "curtail_lost", *lost_curtailment(device), {"device": device}) for device in lost]
 
 
-def _by_watts(caps: dict[SafeCap, list[str]]) -> Iterator[tuple[int, str, list[str]]]:
+def _group_by_watts(caps: dict[SafeCap, list[str]]) -> Iterator[tuple[int, str, list[str]]]:
     for cap_w, group in itertools.groupby(caps, lambda cap: cap.cap_w):
-        alike = list(group)
-        binders = [cap.bound_by.name if cap.bound_by else "the GPU's maximum" for cap in alike]
-        yield cap_w, hostlist.fold(node for cap in alike for node in caps[cap]), binders
+        same_watts = list(group)
+        limiting_devices = [cap.bound_by.name if cap.bound_by else "the GPU's maximum" for cap in same_watts]
+        yield cap_w, hostlist.fold(node for cap in same_watts for node in caps[cap]), limiting_devices
 
 
 def _caps_as_json(caps: dict[SafeCap, list[str]]) -> dict[str, object]:
     return {
-        "safe_caps": [{"nodes": nodes, "cap_w": cap_w} for cap_w, nodes, _ in _by_watts(caps)],
+        "safe_caps": [{"nodes": nodes, "cap_w": cap_w} for cap_w, nodes, _ in _group_by_watts(caps)],
         "bindings": [
             {"nodes": hostlist.fold(nodes), "cap_w": cap_w, "device": rating.device.name, "rating": rating.name}
             for (cap_w, rating), nodes in caps.items()
@@ -111,23 +116,24 @@ def _caps_as_json(caps: dict[SafeCap, list[str]]) -> dict[str, object]:
 
 @contextmanager
 def _mistakes_as_json(path: Path, as_json: bool) -> Iterator[None]:
+    """With --json, also print an error's lines, each of the form `FILE:LINE: message`, as JSON."""
     try:
         yield
     except SlurmPowerError as error:
         if as_json:
-            # Another file, with a line, is one that this one includes.
-            placed = re.findall(
+            # A line that names another file is about a file that this one includes.
+            matches = re.findall(
                 rf"(?m)^(?:(?:{re.escape(str(path))}|(/.+?)(?=:[0-9]+: )):([0-9]*):? )?(.+)$", str(error)
             )
             mistakes = [
                 {"file": other or str(path), "line": int(line) if line else None, "message": why}
-                for other, line, why in placed
+                for other, line, why in matches
             ]
             print_json({"mistakes": mistakes})
         raise
 
 
-def _derating(text: str) -> float:
+def _parse_derating(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,3}\.?[0-9]{1,6}%?", text):
         raise ValueError(f"{quoted(text)} is not a share; write it like 80%")
     return parse_share(float(text.removesuffix("%")), text.endswith("%"))
@@ -137,16 +143,17 @@ def _derating(text: str) -> float:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
     "--derating",
-    type=Parsed("percent", _derating),
-    help="The share of a rating that may be carried continuously, where the sheet gives none: 80% for standard "
-    "breakers, 100% for those rated for it.",
+    type=Parsed("percent", _parse_derating),
+    help="Set the share of a breaker's rating that it may carry continuously, for rows that give none. Use 80% "
+    "for standard breakers, and 100% for breakers that are rated for continuous load.",
 )
 @json_option
 def import_(file: Path, derating: float | None, as_json: bool) -> None:
-    """Print a panel schedule, saved as CSV, as the config's power tree.
+    """Convert a panel schedule, saved as CSV, to the config's power tree, and print it.
 
     The columns are Name, Parent, Feed, Budget (continuous) or Breaker and Derating, Volts, Poles, Power factor,
-    Other load, Nodes, Phase, GPUs, GPU max, GPU min, Overhead and Notes. What is assumed or ignored goes to stderr.
+    Other load, Nodes, Phase, GPUs, GPU max, GPU min, Overhead and Notes. Notes on what was assumed or ignored go to
+    standard error.
     """
     with _mistakes_as_json(file, as_json):
         schedule = import_schedule(file, derating)
@@ -154,7 +161,7 @@ def import_(file: Path, derating: float | None, as_json: bool) -> None:
         click.echo(f"slurm-power: {printable(note)}", err=True)
     if as_json:
         devices, hardware = (
-            [{key + "_w" * (key in WATT_KEYS): value for key, value in table.items()} for table in tables]
+            [{f"{key}_w" if key in WATT_KEYS else key: value for key, value in table.items()} for table in tables]
             for tables in (schedule.devices, schedule.hardware)
         )
         print_json({"mistakes": [], "devices": devices, "hardware": hardware, "notes": schedule.notes})
@@ -164,44 +171,48 @@ def import_(file: Path, derating: float | None, as_json: bool) -> None:
 
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--name", help="What events call it. Default: the file's name.")
-@click.option("-p", "--partition", help="Give it to the jobs of these partitions.")
-@click.option("-q", "--qos", help="Give it to the jobs of these QOS names.")
-@click.option("-A", "--account", help="Give it to the jobs of these accounts.")
-@click.option("-w", "--nodelist", "nodes", type=folded_nodes_type, help="Use it only on these nodes.")
-@click.option("--gpu-max", help="The maximum of the GPUs that it was measured on. Default: its highest cap.")
+@click.option("--name", help="Name the curve, for use in events. The default is the file's name.")
+@click.option("-p", "--partition", help="Use the curve for the jobs of these partitions.")
+@click.option("-q", "--qos", help="Use the curve for the jobs of these QOS names.")
+@click.option("-A", "--account", help="Use the curve for the jobs of these accounts.")
+@click.option("-w", "--nodelist", "nodes", type=folded_nodes_type, help="Use the curve only on these nodes.")
+@click.option(
+    "--gpu-max", help="Give the maximum power of the GPUs that were measured. The default is the curve's highest cap."
+)
 def curve(file: Path, **keys: str | None) -> None:
-    """Print a curve, saved as CSV with the columns cap_w and throughput, as the lines that give it to dimmerd."""
-    from slurm_power.curves.sheet import read_curve  # Other commands here start faster without numpy.
+    """Convert a throughput curve to the config lines that give it to dimmerd, and print them.
 
-    read = read_curve(file)
-    table = {"name": re.sub(r"[^A-Za-z0-9_.+-]+", "_", read.name).lstrip(".+-")[:MAX_NAME]}
+    FILE is a CSV file with the columns cap_w and throughput, such as `slurm-power profile` writes.
+    """
+    measured = read_curve(file)
+    table: dict[str, object] = {"name": re.sub(r"[^A-Za-z0-9_.+-]+", "_", measured.name).lstrip(".+-")[:MAX_NAME]}
     table |= {key: value for key, value in keys.items() if value is not None}
-    figures = {"cap_w": read.caps_w, "throughput": tuple(float(f"{share:.4g}") for share in read.throughputs)}
+    table["cap_w"] = measured.caps_w
+    table["throughput"] = tuple(float(f"{share:.4g}") for share in measured.throughputs)
+    if measured.draws_w != measured.caps_w:
+        table["draw_w"] = measured.draws_w
     try:
-        given = JobCurve.model_validate(
-            table | figures | ({"draw_w": read.draws_w} if read.draws_w != read.caps_w else {})
-        )
+        job_curve = JobCurve.model_validate(table)
     except ValidationError as error:
         lines = (": ".join([str(file), *map(str, place[:1]), why]) for place, why in map(explain, error.errors()))
         raise SlurmPowerError("\n".join(lines)) from None
-    click.echo(given.toml(), nl=False)
-    if not (given.partition or given.qos or given.account):
+    click.echo(job_curve.toml(), nl=False)
+    if not (job_curve.partition or job_curve.qos or job_curve.account):
         click.echo("slurm-power: with no --partition, --qos or --account, this curve stands for every job", err=True)
 
 
 @config.command("filter")
 @config_option
 def filter_() -> None:
-    """Render the job-submit filter again, and have slurmctld load it.
+    """Render the job-submit filter from the config again, and make slurmctld load it.
 
-    Under systemd, an edit to the config does this by itself.
+    You need this only without systemd, where nothing does it for you after an edit to the config.
     """
-    loaded, places = load_config(given_config()), Places()
-    if "controller" not in places.manifest().roles:
+    loaded, layout = load_config(given_config()), Places()
+    if "controller" not in layout.load_manifest().roles:
         raise SlurmPowerError("the filter is not installed on this host; run `slurm-power install` on the controller")
     job_submit = loaded.slurm.commands().conf.with_name("job_submit.lua")
-    click.echo("The filter is new." if refresh_filter(loaded, places.lib, job_submit) else "Nothing changed.")
+    click.echo("The filter is new." if refresh_filter(loaded, layout.lib, job_submit) else "Nothing changed.")
 
 
 def _fetch(loaded: Config, *, with_key: bool) -> Fetched:
@@ -220,7 +231,8 @@ def _is_same_config(path: Path, text: str) -> bool:
 def fetch_() -> None:
     """Replace this host's config with the one in force on the controller.
 
-    It comes as one file, with the power tree that it includes. A file that has an `include` of its own is not replaced.
+    The config arrives as one file that contains everything it includes. The old config is kept with the suffix .old.
+    A config that has an `include` of its own is not replaced.
     """
     path = find_config(given_config())
     old, source = read_config_text(path), Source.read(path)
@@ -235,20 +247,23 @@ def fetch_() -> None:
             "`slurm-power config check`, or delete that line and fetch again"
         )
     parse_config(new, "the controller's config")  # It may be from a newer release.
-    kept = path.with_name(f"{path.name}.old")
-    put([Item(kept, old.encode()), Item(path.resolve(), new.encode())])
-    click.echo(f"Replaced {path}; the old one is {kept}.")
+    backup = path.with_name(f"{path.name}.old")
+    put([Item(backup, old.encode()), Item(path.resolve(), new.encode())])
+    click.echo(f"Replaced {path}; the old one is {backup}.")
 
 
 @config.command()
-@click.option("--fetch", "from_controller", is_flag=True, help="If this host has none, copy the controller's.")
+@click.option(
+    "--fetch", "from_controller", is_flag=True, help="Instead, copy the controller's key, if this host has no key yet."
+)
 @config_option
 def key(from_controller: bool) -> None:
-    """Create the cluster key, which agents and daemons share."""
+    """Create the cluster key, with which the agents and daemons authenticate each other."""
     loaded = load_config(given_config())
     path = loaded.paths.key
     if from_controller and path.exists():
         click.echo("Nothing changed.")
         return
     create_key(path, _fetch(loaded, with_key=True).key if from_controller else None)
-    click.echo(f"Created {path}." + " On each node: slurm-power config key --fetch" * (not from_controller))
+    next_step = "" if from_controller else " On each node: slurm-power config key --fetch"
+    click.echo(f"Created {path}.{next_step}")

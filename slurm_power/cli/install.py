@@ -16,19 +16,21 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.setup import install as installing
 from slurm_power.setup import systemd
 from slurm_power.setup.bundle import IMAGE_VENV, Bundle, make_bundle
-from slurm_power.setup.credentials import credential_problem
-from slurm_power.setup.install import Installation, UnfinishedError
+from slurm_power.setup.doctor.credentials import credential_problem
+from slurm_power.setup.install import InstallPlan, UnfinishedError
 from slurm_power.setup.places import ROLES, Places, Role
 from slurm_power.setup.plan import HOST_ROOT
 from slurm_power.setup.starter import starter_config
-from slurm_power.setup.uninstall import Uninstall
+from slurm_power.setup.uninstall import Uninstaller
 
 _FOLDER = click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True)
-_dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
-_root_option = click.option("--root", type=_FOLDER, metavar="DIR", help="Work on the image in DIR, not on this host.")
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would change, without changing anything.")
+_root_option = click.option(
+    "--root", type=_FOLDER, metavar="DIR", help="Work on the node image in DIR instead of this host."
+)
 
 
-def _places(root: Path | None, dry_run: bool) -> Places:
+def _layout(root: Path | None, dry_run: bool) -> Places:
     if root and root != HOST_ROOT:
         return Places(config=DEFAULT_PATH, root=root)
     if os.geteuid() and not dry_run:
@@ -40,56 +42,63 @@ def _make_bundle(folder: Path) -> None:
     host = Places(config=find_config(given_config()))
     text = installing.existing_config_text(host)
     site = installing.find_site(text, host)
-    make_bundle(folder, site, text or starter_config(site), installing.checked_plugin(site))
+    make_bundle(folder, site, text or starter_config(site), installing.plugin_for(site))
 
 
-def _written(plan: Installation) -> list[str]:
+def _written_paths(plan: InstallPlan) -> list[str]:
+    """The files that the plan writes. An image's Python environment counts as one."""
     paths = (IMAGE_VENV if item.path.is_relative_to(IMAGE_VENV) else item.path for item in plan.changes)
     return list(map(str, dict.fromkeys(paths)))
 
 
-def _start_by_hand(plan: Installation) -> list[str]:
-    return plan.daemons if plan.places.root == HOST_ROOT and not systemd.manages(plan.places) else []
+def _daemons_to_start_by_hand(plan: InstallPlan) -> list[str]:
+    return plan.daemons if plan.layout.root == HOST_ROOT and not systemd.manages(plan.layout) else []
 
 
-def _as_json(plan: Installation, started: list[str], failure: UnfinishedError | None) -> dict[str, object]:
+def _has_changes(plan: InstallPlan, started: list[str]) -> bool:
+    return bool(plan.changes or plan.obsolete or plan.libraries or started)
+
+
+def _as_json(plan: InstallPlan, started: list[str], failure: UnfinishedError | None) -> dict[str, object]:
     return {
-        "changed": bool(plan.changes or plan.obsolete or started),
-        "written": _written(plan),
+        "changed": _has_changes(plan, started),
+        "written": _written_paths(plan),
         "removed": list(map(str, plan.obsolete)),
         "started": started,
-        "start_by_hand": _start_by_hand(plan),
+        "start_by_hand": _daemons_to_start_by_hand(plan),
         "roles": plan.roles,
         "mode": plan.config.mode,
         "slurm_answered": not plan.is_slurm_down,
-        "lines_to_add": [{"file": gap.file, "line": gap.line} for gap in plan.gaps],
+        "lines_to_add": [{"file": missing.file, "line": missing.line} for missing in plan.missing_lines],
         "error": str(failure) if failure else None,
     }
 
 
-def _print_changes(plan: Installation, started: list[str], dry_run: bool, has_failed: bool) -> None:
-    for name in _written(plan):
+def _print_changes(plan: InstallPlan, started: list[str], dry_run: bool, has_failed: bool) -> None:
+    for name in _written_paths(plan):
         click.echo(f"{'Would write' if dry_run else 'Wrote'} {name}")
     for path in plan.obsolete:
         click.echo(f"{'Would remove' if dry_run else 'Removed'} {path}")
     if started and not has_failed:
         click.echo(f"{'Would start' if dry_run else 'Started'} {', '.join(started)}")
+    if plan.libraries and not has_failed:
+        click.echo(f"{'Would add' if dry_run else 'Added'} the libraries {', '.join(plan.libraries)}")
     if has_failed:
         outcome = "Not finished"
-    elif not (plan.changes or plan.obsolete or started):
+    elif not _has_changes(plan, started):
         outcome = "Nothing changed"
     else:
         outcome = "Nothing was written" if dry_run else "Installed"
     click.echo(f"{outcome}. Roles: {', '.join(plan.roles)}. Mode: {plan.config.mode}.")
 
 
-def _print_next_steps(plan: Installation) -> None:
-    if plan.places.root != HOST_ROOT:
+def _print_next_steps(plan: InstallPlan) -> None:
+    if plan.layout.root != HOST_ROOT:
         click.echo("The image holds no key. Each node fetches it from the controller when its agent first starts.")
         return
     if plan.is_slurm_down:
         click.echo("slurmctld does not answer, so this went by Slurm's settings at the last install.")
-    if daemons := _start_by_hand(plan):
+    if daemons := _daemons_to_start_by_hand(plan):
         click.echo(f"systemd is not running here, so start or restart these yourself: slurm-power {', '.join(daemons)}")
     if problem := credential_problem(plan.site, plan.config):
         click.echo(f"{'; '.join(problem)}.")
@@ -99,8 +108,8 @@ def _print_next_steps(plan: Installation) -> None:
             "and reset GPUs with `slurm-power reset`."
         )
     lines_by_file = defaultdict(list)
-    for gap in plan.gaps:
-        lines_by_file[gap.file].append(gap.line)
+    for missing in plan.missing_lines:
+        lines_by_file[missing.file].append(missing.line)
     for file, lines in lines_by_file.items():
         click.echo(f"\nAdd to {file}:" + "".join(f"\n    {line}" for line in lines))
     if lines_by_file:
@@ -110,12 +119,12 @@ def _print_next_steps(plan: Installation) -> None:
     click.echo("`slurm-power doctor` checks the result.")
 
 
-def _carry_out(plan: Installation, dry_run: bool, as_json: bool) -> None:
-    """What was written, and the lines to add, are told even if a unit does not start."""
+def _apply_and_report(plan: InstallPlan, dry_run: bool, as_json: bool) -> None:
+    """Apply the plan. The files written and the lines to add are printed even if a unit does not start."""
     started, failure = plan.units_to_start(), None
     try:
         if not dry_run:
-            installing.carry_out(plan)
+            installing.apply_plan(plan)
     except UnfinishedError as error:
         failure = error
     if as_json:
@@ -131,14 +140,18 @@ def _carry_out(plan: Installation, dry_run: bool, as_json: bool) -> None:
 @click.argument("roles", metavar="[controller|node|login]...", nargs=-1, type=click.Choice(ROLES, case_sensitive=False))
 @_dry_run_option
 @_root_option
-@click.option("--node", type=Parsed("name", check_name), help="Slurm's name for this node, if it is not the host's.")
-@click.option("--bundle", type=_FOLDER, metavar="DIR", help="With --root: take everything from this bundle.")
+@click.option(
+    "--node",
+    type=Parsed("name", check_name),
+    help="Give Slurm's name for this node, if it differs from the host's name.",
+)
+@click.option("--bundle", type=_FOLDER, metavar="DIR", help="With --root, take all files from the bundle in DIR.")
 @click.option(
     "--make-bundle",
     "new_bundle",
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
-    help="Only write a bundle for images, from this host's Slurm, Python and config.",
+    help="Install nothing, but write a bundle for images into DIR, from this host's Slurm, Python and config.",
 )
 @json_option
 @config_option
@@ -151,10 +164,11 @@ def install(
     new_bundle: Path | None,
     as_json: bool,
 ) -> None:
-    """Put the hooks, plugin, filter, units, config, key, man pages and completion in place.
+    """Install the hooks, plugin, filter, systemd units, config, key, man pages and completion scripts.
 
-    With no role, it takes those that Slurm's config gives this host. It never edits Slurm's files or yours, but
-    prints the lines to add. Run it again after upgrading slurm-power or Slurm.
+    If you name no role, the host gets the roles that Slurm's config gives it. Roles add to those of earlier
+    installs. The command never edits Slurm's files or yours. It prints the lines that you must add to them instead.
+    Run it again after you upgrade slurm-power or Slurm.
     """
     if new_bundle and (dry_run or root or bundle or as_json):
         raise click.UsageError("--make-bundle takes no --dry-run, --root, --bundle or --json")
@@ -166,29 +180,31 @@ def install(
         _make_bundle(new_bundle.absolute())
         click.echo(f"Wrote the bundle {new_bundle}. It holds no key. Next: install --root DIR --bundle {new_bundle}")
         return
-    places = _places(root, dry_run)
-    guides = [] if places.packaged_command else manual_files(places.share)
+    layout = _layout(root, dry_run)
+    manuals = [] if layout.packaged_command else manual_files(layout.share)
     with tempfile.TemporaryDirectory() as scratch:
-        if places.root == HOST_ROOT:
-            plan = installing.plan_host(places, roles, node, guides)
+        if layout.root == HOST_ROOT:
+            plan = installing.plan_host(layout, roles, node, manuals)
         else:
             if not bundle:
                 _make_bundle(Path(scratch))
-            plan = installing.plan_image(places, roles, Bundle.open(bundle or Path(scratch)), guides)
-    _carry_out(plan, dry_run, as_json)
+            plan = installing.plan_image(layout, roles, Bundle.open(bundle or Path(scratch)), manuals)
+    _apply_and_report(plan, dry_run, as_json)
 
 
 @click.command()
 @_dry_run_option
 @_root_option
-@click.option("--release-caps", is_flag=True, help="Lift the safe caps too. Nothing then guards the panels.")
-@click.option("--purge", is_flag=True, help="Also delete the config, the key and the history.")
-@click.option("--force", is_flag=True, help="Go on though Slurm is down or names our files, and say what is left.")
+@click.option("--release-caps", is_flag=True, help="Also lift the safe caps. Nothing then protects the power panels.")
+@click.option("--purge", is_flag=True, help="Also delete the config, the cluster key and the history.")
+@click.option(
+    "--force", is_flag=True, help="Continue even if Slurm is down or still names our files, and list what is left."
+)
 @config_option
 def uninstall(dry_run: bool, root: Path | None, release_caps: bool, purge: bool, force: bool) -> None:
-    """Remove slurm-power from this host.
+    """Remove slurm-power from this host or from an image.
 
-    It refuses while Slurm's files name ours. It lifts the jobs' caps and clears our site factors and reservations.
-    Our drains stay, and are listed.
+    The command refuses to run while Slurm's files still name ours. It lifts the caps of running jobs, and clears the
+    site factors and reservations that slurm-power set. Nodes that the watchdog drained stay drained, and are listed.
     """
-    Uninstall(_places(root, dry_run), click.echo, dry_run, release_caps, purge, force).run()
+    Uninstaller(_layout(root, dry_run), click.echo, dry_run, release_caps, purge, force).run()

@@ -1,4 +1,4 @@
-"""`slurm-power lab`. Its commands import what they use, since `train` and `gpus` start often."""
+"""`slurm-power lab` and its subcommands. Each imports what it uses, so that `train` and `gpus` start quickly."""
 
 import shlex
 import time
@@ -10,31 +10,40 @@ from slurm_power.cli.output import Table, print_json
 from slurm_power.lab.board import read_gpus
 from slurm_power.lab.hardware import KINDS, write_log
 from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, Spec
-from slurm_power.lab.needs import own_command
+from slurm_power.lab.needs import typed_command
 
 
 @click.group()
 def lab() -> None:
-    """A private, real Slurm with emulated GPUs and meters.
+    """Run a private, real Slurm cluster with emulated GPUs and meters.
 
-    It lives in $SLURM_POWER_LAB, or else under your cache folder. Several can run side by side.
+    The lab keeps its files in $SLURM_POWER_LAB, or else under your cache folder. Labs in different folders can run
+    side by side.
     """
 
 
 @lab.command()
-@click.option("--nodes", type=click.IntRange(1, MAX_NODES), default=4, show_default=True)
-@click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=4, show_default=True, help="Per node.")
-@click.option("--mode", type=click.Choice(("off", "observe", "enforce"), case_sensitive=False), default="enforce")
+@click.option("--nodes", type=click.IntRange(1, MAX_NODES), default=4, show_default=True, help="Start this many nodes.")
+@click.option(
+    "--gpus", type=click.IntRange(1, MAX_GPUS), default=4, show_default=True, help="Give each node this many GPUs."
+)
+@click.option(
+    "--mode",
+    type=click.Choice(("off", "observe", "enforce"), case_sensitive=False),
+    default="enforce",
+    show_default=True,
+    help="Set the mode in the lab's config.",
+)
 @click.option(
     "--gres",
     "gres_layouts",
     type=click.Choice(GRES_LAYOUTS),
     multiple=True,
     default=("pci",),
-    help="How gres.conf lists a node's GPUs. Repeat it to give the nodes different layouts in turn.",
+    help="Choose how gres.conf lists a node's GPUs. If you repeat this option, the nodes take the layouts in turn.",
 )
-@click.option("--no-tree", is_flag=True, help="No power tree, and so no leases: per-job caps alone.")
-@click.option("--no-fence", is_flag=True, help="No BMCs, and so no [[fence]] in the config.")
+@click.option("--no-tree", is_flag=True, help="Leave out the power tree, so that only per-job caps limit the GPUs.")
+@click.option("--no-fence", is_flag=True, help="Leave out the emulated BMCs, so that the config has no [[fence]].")
 def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree: bool, no_fence: bool) -> None:
     """Start a new lab."""
     from slurm_power.lab.cluster import running
@@ -51,13 +60,13 @@ def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree:
     )
     with running(Lab(), spec, keep=True) as started:
         click.echo(f"The lab is up in {started.folder} after {time.monotonic() - began_s:.1f} s. To use it:")
-        click.echo(f'    eval "$({own_command()} lab env)"')
+        click.echo(f'    eval "$({typed_command()} lab env)"')
         click.echo(f"Its web page is at {started.web_url}")
 
 
 @lab.command()
 def down() -> None:
-    """Stop the lab and all its jobs. Its logs stay."""
+    """Stop the lab and all its jobs, but keep its logs."""
     from slurm_power.lab import cluster
 
     click.echo("The lab is down." if cluster.down(Lab()) else "The lab was not up.")
@@ -65,7 +74,10 @@ def down() -> None:
 
 @lab.command()
 def env() -> None:
-    """Print the export lines that point a shell at the lab."""
+    """Print the export commands that point a shell at the lab.
+
+    Use it as `eval "$(slurm-power lab env)"`.
+    """
     for name, value in Lab().require_up().environment().items():
         click.echo(f"export {name}={shlex.quote(value)}")
 
@@ -76,10 +88,14 @@ def env() -> None:
     type=click.IntRange(1, 10_000_000),
     default=3000,
     show_default=True,
-    help="0.1 s each at full power.",
+    help="Run this many steps. Each takes 0.1 s at full power.",
 )
 def train(steps: int) -> None:
-    """A synchronous job to run under srun; it checkpoints and resumes."""
+    """Run an emulated training job.
+
+    Start it with srun. All its ranks step together, at the speed of their slowest GPU. It saves checkpoints, and
+    resumes from the latest one after a restart.
+    """
     from slurm_power.lab.train import Rank
 
     Rank(Lab()).train(steps)
@@ -90,7 +106,10 @@ def train(steps: int) -> None:
 @parsable_option
 @json_option
 def gpus(noheader: bool, parsable: bool, as_json: bool) -> None:
-    """Read the emulated GPUs themselves, not through the agents."""
+    """Show the emulated GPUs' limits and draw.
+
+    The values come from the emulated hardware itself, not from the agents.
+    """
     found = read_gpus(Lab().require_up())
     columns = ("node", "index", "minor", "limit_w", "draw_w", "state")
     if as_json:
@@ -101,36 +120,42 @@ def gpus(noheader: bool, parsable: bool, as_json: bool) -> None:
 
 
 def _lab_with(nodes: list[str]) -> Lab:
-    """A wrong name is refused before any node is touched."""
-    own = Lab().require_up().require_own()
+    """Return the lab, after checking every node's name, so that a typo leaves all nodes untouched."""
+    current = Lab().require_up().require_own()
     for node in nodes:
-        own.node_dir(node)
-    return own
+        current.node_dir(node)
+    return current
 
 
 @lab.command(epilog="\b\nKinds:\n" + "\n".join(f"  {kind:14} {meaning}" for kind, meaning in KINDS.items()))
 @nodes_argument
 @click.argument("kind", metavar="KIND", type=click.Choice(list(KINDS), case_sensitive=False))
-@click.option("--gpu", "index", type=int, help="The GPU's index. Default: the first that is at work, else 0.")
+@click.option(
+    "--gpu", "index", type=int, help="Break the GPU with this index. The default is the first busy GPU, or else GPU 0."
+)
 def fault(nodes: list[str], kind: str, index: int | None) -> None:
-    """Break a node's emulated hardware."""
+    """Cause a fault of the given KIND on emulated nodes."""
     from slurm_power.lab.faults import inject
 
-    own = _lab_with(nodes)
+    current = _lab_with(nodes)
     for node in nodes:
-        hit = inject(own, node, kind, index)
-        click.echo(f"{node}{'' if hit is None else f' gpu{hit}'}: {KINDS[kind]}.")
+        gpu_index = inject(current, node, kind, index)
+        where = node if gpu_index is None else f"{node} gpu{gpu_index}"
+        click.echo(f"{where}: {KINDS[kind]}.")
 
 
 @lab.command()
 @nodes_argument
 def repair(nodes: list[str]) -> None:
-    """Mend a node's hardware, and boot it if it is off. The watchdog then returns it to service."""
+    """Repair the emulated hardware of nodes.
+
+    A node that is off is also booted. The watchdog then returns the nodes to service.
+    """
     from slurm_power.lab import faults
 
-    own = _lab_with(nodes)
+    current = _lab_with(nodes)
     for node in nodes:
-        faults.repair(own, node)
+        faults.repair(current, node)
         click.echo(f"{node} is repaired; `slurm-power node {node}` follows its way back into service.")
 
 
@@ -139,15 +164,15 @@ def repair(nodes: list[str]) -> None:
 @click.argument("line")
 def log(nodes: list[str], line: str) -> None:
     """Append LINE to a node's emulated kernel log."""
-    own = _lab_with(nodes)
+    current = _lab_with(nodes)
     for node in nodes:
-        write_log(own, node, line)
+        write_log(current, node, line)
 
 
 @lab.command()
 @click.argument("name")
 def kill(name: str) -> None:
-    """kill -9 a daemon.
+    """Kill one of the lab's daemons with SIGKILL.
 
     NAME is dimmerd, watchdog, prioritizer, recorder, web, slurmctld, munged, agent:NODE or slurmd:NODE.
     """
@@ -160,7 +185,10 @@ def kill(name: str) -> None:
 @lab.command()
 @click.argument("name")
 def start(name: str) -> None:
-    """Start a daemon again. A node that is off boots."""
+    """Start one of the lab's daemons again.
+
+    NAME is as for `slurm-power lab kill`. Starting a daemon of a node that is off boots that node.
+    """
     from slurm_power.lab import cluster
 
     cluster.start(Lab(), name)

@@ -20,6 +20,8 @@ _MAX_BODY_BYTES = 4096
 
 
 class Machines(Protocol):
+    """What the BMCs need of the service manager."""
+
     @property
     def off(self) -> Container[str]: ...
 
@@ -33,7 +35,7 @@ def password_path(lab: Lab) -> Path:
     return lab.etc / "bmc.password"
 
 
-def _system(node: str, *, is_off: bool) -> dict[str, Any]:
+def _system_resource(node: str, *, is_off: bool) -> dict[str, Any]:
     reset = {"target": f"{SYSTEMS}/{node}{_RESET}", "ResetType@Redfish.AllowableValues": ["On", "ForceOff"]}
     return {
         "@odata.id": f"{SYSTEMS}/{node}",
@@ -45,7 +47,7 @@ def _system(node: str, *, is_off: bool) -> dict[str, Any]:
     }
 
 
-class _Handler(JsonHandler):
+class _BmcHandler(JsonHandler):
     def __init__(self, lab: Lab, machines: Machines, login: bytes, *connection: Any) -> None:
         self._machines, self._login = machines, login
         self._nodes = {f"{SYSTEMS}/{node}": node for node in lab.spec.node_names}
@@ -55,8 +57,8 @@ class _Handler(JsonHandler):
         self.close_connection = True
         self.reply(status, {"error": {"code": "Base.1.0.GeneralError", "message": status.phrase}})
 
-    def _admitted_node(self, path: str) -> str | None:
-        """With None, the request has been dealt with."""
+    def _authorized_node(self, path: str) -> str | None:
+        """The node that the request is for. If it may not be served, deal with it and return None."""
         if (node := self._nodes.get(path)) and node in self._machines.silent_bmcs:
             self.close_connection = True
             self.rfile.read()  # until the caller gives up
@@ -75,15 +77,15 @@ class _Handler(JsonHandler):
         }
         if (path := self.path.rstrip("/")) in indexes:
             self.reply(HTTPStatus.OK, indexes[path])
-        elif node := self._admitted_node(path):
-            self.reply(HTTPStatus.OK, _system(node, is_off=node in self._machines.off))
+        elif node := self._authorized_node(path):
+            self.reply(HTTPStatus.OK, _system_resource(node, is_off=node in self._machines.off))
 
     def post(self) -> None:
         reset_type = None
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             size_bytes = min(int(self.headers.get("Content-Length", 0)), _MAX_BODY_BYTES)
             reset_type = json.loads(self.rfile.read(size_bytes))["ResetType"]
-        if node := self._admitted_node(self.path.removesuffix(_RESET) if self.path.endswith(_RESET) else ""):
+        if node := self._authorized_node(self.path.removesuffix(_RESET) if self.path.endswith(_RESET) else ""):
             if reset_type in ("On", "ForceOff"):
                 self._machines.switch(node, on=reset_type == "On")
                 self.reply(HTTPStatus.NO_CONTENT)
@@ -93,4 +95,4 @@ class _Handler(JsonHandler):
 
 def serve_bmcs(lab: Lab, machines: Machines) -> None:
     login = b"Basic " + base64.b64encode(f"{USERNAME}:{password_path(lab).read_text().strip()}".encode())
-    serve("127.0.0.1", lab.spec.ports["bmc"], partial(_Handler, lab, machines, login))
+    serve("127.0.0.1", lab.spec.ports["bmc"], partial(_BmcHandler, lab, machines, login))

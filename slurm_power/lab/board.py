@@ -1,4 +1,8 @@
-"""The emulated GPUs of one node, reached behind NVML's back. nvml.c has the same layout."""
+"""Reads and changes one node's emulated GPUs directly, not through NVML.
+
+Their state is the file `board` in the node's folder. The structures here must have the same layout as those in
+nvml.c.
+"""
 
 import ctypes
 import fcntl
@@ -17,13 +21,13 @@ from slurm_power.lab import sysfs
 from slurm_power.lab.layout import GPU_IDLE_W, GPU_MAX_W, GPU_MIN_W, MAX_GPUS, Lab
 
 LIBRARY = "libnvidia-ml.so.1"
-OLDER_LAB = "an older slurm-power started this lab; run `slurm-power lab down`, and then `lab up`"
+OUTDATED_LAB_MESSAGE = "an older slurm-power started this lab; run `slurm-power lab down`, and then `lab up`"
 NVLINKS, PCIE_LANES = 18, 16
 FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 2, 3
-PASSING_ACTIONS = {"drain-peers": 3, "imex-lost": 5}  # the recovery actions that clear with no reset
+TRANSIENT_ACTIONS = {"drain-peers": 3, "imex-lost": 5}  # the recovery actions that clear with no reset
 WRITE_US = 15_000
 _VERSION = 5
-_GPU_NUMBERS = (
+_GPU_UINT_FIELDS = (
     "minor pci_bus slices recovery_action min_mw max_mw idle_mw limit_mw load_mw draw_mw "
     "is_lost refuses_limits ignores_limits lacks_persistence overdraws "
     "uncorrected corrected_per_s lifetime_errors is_sram_failing is_remap_pending has_remap_failed "
@@ -37,7 +41,7 @@ class GpuState(ctypes.Structure):
         ("energy_mj", c_double),
         ("corrected", c_double),
         ("load_until_ns", c_int64),
-        *((name, c_uint32) for name in _GPU_NUMBERS.split()),
+        *((name, c_uint32) for name in _GPU_UINT_FIELDS.split()),
         ("action_until_ns", c_int64),
         ("since_mj", c_double * 11),
     )
@@ -52,7 +56,7 @@ class GpuState(ctypes.Structure):
             return "off"
         if self.is_lost:
             return "lost"
-        return "needs-reset" if self.recovery_action not in (0, *PASSING_ACTIONS.values()) else "ok"
+        return "needs-reset" if self.recovery_action not in (0, *TRANSIENT_ACTIONS.values()) else "ok"
 
 
 class BoardState(ctypes.Structure):
@@ -88,17 +92,18 @@ class Board:
             gpu.slices = 2 if first_is_split and index == 0 else 0
         # Any user's job may load a GPU.
         write_atomically(folder / "board", bytes(state), mode=0o666)
-        sysfs.mend(folder)
+        sysfs.restore(folder)
         board = cls(folder)
         with board.edit():  # This starts the energy counters.
             return board
 
     @contextmanager
     def edit(self) -> Iterator[BoardState]:
+        """Yield the state, brought up to the present and locked, and write it back afterwards."""
         with self._path.open("r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if len(data := file.read()) != ctypes.sizeof(BoardState):
-                raise SlurmPowerError(OLDER_LAB)
+                raise SlurmPowerError(OUTDATED_LAB_MESSAGE)
             state = BoardState.from_buffer_copy(data)
             state.folder = self._path.parent
             self._library.emulated_settle(ctypes.byref(state))
@@ -111,7 +116,7 @@ class Board:
             return state.gpus
 
     def speed(self, gpu: GpuState) -> float:
-        """Under load, as a share of its best."""
+        """The GPU's speed under load, as a fraction of its speed at full power."""
         return float(self._library.emulated_speed(ctypes.byref(gpu)))
 
     def load(self, indices: Iterable[int], for_s: float) -> list[GpuState]:

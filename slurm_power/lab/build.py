@@ -1,6 +1,7 @@
-"""Lays out a new lab's folder."""
+"""Writes a new lab's folder: its ports, emulated hardware, configs, keys and hooks."""
 
 import contextlib
+import math
 import os
 import random
 import secrets
@@ -15,20 +16,20 @@ from msgspec.structs import replace
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.lab import backup, bmc, configs, network
+from slurm_power.lab import bmc, configs, network
 from slurm_power.lab.board import LIBRARY, Board
-from slurm_power.lab.layout import FOLDERS, Lab, Spec
+from slurm_power.lab.layout import BACKUP_ADDRESS, BACKUP_HOST, FOLDERS, Lab, Spec
 from slurm_power.setup import hooks
 from slurm_power.setup.compiler import build_library
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import Item, put
-from slurm_power.setup.wiring import job_submit_script
+from slurm_power.setup.slurm_files import job_submit_script
 from slurm_power.slurm.commands import Slurm
 from slurm_power.wire.key import create_key
 
 # Below the kernel's range for outgoing connections, which could take a port before its daemon does.
 _PORTS, _PORT_BLOCK = range(10_000, 32_000), 32
-_MAX_SOCKET_FOLDER = 70  # A socket's path may have only 107 bytes.
+_MAX_SOCKET_FOLDER_BYTES = 70  # A socket's path may have only 107 bytes.
 _SOURCES = Path(__file__).parent
 _SHORT_RUN_PREFIX = "slurm-power-lab-"
 
@@ -41,7 +42,10 @@ def _is_free(port: int) -> bool:
 
 
 def _claim(first_port: int, claims: contextlib.ExitStack) -> bool:
-    """A lab that is just starting has not bound its ports yet. The kernel frees this name however its holder ends."""
+    """Reserve a block of ports against other labs, since a lab that is still starting has not bound its ports.
+
+    The claim is an abstract socket's name, which the kernel frees however its holder ends.
+    """
     with contextlib.suppress(OSError):
         claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0slurm-power-lab-ports-{first_port}")
         return True
@@ -49,13 +53,13 @@ def _claim(first_port: int, claims: contextlib.ExitStack) -> bool:
 
 
 def _free_ports(names: list[str], claims: contextlib.ExitStack) -> dict[str, int]:
-    """One run of blocks, all of it free."""
-    size = -(-len(names) // _PORT_BLOCK) * _PORT_BLOCK
-    firsts = _PORTS[:-size:_PORT_BLOCK]
-    for first in random.SystemRandom().sample(firsts, len(firsts)):
+    """Give each name a port, from consecutive blocks that are entirely free."""
+    size = math.ceil(len(names) / _PORT_BLOCK) * _PORT_BLOCK
+    block_starts = _PORTS[:-size:_PORT_BLOCK]
+    for first in random.SystemRandom().sample(block_starts, len(block_starts)):
         ports = range(first, first + size)
         if all(map(_is_free, ports)) and all(_claim(port, claims) for port in ports[::_PORT_BLOCK]):
-            return {name: first + place for place, name in enumerate(names)}
+            return {name: first + offset for offset, name in enumerate(names)}
     raise SlurmPowerError("there are not enough free ports on 127.0.0.1; check that loopback is up")
 
 
@@ -106,10 +110,10 @@ def build_hardware(lab: Lab, spec: Spec) -> None:
 
 
 def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
-    """No other lab takes its ports until `claims` is closed."""
+    """Write everything that the lab needs to start. No other lab takes its ports until `claims` is closed."""
     _clear(lab)
     run_dir = lab.folder / "run"
-    if len(os.fsencode(run_dir)) > _MAX_SOCKET_FOLDER:
+    if len(os.fsencode(run_dir)) > _MAX_SOCKET_FOLDER_BYTES:
         run_dir = Path(tempfile.mkdtemp(prefix=_SHORT_RUN_PREFIX, dir="/tmp"))
     port_names = [*configs.PORT_NAMES, *configs.METRICS_PORT_NAMES.values(), "web", "bmc", "black-hole"]
     ports = _free_ports([*port_names, *spec.node_names], claims)
@@ -123,18 +127,20 @@ def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
     _write(lab.etc / "gres.conf", configs.gres_conf(lab))
     _write(lab.etc / "task-prolog", configs.task_prolog(lab), 0o755)
     _write(lab.etc / "reboot", configs.reboot_program(lab), 0o755)
-    _write(lab.config_path, configs.suite_config(lab))
+    _write(lab.config_path, configs.slurm_power_config(lab))
     if spec.has_fence:
         _write(bmc.password_path(lab), f"{secrets.token_urlsafe()}\n", 0o600)
     if spec.has_backup:
-        backup.add(lab)
+        make_folder(lab.shared_dir, 0o700)
+        defines = (f'-DADDRESS="{BACKUP_ADDRESS}"', f'-DHOST_NAME="{BACKUP_HOST}"')
+        build_library(_SOURCES / "loopback.c", lab.folder / "lib/backup.so", *defines, "-ldl")
     write_atomically(lab.etc / "munge.key", os.urandom(128))
     create_key(lab.etc / "slurm-power.key")
     if Slurm(lab.slurm_conf).version() >= (24, 5):
         _write(lab.etc / "cgroup.conf", "CgroupPlugin=disabled\n")
 
-    config, places = load_config(lab.config_path), Places(config=lab.config_path, lib=lab.etc / "slurm-power")
-    plugin = Item(places.lib / hooks.PLUGIN, hooks.compile_plugin(), 0o755)
-    put([plugin, hooks.filter_item(config, places.lib), *hooks.launchers(config, places)])
-    put([Item(lab.etc / "job_submit.lua", job_submit_script(places.lib))])
+    config, layout = load_config(lab.config_path), Places(config=lab.config_path, lib=lab.etc / "slurm-power")
+    plugin = Item(layout.lib / hooks.PLUGIN, hooks.compile_plugin(), 0o755)
+    put([plugin, hooks.filter_item(config, layout.lib), *hooks.launchers(config, layout)])
+    put([Item(lab.etc / "job_submit.lua", job_submit_script(layout.lib))])
     _write(lab.etc / "plugstack.conf", f"optional {plugin.path} run_dir={config.paths.run}\n")

@@ -1,4 +1,4 @@
-"""Starting, steering and stopping a lab."""
+"""Starts and stops a lab, and sends commands to its service manager."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ from slurm_power.lab.services import (
     service_names,
     with_descendants,
 )
-from slurm_power.setup.places import check_plain
+from slurm_power.setup.places import check_plain_path
 from slurm_power.slurm import parse
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
@@ -41,22 +41,22 @@ _START_TIMEOUT_S = 90.0
 
 
 def wait_for(what: str, probe: Callable[[], T | None], timeout_s: float, every_s: float = 0.1) -> T:
-    """Return the probe's first answer that is true."""
+    """Call `probe` until it returns something true, and return that."""
     deadline_s = time.monotonic() + timeout_s
     while not (answer := probe()):
         if time.monotonic() > deadline_s:
-            raise SlurmPowerError(f"waited {timeout_s:g} s for {what} in vain; see the lab's log folder")
+            raise SlurmPowerError(f"waited {timeout_s:g} s for {what}, and gave up; see the lab's log folder")
         time.sleep(every_s)
     return answer
 
 
-def tell_keeper(lab: Lab, order: str, name: str = "") -> list[str]:
-    """Return the services that are running afterwards, on the host of the one named."""
+def tell_keeper(lab: Lab, command: str, name: str = "") -> list[str]:
+    """Send a command about the service `name`. Return the services that then run on that service's host."""
     try:
-        with socket.socket(socket.AF_UNIX) as line, line.makefile("rw") as stream:
-            line.settimeout(10)
-            line.connect(str(lab.keeper_socket(name)))
-            print(json.dumps([order, name]), file=stream, flush=True)
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rw") as stream:
+            connection.settimeout(10)
+            connection.connect(str(lab.manager_socket(name)))
+            print(json.dumps([command, name]), file=stream, flush=True)
             reply = json.loads(stream.readline())
     except PermissionError:
         raise SlurmPowerError(f"the lab in {lab.folder} is another user's; ask its owner") from None
@@ -68,7 +68,7 @@ def tell_keeper(lab: Lab, order: str, name: str = "") -> list[str]:
 
 
 def processes(lab: Lab) -> dict[str, psutil.Process]:
-    """The keeper and the services that it started, of those that still live."""
+    """By name, the service manager and the services that it started, if they still live."""
     found = {}
     for name, (pid, started_s) in started_file(lab).load().items():
         with contextlib.suppress(psutil.Error):
@@ -77,7 +77,7 @@ def processes(lab: Lab) -> dict[str, psutil.Process]:
     return found
 
 
-def _last_words(lab: Lab, name: str) -> str:
+def _exit_message(lab: Lab, name: str) -> str:
     logs = sorted(lab.logs.glob(log_name(name) + "*"))
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
     return f"the lab's {name} ended. The end of its log in {lab.logs}:\n" + "\n".join(map(printable, lines[-8:]))
@@ -92,14 +92,14 @@ def _is_serving(lab: Lab, name: str) -> bool:
     return False
 
 
-def _is_ready(lab: Lab, keeper: subprocess.Popen[bytes]) -> bool:
-    if keeper.poll() is not None:
-        raise SlurmPowerError(_last_words(lab, "keeper"))
-    if not lab.keeper_socket().exists():
+def _is_ready(lab: Lab, manager: subprocess.Popen[bytes]) -> bool:
+    if manager.poll() is not None:
+        raise SlurmPowerError(_exit_message(lab, "keeper"))
+    if not lab.manager_socket().exists():
         return False
     running = tell_keeper(lab, "list")
     if ended := [name for name in service_names(lab) if name not in running]:
-        raise SlurmPowerError(_last_words(lab, ended[0]))
+        raise SlurmPowerError(_exit_message(lab, ended[0]))
     if not all(_is_serving(lab, name) for name in running):
         return False
     for node in load_config(lab.config_path).tree.feeds:
@@ -121,40 +121,30 @@ def _check_addresses() -> None:
         ) from None
 
 
+def _start_manager(lab: Lab) -> subprocess.Popen[bytes]:
+    argv = [sys.executable, "-P", "-m", "slurm_power.lab.keeper", str(lab.folder), str(os.getpid())]
+    with (lab.logs / "keeper.log").open("ab") as log:
+        return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True)
+
+
 @contextlib.contextmanager
 def running(lab: Lab, spec: Spec, *, keep: bool = False) -> Iterator[Lab]:
-    """A lab for the length of the block. It ends even if this process is killed. With `keep` it goes on."""
+    """Run a lab for the length of the block, or with `keep` beyond it. Until then it ends even if we are killed."""
     check_machine()
     _check_addresses()
-    check_plain(lab.require_own().folder, "set SLURM_POWER_LAB to another folder")
+    check_plain_path(lab.require_own().folder, "set SLURM_POWER_LAB to another folder")
     with contextlib.ExitStack() as undo:
         try:
             with locked(make_folder(lab.folder) / "up.lock", timeout_s=0):
                 if lab.is_up:
                     raise LockBusyError
-                down(lab)  # for what a killed keeper left
+                down(lab)  # for what a killed service manager left
                 undo.callback(down, lab)
                 build(lab, spec, undo)
-                with (lab.logs / "keeper.log").open("ab") as log:
-                    argv = [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "slurm_power.lab.keeper",
-                        str(lab.folder),
-                        str(os.getpid()),
-                    ]
-                    keeper = subprocess.Popen(
-                        argv,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
-                        cwd="/",
-                        start_new_session=True,
-                    )
-                undo.callback(keeper.wait)
-                undo.callback(keeper.terminate)
-                wait_for("the lab to start", lambda: _is_ready(lab, keeper), _START_TIMEOUT_S)
+                manager = _start_manager(lab)
+                undo.callback(manager.wait)
+                undo.callback(manager.terminate)
+                wait_for("the lab to start", lambda: _is_ready(lab, manager), _START_TIMEOUT_S)
         except LockBusyError:
             raise SlurmPowerError(
                 f"a lab is up in {lab.folder} already; run `slurm-power lab down`, or set SLURM_POWER_LAB"
@@ -166,30 +156,31 @@ def running(lab: Lab, spec: Spec, *, keep: bool = False) -> Iterator[Lab]:
 
 
 def down(lab: Lab) -> bool:
-    """Return whether anything was running. The logs stay."""
+    """Stop the lab, and return whether anything was running. Its logs stay."""
     if not lab.spec_file.path.exists():
         return False
     if lab.require_own().spec.in_containers:
         raise SlurmPowerError("this lab is made of containers; stop it from outside, with `make docker-down`")
     found = processes(lab)
-    if keeper := found.get("keeper"):
-        send_signal([keeper], signal.SIGTERM)
+    if manager := found.get("keeper"):
+        send_signal([manager], signal.SIGTERM)
         with contextlib.suppress(SlurmPowerError):
-            wait_for("the keeper to end", lambda: not is_alive(keeper), 15, every_s=0.02)
-    # Without its keeper, the lab's processes have no common parent.
-    if strays := with_descendants([*processes(lab).values(), *job_steps(lab, lab.spec.node_names)]):
-        send_signal(strays, signal.SIGKILL)
-        wait_for("the lab's processes to end", lambda: not any(map(is_alive, strays)), 10, every_s=0.02)
+            wait_for("the service manager to end", lambda: not is_alive(manager), 15, every_s=0.02)
+    # Without their service manager, the lab's processes have no common parent.
+    if leftovers := with_descendants([*processes(lab).values(), *job_steps(lab, lab.spec.node_names)]):
+        send_signal(leftovers, signal.SIGKILL)
+        wait_for("the lab's processes to end", lambda: not any(map(is_alive, leftovers)), 10, every_s=0.02)
     remove_run_dir(lab)
-    return bool(found or strays)
+    return bool(found or leftovers)
 
 
 def start(lab: Lab, name: str) -> None:
+    """Start a service, and wait until it serves."""
     tell_keeper(lab, "start", name)
 
     def has_started() -> bool:
         if name not in tell_keeper(lab, "list", name):
-            raise SlurmPowerError(_last_words(lab, name))
+            raise SlurmPowerError(_exit_message(lab, name))
         return _is_serving(lab, name)
 
     wait_for(f"{name} to start", has_started, _START_TIMEOUT_S)

@@ -1,15 +1,32 @@
-"""The text of a lab's config files."""
+"""The text of a lab's config files.
+
+They are templates, so that they keep their comments and layout for the people and tests that edit them.
+"""
 
 import math
 import os
 import pwd
+import re
 import shlex
+import socket
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
+from slurm_power.files import write_atomically
 from slurm_power.lab import bmc, network
 from slurm_power.lab.board import LIBRARY
-from slurm_power.lab.layout import ADDRESS_VARIABLE, DAEMONS, GPU_MAX_W, GPU_MIN_W, NODE_NETWORK, NODE_OVERHEAD_W, Lab
+from slurm_power.lab.layout import (
+    ADDRESS_VARIABLE,
+    BACKUP_ADDRESS,
+    BACKUP_HOST,
+    DAEMONS,
+    GPU_MAX_W,
+    GPU_MIN_W,
+    NODE_NETWORK,
+    NODE_OVERHEAD_W,
+    Lab,
+)
 from slurm_power.lab.meter import meter_path
 from slurm_power.lab.needs import find
 from slurm_power.slurm import hostlist
@@ -17,6 +34,8 @@ from slurm_power.slurm import hostlist
 SHARDS_PER_GPU = 2
 PORT_NAMES = ("slurmctld", "meters", "dimmerd", "watchdog", "recorder", "query", "curtail", "control")
 METRICS_PORT_NAMES = {daemon: f"metrics:{daemon}" for daemon in DAEMONS}
+
+_TAKEOVER_S = 8
 
 
 def _node_line(lab: Lab, node: str) -> str:
@@ -30,17 +49,28 @@ def _node_line(lab: Lab, node: str) -> str:
     )
 
 
+def _controller_lines(lab: Lab) -> str:
+    if not lab.spec.has_backup:
+        return "SlurmctldHost=localhost(127.0.0.1)"
+    # The first goes by this machine's name, since the backup would take `localhost` for itself.
+    return f"""\
+SlurmctldHost={socket.gethostname().split(".")[0]}(127.0.0.1)
+SlurmctldHost={BACKUP_HOST}({BACKUP_ADDRESS})
+SlurmctldTimeout={_TAKEOVER_S}
+DebugFlags=NO_CONF_HASH"""
+
+
 def slurm_conf(lab: Lab) -> str:
-    spec, home, user = lab.spec, lab.folder, pwd.getpwuid(os.geteuid()).pw_name
+    spec, folder, user = lab.spec, lab.folder, pwd.getpwuid(os.geteuid()).pw_name
     nodes = "\n".join(_node_line(lab, node) for node in spec.node_names)
     return f"""\
 ClusterName=lab
-SlurmctldHost=localhost(127.0.0.1)
+{_controller_lines(lab)}
 SlurmctldPort={spec.ports["slurmctld"]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={lab.run_dir}/munge.sock
-StateSaveLocation={home}/state/slurmctld
+StateSaveLocation={folder}/state/slurmctld
 SlurmdSpoolDir={lab.run_dir}/spool-%n
 SlurmctldPidFile={lab.run_dir}/slurmctld.pid
 SlurmdPidFile={lab.run_dir}/slurmd-%n.pid
@@ -86,8 +116,10 @@ def _gres_lines(lab: Lab, node: str) -> Iterator[str]:
     else:
         for position, index in enumerate(spec.slurm_order(node)):
             file = f"{dev}/nvidia{spec.minors[index]}"
-            is_slice = layout == "mig" and index == 0
-            yield (f"Name=gpu MultipleFiles={file},{dev}/nvidia-cap{position}" if is_slice else f"Name=gpu File={file}")
+            if layout == "mig" and index == 0:
+                yield f"Name=gpu MultipleFiles={file},{dev}/nvidia-cap{position}"
+            else:
+                yield f"Name=gpu File={file}"
     if layout == "shard":
         yield f"Name=shard Count={SHARDS_PER_GPU * spec.gpus}"
 
@@ -121,11 +153,11 @@ exec setsid --fork {command} lab fault "$node" reboot
 
 def budget_w(lab: Lab, panel: str) -> int:
     """Just enough for every GPU to run at its maximum below the 97% trigger."""
-    most_w = len(lab.spec.panels[panel]) * (lab.spec.gpus * GPU_MAX_W + NODE_OVERHEAD_W)
-    return math.ceil(most_w / 0.97 / 10) * 10
+    max_draw_w = len(lab.spec.panels[panel]) * (lab.spec.gpus * GPU_MAX_W + NODE_OVERHEAD_W)
+    return math.ceil(max_draw_w / 0.97 / 10) * 10
 
 
-def _tree(lab: Lab) -> str:
+def _tree_tables(lab: Lab) -> str:
     spec = lab.spec
     devices = "".join(
         f"""
@@ -146,7 +178,7 @@ overhead = "{NODE_OVERHEAD_W}W"
 {devices}"""
 
 
-def _fence(lab: Lab) -> str:
+def _fence_table(lab: Lab) -> str:
     return f"""
 [[fence]]
 type = "redfish"
@@ -157,17 +189,21 @@ password_file = "{bmc.password_path(lab)}"
 """
 
 
-def suite_config(lab: Lab) -> str:
-    spec, home = lab.spec, lab.folder
+def slurm_power_config(lab: Lab) -> str:
+    spec, folder = lab.spec, lab.folder
     ports = "\n".join(f"{name}_port = {spec.ports[name]}" for name in PORT_NAMES[2:])
     metrics_ports = "\n".join(f"{daemon}_port = {spec.ports[name]}" for daemon, name in METRICS_PORT_NAMES.items())
+    hosts, paths = 'hosts = "127.0.0.1"', "[paths]"
+    if spec.has_backup:
+        hosts = f'hosts = "127.0.0.1,{BACKUP_ADDRESS}"\nlisten = "127.0.0.1"'
+        paths += f'\nshared = "{lab.shared_dir}"'
     return f"""\
 # The lab follows edits to this file within a second or two.
 version = 1
 mode = "{spec.mode}"
 
 [controller]
-hosts = "127.0.0.1"
+{hosts}
 {ports}
 
 [metrics]
@@ -175,9 +211,9 @@ listen = "127.0.0.1"
 {metrics_ports}
 agent_file = true
 
-[paths]
+{paths}
 key = "{lab.etc}/slurm-power.key"
-state = "{home}/state/slurm-power"
+state = "{folder}/state/slurm-power"
 run = "{lab.run_dir}/slurm-power"
 
 [slurm]
@@ -191,9 +227,9 @@ max = "{GPU_MAX_W}W"
 max_tier = "critical"
 
 [agent]
-nvml_library = "{home}/nodes/%n/{LIBRARY}"
-kernel_log = "{home}/nodes/%n/kernel.log"
-boot_id_file = "{home}/nodes/%n/boot_id"
+nvml_library = "{folder}/nodes/%n/{LIBRARY}"
+kernel_log = "{folder}/nodes/%n/kernel.log"
+boot_id_file = "{folder}/nodes/%n/boot_id"
 usage_interval_s = 1
 sweep_interval_s = 5
 
@@ -215,12 +251,26 @@ hang_s = 30
 settle_s = 3
 
 [checks.gpu]
-reset_command = ["{sys.executable}", "-P", "-m", "slurm_power.lab.reset", "{home}/nodes/%n", "%u"]
+reset_command = ["{sys.executable}", "-P", "-m", "slurm_power.lab.reset", "{folder}/nodes/%n", "%u"]
 reset_stops = []
 
 [checks.infiniband]
-sysfs = "{home}/nodes/%n/infiniband"
+sysfs = "{folder}/nodes/%n/infiniband"
 
 [checks.storage]
-mounts = ["{home}/nodes/%n/scratch"]
-{_tree(lab) if spec.has_tree else ""}{_fence(lab) if spec.has_fence else ""}"""
+mounts = ["{folder}/nodes/%n/scratch"]
+{_tree_tables(lab) if spec.has_tree else ""}{_fence_table(lab) if spec.has_fence else ""}"""
+
+
+def _write_edited_copy(source: Path, target: Path, edits: dict[str, str]) -> None:
+    text = source.read_text()
+    for pattern, replacement in edits.items():
+        text = re.sub(f"(?m)^{pattern}", replacement, text)
+    write_atomically(target, text.encode(), mode=0o644)
+
+
+def write_backup_configs(lab: Lab) -> None:
+    """Copy the current configs for the backup controller, which has its own address, logs and folders."""
+    _write_edited_copy(lab.slurm_conf, lab.backup_slurm_conf, {r"(Slurmctld\w+File=.*)\.": r"\1-backup."})
+    edits = {"listen = .*": f'listen = "{BACKUP_ADDRESS}"', '((?:state|run) = ".*)"': r'\1-backup"'}
+    _write_edited_copy(lab.config_path, lab.backup_config_path, edits)

@@ -1,4 +1,4 @@
-"""The lab's part of one host of the Docker cluster: the emulated hardware, and a keeper.
+"""The lab's part of one host of the Docker cluster: the emulated hardware, and a service manager.
 
 Usage: python -m slurm_power.lab.container hardware | controller | NODE
 """
@@ -6,7 +6,7 @@ Usage: python -m slurm_power.lab.container hardware | controller | NODE
 import sys
 
 from slurm_power.lab.build import build_hardware
-from slurm_power.lab.keeper import Keeper
+from slurm_power.lab.keeper import ServiceManager
 from slurm_power.lab.layout import Lab, Spec
 
 METER_PORT = 8000
@@ -18,7 +18,7 @@ def main(host: str) -> None:
         spec = Spec(in_containers=True, has_fence=False, ports={"meters": METER_PORT}, run_dir=str(lab.folder / "run"))
         build_hardware(lab, spec)
     else:
-        Keeper(lab, node=None if host == "controller" else host).run()
+        ServiceManager(lab, node=None if host == "controller" else host).run()
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
-"""Breaking and mending a node of the lab: its hardware, and its processes."""
+"""Breaks and repairs a node of the lab: its hardware, and its processes."""
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, hardware
-from slurm_power.lab.board import OLDER_LAB, Board
+from slurm_power.lab.board import OUTDATED_LAB_MESSAGE, Board
 from slurm_power.lab.layout import Lab
 from slurm_power.text import quoted
 
 
 def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | None:
-    """Return the GPU's index, if the fault is one GPU's."""
+    """Cause a fault. Return the GPU's index if the fault concerns one GPU."""
     if kind not in hardware.KINDS:
         raise SlurmPowerError(f"{quoted(kind)} is not a fault; choose from {', '.join(hardware.KINDS)}")
     if kind in (*hardware.MACHINE_KINDS, "reboot") and not (lab.spec.in_containers or "bmc" in lab.spec.ports):
-        # Its keeper would ignore the order.
-        raise SlurmPowerError(OLDER_LAB)
+        # Its service manager would ignore the command.
+        raise SlurmPowerError(OUTDATED_LAB_MESSAGE)
     if kind in hardware.MACHINE_KINDS:
         if lab.spec.in_containers:
             raise SlurmPowerError(
@@ -24,7 +24,7 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
         cluster.tell_keeper(lab, kind, f"slurmd:{node}")
         return None
     with Board(lab.node_dir(node)).edit() as state:
-        index = hardware.damage(lab, node, state, kind, index)
+        index = hardware.inject_fault(lab, node, state, kind, index)
     if kind in ("freeze", "reboot"):
         cluster.tell_keeper(lab, kind, f"slurmd:{node}")
     if kind == "reboot":
@@ -33,11 +33,11 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
 
 
 def repair(lab: Lab, node: str) -> None:
-    """Do a technician's work. It is for the watchdog to notice."""
+    """Repair the node, as a technician would. The watchdog must notice that by itself."""
     with Board(lab.node_dir(node)).edit() as state:
         hardware.mend(state)
-    for order in ("thaw", "reconnect"):
-        cluster.tell_keeper(lab, order, f"slurmd:{node}")
+    for command in ("thaw", "reconnect"):
+        cluster.tell_keeper(lab, command, f"slurmd:{node}")
     if is_off(lab, node):
         cluster.start(lab, f"slurmd:{node}")
 

@@ -10,8 +10,8 @@ from slurm_power.lab.board import (
     FABRIC_IN_PROGRESS,
     LIBRARY,
     NVLINKS,
-    PASSING_ACTIONS,
     PCIE_LANES,
+    TRANSIENT_ACTIONS,
     WRITE_US,
     BoardState,
     GpuState,
@@ -62,7 +62,7 @@ KINDS = {
     "ib-flap": "an InfiniBand link drops five times",
     "mount-lost": "the scratch file system is unmounted",
 }
-# These leave the GPUs alone, and are the keeper's to carry out.
+# These leave the GPUs alone, and the service manager carries them out.
 MACHINE_KINDS = ("power-loss", "cable-cut", "bmc-down")
 _XID_TEXT = {
     "xid79": "GPU has fallen off the bus.",
@@ -103,7 +103,7 @@ _DRIVER_KINDS = (
     "fabric-pending",
 )
 _NODE_KINDS = (*_DRIVER_KINDS, "freeze", "reboot", *_HOST_KINDS)
-_PASSES_NS = 15 * 10**9
+_TRANSIENT_ACTION_NS = 15 * 10**9
 _BUSY_NS = 720 * 10**9
 
 
@@ -112,8 +112,8 @@ def write_log(lab: Lab, node: str, line: str) -> None:
         log.write(line.rstrip("\n").encode(errors="surrogateescape") + b"\n")
 
 
-def _chosen(state: BoardState, index: int | None) -> int:
-    """Unless told, a GPU that is at work, since that is where a fault matters."""
+def _choose_gpu(state: BoardState, index: int | None) -> int:
+    """The GPU to break. The default is one that is at work, since that is where a fault matters."""
     if index is None:
         return next((i for i, gpu in enumerate(state.gpus) if gpu.draw_mw > gpu.idle_mw), 0)
     if not 0 <= index < state.count:
@@ -133,7 +133,7 @@ def reset(gpu: GpuState) -> None:
 
 
 def _install_library(state: BoardState, *, is_mismatched: bool) -> None:
-    """As a package manager does it: processes that have the old file keep it."""
+    """Replace the NVML library as a package manager does: processes that have the old file keep it."""
     if state.is_mismatched != is_mismatched:
         state.is_mismatched = is_mismatched
         write_atomically(state.folder / LIBRARY, (state.folder / LIBRARY).read_bytes(), mode=0o755)
@@ -146,27 +146,27 @@ def _reload_driver(state: BoardState) -> None:
         reset(gpu)
 
 
-def damage(lab: Lab, node: str, state: BoardState, kind: str, index: int | None) -> int | None:
-    """Return the GPU's index, if the fault is one GPU's."""
-    index = _chosen(state, index)
+def inject_fault(lab: Lab, node: str, state: BoardState, kind: str, index: int | None) -> int | None:
+    """Apply a fault, and log it as the driver would. Return the GPU's index if the fault concerns one GPU."""
+    index = _choose_gpu(state, index)
     gpu = state.gpus[index]
     if kind in _XID_TEXT:
-        head = f"[{time.monotonic():12.6f}] NVRM: Xid (PCI:0000:{gpu.pci_bus:02x}:00): {kind[3:]}"
-        write_log(lab, node, f"{head}, pid='<unknown>', name=<unknown>, {_XID_TEXT[kind]}")
+        prefix = f"[{time.monotonic():12.6f}] NVRM: Xid (PCI:0000:{gpu.pci_bus:02x}:00): {kind[3:]}"
+        write_log(lab, node, f"{prefix}, pid='<unknown>', name=<unknown>, {_XID_TEXT[kind]}")
     affect(state, kind, gpu)
     return None if kind in _NODE_KINDS else index
 
 
 def affect(state: BoardState, kind: str, gpu: GpuState) -> None:
-    """All that a fault does but its log line."""
+    """Apply a fault to the hardware, without logging it."""
     if kind in _GPU_EFFECTS:
         setattr(gpu, *_GPU_EFFECTS[kind])
-    elif kind in PASSING_ACTIONS and not gpu.recovery_action:  # The driver shows the gravest.
-        gpu.recovery_action, gpu.action_until_ns = PASSING_ACTIONS[kind], time.monotonic_ns() + _PASSES_NS
+    elif kind in TRANSIENT_ACTIONS and not gpu.recovery_action:  # The driver shows only the most serious.
+        gpu.recovery_action, gpu.action_until_ns = TRANSIENT_ACTIONS[kind], time.monotonic_ns() + _TRANSIENT_ACTION_NS
     elif kind in _DRIVER_KINDS:
-        _affect_driver(state, kind)
+        _apply_driver_fault(state, kind)
     elif kind in _HOST_KINDS:
-        sysfs.damage(state.folder, kind)
+        sysfs.apply_fault(state.folder, kind)
     elif kind == "ecc":
         gpu.uncorrected += 1
     elif kind == "limit-reset":
@@ -177,7 +177,7 @@ def affect(state: BoardState, kind: str, gpu: GpuState) -> None:
             each.pcie_width = PCIE_LANES
 
 
-def _affect_driver(state: BoardState, kind: str) -> None:
+def _apply_driver_fault(state: BoardState, kind: str) -> None:
     if kind == "nvml-hang":
         state.is_hung = True
     elif kind == "nvml-stall":
@@ -211,11 +211,11 @@ def restore_power(state: BoardState) -> None:
 
 
 def mend(state: BoardState) -> None:
-    """Every GPU's counters start again, which is how an agent knows of a reset. A sound GPU keeps its limit."""
+    """Undo every fault. All counters restart, which is how an agent sees a reset. A healthy GPU keeps its limit."""
     state.is_hung = state.is_stalled = state.busy_until_ns = state.start_ms = state.read_us = 0
     state.write_us = WRITE_US
     _install_library(state, is_mismatched=False)
-    sysfs.mend(state.folder)
+    sysfs.restore(state.folder)
     for gpu in state.gpus:
         gpu.refuses_limits = gpu.ignores_limits = gpu.lacks_persistence = gpu.overdraws = False
         gpu.is_sram_failing = gpu.has_remap_failed = gpu.slowdown = 0

@@ -1,4 +1,7 @@
-"""What the emulated meters and BMCs share: an HTTP server in the keeper, which answers in JSON."""
+"""The lab's emulated Redfish services, over real HTTP: a meter on each panel, and a BMC for each node.
+
+They run on threads of the service manager. The BMCs share a port, as the blades of a chassis do.
+"""
 
 import contextlib
 import json
@@ -36,7 +39,7 @@ class JsonHandler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *_: object, **__: object) -> None:
-        """Two lines a second would bury everything else in the keeper's log."""
+        """Two lines a second would bury everything else in the service manager's log."""
 
 
 class _Server(ThreadingHTTPServer):

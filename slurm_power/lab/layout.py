@@ -1,4 +1,4 @@
-"""Where a lab keeps its files, and what it is made of."""
+"""What a lab is made of, and where it keeps its files."""
 
 import fcntl
 import os
@@ -26,12 +26,14 @@ DAEMONS = ("recorder", "dimmerd", "watchdog", "prioritizer")
 # A second controller on the same machine, whose processes are told that they have this name and address.
 BACKUP_HOST, BACKUP_ADDRESS = "lab-backup", "127.0.0.2"
 BACKUP_SERVICES = ("slurmctld-backup", "watchdog-backup", "prioritizer-backup")
-# Node N has this address plus N, and its processes have that in this variable.
+# Node N has the address NODE_NETWORK + N. Its processes carry that address in the variable ADDRESS_VARIABLE.
 NODE_NETWORK, ADDRESS_VARIABLE = IPv4Address("127.0.7.0"), "EMULATED_ADDRESS"
 FOLDERS = ("etc", "lib", "log", "nodes", "run", "state", "train")
 
 
 class Spec(Struct, kw_only=True):
+    """The choices that a lab was started with. It is stored in lab.json."""
+
     nodes: int = 4
     gpus: int = 4
     mode: str = "enforce"
@@ -40,7 +42,7 @@ class Spec(Struct, kw_only=True):
     has_fence: bool = True
     has_backup: bool = False
     has_web: bool = False
-    first_job_id: int = 1  # An agent takes any slurmstepd on its host, even another lab's, as a sign of its job.
+    first_job_id: int = 1  # Side-by-side labs need distinct ids, since an agent sees every lab's slurmstepds.
     in_containers: bool = False  # one for each host, with the lab's folder shared between them
     ports: dict[str, int] = {}
     run_dir: str = ""
@@ -56,7 +58,7 @@ class Spec(Struct, kw_only=True):
 
     @property
     def minors(self) -> list[int]:
-        """By NVML index. As on real boards, they do not follow PCI order."""
+        """The GPUs' device minor numbers, by NVML index. As on real boards, they do not follow PCI order."""
         return [(index + self.gpus // 2) % self.gpus for index in range(self.gpus)]
 
     def address(self, node: str) -> str:
@@ -74,12 +76,17 @@ class Spec(Struct, kw_only=True):
 
 
 class Lab:
+    """The paths of one lab. Creating this object starts nothing."""
+
     def __init__(self, folder: Path | None = None) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder = (folder or Path(os.environ.get("SLURM_POWER_LAB") or cache / "slurm-power/lab")).resolve()
         self.etc = self.folder / "etc"
         self.logs = self.folder / "log"
-        self.keeper_lock = self.folder / "keeper.lock"
+        self.manager_lock = self.folder / "keeper.lock"
+        self.backup_slurm_conf = self.etc / "slurm-backup.conf"
+        self.backup_config_path = self.etc / "slurm-power-backup.toml"
+        self.shared_dir = self.folder / "state/slurmctld/slurm-power"
         self.spec_file = StateFile(self.folder / "lab.json", Spec, Spec, durable=False)
 
     @cached_property
@@ -100,12 +107,12 @@ class Lab:
     def web_url(self) -> str:
         return f"http://127.0.0.1:{self.spec.ports['web']}/"
 
-    def keeper_socket(self, service: str = "") -> Path:
-        """That of the keeper on the service's host."""
+    def manager_socket(self, service: str = "") -> Path:
+        """The socket of the service manager on this service's host. Only in containers is there more than one."""
         node = service.partition(":")[2]
-        return self.run_dir / (
-            f"keeper-{node}.sock" if self.spec.in_containers and node in self.spec.node_names else "keeper.sock"
-        )
+        if self.spec.in_containers and node in self.spec.node_names:
+            return self.run_dir / f"keeper-{node}.sock"
+        return self.run_dir / "keeper.sock"
 
     @property
     def run_dir(self) -> Path:
@@ -113,9 +120,9 @@ class Lab:
 
     @property
     def is_up(self) -> bool:
-        """The keeper holds this lock for as long as it lives. Any user may ask."""
+        """Whether the service manager runs, which holds this lock for as long as it lives. Any user may ask."""
         try:
-            with self.keeper_lock.open("rb") as file:
+            with self.manager_lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True

@@ -1,4 +1,4 @@
-"""What the machine must have for a lab."""
+"""Finds the programs that a lab needs on this machine, and installs those that are missing."""
 
 import os
 import shlex
@@ -14,13 +14,13 @@ _HEADER = "slurm/spank.h"
 
 
 def search_path() -> str:
-    """Ours first, so that jobs find `slurm-power`. An ordinary user's PATH lacks the daemons' folders."""
+    """The lab's PATH: our own folder first, so that jobs find `slurm-power`, and /usr/sbin for Slurm's daemons."""
     folders = [str(Path(sys.executable).parent), *os.environ.get("PATH", os.defpath).split(":"), "/usr/sbin"]
     return ":".join(dict.fromkeys(filter(None, folders)))
 
 
-def own_command() -> str:
-    """What a person must type to run us: after `make demo`, we are in a folder that is not on their PATH."""
+def typed_command() -> str:
+    """What the user must type to run us. After `make demo`, we are in a folder that is not on their PATH."""
     ours = Path(sys.executable).with_name("slurm-power")
     return "slurm-power" if shutil.which("slurm-power") or not ours.exists() else shlex.quote(str(ours))
 

@@ -139,7 +139,7 @@ static int is_quiet(int descriptor)
 	       node_in_the_way(host_at(ip_of(&peer)));
 }
 
-/* As with TCP through a cut that mends, nothing fails and all comes late. A caller that polls is slowed, or it would spin. */
+/* As with TCP through a cut that heals, nothing fails and all comes late. A caller that polls is slowed, or it would spin. */
 static int would_block(int descriptor, int flags)
 {
 	int before = errno;

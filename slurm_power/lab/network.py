@@ -1,4 +1,6 @@
-"""The keeper's side of the emulated network, which network.c describes."""
+"""Cuts nodes off from the emulated network, and reconnects them. network.c describes that network, and enforces the
+cuts.
+"""
 
 import contextlib
 import json
@@ -31,7 +33,7 @@ def build_network(lab: Lab) -> None:
 
 
 def _black_hole(address: tuple[str, int]) -> contextlib.ExitStack:
-    """A port whose queue is full. The kernel ignores whoever else connects, as a host that is not there would."""
+    """Open a port whose queue is full. The kernel then ignores new connections, as a host that is gone would."""
     with contextlib.ExitStack() as sockets:
         sockets.enter_context(socket.create_server(address, backlog=0))
         filler = sockets.enter_context(socket.socket())
@@ -57,7 +59,7 @@ class Network:
             hole.close()
 
     def take_slurmd_port(self, node: str) -> None:
-        """So that a node that is off is silent to a person's own commands too, which have no network.c."""
+        """Make a node that is off silent to a user's own commands too, which do not load network.c."""
         with contextlib.suppress(OSError):
             self._slurmd_ports[node] = _black_hole((self._lab.spec.address(node), self._lab.spec.ports[node]))
 
@@ -66,7 +68,7 @@ class Network:
             hole.close()
 
     def _publish(self) -> None:
-        """In place, since every process has the file mapped."""
+        """Write the cuts to the links file. It is written in place, since every process has it mapped."""
         flags = [bool(self._unreachable), *(node in self._unreachable for node in self._lab.spec.node_names)]
         with _links_path(self._lab).open("r+b", buffering=0) as file:
             file.write(bytes(flags))

@@ -1,4 +1,4 @@
-"""The processes of a lab: how each is started, and how they are found again."""
+"""Starts each of a lab's services, and finds, signals and waits for their processes."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from slurm_power.lab import backup, network
+from slurm_power.lab import configs, network
 from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab
 from slurm_power.lab.needs import find
 from slurm_power.setup.places import Places
@@ -18,11 +18,16 @@ JUST_BOOTED = "just-booted"
 
 
 def service_names(lab: Lab) -> list[str]:
-    per_node = [f"{kind}:{node}" for kind in ("agent", "slurmd") for node in lab.spec.node_names]
-    backups = BACKUP_SERVICES if lab.spec.has_backup else ()
-    web = ["web"] if lab.spec.has_web else []
-    # Each container starts a munged of its own.
-    return [*([] if lab.spec.in_containers else ["munged"]), "slurmctld", *DAEMONS, *backups, *per_node, *web]
+    """In the order in which they start."""
+    names = ["slurmctld", *DAEMONS]
+    if not lab.spec.in_containers:  # Each container starts a munged of its own.
+        names.insert(0, "munged")
+    if lab.spec.has_backup:
+        names += BACKUP_SERVICES
+    names += [f"{kind}:{node}" for kind in ("agent", "slurmd") for node in lab.spec.node_names]
+    if lab.spec.has_web:
+        names.append("web")
+    return names
 
 
 def log_name(service: str) -> str:
@@ -38,9 +43,11 @@ def _argv(lab: Lab, kind: str, node: str) -> list[str]:
     if lab.spec.in_containers and kind == "slurmd":
         return [find(kind) or kind, "-D", "--conf-server", "controller"]
     if lab.spec.in_containers and kind != "slurmctld":
-        return [str(Places.command), kind]  # the suite as it was installed there, not the lab's own copy
-    if kind in ("slurmctld", "slurmd"):
-        return [find(kind) or kind, "-D", *(["-N", node] if node else [])]
+        return [str(Places.command), kind]  # as installed in that container, not the lab's own copy
+    if kind == "slurmctld":
+        return [find(kind) or kind, "-D"]
+    if kind == "slurmd":
+        return [find(kind) or kind, "-D", "-N", node]
     options = ["--node", node] if node else []
     if kind == "web":
         options = ["--listen", str(lab.spec.ports["web"]), "--title", "lab (emulated hardware)"]
@@ -48,60 +55,75 @@ def _argv(lab: Lab, kind: str, node: str) -> list[str]:
 
 
 def _boot_flags(lab: Lab, kind: str, node: str) -> list[str]:
-    """slurmd would report this machine's own boot time, and slurmctld would go on waiting for the reboot."""
-    if kind != "slurmd" or not (mark := lab.node_dir(node) / JUST_BOOTED).exists():
+    """After an emulated boot slurmd needs -b, or slurmctld sees an old boot time and goes on waiting for the reboot."""
+    if kind != "slurmd" or not (marker := lab.node_dir(node) / JUST_BOOTED).exists():
         return []
-    mark.unlink()
+    marker.unlink()
     return ["-b"]
+
+
+def _environment(lab: Lab, name: str, kind: str, node: str) -> dict[str, str]:
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("SLURM")} | lab.environment()
+    environment.pop(ADDRESS_VARIABLE, None)
+    if node:
+        environment[ADDRESS_VARIABLE] = lab.spec.address(node)
+    if lab.spec.in_containers:
+        if kind == "slurmd":
+            del environment["SLURM_CONF"]  # It runs configless.
+        return environment
+    if kind == "munged":
+        return environment
+
+    preloads = environment.get("LD_PRELOAD", "").split()
+    if name in BACKUP_SERVICES:
+        preloads = [f"{lab.folder}/lib/backup.so"]
+        if kind == "slurmctld":
+            environment["SLURM_CONF"] = str(lab.backup_slurm_conf)
+        else:
+            environment["SLURM_POWER_CONF"] = str(lab.backup_config_path)
+    elif kind.startswith("slurm"):
+        preloads.insert(0, f"{lab.folder}/lib/loopback.so")
+    return environment | {"LD_PRELOAD": " ".join([str(network.library_path(lab)), *preloads])}
 
 
 def start_service(lab: Lab, name: str, notify_socket: str = "") -> subprocess.Popen[bytes]:
     kind, _, node = name.removesuffix("-backup").partition(":")
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("SLURM")}
-    environment |= lab.environment() | {"NOTIFY_SOCKET": notify_socket}
-    is_slurm = kind.startswith("slurm")
-    if lab.spec.in_containers and kind == "slurmd":
-        del environment["SLURM_CONF"]
-    elif is_slurm and not lab.spec.in_containers:
-        environment["LD_PRELOAD"] = f"{lab.folder}/lib/loopback.so {environment.get('LD_PRELOAD', '')}".strip()
     if name in BACKUP_SERVICES:
-        backup.write_configs(lab)
-        environment |= backup.environment(lab, is_slurm=is_slurm)
-    if not lab.spec.in_containers and kind != "munged":
-        environment["LD_PRELOAD"] = f"{network.library_path(lab)} {environment.get('LD_PRELOAD', '')}".strip()
-    environment.pop(ADDRESS_VARIABLE, None)
-    if node:
-        environment[ADDRESS_VARIABLE] = lab.spec.address(node)
-    # Slurm writes its log file and the same lines to stderr, which has only its earliest errors to add.
-    with (lab.logs / (log_name(name) + ".stderr" * is_slurm)).open("ab") as log:
+        configs.write_backup_configs(lab)
+    log_path = lab.logs / log_name(name)
+    if kind.startswith("slurm"):  # Slurm writes that file itself. Its stderr adds only its earliest errors.
+        log_path = log_path.with_suffix(".log.stderr")
+    with log_path.open("ab") as log:
         return subprocess.Popen(
             [*_argv(lab, kind, node), *_boot_flags(lab, kind, node)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=environment,
+            env=_environment(lab, name, kind, node) | {"NOTIFY_SOCKET": notify_socket},
             cwd=lab.node_dir(node) if node else lab.folder / "state",
             umask=0o022,
         )
 
 
 def with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
-    family = set()
+    found = set()
     for root in roots:
         with contextlib.suppress(psutil.Error):
-            family |= {root, *root.children(recursive=True)}
-    return family
+            found |= {root, *root.children(recursive=True)}
+    return found
 
 
 def job_steps(lab: Lab, nodes: Iterable[str]) -> list[psutil.Process]:
-    """A slurmstepd leaves its slurmd's family, but keeps that slurmd's working directory."""
+    """The nodes' slurmstepds. One is no longer a descendant of its slurmd, but keeps its working directory."""
     folders = {str(lab.node_dir(node)) for node in nodes}
     everything = psutil.process_iter(["name", "cwd"])
     return [p for p in everything if p.info["name"] == "slurmstepd" and p.info["cwd"] in folders]
 
 
 def node_processes(lab: Lab, node: str) -> set[psutil.Process]:
-    """For the keeper, which adopts the orphans. Each of its children is known by its folder or its environment."""
+    """All of a node's processes, known by their folder or environment. Only the service manager, which adopts the
+    orphans, can call this.
+    """
     folder, address, roots = str(lab.node_dir(node)), lab.spec.address(node), []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
@@ -125,7 +147,7 @@ def has_stopped(process: psutil.Process) -> bool:
 
 
 def wait_stopped(processes: Iterable[psutil.Process], timeout_s: float = 2) -> None:
-    """SIGSTOP takes a moment, in which a thread may still take a lock and then keep it until it is thawed."""
+    """Wait for SIGSTOP to take effect. Until it has, a thread may take a lock and then hold it while frozen."""
     deadline_s = time.monotonic() + timeout_s
     for process in processes:
         while not has_stopped(process) and time.monotonic() < deadline_s:

@@ -14,7 +14,7 @@ from slurm_power.slurm import hostlist
 
 FULL_SPEED_STEP_S = 0.1
 CHECKPOINT_EVERY = 10
-_LOAD_LASTS_S = 1.5
+_LOAD_DURATION_S = 1.5
 _POLL_S = 0.02
 
 
@@ -37,38 +37,39 @@ class Rank:
     def train(self, steps: int) -> None:
         self._barrier.mkdir(exist_ok=True)
         first = self._checkpoint.load()
-        self._meet(first)
-        self._say(f"resumed from checkpoint at step {first}" if first else "started at step 0", f" on {self._nodes}")
+        self._wait_for_all_ranks(first)
+        beginning = f"resumed from checkpoint at step {first}" if first else "started at step 0"
+        self._print_once(f"{beginning} on {self._nodes}")
         due_s = time.monotonic()
         for step in range(first + 1, steps + 1):
             step_s = FULL_SPEED_STEP_S / min(map(self._board.speed, self._working_gpus()))
             # By the clock, so that the pace is the GPUs' and not that of a busy host. A stall is not made up for.
             due_s = max(due_s + step_s, time.monotonic())
             time.sleep(max(0.0, due_s - time.monotonic()))
-            self._meet(step)
+            self._wait_for_all_ranks(step)
             api.step(step)
             if step % CHECKPOINT_EVERY == 0 and self._rank == 0:
                 self._checkpoint.save(step)
-                self._say(f"step {step}: checkpoint saved")
+                self._print_once(f"step {step}: checkpoint saved")
         self._board.load(self._indices, 0)
         if self._rank == 0:
             self._checkpoint.path.unlink(missing_ok=True)  # A later step of this job starts afresh.
-        self._say(f"finished {steps} steps")
+        self._print_once(f"finished {steps} steps")
 
-    def _say(self, *words: str) -> None:
+    def _print_once(self, line: str) -> None:
         if self._rank == 0:
-            print(*words, sep="", flush=True)
+            print(line, flush=True)
 
     def _working_gpus(self) -> list[GpuState]:
-        """Hang on a broken GPU, as a collective does."""
+        """Load this rank's GPUs and return them. While one is broken, hang, as a collective operation does."""
         while True:
-            gpus = self._board.load(self._indices, _LOAD_LASTS_S)
+            gpus = self._board.load(self._indices, _LOAD_DURATION_S)
             if not any(gpu.is_lost or gpu.recovery_action for gpu in gpus):
                 return gpus
-            time.sleep(_LOAD_LASTS_S / 2)
+            time.sleep(_LOAD_DURATION_S / 2)
 
-    def _meet(self, step: int) -> None:
-        """A file's size is its rank's step plus one, since a size changes atomically."""
+    def _wait_for_all_ranks(self, step: int) -> None:
+        """A barrier. Each rank shows its step, plus one, as its file's size, since a size changes atomically."""
         with (self._barrier / str(self._rank)).open("ab") as mine:
             mine.truncate(step + 1)
         while not all(_size(self._barrier / str(rank)) > step for rank in range(self._ranks)):

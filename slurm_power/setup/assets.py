@@ -7,7 +7,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def asset(name: str) -> Path:
-    """A wheel carries them under share/; a checkout has them at its top."""
+    """The path of a file that ships with us. A wheel has prolog/, epilog/, spank/ and etc/ under share/, and a checkout
+    at its top.
+    """
     share = _PACKAGE / "share"
     return (share if share.is_dir() else _PACKAGE.parent) / name
 

@@ -1,11 +1,13 @@
-"""A folder that holds all that a node image needs, so that installing into one needs no network, compiler or Slurm."""
+"""Makes and reads a bundle: a folder with all that an image needs, so that installing into the image needs no network,
+compiler or Slurm.
+"""
 
 import hashlib
+import os
 import platform
-import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -15,10 +17,11 @@ import msgspec
 import slurm_power
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, make_folder
+from slurm_power.libraries import node_requirements, requirements
 from slurm_power.setup.assets import asset
 from slurm_power.setup.hooks import PLUGIN
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import Item, under
+from slurm_power.setup.places import Places, Role
+from slurm_power.setup.plan import Item, path_under
 from slurm_power.setup.site import Site
 
 IMAGE_VENV = Path("/opt/slurm-power/image")
@@ -26,8 +29,11 @@ _PACKAGE = Path(slurm_power.__file__).parent
 _ASSETS = ("prolog", "epilog", "spank", "etc")
 _CONFIG = "slurm-power.toml"
 
+# The folders of Python packages: those for every image, and those that a compute node's image does without.
+_NODE_PACKAGES, _MORE_PACKAGES = "packages", "more-packages"
 
-class _About(msgspec.Struct, frozen=True):
+
+class _BundleInfo(msgspec.Struct, frozen=True):
     python: str
     machine: str
     build: str
@@ -39,7 +45,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _own_files() -> dict[Path, Path]:
-    """By their place in a wheel, whether we run from one or from a checkout."""
+    """Our own files, by their path in a wheel, whether we run from a wheel or from a checkout."""
     files = {path.relative_to(_PACKAGE.parent): path for path in _files_in(_PACKAGE)}
     for name in _ASSETS:
         files |= {Path("slurm_power/share") / p.relative_to(asset("")): p for p in _files_in(asset(name))}
@@ -53,57 +59,67 @@ def build_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def _dependencies(name: str, found: dict[str, metadata.Distribution]) -> dict[str, metadata.Distribution]:
-    for requirement in metadata.requires(name) or ():
-        needed = re.split(r"[^\w.-]", requirement)[0].lower()
-        if needed in found or "extra ==" in requirement:
+def _library_files(names: Iterable[str]) -> dict[Path, Path]:
+    """The installed files of these libraries and of all that they need, by their path in site-packages."""
+    files, seen, waiting = {}, set(), list(names)
+    while waiting:
+        name = waiting.pop()
+        if name in seen:
             continue
+        seen.add(name)
         try:
-            found[needed] = metadata.distribution(needed)
+            listed = metadata.files(name) or []
         except metadata.PackageNotFoundError:
-            continue  # It is for another platform, or pip would have installed it.
-        _dependencies(needed, found)
-    return found
+            continue  # It is for another platform, or this host is a compute node and lacks it.
+        waiting += requirements(name)
+        for file in listed:
+            source = Path(str(file.locate()))
+            # A deb or an RPM leaves out the libraries' tests and headers.
+            if ".." not in file.parts and file.suffix != ".pyc" and source.exists():
+                files[Path(file)] = source
+    return files
+
+
+def _copy_packages(files: dict[Path, Path], folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, source in files.items():
+        shutil.copyfile(source, make_folder((folder / name).parent) / name.name)
 
 
 def make_bundle(folder: Path, site: Site, config_text: str, plugin: bytes) -> None:
-    about = StateFile(folder / "bundle.json", _About, lambda: _About("", "", "", site))
-    if folder.exists() and any(folder.iterdir()) and not about.path.exists():
+    info = StateFile(folder / "bundle.json", _BundleInfo, lambda: _BundleInfo("", "", "", site))
+    if folder.exists() and any(folder.iterdir()) and not info.path.exists():
         raise SlurmPowerError(f"{folder} holds other files; name a new folder for the bundle")
-    shutil.rmtree(folder / "packages", ignore_errors=True)
-    files = _own_files()
-    for needed in _dependencies("slurm-power", {}).values():
-        shipped = (file for file in needed.files or () if ".." not in file.parts and file.suffix != ".pyc")
-        # A deb or an RPM leaves out the libraries' tests and headers.
-        files |= {Path(file): Path(str(file.locate())) for file in shipped if Path(str(file.locate())).exists()}
-    for name, source in files.items():
-        shutil.copyfile(source, make_folder((folder / "packages" / name).parent) / name.name)
+    node_files = _own_files() | _library_files(node_requirements())
+    more_files = {name: source for name, source in _library_files(requirements()).items() if name not in node_files}
+    _copy_packages(node_files, folder / _NODE_PACKAGES)
+    _copy_packages(more_files, folder / _MORE_PACKAGES)
     (folder / PLUGIN).write_bytes(plugin)
     (folder / _CONFIG).write_text(config_text, encoding="utf-8")
     python = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    if not about.save(_About(python, platform.machine(), build_digest(), site)):
-        raise SlurmPowerError(f"cannot write {about.path}; free some space there")
-    about.path.chmod(0o644)
+    if not info.save(_BundleInfo(python, platform.machine(), build_digest(), site)):
+        raise SlurmPowerError(f"cannot write {info.path}; free some space there")
+    info.path.chmod(0o644)
 
 
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
-    about: _About
+    info: _BundleInfo
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
-        def missing() -> _About:
+        def refuse_missing() -> _BundleInfo:
             raise SlurmPowerError(f"{folder} is no bundle; make one with `slurm-power install --make-bundle FOLDER`")
 
-        about = StateFile(folder / "bundle.json", _About, missing).load()
-        if about.build != build_digest():
+        info = StateFile(folder / "bundle.json", _BundleInfo, refuse_missing).load()
+        if info.build != build_digest():
             # Our templates would otherwise be put around another release's code.
             raise SlurmPowerError(
                 f"{folder} is from another build of slurm-power; make it again, or install with its own code: "
-                f"PYTHONPATH={folder}/packages {about.python} -m slurm_power install ..."
+                f"PYTHONPATH={folder}/{_NODE_PACKAGES} {info.python} -m slurm_power install ..."
             )
-        return cls(folder, about)
+        return cls(folder, info)
 
     @property
     def plugin(self) -> bytes:
@@ -114,26 +130,33 @@ class Bundle:
         return (self.folder / _CONFIG).read_text(encoding="utf-8")
 
     @property
-    def _packages(self) -> Path:
-        return IMAGE_VENV / "lib" / self.about.python / "site-packages"
+    def _site_packages(self) -> Path:
+        return IMAGE_VENV / "lib" / self.info.python / "site-packages"
 
-    def places(self, places: Places) -> Places:
-        return replace(places, python=IMAGE_VENV / "bin/python", assets=self._packages / "slurm_power/share")
+    def image_layout(self, layout: Places) -> Places:
+        return replace(layout, python=IMAGE_VENV / "bin/python", assets=self._site_packages / "slurm_power/share")
 
-    def environment(self, root: Path) -> list[Item]:
-        """A virtual environment on the image's own Python."""
-        name = self.about.python
-        bases = [Path(folder) / name for folder in ("/usr/bin", "/usr/local/bin")]
-        base = next((path for path in bases if (at := under(root, path)).is_symlink() or at.exists()), None)
-        if not base:
-            raise SlurmPowerError(
-                f"{root} has no {bases[0]}, which the bundle's packages are built for ({self.about.machine}); "
-                "install it in the image, or make the bundle with the image's Python"
-            )
-        packages = self.folder / "packages"
-        return [
-            Item(IMAGE_VENV / "pyvenv.cfg", f"home = {base.parent}\ninclude-system-site-packages = false\n".encode()),
-            Item(IMAGE_VENV / "bin/python", base),
+    def environment(self, root: Path, roles: Collection[Role]) -> list[Item]:
+        """The files of a virtual environment on the image's own Python."""
+        python = self._find_python(root)
+        files = [
+            Item(IMAGE_VENV / "pyvenv.cfg", f"home = {python.parent}\ninclude-system-site-packages = false\n".encode()),
+            Item(IMAGE_VENV / "bin/python", python),
             Item(IMAGE_VENV / "lib64", Path("lib")),  # Red Hat's Python looks there.
-            *(Item(self._packages / path.relative_to(packages), path.read_bytes()) for path in _files_in(packages)),
         ]
+        folders = [self.folder / _NODE_PACKAGES]
+        if set(roles) != {"node"}:
+            folders.append(self.folder / _MORE_PACKAGES)
+        for folder in folders:
+            files += [Item(self._site_packages / p.relative_to(folder), p.read_bytes()) for p in _files_in(folder)]
+        return files
+
+    def _find_python(self, root: Path) -> Path:
+        candidates = [Path(folder) / self.info.python for folder in ("/usr/bin", "/usr/local/bin")]
+        for path in candidates:
+            if os.path.lexists(path_under(root, path)):
+                return path
+        raise SlurmPowerError(
+            f"{root} has no {candidates[0]}, which the bundle's packages are built for ({self.info.machine}); "
+            "install it in the image, or make the bundle with the image's Python"
+        )

@@ -9,6 +9,7 @@ from slurm_power.errors import SlurmPowerError
 
 
 def build_library(source: Path, library: Path, *flags: str) -> None:
+    """Compile one C file into a shared library."""
     compiler = shlex.split(os.environ.get("CC") or "cc") + shlex.split(os.environ.get("CFLAGS", ""))
     # Renamed into place, since a library that is rewritten while loaded crashes its process.
     draft = library.with_name(f".{library.name}.new")
@@ -18,10 +19,9 @@ def build_library(source: Path, library: Path, *flags: str) -> None:
     except OSError as error:
         raise SlurmPowerError(f"cannot run {compiler[0]}: {error.strerror}; install gcc, or set CC") from None
     if done.returncode:
-        step = "install Slurm's headers (libslurm-dev, slurm-devel), or set CFLAGS=-I/their/folder"
-        raise SlurmPowerError(
-            f"cannot compile {source.name}; {step if 'spank.h' in done.stderr else 'the compiler said'}:\n"
-            + done.stderr.strip()[:2000]
-        )
+        hint = "the compiler said"
+        if "spank.h" in done.stderr:
+            hint = "install Slurm's headers (libslurm-dev, slurm-devel), or set CFLAGS=-I/their/folder"
+        raise SlurmPowerError(f"cannot compile {source.name}; {hint}:\n{done.stderr.strip()[:2000]}")
     draft.chmod(0o755)
     draft.replace(library)

@@ -1,11 +1,15 @@
-"""Works out what a host should have for its roles, and puts in place what differs."""
+"""Plans the files that a host or an image needs for its roles, writes those that differ, and starts the daemons."""
 
 import contextlib
 import hashlib
+import importlib.util
 import os
 import socket
+import subprocess
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 
 import msgspec
@@ -13,16 +17,15 @@ import msgspec
 from slurm_power.config.load import load_with_text, parse_config
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import STATE_VERSION
-from slurm_power.libraries import is_packaged
+from slurm_power.files import STATE_VERSION, make_folder
+from slurm_power.libraries import NOT_ON_NODES, is_from_install_sh, is_packaged, requirements
 from slurm_power.prioritizer.filter_notes import notes_path
-from slurm_power.setup import hooks, systemd, wiring
+from slurm_power.setup import hooks, slurm_files, systemd
 from slurm_power.setup.bundle import Bundle, build_digest
 from slurm_power.setup.fetch import fetch
-from slurm_power.setup.notes_folder import prepare_notes
-from slurm_power.setup.places import Manifest, Places, Role, check_plain, who_else_can_change
-from slurm_power.setup.plan import HOST_ROOT, Item, is_current, put, under
-from slurm_power.setup.site import Site, survey
+from slurm_power.setup.places import Manifest, Places, Role, check_plain_path, untrusted_writer
+from slurm_power.setup.plan import HOST_ROOT, Item, is_current, path_under, put
+from slurm_power.setup.site import Site, read_site
 from slurm_power.setup.starter import starter_config
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.plugin import plugin_release, release_name
@@ -32,12 +35,14 @@ from slurm_power.wire.tokens import CredentialError
 
 
 class UnfinishedError(SlurmPowerError):
-    """The files are in place, but something after that has failed."""
+    """The files were written, but a later step failed."""
 
 
 @dataclass(frozen=True)
-class Installation:
-    places: Places
+class InstallPlan:
+    """What an install would change. `changes` are the files to write, and `obsolete` those to remove."""
+
+    layout: Places
     roles: list[Role]
     node: str | None
     site: Site
@@ -45,61 +50,67 @@ class Installation:
     changes: list[Item]
     obsolete: list[Path]
     units: list[str]
-    is_slurm_down: bool = False  # `site` is then that of the last install.
+    is_slurm_down: bool = False  # `site` is then the one saved by the last install.
+    libraries: tuple[str, ...] = ()  # for pip to add
 
     @property
     def must_restart(self) -> bool:
-        places, changed = self.places, {item.path for item in self.changes}
-        if places.manifest_path in changed or any(path.parent == places.units for path in changed):
+        layout, changed = self.layout, {item.path for item in self.changes}
+        if layout.manifest_path in changed or any(path.parent == layout.units for path in changed):
             return True
-        return under(places.root, places.restart_due).exists()
+        return path_under(layout.root, layout.restart_marker).exists()
 
     def units_to_start(self) -> list[str]:
-        """Or to restart. Ask before carrying it out."""
-        if not systemd.manages(self.places):
+        """The units that the plan will start or restart. Call this before applying the plan."""
+        if not systemd.manages(self.layout):
             return []
-        return self.units if self.must_restart else systemd.inactive(self.units)
+        return self.units if self.must_restart else systemd.inactive_units(self.units)
 
     @property
     def daemons(self) -> list[str]:
-        """The subcommands that the units run. An agent needs no name where it is the host's."""
+        """The subcommands that the units run."""
         names = [Path(unit).stem.removeprefix("slurm-power-") for unit in self.units if unit.endswith(".service")]
-        is_renamed = self.node not in (None, socket.gethostname().split(".")[0])
-        return [f"{name} --node {self.node}" if name == "agent" and is_renamed else name for name in names]
+        if self.node in (None, socket.gethostname().split(".")[0]):
+            return names
+        return [f"agent --node {self.node}" if name == "agent" else name for name in names]
 
     @property
-    def gaps(self) -> list[wiring.Gap]:
-        return [] if self.is_slurm_down else wiring.gaps(self.site, self.config, self.places, self.roles)
+    def missing_lines(self) -> list[slurm_files.MissingLine]:
+        return [] if self.is_slurm_down else slurm_files.missing_lines(self.site, self.config, self.layout, self.roles)
 
 
-def existing_config_text(places: Places) -> str | None:
-    path = under(places.root, places.config)
-    return load_with_text(path, places.root)[1] if path.exists() else None
+def existing_config_text(layout: Places) -> str | None:
+    path = path_under(layout.root, layout.config)
+    return load_with_text(path, layout.root)[1] if path.exists() else None
 
 
-def find_site(config_text: str | None, places: Places) -> Site:
-    access = parse_config(config_text or "", str(places.config)).slurm
+def find_site(config_text: str | None, layout: Places) -> Site:
+    access = parse_config(config_text or "", str(layout.config)).slurm
     try:
-        return survey(access.commands(), access.bin)
+        return read_site(access.commands(), access.bin)
     except SlurmError as error:
         raise SlurmPowerError(
             f"{error}\ninstall reads the running Slurm's settings; an image can use --bundle"
         ) from None
 
 
-def _site_or_last(config_text: str | None, places: Places) -> tuple[Site, bool]:
-    """And whether Slurm is down, as it often is for its own upgrade. Its commands still tell their release."""
+def _current_or_saved_site(config_text: str | None, layout: Places) -> tuple[Site, bool]:
+    """Return the site, and whether slurmctld is down, as it often is during Slurm's own upgrade.
+
+    The last install's settings are then used, with the release that Slurm's commands report now.
+    """
     try:
-        return find_site(config_text, places), False
+        return find_site(config_text, layout), False
     except SlurmPowerError:
         with contextlib.suppress(OSError, msgspec.DecodeError, SlurmError):
-            site = msgspec.json.decode(places.last_site.read_bytes(), type=Site)
-            slurm = parse_config(config_text or "", str(places.config)).slurm.commands()
+            site = msgspec.json.decode(layout.saved_site_path.read_bytes(), type=Site)
+            slurm = parse_config(config_text or "", str(layout.config)).slurm.commands()
             return msgspec.structs.replace(site, release=slurm.version()), True
         raise
 
 
-def checked_plugin(site: Site) -> bytes:
+def plugin_for(site: Site) -> bytes:
+    """The SPANK plugin for this site's Slurm release: prebuilt in a deb or an RPM, or else compiled now."""
     if (prebuilt := hooks.prebuilt_plugin(site.release)).exists():
         return prebuilt.read_bytes()
     try:
@@ -120,22 +131,23 @@ def checked_plugin(site: Site) -> bytes:
 
 
 def plan_host(
-    places: Places, roles: Collection[Role] = (), node: str | None = None, guides: Collection[Item] = ()
-) -> Installation:
-    """Roles add to those of the last install here. With neither, they are those that Slurm's config gives this host.
+    layout: Places, roles: Collection[Role] = (), node: str | None = None, manuals: Collection[Item] = ()
+) -> InstallPlan:
+    """Plan an install on this host.
 
-    Naming its `node` makes it one.
+    `roles` add to those of the last install. With neither, the host gets the roles that Slurm's config gives it.
+    Naming a `node` adds the node role.
     """
-    for path in (places.python, places.assets):
-        if problem := who_else_can_change(path, {os.geteuid()}):
+    for path in (layout.python, layout.assets):
+        if problem := untrusted_writer(path, {os.geteuid()}):
             raise SlurmPowerError(f"root would run {path}, and {problem}; install with ./install.sh, as root")
-    text = existing_config_text(places)
-    site, is_slurm_down = _site_or_last(text, places)
-    before = places.manifest()
-    roles = [*roles, *before.roles] or [role for role in site.local_roles if role != "login" or not node]
+    text = existing_config_text(layout)
+    site, is_slurm_down = _current_or_saved_site(text, layout)
+    previous = layout.load_manifest()
+    roles = [*roles, *previous.roles] or [role for role in site.local_roles if role != "login" or not node]
     if node:
         roles.append("node")
-    node = node or before.node or next(iter(site.local_nodes), None)
+    node = node or previous.node or next(iter(site.local_nodes), None)
     if node and node not in site.nodes:
         raise SlurmPowerError(f"Slurm has no node {quoted(node)}; give --node the name that `sinfo -N` shows")
     if "node" in roles and not node:
@@ -144,42 +156,66 @@ def plan_host(
     if text is None and is_primary:
         text = starter_config(site)
     elif text is None:
-        text = _from_controller(site, Config(), with_key=False)[0]
-    config = parse_config(text, str(places.config))
+        text = _fetch_from_controller(site, Config(), with_key=False)[0]
+    config = parse_config(text, str(layout.config))
 
-    items = [Item(places.config, text.encode(), is_sites=True), *guides]
+    items = [Item(layout.config, text.encode(), keep_existing=True), *manuals]
     has_daemons = "controller" in roles and site.daemons_here(config.controller.hosts)
     if (has_daemons or "node" in roles) and not config.paths.key.exists():
-        key = new_key() if is_primary else _from_controller(site, config, with_key=True)[1]
-        items.append(Item(config.paths.key, key, 0o600, is_sites=True))
+        key = new_key() if is_primary else _fetch_from_controller(site, config, with_key=True)[1]
+        items.append(Item(config.paths.key, key, 0o600, keep_existing=True))
     # With Slurm down we cannot tell whether the site has changed its hooks since.
-    scripts = [] if is_slurm_down else list(wiring.site_files(site, places, roles))
-    plan = _plan(places, roles, site, config, checked_plugin(site), node, items, scripts)
-    return replace(plan, is_slurm_down=is_slurm_down)
+    scripts = [] if is_slurm_down else list(slurm_files.site_scripts(site, layout, roles))
+    plan = _complete_plan(layout, roles, site, config, plugin_for(site), node, items, scripts)
+    return replace(plan, is_slurm_down=is_slurm_down, libraries=_missing_libraries(roles))
 
 
-def _from_controller(site: Site, config: Config, *, with_key: bool) -> tuple[str, bytes]:
+def _missing_libraries(roles: Collection[Role]) -> tuple[str, ...]:
+    """install.sh installs only what a compute node needs. The other roles get the rest here."""
+    if set(roles) == {"node"} or not is_from_install_sh():
+        return ()
+    return tuple(name for name in NOT_ON_NODES if not importlib.util.find_spec(name))
+
+
+def _add_libraries(names: Collection[str]) -> None:
+    # Hooks and jobs may be running from this environment, so pip must replace nothing in it.
+    pins = "".join(f"{installed.name}=={installed.version}\n" for installed in metadata.distributions())
+    argv = [sys.executable, "-I", "-m", "pip", "install", "--quiet", "--constraint=/dev/stdin"]
+    argv += [requirements()[name] for name in names]
+    if subprocess.run(argv, input=pins.encode(), stdout=sys.stderr, umask=0o022).returncode:
+        raise SlurmPowerError(
+            f"pip could not add {', '.join(names)}, which only planning, simulation and reports need; give it a "
+            "package index or set PIP_FIND_LINKS, and run `slurm-power install` again"
+        )
+
+
+def _fetch_from_controller(site: Site, config: Config, *, with_key: bool) -> tuple[str, bytes]:
     try:
-        fetched = fetch(site.controllers[0], site.with_its_munge(config), with_key=with_key)
+        fetched = fetch(site.controllers[0], site.with_munge_socket(config), with_key=with_key)
     except SlurmPowerError as error:
         wanted = "key" if with_key else "config"
-        first = "mend that" if isinstance(error, CredentialError) else "install on the controller first"
+        first = "fix that" if isinstance(error, CredentialError) else "install on the controller first"
         raise SlurmPowerError(f"{error}\n{first}, or copy its {wanted} to this host") from None
     return fetched.config_text, fetched.key
 
 
-def plan_image(places: Places, roles: Collection[Role], bundle: Bundle, guides: Collection[Item] = ()) -> Installation:
-    """An image is copied about, so it gets no key."""
-    places = bundle.places(places)
-    text = existing_config_text(places) or bundle.config_text
-    items = [Item(places.config, text.encode(), is_sites=True), *bundle.environment(places.root), *guides]
-    held: list[Role] = [*roles, *places.manifest().roles] or ["node"]
-    site, config = bundle.about.site, parse_config(text, str(places.config))
-    return _plan(places, held, site, config, bundle.plugin, None, items, list(wiring.site_files(site, places, held)))
+def plan_image(layout: Places, roles: Collection[Role], bundle: Bundle, manuals: Collection[Item] = ()) -> InstallPlan:
+    """Plan an install into an image. It gets no key, since images are copied around."""
+    layout = bundle.image_layout(layout)
+    all_roles: list[Role] = [*roles, *layout.load_manifest().roles] or ["node"]
+    text = existing_config_text(layout) or bundle.config_text
+    site, config = bundle.info.site, parse_config(text, str(layout.config))
+    items = [
+        Item(layout.config, text.encode(), keep_existing=True),
+        *bundle.environment(layout.root, all_roles),
+        *manuals,
+    ]
+    scripts = list(slurm_files.site_scripts(site, layout, all_roles))
+    return _complete_plan(layout, all_roles, site, config, bundle.plugin, None, items, scripts)
 
 
-def _plan(
-    places: Places,
+def _complete_plan(
+    layout: Places,
     roles: list[Role],
     site: Site,
     config: Config,
@@ -187,52 +223,53 @@ def _plan(
     node: str | None,
     items: list[Item],
     scripts: list[Item],
-) -> Installation:
+) -> InstallPlan:
+    """Add the files that hosts and images both need to `items`, and compare them all with what is on disk."""
     folders = (config.paths.run, config.paths.state, config.paths.shared_dir)
-    for path in (places.config, places.python, places.assets, *folders, Path(site.conf)):
-        check_plain(path, "move it to a plainer path")
-    conf = f'export SLURM_CONF="${{SLURM_CONF:-{site.conf}}}"\n' if site.has_unusual_conf else ""
-    program = places.packaged_command or f"{places.python} -I -m slurm_power"
+    for path in (layout.config, layout.python, layout.assets, *folders, Path(site.conf)):
+        check_plain_path(path, "move it to a plainer path")
+    conf = f'export SLURM_CONF="${{SLURM_CONF:-{site.conf}}}"\n' if site.needs_slurm_conf_variable else ""
+    program = layout.packaged_command or f"{layout.python} -I -m slurm_power"
     command = f'#!/bin/sh\n# Made by `slurm-power install`.\n{conf}exec {program} "$@"\n'
-    items = [*items, Item(places.lib / hooks.PLUGIN, plugin, 0o755)]
-    if places.command.parent != places.python.parent:  # Otherwise pip has put the command there.
-        items.append(Item(places.command, command.encode(), 0o755))
+    items = [*items, Item(layout.lib / hooks.PLUGIN, plugin, 0o755)]
+    if layout.command.parent != layout.python.parent:  # Otherwise pip has put the command there.
+        items.append(Item(layout.command, command.encode(), 0o755))
     if "node" in roles:
-        items += hooks.launchers(config, places)
+        items += hooks.launchers(config, layout)
     if "controller" in roles:
-        items.append(hooks.filter_item(config, places.lib))
-    items += systemd.units(config, places, roles, site, node)
+        items.append(hooks.filter_item(config, layout.lib))
+    items += systemd.unit_files(config, layout, roles, site, node)
 
-    before = places.manifest()
-    made = {
-        str(s.path): digest(s.content)
+    previous = layout.load_manifest()
+    script_digests = {
+        str(s.path): file_digest(s.content)
         for s in scripts
-        if isinstance(s.content, bytes) and not is_current(s, places.root)
+        if isinstance(s.content, bytes) and not is_current(s, layout.root)
     }
-    files = [str(item.path) for item in items if not item.is_sites]
-    shared = {above for path in files for above in Path(path).parents if above.is_relative_to(places.share)}
-    new_folders = {str(folder) for folder in shared if not under(places.root, folder).exists()}
+    files = [str(item.path) for item in items if not item.keep_existing]
+    share_folders = {folder for path in files for folder in Path(path).parents if folder.is_relative_to(layout.share)}
+    new_folders = {str(folder) for folder in share_folders if not path_under(layout.root, folder).exists()}
     manifest = Manifest(
         roles=sorted(set(roles)),
         node=node,
         build=build_digest(),
         files=files,
-        folders=sorted({*before.folders, *new_folders}),
-        made_for_site=before.made_for_site | made,
+        folders=sorted({*previous.folders, *new_folders}),
+        site_script_digests=previous.site_script_digests | script_digests,
     )
-    # First, so that an install that is cut short leaves nothing that uninstall does not know of.
-    record = Item(places.manifest_path, msgspec.json.encode({"version": STATE_VERSION, "data": manifest}))
-    changes = [item for item in (record, *items, *scripts) if not is_current(item, places.root)]
-    obsolete = [Path(path) for path in sorted(set(before.files) - set(files))]
-    return Installation(places, manifest.roles, node, site, config, changes, obsolete, systemd.lasting_units(files))
+    # The manifest is written first, so that uninstall knows every file of an install that was interrupted.
+    manifest_file = Item(layout.manifest_path, msgspec.json.encode({"version": STATE_VERSION, "data": manifest}))
+    changes = [item for item in (manifest_file, *items, *scripts) if not is_current(item, layout.root)]
+    obsolete = [Path(path) for path in sorted(set(previous.files) - set(files))]
+    return InstallPlan(layout, manifest.roles, node, site, config, changes, obsolete, systemd.long_running_units(files))
 
 
-def digest(content: bytes) -> str:
+def file_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
 def _make_shared_folder(folder: Path | None, config_path: Path) -> None:
-    """Not the folders above it: if they are missing, so is the mount."""
+    """Make only the folder itself. If its parent is missing, the shared file system is not mounted."""
     try:
         if folder:
             folder.mkdir(0o700, exist_ok=True)
@@ -243,43 +280,86 @@ def _make_shared_folder(folder: Path | None, config_path: Path) -> None:
         ) from None
 
 
-def carry_out(installation: Installation) -> None:
-    places = installation.places
-    if systemd.manages(places):
-        if installation.must_restart:
-            put([Item(places.restart_due, b"")])
-        if gone := systemd.lasting_units(installation.obsolete):
-            systemd.systemctl("stop", *gone)
-    put(installation.changes, places.root)
-    for path in installation.obsolete:
-        under(places.root, path).unlink(missing_ok=True)
-    if any(item.path == places.lib / hooks.FILTER for item in installation.changes):
-        hooks.make_slurmctld_reload(under(places.root, installation.site.job_submit))
-    if places.root != HOST_ROOT:
+def apply_plan(plan: InstallPlan) -> None:
+    layout = plan.layout
+    if systemd.manages(layout):
+        if plan.must_restart:
+            put([Item(layout.restart_marker, b"")])
+        if removed_units := systemd.long_running_units(plan.obsolete):
+            systemd.systemctl("stop", *removed_units)
+    put(plan.changes, layout.root)
+    for path in plan.obsolete:
+        path_under(layout.root, path).unlink(missing_ok=True)
+    if any(item.path == layout.lib / hooks.FILTER for item in plan.changes):
+        hooks.make_slurmctld_reload(path_under(layout.root, plan.site.job_submit))
+    if layout.root != HOST_ROOT:
         return
-    if not is_current(last_site := Item(places.last_site, msgspec.json.encode(installation.site))):
-        put([last_site])
+    saved_site = Item(layout.saved_site_path, msgspec.json.encode(plan.site))
+    if not is_current(saved_site):
+        put([saved_site])
     try:
-        _put_in_service(installation)
+        _start_services(plan)
+        if plan.libraries:  # Last, since no daemon needs them.
+            _add_libraries(plan.libraries)
     except SlurmPowerError as error:
         raise UnfinishedError(str(error)) from None
 
 
-def _put_in_service(installation: Installation) -> None:
-    places, paths = installation.places, installation.config.paths
-    if "controller" in installation.roles:
-        prepare_notes(notes_path(paths), installation.site)
-    if "slurm-power-watchdog.service" in installation.units:
-        _make_shared_folder(paths.shared, places.config)
-    if not systemd.manages(places):
+def _start_services(plan: InstallPlan) -> None:
+    layout, paths = plan.layout, plan.config.paths
+    if "controller" in plan.roles:
+        prepare_notes(notes_path(paths), plan.site)
+    if "slurm-power-watchdog.service" in plan.units:
+        _make_shared_folder(paths.shared, layout.config)
+    if not systemd.manages(layout):
         return
-    if installation.must_restart:
+    if plan.must_restart:
         systemd.systemctl("daemon-reload")
     try:
-        systemd.bring_up(installation.units, restart=installation.must_restart)
+        systemd.start_units(plan.units, restart=plan.must_restart)
     except SlurmPowerError as error:
         raise SlurmPowerError(
             f"{error}\nthe files are in place, and systemd keeps trying; for a slow host, raise TimeoutStartSec with "
             "`systemctl edit UNIT`. Then run `slurm-power install` again"
         ) from None
-    places.restart_due.unlink(missing_ok=True)
+    layout.restart_marker.unlink(missing_ok=True)
+
+
+_SHARED_NOTES_NAME = "slurm-power-filter-notes"
+
+
+def prepare_notes(notes: Path, site: Site) -> None:
+    """Let the job-submit filter, which runs as the Slurm user, write its notes.
+
+    With a backup controller, `notes` becomes a link to one file in StateSaveLocation. `[paths] shared` is not used
+    for it, since that mount may hang by itself, while the filter writes under a lock under which slurmctld already
+    writes to StateSaveLocation.
+    """
+    make_folder(notes.parent)
+    if site.shared_folder:
+        # The notes stay local if that folder is not mounted, or if root is squashed and might not read them there.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            _link_notes(notes, site.shared_folder.with_name(_SHARED_NOTES_NAME), site.slurm_uid)
+    elif notes.is_symlink() and not notes.exists():
+        notes.unlink()
+    for path in (notes.parent, notes):
+        with contextlib.suppress(FileNotFoundError):
+            os.chown(path, site.slurm_uid, -1, follow_symlinks=False)
+
+
+def _link_notes(notes: Path, shared: Path, slurm_uid: int) -> None:
+    """Replace `notes` with a link to `shared`. The first controller to do so copies its notes there."""
+    local_notes = notes.read_bytes() if notes.is_file() and not notes.is_symlink() else b""
+    with contextlib.suppress(FileExistsError), open(shared, "xb") as file:
+        os.fchown(file.fileno(), slurm_uid, -1)
+        file.write(local_notes)
+    draft = notes.with_suffix(".new")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(shared)
+    draft.replace(notes)
+
+
+def remove_shared_notes(notes: Path) -> None:
+    if notes.is_symlink() and (shared := notes.readlink()).name == _SHARED_NOTES_NAME:
+        with contextlib.suppress(OSError):
+            shared.unlink()

@@ -1,4 +1,4 @@
-"""Where an install puts things, and its record of what it put there."""
+"""Where `install` puts our files, its record of what it put there, and checks that a path is safe to use."""
 
 import contextlib
 import grp
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+import msgspec
 
 from slurm_power.config.location import DEFAULT_PATH
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.libraries import is_packaged
 from slurm_power.setup.assets import asset
-from slurm_power.setup.plan import HOST_ROOT, under
+from slurm_power.setup.plan import HOST_ROOT, path_under
 from slurm_power.slurm.plugin import LIB
 from slurm_power.text import quoted
 
@@ -25,17 +25,22 @@ Role = Literal["controller", "node", "login"]
 ROLES: tuple[Role, ...] = ("controller", "node", "login")
 
 
-class Manifest(Struct, kw_only=True):
+class Manifest(msgspec.Struct, kw_only=True):
+    """What the last install put on this host. Upgrades and `uninstall` go by it."""
+
     roles: list[Role] = []
     node: str | None = None
     build: str = ""  # a digest of the code, so that an upgrade shows as a change
     files: list[str] = []
     folders: list[str] = []  # those that we had to make under `share`
-    made_for_site: dict[str, str] = {}  # path to its digest when made; removed later only if still the same
+    # By path, the digest of each script that we made for Slurm to run. `uninstall` keeps one that was edited since.
+    site_script_digests: dict[str, str] = msgspec.field(name="made_for_site", default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Places:
+    """The paths of an installation, as its host sees them. For an image, that host's files are under `root`."""
+
     config: Path = DEFAULT_PATH
     lib: Path = LIB
     units: Path = Path("/etc/systemd/system")
@@ -47,7 +52,7 @@ class Places:
 
     @property
     def packaged_command(self) -> Path | None:
-        """That of a deb or an RPM, which always runs the newest build."""
+        """The command of our deb or RPM, if we run from one. It always runs the newest build."""
         return self.python.parents[4] / "bin/slurm-power" if is_packaged() and self.root == HOST_ROOT else None
 
     @property
@@ -55,23 +60,25 @@ class Places:
         return self.lib / "manifest.json"
 
     @property
-    def last_site(self) -> Path:
-        """What Slurm said at the last install, for an upgrade while slurmctld is down."""
+    def saved_site_path(self) -> Path:
+        """Slurm's settings at the last install, for an upgrade while slurmctld is down."""
         return self.lib / "site.json"
 
     @property
-    def restart_due(self) -> Path:
-        """It exists from when an install changes the daemons' files until they have been restarted."""
+    def restart_marker(self) -> Path:
+        """This file exists from when an install changes the daemons' files until they have been restarted."""
         return self.lib / "restart-due"
 
-    def manifest(self) -> Manifest:
-        return StateFile(under(self.root, self.manifest_path), Manifest, Manifest).load()
+    def load_manifest(self) -> Manifest:
+        return StateFile(path_under(self.root, self.manifest_path), Manifest, Manifest).load()
 
 
-def check_plain(path: Path, step: str) -> None:
-    """plugstack.conf cannot quote a path, and slurm.conf and systemd give `%`, `#` and `*` meanings of their own."""
-    if odd := re.search(r"[^\w/.+@~-]", str(path)):
-        raise SlurmPowerError(f"Slurm's config files cannot name {path}, which has {quoted(odd[0])}; {step}")
+def check_plain_path(path: Path, next_step: str) -> None:
+    """Refuse special characters: plugstack.conf cannot quote a path, and slurm.conf and systemd interpret `%`, `#` and
+    `*`.
+    """
+    if special := re.search(r"[^\w/.+@~-]", str(path)):
+        raise SlurmPowerError(f"Slurm's config files cannot name {path}, which has {quoted(special[0])}; {next_step}")
 
 
 def _trusted_gids(uids: set[int]) -> set[int]:
@@ -84,8 +91,11 @@ def _trusted_gids(uids: set[int]) -> set[int]:
     return gids
 
 
-def who_else_can_change(path: Path, trusted_uids: set[int]) -> str | None:
-    """Root runs these files, so whoever can replace one, or a folder above it, is root."""
+def untrusted_writer(path: Path, trusted_uids: set[int]) -> str | None:
+    """Describe how an untrusted user could replace this file or a folder above it, if one could.
+
+    Root runs our files, so such a user could become root.
+    """
     for part in dict.fromkeys((path.resolve(), *path.resolve().parents, *path.parents)):
         status = part.stat()
         if status.st_uid not in {0, *trusted_uids}:

@@ -1,4 +1,4 @@
-"""Files to put in place, and only those that differ."""
+"""Makes the files that we install, from templates or C sources, and writes each one atomically."""
 
 import os
 from collections.abc import Iterable
@@ -13,25 +13,26 @@ HOST_ROOT = Path("/")
 
 @dataclass(frozen=True)
 class Item:
-    """`path` is as the host will see it. `content` is a file's bytes, or a link's target."""
+    """A file to install. `path` is as the host will see it, and `content` is the file's bytes or a link's target."""
 
     path: Path
     content: bytes | Path
     mode: int = 0o644
-    is_sites: bool = False  # Once it exists it is the site's to edit, and is never overwritten.
+    keep_existing: bool = False  # Once it exists, the admin may edit it, so it is never overwritten.
 
 
-def under(root: Path, path: Path) -> Path:
-    """Where a host's path is from here."""
-    placed = root / path.relative_to(HOST_ROOT)
-    if not placed.parent.resolve().is_relative_to(root.resolve()):
-        raise SlurmPowerError(f"{placed} leads out of {root} through a link; make that link relative")
-    return placed
+def path_under(root: Path, path: Path) -> Path:
+    """Where a host's path is found when that host's files are under `root`, as an image's are."""
+    full_path = root / path.relative_to(HOST_ROOT)
+    if not full_path.parent.resolve().is_relative_to(root.resolve()):
+        raise SlurmPowerError(f"{full_path} leads out of {root} through a link; make that link relative")
+    return full_path
 
 
 def is_current(item: Item, root: Path = HOST_ROOT) -> bool:
-    path = under(root, item.path)
-    if item.is_sites:
+    """Whether the file on disk is already as planned."""
+    path = path_under(root, item.path)
+    if item.keep_existing:
         return os.path.lexists(path)
     if isinstance(item.content, Path):
         return path.is_symlink() and path.readlink() == item.content
@@ -39,9 +40,9 @@ def is_current(item: Item, root: Path = HOST_ROOT) -> bool:
 
 
 def put(items: Iterable[Item], root: Path = HOST_ROOT) -> None:
-    """Each file changes at once, so a hook that is running sees the old one or the new."""
+    """Write the files. Each is replaced atomically, so a running hook sees the old file or the new one."""
     for item in items:
-        path = under(root, item.path)
+        path = path_under(root, item.path)
         make_folder(path.parent)
         if isinstance(item.content, Path):
             draft = path.with_name(f".{path.name}.new")

@@ -1,4 +1,4 @@
-"""The Slurm cluster that we are joining, as its running slurmctld describes it."""
+"""Reads the settings and nodes of the Slurm cluster that we are installed on, and finds this host's roles in it."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from slurm_power.service.hosts import names_this_host
 from slurm_power.setup.places import Role
 from slurm_power.slurm.commands import USUAL_CONFS, Slurm
 
-_KEPT = (
+_SETTINGS_USED = (
     *("Prolog", "Epilog", "PrologFlags", "TaskProlog", "HealthCheckProgram", "PlugStackConfig", "JobSubmitPlugins"),
     *("JobFileAppend", "JobRequeue", "PriorityType", "PrioritySiteFactorPlugin", "SlurmctldHost", "AuthInfo"),
     *("SlurmUser", "StateSaveLocation", "KillWait", "RebootProgram", "PrivateData", "AccountingStorageType"),
@@ -27,6 +27,8 @@ class SiteNode(Struct, frozen=True):
 
 
 class Site(Struct, frozen=True, kw_only=True):
+    """A cluster as its running slurmctld describes it. It is stored in site.json and in bundles."""
+
     release: tuple[int, int]
     conf: str
     bin_dir: str
@@ -38,6 +40,7 @@ class Site(Struct, frozen=True, kw_only=True):
         return ",".join(self.settings.get(key, ()))
 
     def has_flag(self, key: str, flag: str) -> bool:
+        """Whether a list such as PrologFlags has `flag`, given in lower case. `auth/slurm` counts as `slurm`."""
         return flag in (word.strip().lower().rpartition("/")[2] for word in self.setting(key).split(","))
 
     def is_on(self, key: str) -> bool:
@@ -45,15 +48,15 @@ class Site(Struct, frozen=True, kw_only=True):
 
     @property
     def controllers(self) -> list[str]:
-        """As the other hosts reach them: `name(address)` means the address."""
+        """The names by which other hosts reach the controllers: for `name(address)`, the address."""
         return [entry.rstrip(")").rpartition("(")[2] for entry in self.settings["SlurmctldHost"]]
 
     @property
     def has_auth_slurm(self) -> bool:
         return self.has_flag("AuthType", "slurm")
 
-    def with_its_munge(self, config: Config) -> Config:
-        """For a host that has no config of ours yet to name the socket."""
+    def with_munge_socket(self, config: Config) -> Config:
+        """`config` with Slurm's MUNGE socket, for a host that has no config of ours yet to name it."""
         return config.model_copy(update={"slurm": config.slurm.model_copy(update={"munge_socket": self.munge_socket})})
 
     @property
@@ -70,7 +73,7 @@ class Site(Struct, frozen=True, kw_only=True):
         return Path(self.conf).parent / (self.setting("PlugStackConfig") or "plugstack.conf")
 
     @property
-    def has_unusual_conf(self) -> bool:
+    def needs_slurm_conf_variable(self) -> bool:
         return Path(self.conf) not in USUAL_CONFS
 
     @property
@@ -84,6 +87,7 @@ class Site(Struct, frozen=True, kw_only=True):
 
     @property
     def _controllers_here(self) -> list[bool]:
+        """For each SlurmctldHost, whether it is this host."""
         return [names_this_host(entry.partition("(")[0]) for entry in self.settings["SlurmctldHost"]]
 
     @property
@@ -91,16 +95,24 @@ class Site(Struct, frozen=True, kw_only=True):
         return any(self._controllers_here) and not self._controllers_here[0]
 
     def daemons_here(self, hosts: Sequence[str]) -> tuple[str, ...]:
-        """For a controller. A backup that is among `[controller] hosts` has standbys, and a pager for the recorder."""
+        """The daemons that this controller runs, given `[controller] hosts`.
+
+        A backup runs none unless it is listed there. It then runs standbys, and a pager in place of the recorder.
+        """
         standbys = ("dimmerd", "watchdog", "prioritizer")
         if not self.is_backup_here:
             return (*standbys, "recorder")
-        own = [name for name, is_here in zip(self.controllers, self._controllers_here, strict=True) if is_here]
-        return (*standbys, "pager") if any(host in own or names_this_host(host) for host in hosts[1:]) else ()
+        own_names = [name for name, is_here in zip(self.controllers, self._controllers_here, strict=True) if is_here]
+        if any(host in own_names or names_this_host(host) for host in hosts[1:]):
+            return (*standbys, "pager")
+        return ()
 
     @property
     def shared_folder(self) -> Path | None:
-        """Inside StateSaveLocation, since the folder above that may be on each controller's own disk."""
+        """Our suggestion for `[paths] shared`, if Slurm has a backup controller.
+
+        It is inside StateSaveLocation, since the folder above that may be on each controller's own disk.
+        """
         location = Path(self.setting("StateSaveLocation"))
         return location / "slurm-power" if len(self.controllers) > 1 and location.is_absolute() else None
 
@@ -112,14 +124,14 @@ class Site(Struct, frozen=True, kw_only=True):
         return roles or ["login"]
 
 
-def survey(slurm: Slurm, bin_dir: Path | None = None) -> Site:
+def read_site(slurm: Slurm, bin_dir: Path | None = None) -> Site:
     settings: dict[str, list[str]] = {}
-    shown = slurm.run("scontrol", "show", "config").decode(errors="replace")
-    for key, value in re.findall(r"(?m)^(\w+)(?:\[\d+\])? *= (.*?) *$", shown):
-        if key in _KEPT and value != "(null)":
+    config_text = slurm.run("scontrol", "show", "config").decode(errors="replace")
+    for key, value in re.findall(r"(?m)^(\w+)(?:\[\d+\])? *= (.*?) *$", config_text):
+        if key in _SETTINGS_USED and value != "(null)":
             settings.setdefault(key, []).append(value)
-    listed = slurm.run("sinfo", "--all", "--noheader", "--Node", "--format=%N %n").decode(errors="replace")
-    hosts = {line.split()[0]: line.split()[-1] for line in listed.splitlines()}
+    node_text = slurm.run("sinfo", "--all", "--noheader", "--Node", "--format=%N %n").decode(errors="replace")
+    hosts = {line.split()[0]: line.split()[-1] for line in node_text.splitlines()}
     # A Slurm that was built for another prefix finds a slurm.conf where we do not look.
     confs = (slurm.conf, *map(Path, settings.pop("SLURM_CONF", ())))
     conf = next(filter(os.path.exists, confs), None)

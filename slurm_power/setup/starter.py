@@ -1,42 +1,47 @@
-"""A first config, made from the cluster's real nodes."""
+"""Makes the first controller's first config, from the cluster's real nodes."""
 
 from collections import defaultdict
+
+import tomlkit
 
 from slurm_power.setup.site import Site
 from slurm_power.slurm import hostlist
 
-_USUAL_BINS = ("/usr/bin", "/usr/local/bin", "/bin")
+_USUAL_BIN_DIRS = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
-def _slurm_table(site: Site) -> str:
+def _commented_out(tables: dict[str, object]) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in tomlkit.dumps(tables).splitlines())
+
+
+def _site_tables(site: Site) -> str:
+    document = tomlkit.document()
+    document["controller"] = {"hosts": ",".join(site.controllers)}
+    if site.shared_folder:
+        about = (
+            "What a backup controller needs to take over. Every controller must mount it, and root must write there."
+        )
+        document["paths"] = tomlkit.table().add(tomlkit.comment(about)).add("shared", str(site.shared_folder))
     # Not slurm.conf's path, which differs on configless nodes. Each host's units and command carry that.
-    keys = {
-        "bin": None if site.bin_dir in _USUAL_BINS else site.bin_dir,
-        "munge_socket": site.munge_socket,
-    }
-    lines = "".join(f'{key} = "{value}"\n' for key, value in keys.items() if value)
-    return f"\n[slurm]\n{lines}" if lines else ""
+    slurm = {}
+    if site.bin_dir and site.bin_dir not in _USUAL_BIN_DIRS:
+        slurm["bin"] = site.bin_dir
+    if site.munge_socket:
+        slurm["munge_socket"] = str(site.munge_socket)
+    if slurm:
+        document["slurm"] = slurm
+    return tomlkit.dumps(document)
 
 
-def _paths_table(site: Site) -> str:
-    if not site.shared_folder:
-        return ""
-    comment = (
-        "# What a backup controller needs to take over. Every controller must mount it, and root must write there."
-    )
-    return f'\n[paths]\n{comment}\nshared = "{site.shared_folder}"\n'
-
-
-def _tree(site: Site) -> str:
-    by_count = defaultdict(list)
+def _example_tree(site: Site) -> dict[str, object]:
+    nodes_by_gpus = defaultdict(list)
     for name, node in site.nodes.items():
-        by_count[node.gpus].append(name)
-    hardware = "".join(
-        f'# [[hardware]]\n# nodes = "{hostlist.fold(names)}"\n# gpus = {gpus}\n'
-        '# gpu_max = "700W"\n# overhead = "2kW"\n#\n'
-        for gpus, names in sorted(by_count.items(), reverse=True)
-    )
-    return f'{hardware}# [[device]]\n# name = "rpp1"\n# budget = "190kW"\n# nodes = "{hostlist.fold(site.nodes)}"\n'
+        nodes_by_gpus[node.gpus].append(name)
+    hardware = [
+        {"nodes": hostlist.fold(names), "gpus": gpus, "gpu_max": "700W", "overhead": "2kW"}
+        for gpus, names in sorted(nodes_by_gpus.items(), reverse=True)
+    ]
+    return {"hardware": hardware, "device": [{"name": "rpp1", "budget": "190kW", "nodes": hostlist.fold(site.nodes)}]}
 
 
 def starter_config(site: Site) -> str:
@@ -48,9 +53,7 @@ version = 1
 # off: change nothing. observe: decide and record, but change nothing. enforce: act.
 mode = "observe"
 
-[controller]
-hosts = "{",".join(site.controllers)}"
-{_paths_table(site)}{_slurm_table(site)}
+{_site_tables(site)}
 # What jobs may ask for with --gpu-power. With no max, no job can go above the limit that its GPUs had.
 [caps]
 # min = "200W"
@@ -58,4 +61,4 @@ hosts = "{",".join(site.controllers)}"
 
 # dimmerd needs the power tree. The nodes and GPU counts are Slurm's; the watts are examples, which only your
 # panel schedule and data sheets can replace.
-{_tree(site)}"""
+{_commented_out(_example_tree(site))}"""

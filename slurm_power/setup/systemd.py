@@ -1,4 +1,4 @@
-"""The units, and starting and stopping them."""
+"""Renders the systemd units for a host's roles, and starts and stops them."""
 
 import subprocess
 from collections.abc import Collection, Iterable, Sequence
@@ -13,87 +13,96 @@ from slurm_power.setup.plan import HOST_ROOT, Item
 from slurm_power.setup.site import Site
 from slurm_power.text import printable
 
-# Seconds without a turn of the loop before systemd restarts a daemon. Some may wait on Slurm several times a turn.
-DAEMONS = {"dimmerd": 10, "watchdog": 300, "prioritizer": 120, "recorder": 120, "pager": 120}
-_TIMEOUT_S = 900
-_SEE_WHY = "see why with `journalctl -u 'slurm-power*'`"
-_ENABLED = {"controller": "slurm-power.target", "node": "slurm-power-agent.service"}
+# systemd restarts a daemon whose loop stalls for this long. Some loops wait for Slurm several times in a cycle.
+WATCHDOG_TIMEOUTS_S = {"dimmerd": 10, "watchdog": 300, "prioritizer": 120, "recorder": 120, "pager": 120}
+_SYSTEMCTL_TIMEOUT_S = 900
+_SEE_JOURNAL = "see why with `journalctl -u 'slurm-power*'`"
+_ENABLED_UNITS = {"controller": "slurm-power.target", "node": "slurm-power-agent.service"}
 
 
-def _shared_lines(config: Config, daemon: str) -> dict[str, str]:
-    """dimmerd only reads there, and the pager does not use it. Both must start even while that mount hangs."""
+def _shared_folder_lines(config: Config, daemon: str) -> dict[str, str]:
+    """A unit's lines for the shared folder. dimmerd and the pager never write there, and must start if it hangs."""
     if not config.paths.shared or daemon in ("dimmerd", "pager"):
         return {"after_mounts": "", "shared": ""}
     return {"after_mounts": " remote-fs.target", "shared": f"\nReadWritePaths=-{config.paths.shared}"}
 
 
-def units(config: Config, places: Places, roles: Collection[Role], site: Site, node: str | None) -> list[Item]:
-    """With no `node`, the agent goes by the host's name."""
+def unit_files(config: Config, layout: Places, roles: Collection[Role], site: Site, node: str | None) -> list[Item]:
+    """The unit files and the links that enable them. With no `node`, the agent uses the host's name."""
     values = {
-        "command": f"{places.python} -I -m slurm_power --config {places.config}",
+        "command": f"{layout.python} -I -m slurm_power --config {layout.config}",
         "folders": f"{config.paths.state} {config.paths.run}",
         "optional_folders": f"-{config.paths.state} -{config.paths.run}",
-        "environment": f"\nEnvironment=SLURM_CONF={site.conf}" if site.has_unusual_conf else "",
-        "config": places.config,
+        "environment": f"\nEnvironment=SLURM_CONF={site.conf}" if site.needs_slurm_conf_variable else "",
+        "config": layout.config,
         "node": f" --node {node}" if node else "",
     }
     values["sandbox"] = filled("etc/systemd/sandbox.in", **values).decode().strip()
     texts = {}
     if "node" in roles:
-        texts[_ENABLED["node"]] = filled("etc/systemd/agent.service.in", **values)
+        texts[_ENABLED_UNITS["node"]] = filled("etc/systemd/agent.service.in", **values)
     if "controller" in roles:
         daemons = site.daemons_here(config.controller.hosts)
         for name in daemons:
-            shared = _shared_lines(config, name)
-            unit = filled("etc/systemd/daemon.service.in", name=name, watchdog_s=DAEMONS[name], **shared, **values)
+            shared = _shared_folder_lines(config, name)
+            unit = filled(
+                "etc/systemd/daemon.service.in", name=name, watchdog_s=WATCHDOG_TIMEOUTS_S[name], **shared, **values
+            )
             texts[f"slurm-power-{name}.service"] = unit
         for kind in ("path", "service"):
             texts[f"slurm-power-filter.{kind}"] = filled(f"etc/systemd/filter.{kind}.in", **values)
         wanted = [*(f"slurm-power-{name}.service" for name in daemons), "slurm-power-filter.path"]
-        texts[_ENABLED["controller"]] = filled("etc/systemd/target.in", wanted=" ".join(wanted))
+        texts[_ENABLED_UNITS["controller"]] = filled("etc/systemd/target.in", wanted=" ".join(wanted))
     # The links that `systemctl enable` would make, which also works in an image.
     links = [
-        Item(places.units / "multi-user.target.wants" / name, places.units / name)
-        for name in _ENABLED.values()
+        Item(layout.units / "multi-user.target.wants" / name, layout.units / name)
+        for name in _ENABLED_UNITS.values()
         if name in texts
     ]
-    return [*(Item(places.units / name, text) for name, text in texts.items()), *links]
+    return [*(Item(layout.units / name, text) for name, text in texts.items()), *links]
 
 
-def lasting_units(paths: Iterable[str | Path]) -> list[str]:
-    """All that stay active. systemctl waits only for the units that it is given, and a target never fails."""
+def long_running_units(paths: Iterable[str | Path]) -> list[str]:
+    """The units among these files that stay active.
+
+    Each must be named to systemctl, which waits only for the units that it is given. A target alone never fails.
+    """
     names = {Path(path).name for path in paths if Path(path).suffix in (".service", ".target", ".path")}
     return sorted(name for name in names - {"slurm-power-filter.service"} if name.startswith("slurm-power"))
 
 
-def manages(places: Places) -> bool:
-    return places.root == HOST_ROOT and places.units == Places.units and Path("/run/systemd/system").is_dir()
+def manages(layout: Places) -> bool:
+    """Whether a running systemd uses this installation's units."""
+    return layout.root == HOST_ROOT and layout.units == Places.units and Path("/run/systemd/system").is_dir()
 
 
 def _run(*arguments: str) -> subprocess.CompletedProcess[str]:
     argv = ["systemctl", *arguments]
     try:
-        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
+        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=_SYSTEMCTL_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise SlurmPowerError(f"`systemctl {arguments[0]}` did not end in {_TIMEOUT_S} s; {_SEE_WHY}") from None
+        raise SlurmPowerError(
+            f"`systemctl {arguments[0]}` did not end in {_SYSTEMCTL_TIMEOUT_S} s; {_SEE_JOURNAL}"
+        ) from None
 
 
 def systemctl(*arguments: str) -> None:
     done = _run(*arguments)
     if done.returncode:
         # Each failure is followed by a line of advice, which ours replaces.
-        said = [printable(line, 300) for line in done.stderr.splitlines() if line and not line.startswith("See ")]
-        raise SlurmPowerError("\n".join([*said, f"`systemctl {arguments[0]}` failed; {_SEE_WHY}"]))
+        errors = [printable(line, 300) for line in done.stderr.splitlines() if line and not line.startswith("See ")]
+        raise SlurmPowerError("\n".join([*errors, f"`systemctl {arguments[0]}` failed; {_SEE_JOURNAL}"]))
 
 
-def inactive(units: Sequence[str]) -> list[str]:
+def inactive_units(units: Sequence[str]) -> list[str]:
     states = _run("is-active", *units).stdout.split() if units else []
     return [name for name, state in zip_longest(units, states) if name and state != "active"]
 
 
-def bring_up(units: Collection[str], *, restart: bool) -> None:
-    """A target passes its restart on to its parts, which would then be restarted twice and killed as they start."""
-    if restart and (parts := [name for name in units if not name.endswith(".target")]):
+def start_units(units: Collection[str], *, restart: bool) -> None:
+    # A target passes its restart on to its parts, which would then be restarted twice and killed as they start.
+    parts = [name for name in units if not name.endswith(".target")]
+    if restart and parts:
         systemctl("restart", *parts)
     if units:
         systemctl("start", *units)

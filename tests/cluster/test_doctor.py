@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from slurm_power.config.load import parse_config
 from slurm_power.lab.cluster import tell_keeper
 from slurm_power.setup.doctor.fence import check_fences
-from slurm_power.setup.doctor.findings import CheckContext
+from slurm_power.setup.doctor.results import CheckContext
 from slurm_power.setup.places import Places
-from slurm_power.setup.site import SiteNode, survey
+from slurm_power.setup.site import SiteNode, read_site
 
 SPEC = {"nodes": 2}
 
@@ -53,22 +53,24 @@ def test_the_lab_passes(site):
 
 
 def test_what_is_said_of_fences(site):
-    real = survey(site.slurm)
+    real = read_site(site.slurm)
 
-    def said(text, slurm=real):
-        places = Places(config=site.lab.config_path)
-        found = check_fences(CheckContext(parse_config(text), "", slurm, places, ["controller"], None))
-        return "\n".join(f"{finding.level}: {finding.message}" for finding in found)
+    def fence_report(text, slurm=real):
+        layout = Places(config=site.lab.config_path)
+        found = check_fences(CheckContext(parse_config(text), "", slurm, layout, ["controller"], None))
+        return "\n".join(f"{result.level}: {result.message}" for result in found)
 
     text, nodes = site.first_config, 'type = "redfish"\nnodes = "n[1-2]"'
-    assert said(text) == "ok: the fence gives the power state of 2 nodes"
-    assert re.fullmatch(r"note: there is no .*wait for Slurm's own SlurmdTimeout.*", said(""))
-    assert "note: there is no [[fence]] for n2:" in said(text.replace(nodes, nodes.replace("[1-2]", "1")))
-    assert "warning: [[fence]] names n3," in said(text.replace(nodes, nodes.replace("2", "3")))
-    assert "note: n2 is among the controllers" in said(text.replace('hosts = "127.0.0.1', 'hosts = "127.0.0.1,n2'))
-    assert "fault: n1's fence: it answered HTTP 401" in said(text.replace('"admin"', '"guest"'))
+    assert fence_report(text) == "ok: the fence gives the power state of 2 nodes"
+    assert re.fullmatch(r"note: there is no .*wait for Slurm's own SlurmdTimeout.*", fence_report(""))
+    assert "note: there is no [[fence]] for n2:" in fence_report(text.replace(nodes, nodes.replace("[1-2]", "1")))
+    assert "warning: [[fence]] names n3," in fence_report(text.replace(nodes, nodes.replace("2", "3")))
+    assert "note: n2 is among the controllers" in fence_report(
+        text.replace('hosts = "127.0.0.1', 'hosts = "127.0.0.1,n2')
+    )
+    assert "fault: n1's fence: it answered HTTP 401" in fence_report(text.replace('"admin"', '"guest"'))
     aliased = replace(real, settings={"SlurmctldHost": ["head(10.0.0.1)"]}, nodes={"n1": SiteNode("head.site", 4)})
-    assert "fault: n1 runs slurmctld" in said(text, aliased)
+    assert "fault: n1 runs slurmctld" in fence_report(text, aliased)
     assert site.cli("doctor").endswith("Faults: 0. Warnings: 0.\n")
 
 

@@ -18,13 +18,14 @@ from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab.cluster import tell_keeper
 from slurm_power.lab.services import service_names
+from slurm_power.libraries import NOT_ON_NODES
 from slurm_power.prioritizer.ledger import Ledger
 from slurm_power.service.pause import pause_file
-from slurm_power.setup.doctor.examine import examine
-from slurm_power.setup.install import carry_out, plan_host
+from slurm_power.setup.doctor.run import run_checks
+from slurm_power.setup.install import apply_plan, plan_host
 from slurm_power.setup.places import Places
 from slurm_power.setup.site import Site
-from slurm_power.setup.uninstall import Uninstall
+from slurm_power.setup.uninstall import Uninstaller
 from slurm_power.slurm.parse import SlurmError
 
 SPEC = {"nodes": 2}
@@ -32,13 +33,13 @@ PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 SYSTEMCTL = """#!/bin/sh
 case $1 in
 is-active) shift && for _ in "$@"; do echo active; done ;;
-restart) [ -e "$0.mended" ] || { printf 'Job for %s.service failed.\\nSee the log.\\n' a b >&2; exit 1; } ;;
+restart) [ -e "$0.fixed" ] || { printf 'Job for %s.service failed.\\nSee the log.\\n' a b >&2; exit 1; } ;;
 esac
 """
 
 
 @pytest.fixture
-def places(site, tmp_path):
+def layout(site, tmp_path):
     return Places(
         config=site.lab.config_path,
         lib=tmp_path / "lib",
@@ -65,28 +66,28 @@ def stop_the_suite(site):
             tell_keeper(site.lab, "kill", name)
 
 
-def test_a_second_install_changes_nothing_and_takes_no_role_away(places, site):
+def test_a_second_install_changes_nothing_and_takes_no_role_away(layout, site):
     theirs = (site.lab.etc / "job_submit.lua").read_bytes()
-    first = plan_host(places)
+    first = plan_host(layout)
     assert first.roles == ["controller", "node"]
-    carry_out(first)
-    assert plan_host(places).changes == []
+    apply_plan(first)
+    assert plan_host(layout).changes == []
     assert (site.lab.etc / "job_submit.lua").read_bytes() == theirs
-    assert site.run(places.command, "--version").startswith("slurm-power ")
-    assert {item.path.name for item in plan_host(places, ["login"]).changes} == {"manifest.json"}
+    assert site.run(layout.command, "--version").startswith("slurm-power ")
+    assert {item.path.name for item in plan_host(layout, ["login"]).changes} == {"manifest.json"}
     with pytest.raises(SlurmPowerError, match='Slurm has no node "n9"'):
-        plan_host(places, node="n9")
+        plan_host(layout, node="n9")
 
 
 def test_a_unit_that_does_not_start_hides_nothing_and_is_restarted_by_the_next_install(
-    places, tmp_path, monkeypatch, capsys
+    layout, tmp_path, monkeypatch, capsys
 ):
     systemctl = tmp_path / "systemctl"
     systemctl.write_text(SYSTEMCTL)
     systemctl.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr("slurm_power.setup.systemd.manages", lambda _: True)
-    monkeypatch.setattr("slurm_power.cli.install._places", lambda *_: places)
+    monkeypatch.setattr("slurm_power.cli.install._layout", lambda *_: layout)
     monkeypatch.setattr("slurm_power.cli.install.manual_files", lambda *_: [])
 
     def install(*options):
@@ -95,57 +96,57 @@ def test_a_unit_that_does_not_start_hides_nothing_and_is_restarted_by_the_next_i
         return ended.value.code, *capsys.readouterr()
 
     status, out, err = install()
-    assert (status, f"Wrote {places.lib}/prolog\n" in out, "Add to " in out, "Not finished" in out) == (1, *[True] * 3)
+    assert (status, f"Wrote {layout.lib}/prolog\n" in out, "Add to " in out, "Not finished" in out) == (1, *[True] * 3)
     assert err.startswith("slurm-power: Job for a.service failed.\nslurm-power: Job for b.service failed.\n")
     assert "a.service" in json.loads(install("--json")[1])["error"]
-    (tmp_path / "systemctl.mended").touch()
+    (tmp_path / "systemctl.fixed").touch()
     second, third = (json.loads(install("--json")[1]) for _ in range(2))
     assert (second["changed"], second["written"], "slurm-power-agent.service" in second["started"]) == (True, [], True)
     assert (third["changed"], third["started"]) == (False, [])
 
 
-def test_with_slurm_down_install_goes_by_the_last_one_and_a_forced_uninstall_goes_on(places, tmp_path, monkeypatch):
+def test_with_slurm_down_install_goes_by_the_last_one_and_a_forced_uninstall_goes_on(layout, tmp_path, monkeypatch):
     paths = f'[paths]\nstate = "{tmp_path}/state"\nrun = "{tmp_path}/run"\nkey = "{tmp_path}/key"\n'
-    own = re.sub(r"(?s)\[paths\].*?\n\n", paths, places.config.read_text())
-    places = replace(places, config=tmp_path / "own.toml")
-    places.config.write_text(own)
-    carry_out(plan_host(places))
+    own = re.sub(r"(?s)\[paths\].*?\n\n", paths, layout.config.read_text())
+    layout = replace(layout, config=tmp_path / "own.toml")
+    layout.config.write_text(own)
+    apply_plan(plan_host(layout))
     for module in ("install", "uninstall"):
-        monkeypatch.setattr(f"slurm_power.setup.{module}.survey", Mock(side_effect=SlurmError("no answer")))
-    (places.lib / "gpupower.so").write_text("outdated")
-    assert [item.path.name for item in plan_host(places).changes] == ["gpupower.so"]
+        monkeypatch.setattr(f"slurm_power.setup.{module}.read_site", Mock(side_effect=SlurmError("no answer")))
+    (layout.lib / "gpupower.so").write_text("outdated")
+    assert [item.path.name for item in plan_host(layout).changes] == ["gpupower.so"]
     with pytest.raises(SlurmPowerError, match="only while slurmctld runs"):
-        Uninstall(places, print).run()
-    Uninstall(places, print, force=True).run()
-    assert not places.lib.exists()
+        Uninstaller(layout, print).run()
+    Uninstaller(layout, print, force=True).run()
+    assert not layout.lib.exists()
     with pytest.raises(SlurmPowerError, match="no answer"):
-        plan_host(places)
+        plan_host(layout)
 
 
 @pytest.mark.parametrize("others", [[], ["controller"]])
-def test_a_host_that_slurm_knows_by_another_name_keeps_it_and_its_other_roles(places, monkeypatch, others):
+def test_a_host_that_slurm_knows_by_another_name_keeps_it_and_its_other_roles(layout, monkeypatch, others):
     monkeypatch.setattr(Site, "local_nodes", [])
     monkeypatch.setattr(Site, "_controllers_here", [bool(others)])
-    carry_out(plan_host(places, node="n2"))
-    upgrade = plan_host(places)
+    apply_plan(plan_host(layout, node="n2"))
+    upgrade = plan_host(layout)
     assert (upgrade.roles, upgrade.changes) == ([*others, "node"], [])
     assert "agent --node n2" in upgrade.daemons
-    assert " agent --node n2\n" in (places.units / "slurm-power-agent.service").read_text()
+    assert " agent --node n2\n" in (layout.units / "slurm-power-agent.service").read_text()
 
 
-def test_doctor_reads_the_gpus_of_a_host_that_slurm_knows_by_another_name(site, places, monkeypatch):
+def test_doctor_reads_the_gpus_of_a_host_that_slurm_knows_by_another_name(site, layout, monkeypatch):
     monkeypatch.setattr(Site, "local_nodes", [])
-    monkeypatch.setattr("slurm_power.setup.wiring.plugin_line", lambda _: None)  # It leads to the lab's own files.
-    carry_out(plan_host(places, node="n2"))
+    monkeypatch.setattr("slurm_power.setup.slurm_files.plugin_line", lambda _: None)  # It leads to the lab's own files.
+    apply_plan(plan_host(layout, node="n2"))
     site.cli("lab", "fault", "n2", "no-persistence")
-    finding = next(finding for check, finding in examine(places) if check == "gpus")
-    assert "n2: persistence mode is off" in finding.message
+    result = next(result for check, result in run_checks(layout) if check == "gpus")
+    assert "n2: persistence mode is off" in result.message
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-def test_systemd_accepts_the_units(places):
-    carry_out(plan_host(places))
-    units = sorted(places.units.glob("slurm-power*"))
+def test_systemd_accepts_the_units(layout):
+    apply_plan(plan_host(layout))
+    units = sorted(layout.units.glob("slurm-power*"))
     assert len(units) == 8
     # systemd sets these up for the mkdir too, and fails the unit for a folder that is missing and has no dash.
     writable = [line for unit in units for line in unit.read_text().splitlines() if line.startswith("ReadWritePaths=")]
@@ -155,9 +156,9 @@ def test_systemd_accepts_the_units(places):
     assert (done.returncode, [line for line in done.stderr.splitlines() if "slurm-power" in line]) == (0, [])
 
 
-def test_a_daemon_tells_systemd_that_it_is_ready_and_alive(site, places):
-    carry_out(plan_host(places))
-    unit = (places.units / "slurm-power-agent.service").read_text()
+def test_a_daemon_tells_systemd_that_it_is_ready_and_alive(site, layout):
+    apply_plan(plan_host(layout))
+    unit = (layout.units / "slurm-power-agent.service").read_text()
     commands = {
         line.split("=")[0]: line.split("=", 1)[1].lstrip("-+").split()
         for line in unit.splitlines()
@@ -228,8 +229,13 @@ def test_an_image_is_made_from_a_bundle_with_no_compiler_or_slurm(site, image, t
     assert set(load_config(starter).tree.feeds) == {"n1", "n2"}
     # -S: with nothing but what is in the image.
     packages = image / "opt/slurm-power/image/lib" / PYTHON / "site-packages"
-    code = "import slurm_power.agent.daemon, slurm_power.gpu.nvml, slurm_power.setup.doctor.examine"
+    code = "import slurm_power.agent.daemon, slurm_power.gpu.nvml, slurm_power.setup.doctor.run"
     subprocess.run([sys.executable, "-S", "-c", code], cwd=packages, check=True)
+
+    assert not [name for name in NOT_ON_NODES if (packages / name).exists()]
+    run("install", "login", "--bundle", tmp_path / "bundle")
+    code = "import highspy, matplotlib.figure, scipy.fft"
+    subprocess.run([sys.executable, "-BS", "-c", code], cwd=packages, check=True)
 
     assert "Keeping /etc/slurm/slurm-power.toml" in run("uninstall")
     run("uninstall", "--purge")
@@ -248,61 +254,61 @@ def test_an_image_that_would_not_work_is_refused(site, image, tmp_path):
     assert files_in(image) == set()
 
 
-def test_uninstall_refuses_while_slurm_names_our_files_or_a_daemon_runs(site, places):
-    carry_out(plan_host(places))
+def test_uninstall_refuses_while_slurm_names_our_files_or_a_daemon_runs(site, layout):
+    apply_plan(plan_host(layout))
     plugstack = site.lab.etc / "plugstack.conf"
     first = plugstack.read_text()
-    plugstack.write_text(f"{first}optional {places.lib}/gpupower.so\n")
+    plugstack.write_text(f"{first}optional {layout.lib}/gpupower.so\n")
     with pytest.raises(SlurmPowerError, match=r"nothing was removed:\n.*plugstack.conf:2: optional"):
-        Uninstall(places, print).run()
-    said = []
-    Uninstall(places, said.append, dry_run=True, force=True).run()
-    assert any(line.startswith("Take this line out") and "plugstack.conf:2" in line for line in said)
+        Uninstaller(layout, print).run()
+    printed = []
+    Uninstaller(layout, printed.append, dry_run=True, force=True).run()
+    assert any(line.startswith("Take this line out") and "plugstack.conf:2" in line for line in printed)
     plugstack.write_text(first)
     with pytest.raises(SlurmPowerError, match="dimmerd still runs"):
-        Uninstall(places, print).run()
-    assert plan_host(places).changes == []
+        Uninstaller(layout, print).run()
+    assert plan_host(layout).changes == []
 
 
-def test_the_shared_folder_is_made_checked_and_purged(site, places, tmp_path):
+def test_the_shared_folder_is_made_checked_and_purged(site, layout, tmp_path):
     shared, state = tmp_path / "mount/shared", tmp_path / "state"
     paths = f'[paths]\nshared = "{shared}"\nstate = "{state}"\nrun = "{tmp_path}/run"\nkey = "{tmp_path}/key"\n'
-    places = replace(places, config=tmp_path / "own.toml")
-    places.config.write_text(re.sub(r"(?s)\[paths\].*?\n\n", paths, site.first_config))
+    layout = replace(layout, config=tmp_path / "own.toml")
+    layout.config.write_text(re.sub(r"(?s)\[paths\].*?\n\n", paths, site.first_config))
 
     def verdict():
-        return next(finding for check, finding in examine(places) if check == "shared")
+        return next(result for check, result in run_checks(layout) if check == "shared")
 
     with pytest.raises(SlurmPowerError, match=r"cannot make the shared folder .* mount it"):
-        carry_out(plan_host(places))
+        apply_plan(plan_host(layout))
     assert "is missing" in verdict().message
     shared.parent.mkdir()
-    carry_out(plan_host(places))
+    apply_plan(plan_host(layout))
     assert verdict().level == ("ok" if os.geteuid() == 0 else "fault")
 
     site.start("-N2", "--gres=gpu:4")
     job_id = site.submit("--gres=gpu:4", "--wrap", "true")
     site.until("a site factor", lambda: site.slurm.site_factors().get(job_id))
     tell_keeper(site.lab, "kill", "prioritizer")
-    Ledger(load_config(places.config).paths).save({str(job_id): [site.slurm.site_factors()[job_id]]})
+    Ledger(load_config(layout.config).paths).save({str(job_id): [site.slurm.site_factors()[job_id]]})
     pause_file(shared, "watchdog").touch()
     (state / "recorder").mkdir(parents=True)
-    Uninstall(places, print, purge=True).run()
+    Uninstaller(layout, print, purge=True).run()
     assert (site.slurm.site_factors()[job_id], shared.exists()) == (0, False)
 
 
-def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(site, places, tmp_path, monkeypatch):
+def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(site, layout, tmp_path, monkeypatch):
     monkeypatch.setattr(Site, "_controllers_here", [False, True])
     monkeypatch.setattr(Site, "daemons_here", lambda *_: ())
     paths = f'[paths]\nstate = "{tmp_path}/state"\nrun = "{tmp_path}/run"\nkey = "{tmp_path}/key"\n'
-    places = replace(places, config=tmp_path / "own.toml")
-    places.config.write_text(re.sub(r"(?s)\[paths\].*?\n\n", paths, site.first_config))
+    layout = replace(layout, config=tmp_path / "own.toml")
+    layout.config.write_text(re.sub(r"(?s)\[paths\].*?\n\n", paths, site.first_config))
     reservation = ("ReservationName=slurm-power-7", "StartTime=now+500days", "Duration=5", "Nodes=n1", "Users=root")
     site.run("scontrol", "create", "reservation", *reservation)
 
     def left_by_a_removal():
-        carry_out(plan_host(places, ["controller"]))
-        Uninstall(places, print).run()
+        apply_plan(plan_host(layout, ["controller"]))
+        Uninstaller(layout, print).run()
         return site.slurm.reservation_names()
 
     assert left_by_a_removal() == ["slurm-power-7"]
@@ -311,8 +317,8 @@ def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(si
 
 
 @pytest.mark.parametrize("release_caps", [False, True])
-def test_uninstall_takes_back_what_is_ours_and_only_that(site, places, release_caps):
-    carry_out(plan_host(places))
+def test_uninstall_takes_back_what_is_ours_and_only_that(site, layout, release_caps):
+    apply_plan(plan_host(layout))
     safe_w = site.json("curtail", "rpp1", "--to", "70%")["curtailments"][0]["safe_cap_w"]
     site.start("-wn1", "--gres=gpu:1", "--gpu-power=300W")
     site.until("the curtailment on n1", lambda: site.limits_w("n1")[1] < 700)
@@ -328,17 +334,17 @@ def test_uninstall_takes_back_what_is_ours_and_only_that(site, places, release_c
         )
     stop_the_suite(site)
 
-    said = []
-    Uninstall(places, said.append, dry_run=True, release_caps=release_caps).run()
-    assert (plan_host(places).changes, site.limits_w("n1")[0]) == ([], 300)
-    said.clear()
-    Uninstall(places, said.append, release_caps=release_caps).run()
+    printed = []
+    Uninstaller(layout, printed.append, dry_run=True, release_caps=release_caps).run()
+    assert (plan_host(layout).changes, site.limits_w("n1")[0]) == ([], 300)
+    printed.clear()
+    Uninstaller(layout, printed.append, release_caps=release_caps).run()
 
     assert site.limits_w("n1") == [700 if release_caps else safe_w] * 4
-    assert any("nvidia-smi -i 0 -pl 700" in line for line in said) != release_caps
+    assert any("nvidia-smi -i 0 -pl 700" in line for line in printed) != release_caps
     assert (site.slurm.site_factors()[ours], site.slurm.site_factors()[theirs]) == (0, 77777)
     assert site.slurm.reservation_names() == ["maintenance"]
-    assert any(line.startswith("n2 stays drained (pwr:xid63") for line in said)
-    assert files_in(Path(places.lib).parent) == set()
+    assert any(line.startswith("n2 stays drained (pwr:xid63") for line in printed)
+    assert files_in(Path(layout.lib).parent) == set()
     assert site.lab.config_path.exists()
     site.slurm.delete_reservation("maintenance")

@@ -84,7 +84,7 @@ def test_a_lab_listens_on_loopback_alone_and_leaves_nothing(folder):
 
 
 @pytest.mark.slow
-def test_down_finds_the_processes_of_a_killed_keeper(folder):
+def test_down_finds_the_processes_of_a_killed_service_manager(folder):
     everything = up_with_a_job(folder)
     cluster.processes(Lab(folder))["keeper"].kill()
     assert lab_command(folder, "down").returncode == 0

@@ -90,9 +90,9 @@ class Host:
         """Our scripts never fail, so only their words can tell."""
         for package in (package for package in packages if isinstance(package, Path)):
             shutil.copy(package, self.path("/tmp"))
-        said = self.run(f"cd /tmp; dpkg {option} {' '.join(getattr(p, 'name', p) for p in packages)}")
-        assert not [word for word in ("Traceback", "not finished", "are left", "warning") if word in said], said
-        return said
+        output = self.run(f"cd /tmp; dpkg {option} {' '.join(getattr(p, 'name', p) for p in packages)}")
+        assert not [word for word in ("Traceback", "not finished", "are left", "warning") if word in output], output
+        return output
 
     def files(self):
         """Those where a package could leave something."""

@@ -58,8 +58,8 @@ def start_wrapped_job(host):
 def end_wrapped_job(host, job_id):
     host.run("touch /home/user1/end")
     host.until(f"squeue -h -t all -j {job_id} -o %T | grep -vE 'RUNNING|COMPLETING'")
-    said = host.run(f"squeue -h -t all -j {job_id} -o %T; cat /home/user1/out")
-    assert (said.split()[0], "cap 300" in said, "Traceback" in said) == ("COMPLETED", True, False), said
+    output = host.run(f"squeue -h -t all -j {job_id} -o %T; cat /home/user1/out")
+    assert (output.split()[0], "cap 300" in output, "Traceback" in output) == ("COMPLETED", True, False), output
 
 
 def test_with_no_slurm_running_it_installs_upgrades_and_leaves_nothing(host, debs, newer_debs):
@@ -69,6 +69,7 @@ def test_with_no_slurm_running_it_installs_upgrades_and_leaves_nothing(host, deb
     before = host.files()
     assert "run: slurm-power install" in host.dpkg("-i", debs[0])
     assert size_of(host) < MAX_NODE_BYTES
+    assert host.run(f"find {LIB} -name scipy -o -name highspy -o -name matplotlib -o -name PIL") == ""
     assert "install the package slurm-power beside" in host.attempt(NEEDS_MORE).stdout
     host.run("slurm-power --help; slurm-power manual; slurm-power completion bash")
     host.dpkg("-i", debs[1])
@@ -104,12 +105,12 @@ def test_the_node_package_alone_serves_jobs_through_its_upgrade_and_its_removal(
     host.stop_daemons()
     with subprocess.Popen(host.argv(HOOKS), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as hooks:
         try:
-            said = hooks.stdout.readline()
+            output = hooks.stdout.readline()
             host.dpkg("-i", newer_debs[0])
         finally:
             host.run("touch /run/enough")
-        said += hooks.stdout.read()
-    assert said == "700\n250\n" * max(2, said.count("250"))
+        output += hooks.stdout.read()
+    assert output == "700\n250\n" * max(2, output.count("250"))
     assert host.run(f"grep -c $(readlink {LIB}/current) /usr/local/lib/slurm-power/prolog") == "1\n"
     assert len(host.run(f"find {LIB}/build-* -maxdepth 0 -type d").split()) == 2  # The wrapper still runs the old one.
     host.start_daemons()
@@ -196,8 +197,8 @@ def test_the_ansible_role_changes_a_host_once(host, debs, work):
     play = f"cd /play; HOME=/root LC_ALL=C.UTF-8 PATH={PATH} PYTHONPATH=/ansible python3 -m ansible playbook site.yml"
     assert "changed=2" in host.run(f"{play} --check")
     assert not host.path("/usr/local/lib/slurm-power").exists()
-    said = host.run(play)
-    assert ("changed=2" in said, "PrologFlags=Alloc" in said) == (True, True)
+    output = host.run(play)
+    assert ("changed=2" in output, "PrologFlags=Alloc" in output) == (True, True)
     assert "changed=0" in host.run(play)
 
     host.path("/play/config.toml").write_text(f'include = "tree.toml"\n{CONFIG}')

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from slurm_power.config.schema import Config
-from slurm_power.setup.credentials import credential_problem
 from slurm_power.setup.doctor import credentials
+from slurm_power.setup.doctor.credentials import credential_problem
 from slurm_power.setup.starter import starter_config
 from slurm_power.wire import munge, signers
 from slurm_power.wire.tokens import CredentialError
-from tests.setup.test_wiring import site_with
+from tests.setup.test_slurm_files import site_with
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,6 @@ def test_doctor_does_not_call_a_useless_key_file_missing(tmp_path, monkeypatch, 
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(credentials, "ask", lambda *_: {})
     config = Config(paths={"key": tmp_path / "key"}, slurm={"conf": tmp_path / "slurm.conf"})
-    patient = SimpleNamespace(config=config, site=site_with(tmp_path, AuthType="auth/slurm"), roles=["controller"])
-    (finding,) = credentials.check_credentials(patient)
-    assert f"{tmp_path / name} holds no key that can be used" in finding.message
+    context = SimpleNamespace(config=config, site=site_with(tmp_path, AuthType="auth/slurm"), roles=["controller"])
+    (result,) = credentials.check_credentials(context)
+    assert f"{tmp_path / name} holds no key that can be used" in result.message

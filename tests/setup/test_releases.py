@@ -12,5 +12,5 @@ from slurm_power.setup.site import Site
 def test_the_prioritizer_needs_slurmdbd_on_23_02(release, storage, faults):
     settings = {"PriorityType": ["priority/multifactor"], "AccountingStorageType": [f"accounting_storage/{storage}"]}
     site = Site(release=release, conf="", bin_dir="", settings=settings, nodes={})
-    patient = SimpleNamespace(site=site, config=SimpleNamespace(ever_acts=lambda part: True))
-    assert ["slurmdbd" in str(finding) for finding in check_priority(patient)] == [True] * faults
+    context = SimpleNamespace(site=site, config=SimpleNamespace(ever_acts=lambda part: True))
+    assert ["slurmdbd" in str(result) for result in check_priority(context)] == [True] * faults

@@ -1,4 +1,7 @@
-"""Checks of the fences. They read power states, and change none."""
+"""Checks of the outside systems that the config names: fences, meters and notification targets.
+
+They only read. No node is powered off, and no notification is sent.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,22 +10,21 @@ from itertools import chain, zip_longest
 
 from slurm_power.config.schema import Config, is_same_host
 from slurm_power.fence.power import FenceError, is_off
-from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
-from slurm_power.setup.doctor.host import is_owner
+from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
 from slurm_power.slurm import hostlist
 from slurm_power.text import counted
 
 _AT_ONCE = 32
 _START_WITHIN_S = 15.0
 _MAX_FAULTS_SHOWN = 10
-_WITHOUT = (
+_NO_FENCE_NOTE = (
     "a node that crashed, lost power or lost its cable is still recovered on the word of other agents, but the jobs "
     "of a frozen node, or of one whose slurmd and agent died, wait for Slurm's own SlurmdTimeout (see fencing.md)"
 )
 
 
 def _read_states(config: Config, nodes: Sequence[str]) -> dict[str, bool | FenceError]:
-    """Whether each is off, for as many as there is time for."""
+    """Read whether each node is off, for as many nodes as there is time for."""
     last_start_s = time.monotonic() + _START_WITHIN_S
 
     def read(node: str) -> bool | FenceError | None:
@@ -35,53 +37,54 @@ def _read_states(config: Config, nodes: Sequence[str]) -> dict[str, bool | Fence
         return {node: state for node, state in zip(nodes, pool.map(read, nodes), strict=True) if state is not None}
 
 
-def read_fences(config: Config, answering: Sequence[str] = ()) -> Iterator[Finding]:
-    """`answering` are the nodes that Slurm hears from. The tables take turns, so that each is tried."""
-    in_turn = chain.from_iterable(zip_longest(*(sorted(fence.nodes) for fence in config.fence)))
-    nodes = [node for node in in_turn if node and config.fence_of(node)]
+def read_fences(config: Config, answering: Sequence[str] = ()) -> Iterator[CheckResult]:
+    """Read every fence's power state. `answering` are the nodes that Slurm takes to be up."""
+    # The [[fence]] tables take turns, so that each is tried even if time runs out.
+    interleaved = chain.from_iterable(zip_longest(*(sorted(fence.nodes) for fence in config.fence)))
+    nodes = [node for node in interleaved if node and config.fence_of(node)]
     states = _read_states(config, nodes)
     errors = {node: state for node, state in states.items() if isinstance(state, FenceError)}
     for error in list(errors.values())[:_MAX_FAULTS_SHOWN]:
-        yield fault(*str(error).rsplit("; ", 1))
+        yield fault(*split_fix(str(error)))
     if others := list(errors)[_MAX_FAULTS_SHOWN:]:
-        yield fault(f"the fences of {hostlist.fold(others)} fail too", "mend those above, and run doctor again")
-    if doubtful := [node for node in answering if states.get(node) is True]:
+        yield fault(f"the fences of {hostlist.fold(others)} fail too", "fix those above, and run doctor again")
+    if contradicted := [node for node in answering if states.get(node) is True]:
         yield warning(
-            f"the fence reads {hostlist.fold(doubtful)} as off, though Slurm takes it to be up",
+            f"the fence reads {hostlist.fold(contradicted)} as off, though Slurm takes it to be up",
             "unless it has only just gone off, [[fence]] names another machine's switch: correct it",
         )
     if len(states) > len(errors):
-        yield Finding("ok", f"the fence gives the power state of {counted(len(states) - len(errors), 'node')}")
+        yield CheckResult("ok", f"the fence gives the power state of {counted(len(states) - len(errors), 'node')}")
     if len(states) < len(nodes):
         yield skipped(f"{counted(len(nodes) - len(states), 'more node')} could not be tried in {_START_WITHIN_S:g} s")
 
 
-def _unlisted_controllers(patient: CheckContext) -> list[str]:
-    """Those that only Slurm knows to be controllers. Nodes on `localhost` are emulated, and have no host to lose."""
-    hosts = [entry.partition("(")[0] for entry in patient.site.settings["SlurmctldHost"]]
+def _unlisted_controllers(context: CheckContext) -> list[str]:
+    """Fenced nodes that run slurmctld but are not in `[controller] hosts`. Nodes on `localhost` are emulated."""
+    hosts = [entry.partition("(")[0] for entry in context.site.settings["SlurmctldHost"]]
     return [
         name
-        for name, node in patient.site.nodes.items()
-        if patient.config.fence_of(name) and node.host != "localhost"
+        for name, node in context.site.nodes.items()
+        if context.config.fence_of(name) and node.host != "localhost"
         if any(is_same_host(host, own) for host in hosts for own in (name, node.host))
     ]
 
 
-def check_fences(patient: CheckContext) -> Iterator[Finding]:
-    config = patient.config
+def check_fences(context: CheckContext) -> Iterator[CheckResult]:
+    config = context.config
     listed = {node for fence in config.fence for node in fence.nodes}
     if not listed:
-        yield Finding("note", f"there is no [[fence]]: {_WITHOUT}")
+        yield CheckResult("note", f"there is no [[fence]]: {_NO_FENCE_NOTE}")
         return
-    if spared := [node for node in listed if not config.fence_of(node)]:
-        yield Finding("note", f"{hostlist.fold(spared)} is among the controllers, which are never powered off")
-    if bare := [name for name, node in patient.site.nodes.items() if node.gpus and name not in listed]:
-        yield Finding("note", f"there is no [[fence]] for {hostlist.fold(bare)}: {_WITHOUT}")
-    if unknown := listed - set(patient.site.nodes):
+    if protected := [node for node in listed if not config.fence_of(node)]:
+        yield CheckResult("note", f"{hostlist.fold(protected)} is among the controllers, which are never powered off")
+    if unfenced := [name for name, node in context.site.nodes.items() if node.gpus and name not in listed]:
+        yield CheckResult("note", f"there is no [[fence]] for {hostlist.fold(unfenced)}: {_NO_FENCE_NOTE}")
+    if unknown := listed - set(context.site.nodes):
         yield warning(f"[[fence]] names {hostlist.fold(unknown)}, unknown to Slurm", "use the names that sinfo shows")
-    if controllers := _unlisted_controllers(patient):
+    if controllers := _unlisted_controllers(context):
         yield fault(f"{hostlist.fold(controllers)} runs slurmctld, and has a fence", "take it out of [[fence]]")
-    if "controller" not in patient.roles or not is_owner(patient):
+    if "controller" not in context.roles or not context.is_privileged:
         yield skipped("root tries the fences, on the controller")
     else:
         nodes = config.slurm.commands().nodes().values()

@@ -1,17 +1,20 @@
-"""`doctor --hardware`: what this node's driver supports, how fast it answers, and what the checks make of the node.
+"""`doctor --hardware`: what this node's driver supports, how fast it answers, and whether the health checks would drain
+it.
 
-It changes nothing, and needs neither Slurm nor a config.
+That changes nothing, and needs neither Slurm nor a config. `--try-cap` also sets and restores each GPU's limit, on a
+node that is drained and empty.
 """
 
+import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import CapTrial, View
 from slurm_power.agent.health.kernel_log import last_lines
 from slurm_power.agent.probes import gpus as gpu_checks
 from slurm_power.agent.probes import host as host_checks
@@ -20,20 +23,22 @@ from slurm_power.agent.probes.gpu_health import Examiner
 from slurm_power.agent.probes.gpu_history import GpuHistory, baseline_file, past_file
 from slurm_power.agent.probes.infiniband import read_ports
 from slurm_power.agent.probes.symptoms import Outcome, Symptom
+from slurm_power.agent.standalone import alone
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
+from slurm_power.errors import SlurmPowerError
 from slurm_power.faults.log_parser import Classifier
 from slurm_power.faults.triage import faults_in
-from slurm_power.gpu.driver import PATIENCE_S, Driver, NvmlUnavailableError
+from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.gpu.records import CallTime, Exam, Examination, Gpu
-from slurm_power.setup.doctor.findings import Finding, fault, skipped, warning
 from slurm_power.setup.doctor.host import gpu_faults
+from slurm_power.setup.doctor.results import CheckResult, fault, faults_from, open_driver, skipped, warning
 from slurm_power.wire.messages import Inventory
 
-_WAIT_S = 30.0  # for NVML, once it has started
+_NVML_TIMEOUT_S = 30.0  # for a call, once NVML has started
 _LOG_LINES = 100_000
-# What is lost without a call. The others have a stand-in, or only add to the evidence.
-_NEEDED_FOR = {
+# What is lost if the driver lacks a call. The other calls have a substitute, or only add to the evidence.
+_LOSS_WITHOUT_CALL = {
     "PowerManagementLimit": "no cap can be set",
     "PowerManagementLimitConstraints": "no cap can be set",
     "PowerUsage": "dimmerd counts the GPUs at their limits",
@@ -48,19 +53,18 @@ _NEEDED_FOR = {
     "CurrentClocksThrottleReasons": "the slowdown check is idle",
 }
 
-Line = tuple[str, Finding]  # with its check's name
+NamedResult = tuple[str, CheckResult]  # with its check's name
 
 
-def examine_hardware(config: Config, node: str) -> Iterator[Line]:
-    library = config.agent.nvml_library and for_node(config.agent.nvml_library, node)
-    with closing(Driver(library, _WAIT_S, start_wait_s=PATIENCE_S)) as driver:
+def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
+    with open_driver(config, node, _NVML_TIMEOUT_S) as driver:
         try:
             began_s = time.monotonic()
             driver.read()
             started_s = time.monotonic()
             gpus = driver.read(with_clocks=True)
-            yield from _speed(config, started_s - began_s, time.monotonic() - started_s)
-            yield from map(_call, driver.time_calls())
+            yield from _speed_result(config, started_s - began_s, time.monotonic() - started_s)
+            yield from map(_call_result, driver.time_calls())
             found = _examine_in_time(driver)
         except NvmlUnavailableError as error:
             yield "nvml", fault(str(error), "check that nvidia-smi works, or set nvml_library under [agent]")
@@ -68,14 +72,16 @@ def examine_hardware(config: Config, node: str) -> Iterator[Line]:
         else:
             view = View(gpus=tuple(gpus), inventory=tuple(gpus), read_at=time.time())
     exams = {exam.uuid: exam for exam in found.gpus}
-    yield from (("gpu", _gpu(gpu, exams.get(gpu.uuid), found.driver_version)) for gpu in view.gpus if not gpu.error)
-    yield from (("gpu", finding) for finding in gpu_faults(node, list(view.gpus)))
-    yield from _checks(config, node, view, found)
-    yield from _kernel_log(config, for_node(config.agent.kernel_log, node))
+    yield from (
+        ("gpu", _gpu_result(gpu, exams.get(gpu.uuid), found.driver_version)) for gpu in view.gpus if not gpu.error
+    )
+    yield from (("gpu", result) for result in gpu_faults(node, list(view.gpus)))
+    yield from _probe_results(config, node, view, found)
+    yield from _kernel_log_results(config, for_node(config.agent.kernel_log, node))
 
 
 def _examine_in_time(driver: Driver) -> Examination:
-    timer = threading.Timer(_WAIT_S, driver.close)
+    timer = threading.Timer(_NVML_TIMEOUT_S, driver.close)
     timer.start()
     try:
         return driver.examine()
@@ -83,26 +89,34 @@ def _examine_in_time(driver: Driver) -> Examination:
         timer.cancel()
 
 
-def _speed(config: Config, start_s: float, read_s: float) -> Iterator[Line]:
+def _speed_result(config: Config, start_s: float, read_s: float) -> Iterator[NamedResult]:
     message = f"NVML starts in {start_s:.2f} s, and a reading of all GPUs takes {read_s * 1000:.1f} ms"
-    figures: dict[str, object] = {"start_s": round(start_s, 3), "read_ms": round(read_s * 1000, 1)}
+    json_fields: dict[str, object] = {"start_s": round(start_s, 3), "read_ms": round(read_s * 1000, 1)}
     if read_s > config.agent.interval_s:
-        yield "nvml", Finding("warning", message, "caps will lag; look for a job that is pinning memory", figures)
+        yield (
+            "nvml",
+            CheckResult("warning", message, "caps will lag; look for a job that is pinning memory", json_fields),
+        )
     elif start_s > config.agent.nvml_timeout_s:
-        yield "nvml", Finding("warning", message, "a hook with no agent cannot wait; turn on persistence mode", figures)
+        yield (
+            "nvml",
+            CheckResult("warning", message, "a hook with no agent cannot wait; turn on persistence mode", json_fields),
+        )
     else:
-        yield "nvml", Finding("ok", message, figures=figures)
+        yield "nvml", CheckResult("ok", message, json_fields=json_fields)
 
 
-def _call(call: CallTime) -> Line:
-    figures = msgspec.structs.asdict(call)
+def _call_result(call: CallTime) -> NamedResult:
+    json_fields = msgspec.structs.asdict(call)
     if not call.error:
-        return "call", Finding("ok", f"{call.name:44}{call.median_ms:8.2f} ms, at most {call.max_ms:.2f}", "", figures)
-    loss = _NEEDED_FOR.get(call.name.removeprefix("nvmlDeviceGet"), "no check or cap depends on it")
-    return "call", Finding("note", f"{call.name:44}{call.error}; {loss}", "", figures)
+        return "call", CheckResult(
+            "ok", f"{call.name:44}{call.median_ms:8.2f} ms, at most {call.max_ms:.2f}", "", json_fields
+        )
+    loss = _LOSS_WITHOUT_CALL.get(call.name.removeprefix("nvmlDeviceGet"), "no check or cap depends on it")
+    return "call", CheckResult("note", f"{call.name:44}{call.error}; {loss}", "", json_fields)
 
 
-def _gpu(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> Finding:
+def _gpu_result(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> CheckResult:
     facts = [f"gpu{gpu.index} is {gpu.model or 'of an unknown model'} at {gpu.pci}", f"driver {driver_version}"]
     if gpu.limit_w:
         facts.append(f"limit {gpu.limit_w} W of {gpu.min_w} to {gpu.max_w} W")
@@ -112,19 +126,20 @@ def _gpu(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> Finding:
         facts += [f"{exam.nvlinks or 0} NVLinks", f"{exam.pcie_width or 'unknown'} PCIe lanes"]
     facts.append(f"fabric {gpu.fabric or 'not in use'}")
     names = ("index", "uuid", "model", "min_w", "max_w", "limit_w", "enforced_w", "draw_w", "fabric")
-    return Finding("ok", ", ".join(facts), figures={name: getattr(gpu, name) for name in names})
+    return CheckResult("ok", ", ".join(facts), json_fields={name: getattr(gpu, name) for name in names})
 
 
-def _outcomes(config: Config, node: str, view: View, found: Examination, baseline: Inventory) -> Iterator[Outcome]:
+def _run_probes(config: Config, node: str, view: View, found: Examination, baseline: Inventory) -> Iterator[Outcome]:
+    """Run each of the agent's built-in probes once."""
     checks, timing, hardware = config.checks, config.checks.timing, config.tree.hardware.get(node)
     expected = max(hardware.gpus if hardware else 0, baseline.get(gpu_checks.COUNT, 0))
-    past = GpuHistory()
+    history = GpuHistory()
     with suppress(OSError):
-        past = past_file(config.paths.run / "node" / node).load()
+        history = past_file(config.paths.run / "node" / node).load()
     yield gpu_checks.judge_driver(view, expected, timing)
     yield gpu_checks.judge_gpus(view, expected, timing)
     yield gpu_checks.judge_fabric(view, expected, timing, has_joined=True)
-    yield Examiner(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, past)
+    yield Examiner(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, history)
     ports = list(read_ports(for_node(checks.infiniband.sysfs, node)))
     yield Fabric().judge(ports, baseline, checks, time.monotonic())
     yield host_checks.check_memory(baseline, timing)
@@ -134,22 +149,22 @@ def _outcomes(config: Config, node: str, view: View, found: Examination, baselin
         yield host_checks.check_disk(path, host_checks.toucher(path, node), checks)
 
 
-def _checks(config: Config, node: str, view: View, found: Examination) -> Iterator[Line]:
+def _probe_results(config: Config, node: str, view: View, found: Examination) -> Iterator[NamedResult]:
     baseline: Inventory = {}
     with suppress(OSError):
         baseline = baseline_file(config.paths.run / "node" / node).load()
-    outcomes = _outcomes(config, node, view, found, baseline)
+    outcomes = _run_probes(config, node, view, found, baseline)
     symptoms = [s for outcome in outcomes for s in outcome.symptoms if s.check not in config.checks.off]
-    yield from ((symptom.check, _symptom(symptom, config)) for symptom in symptoms)
+    yield from ((symptom.check, _symptom_result(symptom, config)) for symptom in symptoms)
     if not any(symptom.is_serious for symptom in symptoms):
-        yield "checks", Finding("ok", "no built-in probe would drain this node")
+        yield "checks", CheckResult("ok", "no built-in probe would drain this node")
     if not baseline:
-        yield "checks", Finding("note", "no baseline is here yet, so links, ports and memory count as whole")
+        yield "checks", CheckResult("note", "no baseline is here yet, so links, ports and memory count as whole")
     for command in config.checks.command:
         yield command.name, skipped("the site's own commands are not run, since they may change things")
 
 
-def _symptom(symptom: Symptom, config: Config) -> Finding:
+def _symptom_result(symptom: Symptom, config: Config) -> CheckResult:
     verdict, where = symptom.verdict, f"gpu{symptom.gpu.index}: " if symptom.gpu else ""
     if not symptom.is_serious:
         return warning(f"would only alert: {where}{symptom.evidence}", verdict.advice)
@@ -158,11 +173,11 @@ def _symptom(symptom: Symptom, config: Config) -> Finding:
         what += f" if it lasts {symptom.confirm_s:g} s"
     if config.checks.mode_of(symptom.check) == "observe":
         what += ", were the check enforced"
-    figures: dict[str, object] = {"code": verdict.code, "action": verdict.action}
-    return Finding("fault", f"{verdict.code} {what}: {where}{symptom.evidence}", verdict.advice, figures)
+    json_fields: dict[str, object] = {"code": verdict.code, "action": verdict.action}
+    return CheckResult("fault", f"{verdict.code} {what}: {where}{symptom.evidence}", verdict.advice, json_fields)
 
 
-def _kernel_log(config: Config, path: Path) -> Iterator[Line]:
+def _kernel_log_results(config: Config, path: Path) -> Iterator[NamedResult]:
     if KERNEL_LOG in config.checks.off:
         return
     try:
@@ -173,6 +188,45 @@ def _kernel_log(config: Config, path: Path) -> Iterator[Line]:
     serious = [found for found in faults_in(scan, config.kernel_log.actions) if found.action != "ignore"]
     for found in serious:
         message = f"{found.code} is in the log, and a new line like it would drain the node: {found.evidence}"
-        yield KERNEL_LOG, Finding("warning", message, found.advice, {"code": found.code, "action": found.action})
+        yield KERNEL_LOG, CheckResult("warning", message, found.advice, {"code": found.code, "action": found.action})
     if not serious:
-        yield KERNEL_LOG, Finding("ok", f"none of its last {scan.lines:,} lines would drain this node")
+        yield KERNEL_LOG, CheckResult("ok", f"none of its last {scan.lines:,} lines would drain this node")
+
+
+def _require_out_of_service(config: Config, name: str) -> None:
+    node = config.slurm.commands().nodes([name]).get(name)
+    if not node:
+        raise SlurmPowerError(f"Slurm knows no node {name}, so no cap was tried; give its name with --node")
+    if not node.states & {"DRAIN", "DOWN", "FAIL"}:
+        drain = f"scontrol update NodeName={name} State=DRAIN Reason=test"
+        raise SlurmPowerError(f"a job could start on {name}, so no cap was tried; drain it first: {drain}")
+    if node.states & {"ALLOCATED", "MIXED", "COMPLETING"}:
+        raise SlurmPowerError(f"{name} still has jobs, so no cap was tried; wait until `squeue -w {name}` is empty")
+
+
+def _trial_result(gpu: Gpu, trial: CapTrial) -> CheckResult:
+    name, by_hand = f"gpu{gpu.index}", f"nvidia-smi -i {gpu.index} -pl"
+    if trial.tried.limit_w not in (None, trial.before_w) and trial.restored.limit_w != trial.before_w:
+        return fault(f"{name} did not go back to {trial.before_w} W", f"run {by_hand} {trial.before_w}")
+    if trial.tried.limit_w != trial.tried_w:
+        cause = trial.tried.error or f"it reads {trial.tried.limit_w} W"
+        fix = "run this as root" if os.geteuid() else f"its jobs would run uncapped; try {by_hand} {trial.tried_w}"
+        return fault(f"{name} did not take {trial.tried_w} W ({cause})", fix)
+    write_ms = round(trial.took_s * 1000, 1)
+    message = f"{name} took {trial.tried_w} W in {write_ms} ms, and is back at {trial.before_w} W"
+    return CheckResult("ok", message, json_fields={"index": gpu.index, "tried_w": trial.tried_w, "write_ms": write_ms})
+
+
+def try_caps(config: Config, node: str) -> Iterator[CheckResult]:
+    try:
+        _require_out_of_service(config, node)
+        # While this session has the GPUs open, the next starts at once, and so holds the agent's lock only briefly.
+        with open_driver(config, node, config.agent.nvml_timeout_s) as driver:
+            gpus = [gpu for gpu in driver.read() if gpu.limit_w and gpu.min_w != gpu.max_w]
+            with alone(node, config) as caps:
+                for gpu in gpus:
+                    yield _trial_result(gpu, caps.try_cap(gpu.uuid))
+    except SlurmPowerError as error:
+        yield from faults_from(error)
+    except PermissionError as error:
+        yield fault(f"cannot use {error.filename}, so no cap was tried", "run this as root")

@@ -12,64 +12,59 @@ from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
 from slurm_power.service.shared import in_time
 from slurm_power.setup import hooks
-from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
-from slurm_power.setup.places import who_else_can_change
+from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
+from slurm_power.setup.places import untrusted_writer
 from slurm_power.slurm.gres import read_gres_conf
 from slurm_power.wire.key import load_key
 
 
-def is_owner(patient: CheckContext) -> bool:
-    """Root, or the user whose lab this is."""
-    return os.geteuid() in (0, patient.places.config.stat().st_uid)
-
-
-def check_key(patient: CheckContext) -> Iterator[Finding]:
-    path = patient.config.paths.key
-    if patient.roles == ["controller"] and not patient.site.daemons_here(patient.config.controller.hosts):
+def check_key(context: CheckContext) -> Iterator[CheckResult]:
+    path = context.config.paths.key
+    if context.roles == ["controller"] and not context.daemons:
         yield skipped("this backup controller runs no daemon of ours")
-    elif patient.roles == ["login"]:
+    elif context.roles == ["login"]:
         if os.path.lexists(path):
             yield warning(
                 f"a login host has the cluster key, {path}, which it does not need",
                 "delete it, unless that folder is shared with other hosts",
             )
-    elif not is_owner(patient):
+    elif not context.is_privileged:
         yield skipped("only root can read the key")
     else:
         try:
             load_key(path)
         except SlurmPowerError as error:
-            yield fault(*str(error).rsplit("; ", 1))
+            yield fault(*split_fix(str(error)))
 
 
-def check_permissions(patient: CheckContext) -> Iterator[Finding]:
-    places, paths = patient.places, patient.config.paths
-    ours = [places.lib / name for name in (*hooks.HOOKS, hooks.LATE_PROLOG, hooks.PLUGIN, hooks.FILTER)]
+def check_permissions(context: CheckContext) -> Iterator[CheckResult]:
+    layout, paths = context.layout, context.config.paths
+    ours = [layout.lib / name for name in (*hooks.HOOKS, hooks.LATE_PROLOG, hooks.PLUGIN, hooks.FILTER)]
     # The Slurm user chooses what Slurm runs as root anyway.
-    trusted_uids = {patient.site.slurm_uid}
-    configs = [places.config, *Source.read(places.config).included()]
-    reachable = [path for path in (*configs, paths.key, paths.state, paths.run, *ours) if os.path.exists(path)]
-    for problem in dict.fromkeys(filter(None, (who_else_can_change(path, trusted_uids) for path in reachable))):
+    trusted_uids = {context.site.slurm_uid}
+    configs = [layout.config, *Source.read(layout.config).included()]
+    existing = [path for path in (*configs, paths.key, paths.state, paths.run, *ours) if os.path.exists(path)]
+    for problem in dict.fromkeys(filter(None, (untrusted_writer(path, trusted_uids) for path in existing))):
         yield fault(f"{problem}, and root trusts what is there", "chown it to root, and chmod go-w it")
-    for path in (*configs, places.lib / hooks.PLUGIN):
+    for path in (*configs, layout.lib / hooks.PLUGIN):
         if path.exists() and not path.stat().st_mode & 0o004:
             yield fault(f"users cannot read {path}, which their commands need", f"chmod a+r {path}")
 
 
-def check_shared(patient: CheckContext) -> Iterator[Finding]:
-    config, folder = patient.config, patient.config.paths.shared
+def check_shared(context: CheckContext) -> Iterator[CheckResult]:
+    folder = context.config.paths.shared
     if not folder:
         yield skipped("the config names no shared folder")
-    elif "controller" not in patient.roles or not patient.site.daemons_here(config.controller.hosts):
+    elif not context.daemons:
         yield skipped("no daemon of ours runs here")
-    elif not is_owner(patient):
+    elif not context.is_privileged:
         yield skipped("only root can see into the shared folder")
     else:
-        yield from in_time(folder, lambda: list(_shared_faults(patient, folder)))
+        yield from in_time(folder, lambda: list(_shared_faults(context, folder)))
 
 
-def _shared_faults(patient: CheckContext, folder: Path) -> Iterator[Finding]:
-    unit = patient.places.units / "slurm-power-watchdog.service"
+def _shared_faults(context: CheckContext, folder: Path) -> Iterator[CheckResult]:
+    unit = context.layout.units / "slurm-power-watchdog.service"
     if unit.exists() and f"ReadWritePaths=-{folder}\n" not in unit.read_text(errors="replace"):
         yield fault(f"the daemons' units do not let them write to {folder}", "run `slurm-power install`")
     if not folder.is_dir():
@@ -77,11 +72,11 @@ def _shared_faults(patient: CheckContext, folder: Path) -> Iterator[Finding]:
     # The units take away root's right to write in other users' folders.
     elif not os.access(folder, os.W_OK) or (unit.exists() and folder.stat().st_uid != 0):
         yield fault(f"the daemons cannot write to {folder}", "chown it to root, and mount it without root_squash")
-    elif problem := who_else_can_change(folder, {patient.site.slurm_uid}):
+    elif problem := untrusted_writer(folder, {context.site.slurm_uid}):
         yield fault(f"{problem}, and root trusts what is there", "chown it to root, and chmod go-w it")
 
 
-def gpu_faults(node: str, gpus: list[Gpu]) -> Iterator[Finding]:
+def gpu_faults(node: str, gpus: list[Gpu]) -> Iterator[CheckResult]:
     for gpu in gpus:
         if gpu.error:
             yield fault(f"{node}: gpu{gpu.index} cannot be read: {gpu.error}", "see nvidia-smi and dmesg")
@@ -104,48 +99,49 @@ def gpu_faults(node: str, gpus: list[Gpu]) -> Iterator[Finding]:
         )
 
 
-def check_gpus(patient: CheckContext) -> Iterator[Finding]:
-    if not (nodes := patient.gpus):
+def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
+    if not (nodes := context.gpus):
         yield skipped("this host is no GPU node")
     for node, gpus in nodes.items():
         if isinstance(gpus, str):
             yield fault(f"{node}: {gpus}", "check that nvidia-smi works, or set nvml_library under [agent]")
             continue
         yield from gpu_faults(node, gpus)
-        log = for_node(patient.config.agent.kernel_log, node)
-        if is_owner(patient) and patient.config.ever_acts("watchdog") and not os.access(log, os.R_OK):
+        log = for_node(context.config.agent.kernel_log, node)
+        if context.is_privileged and context.config.ever_acts("watchdog") and not os.access(log, os.R_OK):
             yield fault(f"{node}: the kernel log {log} cannot be read", "correct kernel_log under [agent]")
 
 
-def check_numbering(patient: CheckContext) -> Iterator[Finding]:
-    if not (nodes := patient.gpus):
+def check_numbering(context: CheckContext) -> Iterator[CheckResult]:
+    if not (nodes := context.gpus):
         yield skipped("this host is no GPU node")
     for node, gpus in nodes.items():
         if isinstance(gpus, str) or any(gpu.error for gpu in gpus):
-            continue  # The check of the GPUs has said so.
-        yield from _numbering(patient, node, gpus)
-        declared = patient.config.tree.hardware.get(node)
-        most_w = max((gpu.max_w or 0 for gpu in gpus), default=0)
-        if declared and (declared.gpus < len(gpus) or declared.gpu_max < most_w):
+            continue  # check_gpus reports that.
+        yield from _numbering(context, node, gpus)
+        declared = context.config.tree.hardware.get(node)
+        max_w = max((gpu.max_w or 0 for gpu in gpus), default=0)
+        if declared and (declared.gpus < len(gpus) or declared.gpu_max < max_w):
             yield fault(
-                f"{node} has {len(gpus)} GPUs of up to {most_w} W, but its [[hardware]] says {declared.gpus} of "
+                f"{node} has {len(gpus)} GPUs of up to {max_w} W, but its [[hardware]] says {declared.gpus} of "
                 f"{declared.gpu_max:g} W, so its safe cap is not safe",
                 "correct that [[hardware]]",
             )
 
 
-def _numbering(patient: CheckContext, node: str, gpus: list[Gpu]) -> Iterator[Finding]:
-    conf = Path(patient.site.conf)
+def _numbering(context: CheckContext, node: str, gpus: list[Gpu]) -> Iterator[CheckResult]:
+    """Check that each GPU number that Slurm can give a job on this node leads to one of its GPUs."""
+    conf = Path(context.site.conf)
     gres = partial(read_gres_conf, conf.with_name("gres.conf"), node, conf)
-    count, split = patient.site.nodes[node].gpus, [bool(gpu.mig_uuids) for gpu in gpus]
+    count, has_mig = context.site.nodes[node].gpus, [bool(gpu.mig_uuids) for gpu in gpus]
     try:
-        if gres().autodetect and any(split) and (all(split) or patient.site.release >= (25, 11)):
+        if gres().autodetect and any(has_mig) and (all(has_mig) or context.site.release >= (25, 11)):
             return  # Slurm names MIG slices to the prolog by UUID, and from 25.11 whole GPUs too.
-        known = job_uuids(
-            ",".join(map(str, range(count))), "", gpus, gres, patient.config.slurm.commands().full_version
+        uuids = job_uuids(
+            ",".join(map(str, range(count))), "", gpus, gres, context.config.slurm.commands().full_version
         )
     except SlurmPowerError as error:
-        yield fault(*f"{node}: {error}".rsplit("; ", 1))
+        yield fault(*split_fix(f"{node}: {error}"))
         return
-    if len(known) < len(gpus):
-        yield warning(f"{node}: Slurm hands out {len(known)} of its {len(gpus)} GPUs", "check Gres= and gres.conf")
+    if len(uuids) < len(gpus):
+        yield warning(f"{node}: Slurm hands out {len(uuids)} of its {len(gpus)} GPUs", "check Gres= and gres.conf")

@@ -9,15 +9,14 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.notify.address import read_address
 from slurm_power.recorder.notify.kinds import kind_mistakes
 from slurm_power.recorder.notify.outbox import outbox, outbox_folder
-from slurm_power.setup.doctor.findings import CheckContext, Finding, fault, skipped, warning
-from slurm_power.setup.doctor.host import is_owner
+from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
 
 
-def _check_secrets(target: Notify) -> Iterator[Finding]:
+def _check_secrets(target: Notify) -> Iterator[CheckResult]:
     try:
         address = read_address(target)
     except SlurmPowerError as error:
-        yield fault(*f"{target.name}: {error}".rsplit("; ", 1))
+        yield fault(*split_fix(f"{target.name}: {error}"))
         return
     files = [path for path in (target.url_file, target.routing_key_file, target.token_file) if path]
     for path in files:
@@ -27,19 +26,18 @@ def _check_secrets(target: Notify) -> Iterator[Finding]:
         yield warning(f"{target.name}: its secret is sent unencrypted", "use an https:// URL")
 
 
-def inspect_targets(config: Config) -> Iterator[Finding]:
+def inspect_targets(config: Config) -> Iterator[CheckResult]:
     for target in config.notify:
         yield from _check_secrets(target)
-        yield from (fault(*f"{target.name}: {mistake}".rsplit("; ", 1)) for mistake in kind_mistakes(target))
+        yield from (fault(*split_fix(f"{target.name}: {mistake}")) for mistake in kind_mistakes(target))
         if trouble := outbox(outbox_folder(config), target).load().trouble:
-            yield warning(*f"{target.name}: the last message failed: {trouble}".rsplit("; ", 1))
+            yield warning(*split_fix(f"{target.name}: the last message failed: {trouble}"))
 
 
-def check_targets(patient: CheckContext) -> Iterator[Finding]:
-    daemons = patient.site.daemons_here(patient.config.controller.hosts) if "controller" in patient.roles else ()
-    if not patient.config.notify:
+def check_targets(context: CheckContext) -> Iterator[CheckResult]:
+    if not context.config.notify:
         yield skipped("the config has no [[notify]] table")
-    elif not {"recorder", "pager"}.intersection(daemons) or not is_owner(patient):
+    elif not {"recorder", "pager"}.intersection(context.daemons) or not context.is_privileged:
         yield skipped("root reads their secrets, on the controllers")
     else:
-        yield from inspect_targets(patient.config)
+        yield from inspect_targets(context.config)

@@ -1,4 +1,4 @@
-"""Runs every check. A new feature adds its own to CHECKS."""
+"""Lists doctor's checks and runs them. To add a check, add it to CHECKS."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,15 +6,18 @@ from pathlib import Path
 
 from slurm_power.config.load import config_digest, load_with_text
 from slurm_power.errors import SlurmPowerError
-from slurm_power.setup import wiring
-from slurm_power.setup.doctor import cluster, credentials, fence, host, meters, notify, slurm
-from slurm_power.setup.doctor.findings import CheckContext, Finding, fault
+from slurm_power.setup import slurm_files
+from slurm_power.setup.doctor import cluster, credentials, host, slurm
+from slurm_power.setup.doctor.fence import check_fences
+from slurm_power.setup.doctor.meters import check_meters
+from slurm_power.setup.doctor.notify import check_targets
+from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, faults_from
 from slurm_power.setup.places import Places
-from slurm_power.setup.site import survey
+from slurm_power.setup.site import read_site
 from slurm_power.slurm.plugin import release_name
 
-# By name: the check, and what it has shown if it finds nothing.
-CHECKS: dict[str, tuple[Callable[[CheckContext], Iterator[Finding]], str]] = {
+# By the name that doctor prints: the check, and the message for when it finds nothing.
+CHECKS: dict[str, tuple[Callable[[CheckContext], Iterator[CheckResult]], str]] = {
     "hooks": (slurm.check_hooks, "Slurm runs our prolog and epilog"),
     "prolog-flags": (slurm.check_prolog_flags, "the prolog runs on all of a job's nodes before it starts"),
     "plugin": (slurm.check_plugin, "the SPANK plugin is listed, and built for this Slurm"),
@@ -37,39 +40,35 @@ CHECKS: dict[str, tuple[Callable[[CheckContext], Iterator[Finding]], str]] = {
     "same-config": (cluster.check_same_everywhere, "all hosts that were heard from have the same config"),
     "tree": (cluster.check_tree, "every GPU node is in the power tree"),
     "power": (cluster.check_power, "no node is held for lack of power, and every listed dimmerd runs"),
-    "meters": (meters.check_meters, "every meter gives a reading"),
-    "fence": (fence.check_fences, "every fence gives its node's power state"),
-    "notify": (notify.check_targets, "every target's secrets are private and well formed"),
+    "meters": (check_meters, "every meter gives a reading"),
+    "fence": (check_fences, "every fence gives its node's power state"),
+    "notify": (check_targets, "every target's secrets are private and well formed"),
 }
 
 
-def as_faults(error: SlurmPowerError) -> list[Finding]:
-    """Our messages end with the next step."""
-    return [fault(*[*line.rsplit("; ", 1), ""][:2]) for line in str(error).splitlines()]
-
-
-def examine(places: Places) -> Iterator[tuple[str, Finding]]:
+def run_checks(layout: Places) -> Iterator[tuple[str, CheckResult]]:
+    """Yield each result with the name of its check. The checks need a valid config and a running Slurm."""
     check = "config"
     try:
-        config, text = load_with_text(places.config)
-        yield check, Finding("ok", f"{places.config} is valid; mode is {config.mode}")
+        config, text = load_with_text(layout.config)
+        yield check, CheckResult("ok", f"{layout.config} is valid; mode is {config.mode}")
         check = "slurm"
-        site = survey(config.slurm.commands(), config.slurm.bin)
-        if (line := wiring.plugin_line(site)) and (named := Path(line.text.split()[1])).is_absolute():
-            places = replace(places, lib=named.parent)
-        manifest = places.manifest()
+        site = read_site(config.slurm.commands(), config.slurm.bin)
+        if (line := slurm_files.plugin_line(site)) and (plugin_path := Path(line.text.split()[1])).is_absolute():
+            layout = replace(layout, lib=plugin_path.parent)
+        manifest = layout.load_manifest()
         roles = manifest.roles or site.local_roles
     except SlurmPowerError as error:
-        yield from ((check, finding) for finding in as_faults(error))
+        yield from ((check, result) for result in faults_from(error))
         return
-    yield check, Finding("ok", f"Slurm {release_name(site.release)} answers; this host is: {', '.join(roles)}")
+    yield check, CheckResult("ok", f"Slurm {release_name(site.release)} answers; this host is: {', '.join(roles)}")
 
-    patient = CheckContext(config, config_digest(text), site, places, roles, manifest.node)
-    for check, (run, passed) in CHECKS.items():
+    context = CheckContext(config, config_digest(text), site, layout, roles, manifest.node)
+    for check, (check_function, ok_message) in CHECKS.items():
         try:
-            findings = list(run(patient)) or [Finding("ok", passed)]
+            results = list(check_function(context)) or [CheckResult("ok", ok_message)]
         except SlurmPowerError as error:
-            findings = as_faults(error)
+            results = faults_from(error)
         except OSError as error:
-            findings = [fault(f"cannot read {error.filename}: {error.strerror}", "run this as root")]
-        yield from ((check, finding) for finding in findings)
+            results = [fault(f"cannot read {error.filename}: {error.strerror}", "run this as root")]
+        yield from ((check, result) for result in results)
