@@ -16,7 +16,7 @@ from slurm_power.history.power_packing import Figures, Limits, pack_figures, pac
 from slurm_power.history.power_series import series
 from slurm_power.history.records import Event, PowerMinute
 from slurm_power.history.store import Store
-from slurm_power.web.source import POLL_S
+from slurm_power.web.page_data import POLL_S
 from tests.web.browser import chromium, visit
 from tests.web.campus import Campus
 from tests.web.serving import serving
@@ -62,14 +62,14 @@ def in_browser(browser, campus):
             page = visit(browser, served.url)
             page.wait_for_function("() => document.getElementById('plot') && (window.at = performance.now())")
             times_ms["open, to the chart"].append(page.evaluate("window.at"))
-            served.source.poll()
+            served.data.poll()
             for name in list(TARGETS_MS)[1:]:
                 times_ms[name].append(page.evaluate(TIMED, name))
             assert not page.faults, page.faults
             elements = page.locator("*").count()
             page.context.close()
-        size_kb = len(served.source.page.body.gzipped) / 1000
-        nodes = json.loads(served.source.page.body.plain)["nodes"]
+        size_kb = len(served.data.overview_json.body.gzipped) / 1000
+        nodes = json.loads(served.data.overview_json.body.plain)["nodes"]
     print(f"{len(nodes):,} nodes: {elements:,} elements, {size_kb:.0f} kB a refresh")
     for name, runs_ms in times_ms.items():
         print(f"  {name:22}{statistics.median(runs_ms):6.0f} ms, at worst {max(runs_ms):.0f} ms")
@@ -96,7 +96,7 @@ def viewers(count):
 
     def poll():
         for _ in range(int(VIEWING_S / POLL_S)):
-            served.source.poll()
+            served.data.poll()
             time.sleep(POLL_S)
 
     with serving(Campus()) as served, ThreadPoolExecutor(count) as pool:

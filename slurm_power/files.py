@@ -31,17 +31,17 @@ def make_folder(path: Path, mode: int = 0o755) -> Path:
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
     """Readers see the old content or the new. `durable` content also survives a power cut."""
-    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
+    temporary = path.with_name(f".{path.name}.{threading.get_native_id()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     except OSError:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
     if durable:
         folder = os.open(path.parent, os.O_RDONLY)
@@ -104,6 +104,7 @@ class StateFile(Generic[T]):
         self._is_unreadable = False
 
     def load(self) -> T:
+        """A missing file gives the empty value. So does a damaged one, which is set aside."""
         try:
             if self._unsaved is None:
                 self._on_disk = self.path.read_bytes()
@@ -112,7 +113,7 @@ class StateFile(Generic[T]):
                 raise SlurmPowerError(
                     f"{self.path} has format version {envelope.version}, from a newer slurm-power; upgrade this host"
                 )
-            return msgspec.json.decode(self._upgraded(envelope), type=self._kind)
+            return msgspec.json.decode(self._upgraded_json(envelope), type=self._kind)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except msgspec.DecodeError as error:
@@ -122,7 +123,7 @@ class StateFile(Generic[T]):
         self._on_disk = None
         return self._empty()
 
-    def _upgraded(self, envelope: Envelope) -> bytes:
+    def _upgraded_json(self, envelope: Envelope) -> bytes:
         data = bytes(envelope.data)
         for upgrade in self._upgrades[max(0, envelope.version - STATE_VERSION) :]:
             try:
@@ -132,7 +133,7 @@ class StateFile(Generic[T]):
         return data
 
     def load_or_recall(self) -> T:
-        """For a caller that must go on when the disk fails: the last value seen. Saves then fail until a load works."""
+        """Like `load`, but if the disk fails, return the last saved value. Saves then fail until a load works."""
         try:
             value, self._is_unreadable = self.load(), False
         except OSError as error:

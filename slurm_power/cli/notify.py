@@ -58,7 +58,7 @@ def _resolve(config: Config, key: str, as_json: bool) -> None:
     event = Event(kind=RESOLVED_BY_HAND, summary=f"{key} was resolved by {getpass.getuser()}", details={"key": key})
     spool = Spool(outbox_folder(config).with_name("spool"))
     if not spool.put(encode(event)):
-        raise SlurmPowerError(f"{key} stays open, since {spool.folder} cannot be written; mend that and try again")
+        raise SlurmPowerError(f"{key} stays open, since {spool.folder} cannot be written; fix that and try again")
     if as_json:
         print_json({"resolved": key})
     else:

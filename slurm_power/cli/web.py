@@ -15,7 +15,7 @@ DEFAULT_LISTEN = "127.0.0.1:6860"
 @click.command()
 @click.option(
     "--listen",
-    "place",
+    "address",
     type=Parsed("address", parse_listen),
     default=DEFAULT_LISTEN,
     show_default=True,
@@ -37,7 +37,7 @@ DEFAULT_LISTEN = "127.0.0.1:6860"
 @click.option("--title", help="The cluster's name on the page. Default: the recorder's host.")
 @config_option
 def web(
-    place: Address | Path, hosts: tuple[str, ...], socket_group: str | None, show_private: bool, title: str | None
+    address: Address | Path, hosts: tuple[str, ...], socket_group: str | None, show_private: bool, title: str | None
 ) -> None:
     """Serve a read-only page of problems, power, nodes and incidents."""
     # Here, so that `--help` stays quick.
@@ -45,24 +45,24 @@ def web(
     from slurm_power.recorder.client import ask_for_page
     from slurm_power.service.logs import start_logging
     from slurm_power.text import printable
-    from slurm_power.web.server import serve
-    from slurm_power.web.source import Source
+    from slurm_power.web.app import serve
+    from slurm_power.web.page_data import PageData
 
-    if isinstance(place, Address) and show_private:
+    if isinstance(address, Address) and show_private:
         raise click.UsageError("every user of this host can reach a port, so --show-private needs --listen PATH")
-    if isinstance(place, Address) and socket_group is not None:
+    if isinstance(address, Address) and socket_group is not None:
         raise click.UsageError("--socket-group is for a Unix socket; add --listen PATH")
     config = load_contact(given_config())
     ask = partial(ask_for_page, config, as_anyone=not show_private)
-    source = Source(ask, printable(title or config.controller.hosts[0], 80), shows_private=show_private)
+    data = PageData(ask, printable(title or config.controller.hosts[0], 80), shows_private=show_private)
     start_logging()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with listening(place, socket_group) as listener:
-        if isinstance(place, Address):
-            hosts = (*hosts, place.host)
-            click.echo(f"The page is at http://{place.host}:{listener.getsockname()[1]}/")
+    with listening(address, socket_group) as listener:
+        if isinstance(address, Address):
+            hosts = (*hosts, address.host)
+            click.echo(f"The page is at http://{address.host}:{listener.getsockname()[1]}/")
         else:
-            click.echo(f"The page is on the socket {place}")
+            click.echo(f"The page is on the socket {address}")
         if is_exposed(listener):
             click.echo("slurm-power: other hosts can read this page, with no password and no TLS", err=True)
-        serve(listener, source, hosts)
+        serve(listener, data, hosts)

@@ -28,8 +28,10 @@ class Metrics(Section):
 
 
 def port_mistakes(metrics: Metrics, controller: Section) -> Iterator[tuple[tuple[str, str], str]]:
+    if not metrics.enabled:
+        return
     owners = {port: f"[controller] {key}" for key, port in controller if key.endswith("_port")}
-    for daemon, port in metrics.ports.items() if metrics.enabled else ():
+    for daemon, port in metrics.ports.items():
         key = f"{daemon}_port"
         if port in owners:
             yield ("metrics", key), f"port {port} is also {owners[port]}; change one"

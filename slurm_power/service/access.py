@@ -13,14 +13,14 @@ _RETRY_S = 2.0
 
 
 class Access:
-    """Follows slurm.conf in the background, so that a slow slurmctld holds up no answer."""
+    """Reads Slurm's settings in the background, so that a slow slurmctld delays no response."""
 
     def __init__(self, slurm: Backend) -> None:
         self._slurm = slurm
         self._settings: Settings | None = None
-        threading.Thread(target=self._follow, name="access", daemon=True).start()
+        threading.Thread(target=self._refresh_forever, name="access", daemon=True).start()
 
-    def _follow(self) -> None:
+    def _refresh_forever(self) -> None:
         while True:
             try:
                 self._settings = self._slurm.settings()
@@ -32,5 +32,5 @@ class Access:
         return uid in (0, os.geteuid()) or (self._settings is not None and uid == self._settings.slurm_uid)
 
     def hides(self, kind: str, uid: int) -> bool:
-        """Whether PrivateData keeps this kind from the user. Until Slurm has said, everything is private."""
+        """Whether PrivateData hides this kind of data from the user. Until the settings are read, it hides all."""
         return not self.is_admin(uid) and (self._settings is None or kind in self._settings.private_data)

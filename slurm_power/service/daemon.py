@@ -1,13 +1,15 @@
-"""Signals, config reloads, and cycles that outlive their own failures."""
+"""A daemon's main loop, with its signals, config reloads, systemd's notifications and link to the recorder."""
 
 import logging
+import os
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from slurm_power import __version__
 from slurm_power.config.load import ConfigError
@@ -19,7 +21,6 @@ from slurm_power.history.alerts import rule_of
 from slurm_power.history.records import Event, Hello, Record
 from slurm_power.history.spool import Spool
 from slurm_power.service.logs import LEVELS
-from slurm_power.service.systemd import Notifier
 from slurm_power.text import printable
 from slurm_power.wire.key import load_key
 from slurm_power.wire.sockets import Waitable, Wakeup, wait
@@ -27,9 +28,10 @@ from slurm_power.wire.spooled_sender import SpooledSender
 from slurm_power.wire.status import DaemonStatus
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _MAX_SLEEP_S = 0.5  # so that an edit to the config is seen soon
-_REPEAT_S = 60.0
+_LOG_AGAIN_S = 60.0
 
 
 def recorder_courier(config: Config, folder: Path) -> SpooledSender:
@@ -43,36 +45,39 @@ class Daemon:
         folder = f"node/{node}" if node else name
         self.name = name
         self.host = node or socket.gethostname().split(".")[0]
-        self._notifier = Notifier()
-        self._hello_due_s = self._ping_due_s = 0.0
+        # Taken out of the environment, so that no child process can notify systemd in our name.
+        self._systemd_socket = os.environ.pop("NOTIFY_SOCKET", "")
+        self._hello_due_s = self._systemd_ping_due_s = 0.0
         self.live = LiveConfig(config_path)
         self.key = load_key(self.config.paths.key)
         self.state_dir = self.config.paths.state / folder
         self.run_dir = self.config.paths.run / folder
         self.stopping = threading.Event()
-        self.explain: Callable[[Exception], Exception] = lambda error: error  # puts a library's errors into words
-        self.errors = 0
+        self.explain: Callable[[Exception], Exception] = lambda error: error  # rewords a library's error
+        self.errors = 0  # since the start
         self.is_config_refused = self.has_outdated_plugin = False
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
         self._must_reload = False
-        self._complained_s: dict[str, float] = {}
-        self._courier = recorder_courier(self.config, self.state_dir)
+        self._error_logged_s: dict[str, float] = {}
+        self._to_recorder = recorder_courier(self.config, self.state_dir)
 
     @property
     def config(self) -> Config:
         return self.live.current
 
     def record(self, record: Record, *, keep: bool = True, is_news: bool = True) -> None:
+        """Send it to the recorder. `keep` spools it until it is confirmed, and `is_news` also logs an event."""
         if isinstance(record, Event) and is_news:
             log.log(LEVELS[rule_of(record.kind).severity], "%s: %s", record.kind, printable(record.summary))
-        self._courier.post(record, keep=keep)
+        self._to_recorder.post(record, keep=keep)
 
-    def announce(self, bulletin: DaemonStatus) -> None:
-        self._courier.post_latest(bulletin)
+    def announce(self, status: DaemonStatus) -> None:
+        """Send the recorder this daemon's current status."""
+        self._to_recorder.post_latest(status)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Be the only one of this name on the host, and take over SIGTERM, SIGINT and SIGHUP."""
+        """Take the lock that allows one daemon of this name on the host, and handle SIGTERM, SIGINT and SIGHUP."""
         try:
             make_folder(self.state_dir, 0o700)
             lock = make_folder(self.run_dir) / f"{self.name}.lock"
@@ -83,10 +88,10 @@ class Daemon:
                     raise SlurmPowerError(f"another {self.name} holds {lock}; stop it first") from None
                 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                     signal.signal(number, self._on_signal)
-                self._courier.start()
+                self._to_recorder.start()
                 log.info("%s started with %s", self.name, self.live.path)
                 yield
-                self._notifier.send("STOPPING=1")
+                self._notify_systemd("STOPPING=1")
                 log.info("%s stopped", self.name)
         except PermissionError as error:
             raise SlurmPowerError(f"cannot use {error.filename}: {error.strerror}; run this as root") from None
@@ -96,7 +101,7 @@ class Daemon:
             self._must_reload = True
         else:
             self.stopping.set()
-        self._bell.ring()
+        self._wakeup.ring()
 
     def loop(
         self,
@@ -106,31 +111,38 @@ class Daemon:
         *,
         is_ready: bool = True,
     ) -> None:
-        """Call `cycle` until stopped. It returns the longest sleep; any source with news cuts that short.
+        """Call `cycle` until stopped. It returns the longest sleep, which ends early when a source has input.
 
-        systemd restarts a daemon whose loop stands still, or whose `is_well` stays false.
+        systemd restarts a daemon whose loop hangs, or whose `is_well` stays false.
         """
         if is_ready:
             self.say_ready()
         while not self.stopping.is_set():
             self._reload()
             if is_well():
-                self._show_life()
+                self._send_heartbeats()
             sleep_s = self.attempt(cycle)
             if sleep_s is None:
                 self.stopping.wait(_MAX_SLEEP_S)
             else:
-                wait([self._bell, *sources], min(sleep_s, _MAX_SLEEP_S))
-            self._bell.has_rung()
+                wait([self._wakeup, *sources], min(sleep_s, _MAX_SLEEP_S))
+            self._wakeup.has_rung()
 
     def say_ready(self) -> None:
-        self._notifier.send("READY=1")
+        self._notify_systemd("READY=1")
 
-    def _show_life(self) -> None:
+    def _notify_systemd(self, state: str) -> None:
+        if address := self._systemd_socket:
+            if address.startswith("@"):  # an abstract socket
+                address = "\0" + address[1:]
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+                connection.sendto(state.encode(), socket.MSG_DONTWAIT, address)
+
+    def _send_heartbeats(self) -> None:
         now_s = time.monotonic()
-        if now_s >= self._ping_due_s:
-            self._ping_due_s = now_s + 1
-            self._notifier.send("WATCHDOG=1")
+        if now_s >= self._systemd_ping_due_s:
+            self._systemd_ping_due_s = now_s + 1
+            self._notify_systemd("WATCHDOG=1")
         if now_s >= self._hello_due_s:
             self._hello_due_s = now_s + self.config.agent.usage_interval_s
             hello = Hello(
@@ -140,24 +152,34 @@ class Daemon:
                 config=self.live.digest,
                 has_outdated_plugin=self.has_outdated_plugin,
             )
-            self._courier.post(hello, keep=False)
+            self._to_recorder.post(hello, keep=False)
 
-    def attempt(self, cycle: Callable[[], float]) -> float | None:
-        """Run one cycle. A failure is logged, and gives None."""
+    def attempt(self, work: Callable[[], T]) -> T | None:
+        """Call `work`. If it raises, log that and return None."""
         try:
-            return cycle()
+            return work()
         except Exception as error:
             self.complain(error)
             return None
+
+    def repeat_on_thread(self, name: str, cycle: Callable[[], float], retry_s: float) -> None:
+        """Call `cycle` until the daemon stops. It returns the time to sleep, which after a failure is `retry_s`."""
+
+        def repeat() -> None:
+            while not self.stopping.is_set():
+                sleep_s = self.attempt(cycle)
+                self.stopping.wait(retry_s if sleep_s is None else sleep_s)
+
+        threading.Thread(target=repeat, name=name, daemon=True).start()
 
     def complain(self, error: Exception) -> None:
         """Log the same failure at most once a minute, and a traceback only for a bug of ours."""
         self.errors += 1
         error = self.explain(error)
         now_s, message = time.monotonic(), printable(str(error))
-        self._complained_s = {m: s for m, s in self._complained_s.copy().items() if now_s - s < _REPEAT_S}
-        if message not in self._complained_s:
-            self._complained_s[message] = now_s
+        self._error_logged_s = {m: s for m, s in self._error_logged_s.copy().items() if now_s - s < _LOG_AGAIN_S}
+        if message not in self._error_logged_s:
+            self._error_logged_s[message] = now_s
             log.error("%s", message, exc_info=None if isinstance(error, SlurmPowerError | OSError) else error)
 
     def _reload(self) -> None:

@@ -1,110 +1,188 @@
-"""A daemon's Prometheus metrics. Its loop leaves figures here, and a scraper's thread writes them out."""
+"""Serves a daemon's Prometheus metrics.
 
+The daemon's loop leaves a snapshot of its metrics here, and the server's threads write the page from that. So a scrape
+takes no lock of the daemon's, and is answered even while the loop hangs.
+"""
+
+import gzip
+import logging
 import math
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import cast, get_args
+from typing import Any, cast, get_args
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import Metric as Family
 from prometheus_client import ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
+from waitress import wasyncore
 
 from slurm_power import __version__
 from slurm_power.config.types import ModeName
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.metrics import PREFIX, Metric, by, one
-from slurm_power.service.metrics_port import MetricsPort
+from slurm_power.service.wsgi import wsgi_server
 
-# The loop takes its figures once a second, or less often if that would cost it over a hundredth of its time.
-_TAKE_S, _MAX_TAKE_S, _TAKE_FACTOR = 1.0, 10.0, 100
+log = logging.getLogger(__name__)
+
+# The loop takes a snapshot once a second, or less often if that would cost it over a hundredth of its time.
+_MIN_SNAPSHOT_GAP_S, _MAX_SNAPSHOT_GAP_S, _SNAPSHOT_GAP_FACTOR = 1.0, 10.0, 100
 _STALE_S = 60.0
 # However often it is scraped, a daemon spends at most a tenth of its time on pages.
-_PAGE_LASTS_S, _PAGE_FACTOR = 0.5, 10
+_MIN_PAGE_LIFE_S, _PAGE_LIFE_FACTOR = 0.5, 10
 _SAMPLES_PER_STEP = 25
-_PATIENCE_S = 2.0  # for the loop, in one page
+_MAX_WAIT_FOR_LOOP_S = 2.0  # for one page, in all
+MAX_CONNECTIONS = 100
+_THREADS = 2
+_MAX_HEADER_BYTES = 16_384
+_CHECK_CONFIG_S = 1.0  # also between tries at a port that is taken
+_POLL_GAP_S = 0.005
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Exporter:
-    """`take` runs on the loop's thread, and gives None on a standby. `more` must be safe to call on any thread."""
-
     def __init__(
-        self, daemon: Daemon, take: Callable[[], Iterable[Metric] | None], more: Sequence[Collector] = ()
+        self, daemon: Daemon, snapshot: Callable[[], Iterable[Metric] | None], collectors: Sequence[Collector] = ()
     ) -> None:
+        """`snapshot` runs on the loop's thread, and returns None on a standby. `collectors` may run on any thread."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._daemon, self._take = daemon, take
-        self._more = [*more, ProcessCollector(registry=None)]
-        self._taken: tuple[list[Metric] | None, float] | None = None
-        self._turned_s = time.monotonic()
-        self._is_resting = threading.Event()
-        self._is_resting.set()
-        self._lock = threading.Lock()
+        self._daemon = daemon
+        self._take_snapshot = snapshot
+        self._collectors = [*collectors, ProcessCollector(registry=None)]
+        self._snapshot: tuple[list[Metric] | None, float] | None = None  # with the time when it was taken
+        self._cycle_ended_s = time.monotonic()
+        self._loop_is_idle = threading.Event()
+        self._loop_is_idle.set()
+        self._page_lock = threading.Lock()
         self._page = b""
-        self._take_s = self._page_s = self._patient_until_s = -math.inf
+        self._next_snapshot_s = self._page_expires_s = self._wait_for_loop_until_s = -math.inf
 
     def around(self, cycle: Callable[[], float]) -> Callable[[], float]:
         """Start to serve, and return the cycle to run in place of this one."""
-        MetricsPort(self._daemon, self.page).start()
+        threading.Thread(target=self._follow_config, name="metrics", daemon=True).start()
 
-        def watched() -> float:
-            self._is_resting.clear()
+        def cycle_with_snapshot() -> float:
+            self._loop_is_idle.clear()
             try:
                 return cycle()
             finally:
-                self._turned_s = time.monotonic()
-                if self._turned_s >= self._take_s and self._daemon.config.metrics.enabled:
-                    self._daemon.attempt(self._take_figures)
-                self._is_resting.set()
+                self._cycle_ended_s = time.monotonic()
+                if self._cycle_ended_s >= self._next_snapshot_s and self._daemon.config.metrics.enabled:
+                    self._daemon.attempt(self._update_snapshot)
+                self._loop_is_idle.set()
 
-        return watched
+        return cycle_with_snapshot
 
-    def _take_figures(self) -> float:
-        now_s, used_s = time.monotonic(), time.thread_time()
-        self._take_s = now_s + _TAKE_S
-        figures = self._take()
-        self._taken = None if figures is None else list(figures), now_s
-        self._take_s = max(self._take_s, now_s + min(_MAX_TAKE_S, _TAKE_FACTOR * (time.thread_time() - used_s)))
-        return 0
+    def _update_snapshot(self) -> None:
+        now_s, cpu_s = time.monotonic(), time.thread_time()
+        self._next_snapshot_s = now_s + _MIN_SNAPSHOT_GAP_S  # also if it fails
+        metrics = self._take_snapshot()
+        self._snapshot = None if metrics is None else list(metrics), now_s
+        gap_s = min(_MAX_SNAPSHOT_GAP_S, _SNAPSHOT_GAP_FACTOR * (time.thread_time() - cpu_s))
+        self._next_snapshot_s = now_s + max(_MIN_SNAPSHOT_GAP_S, gap_s)
+
+    def _address(self) -> tuple[str, int] | None:
+        settings = self._daemon.config.metrics
+        if not settings.enabled or self._daemon.stopping.is_set():
+            return None
+        return str(settings.listen), settings.ports[self._daemon.name]
+
+    def _follow_config(self) -> None:
+        """Serve wherever the config says, as soon as that port is free. No failure here reaches the daemon."""
+        failed_address = None
+        while not self._daemon.stopping.is_set():
+            address = self._address()
+            try:
+                if address:
+                    self._serve(address)
+                failed_address = None
+            except OSError as error:
+                if address and address != failed_address:
+                    step = f"free it, or change `[metrics] listen` or `{self._daemon.name}_port`. All else goes on"
+                    log.warning("no metrics on %s port %d: %s; %s", *address, os.strerror(error.errno or 0), step)
+                failed_address = address
+            self._daemon.stopping.wait(_CHECK_CONFIG_S)
+
+    def _serve(self, address: tuple[str, int]) -> None:
+        """Return once the config no longer names this address."""
+        is_ipv6 = ":" in address[0]
+        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        listener = socket.create_server(address, family=family, dualstack_ipv6=is_ipv6 and socket.has_dualstack_ipv6())
+        channels: dict[int, Any] = {}
+        limits = {
+            "threads": _THREADS,
+            "connection_limit": MAX_CONNECTIONS,
+            "max_request_header_size": _MAX_HEADER_BYTES,
+        }
+        server = wsgi_server(self._app, listener, map=channels, **limits)
+        log.info("metrics on %s port %d", *address)
+        try:
+            while self._address() == address:
+                wasyncore.poll2(_CHECK_CONFIG_S, channels)
+                time.sleep(_POLL_GAP_S)  # Under a flood, or with no file descriptor left, this would starve the loop.
+        finally:
+            server.task_dispatcher.shutdown()
+            wasyncore.close_all(channels)
+
+    def _app(self, request: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        """prometheus-client's own application would write the page afresh for every request."""
+        status, headers = "200 OK", [("Content-Type", _CONTENT_TYPE)]
+        if request["REQUEST_METHOD"] != "GET":
+            status, body = "405 Method Not Allowed", b""
+        elif request["PATH_INFO"] not in ("/", "/metrics"):
+            status, body = "404 Not Found", b"The metrics are at /metrics\n"
+        elif not (body := self._daemon.attempt(self.page) or b""):
+            status = "500 Internal Server Error"
+        elif "gzip" in request.get("HTTP_ACCEPT_ENCODING", ""):
+            body = gzip.compress(body, 1)
+            headers.append(("Content-Encoding", "gzip"))
+        start_response(status, headers)
+        return [body]
 
     def page(self) -> bytes:
-        with self._lock:
-            if time.monotonic() >= self._page_s:
-                self._patient_until_s, used_s = time.monotonic() + _PATIENCE_S, time.thread_time()
+        with self._page_lock:
+            if time.monotonic() >= self._page_expires_s:
+                self._wait_for_loop_until_s, cpu_s = time.monotonic() + _MAX_WAIT_FOR_LOOP_S, time.thread_time()
                 self._page = generate_latest(self)
-                self._page_s = time.monotonic() + max(_PAGE_LASTS_S, _PAGE_FACTOR * (time.thread_time() - used_s))
+                life_s = max(_MIN_PAGE_LIFE_S, _PAGE_LIFE_FACTOR * (time.thread_time() - cpu_s))
+                self._page_expires_s = time.monotonic() + life_s
             return self._page
 
     def collect(self) -> Iterator[Family]:
-        for figure in list(self._figures()):
-            metric = Family(PREFIX + figure.name.removesuffix("_total"), figure.about, figure.kind)
-            metric.samples = cast(list[Sample], self._samples(figure))  # Made as they are written, step by step.
-            yield metric
-        for collector in self._more:
-            self._give_way()
+        """prometheus-client calls this to write the page."""
+        for metric in list(self._metrics()):
+            family = Family(PREFIX + metric.name.removesuffix("_total"), metric.about, metric.kind)
+            family.samples = cast(list[Sample], self._samples(metric))  # Lazy, so that the writing can pause.
+            yield family
+        for collector in self._collectors:
+            self._wait_for_loop()
             yield from collector.collect()
 
-    def _samples(self, figure: Metric) -> Iterator[Sample]:
-        for row, value in enumerate(figure.values):
-            if not row % _SAMPLES_PER_STEP:
-                self._give_way()
+    def _samples(self, metric: Metric) -> Iterator[Sample]:
+        for row, value in enumerate(metric.values):
+            if row % _SAMPLES_PER_STEP == 0:
+                self._wait_for_loop()
             if not math.isnan(value):
-                yield Sample(PREFIX + figure.name, {key: column[row] for key, column in figure.labels.items()}, value)
+                yield Sample(PREFIX + metric.name, {key: column[row] for key, column in metric.labels.items()}, value)
 
-    def _give_way(self) -> None:
+    def _wait_for_loop(self) -> None:
         """Beside a busy thread, the loop would wait 5 ms for the interpreter after each numpy or socket call."""
-        time.sleep(0)  # So that a loop whose rest is over can say so.
-        self._is_resting.wait(self._patient_until_s - time.monotonic())
+        time.sleep(0)  # Lets a loop that has just woken up mark itself as busy.
+        self._loop_is_idle.wait(self._wait_for_loop_until_s - time.monotonic())
 
-    def _figures(self) -> Iterator[Metric]:
+    def _metrics(self) -> Iterator[Metric]:
         daemon, now_s = self._daemon, time.monotonic()
         yield by("version", "build_info", "The daemon's release.", {__version__: 1})
         yield by("mode", "mode", "The cluster's mode.", {m: m == daemon.config.mode for m in get_args(ModeName)})
-        yield one("loop_age_seconds", "Time since the daemon's loop last came round.", now_s - self._turned_s)
+        yield one("loop_age_seconds", "Time since the daemon's loop last came round.", now_s - self._cycle_ended_s)
         yield Metric("errors_total", "Failures that the daemon has outlived.", [daemon.errors], kind="counter")
         yield one("config_refused", "1 while the config file's last edit is refused.", daemon.is_config_refused)
-        if self._taken:
-            figures, taken_s = self._taken
-            yield one("standby", "1 if it stands by, and so has no figures of the cluster.", figures is None)
-            if figures and now_s - taken_s < _STALE_S:
-                yield from figures
+        if self._snapshot:
+            metrics, taken_s = self._snapshot
+            yield one("standby", "1 if it stands by, and so has no figures of the cluster.", metrics is None)
+            if metrics and now_s - taken_s < _STALE_S:
+                yield from metrics

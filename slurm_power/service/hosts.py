@@ -9,19 +9,19 @@ import psutil
 
 
 def first_label(name: str) -> str:
-    """What two spellings of one host have in common, since either may have the domain."""
+    """A host's name without its domain, by which two spellings of it can be compared."""
     return name.split(".")[0].lower()
 
 
 def names_this_host(name: str) -> bool:
-    """It asks no name server."""
+    """Compare names only, without DNS."""
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(name)
         return False
     return first_label(name) in ("localhost", first_label(socket.gethostname()))
 
 
-def _leads_to_this_host(name: str) -> bool:
+def _resolves_to_this_host(name: str) -> bool:
     own = {entry.address.partition("%")[0] for entries in psutil.net_if_addrs().values() for entry in entries}
     try:
         return any(found[4][0] in own for found in socket.getaddrinfo(name, None))
@@ -30,6 +30,9 @@ def _leads_to_this_host(name: str) -> bool:
 
 
 def place_among(hosts: Sequence[str]) -> int | None:
-    """This host's index, by its name, or else by an address of its own. It may wait for a name server."""
-    tests = (names_this_host, _leads_to_this_host)
-    return next((index for is_here in tests for index, host in enumerate(hosts) if is_here(host)), None)
+    """This host's index in the list, found by its name or else by one of its addresses. It may wait for DNS."""
+    for is_this_host in (names_this_host, _resolves_to_this_host):
+        for index, host in enumerate(hosts):
+            if is_this_host(host):
+                return index
+    return None

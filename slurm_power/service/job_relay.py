@@ -1,7 +1,8 @@
-"""Speaks to slurmctld for wrapped jobs, in a few requests for all of them, which no user's rate limit counts.
+"""Reads the state of wrapped jobs and requeues them, with a few calls to slurmctld for all of them together.
 
-It does for a job only what that job's own user asks for and could do. It stores nothing: a wrapper repeats its
-question until the answer is ready, and turns to another daemon or to Slurm if none comes.
+Root's calls do not count against any user's rate limit. The relay does only what a job's own user asks for and could
+do. It stores nothing: a wrapper repeats its request until the result is ready, and turns to another daemon or to Slurm
+if none comes.
 """
 
 import itertools
@@ -29,16 +30,16 @@ from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueReque
 from slurm_power.wire.rpc import Caller
 
 MAX_ORDERS_PER_USER = 10_000
-_REMEMBER_S = 180.0  # a user, or an order, since the last question
+_REMEMBER_S = 180.0  # a user or a requeue, after the last request
 _ALL_USERS_EVERY_S = 30.0
 _NODES_EVERY_S = 2.0  # at the most
 # The slower slurmctld answers, the less often it is asked.
-_REST_FACTOR, _LEAST_REST_S, _MAX_REST_S = 4, 0.25, 3.0
-_ORDERS_AT_ONCE = 100  # so that each follows soon after the reading that allows it
+_SLEEP_FACTOR, _LEAST_REST_S, _MAX_SLEEP_S = 4, 0.25, 3.0
+_REQUEUES_PER_CYCLE = 100  # so that each follows soon after the snapshot that allows it
 _MAX_TRIES = 3
 
 
-class _Reading(NamedTuple):
+class _UserSnapshot(NamedTuple):
     began_s: float
     jobs: dict[int, TimedJob]  # one user's
     running: list[TimedJob]
@@ -47,74 +48,76 @@ class _Reading(NamedTuple):
 
 
 @dataclass
-class _Progress:
-    asked_s: float
+class _RequeueProgress:
+    requested_s: float
     is_sent: bool = False
     tries: int = 0  # that Slurm has answered
     is_done: bool | None = None  # False if the attempt was over already
     error: str = ""
 
 
-_Orders = dict[tuple[int, RequeueRequest], _Progress]  # by uid and order
+_Requeues = dict[tuple[int, RequeueRequest], _RequeueProgress]  # by uid and request
 
 
 class JobRelay:
-    """Slurm is waited for on a thread of its own. An empty answer means that the question should be repeated."""
+    """Waits for Slurm on a thread of its own. An empty result means that the request should be repeated."""
 
     def __init__(self, daemon: Daemon, access: Access) -> None:
         self._daemon, self._access = daemon, access
         self._lock = threading.Lock()
-        self._has_work, self._has_new_order = threading.Event(), threading.Event()
-        self._asked_s: dict[int, float] = {}  # by uid
-        self._wanted: set[int] = set()
-        self._readings: dict[int, _Reading] = {}
-        self._orders: _Orders = {}
-        self._order_counts = Counter[int]()
-        self._error = ""  # of the last reading
+        self._has_work, self._has_new_requeue = threading.Event(), threading.Event()
+        self._last_request_s: dict[int, float] = {}  # by uid
+        self._uids_to_read: set[int] = set()
+        self._snapshots: dict[int, _UserSnapshot] = {}
+        self._requeues: _Requeues = {}
+        self._requeue_counts = Counter[int]()
+        self._error = ""  # of the last attempt to read from Slurm
         self._nodes: NodeStates = {}
         self._nodes_read_at = 0
         self._all_read_s = self._nodes_read_s = -math.inf
         threading.Thread(target=self._run, name="relay", daemon=True).start()
 
-    def answer(self, asker: Caller, question: RelayQuestion) -> dict[str, Any]:
+    def answer(self, caller: Caller, request: RelayQuestion) -> dict[str, Any]:
         if self._daemon.config.mode == "off":
             raise SlurmPowerError('the mode is "off", so ask Slurm itself')
         with self._lock:
-            self._asked_s[asker.uid] = time.monotonic()
+            self._last_request_s[caller.uid] = time.monotonic()
             answer = (
-                self._take(asker, question) if isinstance(question, RequeueRequest) else self._standing(asker, question)
+                self._accept_requeue(caller, request)
+                if isinstance(request, RequeueRequest)
+                else self._job_state(caller, request)
             )
             if not answer:
-                self._wanted.add(asker.uid)
+                self._uids_to_read.add(caller.uid)
                 self._has_work.set()
                 if self._error:
                     raise SlurmPowerError(self._error)
             return answer
 
-    def _standing(self, asker: Caller, query: JobStateQuery) -> dict[str, Any]:
-        reading = self._readings.get(asker.uid)
-        if not reading or (age_s := time.monotonic() - reading.began_s) > query.max_age_s:
+    def _job_state(self, caller: Caller, query: JobStateQuery) -> dict[str, Any]:
+        snapshot = self._snapshots.get(caller.uid)
+        if not snapshot or (age_s := time.monotonic() - snapshot.began_s) > query.max_age_s:
             return {}
-        jobs = reading.jobs
+        jobs = snapshot.jobs
         if query.job_id not in jobs:
-            raise SlurmPowerError(f"{asker.name} has no job {query.job_id} on this cluster")
+            raise SlurmPowerError(f"{caller.name} has no job {query.job_id} on this cluster")
         job = jobs[query.job_id]
-        is_outdated = (job.started_at or 0) >= reading.nodes_read_at  # A job often starts because a drain has ended.
-        nodes = {} if is_outdated or self._access.hides("nodes", asker.uid) else reading.nodes
+        is_outdated = (job.started_at or 0) >= snapshot.nodes_read_at  # A job often starts because a drain has ended.
+        nodes = {} if is_outdated or self._access.hides("nodes", caller.uid) else snapshot.nodes
         return {
-            "standing": msgspec.to_builtins(job_state_of(job, query.attempt, nodes, reading.running)),
+            "standing": msgspec.to_builtins(job_state_of(job, query.attempt, nodes, snapshot.running)),
             "age_s": age_s,
             "ended": [raw_id for raw_id in query.others if raw_id not in jobs or jobs[raw_id].status.state in RAN],
         }
 
-    def _take(self, asker: Caller, order: RequeueRequest) -> dict[str, Any]:
-        if (asker.uid, order) not in self._orders:
-            if self._order_counts[asker.uid] >= MAX_ORDERS_PER_USER:
-                raise SlurmPowerError(f"{asker.name} has {MAX_ORDERS_PER_USER} orders here already; ask Slurm itself")
-            self._order_counts[asker.uid] += 1
-            self._has_new_order.set()
-        progress = self._orders.setdefault((asker.uid, order), _Progress(0))
-        progress.asked_s = time.monotonic()
+    def _accept_requeue(self, caller: Caller, request: RequeueRequest) -> dict[str, Any]:
+        if (caller.uid, request) not in self._requeues:
+            if self._requeue_counts[caller.uid] >= MAX_ORDERS_PER_USER:
+                raise SlurmPowerError(f"{caller.name} has {MAX_ORDERS_PER_USER} orders here already; ask Slurm itself")
+            self._requeue_counts[caller.uid] += 1
+            self._has_new_requeue.set()
+        progress = self._requeues.setdefault((caller.uid, request), _RequeueProgress(0))
+        progress.requested_s = time.monotonic()
         if progress.error:
             raise SlurmPowerError(progress.error)
         return {} if progress.is_done is None else {"is_done": progress.is_done}
@@ -123,59 +126,60 @@ class JobRelay:
         while self._has_work.wait():
             began_s = time.monotonic()
             self._daemon.attempt(self._round)
-            rest_s = min(_REST_FACTOR * (time.monotonic() - began_s), _MAX_REST_S)
+            sleep_s = min(_SLEEP_FACTOR * (time.monotonic() - began_s), _MAX_SLEEP_S)
             time.sleep(_LEAST_REST_S)
-            self._has_new_order.wait(max(0, rest_s - _LEAST_REST_S))  # A time limit may be seconds away.
+            self._has_new_requeue.wait(max(0, sleep_s - _LEAST_REST_S))  # A time limit may be seconds away.
 
-    def _round(self) -> float:
+    def _round(self) -> None:
         began_s, slurm = time.monotonic(), self._daemon.config.slurm.commands()
         with self._lock:
             self._has_work.clear()
-            self._has_new_order.clear()
+            self._has_new_requeue.clear()
             self._forget_before(began_s - _REMEMBER_S)
-            orders = {key: one for key, one in self._orders.items() if one.is_done is None and not one.error}
-            uids, self._wanted = self._wanted | {uid for uid, _ in orders}, set()
+            requeues = {key: each for key, each in self._requeues.items() if each.is_done is None and not each.error}
+            uids, self._uids_to_read = self._uids_to_read | {uid for uid, _ in requeues}, set()
             if len(uids) > 1 or began_s - self._all_read_s >= _ALL_USERS_EVERY_S:
-                uids, self._all_read_s = set(self._asked_s), began_s
-        if orders:  # One whose job times out goes on when its wrapper is gone.
+                uids, self._all_read_s = set(self._last_request_s), began_s
+        if requeues:  # Go on with no new request, since the wrapper is gone once its job has timed out.
             self._has_work.set()
         if uids:
-            self._carry_out(slurm, orders, self._read(slurm, uids, began_s))
-        return 0
+            self._send_requeues(slurm, requeues, self._read(slurm, uids, began_s))
 
     def _forget_before(self, since_s: float) -> None:
-        self._asked_s = {uid: asked_s for uid, asked_s in self._asked_s.items() if asked_s > since_s}
-        self._readings = {uid: reading for uid, reading in self._readings.items() if uid in self._asked_s}
-        self._orders = {key: progress for key, progress in self._orders.items() if progress.asked_s > since_s}
-        self._order_counts = Counter(uid for uid, _ in self._orders)
+        self._last_request_s = {
+            uid: requested_s for uid, requested_s in self._last_request_s.items() if requested_s > since_s
+        }
+        self._snapshots = {uid: snapshot for uid, snapshot in self._snapshots.items() if uid in self._last_request_s}
+        self._requeues = {key: progress for key, progress in self._requeues.items() if progress.requested_s > since_s}
+        self._requeue_counts = Counter(uid for uid, _ in self._requeues)
 
-    def _read(self, slurm: Slurm, uids: set[int], began_s: float) -> dict[int, _Reading]:
+    def _read(self, slurm: Slurm, uids: set[int], began_s: float) -> dict[int, _UserSnapshot]:
         try:
             if began_s - self._nodes_read_s >= _NODES_EVERY_S:
                 began_at = int(time.time())
                 self._nodes, self._nodes_read_s, self._nodes_read_at = read_node_states(slurm), began_s, began_at
             jobs = read_jobs(slurm, uids=uids)  # Last, since a requeue would hit whichever attempt runs by then.
         except SlurmError as error:
-            # A slow slurmctld would be no quicker for hundreds of wrappers.
+            # An error sends wrappers to Slurm itself, which would only make a slow slurmctld slower.
             self._error = "" if re.search("gave no answer|timed out", str(error)) else str(error)
             raise
-        readings = {uid: _Reading(began_s, {}, [], self._nodes, self._nodes_read_at) for uid in uids}
+        snapshots = {uid: _UserSnapshot(began_s, {}, [], self._nodes, self._nodes_read_at) for uid in uids}
         for raw_id, job in jobs.items():
-            if reading := readings.get(job.status.uid):
-                reading.jobs[raw_id] = job
+            if snapshot := snapshots.get(job.status.uid):
+                snapshot.jobs[raw_id] = job
                 if job.status.state in HOLDS_NODES:
-                    reading.running.append(job)
+                    snapshot.running.append(job)
         with self._lock:
-            self._readings |= readings
+            self._snapshots |= snapshots
             self._error = ""
-        return readings
+        return snapshots
 
-    def _carry_out(self, slurm: Slurm, orders: _Orders, readings: dict[int, _Reading]) -> None:
-        """A requeue is done once a later reading shows it."""
-        due: list[tuple[TimedJob, _Progress]] = []
-        for (uid, order), progress in _users_in_turn(orders):
-            job = readings[uid].jobs.get(order.job_id)
-            if _is_due(order, job, progress) and job and len(due) < _ORDERS_AT_ONCE:
+    def _send_requeues(self, slurm: Slurm, requeues: _Requeues, snapshots: dict[int, _UserSnapshot]) -> None:
+        """A requeue counts as done only when a later snapshot shows it."""
+        due: list[tuple[TimedJob, _RequeueProgress]] = []
+        for (uid, request), progress in _round_robin_by_user(requeues):
+            job = snapshots[uid].jobs.get(request.job_id)
+            if _is_due(request, job, progress) and job and len(due) < _REQUEUES_PER_CYCLE:
                 progress.is_sent = True
                 due.append((job, progress))
         running = [job.label for job, _ in due if job.status.state in HOLDS_NODES]
@@ -187,23 +191,23 @@ class JobRelay:
             progress.tries += 1
 
 
-def _users_in_turn(orders: _Orders) -> list[tuple[tuple[int, RequeueRequest], _Progress]]:
-    """So that nobody waits behind another user's crowd."""
+def _round_robin_by_user(requeues: _Requeues) -> list[tuple[tuple[int, RequeueRequest], _RequeueProgress]]:
+    """So that nobody waits behind another user's many jobs."""
     turns = defaultdict[int, Iterator[int]](itertools.count)
-    return sorted(orders.items(), key=lambda item: next(turns[item[0][0]]))
+    return sorted(requeues.items(), key=lambda item: next(turns[item[0][0]]))
 
 
-def _is_due(order: RequeueRequest, job: TimedJob | None, progress: _Progress) -> bool:
-    """If it is not, settle it, or let it wait until it is repeated or Slurm shows how the job has ended."""
+def _is_due(request: RequeueRequest, job: TimedJob | None, progress: _RequeueProgress) -> bool:
+    """Return whether to requeue now. If not, record the result in `progress`, unless it is too early to know."""
     if not job:
-        progress.error = f"you have no job {order.job_id} on this cluster"
-    elif job.status.attempt != order.attempt:
+        progress.error = f"you have no job {request.job_id} on this cluster"
+    elif job.status.attempt != request.attempt:
         progress.is_done = progress.is_sent
     elif job.status.state == "COMPLETING":
         pass
     elif job.status.state not in HOLDS_NODES and job.status.state != "TIMEOUT":
         progress.is_done = False
-    elif job.status.state in HOLDS_NODES and time.monotonic() - progress.asked_s > ORDER_LASTS_S:
+    elif job.status.state in HOLDS_NODES and time.monotonic() - progress.requested_s > ORDER_LASTS_S:
         pass  # Its wrapper may have let the script go on.
     elif progress.tries >= _MAX_TRIES:
         progress.error = f"Slurm does not requeue job {job.label}; see slurmctld's log"
@@ -213,7 +217,7 @@ def _is_due(order: RequeueRequest, job: TimedJob | None, progress: _Progress) ->
 
 
 def _has_successor(job: TimedJob, others: dict[int, Eligibility]) -> bool:
-    """Whether its end may have freed another job, or made its trap submit one, which must not run beside it."""
+    """Whether the job's end may have released another job, or made its trap submit one. Both must not run at once."""
     array_id, ended_at = job.status.id.array_id or job.status.id.raw, job.ends_at or 0
     return any(
         ended_at <= other.submitted_at or ended_at <= other.eligible_at <= time.time()
@@ -222,8 +226,8 @@ def _has_successor(job: TimedJob, others: dict[int, Eligibility]) -> bool:
     )
 
 
-def _requeue_timed_out(slurm: Slurm, jobs: list[tuple[TimedJob, _Progress]]) -> None:
-    """The order came in time, but a slow slurmctld got to the time limit first."""
+def _requeue_timed_out(slurm: Slurm, jobs: list[tuple[TimedJob, _RequeueProgress]]) -> None:
+    """The request came in time, but a slow slurmctld reached the time limit first."""
     moves = Moves(slurm)
     eligibilities = {uid: moves.eligibilities(uid) for uid in {job.status.uid for job, _ in jobs}}
     free = []

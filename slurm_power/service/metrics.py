@@ -1,4 +1,4 @@
-"""A metric, as a daemon hands it to `exporter`. No I/O."""
+"""A metric, as a daemon hands it to `exporter`. The agent uses this too, so it does not import prometheus-client."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -17,8 +17,10 @@ class Metric(NamedTuple):
 
 
 def one(name: str, about: str, value: float) -> Metric:
+    """A gauge with no labels."""
     return Metric(name, about, [value])
 
 
 def by(label: str, name: str, about: str, values: Mapping[str, float]) -> Metric:
+    """A gauge with one label, whose values are the keys of `values`."""
     return Metric(name, about, list(values.values()), {label: list(values)})

@@ -1,4 +1,4 @@
-"""`slurm-power pause`, as the daemons see it.
+"""Stores, reads and changes the pauses of `slurm-power pause`.
 
 Each part has a file of its own, so that the recorder and any watchdog can all make changes without a lock.
 """
@@ -26,7 +26,7 @@ from slurm_power.units import format_instant
 from slurm_power.wire.messages import PauseRequest
 from slurm_power.wire.rpc import Caller
 
-# The parts that can be paused, and what each then leaves undone.
+# The parts that can be paused, and what a pause of each stops.
 STOPS: dict[PartName, str] = {
     "watchdog": "the watchdog's drains and requeues",
     "prioritizer": "the prioritizer's site factors",
@@ -50,7 +50,8 @@ class Pause(Struct, frozen=True, kw_only=True):
         if self.is_presumed:
             return f"{STOPS[part]} count as paused, since {self.reason}"
         until = f" until {format_instant(self.ends_at)}" if self.ends_at else ""
-        return f"{STOPS[part]} are paused by {self.set_by}{until}{f': {printable(self.reason)}' * bool(self.reason)}"
+        reason = f": {printable(self.reason)}" if self.reason else ""
+        return f"{STOPS[part]} are paused by {self.set_by}{until}{reason}"
 
 
 def pause_file(folder: Path, part: PartName) -> Path:
@@ -60,7 +61,7 @@ def pause_file(folder: Path, part: PartName) -> Path:
 def _read(config: Config, part: PartName) -> Pause | None:
     path = pause_file(config.paths.shared_dir, part)
     try:
-        # A listing, since NFS goes on denying for up to a minute that a file exists which another host has made.
+        # List the folder, since NFS can cache for a minute that a file is missing after another host has made it.
         if path.name not in os.listdir(path.parent):
             return None
         data = path.read_bytes()
@@ -74,7 +75,7 @@ def _read(config: Config, part: PartName) -> Pause | None:
 
 
 def last_pause(config: Config, part: PartName, now: float) -> Pause | None:
-    """One that has run out, too."""
+    """The stored pause, even if it has run out. If the file cannot be read, the part counts as paused."""
     try:
         return in_time(config.paths.shared_dir, partial(_read, config, part))
     except SharedFolderError as error:
@@ -82,7 +83,7 @@ def last_pause(config: Config, part: PartName, now: float) -> Pause | None:
 
 
 def pause_of(config: Config, part: PartName, now: float) -> Pause | None:
-    """Cheap enough to call every cycle. It never raises, and waits for a hung folder only once, for two seconds."""
+    """The pause in force. It is cheap, never raises, and waits for a hung folder only once, for two seconds."""
     pause = last_pause(config, part, now)
     return pause if pause and pause.is_in_force(now) else None
 
@@ -96,7 +97,7 @@ def unpause_event(part: PartName, why: str) -> Event:
 
 
 def check_request(request: PauseRequest) -> Collection[PartName]:
-    """Return the parts that it is about."""
+    """Return the parts that the request is about, or raise ValueError."""
     if request.for_s is not None and not 0 < request.for_s <= MAX_PAUSE_S:
         raise ValueError(f"--for is {request.for_s:g} s; make it above 0 and at most 365 days")
     if len(request.reason) > MAX_REASON_CHARACTERS:
@@ -107,7 +108,7 @@ def check_request(request: PauseRequest) -> Collection[PartName]:
     return parts
 
 
-def _change(config: Config, asker: Caller, request: PauseRequest, record: Callable[[Event], None], now: float) -> None:
+def _change(config: Config, caller: Caller, request: PauseRequest, record: Callable[[Event], None], now: float) -> None:
     folder = config.paths.shared_dir
     try:
         parts = check_request(request)
@@ -117,25 +118,25 @@ def _change(config: Config, asker: Caller, request: PauseRequest, record: Callab
         path = pause_file(folder, part)
         if request.verb == "pause":
             ends_at = now + request.for_s if request.for_s else None
-            pause = Pause(set_by=asker.name, set_at=now, ends_at=ends_at, reason=request.reason)
+            pause = Pause(set_by=caller.name, set_at=now, ends_at=ends_at, reason=request.reason)
             in_time(folder, partial(write_atomically, path, pack(pause), durable=True))
             record(pause_event(part, pause))
         elif pause_of(config, part, now):
             in_time(folder, path.unlink)
-            record(unpause_event(part, f"{asker.name} has lifted the pause"))
+            record(unpause_event(part, f"{caller.name} has lifted the pause"))
 
 
 def answer_pause(
-    config: Config, access: Access, asker: Caller, request: PauseRequest, record: Callable[[Event], None]
+    config: Config, access: Access, caller: Caller, request: PauseRequest, record: Callable[[Event], None]
 ) -> dict[str, Any]:
-    """Make the change, if any, and say what is paused then."""
+    """Make the requested change, if any, and return the pauses that are then in force."""
     hosts, now = config.controller.hosts, time.time()
     if len(hosts) > 1 and not config.paths.shared and place_among(hosts):
         raise SlurmPowerError(f"with no `[paths] shared`, only {hosts[0]} keeps pauses; start the daemons there")
     if request.verb != "list":
-        if not access.is_admin(asker.uid):
-            raise SlurmPowerError(f"{asker.name} may not {request.verb}; run this as root or as the Slurm user")
-        _change(config, asker, request, record, now)
+        if not access.is_admin(caller.uid):
+            raise SlurmPowerError(f"{caller.name} may not {request.verb}; run this as root or as the Slurm user")
+        _change(config, caller, request, record, now)
     pauses = {part: pause for part in STOPS if (pause := pause_of(config, part, now))}
     return {
         "pauses": [

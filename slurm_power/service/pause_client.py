@@ -9,7 +9,7 @@ from slurm_power.wire.rpc import NoAnswerError, ask
 
 
 def ask_pause(config: Config, request: PauseRequest) -> dict[str, Any]:
-    """A refusal is not the end, since one controller may have lost the shared folder and another not."""
+    """Try the recorder, then each watchdog. Go on after a refusal, as only one host may have lost the shared folder."""
     controller = config.controller
     hosts, query_port, control_port = controller.hosts, controller.query_port, controller.control_port
     refusals = []

@@ -1,6 +1,5 @@
-"""Raises an alert when an upgrade of Slurm has outdated this host's plugin, and ends it once that is mended."""
+"""Raises an alert when an upgrade of Slurm has outdated this host's SPANK plugin, and ends it after a rebuild."""
 
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,26 +13,26 @@ _EVERY_S = 30.0
 
 
 def check_plugin(config: Config, host: str, state_dir: Path, record: Callable[[Event], None]) -> bool:
-    """Return whether it is outdated. This asks Slurm's commands for their release, and slurmctld nothing."""
+    """Return whether the plugin is outdated. This runs a Slurm command for its version, but never calls slurmctld."""
     slurm = config.slurm.commands()
-    alerted = state_dir / "plugin-outdated"  # on disk, since the mend may come with a restart
+    alert_file = state_dir / "plugin-outdated"  # on disk, since the fix may come with a restart
     try:
         built, release = plugin_release(find_plugin(slurm.conf).read_bytes()), slurm.version()
     except (OSError, SlurmError):
-        return alerted.exists()  # Slurm is in the middle of its upgrade, or the plugin is not installed.
-    if built == release and alerted.exists():
+        return alert_file.exists()  # Slurm is in the middle of its upgrade, or the plugin is not installed.
+    if built == release and alert_file.exists():
         summary = f"{host}'s SPANK plugin is built for its Slurm, {release_name(release)}, again"
         record(Event(kind="plugin_outdated_ended", node=host, summary=summary))
-        alerted.unlink()
-    elif built and built != release and not alerted.exists():
+        alert_file.unlink()
+    elif built and built != release and not alert_file.exists():
         summary = (
             f"{host} has Slurm {release_name(release)}, which ignores a SPANK plugin built for {release_name(built)}, "
             "so --gpu-power does not work; on it and on each upgraded login host, run: slurm-power install"
         )
         details = {"slurm": release_name(release), "built_for": release_name(built)}
         record(Event(kind="plugin_outdated", node=host, summary=summary, details=details))
-        alerted.touch()
-    return alerted.exists()
+        alert_file.touch()
+    return alert_file.exists()
 
 
 def watch_plugin(daemon: Daemon) -> None:
@@ -43,8 +42,4 @@ def watch_plugin(daemon: Daemon) -> None:
         daemon.has_outdated_plugin = is_on and check_plugin(config, daemon.host, daemon.state_dir, daemon.record)
         return _EVERY_S
 
-    def repeat() -> None:
-        while not daemon.stopping.wait(daemon.attempt(cycle) or _EVERY_S):
-            pass
-
-    threading.Thread(target=repeat, daemon=True).start()
+    daemon.repeat_on_thread("plugin", cycle, _EVERY_S)

@@ -1,4 +1,4 @@
-"""Where each pending job stood at the prioritizer's last pass. The recorder answers `job` from it."""
+"""Each pending job's position in the queue. The prioritizer writes the file, and the recorder reads it for `job`."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,9 +11,9 @@ Setter = Literal["prioritizer", "another", "observe", "off", "paused"]
 
 
 class QueuePosition(Struct, frozen=True, kw_only=True, array_like=True):
-    """That of a job which is eligible to run."""
+    """Only a job that is eligible to run has one."""
 
-    pool: int  # an index into `Standings.pools`
+    pool: int  # an index into `QueuePositions.pools`
     place: int  # by Slurm's priority, from 1
     policy_place: int  # by the policy's score alone
     priority: int
@@ -27,8 +27,8 @@ class QueuePosition(Struct, frozen=True, kw_only=True, array_like=True):
 
 
 class PendingJob(Struct, frozen=True, kw_only=True, array_like=True):
-    labels: tuple[str, ...]  # the ids that it answers to
-    tasks: tuple[tuple[int, int, int], ...]  # of an array, the ranges of those that share its record
+    labels: tuple[str, ...]  # every id by which users may name it
+    tasks: tuple[tuple[int, int, int], ...]  # the ranges of an array's tasks that share this record
     uid: int
     reason: str
     time_limit_s: int | None

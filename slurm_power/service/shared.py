@@ -13,9 +13,9 @@ from slurm_power.files import STATE_VERSION, Envelope
 
 T = TypeVar("T")
 
-_PATIENCE_S = 2.0
-# A call to a hung mount cannot be cancelled, so no other is made there until it has come back.
-_stuck: dict[Path, threading.Thread] = {}
+_TIMEOUT_S = 2.0
+# A call to a hung mount cannot be cancelled, so no other is made in that folder until it returns.
+_hung_threads: dict[Path, threading.Thread] = {}
 
 
 class SharedFolderError(SlurmPowerError):
@@ -23,6 +23,7 @@ class SharedFolderError(SlurmPowerError):
 
 
 def pack(value: object) -> bytes:
+    """Encode it as a StateFile would."""
     return msgspec.json.encode({"version": STATE_VERSION, "data": value})
 
 
@@ -36,23 +37,23 @@ def unpack(data: bytes, kind: type[T]) -> T | None:
 
 
 def in_time(folder: Path, work: Callable[[], T]) -> T:
-    """Do it on another thread. If that takes too long, it may still happen later."""
-    outcome: Future[T] = Future()
+    """Do work in the folder on another thread. After a timeout this raises, but the work may still happen later."""
+    result: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            result.set_result(work())
         except OSError as error:
-            place = error.filename or folder
-            outcome.set_exception(SharedFolderError(f"cannot use {place}: {error.strerror}; check `[paths] shared`"))
+            path = error.filename or folder
+            result.set_exception(SharedFolderError(f"cannot use {path}: {error.strerror}; check `[paths] shared`"))
         except Exception as error:
-            outcome.set_exception(error)
+            result.set_exception(error)
 
-    if not (folder in _stuck and _stuck[folder].is_alive()):
+    if not (folder in _hung_threads and _hung_threads[folder].is_alive()):
         thread = threading.Thread(target=run, name="shared", daemon=True)
         thread.start()
-        thread.join(_PATIENCE_S)
-        if outcome.done():
-            return outcome.result()
-        _stuck[folder] = thread
+        thread.join(_TIMEOUT_S)
+        if result.done():
+            return result.result()
+        _hung_threads[folder] = thread
     raise SharedFolderError(f"{folder} does not answer; check its mount and its file server")

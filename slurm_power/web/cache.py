@@ -1,4 +1,4 @@
-"""Stands between any number of viewers and the recorder, which answers one question at a time."""
+"""Caches the recorder's responses and spaces out requests, since it handles one at a time for all viewers."""
 
 import threading
 import time
@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from slurm_power.errors import SlurmPowerError
 
-REST_FACTOR = 9  # After an answer, the recorder is left alone for so many times as long.
+GAP_FACTOR = 9  # After a request, the recorder is left alone for this many times as long as it took.
 MAX_WAITING = 4
 _MAX_ENTRIES = 128
-_MIN_REST_S = 0.05
-_MAX_REST_S = 5.0
-_PATIENCE_S = 2.0
+_MIN_GAP_S = 0.05
+_MAX_GAP_S = 5.0
+_QUEUE_TIMEOUT_S = 2.0
 _ERROR_LIFE_S = 2.0
 
 
-class BusyError(SlurmPowerError):
+class CacheBusyError(SlurmPowerError):
     pass
 
 
 class _Entry(NamedTuple):
-    good_until_s: float
+    expires_s: float
     value: Any = None
     error: str | None = None
 
@@ -30,41 +30,41 @@ class Cache:
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
         # A recorder that hangs must not take all the server's threads, or the page could not say so.
-        self._places = threading.Semaphore(MAX_WAITING)
-        self._asking = threading.Lock()
-        self._rests_until_s = 0.0
+        self._queue_slots = threading.Semaphore(MAX_WAITING)
+        self._fetch_lock = threading.Lock()
+        self._next_fetch_s = 0.0
 
-    def get(self, key: Hashable, life_s: float, ask: Callable[[], Any]) -> Any:
-        entry = self._fresh(key) or self._queue(key, life_s, ask)
+    def get(self, key: Hashable, life_s: float, fetch: Callable[[], Any]) -> Any:
+        entry = self._fresh(key) or self._wait_and_fetch(key, life_s, fetch)
         if entry.error is not None:
             raise SlurmPowerError(entry.error)
         return entry.value
 
     def _fresh(self, key: Hashable) -> _Entry | None:
         entry = self._entries.get(key)
-        return entry if entry and time.monotonic() < entry.good_until_s else None
+        return entry if entry and time.monotonic() < entry.expires_s else None
 
-    def _queue(self, key: Hashable, life_s: float, ask: Callable[[], Any]) -> _Entry:
-        if self._places.acquire(blocking=False):
+    def _wait_and_fetch(self, key: Hashable, life_s: float, fetch: Callable[[], Any]) -> _Entry:
+        if self._queue_slots.acquire(blocking=False):
             try:
-                if self._asking.acquire(timeout=_PATIENCE_S):
+                if self._fetch_lock.acquire(timeout=_QUEUE_TIMEOUT_S):
                     try:
-                        return self._fresh(key) or self._ask(key, life_s, ask)
+                        return self._fresh(key) or self._fetch(key, life_s, fetch)
                     finally:
-                        self._asking.release()
+                        self._fetch_lock.release()
             finally:
-                self._places.release()
-        raise BusyError("other questions are waiting for the recorder; try again in a moment")
+                self._queue_slots.release()
+        raise CacheBusyError("other questions are waiting for the recorder; try again in a moment")
 
-    def _ask(self, key: Hashable, life_s: float, ask: Callable[[], Any]) -> _Entry:
-        time.sleep(max(0, self._rests_until_s - time.monotonic()))
+    def _fetch(self, key: Hashable, life_s: float, fetch: Callable[[], Any]) -> _Entry:
+        time.sleep(max(0, self._next_fetch_s - time.monotonic()))
         began_s = time.monotonic()
         try:
-            entry = _Entry(value=ask(), good_until_s=time.monotonic() + life_s)
+            entry = _Entry(value=fetch(), expires_s=time.monotonic() + life_s)
         except SlurmPowerError as error:
-            entry = _Entry(error=str(error), good_until_s=time.monotonic() + _ERROR_LIFE_S)
+            entry = _Entry(error=str(error), expires_s=time.monotonic() + _ERROR_LIFE_S)
         now_s = time.monotonic()
-        self._rests_until_s = now_s + min(max(REST_FACTOR * (now_s - began_s), _MIN_REST_S), _MAX_REST_S)
+        self._next_fetch_s = now_s + min(max(GAP_FACTOR * (now_s - began_s), _MIN_GAP_S), _MAX_GAP_S)
         self._entries.pop(key, None)
         self._entries[key] = entry
         if len(self._entries) > _MAX_ENTRIES:

@@ -32,27 +32,27 @@ def parse_listen(text: str) -> Address | Path:
 
 
 def host_name(text: str) -> str:
-    """Of a Host header. The port is dropped, since tunnels and proxies change it."""
+    """The name in a Host header. The port is dropped, since tunnels and proxies change it."""
     if not (match := re.fullmatch(rf"({_HOST})(:[0-9]{{1,5}})?", text.strip().lower())):
         raise ValueError(f"{quoted(text)} is no host name; give one like power.example.org")
     return match[1].removesuffix(".")
 
 
 def is_exposed(listener: socket.socket) -> bool:
-    """To other hosts."""
+    """Whether other hosts can connect."""
     return listener.family != socket.AF_UNIX and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 @contextlib.contextmanager
-def listening(place: Address | Path, group: str | None = None) -> Iterator[socket.socket]:
-    with contextlib.ExitStack() as undo:
+def listening(address: Address | Path, group: str | None = None) -> Iterator[socket.socket]:
+    with contextlib.ExitStack() as cleanup:
         try:
-            listener = _bind_path(place, group, undo) if isinstance(place, Path) else _bind_address(place)
+            listener = _bind_path(address, group, cleanup) if isinstance(address, Path) else _bind_address(address)
         except OSError as error:
-            where = place if isinstance(place, Path) else f"{place.host}:{place.port}"
+            where = address if isinstance(address, Path) else f"{address.host}:{address.port}"
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise SlurmPowerError(f"cannot listen on {where}: {cause}; give another place with --listen") from None
-        yield undo.enter_context(listener)
+        yield cleanup.enter_context(listener)
 
 
 def _bind_address(address: Address) -> socket.socket:
@@ -61,11 +61,11 @@ def _bind_address(address: Address) -> socket.socket:
     return socket.create_server(resolved, family=family)
 
 
-def _bind_path(path: Path, group: str | None, undo: contextlib.ExitStack) -> socket.socket:
+def _bind_path(path: Path, group: str | None, cleanup: contextlib.ExitStack) -> socket.socket:
     _remove_if_abandoned(path)
-    listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
     listener.bind(str(path))
-    undo.callback(path.unlink, missing_ok=True)
+    cleanup.callback(path.unlink, missing_ok=True)
     # Nobody can connect before it listens, so there is no moment with wider permissions.
     path.chmod(0o600 if group is None else 0o660)
     if group is not None:
@@ -79,9 +79,9 @@ def _bind_path(path: Path, group: str | None, undo: contextlib.ExitStack) -> soc
 
 def _remove_if_abandoned(path: Path) -> None:
     if path.is_socket():
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(1)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(1)
             try:
-                line.connect(str(path))
+                connection.connect(str(path))
             except ConnectionRefusedError:
                 path.unlink()

@@ -1,4 +1,4 @@
-"""Limits that a command needs at once, apart from the messages, which are slow to import."""
+"""Limits that commands need at start-up. They are not in `messages`, which is slow to import."""
 
-MAX_EVENTS = 10_000  # in one answer
-ORDER_LASTS_S = 30.0  # An order to requeue a job that still runs lapses unless it is repeated.
+MAX_EVENTS = 10_000  # in one response
+ORDER_LASTS_S = 30.0  # A request to requeue a job that still runs lapses unless it is repeated.

@@ -1,6 +1,7 @@
-"""What agents, daemons and people say to each other.
+"""The messages between agents, daemons and commands, and their encoding: a version byte, then MessagePack.
 
-A release may add a message, or a field with a default. Anything else needs a new VERSION.
+A release may add a message, or a field with a default. Anything else needs a new VERSION. So tags and encoded field
+names never change, even where the name in the code has.
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from slurm_power.wire.limits import MAX_EVENTS as MAX_EVENTS
 from slurm_power.wire.status import DaemonStatus
 
 VERSION = 1
-# The watchdog acts on no older finding, since the node may have been mended. Agents repeat a standing fault sooner.
+# The watchdog acts on no older finding, since the node may have been repaired. Agents repeat a lasting fault sooner.
 MAX_FINDING_AGE_S = 600
 
 Watts = Annotated[float, Meta(ge=0, le=1e18)]
@@ -38,8 +39,8 @@ class Curtailment(Struct, frozen=True, kw_only=True):
     ramp_s: Seconds = 0
     ends_at: Seconds | None = None
     set_by: str = ""
-    is_immediate: bool = False  # It began when it was ordered, whatever a clock that is behind may say.
-    # By these its device is known again under another name.
+    is_immediate: bool = False  # It began when it was requested, even on a host whose clock is behind.
+    # The device's nodes and full budget, by which it is recognised after it has been renamed.
     node_digest: str = ""
     full_w: Watts = 0
 
@@ -50,13 +51,15 @@ class Curtailment(Struct, frozen=True, kw_only=True):
         return self.has_begun(now) and (self.ends_at is None or now < self.ends_at)
 
     def placed_on(self, tree: PowerTree) -> list["Curtailment"]:
-        """For its device, and for any that has taken that one's place in the config. Unchanged if there is none."""
+        """A copy for its device, and for any that now has that one's nodes. With neither, it stays unchanged."""
         digests = tree.node_digests
         names = [self.device] if self.device in digests else []
         if self.node_digest and digests.get(self.device) != self.node_digest:
-            heirs = [name for name, digest in digests.items() if digest == self.node_digest]
-            alike = [name for name in heirs if tree.devices[name].budget == self.full_w]
-            names += alike if alike or names else heirs
+            same_nodes = [name for name, digest in digests.items() if digest == self.node_digest]
+            same_budget = [name for name in same_nodes if tree.devices[name].budget == self.full_w]
+            names += same_budget
+            if not names:
+                names = same_nodes
         return [
             msgspec.structs.replace(self, device=name, node_digest=digests[name], full_w=tree.devices[name].budget)
             for name in names
@@ -70,18 +73,22 @@ class Curtailments(Struct, frozen=True):
     curtailments: tuple[Curtailment, ...] = ()
 
     def placed_on(self, tree: PowerTree) -> "Curtailments":
-        """With no new revision, since each host places them on its own config."""
-        placed = (placed for order in self.curtailments for placed in order.placed_on(tree))
+        """The revision stays the same, since each host matches them against its own config."""
+        placed = (placed for curtailment in self.curtailments for placed in curtailment.placed_on(tree))
         return Curtailments(self.revision, tuple(dict.fromkeys(placed)))
 
     def bottoms_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
-        """The budgets that safe caps follow: the bottom of each ramp, which a node that is cut off cannot walk."""
+        """The budgets for safe caps: the lowest point of each ramp, since a cut-off node cannot follow a ramp."""
         bottoms_w: dict[str, float] = {}
-        for order in self.curtailments:
-            if order.is_in_force(now) and order.device in devices:
-                from_w = order.from_w if order.from_w and now < order.starts_at + order.ramp_s else order.to_w
-                bottoms_w[order.device] = min(
-                    from_w, order.to_w, bottoms_w.get(order.device, devices[order.device].budget)
+        for curtailment in self.curtailments:
+            if curtailment.is_in_force(now) and curtailment.device in devices:
+                from_w = (
+                    curtailment.from_w
+                    if curtailment.from_w and now < curtailment.starts_at + curtailment.ramp_s
+                    else curtailment.to_w
+                )
+                bottoms_w[curtailment.device] = min(
+                    from_w, curtailment.to_w, bottoms_w.get(curtailment.device, devices[curtailment.device].budget)
                 )
         return bottoms_w
 
@@ -100,22 +107,24 @@ class GpuReport(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
     limit_w: WholeWatts  # as read back from the GPU
     draw_w: Watts | None
     has_lease: bool = False
-    het_ids: tuple[Count, ...] = ()  # the leaders, of jobs that are parts of a heterogeneous one
+    het_ids: tuple[Count, ...] = ()  # for parts of heterogeneous jobs, their leaders' ids
     attempt: Count = 0  # the first job's restart count
     curve: str = ""  # the name of the curve that the config gives its jobs
 
 
 class Report(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
+    """From an agent to dimmerd: the state of its GPUs."""
+
     node: str
     sent_s: Finite  # on the node's monotonic clock
     gpus: tuple[GpuReport, ...]
     orders: Curtailments = Curtailments()
-    has_primary: bool = False  # It holds a lease from a dimmerd that is listed before the one that gets this.
-    is_to_standby: bool = False  # The dimmerd that gets this is not the first that is listed.
+    has_primary: bool = False  # The node holds a lease from a dimmerd that is listed before the receiver.
+    is_to_standby: bool = False  # The receiver is not the first dimmerd in the list.
 
 
 class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
-    """Good until `report_sent_s + lease_s` on the node's own clock, however long it was on its way."""
+    """dimmerd's reply to a Report. It ends at `report_sent_s + lease_s` on the node's clock, so no delay extends it."""
 
     report_sent_s: Finite
     lease_s: Seconds
@@ -126,17 +135,17 @@ class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
 
 
 def crash_lead_s(*, is_probed: bool) -> float:
-    """How long before a finding's time its fault can crash a job. A line is logged late, and a probe looks later."""
+    """How long before a finding's time its fault can crash a job. The kernel logs late, and a probe notices later."""
     return 5.0 if is_probed else 1.0
 
 
 class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
-    """A sign of trouble on a node, with the mildest action that answers it."""
+    """From an agent to the watchdog: a fault on the node, with the mildest action that deals with it."""
 
     node: str
     time: Seconds
-    code: str  # xid79
-    meaning: str  # off the bus
+    code: str  # such as "xid79"
+    meaning: str  # such as "off the bus"
     action: Action
     evidence: str
     remedy: str = ""
@@ -152,7 +161,7 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     unread_s: Seconds = 0  # how long its line had been in the log, as when the agent was down
     count: int = 1  # log lines so far; a storm's finding is sent again with the same id and a higher count
     id: str = field(default_factory=new_id)
-    check: str = KERNEL_LOG  # the name that `[checks]` knows it by
+    check: str = KERNEL_LOG  # its name in `[checks]`
     subject: str = ""  # the port, mount or command, where that is not a GPU
     advice: str = ""  # what on-call should do, in a sentence or two
     boot_id: str = ""
@@ -164,7 +173,8 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
         return f"{self.code} {self.subject or self.pci or ''}".strip()
 
 
-# What a node is made of, as counts that only a fault lowers, like "nvlinks 0000:18:00". A baseline has the most seen.
+# A node's hardware, as counts that only a fault lowers, under keys like "nvlinks 0000:18:00".
+# Its baseline is the inventory with the highest counts seen.
 Inventory = dict[str, int]
 
 
@@ -177,7 +187,7 @@ class Endpoint(Struct, frozen=True, array_like=True, gc=False):
 
 
 class IsolationPromise(Struct, frozen=True, array_like=True, gc=False):
-    """An agent's promise to suspend its jobs if it can reach neither that watchdog's host nor most of those peers."""
+    """An agent's promise to suspend its jobs if it can reach neither this watchdog's host nor most of these peers."""
 
     watchdog: str
     peers: tuple[str, ...]
@@ -188,7 +198,7 @@ class IsolationPromise(Struct, frozen=True, array_like=True, gc=False):
 
 
 class PastRun(Struct, frozen=True, array_like=True, gc=False):
-    """A run that has given its GPUs back. It may have come and gone before the watchdog heard of their fault."""
+    """A run that has released its GPUs. It may have ended before the watchdog learned of their fault."""
 
     job_id: int
     attempt: int
@@ -197,13 +207,13 @@ class PastRun(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
-    """An agent's sign of life: every `pulse_s`, and at once when anything in it changes."""
+    """From an agent to the watchdog: every `pulse_s`, and at once when anything in it changes."""
 
     node: str
     boot_id: str
-    faults: tuple[str, ...] = ()  # the keys of the standing faults that call for a drain, in enforced checks
-    is_checked: bool = False  # Every enforced check has had its say, against the baseline; so no faults means well.
-    is_goodbye: bool = False
+    faults: tuple[str, ...] = ()  # the keys of the lasting faults that call for a drain, in enforced checks
+    is_checked: bool = False  # Every enforced check has run against the baseline, so no faults means healthy.
+    is_goodbye: bool = False  # The agent is stopping on purpose.
     gpu_uuids: tuple[str, ...] = ()
     reset_at: dict[str, Finite] = {}  # by UUID: when a GPU was last seen to be reset, in this boot
     reset_s: dict[str, Finite] = {}  # the same on the node's monotonic clock
@@ -213,29 +223,29 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     past_runs: tuple[PastRun, ...] = ()  # for as long as a finding can be acted on
     ended_runs: tuple[tuple[int, int], ...] = ()  # those whose batch script has ended here, though Slurm may not know
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
-    ticket: Count = 0  # The reply repeats it, which tells a new reply from one that was long on its way.
+    ticket: Count = 0  # A sequence number. The reply repeats it, so a long-delayed reply can be recognised.
     arming: IsolationPromise | None = None
-    unreachable: dict[str, bool] = {}  # by key, the reply's `suspects` that it has failed to reach, or has reached
+    unreachable: dict[str, bool] = {}  # by the keys of the reply's `suspects`, whether its probes have failed
 
 
 class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
-    """The watchdog's answer to each heartbeat."""
+    """The watchdog's reply to each heartbeat."""
 
     baseline: Inventory | None = None
     revision: str = ""  # the baseline's
     reset_uuids: tuple[str, ...] = ()
-    reset_id: str = ""  # The order is repeated until it shows; the agent follows each id once.
+    reset_id: str = ""  # The request is repeated until the reset is reported; the agent acts on each id once.
     stranded: dict[int, float] = {}  # the jobs whose last run cannot end here: raw id to seconds since the requeue
     missed_jobs: tuple[int, ...] = ()  # the raw ids of the jobs whose run Slurm ended while this node was DOWN
     ticket: Count = 0
-    was_silent: bool = False  # It had missed this node's heartbeats until now.
-    watchdog: Endpoint | None = None  # None until it knows its peers, and the agent then keeps those that it has
+    was_silent: bool = False  # The watchdog had missed this node's heartbeats until now.
+    watchdog: Endpoint | None = None  # None while the peers are unknown; the agent then keeps its current ones.
     peers: tuple[Endpoint, ...] = ()
     suspects: dict[str, Endpoint] = {}  # the silent nodes to probe, by a key that is new for each silence
 
 
 class Diagnostics(Struct, frozen=True, kw_only=True, tag="dossier"):
-    """What a vendor asks for, collected at the fault, since the node may be rebooted before anybody looks."""
+    """The files that a vendor asks for. They are collected at the fault, since the node may soon be rebooted."""
 
     node: str
     time: Seconds
@@ -253,11 +263,11 @@ class EventsQuery(Struct, frozen=True, kw_only=True, tag="events"):
     after_sequence: Count | None = None
     limit: int = 1000
     incident: Count | None = None
-    last_incidents: Count | None = None  # only the events of so many
+    last_incidents: Count | None = None  # only the events of this many of the newest incidents
 
 
 class PageQuery(Struct, frozen=True, kw_only=True, tag="page"):
-    """For reports. `scope` asks what the asker may see; the others, for the page that follows `after`."""
+    """For reports. `scope` asks what the caller may see. The others ask for the page of rows that follows `after`."""
 
     of: Literal["scope", "stints", "marks"]
     since: float = 0
@@ -268,14 +278,14 @@ class PageQuery(Struct, frozen=True, kw_only=True, tag="page"):
 
 
 class PowerQuery(Struct, frozen=True, kw_only=True, tag="power"):
-    """A page of dimmerd's minutes, counted since the epoch: from `first`, and before `end`."""
+    """A page of dimmerd's per-minute records. Minutes count from the epoch, and `end` is excluded."""
 
     first: Count
     end: Count
 
 
 class SeriesQuery(Struct, frozen=True, kw_only=True, tag="series"):
-    """One device's part of those minutes, for at most a day before `end`."""
+    """One device's per-minute records, for at most a day before `end`."""
 
     device: str
     first: Count
@@ -283,26 +293,28 @@ class SeriesQuery(Struct, frozen=True, kw_only=True, tag="series"):
 
 
 class LivenessQuery(Struct, frozen=True, tag="roll"):
-    pass
+    """When the recorder last had a message from each agent and daemon."""
 
 
 class OverviewQuery(Struct, frozen=True, tag="overview"):
-    pass
+    """The cluster's state, for `status` and the web page."""
 
 
 class AsAnyone(Struct, frozen=True, tag="as_anyone"):
-    """Asks for only what every user may see. Not a flag, since an older recorder would ignore that and tell all."""
+    """Wraps a query, so that it is answered with only what every user may see, whoever sends it."""
 
     question: EventsQuery | SeriesQuery | OverviewQuery
 
 
 class RateQuery(Struct, frozen=True, tag="rate"):
-    """How often jobs fail here."""
+    """How often jobs fail on this cluster."""
 
 
 class FetchQuery(Struct, frozen=True, tag="fetch"):
+    """Asks for the controller's config, and perhaps the cluster key."""
+
     with_key: bool = False
-    public_key: bytes = b""  # to which the answer is sealed, where MUNGE does not do that
+    public_key: bytes = b""  # to encrypt the response with, where MUNGE does not do that
 
 
 class CurtailRequest(Struct, frozen=True, kw_only=True, tag="curtail"):
@@ -337,9 +349,9 @@ class ReleaseRequest(Struct, frozen=True, kw_only=True, tag="release"):
 
 
 class RestartRequest(Struct, frozen=True, kw_only=True, tag="restart"):
-    """From a job that is about to requeue itself: spare it Slurm's delay."""
+    """From a job that is about to requeue itself, and should restart without Slurm's usual delay."""
 
-    job_id: Annotated[int, Meta(ge=1, lt=2**31)]  # For any other, squeue would refuse everybody's list.
+    job_id: Annotated[int, Meta(ge=1, lt=2**31)]  # Any other id would make squeue fail for all jobs.
     attempt: Count
 
 
@@ -360,16 +372,19 @@ class RequeueRequest(Struct, frozen=True, tag="requeue"):
 
 
 class Answer(Struct, frozen=True, kw_only=True, tag="answer"):
+    """The response to any RPC request."""
+
     data: dict[str, Any] = {}
     error: str | None = None
-    is_unproven: bool = False  # The credential was refused and nothing done, so another may be tried.
-    is_busy: bool = False  # Nothing was done, and the question may be repeated.
+    is_credential_refused: bool = field(default=False, name="is_unproven")  # Another credential may be tried.
+    is_busy: bool = False  # Nothing was done, and the request may be repeated.
 
 
 RelayQuestion = JobStateQuery | RequeueRequest
-WebQuestion = SeriesQuery | AsAnyone
-RecorderQuestion = WebQuestion | (
-    RunSummary
+RecorderQuestion = (
+    SeriesQuery
+    | AsAnyone
+    | RunSummary
     | RateQuery
     | JobQuery
     | EventsQuery

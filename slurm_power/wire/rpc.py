@@ -1,16 +1,24 @@
-"""Questions from people. They prove who they are as they do to Slurm, so login nodes hold no key of ours.
+"""Requests from commands and jobs to the daemons: `ask` is the client, and `RpcServer` the server.
 
-One question a TCP connection: a MUNGE credential that holds it, or else a challenge, a token for both, and the
-question. Then come the end of the stream and the answer.
-Not ZeroMQ, which would buffer a stranger's message without limit before we could ask who sent it.
+Callers prove who they are as they do to Slurm, so login nodes hold no key of ours. Each TCP connection carries one
+request, in one of two forms:
+
+- a MUNGE credential with the request inside it;
+- WANTS_CHALLENGE, to which the server replies with random bytes, and then a token, a newline and the request.
+  The token signs both the random bytes and the request, so it cannot be replayed.
+
+The caller then closes its half of the connection, and reads the response.
+This does not use ZeroMQ, which would buffer a message without limit before we could check who sent it.
 """
 
 import contextlib
 import logging
 import math
+import os
 import pwd
 import queue
 import socket
+import socketserver
 import struct
 import threading
 import time
@@ -25,21 +33,23 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.wire import munge
 from slurm_power.wire.messages import Answer, Question, decode, encode
-from slurm_power.wire.porch import CHALLENGE_BYTES, WANTS_CHALLENGE, Porch, Request
 from slurm_power.wire.signers import check, signers
 from slurm_power.wire.sockets import Wakeup, listen_error
 from slurm_power.wire.tokens import CredentialError, Signer, bound_to
 
 log = logging.getLogger(__name__)
 
-ANSWER_TIMEOUT_S = 10.0
-CONNECT_TIMEOUT_S = 3.0
-_ANSWER_TAKES_S = 1.0  # to save a change, and for the answer to reach the command
-_MAX_QUESTION_BYTES = 65_536
-_MAX_ANSWER_BYTES = 256 * 2**20
-_MAX_CONVERSATIONS = 1000  # a thread each
+WANTS_CHALLENGE = b"?"
+CHALLENGE_BYTES = 16
+CONNECT_TIMEOUT_S = 3.0  # also the time that a caller has to send its whole request
+RESPONSE_TIMEOUT_S = 10.0
+_HANDLING_S = 1.0  # to save a change, and for the response to reach the caller
+_MAX_REQUEST_BYTES = 65_536
+_MAX_RESPONSE_BYTES = 256 * 2**20
+MAX_UNFINISHED_REQUESTS = 256
+_MAX_CONNECTIONS = 1000 + MAX_UNFINISHED_REQUESTS  # Each has a thread.
 MAX_WAITING_PER_USER = 200  # The tasks of an array may all end at once.
-MAX_ANSWERING_PER_USER = 4
+MAX_ACTIVE_PER_USER = 4
 _LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info
 
 
@@ -48,153 +58,226 @@ class NoAnswerError(SlurmPowerError):
 
 
 class BusyError(SlurmPowerError):
-    """Nothing was done, and the question may be repeated."""
+    """Nothing was done, and the request may be repeated."""
 
 
 @dataclass(frozen=True)
 class Caller:
     uid: int
     name: str
-    gives_up_s: float = math.inf  # when they stop waiting for the answer, on our monotonic clock
-    signers: tuple[Signer, ...] | None = None  # whose tokens they can check; None if they came through MUNGE
+    gives_up_s: float = math.inf  # when the caller stops waiting for the response, on our monotonic clock
+    signers: tuple[Signer, ...] | None = None  # those whose tokens the caller can verify; None if it used MUNGE
 
 
 Answerer = Callable[[Caller, Any], dict[str, Any]]
 
 
-def _asker(uid: int, checkable: tuple[Signer, ...] | None, line: socket.socket) -> Caller:
-    # The kernel takes a question even while the daemon is frozen, and so only the kernel knows when it came.
-    (waited_ms,) = _LAST_DATA_MS.unpack(line.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size))
-    gives_up_s = time.monotonic() - waited_ms / 1000 + ANSWER_TIMEOUT_S
-    try:
-        return Caller(uid, pwd.getpwuid(uid).pw_name, gives_up_s, checkable)
-    except KeyError:
-        return Caller(uid, f"uid {uid}", gives_up_s, checkable)
-
-
-def _read_all(line: socket.socket, max_bytes: int, timeout_s: float) -> bytes:
-    data, deadline_s = bytearray(), time.monotonic() + timeout_s
+def _read_to_end(connection: socket.socket, max_bytes: int, deadline_s: float) -> bytes:
+    """Raise OSError if the stream is empty, too long or too slow."""
+    data = bytearray()
     while len(data) <= max_bytes:
-        line.settimeout(max(0.001, deadline_s - time.monotonic()))
-        if not (chunk := line.recv(65_536)):
-            return bytes(data)
-        data += chunk
-        if time.monotonic() > deadline_s:
+        if (left_s := deadline_s - time.monotonic()) <= 0:
             raise TimeoutError
-    raise ConnectionAbortedError
+        connection.settimeout(left_s)
+        if not (chunk := connection.recv(65_536)):
+            break
+        data += chunk
+    if not 0 < len(data) <= max_bytes:
+        raise ConnectionAbortedError
+    return bytes(data)
 
 
-class _Turns:
-    """One user's flood of questions, or answers left unread, must not keep another's waiting or fill the memory."""
+def ask(
+    daemon: str, hosts: Sequence[str], port: int, config: Config, question: Question, only: Sequence[Signer | None] = ()
+) -> dict[str, Any]:
+    """Send the request to the first host that responds. `only` limits the credentials to try; None there is MUNGE."""
+    payload = encode(question)
+    if len(payload) > _MAX_REQUEST_BYTES // 2:  # The rest is for the credential.
+        raise SlurmPowerError(f"the question is over {_MAX_REQUEST_BYTES // 2048} kB; name fewer nodes or jobs")
+    for host in hosts:
+        try:
+            response = _call_with_any_credential(host, port, config, payload, only or chain(signers(config), [None]))
+        except OSError:
+            continue
+        if response.is_busy:
+            raise BusyError(response.error)
+        if response.error:
+            raise SlurmPowerError(response.error)
+        return response.data
+    raise NoAnswerError(f"{daemon} does not answer at {', '.join(hosts)} port {port}; check that it runs")
+
+
+def _call_with_any_credential(
+    host: str, port: int, config: Config, payload: bytes, choices: Iterable[Signer | None]
+) -> Answer:
+    failures = []
+    for signer in choices:
+        try:
+            return _call(host, port, config, signer, payload)
+        except CredentialError as error:
+            failures.append(str(error))
+    raise CredentialError("\n".join(dict.fromkeys(failures)))
+
+
+def _call(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> Answer:
+    """With no signer, use MUNGE."""
+    request = b"" if signer else munge.seal(payload, config.slurm.munge_socket)
+    with socket.create_connection((host, port), CONNECT_TIMEOUT_S) as connection:
+        if signer:
+            connection.settimeout(RESPONSE_TIMEOUT_S)
+            connection.sendall(WANTS_CHALLENGE)
+            with connection.makefile("rb") as stream:
+                challenge = stream.read(CHALLENGE_BYTES)
+            if not challenge:  # The first release's daemons hang up here.
+                raise CredentialError(f"{host} port {port} takes only MUNGE, or is crowded; compare the versions")
+            request = signer.sign(bound_to("question", challenge, payload)) + b"\n" + payload
+        connection.sendall(request)
+        connection.shutdown(socket.SHUT_WR)
+        data = _read_to_end(connection, _MAX_RESPONSE_BYTES, time.monotonic() + RESPONSE_TIMEOUT_S)
+    response: Answer = decode(data, Answer)
+    if response.is_credential_refused:
+        source = signer.path if signer else "munged"
+        raise CredentialError(f"{host} refuses the credential from {source}: {response.error}")
+    return response
+
+
+class _Listener(socketserver.ThreadingTCPServer):
+    """Reads each request on its own thread. Nobody is authenticated yet, so time, size and number are all limited."""
+
+    daemon_threads = True
+
+    def __init__(self, address: str, port: int, respond: Callable[[socket.socket, bytes, bytes], None]) -> None:
+        """`respond` takes the connection, the challenge if there was one, and the request."""
+        self._respond = respond
+        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
+        self._lock = threading.Lock()
+        self._unfinished: dict[socket.socket, None] = {}  # oldest first
+        super().__init__((address, port), socketserver.BaseRequestHandler, bind_and_activate=False)
+        self.socket.close()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self.socket = socket.create_server(("" if address == "*" else address, port), family=family, backlog=1024)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            connection, address = super().get_request()
+        except OSError as error:
+            if not isinstance(error, ConnectionError):
+                time.sleep(1)  # With no file descriptor left, the same caller would wake us again at once.
+            raise
+        self._free_connections.acquire()
+        with self._lock:
+            self._unfinished[connection] = None
+            if len(self._unfinished) > MAX_UNFINISHED_REQUESTS:  # Drop the oldest, since a real caller sends at once.
+                del self._unfinished[oldest := next(iter(self._unfinished))]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        return connection, address
+
+    def finish_request(self, connection: Any, _address: Any) -> None:
+        deadline_s, challenge = time.monotonic() + CONNECT_TIMEOUT_S, b""
+        with contextlib.suppress(OSError):
+            connection.settimeout(CONNECT_TIMEOUT_S)
+            if connection.recv(1, socket.MSG_PEEK) == WANTS_CHALLENGE:
+                connection.recv(1)
+                challenge = os.urandom(CHALLENGE_BYTES)
+                connection.sendall(challenge)
+            request = _read_to_end(connection, _MAX_REQUEST_BYTES, deadline_s)
+            with self._lock:
+                if connection not in self._unfinished:
+                    return  # It was dropped, so its request may be cut short.
+                del self._unfinished[connection]
+            self._respond(connection, challenge, request)
+
+    def close_request(self, connection: Any) -> None:
+        with self._lock:
+            self._unfinished.pop(connection, None)
+        connection.close()
+        self._free_connections.release()
+
+
+class _UserLimits:
+    """One user's flood of requests, or responses left unread, must not delay another user or fill the memory."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting = Counter[int]()
-        self._turns: dict[int, threading.Semaphore] = {}
+        self._slots: dict[int, threading.Semaphore] = {}
 
     @contextlib.contextmanager
-    def of(self, uid: int) -> Iterator[None]:
+    def slot_for(self, uid: int) -> Iterator[None]:
         with self._lock:
             self._waiting[uid] += 1
             is_flood = self._waiting[uid] > MAX_WAITING_PER_USER
-            turn = self._turns.setdefault(uid, threading.Semaphore(MAX_ANSWERING_PER_USER))
+            slots = self._slots.setdefault(uid, threading.Semaphore(MAX_ACTIVE_PER_USER))
         try:
-            if is_flood or not turn.acquire(timeout=ANSWER_TIMEOUT_S):
+            if is_flood or not slots.acquire(timeout=RESPONSE_TIMEOUT_S):
                 raise BusyError("too many of your questions are waiting for an answer; ask fewer at a time")
             try:
                 yield
             finally:
-                turn.release()
+                slots.release()
         finally:
             with self._lock:
                 self._waiting[uid] -= 1
                 if not self._waiting[uid]:
-                    del self._waiting[uid], self._turns[uid]
-
-
-def _send(line: socket.socket, answer: Answer) -> None:
-    line.settimeout(ANSWER_TIMEOUT_S)
-    line.sendall(encode(answer))
-
-
-def _answer_in_time(answer: Answerer, asker: Caller, question: Any) -> dict[str, Any]:
-    if time.monotonic() + _ANSWER_TAKES_S > asker.gives_up_s:
-        # Its sender has been told that it failed, or has gone on to another daemon and given newer orders there.
-        raise BusyError("the daemon got to this too late, and has changed nothing; try again")
-    try:
-        return answer(asker, question)
-    except SlurmPowerError:
-        raise
-    except Exception:
-        log.exception("failed to answer a question")
-        raise SlurmPowerError("the daemon failed on this question; its log has the details") from None
+                    del self._waiting[uid], self._slots[uid]
 
 
 class RpcServer:
-    """The network, credentials and the user database are waited for on its own threads, never on the daemon's."""
+    """Waits for the network, credentials and the user database on threads of its own, never on the daemon's.
+
+    The daemon's loop waits on `handle`, and calls `serve` for each request.
+    """
 
     def __init__(self, config: Config, port: int, kind: Any, at_once: Mapping[Any, Answerer] | None = None) -> None:
-        """The kinds in `at_once` are answered on those threads too, so that a crowd need not wait for a busy loop."""
+        """`kind` is the union of the requests to accept. Those in `at_once` are handled without the daemon's loop."""
         self._config = config
         self._kind = kind
         self._at_once = at_once or {}
-        self._waiting: queue.SimpleQueue[tuple[Caller, Any, Future[dict[str, Any]]]] = queue.SimpleQueue()
-        self._bell = Wakeup()
-        self._places = threading.Semaphore(_MAX_CONVERSATIONS)
-        self._turns = _Turns()
-        self.handle = self._bell.handle
+        self._queue: queue.SimpleQueue[tuple[Caller, Any, Future[dict[str, Any]]]] = queue.SimpleQueue()
+        self._user_limits = _UserLimits()
+        self._wakeup = Wakeup()
+        self.handle = self._wakeup.handle
         address = config.controller.listen_address
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
-            listener = socket.create_server(("" if address == "*" else address, port), family=family, backlog=1024)
+            listener = _Listener(address, port, self._respond)
         except OSError as error:
             raise listen_error(address, port, error.errno) from None
-        self._porch = Porch(listener, _MAX_QUESTION_BYTES, CONNECT_TIMEOUT_S)
-        threading.Thread(target=self._accept, name="desk", daemon=True).start()
+        threading.Thread(target=listener.serve_forever, args=(None,), name="rpc", daemon=True).start()
 
-    def serve(self, answer: Answerer) -> None:
-        """Answer one who waits, so that the daemon's own work comes between any two answers."""
-        self._bell.has_rung()
-        if self._waiting.empty():
+    def serve(self, handler: Answerer) -> None:
+        """Handle at most one request, so that the daemon's own work runs between any two."""
+        self._wakeup.has_rung()
+        if self._queue.empty():
             return
-        asker, question, reply = self._waiting.get()
-        self._bell.ring()  # for the next in line
+        caller, request, result = self._queue.get()
+        self._wakeup.ring()  # for the next in the queue
         try:
-            reply.set_result(_answer_in_time(answer, asker, question))
+            result.set_result(_handle_unless_late(handler, caller, request))
         except SlurmPowerError as error:
-            reply.set_exception(error)
+            result.set_exception(error)
 
-    def _accept(self) -> None:
-        for line, request in self._porch.requests():
-            self._places.acquire()
-            try:
-                threading.Thread(target=self._converse, args=(line, request), daemon=True).start()
-            except RuntimeError:  # out of threads, for now
-                self._places.release()
-                line.close()
-
-    def _converse(self, line: socket.socket, request: Request) -> None:
+    def _respond(self, connection: socket.socket, challenge: bytes, data: bytes) -> None:
+        connection.settimeout(RESPONSE_TIMEOUT_S)
         try:
-            with line, contextlib.suppress(OSError):
-                try:
-                    uid, checkable, payload = self._identify(request)
-                except CredentialError as error:
-                    _send(line, Answer(error=str(error), is_unproven=True))
-                    return
-                try:
-                    with self._turns.of(uid):
-                        _send(line, self._reply(_asker(uid, checkable, line), decode(payload, self._kind)))
-                except SlurmPowerError as error:
-                    _send(line, Answer(error=str(error), is_busy=isinstance(error, BusyError)))
-        finally:
-            self._places.release()
+            uid, verifiable, payload = self._authenticate(challenge, data)
+        except CredentialError as error:
+            connection.sendall(encode(Answer(error=str(error), is_credential_refused=True)))
+            return
+        try:
+            with self._user_limits.slot_for(uid):
+                result = self._dispatch(_caller(uid, verifiable, connection), decode(payload, self._kind))
+                connection.sendall(encode(Answer(data=result)))
+        except SlurmPowerError as error:
+            connection.sendall(encode(Answer(error=str(error), is_busy=isinstance(error, BusyError))))
 
-    def _identify(self, request: Request) -> tuple[int, tuple[Signer, ...] | None, bytes]:
-        if not request.challenge:
-            uid, payload = munge.unseal(bytes(request.data), self._config.slurm.munge_socket)
+    def _authenticate(self, challenge: bytes, data: bytes) -> tuple[int, tuple[Signer, ...] | None, bytes]:
+        """Return the caller's uid, the signers that the caller can verify, and the encoded request."""
+        if not challenge:
+            uid, payload = munge.unseal(data, self._config.slurm.munge_socket)
             return uid, None, payload
-        token, _, payload = bytes(request.data).partition(b"\n")
-        if signed := check(self._config, token, bound_to("question", request.challenge, payload)):
+        token, _, payload = data.partition(b"\n")
+        if signed := check(self._config, token, bound_to("question", challenge, payload)):
             return *signed, payload
         if self._config.slurm.munge_socket:
             raise CredentialError(
@@ -206,63 +289,35 @@ class RpcServer:
             "and run `slurm-power doctor` on the controller"
         )
 
-    def _reply(self, asker: Caller, question: Any) -> Answer:
-        for kind, answer in self._at_once.items():
-            if isinstance(question, kind):
-                return Answer(data=_answer_in_time(answer, asker, question))
-        reply: Future[dict[str, Any]] = Future()
-        self._waiting.put((asker, question, reply))
-        self._bell.ring()
-        return Answer(data=reply.result())
+    def _dispatch(self, caller: Caller, request: Any) -> dict[str, Any]:
+        for kind, handler in self._at_once.items():
+            if isinstance(request, kind):
+                return _handle_unless_late(handler, caller, request)
+        result: Future[dict[str, Any]] = Future()
+        self._queue.put((caller, request, result))
+        self._wakeup.ring()
+        return result.result()
 
 
-def _put(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> Answer:
-    """With no signer, through MUNGE."""
-    request = b"" if signer else munge.seal(payload, config.slurm.munge_socket)
-    with socket.create_connection((host, port), CONNECT_TIMEOUT_S) as line:
-        if signer:
-            line.settimeout(ANSWER_TIMEOUT_S)
-            line.sendall(WANTS_CHALLENGE)
-            with line.makefile("rb") as stream:
-                challenge = stream.read(CHALLENGE_BYTES)
-            if not challenge:
-                raise CredentialError(f"{host} port {port} takes only MUNGE, or is crowded; compare the versions")
-            request = signer.sign(bound_to("question", challenge, payload)) + b"\n" + payload
-        line.sendall(request)
-        line.shutdown(socket.SHUT_WR)
-        if not (data := _read_all(line, _MAX_ANSWER_BYTES, ANSWER_TIMEOUT_S)):
-            raise ConnectionAbortedError
-    reply: Answer = decode(data, Answer)
-    if reply.is_unproven:
-        raise CredentialError(
-            f"{host} refuses the credential from {signer.path if signer else 'munged'}: {reply.error}"
-        )
-    return reply
+def _caller(uid: int, verifiable: tuple[Signer, ...] | None, connection: socket.socket) -> Caller:
+    # The kernel receives a request even while the daemon is frozen, so only the kernel knows when it came.
+    (waited_ms,) = _LAST_DATA_MS.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size))
+    deadline_s = time.monotonic() - waited_ms / 1000 + RESPONSE_TIMEOUT_S
+    try:
+        name = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        name = f"uid {uid}"
+    return Caller(uid, name, deadline_s, verifiable)
 
 
-def _put_with_any_credential(
-    host: str, port: int, config: Config, payload: bytes, choices: Iterable[Signer | None]
-) -> Answer:
-    failures = []
-    for signer in choices:
-        try:
-            return _put(host, port, config, signer, payload)
-        except CredentialError as error:
-            failures.append(str(error))
-    raise CredentialError("\n".join(dict.fromkeys(failures)))
-
-
-def ask(
-    daemon: str, hosts: Sequence[str], port: int, config: Config, question: Question, only: Sequence[Signer | None] = ()
-) -> dict[str, Any]:
-    """Put the question to the first host that is there. `only` limits the credentials; None among them is MUNGE."""
-    payload = encode(question)
-    if len(payload) > _MAX_QUESTION_BYTES // 2:  # The rest is for the credential.
-        raise SlurmPowerError(f"the question is over {_MAX_QUESTION_BYTES // 2048} kB; name fewer nodes or jobs")
-    for host in hosts:
-        with contextlib.suppress(OSError):
-            reply = _put_with_any_credential(host, port, config, payload, only or chain(signers(config), [None]))
-            if reply.error:
-                raise (BusyError if reply.is_busy else SlurmPowerError)(reply.error)
-            return reply.data
-    raise NoAnswerError(f"{daemon} does not answer at {', '.join(hosts)} port {port}; check that it runs")
+def _handle_unless_late(handler: Answerer, caller: Caller, request: Any) -> dict[str, Any]:
+    if time.monotonic() + _HANDLING_S > caller.gives_up_s:
+        # The caller has reported a failure by now, or has gone on to another daemon and made newer changes there.
+        raise BusyError("the daemon got to this too late, and has changed nothing; try again")
+    try:
+        return handler(caller, request)
+    except SlurmPowerError:
+        raise
+    except Exception:
+        log.exception("failed to handle a request")
+        raise SlurmPowerError("the daemon failed on this question; its log has the details") from None

@@ -1,4 +1,4 @@
-"""An answer with a secret, where there is no MUNGE to encrypt it: HPKE (RFC 9180) to a key made for one question."""
+"""Encrypts a secret response where there is no MUNGE to do it, by HPKE (RFC 9180) to a key made for one request."""
 
 import contextlib
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM
 
 
 def seal(secret: bytes, public_key: bytes, signers: Iterable[Signer]) -> dict[str, bytes]:
+    """Encrypt it, and sign the result with the first signer that works."""
     sealed = _SUITE.encrypt(secret, X25519PublicKey.from_public_bytes(public_key))
     for signer in signers:
         with contextlib.suppress(CredentialError):  # Slurm leaves the socket of a daemon that has stopped.
@@ -27,6 +28,6 @@ class Recipient:
         self.public_key = self._private_key.public_key().public_bytes_raw()
 
     def unseal(self, sealed: bytes, token: bytes, config: Config, senders: tuple[int, ...]) -> bytes | None:
-        """None unless one of those uids has sealed it for this recipient."""
+        """Return None unless one of the uids in `senders` has sealed it for this recipient."""
         signed = check(config, token, bound_to("answer", self.public_key, sealed))
         return _SUITE.decrypt(sealed, self._private_key) if signed and signed[0] in senders else None

@@ -1,4 +1,4 @@
-"""What can sign or check a token on this host, for this user. It looks where Slurm does, and asks no slurmctld."""
+"""Finds what can sign or verify a token on this host. It looks where Slurm does, and never calls slurmctld."""
 
 import contextlib
 import hashlib
@@ -38,7 +38,7 @@ def _secrets_in_jwks(content: bytes) -> list[bytes]:
 
 
 def slurm_key_file(config: Config) -> tuple[Path, bool]:
-    """Its path, and whether it is a set of keys."""
+    """The path of auth/slurm's key file, and whether that is a JWKS set of keys."""
     conf = find_conf(config.slurm.conf)
     folder = (USUAL_CONFS[0] if conf.is_relative_to(RUN) else conf).parent  # A configless host's cache has no key.
     jwks = Path(os.environ.get("SLURM_SACK_JWKS") or folder / "slurm.jwks")
@@ -48,7 +48,7 @@ def slurm_key_file(config: Config) -> tuple[Path, bool]:
 
 
 def slurm_keys(config: Config) -> list[KeyFile]:
-    """With them the daemons know people while this host's slurmctld is down, and a node's root needs no slurmd yet."""
+    """With these the daemons authenticate users while slurmctld is down, and root on a node needs no slurmd yet."""
     path, is_set = slurm_key_file(config)
     try:
         if path.stat().st_mode & stat.S_IRWXO:  # Slurm refuses it too.
@@ -83,13 +83,13 @@ def untrusted_sacks(config: Config) -> list[Sack]:
 
 
 def signers(config: Config) -> Iterator[Signer]:
-    """In the order in which to try them."""
+    """Every signer that this user has, in the order in which to try them."""
     yield from _trusted(config)
     yield from untrusted_sacks(config)
 
 
 def check(config: Config, token: bytes, payload: bytes) -> tuple[int, tuple[Signer, ...]] | None:
-    """Return who has signed that payload, and the signers that they can check in turn."""
+    """Verify the token. Return the uid that signed this payload, and the signers which that user can verify in turn."""
     claims = unchecked_claims(token)
     if not claims or claims.payload != payload:
         return None

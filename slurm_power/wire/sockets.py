@@ -1,4 +1,4 @@
-"""Encrypted sockets between holders of the cluster key. Each belongs to one thread."""
+"""Encrypted ZeroMQ sockets between holders of the cluster key. Each may be used by only one thread."""
 
 import os
 import resource
@@ -16,7 +16,7 @@ from slurm_power.wire.key import Key
 MAX_MESSAGE_BYTES = 2**20
 _DOMAIN = "slurm-power"
 # pyzmq's flags are enums, and its multipart calls spend more on those than on a small message.
-_NOW, _NOW_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_NOBLOCK, _NOBLOCK_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _MAX_FILES = 65_536
 _MAX_BATCH = 20_000  # A flood of messages must not keep a daemon from its decisions.
 
@@ -47,9 +47,10 @@ class Wakeup:
         try:
             self._writer.send(b"!")
         except BlockingIOError:
-            return  # It is ringing already.
+            return  # The buffer is full of earlier wake-ups.
 
     def has_rung(self) -> bool:
+        """Clear the wake-up, and return whether there was one."""
         try:
             return bool(self._reader.recv(65_536))
         except BlockingIOError:
@@ -75,14 +76,15 @@ def listen_error(address: str, port: int, number: int | None) -> SlurmPowerError
     )
 
 
-def _waiting(opened: zmq.Socket[bytes], addresses: dict[bytes, str] | None = None) -> Iterator[list[bytes]]:
+def _receive_pending(opened: zmq.Socket[bytes], addresses: dict[bytes, str] | None = None) -> Iterator[list[bytes]]:
+    """Yield the messages that have arrived, and record each new peer's address in `addresses`."""
     for _ in range(_MAX_BATCH):
         try:
-            frames = [opened.recv(_NOW, copy=False)]
+            frames = [opened.recv(_NOBLOCK, copy=False)]
         except zmq.Again:
             return
         while frames[-1].more:
-            frames.append(opened.recv(_NOW, copy=False))
+            frames.append(opened.recv(_NOBLOCK, copy=False))
         parts = [frame.bytes for frame in frames]
         if addresses is not None and parts[0] not in addresses:
             if len(addresses) > _MAX_FILES:  # Each reconnection is a new peer.
@@ -93,11 +95,11 @@ def _waiting(opened: zmq.Socket[bytes], addresses: dict[bytes, str] | None = Non
 
 def _send(opened: zmq.Socket[bytes], *frames: bytes) -> None:
     for frame in frames[:-1]:
-        opened.send(frame, _NOW_AND_MORE)
-    opened.send(frames[-1], _NOW)
+        opened.send(frame, _NOBLOCK_MORE)
+    opened.send(frames[-1], _NOBLOCK)
 
 
-class _OnlyOurKey:
+class _KeyCheck:
     def __init__(self, key: Key) -> None:
         self._public = key.public
 
@@ -106,7 +108,7 @@ class _OnlyOurKey:
 
 
 @cache
-def _guarded_context(key: Key) -> zmq.Context[Any]:
+def _authenticating_context(key: Key) -> zmq.Context[Any]:
     # Imported here since it brings asyncio, which the agent does not need.
     from zmq.auth.thread import ThreadAuthenticator
 
@@ -114,7 +116,7 @@ def _guarded_context(key: Key) -> zmq.Context[Any]:
     context: zmq.Context[Any] = zmq.Context(io_threads=min(4, os.cpu_count() or 1))
     authenticator = ThreadAuthenticator(context)
     authenticator.start()
-    authenticator.configure_curve_callback(_DOMAIN, _OnlyOurKey(key))
+    authenticator.configure_curve_callback(_DOMAIN, _KeyCheck(key))
     _authenticators.append(authenticator)
     return context
 
@@ -131,13 +133,13 @@ def allow_many_files() -> int:
 
 
 class Hub:
-    """A daemon's end: many peers connect to it."""
+    """A daemon's listening socket, to which many peers connect."""
 
     def __init__(self, address: str, port: int, key: Key, queue: int = 1000) -> None:
         """`queue` is how many messages may wait for each peer, each way."""
         self._addresses: dict[bytes, str] = {}
         self.max_peers = allow_many_files() - 100
-        self.handle = open_socket(zmq.ROUTER, address, _guarded_context(key))
+        self.handle = open_socket(zmq.ROUTER, address, _authenticating_context(key))
         self.handle.curve_server = True
         self.handle.curve_secretkey = key.secret
         # With a domain, libzmq refuses every peer if the authenticator is not there to ask.
@@ -152,14 +154,14 @@ class Hub:
             raise listen_error(address, port, error.errno) from None
 
     def receive(self) -> Iterator[tuple[bytes, list[bytes]]]:
-        for peer, *frames in _waiting(self.handle, self._addresses):
+        for peer, *frames in _receive_pending(self.handle, self._addresses):
             yield peer, frames
 
     def address_of(self, peer: bytes) -> str:
         return self._addresses.get(peer, "")
 
     def send(self, peer: bytes, *frames: bytes) -> None:
-        """What a gone or stalled peer cannot take is dropped."""
+        """The message is dropped if the peer is gone or stalled."""
         _send(self.handle, peer, *frames)
 
     def close(self) -> None:
@@ -177,7 +179,7 @@ class Link:
         self.handle.immediate = True
         self.handle.reconnect_ivl = 250
         self.handle.reconnect_ivl_max = 1000
-        self.handle.connect_timeout = 2500  # or a mended link would wait for the kernel's ever rarer SYNs
+        self.handle.connect_timeout = 2500  # or a repaired link would wait for the kernel's ever rarer SYNs
         # Without these, a connection to a controller that lost power would stay open for many minutes.
         self.handle.tcp_maxrt = self.handle.heartbeat_timeout = 15_000
         self.handle.heartbeat_ivl = 0 if is_chatty else 5000
@@ -191,7 +193,7 @@ class Link:
         return True
 
     def receive(self) -> Iterator[list[bytes]]:
-        return _waiting(self.handle)
+        return _receive_pending(self.handle)
 
     def close(self) -> None:
         self.handle.close()

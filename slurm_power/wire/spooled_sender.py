@@ -1,4 +1,8 @@
-"""Delivery that never makes the sender wait: spool first, send, delete on the receipt."""
+"""Delivers messages without making the sender wait, and without losing them in an outage.
+
+A SpooledSender writes each message to its spool, and sends it with the file's name. The Inbox at the other end sends
+that name back as a receipt, and only then is the file deleted. A message with an empty name gets no receipt.
+"""
 
 import logging
 import math
@@ -21,15 +25,15 @@ log = logging.getLogger(__name__)
 RESEND_S = 2.0
 _RECONNECT_S = 0.25
 _WINDOW = 200  # messages on their way at once
-_ABSENT_S = 1.0  # between tries to tell a host that is not there
-_LAST_WORD = "last"
+_ABSENT_RETRY_S = 1.0  # between heartbeats to a host that is not connected
+_GOODBYE = "last"
 
 
 class Speaker(Protocol):
-    """What a courier keeps telling every host. Both calls come from the courier's thread, and must not wait."""
+    """The source of the heartbeats that go to every host. It is called on the sender's thread, and must not block."""
 
     def say(self) -> tuple[Message, float]:
-        """The newest, and the seconds after which it is to be said again."""
+        """Return the current heartbeat, and the seconds after which to repeat it."""
 
     def hear(self, reply: bytes) -> None: ...
 
@@ -37,46 +41,47 @@ class Speaker(Protocol):
 class SpooledSender:
     def __init__(self, spool: Spool, hosts: Sequence[str], port: int, key: Key, speaker: Speaker | None = None) -> None:
         self._spool = spool
-        self._speaker = speaker
-        self._said: dict[Link, tuple[Message, float]] = {}
+        self._heartbeats = speaker
+        self._last_heartbeats: dict[Link, tuple[Message, float]] = {}
         self._is_leaving = False
-        self._owed: set[Link] | None = None  # the hosts that have yet to confirm the last word
+        self._unconfirmed_links: set[Link] | None = None  # those that have yet to confirm the goodbye
         self._has_left = threading.Event()
         self._links = [Link(host, port, key) for host in hosts]
-        self._bell = Wakeup()
-        self._loose: deque[bytes] = deque(maxlen=_WINDOW)
+        self._wakeup = Wakeup()
+        self._unspooled: deque[bytes] = deque(maxlen=_WINDOW)
         self._latest: deque[bytes] = deque(maxlen=1)
-        self._sent_s: dict[str, float] = {}
-        self._backlog: dict[str, None] = {}  # oldest first
+        self._sent_s: dict[str, float] = {}  # by spool file, until its receipt
+        self._backlog: dict[str, None] = {}  # the spool's files, oldest first
         self._listed_s = 0.0
 
     def post(self, message: Message, *, keep: bool = True) -> None:
-        """From any thread. `keep=False` is for news that the next message repeats: no file, and no receipt."""
+        """Safe on any thread. With `keep=False` there is no file and no receipt, for what a later message repeats."""
         data = encode(message)
         is_alert = isinstance(message, Event) and concerns_alert(message.kind)
-        if not (keep and self._spool.put(data, is_alert=is_alert)):
-            self._loose.append(data)
-        self._bell.ring()
+        is_spooled = keep and self._spool.put(data, is_alert=is_alert)
+        if not is_spooled:
+            self._unspooled.append(data)
+        self._wakeup.ring()
 
     def post_latest(self, message: Message) -> None:
-        """For a state. It is tried once, since a late one would pass for fresh."""
+        """Send a status. It is tried only once, since a late one would look fresh."""
         self._latest.append(encode(message))
-        self._bell.ring()
+        self._wakeup.ring()
 
     def nudge(self) -> None:
-        """The speaker has something new to say."""
-        self._bell.ring()
+        """Send the heartbeat now, since it has changed."""
+        self._wakeup.ring()
 
     def begin_leaving(self) -> None:
-        """Send the speaker's last word. It asks for receipts, since an exit drops what a socket still holds."""
+        """Send a last heartbeat. It asks for receipts, since an exit drops what a socket still holds."""
         self._is_leaving = True
-        self._bell.ring()
+        self._wakeup.ring()
 
     def finish_leaving(self, timeout_s: float) -> None:
         self._has_left.wait(timeout_s)
 
     def start(self) -> "SpooledSender":
-        threading.Thread(target=self._run, name="courier", daemon=True).start()
+        threading.Thread(target=self._run, name="spooled sender", daemon=True).start()
         return self
 
     def flush(self, timeout_s: float) -> None:
@@ -87,55 +92,58 @@ class SpooledSender:
 
     def _run(self) -> None:
         while True:
-            quiet_s = self._speak(self._speaker) if self._speaker else math.inf
-            wait([self._bell, *self._links], min(quiet_s, _RECONNECT_S if self._deliver() else RESEND_S))
-            self._bell.has_rung()
+            sleep_s = self._send_heartbeats(self._heartbeats) if self._heartbeats else math.inf
+            has_backlog = self._deliver()
+            wait([self._wakeup, *self._links], min(sleep_s, _RECONNECT_S if has_backlog else RESEND_S))
+            self._wakeup.has_rung()
 
-    def _speak(self, speaker: Speaker) -> float:
-        """Return the time until more is due. Nothing is kept for an absent host: it gets the newest when it is back."""
+    def _send_heartbeats(self, speaker: Speaker) -> float:
+        """Return the time until the next is due. An absent host gets only the newest when it is back."""
         if self._is_leaving:
-            if self._owed is None:
+            if self._unconfirmed_links is None:
                 data = encode(speaker.say()[0])
-                self._owed = {link for link in self._links if link.send(_LAST_WORD.encode(), data)}
+                self._unconfirmed_links = {link for link in self._links if link.send(_GOODBYE.encode(), data)}
             return math.inf
-        (message, every_s), now_s = speaker.say(), time.monotonic()
-        quiet_s = every_s
+        message, every_s = speaker.say()
+        now_s = time.monotonic()
+        sleep_s = every_s
         for link in self._links:
-            said, said_s = self._said.get(link, (None, -math.inf))
-            if said == message and now_s - said_s < every_s:
-                quiet_s = min(quiet_s, said_s + every_s - now_s + 0.001)
+            last, last_s = self._last_heartbeats.get(link, (None, -math.inf))
+            if last == message and now_s - last_s < every_s:
+                sleep_s = min(sleep_s, last_s + every_s - now_s + 0.001)
             elif link.send(b"", encode(message)):
-                self._said[link] = message, now_s
+                self._last_heartbeats[link] = message, now_s
             else:
-                quiet_s = min(quiet_s, _ABSENT_S)
-        return quiet_s
+                sleep_s = min(sleep_s, _ABSENT_RETRY_S)
+        return sleep_s
 
-    def _send(self, name: str, data: bytes) -> bool:
-        return any([link.send(name.encode(), data) for link in self._links])  # noqa: C419 (all must be tried)
+    def _send_to_all(self, name: str, data: bytes) -> bool:
+        accepted = [link.send(name.encode(), data) for link in self._links]
+        return any(accepted)
 
-    def _take_receipts(self) -> None:
+    def _read_receipts(self) -> None:
         for link in self._links:
             for receipt in link.receive():
                 name = receipt[0].decode(errors="replace")
-                if not name and len(receipt) > 1 and self._speaker:
-                    self._speaker.hear(receipt[1])
-                elif name == _LAST_WORD and self._owed:
-                    self._owed.discard(link)
+                if not name and len(receipt) > 1 and self._heartbeats:
+                    self._heartbeats.hear(receipt[1])
+                elif name == _GOODBYE and self._unconfirmed_links:
+                    self._unconfirmed_links.discard(link)
                 elif self._sent_s.pop(name, None) is not None:
                     self._spool.remove(name)
                     self._backlog.pop(name, None)
-        if self._owed == set():
+        if self._unconfirmed_links == set():
             self._has_left.set()
 
     def _deliver(self) -> bool:
         """Return whether anything still waits."""
-        self._take_receipts()
+        self._read_receipts()
         if self._latest:
-            self._send("", self._latest.pop())
-        while self._loose:
-            loose = self._loose.popleft()
-            if not self._send("", loose):
-                self._loose.appendleft(loose)
+            self._send_to_all("", self._latest.pop())
+        while self._unspooled:
+            oldest = self._unspooled.popleft()
+            if not self._send_to_all("", oldest):
+                self._unspooled.appendleft(oldest)
                 break
         now_s = time.monotonic()
         # Listing thousands of files for each new one would starve the daemon's own thread.
@@ -146,20 +154,20 @@ class SpooledSender:
         for name in names:
             if now_s - self._sent_s.get(name, -RESEND_S) >= RESEND_S:
                 data = self._spool.read(name)
-                if data is not None and not self._send(name, data):
+                if data is not None and not self._send_to_all(name, data):
                     break
                 self._sent_s[name] = now_s
-        return bool(names or self._loose)
+        return bool(names or self._unspooled)
 
 
 class Envelope(NamedTuple):
     peer: bytes
-    name: bytes
+    name: bytes  # of the sender's spool file; empty if no receipt is wanted
     message: Any
 
 
 class Inbox:
-    """The receiving end. Whatever is not confirmed comes again."""
+    """The receiving end. Whatever it does not confirm is sent again."""
 
     def __init__(self, address: str, port: int, key: Key, kind: Any) -> None:
         self._hub = Hub(address, port, key)
@@ -168,21 +176,21 @@ class Inbox:
         self.address_of = self._hub.address_of
 
     def collect(self) -> list[Envelope]:
-        parcels = []
+        envelopes = []
         for peer, frames in self._hub.receive():
             try:
-                parcels.append(Envelope(peer, frames[0], decode(frames[-1], self._kind)))
+                envelopes.append(Envelope(peer, frames[0], decode(frames[-1], self._kind)))
             except WireError as error:
                 # It can never be read, and unconfirmed it would block its sender's spool for ever.
                 log.error("dropped a message: %s", error)
                 self._hub.send(peer, frames[0])
-        return parcels
+        return envelopes
 
     def reply(self, peer: bytes, message: Message) -> None:
-        """It has no name, and so is no receipt. It may be lost."""
+        """Reply to a heartbeat. The reply may be lost."""
         self._hub.send(peer, b"", encode(message))
 
-    def confirm(self, parcels: Iterable[Envelope]) -> None:
-        for parcel in parcels:
-            if parcel.name:
-                self._hub.send(parcel.peer, parcel.name)
+    def confirm(self, envelopes: Iterable[Envelope]) -> None:
+        for envelope in envelopes:
+            if envelope.name:
+                self._hub.send(envelope.peer, envelope.name)

@@ -1,6 +1,6 @@
-"""How things stand, as dimmerd and the watchdog keep telling the recorder. Each replaces its sender's last.
+"""The status that dimmerd and the watchdog keep sending to the recorder. Each message replaces its sender's last.
 
-Times are seconds since the epoch. Lists come worst first, so that a cut takes what matters least.
+Times are seconds since the epoch. Lists come worst first, so that shortening one drops what matters least.
 """
 
 import math
@@ -72,18 +72,18 @@ class RecoveryLine(Struct, frozen=True, array_like=True, gc=False):
     since: float
     stage: str
     is_stuck: bool
-    why: str = ""  # it stays or is held
+    why: str = ""  # why the job is left alone or held
     next: str = ""
 
 
-class _Bulletin(Struct, frozen=True, kw_only=True):
+class _Status(Struct, frozen=True, kw_only=True):
     host: str
     is_standby: bool = False
-    left_out: dict[str, int] = {}
+    left_out: dict[str, int] = {}  # by list, how many rows `cut_to_fit` has dropped
     version: Literal[1] = 1
 
 
-class PowerStatus(_Bulletin, frozen=True, kw_only=True, tag="power_bulletin"):
+class PowerStatus(_Status, frozen=True, kw_only=True, tag="power_bulletin"):
     devices: list[DeviceLine] = []
     dimmed: list[DimmedLine] = []
     short: list[str] = []  # the devices for which the floors are not enough
@@ -92,7 +92,7 @@ class PowerStatus(_Bulletin, frozen=True, kw_only=True, tag="power_bulletin"):
     curtailments: list[CurtailmentLine] = []
 
 
-class HealthStatus(_Bulletin, frozen=True, kw_only=True, tag="health_bulletin"):
+class HealthStatus(_Status, frozen=True, kw_only=True, tag="health_bulletin"):
     incidents: list[IncidentLine] = []
     recoveries: list[RecoveryLine] = []
     observed: list[tuple[str, str]] = []  # a node, and the code of a lasting fault there that is only observed
@@ -101,15 +101,15 @@ class HealthStatus(_Bulletin, frozen=True, kw_only=True, tag="health_bulletin"):
 
 
 DaemonStatus = PowerStatus | HealthStatus
-B = TypeVar("B", PowerStatus, HealthStatus)
+S = TypeVar("S", PowerStatus, HealthStatus)
 
 
-def cut_to_fit(bulletin: B) -> B:
+def cut_to_fit(status: S) -> S:
     """Halve its largest list until it fits in a message."""
-    while len(msgspec.msgpack.encode(bulletin)) > _MAX_BYTES:
-        lists = {name: rows for name, rows in msgspec.structs.asdict(bulletin).items() if isinstance(rows, list)}
+    while len(msgspec.msgpack.encode(status)) > _MAX_BYTES:
+        lists = {name: rows for name, rows in msgspec.structs.asdict(status).items() if isinstance(rows, list)}
         name, rows = max(lists.items(), key=lambda item: len(msgspec.msgpack.encode(item[1])))
         kept = rows[: len(rows) // 2]
-        left_out = bulletin.left_out | {name: bulletin.left_out.get(name, 0) + len(rows) - len(kept)}
-        bulletin = msgspec.structs.replace(bulletin, left_out=left_out, **{name: kept})
-    return bulletin
+        left_out = status.left_out | {name: status.left_out.get(name, 0) + len(rows) - len(kept)}
+        status = msgspec.structs.replace(status, left_out=left_out, **{name: kept})
+    return status

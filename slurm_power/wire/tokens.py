@@ -1,6 +1,7 @@
-"""Tokens in the form of auth/slurm's: JSON web tokens, signed with HMAC-SHA256, that name a uid and hide nothing.
+"""Signs and verifies tokens in auth/slurm's format: JSON web tokens with HMAC-SHA256, which name a uid.
 
-Whoever can read a key signs with it. Other users ask Slurm's SACK socket, which libslurm offers no call for.
+They are not encrypted. Whoever can read a key file signs with it. Other users ask Slurm's SACK socket, which libslurm
+offers no call for.
 """
 
 import base64
@@ -38,7 +39,7 @@ class Claims(msgspec.Struct, frozen=True):
 
 
 def bound_to(purpose: str, *parts: bytes) -> bytes:
-    """A token's payload. Slurm wants the hash of one of its own messages there, so it takes this for no request."""
+    """A token's payload. Slurm expects the hash of one of its own messages there, so it never accepts this token."""
     return f"slurm-power {purpose} ".encode() + hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
@@ -85,9 +86,9 @@ class Sack:
     path: Path
 
     def sign(self, payload: bytes) -> bytes:
-        # For root alone to check, since the job steps of the user would take any token that they can check.
+        # Only uid 0 may verify it, since the user's own job steps would accept any token that they can verify.
         try:
-            reply = self._call(_SACK_CREATE, _NUMBER.pack(0) + _counted(payload))
+            reply = self._call(_SACK_CREATE, _NUMBER.pack(0) + _length_prefixed(payload))
         except OSError as error:
             cause = error.strerror or "no answer"
             raise CredentialError(f"{self.path}: {cause}; start this host's sackd, slurmd or slurmctld") from None
@@ -97,20 +98,20 @@ class Sack:
 
     def has_signed(self, token: bytes) -> bool:
         try:
-            return self._call(_SACK_VERIFY, _counted(token + b"\0")) == _NUMBER.pack(0)
+            return self._call(_SACK_VERIFY, _length_prefixed(token + b"\0")) == _NUMBER.pack(0)
         except OSError:
             return False
 
     def _call(self, request: int, body: bytes) -> bytes:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(_SACK_TIMEOUT_S)
-            line.connect(os.fspath(self.path))
-            line.sendall(struct.pack("!HII", _SACK_VERSION, 2 * _NUMBER.size + len(body), request) + body)
-            with line.makefile("rb") as stream:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_SACK_TIMEOUT_S)
+            connection.connect(os.fspath(self.path))
+            connection.sendall(struct.pack("!HII", _SACK_VERSION, 2 * _NUMBER.size + len(body), request) + body)
+            with connection.makefile("rb") as stream:
                 return stream.read()
 
 
-def _counted(data: bytes) -> bytes:
+def _length_prefixed(data: bytes) -> bytes:
     return _NUMBER.pack(len(data)) + data
 
 

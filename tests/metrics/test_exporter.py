@@ -9,7 +9,7 @@ import pytest
 
 from slurm_power.config.load import ConfigError, parse_config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.service import exporter, metrics_port
+from slurm_power.service import exporter, wsgi
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.metrics import by
 from tests.meters.servers import free_port, until
@@ -19,7 +19,7 @@ from tests.metrics.tools import get, values_in
 class Served:
     def __init__(self, folder, port):
         self.folder, self.port, self.cycles, self.work = folder, port, 0, lambda: None
-        self.figures = lambda: [by("device", "watts", "About.", {"a": 5, "b": math.nan, 'c"\n': 0})]
+        self.metrics = lambda: [by("device", "watts", "About.", {"a": 5, "b": math.nan, 'c"\n': 0})]
         self.configure(f"watchdog_port = {port}")
         self.daemon = Daemon("watchdog", folder / "c.toml")
 
@@ -28,7 +28,7 @@ class Served:
         (self.folder / "c.toml").write_text(f"[paths]\n{paths}[metrics]\n{lines}")
 
     def start(self):
-        cycle = exporter.Exporter(self.daemon, lambda: self.figures()).around(self._cycle)
+        cycle = exporter.Exporter(self.daemon, lambda: self.metrics()).around(self._cycle)
         threading.Thread(target=self.daemon.loop, args=(cycle,), daemon=True).start()
 
     def _cycle(self):
@@ -50,10 +50,8 @@ class Served:
 
 @pytest.fixture
 def served(tmp_path, key, port, monkeypatch):
-    for name in ("_TAKE_S", "_PAGE_LASTS_S", "_PATIENCE_S"):
+    for name in ("_MIN_SNAPSHOT_GAP_S", "_MIN_PAGE_LIFE_S", "_MAX_WAIT_FOR_LOOP_S", "_CHECK_CONFIG_S"):
         monkeypatch.setattr(exporter, name, 0.01)
-    monkeypatch.setattr(metrics_port, "_LOOK_S", 0.02)
-    monkeypatch.setattr(metrics_port._Server, "timeout", 0.02)
     served = Served(tmp_path, port)
     yield served
     served.daemon.stopping.set()
@@ -64,11 +62,11 @@ def test_unknown_is_absent_and_a_standby_says_only_that(served):
     values = served.shows(lambda values: "standby" in values)
     assert {key: value for key, value in values.items() if "watts" in key} == {"watts a": 5, 'watts c"\n': 0}
     assert (values["standby"], values["mode observe"], get(served.port, "/other")) == (0, 1, None)
-    served.figures = lambda: None
+    served.metrics = lambda: None
     assert "watts a" not in served.shows(lambda values: values["standby"] == 1)
 
 
-def test_a_stuck_loop_shows_its_age_and_then_no_old_figures(served, monkeypatch):
+def test_a_stuck_loop_shows_its_age_and_then_no_old_metrics(served, monkeypatch):
     served.start()
     served.shows(lambda values: "watts a" in values)
     monkeypatch.setattr(exporter, "_STALE_S", 0.3)
@@ -76,11 +74,11 @@ def test_a_stuck_loop_shows_its_age_and_then_no_old_figures(served, monkeypatch)
     assert "watts a" not in served.shows(lambda values: values["loop_age_seconds"] > 0.5)
 
 
-def test_a_failure_of_the_figures_is_counted_and_stops_nothing(served):
+def test_a_failure_of_the_snapshot_is_counted_and_stops_nothing(served):
     def fail():
         raise SlurmPowerError("no figures")
 
-    served.figures = fail
+    served.metrics = fail
     served.start()
     served.shows(lambda values: values["errors_total"] > 0)
     served.goes_on()
@@ -96,27 +94,35 @@ def test_a_port_in_use_is_said_once_and_taken_when_it_is_free(served, caplog):
     assert f"port {served.port}: Address already in use; free it, or change" in message
 
 
-def test_silent_scrapers_hold_a_bounded_number_of_threads_for_a_while(served, monkeypatch):
+def test_silent_scrapers_hold_no_thread_and_keep_nobody_out(served):
     served.start()
     served.shows(bool)
     with ExitStack() as stack:
-        address, before = ("127.0.0.1", served.port), threading.active_count()
-        lines = [stack.enter_context(socket.create_connection(address)) for _ in range(metrics_port.MAX_SCRAPERS + 5)]
-        assert lines[-1].recv(1) == b""
-        assert threading.active_count() <= before + metrics_port.MAX_SCRAPERS
+        before = threading.active_count()
+        for _ in range(21):
+            stack.enter_context(socket.create_connection(("127.0.0.1", served.port)))
+        assert get(served.port)
+        assert threading.active_count() <= before
         served.goes_on()
+
+
+def test_connections_past_the_limit_wait_until_silent_ones_are_closed(served, monkeypatch):
+    monkeypatch.setattr(exporter, "MAX_CONNECTIONS", 4)  # waitress counts two of its own
+    monkeypatch.setattr(wsgi, "IDLE_TIMEOUT_S", 1)
+    served.start()
     served.shows(bool)
-    monkeypatch.setattr(metrics_port._Handler, "timeout", 0.05)
-    with socket.create_connection(address, timeout=30) as line:
-        assert line.recv(1) == b""
+    with ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_connection(("127.0.0.1", served.port))) for _ in range(2)]
+        served.shows(bool)
+        assert silent[0].recv(1, socket.MSG_DONTWAIT) == b""
 
 
 def test_an_oversized_request_gets_no_page(served):
     served.start()
     served.shows(bool)
-    with socket.create_connection(("127.0.0.1", served.port), timeout=30) as line:
-        line.sendall(b"GET / HTTP/1.0\r\nA: " + b"a" * 20_000 + b"\r\n\r\n")
-        assert line.recv(1) == b""
+    with socket.create_connection(("127.0.0.1", served.port), timeout=30) as connection:
+        connection.sendall(b"GET / HTTP/1.0\r\nA: " + b"a" * 20_000 + b"\r\n\r\n")
+        assert connection.recv(4096).split()[1] == b"431"
 
 
 def test_it_follows_the_config_and_says_when_an_edit_is_refused(served):

@@ -9,7 +9,7 @@ def taken(*events, kind="json", backlog=None, **keys):
     backlog = backlog or Backlog(sequence=0)
     target = Notify(name="ops", type=kind, url="http://127.0.0.1:1", **keys)
     for one in events:
-        backlog.take(one, target, 0)
+        backlog.add_event(one, target, 0)
     backlog.trim(0)
     return backlog
 

@@ -17,7 +17,7 @@ NASTY = "<!channel> <@U123> *bold* <http://x|y> & :fire:\n\x1b[2J"
 def deliver(one, *events):
     backlog = Backlog(sequence=0)
     for news in events:
-        backlog.take(news, one, time.time())
+        backlog.add_event(news, one, time.time())
     while message := backlog.first():
         assert post(one, [message]) is None
         backlog.remove(message)

@@ -4,22 +4,22 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from slurm_power.web.app import create_server
 from slurm_power.web.listen import Address, listening
-from slurm_power.web.server import create
-from slurm_power.web.source import Source
+from slurm_power.web.page_data import PageData
 
 
 @contextmanager
 def serving(campus, hosts=()):
     """The caller polls, so that it knows what the page has."""
-    source = Source(campus, "campus")
-    source.poll()
+    data = PageData(campus, "campus")
+    data.poll()
     with listening(Address("127.0.0.1", 0)) as listener:
-        server = create(listener, source, hosts)
+        server = create_server(listener, data, hosts)
         (thread := threading.Thread(target=server.run, daemon=True)).start()
         port = listener.getsockname()[1]
         try:
-            yield SimpleNamespace(campus=campus, source=source, port=port, url=f"http://127.0.0.1:{port}/")
+            yield SimpleNamespace(campus=campus, data=data, port=port, url=f"http://127.0.0.1:{port}/")
         finally:
             # The loop's own thread closes the trigger, so it must wait until nobody is pulling that.
             server.task_dispatcher.shutdown()

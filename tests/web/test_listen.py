@@ -13,7 +13,7 @@ from slurm_power.web.listen import Address, is_exposed, listening, parse_listen
 
 
 def test_a_port_alone_and_the_default_are_on_loopback():
-    default = next(option.default for option in web.params if option.name == "place")
+    default = next(option.default for option in web.params if option.name == "address")
     assert {parse_listen(text).host for text in ("80", ":80", default)} == {"127.0.0.1"}
     assert (parse_listen("[::1]:80"), parse_listen("unix:/run/x")) == (("[::1]", 80), Path("/run/x"))
 

@@ -23,7 +23,7 @@ def look_again(page):
 
 
 def refresh(served, page):
-    served.source.poll()
+    served.data.poll()
     look_again(page)
 
 
@@ -65,7 +65,9 @@ def test_it_says_when_a_daemon_the_recorder_or_the_server_has_gone_quiet(browser
         expect(page.locator("#stale")).to_have_count(0)
 
         # A question that hangs gives no error, only age.
-        served.source.page = served.source.page._replace(heard_s=served.source.page.heard_s - 300)
+        served.data.overview_json = served.data.overview_json._replace(
+            updated_s=served.data.overview_json.updated_s - 300
+        )
         look_again(page)
         expect(page.locator("#stale")).to_contain_text("as it was 5 min ago")
         assert page.faults == []
@@ -91,7 +93,7 @@ def test_every_state_has_a_shape_and_a_word_of_its_own(browser, served):
         "node_counts": dict.fromkeys(states, 1),
         "devices": [replace(d, level=v) for d, v in zip(served.campus.overview().devices, levels, strict=False)],
     }
-    served.source.poll()
+    served.data.poll()
     page = visit(browser, served.url)
     expect(page.locator("#nodes .tiles a")).to_have_count(len(states))
     shapes = page.locator("#nodes .tiles path").evaluate_all("paths => paths.map(path => path.getAttribute('d'))")

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import httpx
 import pytest
 
-from slurm_power.web import server
+from slurm_power.service import wsgi
+from slurm_power.web import app
 from slurm_power.web.cache import MAX_WAITING
 from slurm_power.wire.messages import SeriesQuery
 from tests.web.campus import EVIDENCE, Campus
@@ -19,9 +20,9 @@ def get(served, path="", method="GET", **headers):
 
 
 def raw(served, request):
-    with socket.create_connection(("127.0.0.1", served.port), 30) as line:
-        line.sendall(request)
-        return int(line.recv(4096).split()[1])
+    with socket.create_connection(("127.0.0.1", served.port), 30) as connection:
+        connection.sendall(request)
+        return int(connection.recv(4096).split()[1])
 
 
 def test_every_answer_forbids_other_sources_and_has_no_kernel_log(served):
@@ -62,13 +63,13 @@ def test_bad_requests_are_told_why(served):
         answer = get(served, path)
         assert (answer.status_code, answer.headers["Content-Type"][:10]) == (status, "text/plain")
         assert words in answer.text
-    assert raw(served, b"GET / HTTP/1.1\r\nHost: localhost\r\nCookie: " + b"x" * server.MAX_HEADER_BYTES) == 431
+    assert raw(served, b"GET / HTTP/1.1\r\nHost: localhost\r\nCookie: " + b"x" * app.MAX_HEADER_BYTES) == 431
     assert raw(served, b"GET / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999\r\n\r\n") == 413
 
 
 def test_idle_connections_are_closed_and_those_past_the_limit_wait(monkeypatch):
-    monkeypatch.setattr(server, "MAX_CONNECTIONS", 4)  # waitress counts two of its own
-    monkeypatch.setattr(server, "_IDLE_S", 1)
+    monkeypatch.setattr(app, "MAX_CONNECTIONS", 4)  # waitress counts two of its own
+    monkeypatch.setattr(wsgi, "IDLE_TIMEOUT_S", 1)
     with serving(Campus(nodes=20, devices=1, dimmed=0, incidents=0)) as served:
         idle = [socket.create_connection(("127.0.0.1", served.port), 30) for _ in range(2)]
         assert get(served).is_success
@@ -99,10 +100,10 @@ def test_a_recorder_that_hangs_does_not_take_the_page_with_it():
 
 @pytest.mark.parametrize("trouble", ["is_down", "changes"])
 def test_the_last_overview_stays_with_its_age_and_the_cause(served, trouble):
-    heard_s = served.source.page.heard_s
+    updated_s = served.data.overview_json.updated_s
     setattr(served.campus, trouble, {"devices": 7})
-    served.source.poll()
+    served.data.poll()
     answer = get(served, "api/overview")
-    assert (served.source.page.heard_s, len(answer.json()["nodes"])) == (heard_s, 300)
+    assert (served.data.overview_json.updated_s, len(answer.json()["nodes"])) == (updated_s, 300)
     assert "the recorder" in answer.json()["error"]
     assert float(answer.headers["X-Age-Seconds"]) >= 0

@@ -17,11 +17,9 @@ from slurm_power.recorder.queries import Answers
 from slurm_power.setup import fetch as fetch_module
 from slurm_power.setup.fetch import fetch
 from slurm_power.wire import munge, signers, tokens
-from slurm_power.wire import rpc as desk_module
 from slurm_power.wire.key import create_key
 from slurm_power.wire.messages import Answer, FetchQuery, JobQuery, decode, encode
-from slurm_power.wire.porch import CHALLENGE_BYTES, WANTS_CHALLENGE, Porch
-from slurm_power.wire.rpc import RpcServer, ask
+from slurm_power.wire.rpc import CHALLENGE_BYTES, WANTS_CHALLENGE, RpcServer, ask
 from slurm_power.wire.sockets import wait
 from slurm_power.wire.tokens import CredentialError, bound_to
 
@@ -60,19 +58,19 @@ def host(tmp_path, port):
 
 @pytest.fixture
 def serve(port):
-    """Starts a desk, and returns the questions that it acts on."""
-    stop, heard = threading.Event(), []
+    """Starts a server, and returns the requests that it acts on."""
+    stop, received = threading.Event(), []
 
-    def start(config, answer=lambda asker, _: {"uid": asker.uid}):
-        desk = RpcServer(config, port, JobQuery | FetchQuery)
+    def start(config, answer=lambda caller, _: {"uid": caller.uid}):
+        server = RpcServer(config, port, JobQuery | FetchQuery)
 
         def run():
             while not stop.is_set():
-                wait([desk], 0.05)
-                desk.serve(lambda asker, question: heard.append(question) or answer(asker, question))
+                wait([server], 0.05)
+                server.serve(lambda caller, question: received.append(question) or answer(caller, question))
 
         threading.Thread(target=run, daemon=True).start()
-        return heard
+        return received
 
     yield start
     stop.set()
@@ -106,9 +104,9 @@ ROTATING = jwks((b"x" * 32, {"exp": 1}), (SLURM_KEY, {"exp": time.time() + 86_40
     ],
 )
 def test_a_holder_of_a_key_needs_no_service(host, serve, controller, caller):
-    heard = serve(host("controller", controller))
+    received = serve(host("controller", controller))
     assert who(host("caller", caller)) == os.geteuid()
-    assert heard == [JobQuery("7")]
+    assert received == [JobQuery("7")]
 
 
 @pytest.mark.parametrize(
@@ -122,10 +120,10 @@ def test_a_holder_of_a_key_needs_no_service(host, serve, controller, caller):
     ids=["another cluster's", "an expired one", "one that a set has replaced", "a damaged set"],
 )
 def test_other_keys_are_refused(host, serve, controller, secret):
-    heard = serve(host("controller", controller))
+    received = serve(host("controller", controller))
     with pytest.raises(CredentialError, match=r"refuses the credential from \S+/caller/slurm.key: .* same key"):
         who(host("caller", {"slurm.key": secret}))
-    assert heard == []
+    assert received == []
 
 
 def test_a_daemon_that_began_with_munge_socket_does_not_blame_the_keys(host, serve):
@@ -158,23 +156,23 @@ def test_another_clusters_sackd_is_asked_but_never_believed(host):
     assert list(signers._trusted(config)) == []
 
 
-def converse(port, request):
-    with socket.create_connection((HOST, port), 30) as line, line.makefile("rb") as stream:
-        line.sendall(WANTS_CHALLENGE)
-        line.sendall(request(stream.read(CHALLENGE_BYTES)))
-        line.shutdown(socket.SHUT_WR)
+def exchange(port, request):
+    with socket.create_connection((HOST, port), 30) as connection, connection.makefile("rb") as stream:
+        connection.sendall(WANTS_CHALLENGE)
+        connection.sendall(request(stream.read(CHALLENGE_BYTES)))
+        connection.shutdown(socket.SHUT_WR)
         return decode(stream.read(), Answer)
 
 
 def test_a_token_serves_one_question_on_one_connection(host, serve, port):
     config = host("controller", {"ours": OURS})
-    heard, (signer,), question, sent = serve(config), signers.signers(config), encode(JobQuery("7")), []
+    received, (signer,), question, sent = serve(config), signers.signers(config), encode(JobQuery("7")), []
 
     def signed(challenge):
         sent.append(signer.sign(bound_to("question", challenge, question)) + b"\n" + question)
         return sent[-1]
 
-    assert converse(port, signed).data == {"uid": os.geteuid()}
+    assert exchange(port, signed).data == {"uid": os.geteuid()}
     refused = [
         lambda _: sent[0],
         lambda challenge: signed(challenge).replace(question, encode(JobQuery("8"))),
@@ -183,19 +181,21 @@ def test_a_token_serves_one_question_on_one_connection(host, serve, port):
         lambda _: b"a.b.c\n" + question,
         lambda _: b"\xff" * 100,
     ]
-    assert [converse(port, request).is_unproven for request in refused] == [True] * len(refused)
-    assert heard == [JobQuery("7")]
+    assert [exchange(port, request).is_credential_refused for request in refused] == [True] * len(refused)
+    assert received == [JobQuery("7")]
 
 
 def test_a_daemon_of_an_earlier_release_is_asked_through_munge(host, port, monkeypatch):
     monkeypatch.setattr(munge, "seal", lambda payload, _: b"MUNGE:" + payload)
-    monkeypatch.setattr("slurm_power.wire.porch.WANTS_CHALLENGE", None)
     with socket.create_server((HOST, port)) as listener, ThreadPoolExecutor() as pool:
         asked = pool.submit(who, host("caller", {"ours": OURS}))
-        line, request = next(Porch(listener, 1000, desk_module.CONNECT_TIMEOUT_S).requests())
-        with line:
-            line.sendall(encode(Answer(data={"uid": 5})))
-        assert (asked.result(), request.data) == (5, b"MUNGE:" + encode(JobQuery("7")))
+        listener.settimeout(30)
+        with listener.accept()[0] as connection:
+            assert connection.recv(1) == WANTS_CHALLENGE
+        with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+            request = stream.read()
+            connection.sendall(encode(Answer(data={"uid": 5})))
+        assert (asked.result(), request) == (5, b"MUNGE:" + encode(JobQuery("7")))
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def recorder(host, serve):
     """The answers that it has sent."""
     config, sent = host("controller", {"ours": OURS, "slurm.key": SLURM_KEY}), []
     answers = Answers(None, None, None, SimpleNamespace(current=config, text="the config"))
-    serve(config, lambda asker, question: sent.append(answers(asker, question)) or sent[-1])
+    serve(config, lambda caller, question: sent.append(answers(caller, question)) or sent[-1])
     return sent
 
 
@@ -237,7 +237,8 @@ def sockets(monkeypatch):
         path = signers.RUN / folder / "sack.socket"
         path.parent.mkdir(parents=True)
         path.touch()
-        alive.update([path] * is_alive)
+        if is_alive:
+            alive.add(path)
         return path
 
     monkeypatch.setattr(tokens.Sack, "_call", call)

@@ -17,7 +17,7 @@ from slurm_power.wire.spooled_sender import Inbox, SpooledSender
 HOST = "127.0.0.1"
 
 
-def test_only_holders_of_the_key_are_heard(tmp_path, key, port):
+def test_only_holders_of_the_key_get_through(tmp_path, key, port):
     hub = Hub(HOST, port, key)
     create_key(tmp_path / "other")
     other = load_key(tmp_path / "other")
@@ -45,10 +45,10 @@ def test_a_message_comes_again_until_it_is_confirmed(tmp_path, key, port):
     SpooledSender(spool, [HOST], port, key).start().post(event)
     inbox = Inbox(HOST, port, key, Record)
     for _ in range(2):
-        parcels = wait_for("a delivery", inbox.collect, 30)
-        assert parcels[0].message == event
+        envelopes = wait_for("a delivery", inbox.collect, 30)
+        assert envelopes[0].message == event
         assert spool.names()
-    inbox.confirm(parcels)
+    inbox.confirm(envelopes)
     wait_for("an empty spool", lambda: not spool.names(), 30)
 
 
@@ -90,16 +90,16 @@ def test_a_taken_port_is_named(key, port):
     hub.close()
 
 
-def test_a_stranger_cannot_make_a_desk_buffer_without_limit(port):
+def test_a_caller_cannot_make_the_rpc_server_buffer_without_limit(port):
     RpcServer(Config(), port, JobQuery)
-    with socket.create_connection((HOST, port), timeout=30) as line, pytest.raises(ConnectionError):
-        line.sendall(b"x" * 64 * 2**20)
+    with socket.create_connection((HOST, port), timeout=30) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"x" * 64 * 2**20)
 
 
 def test_routine_events_never_push_an_alert_or_its_end_out_of_a_full_spool(tmp_path, key):
     spool = Spool(tmp_path / "spool", max_files=2)
-    courier = SpooledSender(spool, [], 0, key)
+    sender = SpooledSender(spool, [], 0, key)
     for kind in ("over_budget", "within_budget", *["dim"] * 99):
-        courier.post(Event(kind=kind, summary=""))
+        sender.post(Event(kind=kind, summary=""))
     kept = [decode(spool.read(name), Event).kind for name in spool.names()]
     assert kept == ["over_budget", "within_budget", "dim", "dim"]

@@ -1,4 +1,4 @@
-"""What one target is still owed, and which alerts are open there. No I/O."""
+"""A target's unsent messages, and the alerts that are open there."""
 
 from typing import Literal
 
@@ -44,6 +44,7 @@ class Message(Struct, kw_only=True):
 
 
 def wants(target: Notify, kind: str) -> bool:
+    """Whether this kind of event is sent to the target."""
     return (
         SEVERITIES.index(rule_of(kind).severity) >= SEVERITIES.index(target.lowest_severity)
         and (not target.kinds or kind in target.kinds)
@@ -59,7 +60,7 @@ def _nodes(event: Event) -> set[str]:
 
 
 class Backlog(Struct, kw_only=True):
-    """Each severity has its own line, so that a storm can neither delay nor push out anything more urgent."""
+    """Each severity has its own queue, so that a storm can neither delay nor push out anything more urgent."""
 
     sequence: int  # of the last event taken from the history
     lines: dict[Severity, list[Message]] = {}
@@ -70,8 +71,8 @@ class Backlog(Struct, kw_only=True):
     trouble: str | None = None  # why the last attempt failed
     dropped: int = 0
 
-    def take(self, event: Event, target: Notify, now: float) -> None:
-        self._follow_hold(event)
+    def add_event(self, event: Event, target: Notify, now: float) -> None:
+        self._track_held_nodes(event)
         ended = [key for key in resolved_keys(event) if key in self.open and not (key == "hold" and self.held_nodes)]
         for key in ended:
             self._queue(replace(self.open.pop(key), status="resolved", ended_by=event, queued_at=now))
@@ -84,7 +85,7 @@ class Backlog(Struct, kw_only=True):
         else:
             self._queue(message)
 
-    def _follow_hold(self, event: Event) -> None:
+    def _track_held_nodes(self, event: Event) -> None:
         """Nodes join and leave the hold in groups that need not match, and it lasts until all have left."""
         if event.kind in ("hold", "unhold"):
             held = set(hostlist.expand(self.held_nodes))
@@ -93,14 +94,15 @@ class Backlog(Struct, kw_only=True):
             self.held_nodes = ""
 
     def _fire(self, message: Message) -> None:
+        """Open an alert. If an earlier message for it is still queued, this one takes its place."""
         message.status = "firing"
         earlier, self.open[message.key] = self.open.get(message.key), message
         if earlier:
             message.opened_at, message.count = earlier.opened_at, earlier.count + 1
-            line = self.lines.get(message.severity, [])
-            for place in reversed(range(len(line))):
-                if line[place].event.id == earlier.event.id:
-                    line[place] = message
+            queue = self.lines.get(message.severity, [])
+            for index in reversed(range(len(queue))):
+                if queue[index].event.id == earlier.event.id:
+                    queue[index] = message
                     return
         self._queue(message)
 
@@ -108,11 +110,12 @@ class Backlog(Struct, kw_only=True):
         self.lines.setdefault(message.severity, []).append(message)
 
     def trim(self, now: float) -> None:
+        """Drop what is too old or over the limits, the least important first."""
         before = self.waiting()
-        for severity, line in self.lines.items():
-            fresh = [message for message in line if now - message.queued_at < MAX_WAIT_S]
-            by_worth = sorted(range(len(fresh)), key=lambda place: _DROP_ORDER.index(fresh[place].status))
-            self.lines[severity] = [fresh[place] for place in sorted(by_worth[-MAX_WAITING:])]
+        for severity, queue in self.lines.items():
+            fresh = [message for message in queue if now - message.queued_at < MAX_WAIT_S]
+            by_importance = sorted(range(len(fresh)), key=lambda index: _DROP_ORDER.index(fresh[index].status))
+            self.lines[severity] = [fresh[index] for index in sorted(by_importance[-MAX_WAITING:])]
         self.dropped += before - self.waiting()
         alerts = [alert for alert in self.open.values() if now - alert.queued_at < MAX_OPEN_S]
         alerts.sort(key=lambda alert: (SEVERITIES.index(alert.severity), alert.queued_at))
@@ -124,7 +127,7 @@ class Backlog(Struct, kw_only=True):
         return sum(map(len, self.lines.values()))
 
     def first(self) -> Message | None:
-        return next((line[0] for severity in reversed(SEVERITIES) if (line := self.lines.get(severity))), None)
+        return next((queue[0] for severity in reversed(SEVERITIES) if (queue := self.lines.get(severity))), None)
 
     def remove(self, first: Message) -> None:
         del self.lines[first.severity][0]
@@ -135,6 +138,6 @@ class Backlog(Struct, kw_only=True):
         self.retry_at = now + max(wait_s, min(retry_after_s, MAX_RETRY_AFTER_S))
 
     def wait_s(self, now: float) -> float:
-        """A longer wait than we ever set means that the clock was put back."""
+        """The time until the next try. A longer wait than we ever set means that the clock was put back."""
         wait_s = self.retry_at - now
         return wait_s if 0 < wait_s <= MAX_RETRY_AFTER_S + 1 else 0.0

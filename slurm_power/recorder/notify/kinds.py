@@ -9,6 +9,7 @@ from slurm_power.recorder.notify.backlog import wants
 
 
 def kind_mistakes(target: Notify) -> Iterator[str]:
+    """Find the entries in the target's `kinds` that would never be sent."""
     for kind in target.kinds or ():
         if kind not in RULES:
             close = difflib.get_close_matches(kind, RULES, n=1)

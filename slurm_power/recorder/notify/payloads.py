@@ -32,27 +32,27 @@ def _instant(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds")
 
 
-def _facts(message: Message) -> dict[str, str]:
+def _details(message: Message) -> dict[str, str]:
     event = message.event
-    facts = event.details | {"node": event.node, "job_id": event.job_id, "event": event.incident}
-    return {name: _text(value) for name, value in (facts | {"count": message.count}).items() if value is not None}
+    details = event.details | {"node": event.node, "job_id": event.job_id, "event": event.incident}
+    return {name: _text(value) for name, value in (details | {"count": message.count}).items() if value is not None}
 
 
-def _news(message: Message) -> Event:
+def _latest_event(message: Message) -> Event:
     return message.ended_by or message.event
 
 
 def _generic(message: Message, cluster: str) -> dict[str, Any]:
-    news = _news(message)
+    latest = _latest_event(message)
     return {
         "schema": JSON_SCHEMA,
-        "id": news.id,
+        "id": latest.id,
         "cluster": cluster,
         "status": message.status,
         "key": message.key,
         "severity": message.severity,
         "count": message.count,
-        "event": event_view(news, with_evidence=True),
+        "event": event_view(latest, with_evidence=True),
     }
 
 
@@ -60,10 +60,10 @@ def _slack(message: Message, cluster: str) -> dict[str, Any]:
     """Slack reads neither markup nor mentions in `plain_text`. `text` is what a phone shows; it has only our words."""
     state = "resolved" if message.status == "resolved" else message.severity
     title = f"[{state}] {cluster}: {message.event.kind}" + (f" ({message.count} events)" if message.count > 1 else "")
-    news = _news(message)
+    latest = _latest_event(message)
     blocks = [
         {"type": "section", "text": {"type": "plain_text", "text": _escaped(line), "emoji": False}}
-        for line in (title, news.summary, news.details.get("evidence"))
+        for line in (title, latest.summary, latest.details.get("evidence"))
         if line
     ]
     return {"text": _escaped(title), "mrkdwn": False, "blocks": blocks}
@@ -86,7 +86,7 @@ def _pagerduty(message: Message, cluster: str, routing_key: str | None) -> dict[
         "timestamp": _instant(event.time),
         "group": cluster,
         "class": event.kind,
-        "custom_details": _facts(message),
+        "custom_details": _details(message),
     }
     return {"routing_key": routing_key, "event_action": "trigger", "dedup_key": key, "payload": payload}
 
@@ -97,7 +97,7 @@ def _alert(message: Message, cluster: str, resend_s: float, now: float) -> dict[
     name = "SlurmPower" + event.kind.title().replace("_", "")
     labels = {"alertname": name, "severity": message.severity, "cluster": cluster, "key": message.key}
     lasts_s = {"notice": _NOTICE_S, "firing": _LAPSE_RESENDS * resend_s, "resolved": 0}[message.status]
-    annotations = _facts(message) | {"summary": _text(event.summary)}
+    annotations = _details(message) | {"summary": _text(event.summary)}
     if message.ended_by:
         annotations["resolution"] = _text(message.ended_by.summary)
     return {

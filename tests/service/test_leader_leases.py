@@ -13,29 +13,29 @@ class Controllers:
         self.own = dict.fromkeys(HOSTS, LeaderLease())
         self.written = {}
         self.must_read = set()
-        self.is_beside = dict.fromkeys(HOSTS)
-        self.at_work = set()
+        self.should_lead = dict.fromkeys(HOSTS)
+        self.in_cycle = set()
 
     def step(self, host):
         if host not in self.must_read:
             self.written[host] = self.own[host]
         else:
-            rivals = {name: seat for name, seat in self.written.items() if name != host}
+            rivals = {name: lease for name, lease in self.written.items() if name != host}
             role = next_role(
-                host, self.own[host], rivals, is_beside=self.is_beside[host], is_at_work=host in self.at_work
+                host, self.own[host], rivals, should_lead=self.should_lead[host], is_in_cycle=host in self.in_cycle
             )
             self.own[host] = LeaderLease(role=role)
         self.must_read ^= {host}
 
     def ask(self, host):
-        (self.at_work.add if self.own[host].role == "acting" else self.at_work.discard)(host)
+        (self.in_cycle.add if self.own[host].role == "acting" else self.in_cycle.discard)(host)
 
-    def settle(self, **is_beside):
-        self.is_beside |= is_beside
+    def settle(self, **should_lead):
+        self.should_lead |= should_lead
         for host in HOSTS * 20:
             self.step(host)
             self.ask(host)
-        return self.at_work
+        return self.in_cycle
 
 
 @settings(max_examples=500)
@@ -49,13 +49,13 @@ class Controllers:
 )
 def test_whatever_each_believes_two_never_act_and_the_right_one_ends_up_acting(moves, active):
     world = Controllers()
-    world.is_beside = dict.fromkeys(HOSTS, True)
+    world.should_lead = dict.fromkeys(HOSTS, True)
     for host, move in moves:
         if isinstance(move, str):
             getattr(world, move)(host)
         else:
-            world.is_beside[host] = move
-        assert len(world.at_work) <= 1
+            world.should_lead[host] = move
+        assert len(world.in_cycle) <= 1
     assert world.settle(**{host: host == active for host in HOSTS}) == {active}
 
 
@@ -66,13 +66,13 @@ def test_a_silent_slurmctld_changes_nothing_until_another_host_has_one():
     assert world.settle(b=True) == {"b"}
 
 
-def test_of_two_that_both_seem_to_be_beside_it_the_one_that_acts_stays():
+def test_of_two_that_both_should_lead_the_one_that_acts_stays():
     world = Controllers()
     assert world.settle(b=True) == world.settle(a=True) == {"b"}
 
 
-def test_a_seat_expires_when_it_stops_changing():
-    bench = LeaderLeases()
-    for now_s, beat in ((0, "x"), (10, "y"), (29, "y")):
-        bench.note({"a": LeaderLease(role="acting", term=3, beat=beat)}, now_s)
-    assert (list(bench.live(29, 20)), bench.live(31, 20), bench.latest()) == (["a"], {}, (3, "a"))
+def test_a_lease_expires_when_it_stops_changing():
+    leases = LeaderLeases()
+    for now_s, nonce in ((0, "x"), (10, "y"), (29, "y")):
+        leases.update({"a": LeaderLease(role="acting", term=3, nonce=nonce)}, now_s)
+    assert (list(leases.live(29, 20)), leases.live(31, 20), leases.latest()) == (["a"], {}, (3, "a"))

@@ -1,4 +1,4 @@
-"""All that the page knows. It asks the recorder at its own pace, however many are looking."""
+"""The data behind the page. It polls the recorder at its own pace, however many viewers there are."""
 
 import gzip
 import logging
@@ -16,8 +16,8 @@ from slurm_power.recorder.status.model import Health, Overview
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 from slurm_power.web import timelines
-from slurm_power.web.cache import REST_FACTOR, Cache
-from slurm_power.web.trace import KEPT_S, Trace, joined
+from slurm_power.web.cache import GAP_FACTOR, Cache
+from slurm_power.web.recent_samples import KEPT_S, RecentSamples, join_series
 from slurm_power.wire.messages import EventsQuery, OverviewQuery, SeriesQuery
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ Ask = Callable[[OverviewQuery | EventsQuery | SeriesQuery], dict[str, Any]]
 
 SCHEMA = 1
 POLL_S = 2.0
-_MAX_REST_S = 6.0  # well within what the page takes for stale
+_MAX_GAP_S = 6.0  # well below the age at which the page shows its data as stale
 _MINUTES_LIFE_S = 20.0
-_EVENTS = 30
-_INCIDENTS = 30
-_STEPS = 1000
+_MAX_EVENTS = 30
+_MAX_INCIDENTS = 30
+_MAX_STEPS = 1000
 
 
 class NotFoundError(SlurmPowerError):
@@ -42,21 +42,21 @@ class Body(NamedTuple):
     gzipped: bytes
 
 
-def packed(data: bytes) -> Body:
+def with_gzip(data: bytes) -> Body:
     return Body(data, gzip.compress(data, 1))
 
 
 def as_json(data: Mapping[str, Any]) -> Body:
-    return packed(msgspec.json.encode({"schema": SCHEMA, **data}))
+    return with_gzip(msgspec.json.encode({"schema": SCHEMA, **data}))
 
 
-class Page(NamedTuple):
+class OverviewJson(NamedTuple):
     body: Body
-    heard_s: float | None  # on the monotonic clock
+    updated_s: float | None  # on the monotonic clock
 
 
 def _in_name_order(nodes: Mapping[Health, str]) -> list[tuple[str, Health]]:
-    """Neighbours by name are mostly neighbours in the hall, so a rack's trouble shows as a run."""
+    """Nodes with neighbouring names are mostly neighbours in the hall, so a rack's faults show side by side."""
 
     def key(node: tuple[str, Health]) -> list[str]:
         return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", node[0])]
@@ -64,28 +64,28 @@ def _in_name_order(nodes: Mapping[Health, str]) -> list[tuple[str, Health]]:
     return sorted(((name, health) for health, names in nodes.items() for name in hostlist.expand(names)), key=key)
 
 
-class Source:
+class PageData:
     def __init__(self, ask: Ask, title: str, *, shows_private: bool = False) -> None:
         self._ask = ask
-        self._about = {"title": title, "shows_private": shows_private}
-        self._cache, self._trace = Cache(), Trace()
+        self._settings = {"title": title, "shows_private": shows_private}
+        self._cache, self._samples = Cache(), RecentSamples()
         self._overview: Overview | None = None
-        self._known: dict[str, Any] = {"overview": None}
+        self._content: dict[str, Any] = {"overview": None}
         self._error: str | None = None
-        self.page = Page(as_json(self._about | self._known | {"error": None}), None)
+        self.overview_json = OverviewJson(as_json(self._settings | self._content | {"error": None}), None)
 
-    def follow(self) -> None:
+    def poll_forever(self) -> None:
         while True:
             began_s = time.monotonic()
             self.poll()
-            time.sleep(min(max(POLL_S, REST_FACTOR * (time.monotonic() - began_s)), _MAX_REST_S))
+            time.sleep(min(max(POLL_S, GAP_FACTOR * (time.monotonic() - began_s)), _MAX_GAP_S))
 
     def poll(self) -> None:
-        """After a failure, what was last known stays, with its age and the cause."""
-        heard_s, cause = self.page.heard_s, None
+        """After a failure, the last data stays, with its age and the cause."""
+        updated_s, cause = self.overview_json.updated_s, None
         try:
-            self._learn()
-            heard_s = time.monotonic()
+            self._fetch_overview()
+            updated_s = time.monotonic()
         except SlurmPowerError as error:
             cause = str(error)
         except Exception:
@@ -94,22 +94,22 @@ class Source:
         if cause != self._error:
             log.log(logging.WARNING if cause else logging.INFO, cause or "the recorder answers again")
         self._error = cause
-        self.page = Page(as_json(self._about | self._known | {"error": cause}), heard_s)
+        self.overview_json = OverviewJson(as_json(self._settings | self._content | {"error": cause}), updated_s)
 
-    def _learn(self) -> None:
+    def _fetch_overview(self) -> None:
         overview = read_overview(self._ask(OverviewQuery()))
-        events = self._ask(EventsQuery(limit=_EVENTS))["events"]
-        of_incidents = self._ask(EventsQuery(last_incidents=_INCIDENTS, limit=_STEPS))["events"]
+        events = self._ask(EventsQuery(limit=_MAX_EVENTS))["events"]
+        of_incidents = self._ask(EventsQuery(last_incidents=_MAX_INCIDENTS, limit=_MAX_STEPS))["events"]
         has_same_nodes = self._overview is not None and self._overview.nodes == overview.nodes
-        self._known = {
+        self._content = {
             "overview": overview,
-            "nodes": self._known["nodes"] if has_same_nodes else _in_name_order(overview.nodes),
+            "nodes": self._content["nodes"] if has_same_nodes else _in_name_order(overview.nodes),
             "reasons": {node: out.reason for out in overview.out_of_service for node in hostlist.expand(out.nodes)},
-            "events": [timelines.shown(event) for event in reversed(events)],
+            "events": [timelines.public_fields(event) for event in reversed(events)],
             "incidents": timelines.headlines(of_incidents),
         }
         self._overview = overview
-        self._trace.note(overview)
+        self._samples.add(overview)
 
     def series(self, device: str, minutes: int) -> Body:
         overview = self._overview
@@ -120,12 +120,12 @@ class Source:
         stored = self._cache.get(
             (device, minutes), _MINUTES_LIFE_S, lambda: [Point(*point) for point in self._ask(query)["points"]]
         )
-        points = joined(stored, self._trace.points(device), is_close_up=60 * minutes <= KEPT_S)
+        points = join_series(stored, self._samples.points(device), is_close_up=60 * minutes <= KEPT_S)
         return as_json({"device": device, "minutes": minutes, "time": overview.time, "points": points})
 
     def incident(self, number: int) -> Body:
         def ask() -> Body | None:
-            answer = self._ask(EventsQuery(incident=number, limit=_STEPS))
+            answer = self._ask(EventsQuery(incident=number, limit=_MAX_STEPS))
             if not answer["events"]:
                 return None
             return as_json(timelines.timeline(answer["events"]) | {"is_cut": answer["is_cut"]})

@@ -1,4 +1,4 @@
-"""The last minutes of every device, sample by sample, joined to the history's whole minutes. No I/O."""
+"""Keeps every device's samples of the last 15 minutes, and joins them to the history's whole minutes. No I/O."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,19 +19,20 @@ class _Sample(NamedTuple):
     watts: NDArray[Any]
 
 
-class Trace:
+class RecentSamples:
     def __init__(self) -> None:
         self._samples: tuple[_Sample, ...] = ()  # Replaced and never changed, so that readers need no lock.
 
-    def note(self, overview: Overview) -> None:
+    def add(self, overview: Overview) -> None:
         kept = tuple(sample for sample in self._samples if 0 <= overview.time - sample.time <= KEPT_S)
-        # dimmerd's figures count from when it gave them, however often the recorder repeats them.
-        said_at = overview.time - (overview.power.age_s or 0)
-        if not overview.power.is_stale and (not kept or said_at > kept[-1].time + 0.5):
+        # A sample is dated by when dimmerd sent it, however often the recorder repeats it.
+        measured_at = overview.time - (overview.power.age_s or 0)
+        if not overview.power.is_stale and (not kept or measured_at > kept[-1].time + 0.5):
             rows = {device.name: row for row, device in enumerate(overview.devices)}
-            rows = kept[-1].rows if kept and kept[-1].rows == rows else rows
+            if kept and kept[-1].rows == rows:
+                rows = kept[-1].rows  # Shared, to save memory.
             watts = np.array([(d.draw_w, d.effective_w, d.cap_w) for d in overview.devices], np.float32)
-            kept += (_Sample(said_at, rows, watts),)
+            kept += (_Sample(measured_at, rows, watts),)
         self._samples = kept
 
     def points(self, device: str) -> list[Point]:
@@ -43,8 +44,8 @@ class Trace:
         return points
 
 
-def joined(minutes: Sequence[Point], samples: Sequence[Point], *, is_close_up: bool) -> list[Point]:
-    """Each point holds until the next, and one with no figures begins a gap. Close up, samples go before minutes."""
+def join_series(minutes: Sequence[Point], samples: Sequence[Point], *, is_close_up: bool) -> list[Point]:
+    """Each point holds until the next, and one with no values begins a gap. In a close-up, samples replace minutes."""
     if is_close_up:
         sampled = {sample.time // 60 for sample in samples}
         if samples and minutes and minutes[0].time // 60 < samples[0].time // 60:
@@ -52,12 +53,13 @@ def joined(minutes: Sequence[Point], samples: Sequence[Point], *, is_close_up: b
         minutes = [minute for minute in minutes if minute.time // 60 not in sampled]
     elif minutes:
         samples = [sample for sample in samples if sample.time >= minutes[-1].time + 60]
-    lasting = [(point, 60) for point in minutes] + [(point, _SAMPLE_S) for point in samples]
+    with_durations = [(point, 60) for point in minutes] + [(point, _SAMPLE_S) for point in samples]
     points: list[Point] = []
     ends_at = None
-    for point, seconds in sorted(lasting, key=lambda pair: pair[0].time):
-        if ends_at is not None and point.time > ends_at + (_SAMPLE_S if seconds == _SAMPLE_S else 0):
+    for point, duration_s in sorted(with_durations, key=lambda pair: pair[0].time):
+        allowed_gap_s = _SAMPLE_S if duration_s == _SAMPLE_S else 0
+        if ends_at is not None and point.time > ends_at + allowed_gap_s:
             points.append(Point(ends_at, None, None, None, None))
         points.append(point)
-        ends_at = point.time + seconds
+        ends_at = point.time + duration_s
     return points if ends_at is None else [*points, Point(ends_at, None, None, None, None)]

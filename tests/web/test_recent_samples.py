@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from slurm_power.history.power_series import Point
 from slurm_power.recorder.status.model import Freshness
-from slurm_power.web.trace import KEPT_S, Trace, joined
+from slurm_power.web.recent_samples import KEPT_S, RecentSamples, join_series
 from tests.web.campus import Campus
 
 
@@ -11,7 +11,7 @@ def at(*times, watts):
 
 
 def drawn(minutes, samples, is_close_up):
-    points = joined(at(*minutes, watts=1), at(*samples, watts=2), is_close_up=is_close_up)
+    points = join_series(at(*minutes, watts=1), at(*samples, watts=2), is_close_up=is_close_up)
     return [(point.time, point.draw_w) for point in points]
 
 
@@ -24,11 +24,11 @@ def test_samples_and_minutes_join_and_a_silence_is_a_gap():
     assert drawn([], [], True) == []
 
 
-def test_the_trace_is_bounded_and_takes_nothing_stale_or_unknown_for_a_figure():
-    overview, trace = Campus(nodes=20, devices=2, dimmed=0, incidents=0).overview(), Trace()
+def test_samples_are_bounded_and_nothing_stale_or_unknown_is_a_value():
+    overview, samples = Campus(nodes=20, devices=2, dimmed=0, incidents=0).overview(), RecentSamples()
     unread = [replace(overview.devices[0], draw_w=None, cap_w=None)]
     repeated, stale = {"power": Freshness(age_s=3, is_stale=False)}, {"power": Freshness()}
     for time, changes in ((1, {}), (6, {}), (8, repeated), (20, stale), (KEPT_S + 2, {"devices": unread})):
-        trace.note(replace(overview, time=time, **changes))
-    assert trace.points("msb1")[1:] == [(KEPT_S + 1, None, None, 2_700_000, None)]
-    assert [point.time for point in trace.points("rpp1-1")] == [5]
+        samples.add(replace(overview, time=time, **changes))
+    assert samples.points("msb1")[1:] == [(KEPT_S + 1, None, None, 2_700_000, None)]
+    assert [point.time for point in samples.points("rpp1-1")] == [5]
