@@ -20,6 +20,11 @@ is_dry=""
 case " $* " in *" --dry-run "* | *" --help "* | *" --root"* | *" --make-bundle"*) is_dry=yes ;; esac
 previous=$(readlink "$PREFIX/current" || true)
 
+# An image may be for any role, and gets its libraries from this environment.
+add_libraries_for_images() {
+    case " $* " in *" --root"* | *" --make-bundle"*) "$venv/bin/pip" install --quiet "$source" ;; esac
+}
+
 if [ "${1:-}" = --uninstall ]; then
     shift
     # An install that failed half way has left no link.
@@ -57,7 +62,7 @@ if [ -L "$venv" ] || [ ! -e "$venv/made-by-install.sh" ]; then
         "$venv/bin/pip" install --quiet --no-deps "$source" &&
             "$venv/bin/python" -I -m slurm_power.libraries "${EXTRAS:-}" >"$venv/requirements.txt" &&
             "$venv/bin/pip" install --quiet --no-warn-conflicts --requirement "$venv/requirements.txt"
-    } >&2 || { rm -rf "$venv" && fail "pip failed; see above"; }
+    } >&2 && add_libraries_for_images "$@" >&2 || { rm -rf "$venv" && fail "pip failed; see above"; }
     touch "$venv/made-by-install.sh"
 fi
 if [ "${1:-}" = --package-only ]; then

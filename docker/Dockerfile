@@ -20,5 +20,5 @@ RUN python3 -m venv /opt/lab && cat "$PIP_FIND_LINKS"/requirements-*.txt | xargs
 COPY . /usr/src/slurm-power
 # The last step adds the controller's libraries, which would otherwise be installed at every start of the cluster.
 RUN /opt/lab/bin/pip install --quiet --no-deps /usr/src/slurm-power \
-    && venv=$(/usr/src/slurm-power/install.sh --package-only) && "$venv/bin/pip" install --quiet slurm-power
+    && venv=$(/usr/src/slurm-power/install.sh --package-only) && "$venv/bin/pip" install --quiet /usr/src/slurm-power
 ENTRYPOINT ["/usr/src/slurm-power/docker/entrypoint.sh"]

@@ -80,7 +80,8 @@ def processes(lab: Lab) -> dict[str, psutil.Process]:
 def _exit_message(lab: Lab, name: str) -> str:
     logs = sorted(lab.logs.glob(log_name(name) + "*"))
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
-    return f"the lab's {name} ended. The end of its log in {lab.logs}:\n" + "\n".join(map(printable, lines[-8:]))
+    what = "service manager" if name == "keeper" else name
+    return f"the lab's {what} ended. The end of its log in {lab.logs}:\n" + "\n".join(map(printable, lines[-8:]))
 
 
 def _is_serving(lab: Lab, name: str) -> bool:

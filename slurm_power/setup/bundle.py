@@ -147,6 +147,11 @@ class Bundle:
         folders = [self.folder / _NODE_PACKAGES]
         if set(roles) != {"node"}:
             folders.append(self.folder / _MORE_PACKAGES)
+            if not folders[-1].exists():
+                raise SlurmPowerError(
+                    "the bundle was made on a compute node, and lacks the libraries that other roles need; make it on "
+                    "a controller or a login host"
+                )
         for folder in folders:
             files += [Item(self._site_packages / p.relative_to(folder), p.read_bytes()) for p in _files_in(folder)]
         return files

@@ -237,6 +237,10 @@ def test_an_image_is_made_from_a_bundle_with_no_compiler_or_slurm(site, image, t
     code = "import highspy, matplotlib.figure, scipy.fft"
     subprocess.run([sys.executable, "-BS", "-c", code], cwd=packages, check=True)
 
+    shutil.rmtree(tmp_path / "bundle/more-packages")
+    refusal = site.attempt("slurm-power", "install", "--root", image, "--bundle", tmp_path / "bundle").stderr
+    assert "was made on a compute node" in refusal
+
     assert "Keeping /etc/slurm/slurm-power.toml" in run("uninstall")
     run("uninstall", "--purge")
     assert files_in(image) == before

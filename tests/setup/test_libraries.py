@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from slurm_power.errors import SlurmPowerError
 from slurm_power.libraries import NOT_ON_NODES, node_requirements, requirements
 from slurm_power.setup import install
 
@@ -49,3 +50,14 @@ def test_a_host_from_install_sh_gets_the_heavy_libraries_with_its_first_other_ro
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     assert install._missing_libraries(["node"]) == ()
     assert install._missing_libraries(["node", "controller"]) == install._missing_libraries(["login"]) == ("highspy",)
+
+
+def test_adding_libraries_pins_those_in_use_and_a_failure_gives_the_next_step(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\n{ echo "$*"; cat; } > "$0.log"; exit 1\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with pytest.raises(SlurmPowerError, match=r"pip could not add scipy.*run `slurm-power install` again"):
+        install._add_libraries(["scipy"])
+    log = (tmp_path / "python.log").read_text()
+    assert ("--constraint=/dev/stdin scipy>=" in log, "\nnumpy==" in log) == (True, True)

@@ -15,6 +15,8 @@ from slurm_power.wire.rpc import NoAnswerError, ask
 from slurm_power.wire.signers import signers, slurm_key_file, slurm_keys
 from slurm_power.wire.tokens import CredentialError, Sack, Signer
 
+_WRONG_SOCKET = "munge_socket is not that of AuthInfo"
+
 
 def _user_signers(site: Site, config: Config) -> list[Signer | None]:
     """The ways in which an ordinary user can sign a request here. None stands for MUNGE."""
@@ -35,17 +37,14 @@ def credential_problem(site: Site, config: Config) -> tuple[str, str] | None:
         munge.seal(b"", config.slurm.munge_socket)
     except CredentialError:
         if site.has_auth_slurm:
-            return (
-                f"{consequence}, since munge_socket keeps them to MUNGE",
-                "take it out of [slurm], and restart the daemons",
-            )
-        if site.munge_socket != config.slurm.munge_socket:
-            fix = f'set munge_socket = "{site.munge_socket}" under' if site.munge_socket else "take it out of"
-            return f"{consequence}, since munge_socket is not that of AuthInfo", f"{fix} [slurm]"
-        return (
-            f"{consequence}, since no munged answers",
-            "run munged on every host, with one key; it can run beside any AuthType",
-        )
+            cause, fix = "munge_socket keeps them to MUNGE", "take it out of [slurm], and restart the daemons"
+        elif site.munge_socket == config.slurm.munge_socket:
+            cause, fix = "no munged answers", "run munged on every host, with one key; it can run beside any AuthType"
+        elif site.munge_socket:
+            cause, fix = _WRONG_SOCKET, f'set munge_socket = "{site.munge_socket}" under [slurm]'
+        else:
+            cause, fix = _WRONG_SOCKET, "take it out of [slurm]"
+        return f"{consequence}, since {cause}", fix
     return None
 
 

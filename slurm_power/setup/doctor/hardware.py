@@ -1,5 +1,4 @@
-"""`doctor --hardware`: what this node's driver supports, how fast it answers, and whether the health checks would drain
-it.
+"""`doctor --hardware`: what a node's driver supports, how fast it answers, and what would drain the node.
 
 That changes nothing, and needs neither Slurm nor a config. `--try-cap` also sets and restores each GPU's limit, on a
 node that is drained and empty.
@@ -63,8 +62,8 @@ def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
             driver.read()
             started_s = time.monotonic()
             gpus = driver.read(with_clocks=True)
-            yield from _speed_result(config, started_s - began_s, time.monotonic() - started_s)
-            yield from map(_call_result, driver.time_calls())
+            yield "nvml", _speed_result(config, started_s - began_s, time.monotonic() - started_s)
+            yield from (("call", _call_result(call)) for call in driver.time_calls())
             found = _examine_in_time(driver)
         except NvmlUnavailableError as error:
             yield "nvml", fault(str(error), "check that nvidia-smi works, or set nvml_library under [agent]")
@@ -72,9 +71,9 @@ def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
         else:
             view = View(gpus=tuple(gpus), inventory=tuple(gpus), read_at=time.time())
     exams = {exam.uuid: exam for exam in found.gpus}
-    yield from (
-        ("gpu", _gpu_result(gpu, exams.get(gpu.uuid), found.driver_version)) for gpu in view.gpus if not gpu.error
-    )
+    for gpu in view.gpus:
+        if not gpu.error:
+            yield "gpu", _gpu_result(gpu, exams.get(gpu.uuid), found.driver_version)
     yield from (("gpu", result) for result in gpu_faults(node, list(view.gpus)))
     yield from _probe_results(config, node, view, found)
     yield from _kernel_log_results(config, for_node(config.agent.kernel_log, node))
@@ -89,31 +88,22 @@ def _examine_in_time(driver: Driver) -> Examination:
         timer.cancel()
 
 
-def _speed_result(config: Config, start_s: float, read_s: float) -> Iterator[NamedResult]:
+def _speed_result(config: Config, start_s: float, read_s: float) -> CheckResult:
     message = f"NVML starts in {start_s:.2f} s, and a reading of all GPUs takes {read_s * 1000:.1f} ms"
-    json_fields: dict[str, object] = {"start_s": round(start_s, 3), "read_ms": round(read_s * 1000, 1)}
+    fields: dict[str, object] = {"start_s": round(start_s, 3), "read_ms": round(read_s * 1000, 1)}
     if read_s > config.agent.interval_s:
-        yield (
-            "nvml",
-            CheckResult("warning", message, "caps will lag; look for a job that is pinning memory", json_fields),
-        )
-    elif start_s > config.agent.nvml_timeout_s:
-        yield (
-            "nvml",
-            CheckResult("warning", message, "a hook with no agent cannot wait; turn on persistence mode", json_fields),
-        )
-    else:
-        yield "nvml", CheckResult("ok", message, json_fields=json_fields)
+        return CheckResult("warning", message, "caps will lag; look for a job that is pinning memory", fields)
+    if start_s > config.agent.nvml_timeout_s:
+        return CheckResult("warning", message, "a hook with no agent cannot wait; turn on persistence mode", fields)
+    return CheckResult("ok", message, json_fields=fields)
 
 
-def _call_result(call: CallTime) -> NamedResult:
-    json_fields = msgspec.structs.asdict(call)
+def _call_result(call: CallTime) -> CheckResult:
+    fields = msgspec.structs.asdict(call)
     if not call.error:
-        return "call", CheckResult(
-            "ok", f"{call.name:44}{call.median_ms:8.2f} ms, at most {call.max_ms:.2f}", "", json_fields
-        )
+        return CheckResult("ok", f"{call.name:44}{call.median_ms:8.2f} ms, at most {call.max_ms:.2f}", "", fields)
     loss = _LOSS_WITHOUT_CALL.get(call.name.removeprefix("nvmlDeviceGet"), "no check or cap depends on it")
-    return "call", CheckResult("note", f"{call.name:44}{call.error}; {loss}", "", json_fields)
+    return CheckResult("note", f"{call.name:44}{call.error}; {loss}", "", fields)
 
 
 def _gpu_result(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> CheckResult:
@@ -159,13 +149,17 @@ def _probe_results(config: Config, node: str, view: View, found: Examination) ->
     if not any(symptom.is_serious for symptom in symptoms):
         yield "checks", CheckResult("ok", "no built-in probe would drain this node")
     if not baseline:
-        yield "checks", CheckResult("note", "no baseline is here yet, so links, ports and memory count as whole")
+        yield (
+            "checks",
+            CheckResult("note", "no baseline is here yet, so links, ports and memory are taken to be complete"),
+        )
     for command in config.checks.command:
         yield command.name, skipped("the site's own commands are not run, since they may change things")
 
 
 def _symptom_result(symptom: Symptom, config: Config) -> CheckResult:
-    verdict, where = symptom.verdict, f"gpu{symptom.gpu.index}: " if symptom.gpu else ""
+    verdict = symptom.verdict
+    where = f"gpu{symptom.gpu.index}: " if symptom.gpu else ""
     if not symptom.is_serious:
         return warning(f"would only alert: {where}{symptom.evidence}", verdict.advice)
     what = "would drain the node" if verdict.action == "drain" else "would drain the node and requeue jobs"
