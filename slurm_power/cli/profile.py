@@ -14,7 +14,7 @@ from slurm_power.cli.output import Table, print_json
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.job.progress_reader import ProgressReader
+from slurm_power.job.folder import ProgressReader
 from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
 from slurm_power.planning.profiling.run_store import Notebook
 from slurm_power.planning.profiling.summary import summarize

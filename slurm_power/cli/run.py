@@ -8,7 +8,7 @@ import click
 
 from slurm_power.cli.options import Parsed, config_option, given_config
 from slurm_power.job import run as wrapper
-from slurm_power.job.options import HANG_AFTER_S, MAX_RESTARTS, POLL_EVERY_S, Options, parse_signal
+from slurm_power.job.environment import HANG_AFTER_S, MAX_RESTARTS, POLL_EVERY_S, RunOptions, parse_signal
 from slurm_power.text import quoted
 from slurm_power.units import parse_duration_s
 
@@ -82,4 +82,4 @@ def run(command: tuple[str, ...], hang_after_s: float | None, **options: Any) ->
     options["ends_hangs"] = bool(hang_after_s)
     if hang_after_s is None:
         hang_after_s = 0 if os.isatty(0) else HANG_AFTER_S  # A debugger's prompt looks like a hang.
-    wrapper.run(command, Options(config=given_config(), hang_after_s=hang_after_s, **options))
+    wrapper.run(command, RunOptions(config=given_config(), hang_after_s=hang_after_s, **options))

@@ -1,4 +1,4 @@
-"""What a training program says to `slurm-power run`, and asks of it.
+"""Lets a training program report its steps to `slurm-power run`, and learn when to save and when to stop.
 
     for step in range(first, last + 1):
         train_one_step()
@@ -54,18 +54,24 @@ JOB_VARIABLE = "SLURM_POWER_RUN_JOB"  # A job that is submitted from another inh
 STACKS_PREFIX = "slurm-power-stacks-"
 STACKS_SIGNAL = 41  # A real-time signal, which no launcher or library uses.
 
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Each launcher's rank and size, the innermost first. SLURM_NTASKS would mislead: the batch script has it too.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),  # PMIx has no variable for the size.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 _REPORT_EVERY_S = 1.0
 _LOOKUPS_PER_S = 500  # by all ranks together
 _MIN_PERIOD_S, _MAX_PERIOD_S = 1.0, 30.0
 _MAX_STRIDE = 256  # calls between decisions; it bounds the wait when steps suddenly become slow
-_FOLDER_PATIENCE_S = 90.0  # NFS may deny for 60 s that a file exists.
-_VERDICT_PATIENCE_S = 5.0
-_SLOW_VERDICT_PATIENCE_S = 20.0  # once the wrapper has said that it is still asking
+_FOLDER_TIMEOUT_S = 90.0  # NFS may deny for 60 s that a file exists.
+_VERDICT_TIMEOUT_S = 5.0
+_SLOW_VERDICT_TIMEOUT_S = 20.0  # once the wrapper has said that it is still asking
 _CHECKPOINT_NAME = re.compile(r"run-([0-9]+)-save-([0-9]+)-step-([0-9]+)")
-_CHECKPOINT_VERSION = 1
-_MANIFEST = "checkpoint.json"
+CHECKPOINT_VERSION = 1
+MANIFEST = "checkpoint.json"
 _PIECE_BYTES = 1 << 20
 
 
@@ -75,6 +81,8 @@ class Checkpoint(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """What all ranks do at one call of `step`. `next_call` is the call at which they next look for a decision."""
+
     next_call: int
     is_checkpoint: bool = False
     request: int = 0  # the last of the wrapper's requests that has been answered
@@ -91,13 +99,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_text(json.dumps({"version": VERSION, **content}))
-        draft.replace(path)
+        temporary.write_text(json.dumps({"version": VERSION, **content}))
+        temporary.replace(path)
     except OSError:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise
 
 
@@ -109,23 +117,35 @@ def read_mark(path: Path) -> str | None:
 
 
 def set_mark(path: Path, text: str) -> str | None:
-    """Write once. Return what the first writer wrote, or None if that cannot be told yet."""
+    """Create a symbolic link to `text`. Return what its first creator wrote, or None if that cannot be read yet."""
     try:
         os.symlink(text, path)
     except OSError:
-        refresh(path.parent)
+        refresh_nfs_cache(path.parent)
         return read_mark(path)
     return text
 
 
-def refresh(folder: Path) -> None:
+def refresh_nfs_cache(folder: Path) -> None:
     """Opening a folder makes NFS check what it has cached of it."""
     with contextlib.suppress(OSError):
         os.close(os.open(folder, os.O_RDONLY))
 
 
-def _first_number(names: tuple[str, ...], default: int) -> int:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), default)
+def find_rank() -> tuple[int, int | None]:
+    """This process's rank, and the number of ranks if a launcher gives it. A bad value raises ValueError."""
+    for rank, ranks in _RANK_VARIABLES:
+        if os.environ.get(rank) and os.environ.get(ranks):
+            return whole_number(rank), whole_number(ranks)
+    lone_ranks = (os.environ.get(rank, "") for rank, _ in _RANK_VARIABLES)
+    return next((int(text) for text in lone_ranks if text.isdecimal()), 0), None
+
+
+def whole_number(variable: str) -> int:
+    text = os.environ.get(variable) or "0"
+    if not text.strip().isdecimal():
+        raise ValueError(f"{variable} is {text!r}; set it to a whole number, or unset it")
+    return int(text)
 
 
 def _warn(text: str) -> None:
@@ -133,7 +153,7 @@ def _warn(text: str) -> None:
 
 
 class Session:
-    """One process's side of the talk. The functions below use one that is made from the environment."""
+    """One process's connection to the wrapper. The public functions use one that is made from the environment."""
 
     def __init__(self, folder: Path | None, rank: int = 0, ranks: int = 1) -> None:
         self.folder, self.rank, self.ranks = folder, rank, ranks
@@ -147,24 +167,24 @@ class Session:
         self._reported_s = self._orders_read_s = float("-inf")
         self._orders: dict[str, Any] = {}
         self._has_warned = self._follows_exception = False
-        self._forerunners = 0  # the programs that have stepped and ended under this wrapper
+        self._earlier_programs = 0  # the programs that have stepped and ended under this wrapper
 
     @property
-    def _period_s(self) -> float:
+    def _lookup_period_s(self) -> float:
         return min(_MAX_PERIOD_S, max(_MIN_PERIOD_S, self.ranks / _LOOKUPS_PER_S))
 
     def step(self, number: int) -> None:
         self._calls += 1
         self.is_checkpoint = bool(self.every_steps and number % self.every_steps == 0)
         if self._calls == 1:
-            self._find_orders()
+            self._await_orders()
         if self.folder is None:
             return
         now_s, progress = time.monotonic(), self.progress
         if self._calls == 1:
             progress["first_step_at"], self._saved_s = time.time(), now_s
             with contextlib.suppress(OSError):
-                self._forerunners = sum(name.startswith("over-") for name in os.listdir(self.folder))
+                self._earlier_programs = sum(name.startswith("over-") for name in os.listdir(self.folder))
             self._follows_exception = self.rank == 0 and bool(read_mark(self.folder / "raised"))
         else:
             progress["longest_gap_s"] = max(progress["longest_gap_s"], now_s - self._stepped_s)
@@ -174,14 +194,14 @@ class Session:
         progress["steps"], progress["step"], progress["step_at"] = self._calls, number, time.time()
         self._stepped_s = now_s
         if self._calls >= self.decision.next_call:
-            program = f"-{self._forerunners}" if self._forerunners else ""
+            program = f"-{self._earlier_programs}" if self._earlier_programs else ""
             self._decide(self.folder / "decisions" / f"{self._calls}-{number}{program}")
         if self._calls == 1 or now_s - self._reported_s >= _REPORT_EVERY_S:
             self.report()
 
-    def _find_orders(self) -> None:
+    def _await_orders(self) -> None:
         """A rank that went on without the folder would not save when the others do, and they would wait for ever."""
-        deadline_s = time.monotonic() + (_FOLDER_PATIENCE_S if self.ranks > 1 else 0)
+        deadline_s = time.monotonic() + (_FOLDER_TIMEOUT_S if self.ranks > 1 else 0)
         while self.folder and not self._read_orders():
             if time.monotonic() >= deadline_s:
                 problem = f"cannot read {self.folder}/orders.json; give `slurm-power run` a --dir that every rank sees"
@@ -191,8 +211,8 @@ class Session:
                 self.folder = None
             else:
                 time.sleep(0.2)
-                refresh(self.folder.parent)
-                refresh(self.folder)
+                refresh_nfs_cache(self.folder.parent)
+                refresh_nfs_cache(self.folder)
         if self.folder and self._orders.get("version") != VERSION:
             _warn(f"{__file__} speaks version {VERSION}, unlike the wrapper, and does nothing; copy its api.py again")
             self.folder = None
@@ -204,14 +224,14 @@ class Session:
         return self._orders
 
     def is_dimmed(self) -> bool:
-        if time.monotonic() - self._orders_read_s >= self._period_s:
+        if time.monotonic() - self._orders_read_s >= self._lookup_period_s:
             self._read_orders()
         return bool(self._orders.get("is_dimmed"))
 
     def _next_call(self) -> int:
-        """A multiple of a power of two, so that ranks that a failing disk has parted meet again."""
+        """About one lookup period ahead. It is a multiple of a power of two, so ranks that lose step meet again."""
         calls = self._calls - self._decided_call
-        wanted = calls * self._period_s / max(time.monotonic() - self._decided_s, 1e-9)
+        wanted = calls * self._lookup_period_s / max(time.monotonic() - self._decided_s, 1e-9)
         stride = 1 << (int(max(1, min(wanted, 2 * calls, _MAX_STRIDE))).bit_length() - 1)
         return (self._calls // stride + 1) * stride
 
@@ -224,7 +244,8 @@ class Session:
         return Decision(self._next_call(), is_asked or is_due, request, is_stop, bool(orders.get("is_preemptible")))
 
     def _decide(self, path: Path) -> None:
-        deadline_s = time.monotonic() + (0 if self._has_warned or self.ranks == 1 else _FOLDER_PATIENCE_S)
+        """Read the decision at `path`, or make it if this rank is the first there."""
+        deadline_s = time.monotonic() + (0 if self._has_warned or self.ranks == 1 else _FOLDER_TIMEOUT_S)
         while True:
             text = read_mark(path) or set_mark(path, ",".join(str(int(value)) for value in self._propose()))
             if not (text or os.path.isdir(path.parent)):  # The wrapper has ended.
@@ -245,13 +266,13 @@ class Session:
             self.decision = last._replace(next_call=(self._calls // 64 + 1) * 64, is_checkpoint=False)
         self._has_warned = not text
         self._decided_call, self._decided_s = self._calls, time.monotonic()
-        self._follow(last)
+        self._apply_decision(last)
 
-    def _follow(self, last: Decision) -> None:
+    def _apply_decision(self, last: Decision) -> None:
         if self.decision.is_checkpoint:
             self.is_checkpoint, self._saved_s = True, time.monotonic()
         if self.decision.is_preemptible and not last.is_preemptible and self.folder:
-            _outlive_preemption(self.folder)
+            _survive_preemption(self.folder)
 
     def should_stop(self) -> bool:
         if self.decision.is_stop and not self.progress.get("is_stopping"):
@@ -275,7 +296,7 @@ class Session:
     def close(self) -> None:
         """The command may run another program, which must not take this one's decisions for its own."""
         if self.folder and self._calls and self.rank == 0 and os.getpid() == self._pid:
-            set_mark(self.folder / f"over-{self._forerunners}", "1")
+            set_mark(self.folder / f"over-{self._earlier_programs}", "1")
         self.progress["has_ended"] = not hasattr(sys, "last_value")  # After an exception, the others may still spin.
         self.report()
 
@@ -286,7 +307,7 @@ class Session:
                 write_json(self.folder / "progress.json", {**self.progress, "at": time.time()})
 
 
-def _offer_stacks() -> None:
+def _enable_stack_dumps() -> None:
     """The wrapper finds this file among the process's open ones, sends the signal, and reads it."""
     import tempfile  # The wrapper imports this file too, and its command waits for that.
 
@@ -307,7 +328,7 @@ def _mark_exceptions(folder: Path, rank: int) -> None:
     sys.excepthook = hook
 
 
-def _outlive_preemption(folder: Path) -> None:
+def _survive_preemption(folder: Path) -> None:
     """Slurm opens a preemption's grace time with SIGTERM. Any other SIGTERM still ends the process."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
@@ -337,7 +358,7 @@ def _await_sigterm(folder: Path, reader: int, ours: object) -> None:
         if os.read(reader, 1) != bytes([signal.SIGTERM]) or signal.getsignal(signal.SIGTERM) is not ours:
             continue
         if spared_until_s is None and _is_preempted(folder):
-            spared_until_s = time.monotonic() + _VERDICT_PATIENCE_S  # Launchers repeat the signal.
+            spared_until_s = time.monotonic() + _VERDICT_TIMEOUT_S  # Launchers repeat the signal.
         if spared_until_s is None or time.monotonic() > spared_until_s:
             import ctypes  # Only the main thread may use the signal module for this.
 
@@ -349,11 +370,11 @@ def _is_preempted(folder: Path) -> bool:
     set_mark(folder / "terminated", "1")
     began_s = time.monotonic()
     while not read_mark(folder / "verdict"):
-        patience_s = _SLOW_VERDICT_PATIENCE_S if read_mark(folder / "asking") else _VERDICT_PATIENCE_S
-        if time.monotonic() - began_s >= patience_s:
+        timeout_s = _SLOW_VERDICT_TIMEOUT_S if read_mark(folder / "asking") else _VERDICT_TIMEOUT_S
+        if time.monotonic() - began_s >= timeout_s:
             break
         time.sleep(0.2)
-        refresh(folder)
+        refresh_nfs_cache(folder)
     return read_mark(folder / "verdict") == "preempted"
 
 
@@ -366,11 +387,16 @@ def _session(rank: int | None = None) -> Session:
         ours, job = os.environ.get(JOB_VARIABLE), os.environ.get("SLURM_JOB_ID")
         is_wrapped = os.environ.get(FOLDER_VARIABLE) and (ours is None or job is None or ours == job)
         folder = Path(os.environ[FOLDER_VARIABLE]) if is_wrapped else None
-        rank = _first_number(_RANK_VARIABLES, 0) if rank is None else rank
-        _current = Session(folder, rank, _first_number(_SIZE_VARIABLES, 1))
+        try:
+            found_rank, ranks = find_rank()
+        except ValueError as error:
+            found_rank, ranks = 0, None
+            if folder:
+                _warn(str(error))
+        _current = Session(folder, found_rank if rank is None else rank, ranks or 1)
         if folder:
-            _offer_stacks()
-            _mark_exceptions(folder, rank)
+            _enable_stack_dumps()
+            _mark_exceptions(folder, _current.rank)
             atexit.register(_current.close)
             _current.report()
     return _current
@@ -390,7 +416,8 @@ def configure(
     also true at each multiple, even outside the wrapper. `rank` and `ranks` are for launchers that set no variable.
     """
     session = _session(rank)
-    session.rank = session.rank if rank is None else int(rank)
+    if rank is not None:
+        session.rank = int(rank)
     session.ranks = int(ranks or session.ranks)
     session.every_steps = every_steps or session.every_steps
     if flops_per_step is not None:
@@ -455,11 +482,14 @@ def checksum(path: Path) -> int:
     return total
 
 
-def is_whole(path: Path, share: slice | None) -> bool:
-    """Whether a checkpoint's files are as they were saved: that share of them by content, or with None all by size."""
+def is_intact(path: Path, share: slice | None) -> bool:
+    """Whether a checkpoint's files are as they were saved.
+
+    With None, it checks the size of every file. With a slice, it checks the size and content of that share of them.
+    """
     try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        if manifest["version"] > _CHECKPOINT_VERSION:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["version"] > CHECKPOINT_VERSION:
             raise RuntimeError(f"{path} has format version {manifest['version']}; upgrade slurm-power or its api.py")
         sizes, sums = manifest["files"], manifest.get("crc32", {})
         names = sorted(sizes, key=lambda name: (sizes[name], name))[share or slice(None)]
@@ -470,8 +500,8 @@ def is_whole(path: Path, share: slice | None) -> bool:
         return False
 
 
-def published(folder: Path) -> list[Checkpoint]:
-    """The latest first, whole or not."""
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """The latest first, intact or not."""
     try:
         matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, os.listdir(folder)))
     except FileNotFoundError:
@@ -480,23 +510,23 @@ def published(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(folder / match[0], int(match[3])) for match in in_order]
 
 
-class _Reading(NamedTuple):
-    lock: int  # an open file, whose shared lock keeps the training from pruning this checkpoint
+class _ReadLock(NamedTuple):
+    descriptor: int  # an open file, whose shared lock keeps the training from pruning this checkpoint
     checked: object  # the files as they were when their content was checked
 
 
-_readings: dict[str, _Reading] = {}  # by folder
+_read_locks: dict[str, _ReadLock] = {}  # by folder
 
 
-def end_reading(folder: Path) -> None:
-    if reading := _readings.pop(os.path.realpath(folder), None):
-        os.close(reading.lock)
+def release_read_lock(folder: Path) -> None:
+    if read_lock := _read_locks.pop(os.path.realpath(folder), None):
+        os.close(read_lock.descriptor)
 
 
-def _begin_reading(path: Path, check_content: bool) -> bool:
-    """Return whether it is whole. Only then does it take the place of the folder's earlier reading."""
+def _lock_if_intact(path: Path, check_content: bool) -> bool:
+    """Return whether it is intact. Only then does its lock replace this process's earlier one in that folder."""
     key = os.path.realpath(path.parent)
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path / _MANIFEST, "rb") as manifest:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path / MANIFEST, "rb") as manifest:
         try:
             fcntl.flock(manifest, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:  # It is being pruned.
@@ -504,25 +534,25 @@ def _begin_reading(path: Path, check_content: bool) -> bool:
         except OSError:
             _warn(f"{path} cannot be locked, so it may be pruned while it is read; train with a higher `keep`")
         files = {file: file.stat().st_ctime_ns for file in path.rglob("*")} if check_content else None
-        is_checked = not check_content or (key in _readings and _readings[key].checked == files)
-        if is_whole(path, None if is_checked else slice(None)):
-            end_reading(path.parent)
-            _readings[key] = _Reading(os.dup(manifest.fileno()), files)
+        is_checked = not check_content or (key in _read_locks and _read_locks[key].checked == files)
+        if is_intact(path, None if is_checked else slice(None)):
+            release_read_lock(path.parent)
+            _read_locks[key] = _ReadLock(os.dup(manifest.fileno()), files)
             return True
     return False
 
 
 def latest_checkpoint(folder: str | os.PathLike[str], *, check_content: bool = True) -> Checkpoint | None:
-    """The latest whole one that slurm_power.job.checkpoint has put there. A failing disk raises OSError.
+    """The latest intact one that slurm_power.job.checkpoint has put there. A failing disk raises OSError.
 
     It is not pruned until this process ends, is given another one of that folder, or saves there itself.
     """
     while True:
-        found = published(Path(folder))
+        found = list_checkpoints(Path(folder))
         for checkpoint in found:
-            if _begin_reading(checkpoint.path, check_content):
+            if _lock_if_intact(checkpoint.path, check_content):
                 return checkpoint
-            if published(Path(folder))[:1] != found[:1]:
+            if list_checkpoints(Path(folder))[:1] != found[:1]:
                 break  # A later one has pushed it out.
         else:
             return None

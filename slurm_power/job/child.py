@@ -1,4 +1,4 @@
-"""The wrapped command, as the wrapper sees it through the keeper."""
+"""Starts the wrapped command under the subreaper, passes signals on to it, and waits for it."""
 
 import contextlib
 import fcntl
@@ -15,18 +15,18 @@ from typing import NoReturn
 from slurm_power.job import subreaper
 
 
-def _first_environment() -> dict[bytes, bytes]:
-    """As it was before Python's start-up added LC_CTYPE."""
+def _original_environment() -> dict[bytes, bytes]:
+    """The environment as it was before Python's start-up added LC_CTYPE."""
     environment = dict(os.environb)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
-        first = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
         environment.pop(b"LC_CTYPE", None)
-        environment |= {name: value for name, value in first.items() if name == b"LC_CTYPE"}
+        environment |= {name: value for name, value in original.items() if name == b"LC_CTYPE"}
     return environment
 
 
 def _pipe() -> tuple[int, int]:
-    """Above the standard streams, which may be closed."""
+    """A pipe whose descriptors are above those of the standard streams, which may be closed."""
     low = os.pipe()
     reader, writer = (fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3) for descriptor in low)
     for descriptor in low:
@@ -35,10 +35,10 @@ def _pipe() -> tuple[int, int]:
 
 
 class Child:
-    """It keeps our streams, open files, terminal and process group. A status below zero is death by that signal."""
+    """The command. It keeps our streams, open files, terminal and process group. Status -N is death by signal N."""
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        self.signals: dict[int, float] = {}  # those that we have been sent, and when last, by the monotonic clock
+        self.signals: dict[int, float] = {}  # when we last got each signal, by the monotonic clock
         self.on_signal: Callable[[int], None] = lambda _: None
         self.status: int | None = None
         self.ended_at: float | None = None
@@ -46,62 +46,62 @@ class Child:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, subreaper.PASSED_ON)
         subreaper.adopt_orphans()
-        self._start_keeper()
-        environment = _first_environment() | {os.fsencode(k): os.fsencode(v) for k, v in variables.items()}
+        self._start_subreaper()
+        environment = _original_environment() | {os.fsencode(k): os.fsencode(v) for k, v in variables.items()}
         request = marshal.dumps((list(map(os.fsencode, command)), environment, ignored, list(map(int, blocked))))
-        with open(self._orders, "wb", closefd=False) as orders:
-            orders.write(len(request).to_bytes(4, "big") + request)
-        os.set_blocking(self._orders, False)
-        # Each signal's number goes to the keeper at once, however busy the interpreter is.
-        signal.set_wakeup_fd(self._orders, warn_on_full_buffer=False)
+        with open(self._request_fd, "wb", closefd=False) as requests:
+            requests.write(len(request).to_bytes(4, "big") + request)
+        os.set_blocking(self._request_fd, False)
+        # Each signal's number goes to the subreaper at once, however busy the interpreter is.
+        signal.set_wakeup_fd(self._request_fd, warn_on_full_buffer=False)
         # Ignored ones too, since the command may set a handler for them.
         for number in subreaper.PASSED_ON:
-            signal.signal(number, self._note)
+            signal.signal(number, self._on_signal)
         self._ignored = ignored
         signal.pthread_sigmask(signal.SIG_UNBLOCK, subreaper.PASSED_ON)
 
-    def _start_keeper(self) -> None:
-        (orders, self._orders), (self._answer, answer) = _pipe(), _pipe()
-        for descriptor in (orders, answer):
+    def _start_subreaper(self) -> None:
+        (requests, self._request_fd), (self._status_fd, status) = _pipe(), _pipe()
+        for descriptor in (requests, status):
             os.set_inheritable(descriptor, True)
-        argv = [sys.executable, "-I", "-S", subreaper.__file__, str(orders), str(answer)]
-        self._keeper = os.fork()  # posix_spawn would leave two signals ignored.
-        if not self._keeper:
+        argv = [sys.executable, "-I", "-S", subreaper.__file__, str(requests), str(status)]
+        self._subreaper_pid = os.fork()  # posix_spawn would leave two signals ignored.
+        if not self._subreaper_pid:
             try:
                 os.execv(sys.executable, argv)
             finally:
                 os._exit(126)
-        os.close(answer)  # `orders` stays open, or a signal after the keeper's end would meet a broken pipe.
+        os.close(status)  # `requests` stays open, or a signal after the subreaper's end would meet a broken pipe.
 
-    def _note(self, number: int, _frame: object) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         if number not in self._ignored:
             self.signals[number] = time.monotonic()
             self.on_signal(number)
 
-    def _order(self, order: int) -> None:
+    def _send_byte(self, byte: int) -> None:
         with contextlib.suppress(OSError):
-            os.write(self._orders, bytes([order]))
+            os.write(self._request_fd, bytes([byte]))
 
     def send(self, number: int) -> None:
-        self._order(subreaper.OURS + number)
+        self._send_byte(subreaper.FROM_WRAPPER + number)
 
     def wait(self, timeout_s: float | None = None) -> int | None:
         """The status, once the command and all that it started are gone."""
-        if self.status is None and select.select([self._answer], [], [], timeout_s)[0]:
-            answer = os.read(self._answer, 16)
-            os.waitpid(self._keeper, 0)
-            if not answer:  # The keeper was killed, and the command with it.
+        if self.status is None and select.select([self._status_fd], [], [], timeout_s)[0]:
+            status = os.read(self._status_fd, 16)
+            os.waitpid(self._subreaper_pid, 0)
+            if not status:  # The subreaper was killed, and the command with it.
                 subreaper.end_descendants({})
-            self.status, self.ended_at = int(answer or -signal.SIGKILL), time.time()
+            self.status, self.ended_at = int(status or -signal.SIGKILL), time.time()
         return self.status
 
     def end(self) -> None:
-        self._order(subreaper.END)
+        self._send_byte(subreaper.END)
         self.wait()
 
 
 def exit_with(status: int) -> NoReturn:
-    """At once, since a thread may be waiting for a daemon or a file system that does not answer."""
+    """Exit as the command did, and at once: a thread may be waiting for a daemon or a disk that does not answer."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the command's.
         with contextlib.suppress(OSError):

@@ -1,16 +1,22 @@
-"""Where the wrapper finds itself, by its environment. No I/O."""
+"""What the wrapper starts with: its command-line options, and its job and role, as the environment shows them."""
 
 import os
 import re
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE
+from slurm_power.job.subreaper import PASSED_ON
+from slurm_power.text import quoted
 
-# One wrapper leads, and alone talks to Slurm and the daemons. Under srun the others follow. A wrapper inside another
-# is a guest. One that mpirun or torchrun starts for each rank cannot find its peers, and is a stray.
-Role = Literal["leader", "follower", "guest", "stray"]
+# leader:   the one wrapper that talks to Slurm and the daemons
+# follower: under srun, the wrapper of each task but the first
+# nested:   inside another wrapper, so it only runs the command
+# per_rank: started by mpirun or torchrun for each rank; it cannot find its peers, so it only runs the command
+Role = Literal["leader", "follower", "nested", "per_rank"]
 _FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # such as salloc's interactive one
 
 
@@ -24,12 +30,14 @@ class Component:
     """A part of a heterogeneous job, or the whole of any other."""
 
     nodes: int
-    gpus_per_node: int | None = None  # only where a step must ask, to get all the job's
+    gpus_per_node: int | None = None  # only where a step must ask for GPUs to see all of the job's
     het_group: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobEnvironment:
+    """What the environment's variables say of the job, and of this wrapper's part in it."""
+
     role: Role = "leader"
     job_id: int | None = None  # Slurm's raw id
     label: str = ""  # as squeue shows it
@@ -60,10 +68,10 @@ def has_gpus(environment: Mapping[str, str]) -> bool | None:
 
 def _role(environment: Mapping[str, str], task: int) -> Role:
     if environment.get(FOLDER_VARIABLE) and environment.get(JOB_VARIABLE, "") == environment.get("SLURM_JOB_ID", ""):
-        return "guest"
+        return "nested"
     size = "WORLD_SIZE" if "TORCHELASTIC_RUN_ID" in environment else "OMPI_COMM_WORLD_SIZE"
     if (_number(environment, size) or 1) > 1:
-        return "stray"
+        return "per_rank"
     return "follower" if task else "leader"
 
 
@@ -80,22 +88,25 @@ def _component(environment: Mapping[str, str], het_group: int | None) -> Compone
     def numbers(name: str, pattern: str = r"^[0-9]{1,9}$") -> list[int]:
         return list(map(int, re.findall(pattern, environment.get(f"SLURM_{name}{suffix}", ""))))
 
-    per_task = sum(numbers("GPUS_PER_TASK", r"(?:^|[:,])([0-9]{1,9})(?=,|$)"))  # like a100:2
-    tasks = numbers("TASKS_PER_NODE", r"(?:^|,)([0-9]{1,9})")  # like 4(x2),3
-    # Where nodes differ, a step that asks for the most fails. One that asked for fewer could miss the busy GPU.
-    gpus = max([*numbers("GPUS_ON_NODE"), per_task * max(tasks, default=1)]) if per_task else None
+    gpus = None
+    if per_task := sum(numbers("GPUS_PER_TASK", r"(?:^|[:,])([0-9]{1,9})(?=,|$)")):  # like a100:2
+        tasks = numbers("TASKS_PER_NODE", r"(?:^|,)([0-9]{1,9})")  # like 4(x2),3
+        # Where nodes differ, a step that asks for the most fails. One that asked for fewer could miss the busy GPU.
+        gpus = max([*numbers("GPUS_ON_NODE"), per_task * max(tasks, default=1)])
     return Component(sum(numbers("JOB_NUM_NODES")) or 1, gpus, het_group)
 
 
-def find_place(environment: Mapping[str, str]) -> JobEnvironment:
+def read_environment(environment: Mapping[str, str]) -> JobEnvironment:
     def number(name: str) -> int | None:
         return _number(environment, f"SLURM_{name}")
 
     job_id, step = number("JOB_ID"), number("STEP_ID")
     if job_id is None:
         return JobEnvironment(role=_role(environment, 0))
-    step = step if step is not None and step < _FIRST_SPECIAL_STEP else None
-    task, tasks = (0, 1) if step is None else (number("PROCID") or 0, number("STEP_NUM_TASKS") or 1)
+    if step is None or step >= _FIRST_SPECIAL_STEP:
+        step, task, tasks = None, 0, 1
+    else:
+        task, tasks = number("PROCID") or 0, number("STEP_NUM_TASKS") or 1
     array_id, array_task = number("ARRAY_JOB_ID"), number("ARRAY_TASK_ID")
     components = _components(environment, job_id)
     het_ids = (number(f"JOB_ID_HET_GROUP_{part.het_group}") for part in components if part.het_group is not None)
@@ -116,3 +127,32 @@ def find_place(environment: Mapping[str, str]) -> JobEnvironment:
         het_ids=tuple(filter(None, het_ids)),
         has_gpus=has_gpus(environment),
     )
+
+
+HANG_AFTER_S = 300.0  # The stacks are saved before NCCL's own timeout, which comes after ten minutes.
+MAX_RESTARTS = 50
+POLL_EVERY_S = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    folder: Path | None = None
+    config: Path | None = None
+    margin_s: float | None = None
+    checkpoint_every_s: float | None = None  # Zero is never.
+    hang_after_s: float = HANG_AFTER_S  # Zero is never.
+    ends_hangs: bool = False  # Only the user knows that the job is never quiet for so long when healthy.
+    max_restarts: int = MAX_RESTARTS
+    poll_every_s: float = POLL_EVERY_S
+    signal: int | None = None
+    resumes: bool = False
+    stays_on_drain: bool = False
+    is_quiet: bool = False
+
+
+def parse_signal(text: str) -> int:
+    name = text.strip().upper().removeprefix("SIG")
+    number = int(name) if name.isdecimal() else signal.Signals.__members__.get(f"SIG{name}")
+    if number not in PASSED_ON:
+        raise ValueError(f"{quoted(text)} is not a signal that a program can be asked with; write it like USR1")
+    return int(number)

@@ -1,4 +1,15 @@
-"""The wrapper's side of the folder that it shares with the program: ROOT/job-ID/ATTEMPT-COMMAND/."""
+"""The wrapper's side of the folder that it shares with the program's `api`.
+
+    ROOT/job-ID/ATTEMPT-COMMAND/
+        run.json        from the wrapper: which program this is; its time of change is the wrapper's heartbeat
+        orders.json     from the wrapper: the checkpoint interval, requests for a checkpoint or a stop, and dimming
+        progress.json   from the program's first rank
+        summary.json    from the wrapper, once the attempt has ended
+        decisions/      from the ranks: whether to save at a step
+        ended/          from the followers: their exit statuses
+
+Beside them are marks: symbolic links whose target is a short text, which only the first writer can set.
+"""
 
 import contextlib
 import os
@@ -9,7 +20,16 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from slurm_power.job.api import VERSION, read_json, read_mark, refresh, set_mark, write_json
+from slurm_power.job.api import (
+    FOLDER_VARIABLE,
+    JOB_VARIABLE,
+    VERSION,
+    read_json,
+    read_mark,
+    refresh_nfs_cache,
+    set_mark,
+    write_json,
+)
 from slurm_power.job.environment import JobEnvironment
 
 _DECISIONS_KEPT = 200  # Ranks that are further apart than this do not step together.
@@ -17,7 +37,7 @@ _DECISIONS_KEPT = 200  # Ranks that are further apart than this do not step toge
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What the program's first rank has said. Times are seconds since the epoch."""
+    """What the program's first rank has reported. Times are seconds since the epoch."""
 
     at: float = 0
     steps: int = 0
@@ -40,7 +60,7 @@ class Progress:
 
 
 def _root(given: Path | None) -> Path:
-    """Every task must come to the same answer."""
+    """The folder that holds all jobs' folders. Every task must choose the same one."""
     if given:
         return given.absolute()
     with contextlib.suppress(OSError):
@@ -62,20 +82,24 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def of(cls, place: JobEnvironment, root: Path | None) -> "RunFolder":
-        job = f"process-{os.getpid()}" if place.job_id is None else f"job-{place.job_id}"
-        command = f"step{place.step}" if place.tasks > 1 else f"pid{os.getpid()}"
-        return cls(_root(root) / job / f"{place.attempt}-{command}")
+    def of(cls, env: JobEnvironment, root: Path | None) -> "RunFolder":
+        job = f"process-{os.getpid()}" if env.job_id is None else f"job-{env.job_id}"
+        command = f"step{env.step}" if env.tasks > 1 else f"pid{os.getpid()}"
+        return cls(_root(root) / job / f"{env.attempt}-{command}")
 
     @property
     def attempt(self) -> int:
         return int(self.path.name.partition("-")[0])
 
     def create(self, is_superseded: Callable[[], bool] = lambda: False) -> None:
-        """A later attempt's folder is another job's, as Slurm's ids wrap round, unless we are on a lost node."""
+        """Make it afresh, and clear away any later attempt's folder, unless `is_superseded` says that it is real.
+
+        Such a folder is usually another job's, since Slurm's ids wrap round. It is real if we are on a lost node.
+        """
         later = [other for other in folders_in(self.path.parent) if other.attempt > self.attempt]
-        for stale in [] if later and is_superseded() else later:
-            stale.discard()
+        if later and not is_superseded():
+            for stale in later:
+                stale.discard()
         if self.path.exists():
             self.discard()
         for tries_left in (2, 1, 0):
@@ -88,22 +112,24 @@ class RunFolder:
                     raise
         for name in ("decisions", "ended"):
             (self.path / name).mkdir(exist_ok=True)
-        (self.path / "links-work").symlink_to("yes")
+        (self.path / "links-work").symlink_to("yes")  # Fail now if the file system has no symbolic links.
         write_json(self.path / "orders.json", {})
 
     def earlier(self, program: str) -> list["RunFolder"]:
-        """This command's earlier attempts, oldest first."""
-        family = folders_in(self.path.parent)
-        runs = [(folder.read("run"), folder) for folder in family if folder.attempt < self.attempt]
-        ours = sorted((r for r in runs if r[0].get("program") == program), key=lambda r: r[0].get("started_at", 0))
-        return [folder for _, folder in sorted({folder.attempt: folder for _, folder in ours}.items())]
+        """This program's earlier attempts, oldest first. If it ran twice in an attempt, the later run counts."""
+        records = {
+            folder: folder.read("run") for folder in folders_in(self.path.parent) if folder.attempt < self.attempt
+        }
+        ours = [folder for folder, record in records.items() if record.get("program") == program]
+        ours.sort(key=lambda folder: (folder.attempt, records[folder].get("started_at", 0)))
+        return list({folder.attempt: folder for folder in ours}.values())
 
-    def neighbours(self) -> int:
+    def count_job_folders(self) -> int:
         """How many jobs have a folder beside this job's, itself included."""
-        return len(_names(self.path.parents[1]))
+        return len(_list_names(self.path.parents[1]))
 
     def read(self, name: str) -> dict[str, Any]:
-        refresh(self.path)
+        refresh_nfs_cache(self.path)
         found = read_json(self.path / f"{name}.json") or {}
         return found if found.get("version") == VERSION else {}
 
@@ -117,28 +143,29 @@ class RunFolder:
     def progress(self) -> Progress | None:
         found = self.read("progress")
         known = {field.name: found[field.name] for field in fields(Progress) if field.name in found}
-        is_sound = all(isinstance(value, int | float) and abs(value) < 1e30 for value in known.values())
-        return Progress(**known) if known and is_sound else None
+        is_valid = all(isinstance(value, int | float) and abs(value) < 1e30 for value in known.values())
+        return Progress(**known) if known and is_valid else None
 
     def mark(self, name: str, text: str) -> None:
         set_mark(self.path / name, text)
 
-    def marked(self, name: str) -> str | None:
+    def read_mark(self, name: str) -> str | None:
         return read_mark(self.path / name)
 
     def ended_tasks(self) -> dict[int, int]:
         """Each follower's exit status, by task."""
-        names = (name.partition("=") for name in _names(self.path / "ended"))
+        names = (name.partition("=") for name in _list_names(self.path / "ended"))
         return {int(task): int(status) for task, _, status in names if task.isdecimal()}
 
     def forget_old_decisions(self) -> None:
-        def age(entry: os.DirEntry[str]) -> float:
+        def changed_at(entry: os.DirEntry[str]) -> float:
             return entry.stat(follow_symlinks=False).st_mtime
 
         with contextlib.suppress(OSError):
             entries = list(os.scandir(self.path / "decisions"))
-            for entry in sorted(entries, key=age)[:-_DECISIONS_KEPT] if len(entries) > _DECISIONS_KEPT else ():
-                os.unlink(entry)
+            if len(entries) > _DECISIONS_KEPT:
+                for entry in sorted(entries, key=changed_at)[:-_DECISIONS_KEPT]:
+                    os.unlink(entry)
 
     def shrink(self) -> None:
         """Keep only what a later attempt reads."""
@@ -161,7 +188,7 @@ class RunFolder:
     def discard_stacks(self) -> None:
         shutil.rmtree(self._stacks_path, ignore_errors=True)
 
-    def keep_stacks(self, stacks: dict[str, str]) -> Path | None:
+    def save_stacks(self, stacks: dict[str, str]) -> Path | None:
         folder = self._stacks_path
         try:
             folder.mkdir(exist_ok=True)
@@ -174,13 +201,48 @@ class RunFolder:
 
 def folders_in(job_path: Path) -> Iterator[RunFolder]:
     """One for each attempt of each wrapped command of that job."""
-    for name in _names(job_path):
+    for name in _list_names(job_path):
         if re.fullmatch(r"[0-9]+-(step|pid)[0-9]+", name):
             yield RunFolder(job_path / name)
 
 
-def _names(folder: Path) -> list[str]:
+def _list_names(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
         return []
+
+
+class ProgressReader:
+    """For `slurm-power profile`: follows a job's steps from outside the job, whether or not it uses the wrapper.
+
+    `folder` is for one job alone, and its nodes must see it.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._unwrapped = RunFolder(self._folder / "bare" / "0-step0")
+
+    def prepare(self) -> dict[str, str | None]:
+        """Return the job's variables. With no job named in them, a wrapper in the script leads as it always does."""
+        self._unwrapped.create()
+        return {
+            FOLDER_VARIABLE: str(self._unwrapped.path),
+            JOB_VARIABLE: None,
+            "SLURM_POWER_RUN_DIR": str(self._folder),
+        }
+
+    def steps(self) -> list[tuple[float, float, int, float]]:
+        """For each program: when its first and latest steps ended, its steps, and the time in saves between them."""
+        self._unwrapped.forget_old_decisions()
+        refresh_nfs_cache(self._folder)
+        found = []
+        for folder in (self._unwrapped, *map(RunFolder, self._folder.glob("job-*/0-*"))):
+            progress = folder.read("progress")
+            values = [progress.get(key) for key in ("first_step_at", "step_at", "steps", "blocked_s")]
+            numbers = [value for value in (*values, progress.get("saved_at", 0)) if isinstance(value, int | float)]
+            if len(numbers) == len(values) + 1 and all(abs(number) < 1e15 for number in numbers):
+                first_at, latest_at, steps, blocked_s, saved_at = numbers
+                if saved_at <= latest_at:  # Else blocked_s holds a save that lies outside the span.
+                    found.append((first_at, latest_at, int(steps), blocked_s))
+        return found

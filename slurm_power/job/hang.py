@@ -2,20 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 from slurm_power.job.folder import Progress
-from slurm_power.job.readings import Reading, gpu_state, has_lost_tasks, is_still
+from slurm_power.job.probe import Sampler
+from slurm_power.job.readings import Reading, gpu_state, has_lost_tasks, is_idle
 
-_GLANCES = 10  # at this node's GPUs, in one patience
-_BUSY_GLANCES = 2  # in a row, before a program without the API counts as started
+_LOCAL_SAMPLES = 10  # of this node's GPUs, within one timeout
+_BUSY_SAMPLES = 2  # in a row, before a program without the API counts as started
 _GAP_FACTOR = 3
-
-
-class Sight(Protocol):
-    def gpus_here(self) -> Reading: ...
-    def everywhere(self) -> dict[str, Reading]: ...
-    def is_whole(self, readings: dict[str, Reading]) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -24,78 +18,84 @@ class Hang:
     has_lost_tasks: bool
 
 
-class HangWatch:
-    """The other nodes are looked at only once this one has been quiet for half the patience."""
+class HangDetector:
+    """A hang is a whole timeout with no progress and no work.
 
-    def __init__(self, after_s: float, eyes: Sight) -> None:
-        self._after_s, self._eyes = after_s, eyes
-        self._sign: object = None
-        self._busy_glances = 0
-        self._lowest_w: dict[tuple[int, int], float] = {}  # at rest, by a GPU's place here and its highest limit
-        self._rests_w: dict[int, float] = {}
+    This node's GPUs are sampled throughout. Probing all nodes costs a Slurm step, so that is done only after half the
+    timeout has been quiet, and once more at its end, to compare.
+    """
+
+    def __init__(self, after_s: float, sampler: Sampler) -> None:
+        self._after_s, self._sampler = after_s, sampler
+        self._last_progress: object = None
+        self._busy_samples = 0
+        self._lowest_resting_w: dict[tuple[int, int], float] = {}  # by a local GPU's index and highest limit
+        self._resting_w: dict[int, float] = {}
         self.reset(-math.inf)
 
     def reset(self, now_s: float) -> None:
-        self._quiet_since_s = self._glanced_s = now_s
-        self._glance: Reading | None = None
-        self._survey: tuple[float, dict[str, Reading]] | None = None
+        self._quiet_since_s = self._sampled_s = now_s
+        self._last_sample: Reading | None = None
+        self._first_probe: tuple[float, dict[str, Reading]] | None = None
 
     def check(self, now_s: float, progress: Progress | None, output_bytes: int) -> Hang | None:
         has_steps = bool(progress and progress.steps)
-        # What the command runs after the program cannot mark its work.
+        # Output counts as progress only without the API, which includes whatever the command runs after the program.
         is_stepping = has_steps and not (progress and progress.has_ended)
-        sign = progress, None if is_stepping else output_bytes
+        latest = (progress, None if is_stepping else output_bytes)
         is_starting = progress is not None and not (progress.steps or progress.saves)
-        if is_starting or (progress and progress.busy) or (has_steps and sign != self._sign):
+        if is_starting or (progress and progress.busy) or (has_steps and latest != self._last_progress):
             self.reset(now_s)
-        elif sign != self._sign:
-            self._stir(now_s)
-        self._sign = sign
-        patience_s = max(self._after_s, _GAP_FACTOR * progress.longest_gap_s if progress else 0)
-        if now_s - self._glanced_s >= patience_s / _GLANCES:
-            self._take_glance(now_s)
-            if not has_steps and self._busy_glances < _BUSY_GLANCES:
-                self._stir(now_s)
-            elif now_s - self._quiet_since_s >= patience_s / 2:
-                return self._take_survey(now_s, patience_s / 2, counts_cpu=not is_stepping)
+        elif latest != self._last_progress:
+            self._note_activity(now_s)
+        self._last_progress = latest
+        timeout_s = max(self._after_s, _GAP_FACTOR * progress.longest_gap_s if progress else 0)
+        if now_s - self._sampled_s >= timeout_s / _LOCAL_SAMPLES:
+            self._sample_local_gpus(now_s)
+            if not has_steps and self._busy_samples < _BUSY_SAMPLES:
+                self._note_activity(now_s)
+            elif now_s - self._quiet_since_s >= timeout_s / 2:
+                return self._probe_all_nodes(now_s, timeout_s / 2, counts_cpu=not is_stepping)
         return None
 
-    def be_patient_after(self, hang: Hang, now_s: float) -> None:
+    def back_off(self, hang: Hang, now_s: float) -> None:
         """The job goes on, so the next report is of a stretch twice as long."""
         self._after_s = 2 * hang.seconds
         self.reset(now_s)
 
-    def _stir(self, now_s: float) -> None:
-        self._quiet_since_s, self._survey = now_s, None
+    def _note_activity(self, now_s: float) -> None:
+        self._quiet_since_s, self._first_probe = now_s, None
 
-    def _learn_rests(self, glance: Reading) -> None:
+    def _learn_resting_draws(self, sample: Reading) -> None:
         """The other nodes are first seen when they may already spin, so this node's GPUs stand for theirs."""
-        for place, gpu in enumerate(glance.gpus or ()):
-            if gpu.rest_w and gpu.max_w:
-                self._lowest_w[place, gpu.max_w] = min(gpu.rest_w, self._lowest_w.get((place, gpu.max_w), math.inf))
-        self._rests_w = {}
-        for (_, max_w), rest_w in self._lowest_w.items():
-            self._rests_w[max_w] = max(rest_w, self._rests_w.get(max_w, 0))
+        for index, gpu in enumerate(sample.gpus or ()):
+            if gpu.resting_draw_w and gpu.max_w:
+                self._lowest_resting_w[index, gpu.max_w] = min(
+                    gpu.resting_draw_w, self._lowest_resting_w.get((index, gpu.max_w), math.inf)
+                )
+        self._resting_w = {}
+        for (_, max_w), resting_draw_w in self._lowest_resting_w.items():
+            self._resting_w[max_w] = max(resting_draw_w, self._resting_w.get(max_w, 0))
 
-    def _take_glance(self, now_s: float) -> None:
-        glance = self._eyes.gpus_here()
-        self._learn_rests(glance)
-        state = gpu_state(self._glance or glance, glance, self._rests_w)
-        self._glance, self._glanced_s = glance, now_s
-        if self._busy_glances < _BUSY_GLANCES:
-            self._busy_glances = self._busy_glances + 1 if state == "busy" else 0
+    def _sample_local_gpus(self, now_s: float) -> None:
+        sample = self._sampler.local_gpus()
+        self._learn_resting_draws(sample)
+        state = gpu_state(self._last_sample or sample, sample, self._resting_w)
+        self._last_sample, self._sampled_s = sample, now_s
+        if self._busy_samples < _BUSY_SAMPLES:
+            self._busy_samples = self._busy_samples + 1 if state == "busy" else 0
         if state != "idle":
-            self._stir(now_s)
+            self._note_activity(now_s)
 
-    def _take_survey(self, now_s: float, apart_s: float, *, counts_cpu: bool) -> Hang | None:
-        if self._survey and now_s - self._survey[0] < apart_s:
+    def _probe_all_nodes(self, now_s: float, apart_s: float, *, counts_cpu: bool) -> Hang | None:
+        if self._first_probe and now_s - self._first_probe[0] < apart_s:
             return None
-        earlier, readings = self._survey, self._eyes.everywhere()
-        is_whole = self._eyes.is_whole(readings)
-        if earlier and is_whole and is_still(earlier[1], readings, self._rests_w, counts_cpu=counts_cpu):
+        earlier, readings = self._first_probe, self._sampler.all_nodes()
+        is_complete = self._sampler.is_complete(readings)
+        if earlier and is_complete and is_idle(earlier[1], readings, self._resting_w, counts_cpu=counts_cpu):
             return Hang(now_s - self._quiet_since_s, has_lost_tasks(readings))
         if earlier:
-            self._stir(now_s)
+            self._note_activity(now_s)
         else:
-            self._survey = now_s, readings
+            self._first_probe = now_s, readings
         return None

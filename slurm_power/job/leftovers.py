@@ -11,8 +11,8 @@ from pathlib import Path
 from slurm_power.job.folder import RunFolder, folders_in
 
 _SILENT_S = 60.0  # A live wrapper touches its folder twice as often, so Slurm need not be asked about its job.
-_FORGOTTEN_S = 30 * 86_400.0  # for a job that our Slurm cannot speak of
-_MOST_LOOKED_AT = 100  # Each task of a large array sweeps the same folder.
+_EXPIRED_S = 30 * 86_400.0  # for a folder that our Slurm cannot be asked about
+_MAX_JOBS_PER_SWEEP = 100  # Each task of a large array sweeps the same folder.
 
 
 def sweep(own: RunFolder, cluster: str, ended_jobs: Callable[[Collection[int]], Collection[int]]) -> None:
@@ -22,7 +22,7 @@ def sweep(own: RunFolder, cluster: str, ended_jobs: Callable[[Collection[int]], 
         kind, _, number = job_path.name.partition("-")
         folders = list(folders_in(job_path))
         silent_s = min(map(_silent_s, folders), default=0)
-        if silent_s > _FORGOTTEN_S:
+        if silent_s > _EXPIRED_S:
             _discard(folders)
         elif silent_s > _SILENT_S and kind == "job":
             to_ask[int(number)] = [folder for folder in folders if folder.read("run").get("cluster") == cluster]
@@ -37,11 +37,11 @@ def _other_jobs(own: RunFolder) -> list[Path]:
     except OSError:
         return []
     others = [path for path in paths if path != own.path.parent]
-    return random.sample(others, min(len(others), _MOST_LOOKED_AT))
+    return random.sample(others, min(len(others), _MAX_JOBS_PER_SWEEP))
 
 
 def _silent_s(folder: RunFolder) -> float:
-    """Zero for one that is not surely this user's wrapper's."""
+    """The time since its wrapper's last heartbeat, or zero if it may not belong to a wrapper of this user."""
     with contextlib.suppress(OSError):
         found = (folder.path / "run.json").stat()
         if found.st_uid == os.getuid():

@@ -1,4 +1,8 @@
-"""Looks at one node for the wrapper, and prints JSON lines. A process apart, since reading a stuck one can block."""
+"""Takes readings and stack dumps of the job's processes.
+
+The wrapper's `Sampler` runs this module as a program on each node, where it prints JSON lines. That is a separate
+process even on the wrapper's own node, since reading a stuck process can block.
+"""
 
 import contextlib
 import os
@@ -6,7 +10,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -15,14 +21,17 @@ import psutil
 
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.job.api import FOLDER_VARIABLE, STACKS_PREFIX, STACKS_SIGNAL
-from slurm_power.job.environment import find_place, has_gpus
-from slurm_power.job.readings import GpuReading, Reading, Stacks, choose_gpus
+from slurm_power.job.environment import Component, JobEnvironment, has_gpus, read_environment
+from slurm_power.job.readings import GpuReading, Reading, StackPiece, choose_gpus
+from slurm_power.slurm.own_job import OwnJob
+from slurm_power.slurm.parse import SlurmError
 
-NVML_TIMEOUT_S = 3.0
+_PROBE_TIMEOUT_S = 20.0
+_NVML_TIMEOUT_S = 3.0
 _MAX_STACKS_CHARACTERS = 256_000  # from one node
 _PIECE_CHARACTERS = 150  # Even if JSON escapes them all, srun keeps the line whole.
-_DUMP_PATIENCE_S = 0.5
-_STACKS_PATIENCE_S = 10.0
+_DUMP_TIMEOUT_S = 0.5
+_STACKS_TIMEOUT_S = 10.0
 _DRIVER_FILE = Path("/dev/nvidiactl")
 _NO_GPU = ("", "-1")  # the usual ways to hide every GPU from CUDA
 
@@ -44,6 +53,7 @@ def read_gpus(driver: Driver, environment: Mapping[str, str]) -> list[GpuReading
 
 
 def _processes(folder: str, node: str) -> Iterator[tuple[psutil.Process, dict[str, str]]]:
+    """The job's processes on this node, which are those that have its folder in their environment."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             environment = process.environ() if process.uids().real == os.getuid() else {}
@@ -51,15 +61,15 @@ def _processes(folder: str, node: str) -> Iterator[tuple[psutil.Process, dict[st
                 yield process, environment
 
 
-def _read(folder: str, node: str) -> Reading:
-    with contextlib.closing(Driver(None, NVML_TIMEOUT_S)) as driver:
+def _read_node(folder: str, node: str) -> Reading:
+    with contextlib.closing(Driver(None, _NVML_TIMEOUT_S)) as driver:
         gpus, at_s = read_gpus(driver, os.environ), time.monotonic()
     count, cpu_s, io_bytes, is_in_io = 0, 0.0, 0, False
     tasks: dict[tuple[int, int], set[int]] = {}
     for process, environment in _processes(folder, node):
-        place = find_place(environment)
-        if place.step is not None:
-            tasks.setdefault((place.step, place.tasks), set()).add(place.task)
+        env = read_environment(environment)
+        if env.step is not None:
+            tasks.setdefault((env.step, env.tasks), set()).add(env.task)
         with contextlib.suppress(psutil.Error, OSError):
             count += 1
             cpu_s += sum(process.cpu_times()[:4])  # its ended children's too
@@ -92,7 +102,7 @@ def _python_stacks(pid: int) -> str:
         with path.open("rb") as file:
             file.seek(0, os.SEEK_END)
             os.kill(pid, STACKS_SIGNAL)
-            dump, deadline_s = b"", time.monotonic() + _DUMP_PATIENCE_S
+            dump, deadline_s = b"", time.monotonic() + _DUMP_TIMEOUT_S
             while time.monotonic() < deadline_s:
                 time.sleep(0.03)
                 if not (more := file.read()) and dump:
@@ -100,9 +110,8 @@ def _python_stacks(pid: int) -> str:
                 dump += more
             return dump.decode(errors="replace")
     if spy := shutil.which("py-spy"):
-        return subprocess.run([spy, "dump", f"--pid={pid}"], capture_output=True, timeout=3).stdout.decode(
-            errors="replace"
-        )
+        dump = subprocess.run([spy, "dump", f"--pid={pid}"], capture_output=True, timeout=3).stdout
+        return dump.decode(errors="replace")
     return ""
 
 
@@ -115,21 +124,81 @@ def _describe(process: psutil.Process, environment: Mapping[str, str]) -> Iterat
 
 
 def _stacks(folder: str, node: str) -> str:
-    pieces, deadline_s = [], time.monotonic() + _STACKS_PATIENCE_S
+    pieces, deadline_s = [], time.monotonic() + _STACKS_TIMEOUT_S
     for process, environment in _processes(folder, node):
+        if time.monotonic() >= deadline_s:
+            break
         with contextlib.suppress(psutil.Error, OSError, subprocess.TimeoutExpired):
-            for piece in _describe(process, environment) if time.monotonic() < deadline_s else ():
+            for piece in _describe(process, environment):
                 pieces.append(piece)  # One by one, so that an error keeps what came before it.
     return "".join(pieces)[:_MAX_STACKS_CHARACTERS].encode(errors="replace").decode()
+
+
+class Sampler:
+    """Reads this node's GPUs, which is cheap, or probes all nodes, which costs a Slurm step."""
+
+    def __init__(self, env: JobEnvironment, folder: Path, job: OwnJob | None) -> None:
+        self._env, self._folder, self._job = env, folder, job
+        self._driver, self._driver_lock = Driver(None, _NVML_TIMEOUT_S), threading.Lock()
+
+    def local_gpus(self) -> Reading:
+        with self._driver_lock:
+            gpus = read_gpus(self._driver, os.environ)
+            return Reading(node=self._env.node, at_s=time.monotonic(), gpus=gpus)
+
+    def all_nodes(self) -> dict[str, Reading]:
+        """A reading of each node that answers. Two components of a job may share a node, each with GPUs of its own."""
+        return {
+            f"{line.node}+{component.het_group}": line
+            for component in self._env.components
+            for line in self._probe("reading", component)
+            if isinstance(line, Reading)
+        }
+
+    def is_complete(self, readings: dict[str, Reading]) -> bool:
+        return len(readings) == self._env.nodes
+
+    def stacks(self) -> dict[str, str]:
+        found: dict[str, str] = defaultdict(str)
+        for component in self._env.components:
+            for line in self._probe("stacks", component):
+                if isinstance(line, StackPiece):
+                    found[line.node] += line.text
+        return found
+
+    def _probe(self, what: str, component: Component) -> list[Reading | StackPiece]:
+        lines, argv = [], [sys.executable, "-P", "-m", __name__, what, str(self._folder)]
+        with contextlib.suppress(SlurmError, OSError, subprocess.TimeoutExpired):
+            for line in self._run(argv, component).splitlines():
+                with contextlib.suppress(msgspec.DecodeError):  # A site's task prolog may print too.
+                    lines.append(msgspec.json.decode(line, type=Reading | StackPiece))
+        return lines
+
+    def _run(self, argv: list[str], component: Component) -> bytes:
+        env = self._env
+        # A task may be kept from the GPUs of the others, even on its own node.
+        if self._job and (env.nodes > 1 or env.tasks > 1 or not env.node):
+            path = [f"PYTHONPATH={os.environ['PYTHONPATH']}"] if "PYTHONPATH" in os.environ else []
+            return self._job.run_everywhere(
+                component.nodes, component.gpus_per_node, component.het_group, ["env", *path, *argv]
+            )
+        environment = {name: value for name, value in os.environ.items() if name != FOLDER_VARIABLE}
+        return subprocess.run(
+            argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_TIMEOUT_S
+        ).stdout
 
 
 def main(what: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     node = os.environ.get("SLURMD_NODENAME", "")
-    text = _stacks(folder, node) if what == "stacks" else ""
-    pieces = [Stacks(node, text[at : at + _PIECE_CHARACTERS]) for at in range(0, len(text), _PIECE_CHARACTERS)]
-    for line in pieces if what == "stacks" else [_read(folder, node)]:
+    lines: list[Reading | StackPiece]
+    if what == "stacks":
+        text = _stacks(folder, node)
+        lines = [StackPiece(node, text[at : at + _PIECE_CHARACTERS]) for at in range(0, len(text), _PIECE_CHARACTERS)]
+    else:
+        lines = [_read_node(folder, node)]
+    for line in lines:
         sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
 
 

@@ -1,4 +1,4 @@
-"""What a node shows of a job, and whether two such readings show any work between them. No I/O."""
+"""Readings of a job's GPUs and processes on a node, and whether two readings show any work between them. No I/O."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,16 @@ from msgspec import Struct
 
 from slurm_power.gpu.records import Gpu
 
-# By power, since a GPU that spins in a dead collective shows full utilization, yet draws little more than at rest.
+# Idleness is judged by power: a GPU that spins in a dead collective shows full utilization, yet draws little.
 _IDLE_SHARE_OF_MAX = 0.25
 # Some models rest near that line, or above it. They get this much room over their own resting draw.
-_SPIN_SHARE_OF_MAX, _MOST_REST_SHARE_OF_MAX = 0.15, 0.45
+_SPIN_SHARE_OF_MAX, _MAX_REST_SHARE_OF_MAX = 0.15, 0.45
 _IDLE_SHARE_OF_LIMIT = 0.8  # One that is held at a low cap is working.
 _BUSY_BYTES_PER_S = 50_000  # more than loggers and monitors read and write
 _BUSY_CORES = 0.05
 
 GpuState = Literal["idle", "busy", "unknown"]
-Rests = Mapping[int, float]  # what a GPU draws at rest, by its highest limit, which stands for its model
+RestingDraws = Mapping[int, float]  # what a GPU draws at rest, by its highest limit, which stands for its model
 
 
 class GpuReading(Struct, frozen=True, array_like=True):
@@ -30,9 +30,9 @@ class GpuReading(Struct, frozen=True, array_like=True):
     enforced_w: int | None = None  # It is below the limit where a BMC has set its own.
 
     @property
-    def rest_w(self) -> float | None:
+    def resting_draw_w(self) -> float | None:
         """Its draw, if it runs no kernel. A draw that is still falling from real work does not count."""
-        is_low = self.draw_w is not None and self.draw_w <= _MOST_REST_SHARE_OF_MAX * (self.max_w or 0)
+        is_low = self.draw_w is not None and self.draw_w <= _MAX_REST_SHARE_OF_MAX * (self.max_w or 0)
         return self.draw_w if self.utilization == 0 and is_low else None
 
 
@@ -47,33 +47,33 @@ class Reading(Struct, frozen=True, kw_only=True, tag="reading"):
     tasks: dict[str, tuple[int, int]] = {}  # by step: its tasks that are alive here, and all that it began with
 
 
-class Stacks(Struct, frozen=True, tag="stacks"):
+class StackPiece(Struct, frozen=True, tag="stacks"):
     node: str
-    text: str  # a piece
+    text: str
 
 
 def choose_gpus(gpus: Sequence[Gpu], visible: str | None) -> list[GpuReading] | None:
     """Those that CUDA_VISIBLE_DEVICES names; for a MIG slice, its parent."""
     allowed = [gpu for gpu in gpus if not gpu.is_forbidden]
-    chosen = allowed if not visible else [_find(name.strip(), allowed) for name in visible.split(",")]
+    chosen = allowed if not visible else [_find_gpu(name.strip(), allowed) for name in visible.split(",")]
     found = [gpu for gpu in chosen if gpu]
     if not found or len(found) < len(chosen):
         return None
-    return [_reading(gpu) for gpu in found]
+    return [_gpu_reading(gpu) for gpu in found]
 
 
-def _reading(gpu: Gpu) -> GpuReading:
+def _gpu_reading(gpu: Gpu) -> GpuReading:
     is_broken, utilization = gpu.is_lost or bool(gpu.recovery_action), gpu.clocks.utilization if gpu.clocks else None
     return GpuReading(gpu.draw_w, gpu.energy_j, gpu.limit_w, gpu.max_w, is_broken, utilization, gpu.enforced_w)
 
 
-def _find(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
+def _find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
     if name.isdecimal():
         return gpus[int(name)] if int(name) < len(gpus) else None
     return next((gpu for gpu in gpus if name and (gpu.uuid.startswith(name) or name in gpu.mig_uuids)), None)
 
 
-def _gpu_state(before: GpuReading, after: GpuReading, seconds: float, rests_w: Rests) -> GpuState:
+def _gpu_state(before: GpuReading, after: GpuReading, seconds: float, resting_w: RestingDraws) -> GpuState:
     if after.is_broken or after.draw_w is None or not after.max_w or not after.limit_w:
         return "unknown"
     draw_w = after.draw_w
@@ -81,42 +81,58 @@ def _gpu_state(before: GpuReading, after: GpuReading, seconds: float, rests_w: R
         if after.energy_j < before.energy_j:
             return "unknown"
         draw_w = max(draw_w, (after.energy_j - before.energy_j) / seconds)  # The counter misses no burst.
-    rest_w = max(rests_w.get(after.max_w, 0), min(before.rest_w or 0, after.rest_w or 0))
-    idle_w = max(_IDLE_SHARE_OF_MAX * after.max_w, rest_w + _SPIN_SHARE_OF_MAX * after.max_w)
+    resting_draw_w = max(resting_w.get(after.max_w, 0), min(before.resting_draw_w or 0, after.resting_draw_w or 0))
+    idle_w = max(_IDLE_SHARE_OF_MAX * after.max_w, resting_draw_w + _SPIN_SHARE_OF_MAX * after.max_w)
     return "idle" if draw_w <= min(idle_w, _IDLE_SHARE_OF_LIMIT * (after.enforced_w or after.limit_w)) else "busy"
 
 
-def gpu_state(before: Reading, after: Reading, rests_w: Rests) -> GpuState:
+def gpu_state(before: Reading, after: Reading, resting_w: RestingDraws) -> GpuState:
     """A job with no GPU has none that is busy."""
     if before.gpus is None or after.gpus is None or len(before.gpus) != len(after.gpus):
         return "unknown"
     seconds = after.at_s - before.at_s
-    states = {_gpu_state(*pair, seconds, rests_w) for pair in zip(before.gpus, after.gpus, strict=True)}
-    return "busy" if "busy" in states else "unknown" if "unknown" in states else "idle"
+    states = {_gpu_state(*pair, seconds, resting_w) for pair in zip(before.gpus, after.gpus, strict=True)}
+    if "busy" in states:
+        return "busy"
+    return "unknown" if "unknown" in states else "idle"
 
 
-def _is_node_still(before: Reading, after: Reading, rests_w: Rests, *, counts_cpu: bool) -> bool:
+def _is_node_idle(before: Reading, after: Reading, resting_w: RestingDraws, *, counts_cpu: bool) -> bool:
     seconds = after.at_s - before.at_s
     return (
-        gpu_state(before, after, rests_w) == "idle"
+        gpu_state(before, after, resting_w) == "idle"
         and not after.is_in_io
         and abs(after.io_bytes - before.io_bytes) <= _BUSY_BYTES_PER_S * seconds
         and not (counts_cpu and abs(after.cpu_s - before.cpu_s) > _BUSY_CORES * seconds)
     )
 
 
-def is_still(before: Mapping[str, Reading], after: Mapping[str, Reading], rests_w: Rests, *, counts_cpu: bool) -> bool:
+def is_idle(
+    before: Mapping[str, Reading], after: Mapping[str, Reading], resting_w: RestingDraws, *, counts_cpu: bool
+) -> bool:
     if before.keys() != after.keys() or not any(reading.processes for reading in after.values()):
         return False
-    return all(_is_node_still(before[node], after[node], rests_w, counts_cpu=counts_cpu) for node in after)
+    return all(_is_node_idle(before[node], after[node], resting_w, counts_cpu=counts_cpu) for node in after)
 
 
 def has_lost_tasks(readings: Mapping[str, Reading]) -> bool:
-    alive, began = Counter[str](), {}
+    """Whether some step has fewer tasks alive than it began with."""
+    alive: Counter[str] = Counter()
+    started: dict[str, int] = {}
     for reading in readings.values():
-        for step, (here, began[step]) in reading.tasks.items():
-            alive[step] += here
-    return any(alive[step] < began[step] for step in alive)
+        for step, (alive_here, in_step) in reading.tasks.items():
+            alive[step] += alive_here
+            started[step] = in_step
+    return any(alive[step] < started[step] for step in alive)
+
+
+def is_dimmed(reading: Reading, undimmed_w: int | None) -> bool:
+    """All GPUs of a job get the same limit, so one node shows it. An unknown limit counts as dimmed."""
+    if reading.gpus is None:
+        return True
+    return any(
+        not (gpu.limit_w and gpu.max_w) or gpu.limit_w < min(undimmed_w or gpu.max_w, gpu.max_w) for gpu in reading.gpus
+    )
 
 
 def broken_nodes(readings: Mapping[str, Reading]) -> list[str]:

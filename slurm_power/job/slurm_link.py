@@ -1,6 +1,7 @@
-"""The wrapper's dealings with Slurm: through a daemon where one answers, and else directly and sparingly.
+"""Reads the job's state and requeues the job: through a daemon if one answers, and else directly from Slurm.
 
-slurmctld's `rl_enable` gives a user two requests a second, for all their jobs and their own commands together.
+Direct requests are rationed. slurmctld's `rl_enable` gives a user two requests a second, for all their jobs and their
+own commands together, so the jobs of a user who has many spread their requests over time.
 """
 
 import contextlib
@@ -12,206 +13,242 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Self
 
-from slurm_power.job.contact import Contact, Relayed
-from slurm_power.job.environment import JobEnvironment
-from slurm_power.job.log import say
+from slurm_power.job.client import DaemonClient, RelayedState, load_site_config
+from slurm_power.job.environment import JobEnvironment, RunOptions
+from slurm_power.job.log import log
+from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.job_state import JobState
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.parse import SlurmError
 
-PATIENCE_S = 45.0
-_RELAY_SHARE = 0.6  # of a patience; the rest is for Slurm itself
-_LONE_RELAY_S = 6.0  # A restart may be waiting for us, and a user with few jobs has requests to spare.
+POLL_TIMEOUT_S = 45.0
+_COMMAND_TIMEOUT_S = 20.0
+_RELAY_SHARE = 0.6  # of a poll's timeout; the rest is for asking Slurm directly
+_FEW_JOBS_RELAY_TIMEOUT_S = 6.0  # A restart may be waiting for us, and a user with few jobs has requests to spare.
 _MAX_AGE_S = 30.0  # of a daemon's reading, for a regular poll
-_REST_FACTOR, _MAX_RESTS = 20, 10  # The slower slurmctld answers, the less often it is asked.
-_QUICK_S = 5.0
+# The slower slurmctld answers, the less often it is asked, but at least once in this many intervals.
+_BACKOFF_FACTOR, _MAX_BACKOFF_INTERVALS = 20, 10
+_QUICK_FAILURE_S = 5.0
 _FEW_JOBS = 10
-# Each of a user's jobs adds this to the time over which they spread a poll or a requeue.
-_DIRECT_TURN_S = 8.0  # Four requests then take a quarter of the user's allowance.
-_RELAYED_TURN_S = 0.1
-_SLOW_ANSWERS = 3  # that may lie between the last moment and the requeue
-# Slurm starts no other attempt this soon, unless it has told us or an agent has stopped us.
+# Each further job of the user adds this to the time over which their jobs spread a poll or a requeue.
+_DIRECT_SPREAD_S = 8.0  # Four requests then take a quarter of the user's allowance.
+_RELAYED_SPREAD_S = 0.1
+_REQUESTS_BEFORE_REQUEUE = 3  # that may lie between the deadline and the requeue
+# How long a state can be trusted. Slurm starts no other attempt this soon, unless it or an agent has stopped us.
 _TRUST_S = 120.0
-_LIMIT_LAG_S = 60.0  # Slurm looks at time limits every 30 s.
-_TRIES, _TRIES_FOR_S = 3, 3600.0
-_MAY_PASS = re.compile(r"(?i)no answer|unable to contact|timed out|zero bytes|communication|standby|temporarily")
+_TIME_LIMIT_LAG_S = 60.0  # Slurm looks at time limits every 30 s.
+_REQUEUE_TRIES = 3  # if the error is not transient
+_REQUEUE_TIMEOUT_S, _MAX_RETRY_DELAY_S = 3600.0, 5.0
+_TRANSIENT = re.compile(r"(?i)no answer|unable to contact|timed out|zero bytes|communication|standby|temporarily")
 
 
-def _from_environment() -> JobState | None:
-    """Slurm 23.02 and later tell a job its times."""
-    start, end = (os.environ.get(f"SLURM_JOB_{name}_TIME", "") for name in ("START", "END"))
-    is_sound = start.isdecimal() and end.isdecimal() and int(end) > max(int(start), time.time())
-    return JobState(started_at=int(start), ends_at=int(end)) if is_sound else None
+def _state_from_environment() -> JobState | None:
+    """Slurm 23.02 and later give a job its start and end times."""
+    start, end = os.environ.get("SLURM_JOB_START_TIME", ""), os.environ.get("SLURM_JOB_END_TIME", "")
+    if start.isdecimal() and end.isdecimal() and int(end) > max(int(start), time.time()):
+        return JobState(started_at=int(start), ends_at=int(end))
+    return None
 
 
 class SlurmLink:
-    """Each reading has a thread of its own, so that a slow answer delays nothing, and counts when it comes."""
+    """Each poll has its own thread, so a slow response delays nothing and is still used when it comes."""
 
     def __init__(
         self,
-        contact: Contact,
+        daemons: DaemonClient,
         job: OwnJob,
-        place: JobEnvironment,
-        every_s: float,
-        neighbours: Callable[[], int] = lambda: 0,
+        env: JobEnvironment,
+        interval_s: float,
+        count_job_folders: Callable[[], int] = lambda: 0,
         *,
         signals_step: bool = False,
     ) -> None:
-        """With `signals_step`, a stop takes requests of the user's own even where a daemon answers."""
-        self._contact, self._job, self._place, self._every_s = contact, job, place, every_s
-        self._neighbours, self._signals_step = neighbours, signals_step
-        self.standing = _from_environment()  # The last answer stands while Slurm gives none.
-        self.read_s = self._due_s = self._relayed_s = -math.inf
-        self._began_s = self._counted_s = time.monotonic()
-        self._turn = random.random()  # this job's place among its user's
-        self._user_jobs = place.array_size
-        self._took_s = 0.0
-        self._has_complained = self._is_rate_limited = False
-        self._regular: threading.Thread | None = None
+        """With `signals_step`, a stop runs scancel, which costs the user's own requests even if a daemon answers."""
+        self.daemons, self.job, self._env, self._interval_s = daemons, job, env, interval_s
+        self._count_job_folders, self._signals_step = count_job_folders, signals_step
+        self.state = _state_from_environment()  # The last state stands while Slurm gives none.
+        self.read_s = self._poll_due_s = self._relayed_s = -math.inf
+        self._began_s = self._jobs_counted_s = time.monotonic()
+        self._slot = random.random()  # from 0 to 1: when this job's turn comes among its user's
+        self._user_jobs = env.array_size
+        self._latency_s = 0.0
+        self._has_warned = self._is_rate_limited = False
+        self._regular_poll: threading.Thread | None = None
 
-    @property
-    def _crowd(self) -> int:
-        return max(0, self._user_jobs - _FEW_JOBS)
-
-    @property
-    def _is_rationed(self) -> bool:
-        return self._is_rate_limited and self._crowd > 0
+    @classmethod
+    def connect(
+        cls,
+        env: JobEnvironment,
+        options: RunOptions,
+        count_job_folders: Callable[[], int] = lambda: 0,
+        *,
+        signals_step: bool = False,
+    ) -> Self:
+        if config := load_site_config(options.config):
+            slurm = Slurm(config.slurm.conf, config.slurm.bin, _COMMAND_TIMEOUT_S)
+        else:
+            slurm = Slurm(timeout_s=_COMMAND_TIMEOUT_S)
+        job = OwnJob(slurm, env.job_id or 0, env.label, env.attempt)
+        daemons = DaemonClient(config, job, env)
+        return cls(daemons, job, env, options.poll_every_s, count_job_folders, signals_step=signals_step)
 
     @property
     def lead_s(self) -> float:
         """How much earlier than usual to stop for the time limit, so that the requeue gets through."""
-        is_direct = self._signals_step or time.monotonic() - self._relayed_s >= 3 * self._every_s
-        turn_s = _DIRECT_TURN_S if self._is_rate_limited and is_direct else _RELAYED_TURN_S
-        slow_s = self._took_s if self._took_s > 1 else 0
-        return self._turn * self._crowd * turn_s + _SLOW_ANSWERS * slow_s
+        is_direct = self._signals_step or time.monotonic() - self._relayed_s >= 3 * self._interval_s
+        spread_s = _DIRECT_SPREAD_S if self._is_rate_limited and is_direct else _RELAYED_SPREAD_S
+        latency_s = self._latency_s if self._latency_s > 1 else 0
+        return self._slot * self._further_jobs * spread_s + _REQUESTS_BEFORE_REQUEUE * latency_s
 
-    def _left_s(self) -> float:
-        return self.standing.ends_at - time.time() if self.standing and self.standing.ends_at else math.inf
+    def poll_if_due(self) -> None:
+        """Begin a regular poll in the background."""
+        if time.monotonic() >= self._poll_due_s and not (self._regular_poll and self._regular_poll.is_alive()):
+            self._regular_poll = threading.Thread(target=self._poll_regularly, daemon=True)
+            self._regular_poll.start()
 
-    def _patience_s(self, share: float) -> float:
-        """At most that share of the time that the job has left."""
-        left_s = self._left_s()
-        return min(PATIENCE_S, max(2, share * left_s)) if left_s > -_LIMIT_LAG_S else PATIENCE_S
+    def poll(self, *, is_planned: bool = False) -> JobState | None:
+        """Read the state now, and return the latest that is known."""
+        timeout_s = self._timeout_s(0.2)
+        self.begin_poll(timeout_s, is_planned=is_planned).join(timeout_s)
+        return self.state
 
-    def keep_up(self) -> None:
-        """Begin a regular poll if one is due."""
-        if time.monotonic() >= self._due_s and not (self._regular and self._regular.is_alive()):
-            self._regular = threading.Thread(target=self._poll_regularly, daemon=True)
-            self._regular.start()
-
-    def _poll_regularly(self) -> None:
+    def begin_poll(self, timeout_s: float, *, is_planned: bool = False) -> threading.Thread:
+        """At a planned stop, the nodes' states do not matter, and a recent state will do if requests are scarce."""
         began_s = time.monotonic()
-        if not self._ask_relay(began_s - min(self._every_s / 2, _MAX_AGE_S), PATIENCE_S) and self._is_our_turn():
-            self._ask_slurm(with_nodes=True, uid=self._place.uid)
-        rest_s = self._every_s * random.uniform(0.8, 1)  # An array's tasks drift apart.
-        if self.read_s >= began_s and self._relayed_s < began_s:
-            rest_s = max(rest_s, min(_REST_FACTOR * self._took_s, _MAX_RESTS * rest_s))
-        is_relayed = self._relayed_s >= began_s
-        self._due_s = (self.read_s if is_relayed else time.monotonic()) + rest_s
-
-    def _is_our_turn(self) -> bool:
-        if not self._is_rate_limited:
-            return True
-        waited_s = time.monotonic() - self._counted_s
-        if self.read_s > -math.inf:
-            # After a daemon's last answer, all of a user's jobs would otherwise come in the same minute.
-            share = self._turn if self._counted_s <= self._relayed_s else 1
-            return waited_s >= share * self._crowd * _DIRECT_TURN_S
-        self._user_jobs = max(self._place.array_size, self._neighbours())
-        return not self.standing or waited_s >= self._turn * (self._crowd * _DIRECT_TURN_S + self._every_s)
-
-    def begin_poll(self, patience_s: float, *, is_planned: bool = False) -> threading.Thread:
-        """At a planned stop, the nodes' states do not matter, and a recent answer will do if requests are scarce."""
 
         def read() -> None:
-            relay_s = min(_RELAY_SHARE * patience_s, math.inf if self._crowd else _LONE_RELAY_S)
-            is_relayed = self._ask_relay(began_s, relay_s)
-            if not (is_relayed or (is_planned and self._is_rationed and began_s - self.read_s < _TRUST_S)):
+            relay_timeout_s = _RELAY_SHARE * timeout_s
+            if not self._further_jobs:
+                relay_timeout_s = min(relay_timeout_s, _FEW_JOBS_RELAY_TIMEOUT_S)
+            if self._ask_daemon(began_s, relay_timeout_s):
+                return
+            are_requests_scarce = self._is_rate_limited and self._further_jobs > 0
+            if not (is_planned and are_requests_scarce and began_s - self.read_s < _TRUST_S):
                 self._ask_slurm(with_nodes=not is_planned)
 
-        began_s, thread = time.monotonic(), threading.Thread(target=read, daemon=True)
+        thread = threading.Thread(target=read, daemon=True)
         thread.start()
         return thread
 
-    def poll(self, *, is_planned: bool = False) -> JobState | None:
-        patience_s = self._patience_s(0.2)
-        self.begin_poll(patience_s, is_planned=is_planned).join(patience_s)
-        return self.standing
-
-    def _ask_relay(self, since_s: float, patience_s: float, others: Collection[int] = ()) -> Relayed | None:
-        """A reading from before our start may not have this attempt."""
-        began_s = time.monotonic()
-        relayed = self._contact.relayed_standing(max(since_s, self._began_s), patience_s, others)
-        if relayed:
-            self._take(relayed.standing, relayed.read_s, began_s)
-            self._relayed_s = time.monotonic()
-        if self._signals_step or not relayed:
-            with contextlib.suppress(SlurmError):
-                self._is_rate_limited = self._job.is_rate_limited()
-        return relayed
-
-    def _ask_slurm(self, *, with_nodes: bool, uid: int | None = None, tries: int = 2) -> None:
-        began_s = time.monotonic()
-        try:
-            standing = self._job.standing(with_nodes=with_nodes, uid=uid)
-        except SlurmError as error:
-            if tries > 1 and time.monotonic() - began_s < _QUICK_S:  # A signal to the whole job ends our squeue too.
-                return self._ask_slurm(with_nodes=with_nodes, uid=uid, tries=tries - 1)
-            self._took_s = time.monotonic() - began_s
-            if not self._has_complained:
-                say(f"cannot ask Slurm about this job, and may miss a drain or a change of its time limit: {error}")
-            self._has_complained = True
-            return None
-        if self.standing and not with_nodes:
-            standing = replace(standing, drained=self.standing.drained, down=self.standing.down)
-        return self._take(standing, began_s, began_s)
-
-    def _take(self, standing: JobState, read_s: float, began_s: float) -> None:
-        self._took_s = time.monotonic() - began_s
-        if standing.user_jobs:
-            self._user_jobs, self._counted_s = standing.user_jobs, time.monotonic()
-        if read_s >= self.read_s:
-            self.standing, self.read_s = standing, read_s
-            self._job.learn_label(standing)
-
     def ended_jobs(self, job_ids: Collection[int]) -> list[int]:
-        """Those of the user's other jobs of which Slurm is sure."""
-        if relayed := self._ask_relay(time.monotonic() - _MAX_AGE_S, PATIENCE_S, job_ids):
-            return relayed.ended
-        # A few of a crowd are enough to tidy its folder.
-        if random.random() * (self._neighbours() - len(job_ids) if self._is_rate_limited else 0) < _FEW_JOBS / 2:
-            with contextlib.suppress(SlurmError):
-                return self._job.has_ended(job_ids)
-        return []
+        """Those of the user's other jobs that Slurm is sure have ended."""
+        if relayed := self._ask_daemon(time.monotonic() - _MAX_AGE_S, POLL_TIMEOUT_S, job_ids):
+            return relayed.ended_jobs
+        # Where many jobs share a folder, a few of them are enough to tidy it.
+        if self._is_rate_limited and random.random() * (self._count_job_folders() - len(job_ids)) >= _FEW_JOBS / 2:
+            return []
+        try:
+            return self.job.has_ended(job_ids)
+        except SlurmError:
+            return []
 
     def requeue(self, is_ending: Callable[[], bool], has_finished: Callable[[], bool] = lambda: False) -> bool | None:
-        """It tries until Slurm refuses, or `is_ending` tells of a signal.
+        """Try until Slurm accepts or refuses, or `is_ending` shows that its signal has come.
 
-        False if this attempt was over already, and None if the command has finished while Slurm gave no answer.
+        Return False if this attempt was over already, and None if the command finished while Slurm gave no answer.
+        After a try with no answer, an attempt that is over counts as requeued by that try.
         """
-        tries, give_up_s = 0, time.monotonic() + _TRIES_FOR_S
+        tries, give_up_s = 0, time.monotonic() + _REQUEUE_TIMEOUT_S
         while True:
-            is_done = self._contact.relay_requeue(self._patience_s(0.5), is_ending)
+            is_done = self.daemons.requeue(self._timeout_s(0.5), is_ending)
             if is_done is not None or is_ending():
                 return is_done is not False or tries > 0
             tries += 1
             try:
                 return self._requeue_directly() or tries > 1
             except SlurmError as error:
-                if time.monotonic() > give_up_s or (tries >= _TRIES and not _MAY_PASS.search(str(error))):
+                if time.monotonic() > give_up_s or (tries >= _REQUEUE_TRIES and not _TRANSIENT.search(str(error))):
                     raise
-            time.sleep(min(0.2 * tries, _QUICK_S))
+            time.sleep(min(0.2 * tries, _MAX_RETRY_DELAY_S))
             if has_finished():
                 return None
 
     def _requeue_directly(self) -> bool:
-        """Only an old run on a lost node could hit a later attempt. At the limit, that is the smaller risk."""
+        """An old run on a lost node could requeue a later attempt, so it takes a recent state.
+
+        Right at the time limit, that is a smaller risk than timing out.
+        """
         if time.monotonic() - self.read_s > _TRUST_S:
             self.poll(is_planned=True)
-        if self.standing and not self.standing.is_running:
+        if self.state and not self.state.is_running:
             return False
-        if time.monotonic() - self.read_s > _TRUST_S and abs(self._left_s()) > _LIMIT_LAG_S:
+        if time.monotonic() - self.read_s > _TRUST_S and abs(self._time_left_s()) > _TIME_LIMIT_LAG_S:
             raise SlurmError("there is no answer to whether this attempt still runs")
-        self._job.requeue()
+        self.job.requeue()
         return True
+
+    @property
+    def _further_jobs(self) -> int:
+        return max(0, self._user_jobs - _FEW_JOBS)
+
+    def _time_left_s(self) -> float:
+        return self.state.ends_at - time.time() if self.state and self.state.ends_at else math.inf
+
+    def _timeout_s(self, share: float) -> float:
+        """At most that share of the time that the job has left."""
+        left_s = self._time_left_s()
+        return min(POLL_TIMEOUT_S, max(2, share * left_s)) if left_s > -_TIME_LIMIT_LAG_S else POLL_TIMEOUT_S
+
+    def _poll_regularly(self) -> None:
+        began_s = time.monotonic()
+        since_s = began_s - min(self._interval_s / 2, _MAX_AGE_S)
+        if not self._ask_daemon(since_s, POLL_TIMEOUT_S) and self._is_our_turn():
+            self._ask_slurm(with_nodes=True, uid=self._env.uid)
+        interval_s = self._interval_s * random.uniform(0.8, 1)  # so that an array's tasks drift apart
+        if self._relayed_s >= began_s:
+            self._poll_due_s = self.read_s + interval_s
+            return
+        if self.read_s >= began_s:
+            interval_s = max(interval_s, min(_BACKOFF_FACTOR * self._latency_s, _MAX_BACKOFF_INTERVALS * interval_s))
+        self._poll_due_s = time.monotonic() + interval_s
+
+    def _is_our_turn(self) -> bool:
+        if not self._is_rate_limited:
+            return True
+        waited_s = time.monotonic() - self._jobs_counted_s
+        if self.read_s > -math.inf:
+            # After a daemon's last response, all of a user's jobs would otherwise ask in the same minute.
+            share = self._slot if self._jobs_counted_s <= self._relayed_s else 1
+            return waited_s >= share * self._further_jobs * _DIRECT_SPREAD_S
+        # Slurm has not counted the user's jobs yet, so this is a guess.
+        self._user_jobs = max(self._env.array_size, self._count_job_folders())
+        return not self.state or waited_s >= self._slot * (self._further_jobs * _DIRECT_SPREAD_S + self._interval_s)
+
+    def _ask_daemon(self, since_s: float, timeout_s: float, other_jobs: Collection[int] = ()) -> RelayedState | None:
+        began_s = time.monotonic()
+        # A reading from before our start may not have this attempt.
+        relayed = self.daemons.job_state(max(since_s, self._began_s), timeout_s, other_jobs)
+        if relayed:
+            self._update(relayed.state, relayed.read_s, began_s)
+            self._relayed_s = time.monotonic()
+        if self._signals_step or not relayed:
+            with contextlib.suppress(SlurmError):
+                self._is_rate_limited = self.job.is_rate_limited()
+        return relayed
+
+    def _ask_slurm(self, *, with_nodes: bool, uid: int | None = None, may_retry: bool = True) -> None:
+        began_s = time.monotonic()
+        try:
+            state = self.job.standing(with_nodes=with_nodes, uid=uid)
+        except SlurmError as error:
+            if may_retry and time.monotonic() - began_s < _QUICK_FAILURE_S:  # A signal to the job ends our squeue too.
+                self._ask_slurm(with_nodes=with_nodes, uid=uid, may_retry=False)
+                return
+            self._latency_s = time.monotonic() - began_s
+            if not self._has_warned:
+                log(f"cannot ask Slurm about this job, and may miss a drain or a change of its time limit: {error}")
+            self._has_warned = True
+            return
+        if self.state and not with_nodes:
+            state = replace(state, drained=self.state.drained, down=self.state.down)
+        self._update(state, began_s, began_s)
+
+    def _update(self, state: JobState, read_s: float, began_s: float) -> None:
+        self._latency_s = time.monotonic() - began_s
+        if state.user_jobs:
+            self._user_jobs, self._jobs_counted_s = state.user_jobs, time.monotonic()
+        if read_s >= self.read_s:
+            self.state, self.read_s = state, read_s
+            self.job.learn_label(state)

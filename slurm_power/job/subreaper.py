@@ -1,7 +1,7 @@
 """The command's parent. It adopts every orphan, and ends them all once the command or the wrapper is gone.
 
-It is a process apart so that it outlives `kill -9` of the wrapper. It shares the command's process group and family,
-so a signal that reaches it has reached the command too, and is not passed on a second time.
+It is a separate process so that it outlives `kill -9` of the wrapper. It is in the command's process group and process
+tree, so a signal that reaches it has reached the command too, and is not passed on a second time.
 
 It runs as a script with no site-packages, and every job waits for it, so it imports only the cheapest modules.
 """
@@ -15,9 +15,9 @@ import signal
 import sys
 import time
 
-END = 0  # A byte from the wrapper is this, or a signal to pass on, or that plus OURS.
-OURS = 128  # The wrapper itself sends it, so nobody has had it yet.
-TERM_PATIENCE_S = 5.0
+END = 0  # A byte from the wrapper is this, or a signal to pass on, or a signal plus FROM_WRAPPER.
+FROM_WRAPPER = 128  # The signal is the wrapper's own, so the command cannot have had it yet.
+TERM_TIMEOUT_S = 5.0
 PASSED_ON = frozenset(signal.valid_signals()) - {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
     *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
@@ -25,8 +25,8 @@ PASSED_ON = frozenset(signal.valid_signals()) - {
 }
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LINGER_S = 0.5  # for a `tee` to write its last lines
-_KILL_PATIENCE_S = 2.0  # A process that is stuck in a driver never dies.
-_TWIN_BEFORE_S, _TWIN_AFTER_S = 0.5, 0.05  # how far apart one signal may reach us and the wrapper
+_KILL_TIMEOUT_S = 2.0  # A process that is stuck in a driver never dies.
+_DUPLICATE_BEFORE_S, _DUPLICATE_AFTER_S = 0.5, 0.05  # how far apart one signal may reach us and the wrapper
 
 
 def adopt_orphans() -> None:
@@ -63,16 +63,16 @@ def _reap(statuses: dict[int, int]) -> bool:
 
 def end_descendants(statuses: dict[int, int], linger_s: float = 0) -> None:
     """SIGTERM comes first, since that is how srun gets to end its tasks on other nodes."""
-    began_s, is_warned = time.monotonic(), False
+    began_s, has_sent_sigterm = time.monotonic(), False
     while not _reap(statuses):
         waited_s = time.monotonic() - began_s - linger_s
-        if waited_s > TERM_PATIENCE_S + _KILL_PATIENCE_S:
+        if waited_s > TERM_TIMEOUT_S + _KILL_TIMEOUT_S:
             return
-        if waited_s > TERM_PATIENCE_S:
+        if waited_s > TERM_TIMEOUT_S:
             _signal_all(signal.SIGKILL)
-        elif waited_s >= 0 and not is_warned:
+        elif waited_s >= 0 and not has_sent_sigterm:
             _signal_all(signal.SIGTERM, signal.SIGCONT)
-            is_warned = True
+            has_sent_sigterm = True
         time.sleep(0.01)
 
 
@@ -94,11 +94,11 @@ def _start(command: list[bytes], environment: dict[bytes, bytes], ignored: list[
         os._exit(127 if is_missing else 126)  # as a shell does
 
 
-class _Keeper:
-    def __init__(self, orders: int, command: int) -> None:
-        self._orders, self._command = orders, command
-        self._heard: list[tuple[int, float]] = []
-        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+class _Subreaper:
+    def __init__(self, request_fd: int, command: int) -> None:
+        self._request_fd, self._command_pid = request_fd, command
+        self._received: list[tuple[int, float]] = []
+        self._signal_fd, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         for number in (*PASSED_ON, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
@@ -106,56 +106,60 @@ class _Keeper:
 
     def watch(self) -> int:
         statuses: dict[int, int] = {}
-        is_wanted = True
-        while is_wanted and not _reap(statuses) and self._command not in statuses:
+        may_run = True
+        while may_run and not _reap(statuses) and self._command_pid not in statuses:
             statuses.clear()
-            if self._orders in select.select([self._orders, self._signals], [], [])[0]:
-                is_wanted = self._obey((os.read(self._orders, 1) or bytes([END]))[0])
-            self._listen()
-        end_descendants(statuses, _LINGER_S if is_wanted else 0)
-        return statuses.get(self._command, -signal.SIGKILL)
+            if self._request_fd in select.select([self._request_fd, self._signal_fd], [], [])[0]:
+                byte = os.read(self._request_fd, 1)  # empty if the wrapper is gone
+                may_run = self._handle_request(byte[0] if byte else END)
+            self._receive_signals()
+        end_descendants(statuses, _LINGER_S if may_run else 0)
+        return statuses.get(self._command_pid, -signal.SIGKILL)
 
-    def _listen(self) -> None:
+    def _receive_signals(self) -> None:
         now_s = time.monotonic()
-        self._heard = [heard for heard in self._heard if now_s - heard[1] < _TWIN_BEFORE_S]
+        self._received = [received for received in self._received if now_s - received[1] < _DUPLICATE_BEFORE_S]
         with contextlib.suppress(BlockingIOError):
-            self._heard += [(number, now_s) for number in os.read(self._signals, 4096) if number != signal.SIGCHLD]
+            self._received += [(number, now_s) for number in os.read(self._signal_fd, 4096) if number != signal.SIGCHLD]
 
-    def _has_heard(self, number: int) -> bool:
-        deadline_s = time.monotonic() + _TWIN_AFTER_S
+    def _was_also_sent_to_us(self, number: int) -> bool:
+        deadline_s = time.monotonic() + _DUPLICATE_AFTER_S
         while True:
-            self._listen()
-            if twin := next((heard for heard in self._heard if heard[0] == number), None):
-                self._heard.remove(twin)
+            self._receive_signals()
+            if duplicate := next((received for received in self._received if received[0] == number), None):
+                self._received.remove(duplicate)
                 return True
             if (left_s := deadline_s - time.monotonic()) <= 0:
                 return False
-            select.select([self._signals], [], [], left_s)
+            select.select([self._signal_fd], [], [], left_s)
 
-    def _obey(self, order: int) -> bool:
+    def _handle_request(self, request: int) -> bool:
+        """Pass on a signal, and return True, unless the request is to end the command."""
+        if request == END:
+            return False
         with contextlib.suppress(OSError):
-            if order != END and (order >= OURS or not self._has_heard(order) or self._has_left_the_group()):
-                os.kill(self._command, order % OURS)
-        return order != END
+            if request >= FROM_WRAPPER or not self._was_also_sent_to_us(request) or self._has_left_the_group():
+                os.kill(self._command_pid, request % FROM_WRAPPER)
+        return True
 
     def _has_left_the_group(self) -> bool:
-        return os.getpgid(self._command) != os.getpgrp()
+        return os.getpgid(self._command_pid) != os.getpgrp()
 
 
-def main(orders: int, answer: int) -> None:
-    for descriptor in (orders, answer):
+def main(request_fd: int, status_fd: int) -> None:
+    for descriptor in (request_fd, status_fd):
         os.set_inheritable(descriptor, False)
     adopt_orphans()
-    size, request = int.from_bytes(os.read(orders, 4), "big"), b""
-    while len(request) < size and (more := os.read(orders, size - len(request))):
+    size, request = int.from_bytes(os.read(request_fd, 4), "big"), b""
+    while len(request) < size and (more := os.read(request_fd, size - len(request))):
         request += more
     if size and len(request) == size:
         # Whatever came before the command began is still to be passed on.
         while signal.sigtimedwait(PASSED_ON, 0):
             pass
-        status = _Keeper(orders, _start(*marshal.loads(request))).watch()
+        status = _Subreaper(request_fd, _start(*marshal.loads(request))).watch()
         with contextlib.suppress(OSError):
-            os.write(answer, str(status).encode())
+            os.write(status_fd, str(status).encode())
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def answers(session, step):
 def test_ranks_agree_though_they_drift_apart_and_their_caches_are_stale(clock, tmp_path_factory, chance, stop_at):
     folder = new_folder(tmp_path_factory.mktemp("run"))
     folder.write("orders", {"interval_s": 3})
-    sessions, said = [api.Session(folder.path, rank, 3) for rank in range(3)], [[], [], []]
+    sessions, answered = [api.Session(folder.path, rank, 3) for rank in range(3)], [[], [], []]
     read_mark, read_json, denied = api.read_mark, api.read_json, set()
 
     def stale_mark(path):
@@ -69,22 +69,22 @@ def test_ranks_agree_though_they_drift_apart_and_their_caches_are_stale(clock, t
                 folder.write("orders", {"interval_s": 3, "request": 1, "is_stop": True})
             rank = chance.randrange(3)
             clock.sleep(chance.choice((0.01, 0.2, 1)))
-            said[rank].append(answers(sessions[rank], 100 + len(said[rank])))
-    shortest = min(map(len, said))
-    assert said[0][:shortest] == said[1][:shortest] == said[2][:shortest]
+            answered[rank].append(answers(sessions[rank], 100 + len(answered[rank])))
+    shortest = min(map(len, answered))
+    assert answered[0][:shortest] == answered[1][:shortest] == answered[2][:shortest]
 
 
 def test_a_request_is_answered_once_and_soon_with_few_files(clock, tmp_path):
     folder = new_folder(tmp_path)
-    session, said = api.Session(folder.path, 0, 2), []
+    session, answered = api.Session(folder.path, 0, 2), []
     for step in range(1, 3001):
         clock.sleep(0.01)
         if step in (1000, 2000):
             folder.write("orders", {"request": step // 1000, "is_stop": step == 2000})
-        said.append(answers(session, step))
-    first, second = (step for step, (is_checkpoint, _) in enumerate(said, 1) if is_checkpoint)
+        answered.append(answers(session, step))
+    first, second = (step for step, (is_checkpoint, _) in enumerate(answered, 1) if is_checkpoint)
     assert (1000 <= first < 1100, 2000 <= second < 2100) == (True, True)
-    assert [is_stop for _, is_stop in said].index(True) + 1 == second
+    assert [is_stop for _, is_stop in answered].index(True) + 1 == second
     assert len(os.listdir(folder.path / "decisions")) < 60
     assert folder.progress().is_stopping
 
@@ -110,7 +110,7 @@ def test_an_exception_is_forgotten_only_once_a_new_start_has_outlived_it(clock, 
         if step == after_step:
             folder.mark("raised", "rank 1 raised OSError")
         session.step(step + 1)
-    assert bool(folder.marked("raised")) == bool(after_step)
+    assert bool(folder.read_mark("raised")) == bool(after_step)
 
 
 def test_the_interval_runs_from_the_end_of_the_last_save(clock, tmp_path):

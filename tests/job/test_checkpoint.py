@@ -14,17 +14,18 @@ from pathlib import Path
 import pytest
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, choice, claim, disk, launch, runs
-from slurm_power.job.checkpoint.layout import entries
+from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, resume, runs, storage
+from slurm_power.job.checkpoint.storage import list_entries
 from tests.job.checkpoint_kills import at_call, check_whole, writing
 
 TOP = Path(__file__).parents[2]
+NOTHING_TO_RESUME = {"resume_from": None, "unchecked": []}
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     for name in [*os.environ]:
-        if name.startswith(("SLURM_", "PMI_", "OMPI_")) or name in ("RANK", "WORLD_SIZE"):
+        if name.startswith(("SLURM_", "PMI_", "PMIX_", "OMPI_")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "local"))
     return tmp_path / "shared" / "run [1]"
@@ -173,7 +174,10 @@ def test_ranks_can_agree_through_the_programs_own_broadcast(folder):
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, None)),
+        ({"RANK": "3"}, (3, None)),
+        ({"RANK": "16", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, (1, 2)),
+        ({"PMIX_RANK": "3", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}, (3, 4)),
         ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8"}, (3, 8)),
         ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "RANK": "9", "WORLD_SIZE": "16"}, (9, 16)),
     ],
@@ -181,7 +185,17 @@ def test_ranks_can_agree_through_the_programs_own_broadcast(folder):
 def test_the_rank_comes_from_the_innermost_launcher(folder, monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert launch.rank_and_ranks() == expected
+    assert api.find_rank() == expected
+    saver = Checkpointer(folder, broadcast=lambda value: value or {"run": 1, "latest": None, **NOTHING_TO_RESUME})
+    assert (saver.rank, saver.ranks) == (expected if expected[1] else (0, 1))
+
+
+def test_a_rank_that_is_no_number_stops_a_checkpointer_but_not_the_api(folder, monkeypatch):
+    monkeypatch.setenv("RANK", "first")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(CheckpointError, match="RANK is 'first'; set it to a whole number"):
+        Checkpointer(folder)
+    assert python("-c", "from slurm_power.job import api; api.step(1)").returncode == 0
 
 
 @pytest.mark.parametrize("failing", [0, 1])
@@ -206,14 +220,14 @@ def test_a_rank_that_looks_while_another_writes_its_note_still_learns_the_reason
     first, second = meet(folder)
     write, listed = Path.write_bytes, threading.Semaphore(0)
 
-    def list_and_tell(folder):
-        found = entries(folder)
+    def list_and_signal(folder):
+        found = list_entries(folder)
         listed.release()
         return found
 
     def write_slowly(path, data):
         path.touch()
-        monkeypatch.setattr("slurm_power.job.checkpoint.draft.entries", list_and_tell)
+        monkeypatch.setattr("slurm_power.job.checkpoint.save.list_entries", list_and_signal)
         monkeypatch.setattr(Path, "write_bytes", write)
         first.save(1, writing(1))
         for _ in range(3):  # By its third listing, it has acted on the first two.
@@ -244,7 +258,7 @@ def test_a_disk_too_full_for_the_reason_gets_an_empty_note_and_nothing_else(fold
 
 def test_the_half_written_note_of_a_killed_rank_goes_with_the_next_run(folder, mocker):
     saver = Checkpointer(folder)
-    mocker.patch.object(disk, "rename", side_effect=KeyboardInterrupt)
+    mocker.patch.object(storage, "rename", side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         saver.save(1, lambda part: 1 / 0)
     mocker.stopall()
@@ -277,7 +291,7 @@ def test_a_failed_fsync_publishes_nothing_and_prunes_nothing(folder, mocker):
     assert steps_in(folder) == [1]
 
 
-def test_a_failed_snapshot_is_raised_at_once_and_the_other_ranks_hear_of_it(folder):
+def test_a_failed_snapshot_is_raised_at_once_and_the_other_ranks_learn_of_it(folder):
     first, second = meet(folder)
     first.save(1, writing(1))
     with pytest.raises(ZeroDivisionError):
@@ -307,7 +321,7 @@ def test_ranks_that_save_different_steps_publish_nothing(folder):
 @pytest.mark.parametrize(("rank", "message"), [(0, "first that of rank 1"), (1, "rank 0 did not publish")])
 def test_a_rank_that_never_saves_is_named(folder, rank, message):
     saver = meet(folder)[rank]
-    saver._seat = saver._seat._replace(patience_s=0.02)
+    saver._context = saver._context._replace(patience_s=0.02)
     saver.save(1, writing(1))
     with pytest.raises(CheckpointError, match=message):
         saver.wait()
@@ -329,7 +343,7 @@ def test_an_earlier_run_does_no_harm_wherever_it_wakes_up(quick_folder, does_lat
         threading.setprofile(at_call(number, take_over))
         try:
             in_background(earlier, 100, writing(100))
-            error = earlier._outcome()
+            error = earlier._join_writer()
         finally:
             threading.setprofile(None)
         if not later:
@@ -375,11 +389,11 @@ def test_runs_that_start_at_once_get_different_numbers(folder):
 @pytest.fixture
 def opener(folder, mocker):
     """Opens the folder as a process of that job and attempt on a host of its own."""
-    mocker.patch.multiple(claim, _HEARTBEAT_S=0.01, _LONGEST_WAIT_S=0.2)
+    mocker.patch.multiple(runs, _HEARTBEAT_S=0.01, _MAX_WAIT_S=0.2)
     pids = itertools.count(1)
 
     def open_as(job, restarts=0):
-        mocker.patch.object(runs, "this_launch", return_value=launch.Launch("n2", next(pids), job, restarts, ""))
+        mocker.patch.object(runs, "this_process", return_value=runs.Owner("n2", next(pids), job, restarts, ""))
         return Checkpointer(folder)
 
     return open_as
@@ -409,7 +423,7 @@ def test_a_dropped_opener_keeps_the_folder_until_its_save_is_published(opener, m
     with pytest.raises(SupersededError):
         opener("8@a")
     may_write.set()
-    mocker.patch.object(claim, "_LONGEST_WAIT_S", 20)
+    mocker.patch.object(runs, "_MAX_WAIT_S", 20)
     assert opener("8@a").resume_from.step == 1
 
 
@@ -423,7 +437,7 @@ def test_a_restarted_job_takes_over_from_its_old_run_or_from_what_has_never_save
 
 
 def test_a_run_that_is_silent_gives_way_even_if_it_had_inherited_a_higher_count(opener, mocker):
-    mocker.patch.multiple(claim, _HEARTBEAT_S=600, _SILENT_S=0.05, _LONGEST_WAIT_S=30)
+    mocker.patch.multiple(runs, _HEARTBEAT_S=600, _SILENT_S=0.05, _MAX_WAIT_S=30)
     silent = opener("7@a", 3)
     silent.save(1, writing(1))
     silent.wait()
@@ -431,9 +445,9 @@ def test_a_run_that_is_silent_gives_way_even_if_it_had_inherited_a_higher_count(
 
 
 def test_the_next_job_of_a_chain_waits_for_the_last_save_of_the_one_before(opener, mocker):
-    mocker.patch.object(claim, "_LONGEST_WAIT_S", 30)
+    mocker.patch.object(runs, "_MAX_WAIT_S", 30)
     ending = opener("7@a")
-    mocker.patch.object(claim.log, "warning", side_effect=lambda *_: (ending.save(9, writing(9)), ending.close()))
+    mocker.patch.object(runs.log, "warning", side_effect=lambda *_: (ending.save(9, writing(9)), ending.close()))
     assert opener("8@a").resume_from.step == 9
 
 
@@ -461,7 +475,7 @@ def test_the_ranks_share_the_check_of_a_large_checkpoint_and_agree(folder, mocke
             saver.save(step, writing(step, saver.rank))
     for saver in savers:
         saver.close()
-    mocker.patch.object(choice, "_ALONE_BYTES", 0)
+    mocker.patch.object(resume, "_MAX_BYTES_FOR_ONE_RANK", 0)
     reads = mocker.spy(api, "checksum")
     assert ([saver.resume_from.step for saver in meet(folder, 2)], reads.call_count) == ([2, 2], 6)
     flip_a_bit(folder / f"run-0001-save-000002-step-2/rank-{damaged}/weights")
@@ -502,9 +516,9 @@ def test_a_checkpoint_is_not_pruned_until_its_reader_moves_on_or_dies(folder):
 
 def test_a_reader_that_a_save_overtakes_gets_the_new_checkpoint(folder, mocker):
     saved(folder, 1)
-    listings, published = [api.published(folder)], api.published
+    listings, published = [api.list_checkpoints(folder)], api.list_checkpoints
     saved(folder, 2, keep=1)
-    mocker.patch.object(api, "published", lambda path: listings.pop() if listings else published(path))
+    mocker.patch.object(api, "list_checkpoints", lambda path: listings.pop() if listings else published(path))
     assert api.latest_checkpoint(folder).step == 2
 
 
@@ -574,8 +588,8 @@ print("done")
 def test_a_rank_that_crashes_does_not_wait_long_for_the_others(folder, start):
     program = f"""
 import sys
-from slurm_power.job.checkpoint import Checkpointer, draft
-draft._PATIENCE_AFTER_CRASH_S = 0.05
+from slurm_power.job.checkpoint import Checkpointer, save
+save._TIMEOUT_AFTER_CRASH_S = 0.05
 saver = Checkpointer(sys.argv[1], rank=0, ranks=2, broadcast=lambda value: value)
 {start}
     saver.save(1, print)

@@ -30,7 +30,7 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("asker", "change", "words"),
+    ("caller", "change", "words"),
     [
         (OTHER, {}, "no record that other ran job 7"),
         (OWNER, {"attempt": 1}, "no record"),
@@ -38,9 +38,9 @@ def store(tmp_path):
         (OWNER, {"started_at": 5}, "outside job 7"),
     ],
 )
-def test_a_summary_must_fit_its_senders_own_job(store, asker, change, words):
+def test_a_summary_must_fit_its_senders_own_job(store, caller, change, words):
     with pytest.raises(SlurmPowerError, match=words):
-        runs.Runs(store).accept(asker, replace(SUMMARY, **change))
+        runs.Runs(store).accept(caller, replace(SUMMARY, **change))
     assert store.runs(7) == []
 
 
@@ -62,11 +62,11 @@ def test_the_first_summary_stands_until_it_is_old(store):
 def test_summaries_are_limited(store, monkeypatch, limit, words):
     monkeypatch.setattr(runs, limit, 2)
     monkeypatch.setattr(runs.time, "monotonic", lambda: 0)
-    desk = runs.Runs(store)
+    recorded = runs.Runs(store)
     for later_s in (0, 1):
-        desk.accept(OWNER, replace(SUMMARY, started_at=BEGAN_AT + later_s))
+        recorded.accept(OWNER, replace(SUMMARY, started_at=BEGAN_AT + later_s))
     with pytest.raises(SlurmPowerError, match=words):
-        desk.accept(OWNER, replace(SUMMARY, started_at=BEGAN_AT + 2))
+        recorded.accept(OWNER, replace(SUMMARY, started_at=BEGAN_AT + 2))
 
 
 def test_the_rate_counts_each_fault_that_hit_a_job_once(store):
@@ -90,7 +90,7 @@ class OneJob:
 
 
 @pytest.mark.parametrize(
-    ("asker", "then", "cleared"),
+    ("caller", "then", "cleared"),
     [
         (OWNER, {}, [106]),
         (OTHER, {}, []),
@@ -99,9 +99,9 @@ class OneJob:
         (OWNER, {"state": "RUNNING", "attempt": 0}, []),
     ],
 )
-def test_the_delay_is_cleared_two_seconds_after_the_askers_own_job_is_pending(asker, then, cleared):
+def test_the_delay_is_cleared_two_seconds_after_the_callers_own_job_is_pending(caller, then, cleared):
     slurm, restarts = OneJob(), Restarts()
-    restarts.add(asker, RestartRequest(job_id=7, attempt=0), 100)
+    restarts.add(caller, RestartRequest(job_id=7, attempt=0), 100)
     for slurm.now in range(100, 170):
         if slurm.now == 102:
             slurm.job = changed(slurm.job, state="COMPLETING", attempt=1, eligible_at=223)

@@ -4,10 +4,9 @@ import pytest
 from msgspec import structs
 
 from slurm_power.gpu.records import Gpu
-from slurm_power.job.dimming import is_dimmed
 from slurm_power.job.folder import Progress
-from slurm_power.job.hang import HangWatch
-from slurm_power.job.readings import GpuReading, Reading, choose_gpus, gpu_state
+from slurm_power.job.hang import HangDetector
+from slurm_power.job.readings import GpuReading, Reading, choose_gpus, gpu_state, is_dimmed
 
 STALLED = Progress(steps=50, longest_gap_s=2)
 IDLE_W, SPINNING_W, BUSY_W = 70, 140, 600
@@ -18,7 +17,7 @@ class Job:
 
     def __init__(self, draw_w=lambda node, at_s: IDLE_W, *, cores=0, bytes_per_s=0, limit_w=700, nodes=("a", "b")):
         self.draw_w, self.cores, self.bytes_per_s, self.limit_w, self.nodes = draw_w, cores, bytes_per_s, limit_w, nodes
-        self.now_s, self.surveys, self.energy_j, self.tasks = 0, 0, dict.fromkeys(nodes, 0), (1, 2)
+        self.now_s, self.probes, self.energy_j, self.tasks = 0, 0, dict.fromkeys(nodes, 0), (1, 2)
 
     def _reading(self, node):
         draw_w = self.draw_w(node, self.now_s)
@@ -32,22 +31,22 @@ class Job:
             tasks={"0": self.tasks},
         )
 
-    def gpus_here(self):
+    def local_gpus(self):
         return self._reading("a")
 
-    def everywhere(self):
-        self.surveys += 1
+    def all_nodes(self):
+        self.probes += 1
         return {node: self._reading(node) for node in self.nodes}
 
-    def is_whole(self, readings):
+    def is_complete(self, readings):
         return len(readings) == 2
 
     def hang(self, progress=lambda at_s: None, output=lambda at_s: 0):
-        watch = HangWatch(300, self)
+        detector = HangDetector(300, self)
         for self.now_s in range(1, 2000):
             for node in self.nodes:
                 self.energy_j[node] += self.draw_w(node, self.now_s) or 0
-            if found := watch.check(self.now_s, progress(self.now_s), output(self.now_s)):
+            if found := detector.check(self.now_s, progress(self.now_s), output(self.now_s)):
                 return found
         return None
 
@@ -56,10 +55,10 @@ def at_first(node, at_s):
     return BUSY_W if at_s < 200 else IDLE_W
 
 
-def test_no_steps_and_a_spinning_collective_is_a_hang_after_the_patience_and_two_surveys():
+def test_no_steps_and_a_spinning_collective_is_a_hang_after_the_timeout_and_two_probes():
     job = Job(lambda *_: SPINNING_W, cores=8, bytes_per_s=1000)
     assert not job.hang(lambda _: STALLED).has_lost_tasks
-    assert (300 <= job.now_s <= 340, job.surveys) == (True, 2)
+    assert (300 <= job.now_s <= 340, job.probes) == (True, 2)
 
 
 class Model(Job):
@@ -97,13 +96,13 @@ def test_a_task_that_has_ended_shows():
     assert job.hang(lambda _: STALLED).has_lost_tasks
 
 
-def test_slow_steps_stretch_the_patience():
+def test_slow_steps_stretch_the_timeout():
     assert Job().hang(lambda _: replace(STALLED, longest_gap_s=400)).seconds >= 1200
 
 
 def test_a_job_that_steps_is_never_probed():
     job = Job()
-    assert (job.hang(lambda at_s: replace(STALLED, steps=at_s // 100 + 1)), job.surveys) == (None, 0)
+    assert (job.hang(lambda at_s: replace(STALLED, steps=at_s // 100 + 1)), job.probes) == (None, 0)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ def test_a_job_that_steps_is_never_probed():
         pytest.param(Job(), replace(STALLED, busy=1), id="a marked save"),
         pytest.param(Job(bytes_per_s=10**6), STALLED, id="an unmarked save"),
         pytest.param(Job(lambda node, _: BUSY_W if node == "b" else IDLE_W), STALLED, id="work on another node"),
-        pytest.param(Job(lambda _, at_s: 700 if 5 < at_s % 30 < 20 else IDLE_W), STALLED, id="work between glances"),
+        pytest.param(Job(lambda _, at_s: 700 if 5 < at_s % 30 < 20 else IDLE_W), STALLED, id="work between samples"),
         pytest.param(Job(lambda *_: 150, limit_w=150), STALLED, id="work under a low cap"),
         pytest.param(Job(lambda *_: None), STALLED, id="an unreadable GPU here"),
         pytest.param(Job(lambda node, _: None if node == "b" else IDLE_W), STALLED, id="an unreadable GPU there"),
@@ -147,10 +146,10 @@ def test_a_jobs_gpus_are_those_that_cuda_would_use():
 
 
 @pytest.mark.parametrize(
-    ("limit_w", "own_w", "expected"), [(700, None, False), (450, 450, False), (400, 450, True), (None, 450, True)]
+    ("limit_w", "undimmed_w", "expected"), [(700, None, False), (450, 450, False), (400, 450, True), (None, 450, True)]
 )
-def test_dimmed_is_below_the_jobs_own_limit(limit_w, own_w, expected):
-    assert is_dimmed(Reading(at_s=0, gpus=[GpuReading(limit_w=limit_w, max_w=700)]), own_w) == expected
+def test_dimmed_is_below_the_jobs_own_limit(limit_w, undimmed_w, expected):
+    assert is_dimmed(Reading(at_s=0, gpus=[GpuReading(limit_w=limit_w, max_w=700)]), undimmed_w) == expected
 
 
 def test_a_gpu_that_a_bmc_holds_down_is_working():

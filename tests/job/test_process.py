@@ -111,7 +111,7 @@ def test_the_command_has_the_terminal_and_gets_one_interrupt():
         assert (wrapper.stdout.read(), wrapper.wait()) == ("", 0)
 
 
-@pytest.mark.parametrize("end", ["exit", "wrapper killed", "keeper killed"])
+@pytest.mark.parametrize("end", ["exit", "wrapper killed", "subreaper killed"])
 def test_no_process_is_left(end):
     with begin("sh", "-c", FAMILY) as wrapper:
         family = [psutil.Process(int(wrapper.stdout.readline())) for _ in range(3)]
@@ -158,7 +158,7 @@ def test_a_hang_leaves_the_stacks_of_a_program_with_a_copy_of_the_api(tmp_path):
 def test_by_default_a_quiet_program_is_reported_and_left_to_finish(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (
-        "from slurm_power.job import options; options.HANG_AFTER_S = 1; import slurm_power.cli.main as m; m.main()"
+        "from slurm_power.job import environment as e; e.HANG_AFTER_S = 1; import slurm_power.cli.main as m; m.main()"
     )
     argv = [sys.executable, "-c", wrapper, "run", sys.executable, "-Sc", "import api; api.step(1); input()"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
@@ -177,8 +177,8 @@ def test_by_default_a_quiet_program_is_reported_and_left_to_finish(tmp_path):
 def test_a_command_that_finishes_while_its_hang_is_reported_has_finished(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (
-        "from slurm_power.job.finish import Finish; from slurm_power.cli.main import main; "
-        "Finish._ask_daemons = lambda self, *_, **__: open('go', 'w') and self._child.wait() or {}; main()"
+        "from slurm_power.job.ending import AttemptEnd; from slurm_power.cli.main import main; "
+        "AttemptEnd._record = lambda self, *_, **__: open('go', 'w') and self._child.wait() or (None, 0); main()"
     )
     program = "import api, os, time; api.step(1)\nwhile not os.path.exists('go'): time.sleep(0.1)"
     argv = [sys.executable, "-c", wrapper, "run", "--hang-after", "1s", sys.executable, "-Sc", program]
@@ -192,14 +192,14 @@ def test_a_suspension_during_a_probe_does_not_count_towards_a_hang(tmp_path):
     wrapper = """
 import os
 from slurm_power.cli.main import main
-from slurm_power.job.sampler import Eyes
-look, looks = Eyes.everywhere, []
-def everywhere(eyes):
+from slurm_power.job.probe import Sampler
+look, looks = Sampler.all_nodes, []
+def all_nodes(sampler):
     print("look", flush=True)
     if not looks:
         looks.append(os.system(f"kill -STOP {os.getpid()}; sleep 1; kill -CONT {os.getpid()}"))
-    return look(eyes)
-Eyes.everywhere = everywhere
+    return look(sampler)
+Sampler.all_nodes = all_nodes
 main()
 """
     program = "import api, time; api.step(1); time.sleep(600)"
@@ -211,7 +211,7 @@ main()
 def test_a_signal_that_the_command_has_long_outlived_is_not_its_end(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (
-        "from slurm_power.job import finish; from slurm_power.cli.main import main; finish._SIGNAL_LASTS_S = 0; main()"
+        "from slurm_power.job import ending; from slurm_power.cli.main import main; ending._SIGNAL_LASTS_S = 0; main()"
     )
     program = (
         "import api, os, signal, time; signal.signal(1, lambda *_: 0); time.sleep(0.2); os.killpg(0, 1); "

@@ -12,9 +12,8 @@ import pytest
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import policy, slurm_link
-from slurm_power.job.contact import Contact, Relayed
-from slurm_power.job.environment import JobEnvironment
-from slurm_power.job.options import Options
+from slurm_power.job.client import DaemonClient, RelayedState
+from slurm_power.job.environment import JobEnvironment, RunOptions
 from slurm_power.job.slurm_link import SlurmLink
 from slurm_power.lab.cluster import wait_for
 from slurm_power.service import job_relay
@@ -72,9 +71,9 @@ def relay_to(monkeypatch):
     return make
 
 
-def answers(relay, asker, questions):
+def answers(relay, caller, questions):
     def have_all():
-        found = [relay.answer(asker, question) for question in questions]
+        found = [relay.answer(caller, question) for question in questions]
         return all(found) and found
 
     return wait_for("the answers", have_all, 30)
@@ -198,11 +197,11 @@ def test_a_job_is_not_told_of_a_drain_that_ended_before_it_began(relay_to):
 
 
 @pytest.mark.parametrize("question", [JobStateQuery(1, 0, 30), RequeueRequest(1, 0)])
-@pytest.mark.parametrize(("asker", "mode", "words"), [(OTHER, "enforce", "no job 1"), (OWNER, "off", "ask Slurm")])
-def test_a_daemon_does_nothing_for_another_user_or_when_it_is_off(relay_to, question, asker, mode, words):
+@pytest.mark.parametrize(("caller", "mode", "words"), [(OTHER, "enforce", "no job 1"), (OWNER, "off", "ask Slurm")])
+def test_a_daemon_does_nothing_for_another_user_or_when_it_is_off(relay_to, question, caller, mode, words):
     controller = Controller(1)
     with pytest.raises(SlurmPowerError, match=words):
-        answers(relay_to(controller, mode=mode), asker, [question])
+        answers(relay_to(controller, mode=mode), caller, [question])
     assert set(controller.commands) <= {"squeue", "sinfo"}
 
 
@@ -255,8 +254,13 @@ def links_to(controller, tmp_path, jobs, setting="SlurmctldParameters=rl_enable"
     controller.conf = tmp_path / "slurm.conf"
     controller.conf.write_text("Include more.conf\n")
     (tmp_path / "more.conf").write_text(setting)
-    places = (JobEnvironment(job_id=job, uid=1000, array_size=len(controller.jobs)) for job in range(1, jobs + 1))
-    return [SlurmLink(Contact(), OwnJob(controller, p.job_id, str(p.job_id), 0), p, 60) for p in places]
+    return [link_without_daemons(controller, job_id) for job_id in range(1, jobs + 1)]
+
+
+def link_without_daemons(controller, job_id):
+    env = JobEnvironment(job_id=job_id, uid=1000, array_size=len(controller.jobs))
+    job = OwnJob(controller, job_id, str(job_id), 0)
+    return SlurmLink(DaemonClient(None, job, env), job, env, 60)
 
 
 def test_with_no_daemon_five_hundred_jobs_leave_their_user_most_of_the_allowance(clock, tmp_path):
@@ -264,11 +268,11 @@ def test_with_no_daemon_five_hundred_jobs_leave_their_user_most_of_the_allowance
     links, counts = links_to(controller, tmp_path, sample), [0]
     for clock.now_s in range(0, 7200, 20):
         for link in links:
-            link.keep_up()
+            link.poll_if_due()
         counts.append(controller.requests)
     assert counts[3] <= 4  # in the first minute
     assert controller.requests * 500 / sample / clock.now_s < ALLOWANCE_PER_S / 3
-    assert all(link.standing.drained for link in links)
+    assert all(link.state.drained for link in links)
     leads_s = sorted(link.lead_s for link in links)
     assert 500 * 5 / (leads_s[-1] - leads_s[0]) < ALLOWANCE_PER_S / 2
 
@@ -278,17 +282,17 @@ def test_with_no_daemon_a_job_asks_every_minute_unless_its_users_requests_are_sc
     controller = Controller(jobs)
     (link,) = links_to(controller, tmp_path, 1, setting)
     for clock.now_s in range(600):
-        link.keep_up()
+        link.poll_if_due()
     assert 10 <= controller.commands.count("squeue") <= 13
 
 
 @pytest.mark.parametrize("signals_step", [False, True])
 def test_jobs_that_signal_their_steps_spread_their_stops_though_a_daemon_answers(clock, tmp_path, signals_step):
-    controller, contact = Controller(500, tmp_path / "slurm.conf"), Contact()
+    controller = Controller(500, tmp_path / "slurm.conf")
     controller.conf.write_text("SlurmctldParameters=rl_enable")
-    contact.relayed_standing = lambda *_: Relayed(JobState(user_jobs=500), clock.now_s, [])
+    daemons = SimpleNamespace(job_state=lambda *_: RelayedState(JobState(user_jobs=500), clock.now_s, []))
     job = OwnJob(controller, 1, "1", 0)
-    links = [SlurmLink(contact, job, JobEnvironment(), 60, signals_step=signals_step) for _ in range(25)]
+    links = [SlurmLink(daemons, job, JobEnvironment(), 60, signals_step=signals_step) for _ in range(25)]
     for link in links:
         link.poll()
     assert (max(link.lead_s for link in links) > 500 * 3 / ALLOWANCE_PER_S, controller.requests) == (signals_step, 0)
@@ -299,7 +303,7 @@ def test_a_job_that_slurm_never_answers_knows_its_limit_and_tries_until_it_is_re
     (link,) = links_to(controller, tmp_path, 1)
     controller.failures = ["squeue gave no answer in 20 s; is slurmctld up?"] * 30
     clock.now_s = DAY_S - 10
-    assert policy.find_request(Options(), link.poll(), None, clock.time()).reason == "time_limit"
+    assert policy.find_request(RunOptions(), link.poll(), None, clock.time()).reason == "time_limit"
     assert (link.requeue(lambda: False), controller.jobs[1]) == (True, ("PENDING", 1))
 
 
@@ -315,6 +319,6 @@ def test_an_old_run_that_wakes_does_not_requeue_its_successor(clock, tmp_path):
 
 def test_an_early_stop_keeps_its_whole_margin_for_the_checkpoint():
     day = JobState(started_at=0, ends_at=DAY_S)
-    assert policy.find_request(Options(), day, None, 84_000, lead_s=2000) is None
-    assert policy.find_request(Options(), day, None, 85_000, lead_s=2000).deadline_at == 85_285
-    assert policy.find_request(Options(), day, None, 85_200, lead_s=2000, asked_at=85_000).deadline_at == 85_285
+    assert policy.find_request(RunOptions(), day, None, 84_000, lead_s=2000) is None
+    assert policy.find_request(RunOptions(), day, None, 85_000, lead_s=2000).deadline_at == 85_285
+    assert policy.find_request(RunOptions(), day, None, 85_200, lead_s=2000, asked_at=85_000).deadline_at == 85_285

@@ -6,7 +6,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.curves.sheet import read_curve
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import api
-from slurm_power.job.progress_reader import ProgressReader
+from slurm_power.job.folder import ProgressReader
 from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
 from slurm_power.planning.profiling.curve import profile_of
 from slurm_power.planning.profiling.run_store import Notebook

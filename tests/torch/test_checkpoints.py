@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save  # noqa:
 
 from slurm_power.job import api  # noqa: E402
 from slurm_power.job.checkpoint import CheckpointError, SupersededError  # noqa: E402
-from slurm_power.job.checkpoint.draft import Draft  # noqa: E402
 from slurm_power.job.checkpoint.pytorch import TorchCheckpointer  # noqa: E402
+from slurm_power.job.checkpoint.save import PendingSave  # noqa: E402
 from tests.torch import checkpoint_ranks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -147,8 +147,8 @@ def test_tensors_of_any_type_and_layout_come_back_when_the_state_changes_shape(t
 
 
 def test_save_returns_before_storage_is_touched_and_keeps_the_moment(tmp_path, monkeypatch):
-    gate, real_open = threading.Event(), Draft.open
-    monkeypatch.setattr(Draft, "open", lambda draft: gate.wait(60) and real_open(draft))
+    gate, real_open = threading.Event(), PendingSave.open
+    monkeypatch.setattr(PendingSave, "open", lambda draft: gate.wait(60) and real_open(draft))
     state = {"w": torch.ones(1000), "more": {"listed": [torch.ones(2)]}, "seen": [1]}
     with TorchCheckpointer(tmp_path) as checkpoints:
         before = set(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Saves and loads through torch.distributed.checkpoint."""
+"""The checkpointer for PyTorch. It saves and loads through torch.distributed.checkpoint."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ import torch.distributed.checkpoint as dcp
 
 from slurm_power.job import api
 from slurm_power.job.checkpoint import pytorch_state
-from slurm_power.job.checkpoint.core import KEEP, PATIENCE_S, Run
-from slurm_power.job.checkpoint.draft import Draft
-from slurm_power.job.checkpoint.errors import CheckpointError, reason
+from slurm_power.job.checkpoint.checkpointer import DEFAULT_KEEP, DEFAULT_PATIENCE_S, BaseCheckpointer
 from slurm_power.job.checkpoint.pytorch_snapshot import Stager
+from slurm_power.job.checkpoint.save import PendingSave
+from slurm_power.job.checkpoint.storage import CheckpointError, describe_error
 
 # It comes from PyTorch's own thread, where no `catch_warnings` reaches.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-class TorchCheckpointer(Run):
+class TorchCheckpointer(BaseCheckpointer):
     """Make one on every rank, after `init_process_group`, and close it before `destroy_process_group`."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, keep: int | None = KEEP, patience_s: float = PATIENCE_S
+        self, folder: str | os.PathLike[str], *, keep: int | None = DEFAULT_KEEP, patience_s: float = DEFAULT_PATIENCE_S
     ) -> None:
         self._group: Any = None
         rank, ranks = 0, 1
@@ -44,11 +44,11 @@ class TorchCheckpointer(Run):
     def save(self, step: int, state: Mapping[str, Any], per_rank: Mapping[str, Any] | None = None) -> float:
         """Copy the state into memory, and return the seconds for which that blocked."""
 
-        def snapshot(draft: Draft) -> Callable[[], Iterable[Path]]:
+        def snapshot(pending: PendingSave) -> Callable[[], Iterable[Path]]:
             try:
-                upload = self._start(pytorch_state.to_save(state, per_rank, self.rank), draft.path, draft.open)
+                upload = self._start(pytorch_state.to_save(state, per_rank, self.rank), pending.path, pending.open)
             except Exception as error:
-                self._excuse(draft, error)
+                self._join_save_to_fail(pending, error)
                 raise
 
             def finish() -> list[Path]:
@@ -56,7 +56,10 @@ class TorchCheckpointer(Run):
                     upload.result()
                 except dcp.CheckpointException as error:
                     raise CheckpointError(_first_failure(error, self.rank)) from error
-                return [*draft.path.glob(f"__{self.rank}_*.distcp"), *([] if self.rank else [draft.path / ".metadata"])]
+                written = list(pending.path.glob(f"__{self.rank}_*.distcp"))
+                if self.rank == 0:
+                    written.append(pending.path / ".metadata")
+                return written
 
             return finish
 
@@ -81,7 +84,7 @@ class TorchCheckpointer(Run):
             why = _first_failure(error, self.rank)
             raise CheckpointError(f"{path} was not loaded: {why}; was it saved from this model?") from error
         except (OSError, CheckpointError) as error:
-            raise CheckpointError(f"{path} was not loaded: {reason(error)}") from error
+            raise CheckpointError(f"{path} was not loaded: {describe_error(error)}") from error
         return step
 
     def close(self) -> None:
@@ -97,30 +100,30 @@ class TorchCheckpointer(Run):
             dist.broadcast_object_list(values, src=0, group=self._group)
         return values[0]
 
-    def _start(self, state: dict[str, Any], path: Path, open_draft: Callable[[], object]) -> Any:
-        writer = _DraftWriter(path, open_draft)
+    def _start(self, state: dict[str, Any], path: Path, open_save: Callable[[], object]) -> Any:
+        writer = _PendingSaveWriter(path, open_save)
         return dcp.async_save(state, storage_writer=writer, process_group=self._group, async_stager=self._stager)
 
-    def _excuse(self, draft: Draft, error: Exception) -> None:
+    def _join_save_to_fail(self, pending: PendingSave, error: Exception) -> None:
         """Join the save only to fail it, or the other ranks' writers would wait for this one."""
 
         def refuse() -> None:
-            raise CheckpointError(reason(error))
+            raise CheckpointError(describe_error(error))
 
         with contextlib.suppress(Exception, dcp.CheckpointException):
-            self._start({}, draft.path, refuse).result()
+            self._start({}, pending.path, refuse).result()
 
 
-class _DraftWriter(dcp.FileSystemWriter):
-    """Opens the draft in PyTorch's thread, so that training never waits for shared storage."""
+class _PendingSaveWriter(dcp.FileSystemWriter):
+    """Opens the save's folder in PyTorch's thread, so that training never waits for shared storage."""
 
-    def __init__(self, path: Path, open_draft: Callable[[], object]) -> None:
-        # The draft syncs every file itself, and the snapshot has left nothing on a GPU to copy ahead.
+    def __init__(self, path: Path, open_save: Callable[[], object]) -> None:
+        # PendingSave syncs every file itself, and the snapshot has left nothing on a GPU to copy ahead.
         super().__init__(path, sync_files=False, per_thread_copy_ahead=0)
-        self._open_draft = open_draft
+        self._open_save = open_save
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        self._open_draft()
+        self._open_save()
         return super().prepare_local_plan(plan)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
@@ -128,9 +131,10 @@ class _DraftWriter(dcp.FileSystemWriter):
             return super().write_data(plan, planner)
         except RuntimeError as error:
             # A full disk shows only in its context, which is lost on the way to the other ranks.
-            raise CheckpointError(reason(error)) from error
+            raise CheckpointError(describe_error(error)) from error
 
 
 def _first_failure(error: dcp.CheckpointException, own_rank: int) -> str:
     rank = own_rank if own_rank in error.failures else min(error.failures)
-    return ("" if rank == own_rank else f"on rank {rank}: ") + reason(error.failures[rank][0])
+    text = describe_error(error.failures[rank][0])
+    return text if rank == own_rank else f"on rank {rank}: {text}"

@@ -1,4 +1,4 @@
-"""The copy in host memory that training waits for.
+"""Copies the state into host memory, which is the only part of a save that training waits for.
 
 Mapping fresh memory page by page takes several times as long as the copy. So plain tensors share one block of huge
 pages, which is kept from save to save. PyTorch's own stager copies the rest, sharded tensors included.
@@ -41,9 +41,9 @@ class Stager(DefaultStager):
 
     def stage(self, state_dict: Mapping[str, Any], **_: Any) -> dict[str, Any]:
         snapshot = dict(state_dict)
-        places = list(_places(snapshot))
-        plain = [(parent, key) for parent, key in places if _is_plain(parent[key])]
-        others = [(parent, key) for parent, key in places if not _is_plain(parent[key])]
+        leaves = list(_leaves(snapshot))
+        plain = [(parent, key) for parent, key in leaves if _is_plain(parent[key])]
+        others = [(parent, key) for parent, key in leaves if not _is_plain(parent[key])]
         copies = self._copy([parent[key] for parent, key in plain])
         copies += super().stage({"": [parent[key] for parent, key in others]})[""]
         for (parent, key), copy in zip(plain + others, copies):
@@ -74,12 +74,12 @@ class Stager(DefaultStager):
         ]
 
 
-def _places(parent: dict[Any, Any]) -> Iterator[tuple[dict[Any, Any], Any]]:
+def _leaves(parent: dict[Any, Any]) -> Iterator[tuple[dict[Any, Any], Any]]:
     """Yield where each value is, replacing the dicts on the way with copies."""
     for key, value in parent.items():
         if isinstance(value, Mapping):
             parent[key] = dict(value)
-            yield from _places(parent[key])
+            yield from _leaves(parent[key])
         else:
             yield parent, key
 

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint import state_dict as names
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.stateful import Stateful
 
-from slurm_power.job.checkpoint.errors import CheckpointError
+from slurm_power.job.checkpoint.storage import CheckpointError
 
-_SPLIT = (torch.nn.Module, torch.optim.Optimizer)
+_DISTRIBUTED_TYPES = (torch.nn.Module, torch.optim.Optimizer)
 
 
 def to_save(state: Mapping[str, Any], per_rank: Mapping[str, Any] | None, rank: int) -> dict[str, Any]:
@@ -27,9 +27,9 @@ def to_save(state: Mapping[str, Any], per_rank: Mapping[str, Any] | None, rank: 
         with _no_first_step(value):
             content = _content(key, state)
         # A tuple is stored whole, so it comes back exactly as it was.
-        saved[key] = content if isinstance(value, _SPLIT) or _has_tensor(content) else (content,)
+        saved[key] = content if isinstance(value, _DISTRIBUTED_TYPES) or _has_tensor(content) else (content,)
     for key, value in (per_rank or {}).items():
-        saved[_own(key, rank)] = (value.state_dict() if isinstance(value, Stateful) else value,)
+        saved[_rank_key(key, rank)] = (value.state_dict() if isinstance(value, Stateful) else value,)
     return saved
 
 
@@ -41,7 +41,7 @@ def loading(
     _check(state)
     paths: set[tuple[Any, ...]] = set(metadata.planner_data.values())
     whole = {key for key, stored in metadata.state_dict_metadata.items() if not hasattr(stored, "size")}
-    own = {_own(key, rank): key for key in per_rank or {}}
+    own = {_rank_key(key, rank): key for key in per_rank or {}}
     if missing := sorted({*state, *own} - {path[0] for path in paths}):
         raise CheckpointError(f"it has no {missing[0]!r}; leave that out of the state when you load")
     target = {key: (None,) if key in whole else _target(key, state, paths) for key in [*state, *own]}
@@ -50,7 +50,7 @@ def loading(
         _restore(key, state, target[key][0] if key in whole else target[key])
     for stored, key in own.items():
         assert per_rank
-        _hand_over(key, per_rank, target[stored][0])
+        _assign(key, per_rank, target[stored][0])
 
 
 def _check(state: object) -> None:
@@ -58,7 +58,7 @@ def _check(state: object) -> None:
         raise CheckpointError(f'the state is a {type(state).__name__}; give a dict with names, like {{"model": model}}')
 
 
-def _own(key: str, rank: int) -> str:
+def _rank_key(key: str, rank: int) -> str:
     return f"rank-{rank}/{key}"
 
 
@@ -91,7 +91,7 @@ def _target(key: str, state: Mapping[str, Any], paths: set[tuple[Any, ...]]) -> 
         content = _optimizer_target(key, state, saved)
     else:
         content = _content(key, state)
-    if lost := sorted(".".join(map(str, path)) for path in saved if not _has_place(content, path[1:])):
+    if lost := sorted(".".join(map(str, path)) for path in saved if not _has_path(content, path[1:])):
         raise CheckpointError(f"the state has no place for its {lost[0]}; was it saved from this model?")
     return content
 
@@ -117,10 +117,10 @@ def _restore(key: str, state: MutableMapping[str, Any], content: Any) -> None:
         options = names.StateDictOptions(strict=False)
         names.set_optimizer_state_dict(_model_of(key, state), value, content, options=options)
     else:
-        _hand_over(key, state, content)
+        _assign(key, state, content)
 
 
-def _hand_over(key: str, state: MutableMapping[str, Any], content: Any) -> None:
+def _assign(key: str, state: MutableMapping[str, Any], content: Any) -> None:
     if isinstance(state[key], Stateful):
         state[key].load_state_dict(content)
     else:
@@ -144,7 +144,7 @@ def _has_tensor(value: object) -> bool:
     return any(map(_has_tensor, value)) if isinstance(value, list) else isinstance(value, torch.Tensor)
 
 
-def _has_place(content: Any, path: tuple[Any, ...]) -> bool:
+def _has_path(content: Any, path: tuple[Any, ...]) -> bool:
     for part in path:
         if isinstance(content, Mapping) and part in content:
             content = content[part]

@@ -1,7 +1,8 @@
-"""Runs take a folder in turn, and an earlier one can do a later one no harm.
+"""Gives the folder to one run at a time. A run is one start of the program, and an earlier one can harm no later one.
 
 A new run first makes its claim and then looks at the folder. A run that publishes or prunes first changes the folder
-and then looks for a later claim. So at least one of the two sees the other.
+and then looks for a later claim. So at least one of the two sees the other. A claim has a heartbeat that shows that
+its run is alive, so that opening the folder by mistake cannot end a training.
 """
 
 from __future__ import annotations
@@ -9,89 +10,220 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import json
+import logging
 import os
 import shutil
+import socket
+import threading
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
-from slurm_power.job.checkpoint import disk
-from slurm_power.job.checkpoint.claim import RECORD, await_turn, read_claim
-from slurm_power.job.checkpoint.errors import SupersededError
-from slurm_power.job.checkpoint.launch import this_launch
-from slurm_power.job.checkpoint.layout import MANIFEST, VERSION, Entry, claim_name, entries
+from slurm_power.job import api
+from slurm_power.job.checkpoint import storage
+from slurm_power.job.checkpoint.storage import CheckpointError, Entry, SupersededError, claim_name, list_entries
+
+log = logging.getLogger(__name__)
+
+_RUN_FILE = "run.json"
+_ENDED = "ended"
+_HEARTBEAT_S = 5.0
+_SILENT_S = 30.0
+_MAX_WAIT_S = 60.0  # A job that is being ended has 30 s, by Slurm's default KillWait.
+
+
+class Owner(NamedTuple):
+    """The process that holds a claim. These fields are stored in the claim."""
+
+    host: str
+    pid: int
+    job: str  # empty outside Slurm
+    restarts: int
+    pid_space: str
+
+    def describe(self) -> str:
+        job = f"job {self.job.partition('@')[0]}, " if self.job else ""
+        return f"{job}process {self.pid} on {self.host}"
+
+    def has_died(self) -> bool:
+        """False where that cannot be seen from here."""
+        if not self.pid_space or self.pid_space != _pid_space():
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
+
+
+def this_process() -> Owner:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if job:
+        job += "@" + os.environ.get("SLURM_CLUSTER_NAME", "")
+    try:
+        restarts = api.whole_number("SLURM_RESTART_COUNT")
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
+    return Owner(socket.gethostname(), os.getpid(), job, restarts, _pid_space())
+
+
+def _pid_space() -> str:
+    """The same only for processes that see the same pids. Containers and hosts may share a name."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+class Claim(NamedTuple):
+    owner: Owner
+    heartbeat_at: float  # by the storage's clock
+
+
+def read_claim(path: Path) -> Claim | None:
+    try:
+        with open(path / _RUN_FILE, "rb") as file:  # Opening a file makes NFS ask for its time anew.
+            return Claim(Owner(**json.load(file)["launch"]), os.fstat(file.fileno()).st_mtime)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+class Heartbeat:
+    """Touches a run's claim in the background, until `end`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._pid, self._has_ended = path, os.getpid(), threading.Event()
+        threading.Thread(target=self._beat, name="slurm-power-claim", daemon=True).start()
+
+    def _beat(self) -> None:
+        while not self._has_ended.is_set():
+            try:
+                os.utime(self._path / _RUN_FILE)
+            except FileNotFoundError:  # A later run has the folder.
+                return
+            except OSError:
+                pass
+            self._has_ended.wait(_HEARTBEAT_S)
+
+    def end(self) -> None:
+        self._has_ended.set()
+        if os.getpid() == self._pid:
+            with contextlib.suppress(OSError):
+                (self._path / _ENDED).touch()
+
+
+def _await_turn(proposal: Path, path: Path, patience_s: float, *, has_saved: bool) -> None:
+    """Return once the run with the claim at `path` has ended, is silent, or must give way to our proposed claim."""
+    ours, theirs = read_claim(proposal), read_claim(path)
+    if not (ours and theirs) or _takes_over(ours.owner, theirs.owner, has_saved=has_saved):
+        return
+    # A count alone proves nothing, since a job may have inherited it from the job that submitted it.
+    seems_superseded = ours.owner.job == theirs.owner.job and ours.owner.restarts < theirs.owner.restarts
+    last_heartbeat_s, has_warned = min(0.0, theirs.heartbeat_at - ours.heartbeat_at), False
+    for waited_s in storage.polls(min(_MAX_WAIT_S, patience_s / 2)):
+        latest = read_claim(path)
+        if not latest or (path / _ENDED).exists() or latest.owner.has_died():
+            return
+        if latest.heartbeat_at != theirs.heartbeat_at:
+            theirs, last_heartbeat_s = latest, waited_s
+            if seems_superseded:
+                break
+        if waited_s - last_heartbeat_s > _SILENT_S:
+            return
+        if not has_warned:
+            has_warned = True
+            log.warning("slurm-power: %s: waiting to see whether %s has ended", path.parent, theirs.owner.describe())
+    raise SupersededError(
+        f"{path.parent} is in use by {theirs.owner.describe()}; end that first, or give each training its own "
+        "folder; to only read, call slurm_power.job.api.latest_checkpoint"
+    )
+
+
+def _takes_over(ours: Owner, theirs: Owner, *, has_saved: bool) -> bool:
+    """Whether we may take the folder at once, without waiting to see if its owner has ended."""
+    if ours == theirs:
+        return True  # A notebook's cell has been run again.
+    if ours.job == theirs.job:
+        return ours.restarts > theirs.restarts
+    # What opened the folder while a training waited for its restart, and has saved nothing, may only be reading.
+    return ours.restarts > 0 and not has_saved
 
 
 def begin_run(folder: Path, patience_s: float) -> int:
     """Return the new run's number. From then on, no earlier run can publish or prune."""
-    disk.make_folder(folder)
+    storage.make_folder(folder)
     run = _claim(folder, patience_s)
-    for entry in entries(folder):
+    for entry in list_entries(folder):
         if entry.run < run and entry.kind != "checkpoint":
-            disk.throw_away(entry.path)
-    check_is_latest(folder, run, entries(folder))  # The number may be one whose claim a later run has swept away.
+            storage.move_to_trash(entry.path)
+    check_is_latest(folder, run, list_entries(folder))  # The number may be one whose claim a later run has swept away.
     return run
 
 
 def check_is_latest(folder: Path, run: int, found: list[Entry]) -> None:
     if found and found[-1].run > run:
         claim = read_claim(folder / claim_name(found[-1].run))
+        owner = f" ({claim.owner.describe()})" if claim else ""
         raise SupersededError(
-            f"{folder}: run {found[-1].run}{f' ({claim.launch.describe()})' if claim else ''} has taken over from this "
-            f"one, run {run}, which may save no more; end it, and give jobs that run at once a folder each"
+            f"{folder}: run {found[-1].run}{owner} has taken over from this one, run {run}, which may save no more; "
+            "end it, and give jobs that run at once a folder each"
         )
 
 
 def prune(folder: Path, run: int, save: int, keep: int | None, resumed: tuple[int, int]) -> None:
     """After this save is published: remove all but the last `keep` checkpoints, and what failed saves left."""
-    found = entries(folder)
+    found = list_entries(folder)
     if found[-1].run > run:
         return  # That run may be loading any of them.
     older = [entry for entry in found if (entry.run, entry.save) < (run, save)]
     # Those that this run passed over are damaged. They neither count nor go until older ones do.
     published = [entry for entry in older if entry.kind == "checkpoint"]
-    whole = [(entry.run, entry.save) for entry in published if entry.run == run or entry[:2] <= resumed]
-    oldest_kept = [*whole, (run, save)][-keep:][0] if keep else (0, 0)
-    spare = [entry for entry in published if entry[:2] < oldest_kept]
+    intact = [(entry.run, entry.save) for entry in published if entry.run == run or entry[:2] <= resumed]
+    oldest_kept = [*intact, (run, save)][-keep:][0] if keep else (0, 0)
+    surplus = [entry for entry in published if entry[:2] < oldest_kept]
     leftovers = [entry for entry in older if entry.kind != "checkpoint" and (entry.kind, entry.run) != ("claim", run)]
-    for entry in spare:
-        _throw_away_unless_read(entry.path)
+    for entry in surplus:
+        _trash_unless_read(entry.path)
     for entry in leftovers:
-        disk.throw_away(entry.path)
-    disk.empty_trash(folder)
+        storage.move_to_trash(entry.path)
+    storage.empty_trash(folder)
 
 
-def _throw_away_unless_read(path: Path) -> None:
-    """A reader holds a shared lock on the manifest. What it spares goes after a later save."""
+def _trash_unless_read(path: Path) -> None:
+    """A reader holds a shared lock on the manifest. Such a checkpoint is pruned after a later save."""
     with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(stack.enter_context(open(path / MANIFEST, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stack.enter_context(open(path / api.MANIFEST, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return
         except OSError:  # It is damaged, or this mount has no locks.
             pass
-        disk.throw_away(path)
+        storage.move_to_trash(path)
 
 
 def _claim(folder: Path, patience_s: float) -> int:
     """Renaming a folder onto one that is not empty fails, so each number goes to one run."""
-    bid = folder / f".bid-{uuid.uuid4().hex}"
-    bid.mkdir()
+    proposal = folder / f".bid-{uuid.uuid4().hex}"
+    proposal.mkdir()
     try:
-        disk.write_json(bid / RECORD, {"version": VERSION, "launch": this_launch()._asdict()})
+        storage.write_json(
+            proposal / _RUN_FILE, {"version": api.CHECKPOINT_VERSION, "launch": this_process()._asdict()}
+        )
         while True:
-            found = entries(folder)
+            found = list_entries(folder)
             last = max((entry.run for entry in found), default=0)
             has_saved = any(entry.run == last and entry.save for entry in found)
-            await_turn(bid, folder / claim_name(last), patience_s, has_saved=has_saved)
-            if any(entry.run > last for entry in entries(folder)):
+            _await_turn(proposal, folder / claim_name(last), patience_s, has_saved=has_saved)
+            if any(entry.run > last for entry in list_entries(folder)):
                 continue  # Another has come first while this one waited.
             try:
-                os.rename(bid, folder / claim_name(last + 1))
+                os.rename(proposal, folder / claim_name(last + 1))
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                     raise
             # Over NFS a rename can report a failure and still have happened.
-            if bid.name not in os.listdir(folder):
+            if proposal.name not in os.listdir(folder):
                 return last + 1
     finally:
-        shutil.rmtree(bid, ignore_errors=True)
+        shutil.rmtree(proposal, ignore_errors=True)

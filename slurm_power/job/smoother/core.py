@@ -1,4 +1,4 @@
-"""The marks that a program sets, and the threads that fill between them."""
+"""The `Smoother`: the program marks its gaps, one thread fills them with work, and another reads the GPU's power."""
 
 import atexit
 import contextlib
@@ -17,10 +17,10 @@ from slurm_power.job.smoother.pacing import SLICE_S, Duty, Slice, parse_floor
 log = logging.getLogger(__name__)
 
 LONGEST_GAP_S = 60.0
-_MOST_GAPS_AHEAD = 1000  # that the host has queued and the GPU has not reached
+_MAX_GAPS_AHEAD = 1000  # that the host has queued and the GPU has not reached
 _READING_SPAN_S = 1.0  # NVML averages a GPU's draw over this time.
 _READINGS_EVERY_S = 5.0  # outside long gaps
-_CLOSING_S = 2.0
+_CLOSE_TIMEOUT_S = 2.0
 
 
 @dataclass
@@ -47,9 +47,9 @@ class Smoother:
         self.slices = 0
         self.busy_s = 0.0
         self._longest_gap_s = longest_gap_s
-        self._gaps: deque[_Gap] = deque(maxlen=_MOST_GAPS_AHEAD)
-        self._open: _Gap | None = None
-        self._wake, self._stop = threading.Event(), threading.Event()
+        self._gaps: deque[_Gap] = deque(maxlen=_MAX_GAPS_AHEAD)
+        self._open_gap: _Gap | None = None
+        self._wakeup, self._stop = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
         self._filling_since_s = math.inf
         self._is_limit_lowered = False
@@ -60,32 +60,32 @@ class Smoother:
             return
         self._floor = parse_floor(floor)
         self._duty = Duty(self._floor)
-        with self._contained():
+        with self._catching_failures():
             self._start(device)
 
     @contextlib.contextmanager
     def gap(self) -> Iterator[None]:
         """Around code that leaves the GPU idle. Gaps may nest; mark them from one thread."""
         gap = None
-        if self._open is None and not self._stop.is_set():
-            with self._contained():
+        if self._open_gap is None and not self._stop.is_set():
+            with self._catching_failures():
                 if (start := self._matrices.mark()) is not None:
-                    gap = self._open = _Gap(start)
+                    gap = self._open_gap = _Gap(start)
                     self._gaps.append(gap)
-                    self._wake.set()
+                    self._wakeup.set()
         try:
             yield
         finally:
             if gap:
-                self._open = None
-                with self._contained():
+                self._open_gap = None
+                with self._catching_failures():
                     gap.end = self._matrices.mark() or gap.start
 
     def close(self) -> None:
-        self._halt()
+        self._request_stop()
         atexit.unregister(self.close)
         for thread in self._threads:
-            thread.join(_CLOSING_S)
+            thread.join(_CLOSE_TIMEOUT_S)
 
     def __enter__(self) -> Self:
         return self
@@ -106,29 +106,29 @@ class Smoother:
             self._spawn(self._watch_power)
 
     def _spawn(self, work: Callable[[], None]) -> None:
-        thread = threading.Thread(target=self._contained()(work), name="slurm-power-smoother", daemon=True)
+        thread = threading.Thread(target=self._catching_failures()(work), name="slurm-power-smoother", daemon=True)
         thread.start()
         self._threads.append(thread)
 
     @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _catching_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self._stop.is_set():
                 self.failure = f"{type(error).__name__}: {error}"
                 log.warning("slurm-power: the power smoother is off, and the job goes on without it: %s", self.failure)
-            self._halt()
+            self._request_stop()
 
-    def _halt(self) -> None:
+    def _request_stop(self) -> None:
         self._stop.set()
-        self._wake.set()
+        self._wakeup.set()
 
     def _fill_gaps(self) -> None:
         self._matrices.enter_thread()
         while not self._stop.is_set():
-            self._wake.wait()
-            self._wake.clear()
+            self._wakeup.wait()
+            self._wakeup.clear()
             while self._gaps and not self._stop.is_set():
                 gap = self._gaps.popleft()
                 gap.start.synchronize()

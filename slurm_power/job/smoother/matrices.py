@@ -16,7 +16,7 @@ class Matrices:
         if self._is_cuda and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self.uuid = f"GPU-{torch.cuda.get_device_properties(self._device).uuid}" if self._is_cuda else None
-        self._stream = self._module.Stream(**({"device": self._device} if self._is_cuda else {}))
+        self._stream = self._module.Stream(device=self._device) if self._is_cuda else self._module.Stream()
         # Zeros would draw little power, and the program's own random numbers must not move.
         generator = torch.Generator(self._device).manual_seed(0)
         with self._module.stream(self._stream), torch.inference_mode(False):
@@ -42,6 +42,6 @@ class Matrices:
 
     def _event(self, stream: Any) -> Any:
         # A blocking event lets the thread that waits for it sleep.
-        event = self._module.Event(**({"blocking": True} if self._is_cuda else {}))
+        event = self._module.Event(blocking=True) if self._is_cuda else self._module.Event()
         event.record(stream)
         return event

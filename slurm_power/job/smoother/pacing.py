@@ -4,15 +4,16 @@ from slurm_power.units import Amount, parse_amount
 
 SLICE_S = 0.001
 IDLE_SHARE = 0.1  # of a GPU's maximum; readings in long gaps make up for the guess
-_TRIM = (0.5, 2.0)  # A gap that has real work in it must not teach us to do nothing in the others.
-_SMALLEST = 16
-_FLOOR_W = (10, 10_000)
+_CORRECTION_RANGE = (0.5, 2.0)  # A gap that has real work in it must not teach us to do nothing in the others.
+_MIN_SIDE = 16
+_FLOOR_RANGE_W = (10, 10_000)
 
 
 def parse_floor(floor: str | float) -> Amount:
     """Watts, or a percentage of the GPU's maximum."""
     amount = parse_amount(str(floor))
-    if not (100 * IDLE_SHARE if amount.is_percent else _FLOOR_W[0]) < amount.value <= _FLOOR_W[1]:
+    lowest = 100 * IDLE_SHARE if amount.is_percent else _FLOOR_RANGE_W[0]
+    if not lowest < amount.value <= _FLOOR_RANGE_W[1]:
         raise ValueError(f"{amount} is no floor for one GPU; give watts like 500W, or over 10% and up to 100%")
     return amount
 
@@ -23,12 +24,12 @@ class Duty:
     def __init__(self, floor: Amount) -> None:
         self._floor = floor
         self._planned = _duty_for(floor.value / 100) if floor.is_percent else 0.0
-        self._trim = 1.0
+        self._correction = 1.0
         self._floor_w = self._idle_w = 0.0
 
     @property
     def share(self) -> float:
-        return min(1.0, self._planned * self._trim)
+        return min(1.0, self._planned * self._correction)
 
     def learn_limits(self, max_w: float, limit_w: float) -> None:
         self._floor_w = min(limit_w, self._floor.watts(max_w))
@@ -39,7 +40,7 @@ class Duty:
         """From a reading that lies wholly inside a gap."""
         if self._planned:
             wanted = self.share * (self._floor_w - self._idle_w) / max(draw_w - self._idle_w, 1)
-            self._trim = min(max(wanted / self._planned, _TRIM[0]), _TRIM[1])
+            self._correction = min(max(wanted / self._planned, _CORRECTION_RANGE[0]), _CORRECTION_RANGE[1])
 
 
 def _duty_for(share_of_max: float) -> float:
@@ -51,7 +52,7 @@ class Slice:
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
-        self._work = float(_SMALLEST**3)
+        self._work = float(_MIN_SIDE**3)
 
     def shape(self) -> tuple[int, int]:
         """The matrices' side, and how many products."""
@@ -63,4 +64,4 @@ class Slice:
     def took(self, seconds: float) -> None:
         # It grows slowly and shrinks fast: a slice that is too long delays the training.
         factor = min(max(SLICE_S / max(seconds, 1e-9), 0.5), 1.25)
-        self._work = max(self._work * factor, _SMALLEST**3)
+        self._work = max(self._work * factor, _MIN_SIDE**3)

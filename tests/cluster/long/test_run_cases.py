@@ -188,7 +188,7 @@ def test_a_job_that_is_cancelled_while_it_saves_stays_cancelled(site):
 
 
 def test_a_job_that_outlives_its_users_sigterm_is_not_requeued_however_much_later(site):
-    wrapper = "import slurm_power.job.finish as f, slurm_power.cli.main as m; f._SIGNAL_LASTS_S = 0; m.main()"
+    wrapper = "import slurm_power.job.ending as f, slurm_power.cli.main as m; f._SIGNAL_LASTS_S = 0; m.main()"
     program = "import api, os, signal; signal.signal(15, lambda *_: 0); api.step(1); "
     program += "os.system('exec scancel --batch --signal=TERM $SLURM_JOB_ID'); import time; time.sleep(600)"
     (site.folder / "deaf.py").write_text(program)

@@ -1,4 +1,4 @@
-"""Saves from any program that can write its part into a folder."""
+"""The checkpointer for any program that can write its state into a folder, and the base that PyTorch's shares."""
 
 from __future__ import annotations
 
@@ -16,25 +16,31 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import choice, disk, rendezvous, runs
-from slurm_power.job.checkpoint.claim import Heartbeat
-from slurm_power.job.checkpoint.draft import Draft, Seat
-from slurm_power.job.checkpoint.errors import CheckpointError, SupersededError, reason
-from slurm_power.job.checkpoint.launch import rank_and_ranks
-from slurm_power.job.checkpoint.layout import Checkpoint, claim_name, entries, entry_of, part_name, read_checkpoint
-from slurm_power.job.checkpoint.staging import Stage, copy_into
-from slurm_power.job.checkpoint.writer import Writer
+from slurm_power.job.checkpoint import resume, runs, storage
+from slurm_power.job.checkpoint.runs import Heartbeat
+from slurm_power.job.checkpoint.save import BackgroundWriter, PendingSave, RankInRun, StagingFolder, copy_into
+from slurm_power.job.checkpoint.storage import (
+    Checkpoint,
+    CheckpointError,
+    SupersededError,
+    claim_name,
+    describe_error,
+    entry_of,
+    list_entries,
+    part_name,
+    read_checkpoint,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Self = TypeVar("Self", bound="Run")
+Self = TypeVar("Self", bound="BaseCheckpointer")
 
-KEEP = 3
-PATIENCE_S = 1800.0
+DEFAULT_KEEP = 3
+DEFAULT_PATIENCE_S = 1800.0
 _DAMAGED = "has a file missing, cut short or changed"
 
 
-class Run:
+class BaseCheckpointer:
     """One start of the program, as one rank sees it. Subclasses say what a snapshot is."""
 
     def __init__(
@@ -48,18 +54,16 @@ class Run:
     ) -> None:
         self.folder, self.rank, self.ranks = _checked_folder(folder), rank, ranks
         _check_options(rank, ranks, keep, patience_s)
-        meet = functools.partial(
-            rendezvous.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s
-        )
+        meet = functools.partial(resume.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s)
         self.resume_from: Checkpoint | None = None
         self._saves = 0
-        self._writer: Writer | None = None
-        self._refusal: CheckpointError | None = None
+        self._writer: BackgroundWriter | None = None
+        self._fatal_error: CheckpointError | None = None
         self._heartbeat: Heartbeat | None = None
         try:
-            self._seat = self._begin(broadcast or meet, keep, patience_s)
+            self._context = self._begin(broadcast or meet, keep, patience_s)
         except BaseException:
-            self._leave()
+            self._release_claim()
             raise
 
     @property
@@ -69,15 +73,15 @@ class Run:
 
     def wait(self) -> None:
         """Return once the last save is published, or raise its error."""
-        if error := self._outcome():
+        if error := self._join_writer():
             raise error
 
     def close(self) -> None:
-        self._refusal = self._refusal or CheckpointError(f"{self.folder}: save() after close(); close it last")
+        self._fatal_error = self._fatal_error or CheckpointError(f"{self.folder}: save() after close(); close it last")
         try:
             self.wait()
         finally:
-            self._leave()
+            self._release_claim()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -87,49 +91,53 @@ class Run:
             self.close()
             return
         if self._writer:
-            self._writer.draft.has_program_failed = True
+            self._writer.pending.has_program_failed = True
         try:
             self.close()
         except CheckpointError as error:
             log.error("slurm-power: %s", error)  # The program's own error is the one to raise.
 
-    def _begin(self, broadcast: Callable[[Any], Any], keep: int | None, patience_s: float) -> Seat:
-        """Rank 0 decides for all, its failure included."""
+    def _begin(self, broadcast: Callable[[Any], Any], keep: int | None, patience_s: float) -> RankInRun:
+        """Rank 0 claims the folder and chooses the checkpoint. It broadcasts the result, or its failure."""
         start: dict[str, Any] | None = None
         try:
             if self.rank == 0:
-                start = self._decide(patience_s)
+                start = self._claim_and_choose(patience_s)
             start = broadcast(start)
             if "error" in start:
                 raise (SupersededError if start["is_superseded"] else CheckpointError)(start["error"])
-            seat = Seat(self.folder, start["run"], self.rank, self.ranks, keep, patience_s, (0, 0))
-            name = start["resume_from"] or choice.check_together(seat, start["unchecked"])
-            self._mind_damage(start["latest"], name)
+            context = RankInRun(self.folder, start["run"], self.rank, self.ranks, keep, patience_s, (0, 0))
+            name = start["resume_from"] or resume.choose_with_all_ranks(context, start["unchecked"])
+            self._report_damage(start["latest"], name)
             self.resume_from = read_checkpoint(self.folder / name) if name else None
         except OSError as error:
-            why = start["error"] if start and "error" in start else f"{self.folder}: rank {self.rank}: {reason(error)}"
+            why = (
+                start["error"]
+                if start and "error" in start
+                else f"{self.folder}: rank {self.rank}: {describe_error(error)}"
+            )
             raise CheckpointError(why) from error
         if self.rank == 0:
             # A dead run's draft may be terabytes, and whatever is left goes after the next save.
-            threading.Thread(target=disk.empty_trash, args=(self.folder,), daemon=True).start()
+            threading.Thread(target=storage.empty_trash, args=(self.folder,), daemon=True).start()
         resumed = entry_of(self.resume_from.path) if self.resume_from else None
-        return seat._replace(resumed=resumed[:2]) if resumed else seat
+        return context._replace(resumed=resumed[:2]) if resumed else context
 
-    def _decide(self, patience_s: float) -> dict[str, Any]:
+    def _claim_and_choose(self, patience_s: float) -> dict[str, Any]:
         try:
             run = runs.begin_run(self.folder, patience_s)
             self._heartbeat = Heartbeat(self.folder / claim_name(run))
             # Once the program has ended or has dropped this run, it must not keep the next one out.
             weakref.finalize(self, self._heartbeat.end)
-            names = [checkpoint.path.name for checkpoint in api.published(self.folder)]
-            name, unchecked = choice.check_alone(self.folder, names, self.ranks)
-            runs.check_is_latest(self.folder, run, entries(self.folder))
+            names = [checkpoint.path.name for checkpoint in api.list_checkpoints(self.folder)]
+            name, unchecked = resume.choose_on_rank_0(self.folder, names, self.ranks)
+            runs.check_is_latest(self.folder, run, list_entries(self.folder))
         except Exception as error:
-            why = str(error) if isinstance(error, CheckpointError) else f"{self.folder}: {reason(error)}"
+            why = str(error) if isinstance(error, CheckpointError) else f"{self.folder}: {describe_error(error)}"
             return {"error": why, "is_superseded": isinstance(error, SupersededError)}
         return {"run": run, "latest": names[0] if names else None, "resume_from": name, "unchecked": unchecked}
 
-    def _mind_damage(self, latest: str | None, chosen: str | None) -> None:
+    def _report_damage(self, latest: str | None, chosen: str | None) -> None:
         if latest and not chosen:
             raise CheckpointError(
                 f"{self.folder}: every checkpoint here {_DAMAGED}; restore one, or remove them all to start afresh"
@@ -137,24 +145,24 @@ class Run:
         if latest and latest != chosen and self.rank == 0:
             log.warning("slurm-power: %s %s; resuming from %s", self.folder / latest, _DAMAGED, chosen)
 
-    def _leave(self) -> None:
+    def _release_claim(self) -> None:
         if self._heartbeat and not self.is_saving:
             self._heartbeat.end()
 
-    def _save(self, step: int, snapshot: Callable[[Draft], Callable[[], Iterable[Path]]]) -> float:
-        """`snapshot` returns the background's half, which writes into the draft and returns what it wrote."""
+    def _save(self, step: int, snapshot: Callable[[PendingSave], Callable[[], Iterable[Path]]]) -> float:
+        """`snapshot` copies the state, and returns a function for the background that writes it and lists its files."""
         start_s, step = time.monotonic(), _checked_step(step)
-        earlier_error = self._outcome()
-        if self._refusal:
-            raise self._refusal
-        api.end_reading(self.folder)
+        earlier_error = self._join_writer()
+        if self._fatal_error:
+            raise self._fatal_error
+        api.release_read_lock(self.folder)
         # The new save starts even after a failed one, so that ranks stay in step whichever of them catch the error.
         self._saves += 1
-        draft = Draft(self._seat, self._saves, step)
+        pending = PendingSave(self._context, self._saves, step)
         try:
-            self._writer = Writer(draft, snapshot(draft), self)
+            self._writer = BackgroundWriter(pending, snapshot(pending), self)
         except BaseException as error:
-            failure = draft.abandon(error)
+            failure = pending.abandon(error)
             if earlier_error:
                 log.error("slurm-power: %s", earlier_error)
             if isinstance(error, OSError):
@@ -166,16 +174,16 @@ class Run:
             raise earlier_error
         return blocked_s
 
-    def _outcome(self) -> CheckpointError | None:
+    def _join_writer(self) -> CheckpointError | None:
         with api.busy() if self.is_saving else contextlib.nullcontext():
-            error = self._writer.outcome() if self._writer else None
+            error = self._writer.join() if self._writer else None
         self._writer = None
         if isinstance(error, SupersededError):
-            self._refusal = error
+            self._fatal_error = error
         return error
 
 
-class Checkpointer(Run):
+class Checkpointer(BaseCheckpointer):
     """Make one on every rank. Each save returns the seconds for which it blocked.
 
     `resume_from` is the latest complete checkpoint, or None, and the same on every rank.
@@ -186,15 +194,15 @@ class Checkpointer(Run):
         self,
         folder: str | os.PathLike[str],
         *,
-        keep: int | None = KEEP,
+        keep: int | None = DEFAULT_KEEP,
         rank: int | None = None,
         ranks: int | None = None,
         broadcast: Callable[[Any], Any] | None = None,
         staging: str | os.PathLike[str] | None = None,
-        patience_s: float = PATIENCE_S,
+        patience_s: float = DEFAULT_PATIENCE_S,
     ) -> None:
         if rank is None and ranks is None:
-            rank, ranks = rank_and_ranks()
+            rank, ranks = _launchers_rank()
         if rank is None or ranks is None:
             raise CheckpointError(f"rank is {rank} and ranks is {ranks}; give both, or neither")
         self._staging = Path(staging or tempfile.gettempdir()).expanduser().absolute()
@@ -203,8 +211,8 @@ class Checkpointer(Run):
     def save(self, step: int, write: Callable[[Path], object]) -> float:
         """`write` fills a folder on local disk now, and the background copies it."""
 
-        def snapshot(draft: Draft) -> Callable[[], Iterable[Path]]:
-            stage = Stage(self._staging)
+        def snapshot(pending: PendingSave) -> Callable[[], Iterable[Path]]:
+            stage = StagingFolder(self._staging)
             try:
                 write(stage.path)
             except BaseException:
@@ -213,7 +221,7 @@ class Checkpointer(Run):
 
             def copy() -> list[Path]:
                 try:
-                    return self._write_part(draft, functools.partial(copy_into, stage.path))
+                    return self._write_part(pending, functools.partial(copy_into, stage.path))
                 finally:
                     stage.remove()
 
@@ -224,16 +232,24 @@ class Checkpointer(Run):
     def save_snapshot(self, step: int, take: Callable[[], T], write: Callable[[T, Path], object]) -> float:
         """`take` copies the state in memory now, and the background has `write` put that copy into a folder."""
 
-        def snapshot(draft: Draft) -> Callable[[], Iterable[Path]]:
-            return functools.partial(self._write_part, draft, functools.partial(write, take()))
+        def snapshot(pending: PendingSave) -> Callable[[], Iterable[Path]]:
+            return functools.partial(self._write_part, pending, functools.partial(write, take()))
 
         return self._save(step, snapshot)
 
-    def _write_part(self, draft: Draft, write: Callable[[Path], object]) -> list[Path]:
-        part = draft.open() / part_name(self.rank)
+    def _write_part(self, pending: PendingSave, write: Callable[[Path], object]) -> list[Path]:
+        part = pending.open() / part_name(self.rank)
         part.mkdir()
         write(part)
         return [part]
+
+
+def _launchers_rank() -> tuple[int, int]:
+    try:
+        rank, ranks = api.find_rank()
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
+    return (0, 1) if ranks is None else (rank, ranks)
 
 
 def _checked_folder(folder: str | os.PathLike[str]) -> Path:
