@@ -6,29 +6,29 @@ import time
 from big_hall import NODES, tree_toml
 
 from slurm_power.config.load import parse_config
-from slurm_power.planning.provisioning.request import Request, pose
-from slurm_power.planning.provisioning.search import Search
+from slurm_power.planning.provisioning.options import PlanOptions, build_problem
+from slurm_power.planning.provisioning.search import CapSearch
 from slurm_power.planning.provisioning.summary import summarize
 
 TARGET_S = 10
 CURVES = {"curves": ("pt_*", "ft_*"), "scale_to_w": 700}
-QUESTIONS = {
-    "new nodes": Request(**CURVES),
-    "installed nodes, some idle": Request(**CURVES, is_installed=True, idle_w=900),
+CASES = {
+    "new nodes": PlanOptions(**CURVES),
+    "installed nodes, some idle": PlanOptions(**CURVES, is_installed=True, idle_w=900),
 }
 
 
 def main() -> bool:
     config, is_met = parse_config(tree_toml(NODES)), True
-    for name, request in QUESTIONS.items():
+    for name, options in CASES.items():
         began_s = time.perf_counter()
-        search = Search(pose(request, config)[0])
+        search = CapSearch(build_problem(options, config)[0])
         plan = search.plan()
         summarize([plan], config, [])
         plan_s = time.perf_counter() - began_s
         began_s = time.perf_counter()
-        search = Search(pose(request, config)[0])
-        most = max(search.option(cap_w).throughput for cap_w in search.caps_w)
+        search = CapSearch(build_problem(options, config)[0])
+        most = max(search.candidate(cap_w).throughput for cap_w in search.caps_w)
         every_s = time.perf_counter() - began_s
         agrees = abs(most - plan.best.throughput) < 1e-6
         print(f"{name}: {plan.best.cap_w} W in {plan_s:.1f} s; every cap takes {every_s:.1f} s; they agree: {agrees}")

@@ -55,7 +55,7 @@ def train(uses_api: bool) -> None:
 def time_run(is_wrapped: bool) -> tuple[float, float, float]:
     """The training loop's seconds, those in the API's calls, and the CPU seconds of everything but the program."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    argv = [*(WRAPPER if is_wrapped else []), sys.executable, __file__, "train", "api" * is_wrapped]
+    argv = [*(WRAPPER if is_wrapped else []), sys.executable, __file__, "train", "api" if is_wrapped else ""]
     took_s, calls_s, own_cpu_s = map(float, subprocess.check_output(argv).split())
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return took_s, calls_s, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime - own_cpu_s

@@ -12,15 +12,13 @@ import click
 from slurm_power.cli.options import Parsed, config_option, given_config, json_option
 from slurm_power.cli.output import Table, print_json
 from slurm_power.config.load import load_config
-from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job.folder import ProgressReader
-from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
-from slurm_power.planning.profiling.run_store import Notebook
-from slurm_power.planning.profiling.summary import summarize
-from slurm_power.planning.profiling.sweep import Cluster, Order, Sweep, check_arguments
+from slurm_power.planning.profiling.curve import summarize
+from slurm_power.planning.profiling.options import ProfileOptions, check_arguments, choose_caps_w, parse_caps
+from slurm_power.planning.profiling.run_store import RunStore
+from slurm_power.planning.profiling.sweep import Sweep
 from slurm_power.recorder.client import ask_events, ask_job
-from slurm_power.slurm.submit import Submitter
 from slurm_power.text import printable, quoted
 from slurm_power.units import Amount, parse_duration_s
 from slurm_power.wire.messages import EventsQuery
@@ -34,7 +32,7 @@ def _duration_s(text: str) -> float:
     return seconds
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     with suppress(OSError):  # If the terminal is gone, the jobs must still be cancelled.
         click.echo(printable(text), err=True)
 
@@ -69,7 +67,7 @@ def _say(text: str) -> None:
 @json_option
 @config_option
 @click.argument("arguments", metavar="-- SBATCH_ARGUMENTS...", nargs=-1, required=True, type=click.UNPROCESSED)
-def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **options: Any) -> None:
+def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **values: Any) -> None:
     """Measure a job's throughput and draw at several power caps.
 
     Write what you would give to sbatch: `slurm-power profile -- --gres=gpu:8 train.sh`. The job must do the same work
@@ -77,42 +75,39 @@ def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **option
     there.
     """
     try:
-        check_arguments(options["arguments"])
+        check_arguments(values["arguments"])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     config = load_config(given_config())
-    order, notebook = Order(caps_w=choose_caps_w(caps, config), **options), Notebook(output)
+    options, store = ProfileOptions(caps_w=choose_caps_w(caps, config), **values), RunStore(output)
     ask_events(config, EventsQuery(limit=1))  # Without the recorder, every run would be wasted.
-    with notebook.opened(order.arguments), _catching_signals() as caught:
-        if kept := sum(not trial.result or trial.result.outcome == "ok" for trial in notebook.trials):
-            _say(f"going on from {kept} run{'s' * (kept > 1)} in {notebook.folder}")
-        sweep = Sweep(order, _cluster(config), notebook, _say)
+    with store.opened(options.arguments), _catching_signals() as caught:
+        if kept := sum(not trial.result or trial.result.outcome == "ok" for trial in store.trials):
+            _log(f"going on from {kept} {'run' if kept == 1 else 'runs'} in {store.folder}")
+        sweep = Sweep(options, config, store, ask_job=partial(ask_job, config), step_source=ProgressReader, log=_log)
         sweep.run(lambda: bool(caught))
-        is_saved = notebook.save()
-    summary = summarize(notebook, sweep.missing_caps_w(), config)
+        is_saved = store.save()
+    summary = summarize(store.trials, store.path, sweep.missing_caps_w(), config)
     if as_json:
         print_json(summary)
     else:
         _print(summary)
     if caught:
-        _say("interrupted; the same command goes on from here")
+        _log("interrupted; the same command goes on from here")
         click.get_current_context().exit(_INTERRUPTED)
-    if problem := summary["problem"] if is_saved else f"cannot write {output}; free some space, and copy it from above":
-        raise SlurmPowerError(problem)
-
-
-def _cluster(config: Config) -> Cluster:
-    submitter = Submitter(config.slurm.conf, config.slurm.bin)
-    return Cluster(
-        slurm=config.slurm.commands(), submitter=submitter, ask_job=partial(ask_job, config), step_source=ProgressReader
-    )
+    if not is_saved:
+        raise SlurmPowerError(f"cannot write {output}; free some space, and copy it from above")
+    if summary["problem"]:
+        raise SlurmPowerError(summary["problem"])
 
 
 @contextmanager
 def _catching_signals() -> Iterator[list[int]]:
     """They are only listed, so that none can fall between submitting a job and noting its id."""
     caught: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
+        numbers.append(signal.SIGHUP)
     earlier = {number: signal.signal(number, lambda which, _: caught.append(which)) for number in numbers}
     try:
         yield caught
@@ -125,7 +120,7 @@ def _print(summary: dict[str, Any]) -> None:
     if points := summary["points"]:
         unit = summary["unit"].upper()
         energy = "J/STEP" if summary["unit"] == "steps/s" else "J/RUN"
-        _say("")
+        _log("")
         Table(("CAP", unit, "OF_BEST", "DRAW", energy, "RUNS")).print(
             (
                 f"{point['cap_w']}W",
@@ -138,7 +133,7 @@ def _print(summary: dict[str, Any]) -> None:
             for point in points
         )
     for note in summary["notes"]:
-        _say(f"note: {note}")
+        _log(f"note: {note}")
     if summary["config"]:
         click.echo(f"\nWrote {printable(summary['file'])}, for `slurm-power plan --curve`.")
         click.echo(

@@ -42,6 +42,7 @@ class Progress:
     at: float = 0
     steps: int = 0
     step: int = 0
+    step_at: float = 0
     first_step_at: float = 0
     longest_gap_s: float = 0
     saves: int = 0
@@ -238,11 +239,8 @@ class ProgressReader:
         refresh_nfs_cache(self._folder)
         found = []
         for folder in (self._unwrapped, *map(RunFolder, self._folder.glob("job-*/0-*"))):
-            progress = folder.read("progress")
-            values = [progress.get(key) for key in ("first_step_at", "step_at", "steps", "blocked_s")]
-            numbers = [value for value in (*values, progress.get("saved_at", 0)) if isinstance(value, int | float)]
-            if len(numbers) == len(values) + 1 and all(abs(number) < 1e15 for number in numbers):
-                first_at, latest_at, steps, blocked_s, saved_at = numbers
-                if saved_at <= latest_at:  # Else blocked_s holds a save that lies outside the span.
-                    found.append((first_at, latest_at, int(steps), blocked_s))
+            progress = folder.progress()
+            # After a save that follows the latest step, blocked_s holds time that lies outside the span.
+            if progress and progress.step_at and progress.saved_at <= progress.step_at:
+                found.append((progress.first_step_at, progress.step_at, int(progress.steps), progress.blocked_s))
         return found

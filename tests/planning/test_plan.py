@@ -206,7 +206,7 @@ def test_what_would_let_the_nodes_pass_the_plan_is_named(plan, tmp_path, more, w
     assert [words in text for text in notes] == [False, True]
 
 
-def test_a_figure_in_the_wrong_unit_and_a_curve_that_dips_are_doubted(plan, tmp_path):
+def test_a_figure_in_the_wrong_unit_and_a_curve_that_dips_are_warned_of(plan, tmp_path):
     (tmp_path / "dip.csv").write_text("cap_w,throughput\n300,6\n400,12\n500,9\n700,13\n")
     notes = " ".join(plan("--budget 1MW --gpus-per-node 8 --host-power 1.5 --curve dip.csv")["notes"])
     assert ("only 1.5 W apart" in notes, "25% slower at 500 W" in notes) == (True, True)
@@ -248,7 +248,7 @@ def test_the_plot_names_each_generation(run, tmp_path):
         ("--tree empty.toml --curve h100.csv", 1, "the tree has no nodes"),
     ],
 )
-def test_a_bad_question_gets_the_next_step(run, options, status, message):
+def test_bad_options_get_the_next_step(run, options, status, message):
     found, out, err = run(f"plan {options}")
     assert (found, out) == (status, "")
     assert message in err

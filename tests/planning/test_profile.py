@@ -7,11 +7,10 @@ from slurm_power.curves.sheet import read_curve
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import api
 from slurm_power.job.folder import ProgressReader
-from slurm_power.planning.profiling.caps import choose_caps_w, parse_caps
-from slurm_power.planning.profiling.curve import profile_of
-from slurm_power.planning.profiling.run_store import Notebook
-from slurm_power.planning.profiling.sweep import check_arguments
-from slurm_power.planning.profiling.trial import Result, Step, Trial
+from slurm_power.planning.profiling.curve import curve_of
+from slurm_power.planning.profiling.options import check_arguments, choose_caps_w, parse_caps
+from slurm_power.planning.profiling.run_store import RunStore
+from slurm_power.planning.profiling.trial import StepSample, Trial, TrialResult
 
 START = 1000.0
 
@@ -36,11 +35,11 @@ def watched(state="COMPLETED", dimmed=(0, 0), source="dimmer", *, has_steps=True
         dimmed_s = max(0, min(second, dimmed[1]) - dimmed[0])
         energy_j = 2 * (70 * min(second, 20) + 390 * max(0, second - 20))
         other = (300, source, dimmed_s) if dimmed_s else None
-        trial.note_report(report(second, energy_j, other=other, has_ended=second == 130))
+        trial.add_report(report(second, energy_j, other=other, has_ended=second == 130))
         if has_steps and second > 20 and not 80 < second < 90:
             blocked_s = 10 * (second >= 90)
             steps = 1 + min(second - 20, 10) + 2 * max(0, second - 30 - blocked_s)
-            trial.note_step(START + 20, Step(START + second, steps, blocked_s))
+            trial.add_step(START + 20, StepSample(START + second, steps, blocked_s))
     return trial
 
 
@@ -85,75 +84,75 @@ def test_only_a_whole_run_at_its_cap_counts(trial, outcome):
         (None, "ask for GPUs"),
     ],
 )
-def test_a_spoiled_run_says_why(seen, why):
+def test_a_failed_run_says_why(seen, why):
     trial = Trial(cap_w=400, number=1, job_id=7, state="COMPLETED")
     if seen:
-        trial.note_report(seen)
+        trial.add_report(seen)
     assert why in trial.judge(None).why
 
 
 def test_a_long_run_keeps_few_samples_and_covers_itself_evenly():
     trial = Trial(cap_w=400, number=1, job_id=7)
     for second in range(1, 900):
-        trial.note_step(START, Step(START + second, second + 1, 0))
+        trial.add_step(START, StepSample(START + second, second + 1, 0))
     assert len(trial.steps) == 400
     assert trial.measured_s(None) == pytest.approx(0.8 * 899, abs=5)
 
 
-def test_the_onlooker_reads_what_the_api_writes(tmp_path):
-    onlooker = ProgressReader(tmp_path)
-    session = api.Session(tmp_path / onlooker.prepare()[api.FOLDER_VARIABLE])
-    assert onlooker.steps() == []
+def test_the_progress_reader_reads_what_the_api_writes(tmp_path):
+    reader = ProgressReader(tmp_path)
+    session = api.Session(tmp_path / reader.prepare()[api.FOLDER_VARIABLE])
+    assert reader.steps() == []
     for step in (51, 52, 53):
         session.step(step)
     session.note_save(9)
-    assert onlooker.steps() == []  # until a step ends the span that holds the save
+    assert reader.steps() == []  # until a step ends the span that holds the save
     session.step(54)
     session.report()
-    assert [found[2:] for found in onlooker.steps()] == [(4, 9)]
+    assert [found[2:] for found in reader.steps()] == [(4, 9)]
 
 
 def done(cap_w, **result):
-    return Trial(cap_w=cap_w, number=1, job_id=1, result=Result(outcome="ok", draw_w=cap_w - 5, **result))
+    return Trial(cap_w=cap_w, number=1, job_id=1, result=TrialResult(outcome="ok", draw_w=cap_w - 5, **result))
 
 
-def test_repeats_give_their_median_and_one_yardstick_serves_all():
+def test_repeats_give_their_median_and_one_measure_serves_all():
     runs = [done(400, steps_per_s=rate, run_s=90) for rate in (2, 9, 3)]
-    assert profile_of([*runs, done(700, steps_per_s=4)]).points[0].throughput == 3
-    assert [point.throughput for point in profile_of([*runs, done(700, run_s=60)]).points] == [40, 60]
+    assert curve_of([*runs, done(700, steps_per_s=4)]).points[0].throughput == 3
+    assert [point.throughput for point in curve_of([*runs, done(700, run_s=60)]).points] == [40, 60]
 
 
 def test_a_run_that_resumed_from_a_checkpoint_is_noticed():
-    profile = profile_of([done(700, run_s=600), done(400, run_s=5)])
+    profile = curve_of([done(700, run_s=600), done(400, run_s=5)])
     assert (profile.falls, "did it resume" in profile.notes[-1]) == (True, True)
 
 
 def test_a_flat_curve_with_noise_suits_plan_and_dimmerd(tmp_path):
-    notebook = Notebook(tmp_path / "my job.csv")
-    with notebook.opened(["job.sh"]):
-        notebook.trials.extend([done(400, steps_per_s=1.234), done(600, steps_per_s=1.21)])
-        assert notebook.save()
-    assert read_curve(notebook.path).throughputs == pytest.approx((1, 1.21 / 1.234))
-    curve = parse_config(profile_of(notebook.trials).config_lines("my job", 700)).dimmer.curve[0]
+    store = RunStore(tmp_path / "my job.csv")
+    with store.opened(["job.sh"]):
+        store.trials.extend([done(400, steps_per_s=1.234), done(600, steps_per_s=1.21)])
+        assert store.save()
+    assert read_curve(store.path).throughputs == pytest.approx((1, 1.21 / 1.234))
+    curve = parse_config(curve_of(store.trials).config_lines("my job", 700)).dimmer.curve[0]
     assert (curve.name, curve.gpu_max, curve.draw_w) == ("my-job", 700, (395, 595))
 
 
 def test_no_file_and_no_measurement_is_overwritten(tmp_path):
     def reopen(name, script):
-        with (again := Notebook(tmp_path / name)).opened([script]):
+        with (again := RunStore(tmp_path / name)).opened([script]):
             return again.trials
 
     (tmp_path / "mine.csv").write_text("precious")
     with pytest.raises(SlurmPowerError, match="exists already"):
         reopen("mine.csv", "a.sh")
-    with (notebook := Notebook(tmp_path / "c.csv")).opened(["a.sh"]):
-        notebook.trials.append(done(400, run_s=60))
-        notebook.save()
+    with (store := RunStore(tmp_path / "c.csv")).opened(["a.sh"]):
+        store.trials.append(done(400, run_s=60))
+        store.save()
         with pytest.raises(SlurmPowerError, match="another profile is writing"):
             reopen("c.csv", "a.sh")
     with pytest.raises(SlurmPowerError, match="has runs of another job"):
         reopen("c.csv", "b.sh")
-    assert reopen("c.csv", "a.sh") == notebook.trials
+    assert reopen("c.csv", "a.sh") == store.trials
 
 
 def test_the_usual_caps_keep_within_the_sites_bounds():

@@ -1,4 +1,4 @@
-"""A profile's files: the curve, and beside it a folder with every run so far. Both are rewritten after each change."""
+"""A profile's files: the curve, and beside it a folder that records every run so far. Each change rewrites both."""
 
 import os
 import shlex
@@ -10,27 +10,27 @@ from msgspec import Struct
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, StateFile, locked, write_atomically
-from slurm_power.planning.profiling.curve import profile_of
+from slurm_power.planning.profiling.curve import curve_of
 from slurm_power.planning.profiling.trial import Trial
 from slurm_power.text import printable
 
 
-class Pages(Struct):
+class _SavedRuns(Struct):
     job: str = ""  # sbatch's arguments
     trials: list[Trial] = []
     submitted: int = 0
 
 
-class Notebook:
+class RunStore:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.with_name(f"{path.name}.runs")
-        self._file = StateFile(self.folder / "runs.json", Pages, Pages)
-        self._pages = Pages()
+        self._file = StateFile(self.folder / "runs.json", _SavedRuns, _SavedRuns)
+        self._saved = _SavedRuns()
         self._written = ""
 
     @property
     def trials(self) -> list[Trial]:
-        return self._pages.trials
+        return self._saved.trials
 
     @contextmanager
     def opened(self, arguments: Sequence[str]) -> Iterator[None]:
@@ -43,31 +43,31 @@ class Notebook:
                 stack.enter_context(locked(self.folder / "lock", timeout_s=0))
             except LockBusyError:
                 raise SlurmPowerError(f"another profile is writing {self.path}; name another --output") from None
-            self._pages, job = self._file.load(), printable(shlex.join(arguments))
+            self._saved, job = self._file.load(), printable(shlex.join(arguments))
             if self.path.exists() and not self._file.path.exists():
                 raise SlurmPowerError(f"the record of {self.path}'s runs is damaged; name another --output")
-            if self._pages.job != job and any(not t.result or t.result.outcome == "ok" for t in self.trials):
+            if self._saved.job != job and any(not t.result or t.result.outcome == "ok" for t in self.trials):
                 raise SlurmPowerError(
-                    f"{self.folder} has runs of another job ({printable(self._pages.job, 200)}); "
+                    f"{self.folder} has runs of another job ({printable(self._saved.job, 200)}); "
                     f"name another --output, or remove that folder and {self.path}"
                 )
-            if self._pages.job != job:
-                self._pages = Pages(job, [], self._pages.submitted)
-            if not self._file.save(self._pages):
+            if self._saved.job != job:
+                self._saved = _SavedRuns(job, [], self._saved.submitted)
+            if not self._file.save(self._saved):
                 raise SlurmPowerError(f"cannot write in {self.folder}; free some space, or name another --output")
             yield
 
     def next_number(self) -> int:
-        self._pages.submitted += 1
-        return self._pages.submitted
+        self._saved.submitted += 1
+        return self._saved.submitted
 
     def folder_of(self, number: int) -> Path:
         return self.folder / f"run-{number}"
 
     def save(self) -> bool:
         """Return whether all is on disk. What is not stays in memory, for the next try and for the last table."""
-        is_saved, profile = self._file.save(self._pages), profile_of(self.trials)
-        if profile.points and (text := profile.csv()) != self._written:
+        is_saved, curve = self._file.save(self._saved), curve_of(self.trials)
+        if curve.points and (text := curve.csv()) != self._written:
             umask = os.umask(0o077)
             os.umask(umask)
             try:

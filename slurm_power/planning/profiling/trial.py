@@ -1,4 +1,4 @@
-"""One run of the job at one cap: what was seen of it, and what that is worth. No I/O."""
+"""One run of the job at one cap: the samples that were taken of it, and the result that they give. No I/O."""
 
 import statistics
 from collections.abc import Mapping
@@ -12,22 +12,22 @@ from slurm_power.units import format_duration
 WARM_UP_SHARE = 0.2
 MIN_STEPS = 3
 MAX_OFF_CAP_SHARE = 0.02
-_OVERDRAW = 1.25  # as dimmerd judges it
+_MAX_DRAW_OVER_CAP = 1.25  # as dimmerd judges it
 _MAX_SAMPLES = 400
 _MIN_ENERGY_SPAN_S = 1.9  # The recorder gives times to a tenth of a second.
 # Nodes report their energy at different moments, so their sum is only good over many reports.
 _MIN_READINGS_OF_MANY_NODES = 20
 
-Outcome = Literal["ok", "failed", "requeued", "dimmed", "cap_not_applied", "unrecorded", "too_short", "cancelled"]
+TrialOutcome = Literal["ok", "failed", "requeued", "dimmed", "cap_not_applied", "unrecorded", "too_short", "cancelled"]
 
 
-class Step(NamedTuple):
+class StepSample(NamedTuple):
     at: float
     steps: int
     blocked_s: float
 
 
-class Reading(NamedTuple):
+class EnergySample(NamedTuple):
     """The recorder's totals so far."""
 
     at: float
@@ -36,8 +36,8 @@ class Reading(NamedTuple):
     off_cap_s: float  # at another limit, for any other reason
 
 
-class Result(Struct, kw_only=True):
-    outcome: Outcome
+class TrialResult(Struct, kw_only=True):
+    outcome: TrialOutcome
     why: str = ""
     steps_per_s: float | None = None
     run_s: float | None = None  # only of a job that ran to its end
@@ -46,19 +46,21 @@ class Result(Struct, kw_only=True):
 
 
 class Trial(Struct, kw_only=True):
+    """It is stored in runs.json, so its fields keep their names."""
+
     cap_w: int
     number: int
     job_id: int
     state: str = "PENDING"  # Slurm's; empty if it has forgotten the job
     restarts: int = 0
     is_stopped: bool = False  # by us, once it had run long enough
-    programs: dict[float, list[Step]] = {}  # by the time of their first step
-    readings: list[Reading] = []
+    programs: dict[float, list[StepSample]] = {}  # by the time of their first step
+    readings: list[EnergySample] = []
     report: dict[str, Any] | None = None
-    result: Result | None = None
+    result: TrialResult | None = None
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepSample]:
         """Of the program that stepped for longest, since a script may also run a short test."""
         return max(self.programs.values(), key=lambda steps: steps[-1].at - steps[0].at, default=[])
 
@@ -66,20 +68,20 @@ class Trial(Struct, kw_only=True):
     def is_recorded(self) -> bool:
         return bool(self.report and all(attempt["has_ended"] for attempt in self.report["attempts"]))
 
-    def note_step(self, first_at: float, latest: Step) -> None:
+    def add_step(self, first_at: float, latest: StepSample) -> None:
         if first_at in self.programs or len(self.programs) < _MAX_SAMPLES:
-            steps = self.programs.setdefault(first_at, [Step(first_at, 1, 0)])
+            steps = self.programs.setdefault(first_at, [StepSample(first_at, 1, 0)])
             if latest.steps > steps[-1].steps and latest.at > steps[-1].at:
                 self.programs[first_at] = _thinned([*steps, latest])
 
-    def note_report(self, report: Mapping[str, Any]) -> None:
+    def add_report(self, report: Mapping[str, Any]) -> None:
         if not report["attempts"]:
             return
         self.report = {key: report[key] for key in ("mode", "energy_j", "energy_is_estimate", "limits", "attempts")}
         first, others = report["attempts"][0], self._other_limits()
         dimmed_s = sum(limit["seconds"] for limit in others if limit["source"] in DIMMED_SOURCES)
         off_cap_s = sum(limit["seconds"] for limit in others) - dimmed_s
-        reading = Reading(first["started_at"] + first["seconds"], first["energy_j"], dimmed_s, off_cap_s)
+        reading = EnergySample(first["started_at"] + first["seconds"], first["energy_j"], dimmed_s, off_cap_s)
         earlier = [other for other in self.readings if other.at < reading.at]
         self.readings = _thinned([*earlier, reading])
 
@@ -87,25 +89,25 @@ class Trial(Struct, kw_only=True):
         limits = self.report["limits"] if self.report else ()
         return [limit for limit in limits if limit["watts"] != self.cap_w or limit["source"] == "uncapped"]
 
-    def spoiled(self) -> Result | None:
-        """What makes it useless however it ends, so that it can be cancelled at once."""
+    def early_failure(self) -> TrialResult | None:
+        """A failure that makes the run useless however it ends, so that it can be cancelled at once."""
         attempts = self.report["attempts"] if self.report else []
         if self.restarts or any(attempt["attempt"] for attempt in attempts):
             cause = next((f" ({attempt['cause']})" for attempt in attempts if attempt["cause"]), "")
-            return Result(outcome="requeued", why=f"it was requeued{cause}, which spoils its timing")
+            return TrialResult(outcome="requeued", why=f"it was requeued{cause}, which spoils its timing")
         if self.report and self.report["mode"] != "enforce":
             why = f"the site's mode is {self.report['mode']} there, so no cap is set; ask for nodes that enforce caps"
-            return Result(outcome="cap_not_applied", why=why)
+            return TrialResult(outcome="cap_not_applied", why=why)
         if attempts and (cap_w := attempts[0]["cap_w"]) and cap_w != self.cap_w:
             why = f"it got {cap_w} W; keep within the GPU's range and the site's bounds, and check its own options"
-            return Result(outcome="cap_not_applied", why=why)
+            return TrialResult(outcome="cap_not_applied", why=why)
         return None
 
     def measured_s(self, warm_up_s: float | None) -> float:
         window = self._window(warm_up_s)
         return window[1].at - window[0].at if window else 0
 
-    def _window(self, warm_up_s: float | None) -> tuple[Step, Step] | None:
+    def _window(self, warm_up_s: float | None) -> tuple[StepSample, StepSample] | None:
         """From the end of the warm-up to the last step. All before the first step's end is always left out."""
         if not (steps := self.steps):
             return None
@@ -117,27 +119,29 @@ class Trial(Struct, kw_only=True):
             start = usable[-1]
         return (start, last) if start and last.at - start.at > last.blocked_s - start.blocked_s else None
 
-    def judge(self, warm_up_s: float | None) -> Result:
-        """Once it has ended."""
+    def judge(self, warm_up_s: float | None) -> TrialResult:
+        """The result of a run that has ended."""
         window = self._window(warm_up_s)
-        if bad := self.spoiled() or self._bad_end(has_steps=bool(window)):
-            return bad
+        if failure := self.early_failure() or self._failure_at_end(has_steps=bool(window)):
+            return failure
         if not (self.report and self.readings):
             why = "the recorder has no record of it; ask for GPUs, as with --gres=gpu:8, or run `slurm-power doctor`"
-            return Result(outcome="unrecorded", why=why)
+            return TrialResult(outcome="unrecorded", why=why)
         attempt = self.report["attempts"][0]
         began_at, ended_at = attempt["started_at"], attempt["started_at"] + attempt["seconds"]
         span = (window[0].at, window[1].at) if window else (began_at, ended_at)
         if span[1] <= span[0]:
-            return Result(outcome="too_short", why="it ended at once; give it more work")
-        if bad := self._off_cap(*span):
-            return bad
+            return TrialResult(outcome="too_short", why="it ended at once; give it more work")
+        if failure := self._failure_off_cap(*span):
+            return failure
         steady_w = self._steady_w(span[0], span[1], len(attempt["nodes"])) if window else None
         total_w = steady_w or (attempt["energy_j"] or 0) / max(attempt["seconds"], 0.1)
         draw_w = total_w / max(1, attempt["gpus"])
-        if draw_w > _OVERDRAW * self.cap_w:
-            return Result(outcome="cap_not_applied", why=f"its GPUs drew {draw_w:.0f} W each; tell the site's admin")
-        return Result(
+        if draw_w > _MAX_DRAW_OVER_CAP * self.cap_w:
+            return TrialResult(
+                outcome="cap_not_applied", why=f"its GPUs drew {draw_w:.0f} W each; tell the site's admin"
+            )
+        return TrialResult(
             outcome="ok",
             steps_per_s=_rate(*window) if window else None,
             run_s=attempt["seconds"] if self.state == "COMPLETED" and self.is_recorded else None,
@@ -145,37 +149,39 @@ class Trial(Struct, kw_only=True):
             is_draw_steady=bool(steady_w),
         )
 
-    def _bad_end(self, *, has_steps: bool) -> Result | None:
+    def _failure_at_end(self, *, has_steps: bool) -> TrialResult | None:
         """Steps that were done count even if time ran out after them. A run time needs the whole job."""
         if has_steps and (self.is_stopped or self.state in ("COMPLETED", "TIMEOUT", "")):
             return None
         if self.state == "COMPLETED":
-            why = "the recorder never heard of its end, so its run time is unknown; run `slurm-power doctor`"
-            return None if self.is_recorded or not self.report else Result(outcome="unrecorded", why=why)
+            why = "the recorder has no record of its end, so its run time is unknown; run `slurm-power doctor`"
+            return None if self.is_recorded or not self.report else TrialResult(outcome="unrecorded", why=why)
         if not self.state:
-            return Result(outcome="unrecorded", why="Slurm no longer knows how it ended")
+            return TrialResult(outcome="unrecorded", why="Slurm no longer knows how it ended")
         if self.state == "TIMEOUT":
-            return Result(outcome="failed", why="it ran out of time; a low cap is slower, so raise its --time")
+            return TrialResult(outcome="failed", why="it ran out of time; a low cap is slower, so raise its --time")
         if self.state == "CANCELLED":
-            return Result(outcome="cancelled", why="somebody cancelled it")
-        return Result(outcome="failed", why=f"it ended as {self.state}; see its output")
+            return TrialResult(outcome="cancelled", why="somebody cancelled it")
+        return TrialResult(outcome="failed", why=f"it ended as {self.state}; see its output")
 
-    def _off_cap(self, start_at: float, end_at: float) -> Result | None:
+    def _failure_off_cap(self, start_at: float, end_at: float) -> TrialResult | None:
         """Between the readings on either side of the span, so that a dimmed start-up does not count."""
-        before = next((r for r in reversed(self.readings) if r.at <= start_at), Reading(0, None, 0, 0))
+        before = next((r for r in reversed(self.readings) if r.at <= start_at), EnergySample(0, None, 0, 0))
         after = next((r for r in self.readings if r.at >= end_at), self.readings[-1])
         allowed_s, others = MAX_OFF_CAP_SHARE * (end_at - start_at), self._other_limits()
         if (off_s := after.off_cap_s - before.off_cap_s) > allowed_s:
             limit = max((x for x in others if x["source"] not in DIMMED_SOURCES), key=lambda x: x["seconds"])
             if limit["source"] == "external":
                 why = f"its GPUs are held at {limit['watts']} W from outside, as by a BMC; try only caps up to that"
-                return Result(outcome="cap_not_applied", why=why)
+                return TrialResult(outcome="cap_not_applied", why=why)
             what = "a GPU took no cap" if limit["source"] == "uncapped" else f"it ran at {limit['watts']} W"
-            return Result(outcome="cap_not_applied", why=f"{what} for {format_duration(off_s)}; use whole, sound GPUs")
+            return TrialResult(
+                outcome="cap_not_applied", why=f"{what} for {format_duration(off_s)}; use whole, healthy GPUs"
+            )
         if (dimmed_s := after.dimmed_s - before.dimmed_s) > allowed_s:
             lowest_w = min(limit["watts"] for limit in others if limit["source"] in DIMMED_SOURCES)
             why = f"it was dimmed for {format_duration(dimmed_s)}, down to {lowest_w} W; try when its panel has room"
-            return Result(outcome="dimmed", why=why)
+            return TrialResult(outcome="dimmed", why=why)
         return None
 
     def _steady_w(self, start_at: float, end_at: float, nodes: int) -> float | None:
@@ -189,12 +195,12 @@ class Trial(Struct, kw_only=True):
         return max(0.0, statistics.linear_regression(times_s, energies_j).slope) or None
 
 
-def _rate(start: Step, end: Step) -> float:
+def _rate(start: StepSample, end: StepSample) -> float:
     """Saves come by the clock, so a short run has one or none by chance. They are left out."""
     return (end.steps - start.steps) / (end.at - start.at - (end.blocked_s - start.blocked_s))
 
 
-Sample = TypeVar("Sample", bound=Step | Reading)
+Sample = TypeVar("Sample", bound=StepSample | EnergySample)
 
 
 def _thinned(samples: list[Sample]) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""From what an admin asks for to the question that the search answers."""
+"""The options of `slurm-power plan`: checks that they go together, and builds the problem that the search solves."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -7,15 +7,22 @@ from slurm_power.config.schema import Config
 from slurm_power.config.tree import PowerTree
 from slurm_power.curves.mix import load_mix
 from slurm_power.errors import SlurmPowerError
-from slurm_power.planning.provisioning import hall as halls
-from slurm_power.planning.provisioning.hall import Design, Hall, Supply
-from slurm_power.planning.provisioning.search import Question
+from slurm_power.planning.provisioning.search import PlanProblem
+from slurm_power.planning.provisioning.site import (
+    NodeDesign,
+    Site,
+    SiteBudget,
+    empty_site,
+    installed_site,
+    tree_site,
+    with_a_node_on_each_leaf,
+)
 from slurm_power.slurm import hostlist
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """None is what was not given."""
+class PlanOptions:
+    """None stands for an option that was not given."""
 
     name: str = ""
     speed: float = 1
@@ -45,17 +52,17 @@ class Request:
     idle_w: float | None = None
 
     @property
-    def design(self) -> Design:
-        given = {field.name: getattr(self, field.name) for field in fields(Design)}
-        return Design(**{name: value for name, value in given.items() if value is not None})
+    def design(self) -> NodeDesign:
+        given = {field.name: getattr(self, field.name) for field in fields(NodeDesign)}
+        return NodeDesign(**{name: value for name, value in given.items() if value is not None})
 
     @property
     def describes_node(self) -> bool:
         return self.overhead_per_gpu_w is not None or self.host_w is not None
 
-    def misuse(self, *, has_tree: bool) -> str | None:
+    def usage_error(self, *, has_tree: bool) -> str | None:
         """What is wrong with this choice of options."""
-        describes_any = any(getattr(self, field.name) is not None for field in fields(Design))
+        describes_any = any(getattr(self, field.name) is not None for field in fields(NodeDesign))
         rules = (
             (not self.curves, "give a --curve: a CSV file of cap_w and throughput, or one of --list-curves"),
             (not (self.budget_w or has_tree), "give a --budget, or a power tree with --tree"),
@@ -88,84 +95,86 @@ class Request:
         return next((why for is_broken, why in rules if is_broken), None)
 
 
-def pose(request: Request, config: Config | None) -> tuple[Question, list[str]]:
-    """Also returns what was assumed."""
-    mix, notes = load_mix(request.curves, request.scale_to_w)
+def build_problem(options: PlanOptions, config: Config | None) -> tuple[PlanProblem, list[str]]:
+    """Also returns notes on what was assumed."""
+    mix, notes = load_mix(options.curves, options.scale_to_w)
     usual_reserve = 1 - config.dimmer.trigger_percent / 100 if config else 0
-    supply = Supply(
-        budget_w=request.budget_w,
-        other_w=request.other_w or 0,
-        cooling=request.cooling or 0,
-        reserve=usual_reserve if request.reserve is None else request.reserve,
+    supply = SiteBudget(
+        budget_w=options.budget_w,
+        other_w=options.other_w or 0,
+        cooling=options.cooling or 0,
+        reserve=usual_reserve if options.reserve is None else options.reserve,
     )
-    lows_w, highs_w = [request.min_cap_w or 0], [request.max_cap_w]
+    lows_w, highs_w = [options.min_cap_w or 0], [options.max_cap_w]
     kinds: list[Hardware] = []
     if config:
-        hall, kinds = _on_tree(request, config, supply)
-        lows_w += [kind.gpu_min for kind in kinds] + [config.caps.min or 0] * request.is_installed
+        site, kinds = _site_from_tree(options, config, supply)
+        lows_w += [kind.gpu_min for kind in kinds]
+        if options.is_installed:
+            lows_w.append(config.caps.min or 0)
         highs_w += [kind.gpu_max for kind in kinds]
         if any(mix.highest_w > 1.05 * kind.gpu_max for kind in kinds):
             notes.append(f"the curves go up to {mix.highest_w} W, past the tree's gpu_max; are they of another GPU?")
-        if others := hostlist.fold(node for node in hall.kept if config.tree.hardware[node].gpus):
+        if others := hostlist.fold(node for node in site.unplanned if config.tree.hardware[node].gpus):
             notes.append(f"the GPUs of {others} are not planned for, and count at their maximum")
-    elif request.gpus:
-        hall = halls.installed_hall(request.design, supply, request.gpus)
+    elif options.gpus:
+        site = installed_site(options.design, supply, options.gpus)
     else:
-        hall = halls.empty_hall(request.design, supply)
-    question = Question(
-        name=request.name,
-        hall=hall,
+        site = empty_site(options.design, supply)
+    problem = PlanProblem(
+        name=options.name,
+        site=site,
         mix=mix,
-        speed=request.speed,
+        speed=options.speed,
         min_cap_w=max(lows_w),
         max_cap_w=min(filter(None, highs_w), default=None),
         hardware=max(kinds, key=lambda kind: kind.gpu_min, default=None),
-        baseline_w=request.baseline_w,
-        idle_w=request.idle_w,
-        by_draw=request.by_draw,
+        baseline_w=options.baseline_w,
+        idle_w=options.idle_w,
+        by_draw=options.by_draw,
     )
-    return question, notes
+    return problem, notes
 
 
-def _on_tree(request: Request, config: Config, supply: Supply) -> tuple[Hall, list[Hardware]]:
+def _site_from_tree(options: PlanOptions, config: Config, supply: SiteBudget) -> tuple[Site, list[Hardware]]:
     """Also returns the tree's hardware, if that is what is planned for."""
     tree = config.tree
     if not tree.devices:
         raise SlurmPowerError("the config has no [[device]]; make a power tree with `slurm-power config import`")
-    if not tree.paths and not (request.is_installed or request.nodes):
-        if not request.describes_node:
+    if not tree.paths and not (options.is_installed or options.nodes):
+        if not options.describes_node:
             raise SlurmPowerError("the tree has no nodes; describe one with --overhead-per-gpu or --host-power")
-        tree = halls.with_a_node_on_each_leaf(config.device)
-        return halls.tree_hall(tree, tree.paths, _design(request, []), supply), []
-    nodes = _chosen_nodes(tree, request.nodes)
+        tree = with_a_node_on_each_leaf(config.device)
+        return tree_site(tree, tree.paths, _design(options, []), supply), []
+    nodes = _chosen_nodes(tree, options.nodes)
     kinds = list({id(tree.hardware[node]): tree.hardware[node] for node in nodes}.values())
-    if not request.is_installed:
-        return halls.tree_hall(tree, nodes, _design(request, kinds), supply), [] if request.describes_node else kinds
+    if not options.is_installed:
+        return tree_site(tree, nodes, _design(options, kinds), supply), [] if options.describes_node else kinds
     if len({kind.gpu_max for kind in kinds}) > 1:
         raise SlurmPowerError(f"a curve is of one GPU model, but the tree has {_listed(kinds)}; choose with --nodelist")
-    return halls.tree_hall(tree, nodes, None, supply), kinds
+    return tree_site(tree, nodes, None, supply), kinds
 
 
 def _chosen_nodes(tree: PowerTree, named: tuple[str, ...] | None) -> list[str]:
     nodes = [node for node in tree.paths if tree.hardware[node].gpus]
-    if strangers := set(named or ()) - set(nodes):
-        raise SlurmPowerError(f"--nodelist has {hostlist.fold(strangers)}, which has no GPUs on the tree; correct it")
+    if unknown := set(named or ()) - set(nodes):
+        raise SlurmPowerError(f"--nodelist has {hostlist.fold(unknown)}, which has no GPUs on the tree; correct it")
     if not nodes:
         raise SlurmPowerError("no node with GPUs hangs on the tree; add `nodes` to its devices, and a [[hardware]]")
     return list(dict.fromkeys(named or nodes))
 
 
-def _design(request: Request, kinds: list[Hardware]) -> Design:
+def _design(options: PlanOptions, kinds: list[Hardware]) -> NodeDesign:
     """What the options leave unsaid is as on the tree."""
-    design, counts = request.design, {kind.gpus for kind in kinds}
-    if not request.describes_node:
+    design, counts = options.design, {kind.gpus for kind in kinds}
+    if not options.describes_node:
         if len({(kind.gpus, kind.gpu_max, kind.overhead) for kind in kinds}) > 1:
             raise SlurmPowerError(
                 f"the tree has several kinds of node: {_listed(kinds)}; choose one with --nodelist, "
                 "or describe the new node with --gpus-per-node and --host-power"
             )
         design = replace(design, host_w=kinds[0].overhead)
-    if request.gpus_per_node:
+    if options.gpus_per_node:
         return design
     if len(counts) != 1 and (design.host_w or design.network_w):
         raise SlurmPowerError("the tree does not say how many GPUs the new node has; add --gpus-per-node")

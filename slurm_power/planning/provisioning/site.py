@@ -1,4 +1,4 @@
-"""Where nodes can go, and every limit that they must keep together. No I/O."""
+"""A model of the site: where nodes can go, and every power limit that they must keep together. No I/O."""
 
 import math
 from collections import defaultdict
@@ -10,12 +10,12 @@ from slurm_power.config.power import Device, Hardware
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
 
-MAX_PLACES = 20_000
-BUDGET = "the budget"
+MAX_GROUPS = 20_000
+_SITE_LIMIT_NAME = "the budget"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
+class NodeDesign:
     """One kind of node, and the racks that it comes in."""
 
     gpus_per_node: int = 1
@@ -46,8 +46,8 @@ class Design:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supply:
-    """The site as a whole."""
+class SiteBudget:
+    """What applies to the site as a whole."""
 
     budget_w: float | None = None
     other_w: float = 0
@@ -56,12 +56,14 @@ class Supply:
 
 
 class Cord(NamedTuple):
+    """A node's connection to a device, and the phases that it is wired to."""
+
     device: str
     wiring: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class NodeGroup:
     """Nodes that are built and plugged in alike."""
 
     gpus: int  # of one node
@@ -72,49 +74,59 @@ class Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limit:
+class PowerLimit:
+    """A rack's, a device's or the whole site's budget, and the node groups that count against it."""
+
     name: str
     budget_w: float
     fixed_w: float  # what no cap changes, with its cooling
-    shares: Mapping[int, float]  # by place, how much of its draw counts
+    shares: Mapping[int, float]  # by node group, how much of its draw counts
     cooling: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hall:
-    design: Design
-    supply: Supply
-    places: tuple[Place, ...]
-    limits: tuple[Limit, ...]
+class Site:
+    """The nodes are either all installed already, or all still to be bought."""
+
+    design: NodeDesign
+    supply: SiteBudget
+    groups: tuple[NodeGroup, ...]
+    limits: tuple[PowerLimit, ...]
     tree: PowerTree | None = None
-    kept: frozenset[str] = frozenset()  # the tree's nodes that are not planned for
+    unplanned: frozenset[str] = frozenset()  # the tree's nodes that are not planned for
 
     @property
     def is_installed(self) -> bool:
-        return self.places[0].installed is not None
+        return self.groups[0].installed is not None
 
     @property
     def installed_gpus(self) -> int:
-        return sum(place.gpus * (place.installed or 0) for place in self.places)
+        return sum(group.gpus * (group.installed or 0) for group in self.groups)
 
-    def usable_w(self, limit: Limit) -> float:
+    def usable_w(self, limit: PowerLimit) -> float:
         return limit.budget_w * (1 - self.supply.reserve)
 
 
-def _whole_site(supply: Supply, places: Sequence[Place], cooled_w: float = 0, other_w: float = 0) -> list[Limit]:
+def _site_wide_limits(
+    supply: SiteBudget, groups: Sequence[NodeGroup], cooled_w: float = 0, other_w: float = 0
+) -> list[PowerLimit]:
     if not supply.budget_w:
         return []
     fixed_w = supply.other_w + other_w + cooled_w * (1 + supply.cooling)
-    shares = dict.fromkeys(range(len(places)), 1.0)
-    return [Limit(name=BUDGET, budget_w=supply.budget_w, fixed_w=fixed_w, shares=shares, cooling=supply.cooling)]
+    shares = dict.fromkeys(range(len(groups)), 1.0)
+    return [
+        PowerLimit(
+            name=_SITE_LIMIT_NAME, budget_w=supply.budget_w, fixed_w=fixed_w, shares=shares, cooling=supply.cooling
+        )
+    ]
 
 
-def empty_hall(design: Design, supply: Supply) -> Hall:
-    places = (Place(gpus=design.gpus_per_node, overhead_w=design.node_overhead_w),)
-    return Hall(design=design, supply=supply, places=places, limits=tuple(_whole_site(supply, places)))
+def empty_site(design: NodeDesign, supply: SiteBudget) -> Site:
+    groups = (NodeGroup(gpus=design.gpus_per_node, overhead_w=design.node_overhead_w),)
+    return Site(design=design, supply=supply, groups=groups, limits=tuple(_site_wide_limits(supply, groups)))
 
 
-def installed_hall(design: Design, supply: Supply, gpus: int) -> Hall:
+def installed_site(design: NodeDesign, supply: SiteBudget, gpus: int) -> Site:
     """Every rack draws its overhead, whether or not its nodes run. The last one may be part full."""
     nodes, spare = divmod(gpus, design.gpus_per_node)
     if spare:
@@ -127,12 +139,14 @@ def installed_hall(design: Design, supply: Supply, gpus: int) -> Hall:
         _check_size(racks)
         sizes = [min(full, nodes - rack * full) for rack in range(racks)]
         limits = [
-            Limit(name=f"rack {i + 1}", budget_w=design.rack_budget_w, fixed_w=design.rack_overhead_w, shares={i: 1})
+            PowerLimit(
+                name=f"rack {i + 1}", budget_w=design.rack_budget_w, fixed_w=design.rack_overhead_w, shares={i: 1}
+            )
             for i in range(racks)
         ]
-    places = tuple(Place(gpus=design.gpus_per_node, overhead_w=design.node_overhead_w, installed=n) for n in sizes)
-    limits += _whole_site(supply, places, racks * design.rack_overhead_w)
-    return Hall(design=design, supply=supply, places=places, limits=tuple(limits))
+    groups = tuple(NodeGroup(gpus=design.gpus_per_node, overhead_w=design.node_overhead_w, installed=n) for n in sizes)
+    limits += _site_wide_limits(supply, groups, racks * design.rack_overhead_w)
+    return Site(design=design, supply=supply, groups=groups, limits=tuple(limits))
 
 
 def with_a_node_on_each_leaf(devices: Sequence[Device]) -> PowerTree:
@@ -143,51 +157,66 @@ def with_a_node_on_each_leaf(devices: Sequence[Device]) -> PowerTree:
             "list one node on both devices of each pair"
         )
     parents = {device.parent for device in devices}
-    hung = [d if d.name in parents else d.model_copy(update={"nodes": (f"place{i}",)}) for i, d in enumerate(devices)]
-    nodes = tuple(node for device in hung for node in device.nodes)
-    return PowerTree(hung, [Hardware.model_construct(nodes=nodes, gpus=1, gpu_max=0, overhead=0)])
+    attached = list(devices)
+    for i, device in enumerate(devices):
+        if device.name not in parents:
+            attached[i] = device.model_copy(update={"nodes": (f"leaf{i}",)})
+    nodes = tuple(node for device in attached for node in device.nodes)
+    return PowerTree(attached, [Hardware.model_construct(nodes=nodes, gpus=1, gpu_max=0, overhead=0)])
 
 
-def tree_hall(tree: PowerTree, nodes: Collection[str], design: Design | None, supply: Supply) -> Hall:
-    """With a design, any number of its nodes may go where `nodes` hang. Other nodes count at their maximum."""
-    kept = frozenset(tree.paths.keys() - set(nodes))
-    places = _places(tree, nodes, design)
-    _check_size(len(places))
-    place_of = {node: i for i, place in enumerate(places) for node in place.names}
+def tree_site(tree: PowerTree, nodes: Collection[str], design: NodeDesign | None, supply: SiteBudget) -> Site:
+    """With a design, any number of its nodes may go where `nodes` are now. Other nodes count at their maximum."""
+    unplanned = frozenset(tree.paths.keys() - set(nodes))
+    groups = _node_groups(tree, nodes, design)
+    _check_size(len(groups))
+    group_of = {node: i for i, group in enumerate(groups) for node in group.names}
 
     def fixed_w(node: str) -> float:
         """What to add to a rating's overhead, which has that of every node."""
         kind = tree.hardware[node]
-        return kind.gpus * kind.gpu_max if node in kept else -kind.overhead
+        return kind.gpus * kind.gpu_max if node in unplanned else -kind.overhead
 
     limits = [
-        Limit(
+        PowerLimit(
             name=rating.name,
             budget_w=rating.budget_w({}),
             fixed_w=rating.overhead_w + sum(share * fixed_w(node) for node, share in rating.shares.items()),
             shares=shares,
         )
         for rating in tree.ratings
-        if (shares := {place_of[node]: share for node, share in rating.shares.items() if node in place_of})
+        if (shares := {group_of[node]: share for node, share in rating.shares.items() if node in group_of})
     ]
-    kept_w = sum(fixed_w(node) + tree.hardware[node].overhead for node in kept)
-    limits += _whole_site(supply, places, kept_w, sum(device.other_load for device in tree.devices.values()))
-    return Hall(design=design or Design(), supply=supply, places=places, limits=tuple(limits), tree=tree, kept=kept)
+    unplanned_w = sum(fixed_w(node) + tree.hardware[node].overhead for node in unplanned)
+    limits += _site_wide_limits(supply, groups, unplanned_w, sum(device.other_load for device in tree.devices.values()))
+    return Site(
+        design=design or NodeDesign(),
+        supply=supply,
+        groups=groups,
+        limits=tuple(limits),
+        tree=tree,
+        unplanned=unplanned,
+    )
 
 
-def _places(tree: PowerTree, nodes: Collection[str], design: Design | None) -> tuple[Place, ...]:
-    wirings = {(d.name, node): lines for d in tree.devices.values() for lines, on in d.phases.items() for node in on}
-    alike: dict[Place, list[str]] = defaultdict(list)
+def _node_groups(tree: PowerTree, nodes: Collection[str], design: NodeDesign | None) -> tuple[NodeGroup, ...]:
+    wirings = {
+        (device.name, node): lines
+        for device in tree.devices.values()
+        for lines, on in device.phases.items()
+        for node in on
+    }
+    alike: dict[NodeGroup, list[str]] = defaultdict(list)
     for node in nodes:
         kind = tree.hardware[node]
         gpus, overhead_w = (design.gpus_per_node, design.node_overhead_w) if design else (kind.gpus, kind.overhead)
         cords = tuple(Cord(path[0], wirings.get((path[0], node))) for path in tree.paths[node])
-        alike[Place(gpus=gpus, overhead_w=overhead_w, cords=cords)].append(node)
+        alike[NodeGroup(gpus=gpus, overhead_w=overhead_w, cords=cords)].append(node)
     return tuple(
-        replace(place, names=tuple(names), installed=None if design else len(names)) for place, names in alike.items()
+        replace(group, names=tuple(names), installed=None if design else len(names)) for group, names in alike.items()
     )
 
 
-def _check_size(places: int) -> None:
-    if places > MAX_PLACES:
-        raise SlurmPowerError(f"{places:,} racks are more than the {MAX_PLACES:,} that a plan takes; plan each hall")
+def _check_size(groups: int) -> None:
+    if groups > MAX_GROUPS:
+        raise SlurmPowerError(f"{groups:,} racks are more than the {MAX_GROUPS:,} that a plan takes; plan each hall")
