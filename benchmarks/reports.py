@@ -21,8 +21,8 @@ from slurm_power.lab import cluster
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.user import User
 from slurm_power.recorder.client import ask_roll
-from slurm_power.reports.evidence import DAY_S, Evidence, Fault, Job, Run
-from slurm_power.reports.reliability import Terms, reliability
+from slurm_power.reports.evidence import DAY_S, Evidence, Fault, Job, JobRun
+from slurm_power.reports.reliability import ReliabilityOptions, reliability
 
 MTTF_DAYS = 200
 TRIALS = 2000
@@ -42,7 +42,7 @@ def generated(random: np.random.Generator, days: float) -> Evidence:
         while at < days * DAY_S:
             end = min(at + random.exponential(5 * DAY_S), days * DAY_S)
             fails_at = at + random.exponential(MTTF_DAYS * DAY_S / size)
-            run = Run(nodes, 8 * size, at, min(end, fails_at), is_interrupted=fails_at < end)
+            run = JobRun(nodes, 8 * size, at, min(end, fails_at), is_interrupted=fails_at < end)
             jobs.append(Job("", "", "", [run]))
             if run.is_interrupted:
                 faults.append(Fault(node=nodes[random.integers(size)], at=fails_at, cause="", runs=[run]))
@@ -61,7 +61,7 @@ def check_statistics(misses: list[str]) -> None:
     for days in (3, 20, 150):
         random, rows = np.random.default_rng(days), []
         for _ in range(TRIALS):
-            report = reliability(evidence := generated(random, days), Terms(sizes_gpus=()))
+            report = reliability(evidence := generated(random, days), ReliabilityOptions(sizes_gpus=()))
             low, high = report["mttf"]["node_mttf_low_days"], report["mttf"]["node_mttf_high_days"] or math.inf
             is_odd = any(node["p_value"] <= 0.05 for node in report["nodes"])
             covers = low <= MTTF_DAYS <= high, uncensored_covers(evidence)

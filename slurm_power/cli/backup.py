@@ -41,10 +41,10 @@ def backup(target: Path, as_json: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the unfinished copy is removed
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    with showing_progress("Copying") as show:
-        figures = back_up(history, target, show)
+    with showing_progress("Copying") as show_progress:
+        counts = back_up(history, target, show_progress)
     if as_json:
-        print_json({"file": str(target), **figures})
+        print_json({"file": str(target), **counts})
     else:
-        sizes = f"{figures['events']:,} events, {figures['jobs']:,} jobs, {figures['size_bytes'] / 1e6:,.1f} MB"
+        sizes = f"{counts['events']:,} events, {counts['jobs']:,} jobs, {counts['size_bytes'] / 1e6:,.1f} MB"
         click.echo(f"Wrote and verified {printable(str(target))}: {sizes}.")

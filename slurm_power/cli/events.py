@@ -28,28 +28,22 @@ _FOLLOW_EVERY_S = 0.5
 
 
 def _next_answer(config: "Config", query: "EventsQuery") -> dict[str, Any]:
-    """Someone who is following wants to outlast a restart of the recorder."""
+    """Retry until the recorder answers, so that --follow outlasts a restart of it."""
     from slurm_power.recorder.client import ask_events
 
-    told = None
+    last_error = None
     while True:
         time.sleep(_FOLLOW_EVERY_S)
         try:
             return ask_events(config, query)
         except SlurmPowerError as error:
-            if str(error) != told:
-                told = str(error)
+            if str(error) != last_error:
+                last_error = str(error)
                 click.echo(f"slurm-power: {error}; still trying", err=True)
 
 
 @click.command()
-@click.option(
-    "-w",
-    "--nodelist",
-    "nodes",
-    type=folded_nodes_type,
-    help="Only these nodes.",
-)
+@click.option("-w", "--nodelist", "nodes", type=folded_nodes_type, help="Only these nodes.")
 @click.option(
     "-j",
     "--jobs",

@@ -1,18 +1,99 @@
-"""`slurm-power job`."""
+"""`slurm-power job`: a job's limits and attempts, why it was slow, and why a pending job ranks where it does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from slurm_power.cli.job_place import describe_place
-from slurm_power.cli.job_slowness import SOURCES, describe_slowness
 from slurm_power.cli.options import Parsed, config_option, given_config, json_option
 from slurm_power.cli.output import Table, print_json
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
 from slurm_power.text import printable
 from slurm_power.units import format_duration, format_energy, format_instant
+
+_SOURCES = {
+    "flag": "--gpu-power",
+    "default": "the site's default",
+    "bound": "the site's bounds",
+    "site": "the GPU's own limit",
+    "shared": "another job on the same GPU",
+    "external": "a limit from outside the node, as by its BMC",
+    "dimmer": "dimmerd",
+    "safe_cap": "the safe cap (no dimmerd)",
+    "uncapped": "a GPU that took no cap",
+}
+_SLOWDOWNS = {"thermal": "heat", "power_brake": "the power supply's brake", "hardware": "the hardware's own protection"}
+_LAG_CAUSES = _SLOWDOWNS | {
+    "limit": "a lower power limit",
+    "setting": "its clock setting",
+    "unknown": "none that NVML names",
+}
+_ADVICE = {
+    "flag": "A higher --gpu-power would run faster, and use more power.",
+    "default": "Ask for more with --gpu-power.",
+    "bound": "That is the most that this partition, QOS and account allow.",
+    "site": "That is usual for a GPU at full load.",
+    "shared": "Ask for whole GPUs to choose the limit yourself.",
+    "external": "No --gpu-power can lift it; ask your admins.",
+    "dimmer": "That device was near its power budget. Jobs of a higher --power-tier are dimmed later.",
+    "safe_cap": "Those nodes had no word from dimmerd; tell your admins.",
+}
+_MAX_NAMED = 3
+
+
+def _name_gpus(found: dict[str, Any]) -> str:
+    names = ", ".join(f"{gpu['node']} gpu{gpu['index']}" for gpu in found["gpus"][:_MAX_NAMED])
+    return f"{names} and {found['count'] - _MAX_NAMED:,} more" if found["count"] > _MAX_NAMED else names
+
+
+def _describe_limit(limit: dict[str, Any], tier: str) -> Iterator[str]:
+    source, time = limit["source"], format_duration(limit["seconds"])
+    if source in _SLOWDOWNS:
+        yield f"{_name_gpus(limit)} slowed for {time}, by {_SLOWDOWNS[source]}."
+        yield "  Tell your admins; the job is not at fault."
+        return
+    by = _SOURCES.get(source, source) + (f" for {limit['device']}" if limit["device"] else "")
+    yield f"Held at {_watts_range([limit['min_w'], limit['max_w']])} for {time} on {limit['nodes']}, by {by}."
+    if source == "dimmer" and not limit["device"]:
+        yield "  dimmerd lends power in steps, at a job's start and after dimming."
+    elif source == "dimmer" and tier == "critical":
+        yield "  That device was near its power budget, even with every lower tier dimmed."
+    elif source in _ADVICE:
+        yield f"  {_ADVICE[source]}"
+
+
+def _describe_lag(lagging: dict[str, Any]) -> Iterator[str]:
+    for gpu in lagging["gpus"][:_MAX_NAMED]:
+        own, usual, cause = gpu["clock_mhz"], gpu["others_mhz"], _LAG_CAUSES.get(gpu["cause"], gpu["cause"])
+        lag = f"lagged by {1 - own / usual:.0%}, at {own} MHz against the others' {usual}"
+        yield f"{gpu['node']} gpu{gpu['index']} {lag}. The cause: {cause}."
+    if lagging["count"] > _MAX_NAMED:
+        yield f"So did {lagging['count'] - _MAX_NAMED:,} more."
+    advice = "  A synchronous job runs at its slowest GPU's pace."
+    if nodes := ",".join(dict.fromkeys(gpu["node"] for gpu in lagging["gpus"] if gpu["cause"] != "limit")):
+        advice += f" Tell your admins; until then, submit with --exclude={nodes}"
+    yield advice
+
+
+def describe_slowness(report: dict[str, Any]) -> Iterator[str]:
+    """Why the job was slow: a line for each finding, and an indented one for its next step."""
+    for limit in report["bound_by"]:
+        yield from _describe_limit(limit, report["tier"])
+    if report["lagging"]["count"]:
+        yield from _describe_lag(report["lagging"])
+    if (busy_share := report["busy_share"]) is None:
+        yield "The GPUs' clocks were not read for most of the job, so what held it back is not known."
+        return
+    if not report["bound_by"]:
+        yield "No limit held it back" + ("." if report["lagging"]["count"] else ", and no GPU lagged.")
+    if report["unused"]["count"]:
+        yield f"{_name_gpus(report['unused'])} did no work."
+        yield "  Ask for fewer GPUs, or check that the job starts a rank on each."
+    elif busy_share < 0.5:
+        yield f"Its GPUs were at work for {busy_share:.0%} of the time."
+        yield "  Look at its start-up, data loading and checkpoints."
 
 
 def _outcome(attempt: dict[str, Any]) -> str:
@@ -21,26 +102,28 @@ def _outcome(attempt: dict[str, Any]) -> str:
     return "ended" if attempt["has_ended"] else "running"
 
 
-def _watts(values: Iterable[int]) -> str:
-    low, *_, high = sorted(values) * 2
+def _watts_range(values: list[int]) -> str:
+    low, high = min(values), max(values)
     return f"{low} W" if low == high else f"{low}-{high} W"
 
 
 def _limit_rows(limits: list[dict[str, Any]]) -> Iterator[tuple[str | None, ...]]:
     """One row for each source and device, since a restore passes through many limits."""
-    for source, device in dict.fromkeys((limit["source"], limit.get("device")) for limit in limits):
-        spans = [limit for limit in limits if (limit["source"], limit.get("device")) == (source, device)]
+    for source, device in dict.fromkeys((limit["source"], limit["device"]) for limit in limits):
+        spans = [limit for limit in limits if (limit["source"], limit["device"]) == (source, device)]
         seconds = sum(span["seconds"] for span in spans)
-        why = SOURCES.get(source, source) + (f", to keep {device} within its budget" if device else "")
-        known_s = [span["bound_s"] for span in spans if span.get("bound_s") is not None]
-        bound = (format_duration(sum(known_s)) if any(known_s) else "never") if known_s else None
-        yield _watts(span["watts"] for span in spans), format_duration(seconds), bound, why
+        why = _SOURCES.get(source, source) + (f", to keep {device} within its budget" if device else "")
+        known_s = [span["bound_s"] for span in spans if span["bound_s"] is not None]
+        bound = None
+        if known_s:
+            bound = format_duration(sum(known_s)) if any(known_s) else "never"
+        yield _watts_range([span["watts"] for span in spans]), format_duration(seconds), bound, why
 
 
 def _print_report(report: dict[str, Any]) -> None:
     attempts = report["attempts"]
     caps_w = [attempt["cap_w"] for attempt in attempts if attempt["cap_w"]]
-    cap = f"cap {_watts(caps_w)} per GPU" if caps_w else "no cap"
+    cap = f"cap {_watts_range(caps_w)} per GPU" if caps_w else "no cap"
     unapplied = "" if report["mode"] == "enforce" else f" (not applied: the mode is {report['mode']})"
     energy = "unknown" if report["energy_j"] is None else format_energy(report["energy_j"])
     about = "about " if report["energy_is_estimate"] and report["energy_j"] is not None else ""
@@ -48,8 +131,7 @@ def _print_report(report: dict[str, Any]) -> None:
     summed = f" (times are summed over its {parts} parts)" if parts > 1 else ""
     click.echo(f"Job {report['job_id']}: {cap}{unapplied}, tier {report['tier']}")
     click.echo(f"GPU energy {about}{energy}; dimmed for {format_duration(report['dimmed_s'])}{summed}\n")
-    if "bound_by" in report:  # An older recorder does not say.
-        click.echo("\n".join(map(printable, describe_slowness(report))) + "\n")
+    click.echo("\n".join(map(printable, describe_slowness(report))) + "\n")
     if report["limits"]:
         Table(("LIMIT", "TIME", "REACHED", "SET BY")).print(_limit_rows(report["limits"]))
         click.echo()
@@ -84,5 +166,7 @@ def job(job_id: str, as_json: bool) -> None:
         return
     if report["attempts"]:
         _print_report(report)
-    if queue := report.get("queue"):
-        click.echo("\n" * bool(report["attempts"]) + "\n".join(describe_place(job_id, queue)))
+    if queue := report["queue"]:
+        if report["attempts"]:
+            click.echo()
+        click.echo("\n".join(describe_place(job_id, queue)))

@@ -19,14 +19,14 @@ from slurm_power.cli.options import (
     noheader_option,
     parsable_option,
 )
-from slurm_power.cli.report_output import Output
-from slurm_power.reports.ettr import Habits
+from slurm_power.cli.report_output import ReportOutput
+from slurm_power.reports.ettr import JobAssumptions
 from slurm_power.reports.evidence import DAY_S, Choice, Evidence
 from slurm_power.text import quoted
 from slurm_power.units import parse_duration_s
 
 if TYPE_CHECKING:
-    from slurm_power.reports.history import Ask
+    from slurm_power.reports.history import AskPage
 
 F = TypeVar("F", bound=Callable[..., None])
 _FILE = click.Path(path_type=Path, dir_okay=False, allow_dash=True)
@@ -89,20 +89,20 @@ def _shared_options(*tables: str) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), command)
 
 
-def _take_shared(options: dict[str, Any]) -> tuple[Choice, Output]:
+def _pop_shared_options(options: dict[str, Any]) -> tuple[Choice, ReportOutput]:
     since, until, users, accounts = (options.pop(name) for name in ("since", "until", "users", "accounts"))
     if since is not None and since >= (time.time() if until is None else until):
         raise click.UsageError("-S is not before " + ("now; give a past time" if until is None else "-E; swap them"))
-    output = Output(**options)
+    output = ReportOutput(**options)
     output.check()
     return Choice(since, until, users or (), accounts or ()), output
 
 
-def _recorder() -> "Ask":
+def _recorder() -> "AskPage":
     from slurm_power.config.load import load_contact
-    from slurm_power.recorder.client import ask_page
+    from slurm_power.recorder.client import ask_recorder
 
-    return functools.partial(ask_page, load_contact(given_config()))
+    return functools.partial(ask_recorder, load_contact(given_config()))
 
 
 @click.group()
@@ -114,12 +114,11 @@ def report() -> None:
 @_shared_options("job", "user", "account", "summary")
 def energy(**options: Any) -> None:
     """Show GPU energy and time dimmed, by job, user and account."""
-    from slurm_power.reports.energy import energy as make_report
-    from slurm_power.reports.energy_layout import energy_layout
+    from slurm_power.reports.energy import energy_layout, energy_report
     from slurm_power.reports.history import fetch_history
 
-    choice, output = _take_shared(options)
-    output.show(make_report(fetch_history(_recorder(), choice)), energy_layout, "job")
+    selection, output = _pop_shared_options(options)
+    output.show(energy_report(fetch_history(_recorder(), selection)), energy_layout, "job")
 
 
 @report.command()
@@ -132,7 +131,7 @@ def energy(**options: Any) -> None:
 @click.option("--gpus-per-node", type=click.IntRange(1, 1024), metavar="N", help="Default: the most seen, else 8.")
 @click.option(
     "--checkpoint-interval",
-    "interval_s",
+    "checkpoint_interval_s",
     type=Parsed("duration", functools.partial(_duration_s, least_s=1)),
     help="Assumed of a job that was not measured. Default: 1h.",
 )
@@ -149,52 +148,51 @@ def reliability(**options: Any) -> None:
     from slurm_power.reports.reliability_layout import reliability_layout
 
     source = {name: options.pop(name) for name in ("faults", "sacct", "rate", "fleet", "days")}
-    habits = {"checkpoint_interval_s": options.pop("interval_s"), "save_s": options.pop("save_s")}
-    habits["restart_s"] = options.pop("restart_s")
-    terms = reports.Terms(
-        habits=Habits(**{name: seconds for name, seconds in habits.items() if seconds is not None}),
-        sizes_gpus=sorted({gpus for sizes in options.pop("sizes") for gpus in sizes}) or reports.USUAL_SIZES_GPUS,
+    assumed = {name: options.pop(name) for name in ("checkpoint_interval_s", "save_s", "restart_s")}
+    settings = reports.ReliabilityOptions(
+        assumed=JobAssumptions(**{name: seconds for name, seconds in assumed.items() if seconds is not None}),
+        sizes_gpus=sorted({gpus for sizes in options.pop("sizes") for gpus in sizes}) or reports.DEFAULT_SIZES_GPUS,
         gpus_per_node=options.pop("gpus_per_node"),
         peak_flops=options.pop("peak_flops"),
     )
-    choice, output = _take_shared(options)
-    _check_source(choice, **source)
-    output.check_spares(source["faults"] or source["sacct"])
+    selection, output = _pop_shared_options(options)
+    _check_source(selection, **source)
+    output.check_not_overwriting(source["faults"] or source["sacct"])
     if rate := source.pop("rate"):
-        output.show(reports.from_rate(rate, terms), reliability_layout, "size")
+        output.show(reports.from_rate(rate, settings), reliability_layout, "size")
     else:
-        output.show(reports.reliability(_evidence(choice, **source), terms), reliability_layout, "summary")
+        output.show(reports.reliability(_read_source(selection, **source), settings), reliability_layout, "summary")
 
 
 def _check_source(
-    choice: Choice, faults: Path | None, sacct: str | None, rate: float | None, fleet: int | None, days: float | None
+    selection: Choice, faults: Path | None, sacct: str | None, rate: float | None, fleet: int | None, days: float | None
 ) -> None:
-    bounds = sum(value is not None for value in (choice.since, choice.until, days))
-    mistakes = {
-        "--faults, --sacct and --failure-rate are each a source; choose one": sum(map(bool, (faults, sacct, rate))) > 1,
-        "a fault trace lists only the nodes that failed; give the number of all with --fleet": faults and not fleet,
-        "a fault trace has no jobs; leave out -u and -A": faults and choice.picks_jobs,
-        "--failure-rate reads no records; leave out -S, -E, -u, -A, --days and --fleet": rate
-        and (bounds or fleet or choice.picks_jobs),
-        "with --sacct, -u or -A, only the nodes' time under jobs counts; leave out --fleet": fleet
-        and (sacct or choice.picks_jobs),
-        "-S, -E and --days may disagree; give at most two": bounds > 2,
-    }
-    if mistake := next((text for text, is_made in mistakes.items() if is_made), None):
-        raise click.UsageError(mistake)
+    bounds = sum(value is not None for value in (selection.since, selection.until, days))
+    if sum(map(bool, (faults, sacct, rate))) > 1:
+        raise click.UsageError("--faults, --sacct and --failure-rate are each a source; choose one")
+    if faults and not fleet:
+        raise click.UsageError("a fault trace lists only the nodes that failed; give the number of all with --fleet")
+    if faults and selection.filters_jobs:
+        raise click.UsageError("a fault trace has no jobs; leave out -u and -A")
+    if rate and (bounds or fleet or selection.filters_jobs):
+        raise click.UsageError("--failure-rate reads no records; leave out -S, -E, -u, -A, --days and --fleet")
+    if fleet and (sacct or selection.filters_jobs):
+        raise click.UsageError("with --sacct, -u or -A, only the nodes' time under jobs counts; leave out --fleet")
+    if bounds > 2:
+        raise click.UsageError("-S, -E and --days may disagree; give at most two")
 
 
-def _evidence(
-    choice: Choice, faults: Path | None, sacct: str | None, fleet: int | None, days: float | None
+def _read_source(
+    selection: Choice, faults: Path | None, sacct: str | None, fleet: int | None, days: float | None
 ) -> Evidence:
-    from slurm_power.reports import accounting, fault_trace, history, incidents
+    from slurm_power.reports import accounting, fault_trace, history
 
     if faults:
-        return fault_trace.read_fault_trace(faults, fleet or 0, days, choice)
+        return fault_trace.read_fault_trace(faults, fleet or 0, days, selection)
     if sacct == _RUN_SACCT:
-        return accounting.run_sacct(given_config(), choice.lasting(days, time.time()))
+        return accounting.run_sacct(given_config(), selection.with_days(days, time.time()))
     if sacct:
-        return accounting.read_sacct_file(Path(sacct), choice, days)
-    ask, choice = _recorder(), choice.lasting(days, time.time())
-    found = history.fetch_history(ask, choice)
-    return incidents.evidence_from(found, history.fetch_marks(ask, found.until), choice, fleet)
+        return accounting.read_sacct_file(Path(sacct), selection, days)
+    ask, selection = _recorder(), selection.with_days(days, time.time())
+    found = history.fetch_history(ask, selection)
+    return history.failure_data(found, history.fetch_fault_events(ask, found.until), selection, fleet)

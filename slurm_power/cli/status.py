@@ -1,4 +1,4 @@
-"""`slurm-power status` and `top`."""
+"""`slurm-power status` and `top`. Each imports its work only when it runs, so that --help stays quick."""
 
 import click
 
@@ -38,7 +38,7 @@ def status(is_whole: bool, as_json: bool) -> None:
 @config_option
 def top(every_s: int) -> None:
     """Show `status` live, with the latest events. In a pipe, print it once."""
-    from slurm_power.cli.top_loop import follow
+    from slurm_power.cli.status_output import follow
     from slurm_power.config.load import load_contact
 
     follow(load_contact(given_config()), every_s)

@@ -1,4 +1,4 @@
-"""What an event means to the person on call: how urgent it is, what it is about, and what it ends. No I/O."""
+"""What an event means to the person on call: its severity, its subject, and the alerts that it resolves. No I/O."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,74 +12,78 @@ RESOLVED_BY_HAND = "resolve"
 
 
 @dataclass(frozen=True)
-class Rule:
+class AlertRule:
     severity: Severity = "info"
     about: tuple[str, ...] = ("node", "job_id", "device")  # what tells two alerts of this kind apart
     resolved_by: tuple[str, ...] = ()
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, AlertRule] = {
     # However many nodes a brake holds back, it is one page.
-    "brake": Rule("critical", ("brake",), ("brake_released",)),
+    "brake": AlertRule("critical", ("brake",), ("brake_released",)),
     **dict.fromkeys(
-        ("recovery_stuck", "not_requeued", "job_held"), Rule("critical", ("job_id",), ("restart", "recovery_ended"))
+        ("recovery_stuck", "not_requeued", "job_held"),
+        AlertRule("critical", ("job_id",), ("restart", "recovery_ended")),
     ),
-    "not_fenced": Rule("critical", ("group",), ("not_fenced_ended",)),
-    "not_fenced_ended": Rule("info", ("group",)),
-    "fenced": Rule(),
-    "fence_failed": Rule("warning", ("node",), ("fenced", "undrain")),
-    "over_budget": Rule("critical", ("device", "rating"), ("within_budget",)),
-    "curtail_lost": Rule("critical", ("device",), ("curtail_lost_ended",)),
-    "curtail_lost_ended": Rule("info", ("device",)),
-    **dict.fromkeys(("drain", "kept_out", "remedy_failed"), Rule("warning", ("node",), ("undrain",))),
-    "agent_silent": Rule("warning", ("node",), ("agent_back",)),
-    "plugin_outdated": Rule("warning", ("node",), ("plugin_outdated_ended",)),
-    "plugin_outdated_ended": Rule("info", ("node",)),
-    "recorder_lost": Rule("critical", (), ("recorder_back",)),
-    "recorder_back": Rule("info", ()),
-    "jobs_suspended": Rule("warning", ("node",), ("jobs_resumed",)),
-    **dict.fromkeys(("jobs_resumed", "old_run_ended"), Rule()),
-    "array_held": Rule("warning"),
-    **dict.fromkeys(("recovery_ended", "nodes_let_go", "agent_back", "probation", "remedy", "release"), Rule()),
-    "hold": Rule("warning", (), ("unhold",)),
-    "pause": Rule("warning", ("part",), ("unpause",)),
-    "unpause": Rule("info", ("part",)),
+    "not_fenced": AlertRule("critical", ("group",), ("not_fenced_ended",)),
+    "not_fenced_ended": AlertRule("info", ("group",)),
+    "fenced": AlertRule(),
+    "fence_failed": AlertRule("warning", ("node",), ("fenced", "undrain")),
+    "over_budget": AlertRule("critical", ("device", "rating"), ("within_budget",)),
+    "curtail_lost": AlertRule("critical", ("device",), ("curtail_lost_ended",)),
+    "curtail_lost_ended": AlertRule("info", ("device",)),
+    **dict.fromkeys(("drain", "kept_out", "remedy_failed"), AlertRule("warning", ("node",), ("undrain",))),
+    "agent_silent": AlertRule("warning", ("node",), ("agent_back",)),
+    "plugin_outdated": AlertRule("warning", ("node",), ("plugin_outdated_ended",)),
+    "plugin_outdated_ended": AlertRule("info", ("node",)),
+    "recorder_lost": AlertRule("critical", (), ("recorder_back",)),
+    "recorder_back": AlertRule("info", ()),
+    "jobs_suspended": AlertRule("warning", ("node",), ("jobs_resumed",)),
+    **dict.fromkeys(("jobs_resumed", "old_run_ended"), AlertRule()),
+    "array_held": AlertRule("warning"),
+    **dict.fromkeys(("recovery_ended", "nodes_let_go", "agent_back", "probation", "remedy", "release"), AlertRule()),
+    "hold": AlertRule("warning", (), ("unhold",)),
+    "pause": AlertRule("warning", ("part",), ("unpause",)),
+    "unpause": AlertRule("info", ("part",)),
     # A standby dimmerd names its host, since it may lose a meter that the first one still reads.
-    "meter_lost": Rule("warning", ("device", "node"), ("meter_back",)),
-    "unlisted_load": Rule("warning", ("rating",)),
-    **dict.fromkeys(("requeue_failed", "takeover", "lease_expired", "safe_cap_too_low"), Rule("warning")),
-    **dict.fromkeys(("cap_failed", "cap_ignored", "limit_reset", "nvml_unavailable", "disk_failed"), Rule("warning")),
-    "missed_prolog": Rule("warning"),
-    **dict.fromkeys(("fault", "requeue", "restart", "undrain", "brake_released"), Rule()),
-    **dict.fromkeys(("dim", "restore", "within_budget", "unhold", "meter_back"), Rule()),
-    **dict.fromkeys(("curtail_planned", "curtail", "uncurtail", "cap_corrected", "missed_epilog"), Rule()),
+    "meter_lost": AlertRule("warning", ("device", "node"), ("meter_back",)),
+    "unlisted_load": AlertRule("warning", ("rating",)),
+    **dict.fromkeys(("requeue_failed", "takeover", "lease_expired", "safe_cap_too_low"), AlertRule("warning")),
     **dict.fromkeys(
-        ("would_drain", "would_dim", "would_restore", "would_overload", "would_reorder", RESOLVED_BY_HAND), Rule()
+        ("cap_failed", "cap_ignored", "limit_reset", "nvml_unavailable", "disk_failed"), AlertRule("warning")
+    ),
+    "missed_prolog": AlertRule("warning"),
+    **dict.fromkeys(("fault", "requeue", "restart", "undrain", "brake_released"), AlertRule()),
+    **dict.fromkeys(("dim", "restore", "within_budget", "unhold", "meter_back"), AlertRule()),
+    **dict.fromkeys(("curtail_planned", "curtail", "uncurtail", "cap_corrected", "missed_epilog"), AlertRule()),
+    **dict.fromkeys(
+        ("would_drain", "would_dim", "would_restore", "would_overload", "would_reorder", RESOLVED_BY_HAND), AlertRule()
     ),
 }
-_ENDS = {
-    ender: [kind for kind, other in RULES.items() if ender in other.resolved_by]
+_RESOLVES = {
+    resolver: [kind for kind, other in RULES.items() if resolver in other.resolved_by]
     for rule in RULES.values()
-    for ender in rule.resolved_by
+    for resolver in rule.resolved_by
 }
-_UNKNOWN = Rule()
+_UNKNOWN = AlertRule()
 
 
-def rule_of(kind: str) -> Rule:
+def rule_of(kind: str) -> AlertRule:
     return RULES.get(kind, _UNKNOWN)
 
 
 def concerns_alert(kind: str) -> bool:
     """Whether it is a warning or worse, or ends one."""
-    return rule_of(kind).severity != "info" or kind in _ENDS
+    return rule_of(kind).severity != "info" or kind in _RESOLVES
 
 
 def is_trouble(kind: str) -> bool:
     """False for good news, and for what observe mode only would have done."""
-    return not (kind in _ENDS or kind == RESOLVED_BY_HAND or kind.startswith("would_"))
+    return not (kind in _RESOLVES or kind == RESOLVED_BY_HAND or kind.startswith("would_"))
 
 
 def subject(event: Event, kind: str | None = None) -> dict[str, str]:
+    """What the event is about, such as its node or its device."""
     known = {**event.details, "node": event.node, "job_id": event.job_id, "incident": event.incident}
     return {name: str(known[name]) for name in rule_of(kind or event.kind).about if known.get(name) is not None}
 
@@ -92,4 +96,4 @@ def dedup_key(event: Event, kind: str | None = None) -> str:
 def resolved_keys(event: Event) -> list[str]:
     if event.kind == RESOLVED_BY_HAND:
         return [str(event.details.get("key"))]
-    return [dedup_key(event, kind) for kind in _ENDS.get(event.kind, ())]
+    return [dedup_key(event, kind) for kind in _RESOLVES.get(event.kind, ())]

@@ -1,4 +1,4 @@
-"""A copy of the history as it was at one moment, taken while the recorder goes on writing."""
+"""Makes a verified copy of the history as it was at one moment, while the recorder goes on writing."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _STEP_PAGES = 4096
 _SPARE_BYTES = 100 * 10**6  # The recorder may be on the same disk.
 
 
-def _copy(history: Path, draft: Path, show: Callable[[float], None]) -> None:
+def _copy(history: Path, draft: Path, show_progress: Callable[[float], None]) -> None:
     with (
         closing(sqlite3.connect(f"{history.absolute().as_uri()}?mode=ro", uri=True)) as source,
         closing(sqlite3.connect(draft)) as copy,
@@ -26,15 +26,15 @@ def _copy(history: Path, draft: Path, show: Callable[[float], None]) -> None:
         source.execute("BEGIN")
         source.execute("SELECT count(*) FROM events WHERE 0").fetchall()
         copy.execute("PRAGMA journal_mode=OFF")
-        source.backup(copy, pages=_STEP_PAGES, progress=lambda _, left, total: show(1 - left / total))
+        source.backup(copy, pages=_STEP_PAGES, progress=lambda _, left, total: show_progress(1 - left / total))
         copy.execute("PRAGMA journal_mode=DELETE")  # so that it is one file, even when it is read
 
 
 def _verify(draft: Path) -> dict[str, int]:
     with closing(sqlite3.connect(draft)) as copy:
         copy.set_progress_handler(lambda: None, 100_000)  # Python sees a signal only while it runs.
-        if (verdict := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(verdict)
+        if (result := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(result)
         events, jobs = copy.execute(
             "SELECT (SELECT count(*) FROM events), count(DISTINCT job_id) FROM usage"
         ).fetchone()
@@ -62,7 +62,7 @@ def _publish(draft: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def _check_places(history: Path, target: Path) -> None:
+def _check_paths(history: Path, target: Path) -> None:
     try:
         size = history.stat().st_size
     except PermissionError:
@@ -77,7 +77,7 @@ def _check_places(history: Path, target: Path) -> None:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A backup that was killed leaves its draft. One that is at work has locked its folder before it made that."""
+    """A backup that was killed leaves its draft. A running one locks its folder before it makes its draft."""
     for draft in parent.glob(f"{_PREFIX}*/unfinished"):
         with suppress(LockBusyError, OSError):
             if draft.parent.lstat().st_uid == os.geteuid():
@@ -85,18 +85,18 @@ def _remove_abandoned(parent: Path) -> None:
                     shutil.rmtree(draft.parent)
 
 
-def back_up(history: Path, target: Path, show: Callable[[float], None] = lambda _: None) -> dict[str, int]:
-    """`target` appears only once it is whole and verified. `show` takes the share that is copied."""
+def back_up(history: Path, target: Path, show_progress: Callable[[float], None] = lambda _: None) -> dict[str, int]:
+    """`target` appears only once it is whole and verified. `show_progress` is given the share that is copied."""
     _remove_abandoned(target.parent)
-    _check_places(history, target)
+    _check_paths(history, target)
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder, ExitStack() as stack:
         with suppress(OSError):  # Where nothing can be locked, nothing is taken for abandoned.
             stack.enter_context(locked(Path(folder) / "lock", timeout_s=1))
         draft = Path(folder) / "unfinished"
         draft.touch(0o600)
         try:
-            _copy(history, draft, show)
-            figures = _verify(draft)
+            _copy(history, draft, show_progress)
+            counts = _verify(draft)
         except sqlite3.Error as error:
             if error.args == ("interrupted",):
                 raise KeyboardInterrupt from None
@@ -105,4 +105,4 @@ def back_up(history: Path, target: Path, show: Callable[[float], None] = lambda 
                 "and keep your older backups, since the history may be damaged"
             ) from None
         _publish(draft, target)
-    return figures
+    return counts

@@ -1,4 +1,4 @@
-"""A period of the history, for reports. Each page scans a fixed number of rows, whatever the filters."""
+"""Reads a period of the history in pages, for reports. Each page scans a fixed number of rows, whatever the filters."""
 
 import sqlite3
 from collections.abc import Callable, Iterable
@@ -7,19 +7,19 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slurm_power.history.records import DIMMED_SOURCES, Event, RunSummary, Usage
+from slurm_power.history.records import Event, RunSummary, Usage
 
 PAGE_ROWS = 4000
-_MOST_SUMMARIES = 4 * PAGE_ROWS  # in a page
-_SLACK_S = 600  # for nodes' clocks, slow prologs, and the time since a running job's last news
+_MAX_SUMMARIES = 4 * PAGE_ROWS  # in a page
+_SLACK_S = 600  # for nodes' clocks, slow prologs, and the time since a running job's latest record
 Cursor = tuple[float, int]  # the time and the row id of the last row that was scanned
 
-# The kinds of event that tell of a node's fault, of a job that it hit, or of its repair.
+# The kinds of event that report a node's fault or its repair, and those about a job that the fault hit.
 _FAULT_KINDS = ("drain", "would_drain", "fault", "brake", "undrain")
 _HIT_KINDS = ("requeue", "job_held", "not_requeued", "recovery_ended", "restart")
 
 
-class JobRun(Struct, array_like=True, gc=False):
+class AttemptUsage(Struct, array_like=True, gc=False):
     """One attempt of one job, on those of its nodes that are in this page."""
 
     job_id: int
@@ -29,19 +29,19 @@ class JobRun(Struct, array_like=True, gc=False):
     account: str
     nodes: list[str]
     started_at: float
-    ended_at: float  # or its last news
+    ended_at: float  # or its latest record
     has_ended: bool = True
     gpus: int = 0
     gpu_s: float = 0.0
     energy_j: float | None = None
     metered_gpu_s: float = 0.0  # the part of gpu_s whose energy is known
     is_estimate: bool = False
-    dimmed_s: float = 0.0  # on its worst-off node
+    dimmed_s: float = 0.0  # on the node that was dimmed longest
     cap_w: int | None = None
     summaries: tuple[RunSummary, ...] = ()
 
-    def absorb(self, other: "JobRun") -> None:
-        """Take in more nodes of the same attempt. They run side by side, so their seconds do not add up."""
+    def merge(self, other: "AttemptUsage") -> None:
+        """Add more nodes of the same attempt. They run side by side, so their seconds do not add up."""
         self.nodes += other.nodes
         self.account = self.account or other.account
         self.started_at, self.ended_at = min(self.started_at, other.started_at), max(self.ended_at, other.ended_at)
@@ -58,8 +58,8 @@ class JobRun(Struct, array_like=True, gc=False):
             self.cap_w = min(self.cap_w or other.cap_w, other.cap_w)
 
 
-class EventRow(Struct, array_like=True, gc=False):
-    """An event without its prose and its evidence."""
+class FaultEvent(Struct, array_like=True, gc=False):
+    """An event about a fault, reduced to what a report needs."""
 
     kind: str
     time: float
@@ -75,23 +75,23 @@ class EventRow(Struct, array_like=True, gc=False):
     is_job_suspect: bool  # The job met this fault on one node after another.
 
 
-def gather(stints: Iterable[JobRun]) -> list[JobRun]:
+def join_attempts(parts: Iterable[AttemptUsage]) -> list[AttemptUsage]:
     """Join the parts of each attempt, given oldest first. Slurm's ids wrap round, so one id can be several jobs."""
-    joined: list[JobRun] = []
-    latest: dict[tuple[int, int, int], JobRun] = {}
-    for stint in stints:
-        key = stint.job_id, stint.attempt, stint.uid
-        if (earlier := latest.get(key)) and stint.started_at <= earlier.ended_at + _SLACK_S:
-            earlier.absorb(stint)
+    joined: list[AttemptUsage] = []
+    latest: dict[tuple[int, int, int], AttemptUsage] = {}
+    for part in parts:
+        key = part.job_id, part.attempt, part.uid
+        if (earlier := latest.get(key)) and part.started_at <= earlier.ended_at + _SLACK_S:
+            earlier.merge(part)
         else:
-            joined.append(stint)
-            latest[key] = stint
+            joined.append(part)
+            latest[key] = part
     return joined
 
 
-def _stint(usage: Usage, label: str | None) -> JobRun:
+def _attempt_usage(usage: Usage, label: str | None) -> AttemptUsage:
     gpu_s = usage.seconds * len(usage.gpus)
-    return JobRun(
+    return AttemptUsage(
         usage.job_id,
         usage.attempt,
         usage.uid,
@@ -106,14 +106,14 @@ def _stint(usage: Usage, label: str | None) -> JobRun:
         usage.energy_j,
         0.0 if usage.energy_j is None else gpu_s,
         usage.energy_is_estimate,
-        sum(span.seconds for span in usage.limits if span.source in DIMMED_SOURCES),
+        usage.dimmed_s,
         usage.cap_w,
     )
 
 
-def _mark(event: Event) -> EventRow:
+def _fault_event(event: Event) -> FaultEvent:
     details = event.details
-    return EventRow(
+    return FaultEvent(
         kind=event.kind,
         time=event.time,
         node=event.node or "",
@@ -125,8 +125,7 @@ def _mark(event: Event) -> EventRow:
         action=details.get("action") or "",
         after_s=details.get("seconds"),
         detected_s=details.get("stages", {}).get("detected_s"),
-        # Older events say so only in words.
-        is_job_suspect=event.kind == "job_held" and details.get("is_job_suspect", "may be the cause" in event.summary),
+        is_job_suspect=details.get("is_job_suspect", False),
     )
 
 
@@ -136,16 +135,18 @@ class Period:
         self._since, self._until = since, until
 
     def first_record_at(self) -> float | None:
-        """Of the whole history."""
+        """The start of the whole history, whatever the period."""
         firsts = self._db.execute("SELECT (SELECT min(time) FROM events), (SELECT min(started_at) FROM usage)")
         return min((at for at in firsts.fetchone() if at is not None), default=None)
 
-    def stints(self, after: Cursor | None, is_wanted: Callable[[Usage], bool]) -> tuple[list[JobRun], Cursor | None]:
-        """The attempts that overlap the period, and where to go on from."""
+    def attempts(
+        self, after: Cursor | None, is_wanted: Callable[[Usage], bool]
+    ) -> tuple[list[AttemptUsage], Cursor | None]:
+        """One page of the attempts that overlap the period, and the cursor of the next page."""
         if after is None:
             (longest_s,) = self._db.execute("SELECT max(json_extract(record, '$.seconds')) FROM usage").fetchone()
             after = self._since - (longest_s or 0), -1
-        rows, following = self._page(
+        rows, next_cursor = self._page(
             "SELECT started_at, usage.rowid, record, label FROM usage "
             "LEFT JOIN jobs ON jobs.job_id = usage.job_id AND jobs.uid = json_extract(record, '$.uid') "
             "WHERE (started_at, usage.rowid) > (?, ?) AND started_at < ? ORDER BY started_at, usage.rowid LIMIT ?",
@@ -153,47 +154,47 @@ class Period:
         )
         decoder = msgspec.json.Decoder(Usage)
         records = ((decoder.decode(record), label) for _, _, record, label in rows)
-        stints = gather(
-            _stint(usage, label)
+        parts = join_attempts(
+            _attempt_usage(usage, label)
             for usage, label in records
             if (usage.started_at + usage.seconds >= self._since or not usage.has_ended) and is_wanted(usage)
         )
-        self._add_summaries(stints)
-        return stints, following
+        self._add_summaries(parts)
+        return parts, next_cursor
 
-    def _add_summaries(self, stints: list[JobRun]) -> None:
-        """The jobs take turns, so that one with very many loses its own and not the others'."""
-        by_attempt = {(stint.job_id, stint.attempt, stint.uid): stint for stint in stints}
+    def _add_summaries(self, parts: list[AttemptUsage]) -> None:
+        """Rows are taken from each job in turn, so a job with very many summaries cannot push out another's."""
+        by_attempt = {(part.job_id, part.attempt, part.uid): part for part in parts}
         rows = self._db.execute(
             "SELECT job_id, attempt, uid, started_at, record FROM runs "
             "WHERE job_id IN (SELECT value FROM json_each(?)) "
             "ORDER BY row_number() OVER (PARTITION BY job_id ORDER BY attempt, started_at) LIMIT ?",
-            (msgspec.json.encode([stint.job_id for stint in stints]).decode(), _MOST_SUMMARIES),
+            (msgspec.json.encode([part.job_id for part in parts]).decode(), _MAX_SUMMARIES),
         )
-        for job_id, attempt, uid, started_at, record in rows:
-            stint = by_attempt.get((job_id, attempt, uid))
-            if stint and stint.started_at - _SLACK_S <= started_at <= stint.ended_at + _SLACK_S:
-                stint.summaries += (msgspec.json.decode(record, type=RunSummary),)
+        for job_id, restart_count, uid, started_at, record in rows:
+            part = by_attempt.get((job_id, restart_count, uid))
+            if part and part.started_at - _SLACK_S <= started_at <= part.ended_at + _SLACK_S:
+                part.summaries += (msgspec.json.decode(record, type=RunSummary),)
 
-    def marks(
+    def fault_events(
         self, after: Cursor | None, owner_uid: int | None, *, jobs_only: bool
-    ) -> tuple[list[EventRow], Cursor | None]:
+    ) -> tuple[list[FaultEvent], Cursor | None]:
         """`owner_uid` hides the events of other people's jobs, and `jobs_only` those that concern no job."""
-        rows, following = self._page(
+        rows, next_cursor = self._page(
             "SELECT time, sequence, json_extract(record, '$.kind'), record, uid FROM events "
             "LEFT JOIN jobs USING (job_id) "
             "WHERE (time, sequence) > (?, ?) AND time < ? ORDER BY time, sequence LIMIT ?",
             after or (self._since, -1),
         )
-        marks = []
+        found = []
         for _, _, kind, record, uid in rows:
             if kind in _FAULT_KINDS + _HIT_KINDS:
                 event = msgspec.json.decode(record, type=Event)
                 is_hidden = jobs_only if event.job_id is None else owner_uid not in (None, uid)
                 # A fault with no incident is a notice, such as an application's own Xid.
                 if event.node and (event.incident or kind == "would_drain") and not is_hidden:
-                    marks.append(_mark(event))
-        return marks, following
+                    found.append(_fault_event(event))
+        return found, next_cursor
 
     def _page(self, sql: str, after: Cursor) -> tuple[list[Any], Cursor | None]:
         rows = self._db.execute(sql, (*after, self._until, PAGE_ROWS)).fetchall()

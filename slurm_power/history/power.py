@@ -1,4 +1,4 @@
-"""dimmerd's minutes in the history: a row for each, however many devices there are."""
+"""The history's table of power minutes from dimmerd. Each minute is one row, however many devices there are."""
 
 import math
 import sqlite3
@@ -18,25 +18,26 @@ class PowerTable:
         self._db, self._max_bytes = db, max_bytes
 
     def put(self, record: PowerMinute) -> None:
-        """Within the caller's transaction. A later word on a minute replaces the earlier."""
+        """Within the caller's transaction. A second record of a minute replaces the first."""
         found = self._db.execute("SELECT id FROM power_names WHERE names = ?", (record.names,)).fetchone()
-        names_id = found[0] if found else self._insert_names(record.names)
-        size = len(record.figures) + len(record.limits) + _ROW_BYTES + (0 if found else len(record.names))
+        size = len(record.figures) + len(record.limits) + _ROW_BYTES
+        if found:
+            names_id = found[0]
+        else:
+            names_id = self._db.execute("INSERT INTO power_names (names) VALUES (?)", (record.names,)).lastrowid
+            size += len(record.names)
         self._db.execute(
             "INSERT OR REPLACE INTO power VALUES (?, ?, ?, ?, ?, ?)",
             (record.minute, names_id, size, record.version, record.figures, record.limits),
         )
-
-    def _insert_names(self, names: bytes) -> int | None:
-        return self._db.execute("INSERT INTO power_names (names) VALUES (?)", (names,)).lastrowid
 
     def oldest_at(self) -> float:
         (minute,) = self._db.execute("SELECT min(minute) FROM power").fetchone()
         return math.inf if minute is None else 60.0 * minute
 
     def forget_before(self, cutoff: float) -> bool:
-        """And the oldest, as far as they pass the limit of size. This is one step; return whether there may be more."""
-        (surplus,) = self._db.execute(
+        """Delete one batch of the minutes that are too old or beyond the size limit. Return whether more may remain."""
+        (last_surplus_minute,) = self._db.execute(
             "SELECT coalesce(max(minute), -1) FROM (SELECT minute, sum(size) OVER (ORDER BY minute DESC) AS newer "
             "FROM power INDEXED BY power_sizes) WHERE newer > ?",
             (self._max_bytes,),
@@ -44,7 +45,7 @@ class PowerTable:
         with self._db:
             count = self._db.execute(
                 "DELETE FROM power WHERE minute IN (SELECT minute FROM power WHERE minute < ? ORDER BY minute LIMIT ?)",
-                (max(cutoff // 60, surplus + 1), _STEP_MINUTES),
+                (max(cutoff // 60, last_surplus_minute + 1), _STEP_MINUTES),
             ).rowcount
             self._db.execute(
                 "DELETE FROM power_names WHERE id NOT IN (SELECT names_id FROM power INDEXED BY power_sizes)"
@@ -71,7 +72,7 @@ class PowerTable:
         return {"names": names[0] if names else b"", "rows": rows, "minutes": minutes, "following": following}
 
     def minutes(self, first: int, end: int) -> Iterator[PowerMinute]:
-        """Those of the version that this release reads. Minutes with the same names share one object for them."""
+        """The minutes in the format that this release reads. Those with the same names share one object for them."""
         names: dict[int, bytes] = {}
         for minute, names_id, figures, limits in self._db.execute(
             "SELECT minute, names_id, figures, limits FROM power "

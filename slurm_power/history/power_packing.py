@@ -1,4 +1,4 @@
-"""The bytes of a `PowerMinute`: 33 bits of draw for each rating, and its limits, compressed."""
+"""Packs and unpacks a `PowerMinute`, which has 33 bits of draw for each rating and its compressed limits. No I/O."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 # In this unit, a 16-bit float holds 1 W to 1 GW to within 0.05%.
 _UNIT_W = 2**14
-_HALF = np.dtype("<f2")
+_FLOAT16 = np.dtype("<f2")
 _MAX_NAMES_BYTES = 2**25
 _LIMITS_VERSION = b"\x01"
 
@@ -29,8 +29,8 @@ class Limits(NamedTuple):
     cap_w: NDArray[Any]  # the mean limit of the GPUs that have jobs; NaN with none
 
 
-def _halves(*rows_w: NDArray[Any]) -> bytes:
-    return bytes(np.minimum(np.array(rows_w) / _UNIT_W, float(np.finfo(_HALF).max)).astype(_HALF).tobytes())
+def _as_float16(*rows_w: NDArray[Any]) -> bytes:
+    return bytes(np.minimum(np.array(rows_w) / _UNIT_W, float(np.finfo(_FLOAT16).max)).astype(_FLOAT16).tobytes())
 
 
 def pack_names(names: Sequence[str]) -> bytes:
@@ -46,30 +46,30 @@ def unpack_names(data: bytes) -> list[str]:
 
 
 def pack_figures(figures: Figures) -> bytes:
-    return b"".join([_halves(figures.p70_w, figures.peak_w), np.packbits(figures.is_estimate).tobytes()])
+    return b"".join([_as_float16(figures.p70_w, figures.peak_w), np.packbits(figures.is_estimate).tobytes()])
 
 
 def unpack_figures(data: bytes, count: int) -> Figures:
-    """Raises ValueError if they are not those of so many ratings."""
+    """Raises ValueError if the data has the wrong length for `count` ratings."""
     if len(data) != 4 * count + (count + 7) // 8:
         raise ValueError(f"{len(data)} bytes for {count} ratings")
-    watts = np.frombuffer(data, _HALF, 2 * count).astype(np.float32) * _UNIT_W
+    watts = np.frombuffer(data, _FLOAT16, 2 * count).astype(np.float32) * _UNIT_W
     flags = np.unpackbits(np.frombuffer(data, np.uint8, offset=4 * count), count=count)
     return Figures(watts[:count], watts[count:], flags > 0)
 
 
 def pack_limits(limits: Limits) -> bytes:
     """Devices share a few budgets and caps, so these shrink well."""
-    return _LIMITS_VERSION + zlib.compress(_halves(*limits))
+    return _LIMITS_VERSION + zlib.compress(_as_float16(*limits))
 
 
 def unpack_limits(data: bytes, count: int) -> Limits:
     """Raises ValueError if there are none, or they are damaged or from a newer release."""
     try:
-        halves = zlib.decompressobj().decompress(data[1:], 4 * count + 1) if data[:1] == _LIMITS_VERSION else b""
+        packed = zlib.decompressobj().decompress(data[1:], 4 * count + 1) if data[:1] == _LIMITS_VERSION else b""
     except zlib.error as error:
         raise ValueError(str(error)) from None
-    if len(halves) != 4 * count:
+    if len(packed) != 4 * count:
         raise ValueError(f"no limits for {count} ratings")
-    watts = np.frombuffer(halves, _HALF).astype(np.float32) * _UNIT_W
+    watts = np.frombuffer(packed, _FLOAT16).astype(np.float32) * _UNIT_W
     return Limits(watts[:count], watts[count:])

@@ -11,7 +11,7 @@ from slurm_power.history.records import PowerMinute
 
 
 class Point(NamedTuple):
-    """None is not known."""
+    """One device in one minute. None is unknown."""
 
     time: float  # since the epoch
     draw_w: int | None
@@ -25,18 +25,18 @@ def whole_w(watts: float) -> int | None:
 
 
 def series(minutes: Iterable[PowerMinute], device: str) -> list[Point]:
-    """A minute that is damaged, or from before the device was in the tree, leaves a gap."""
+    """One device's points. A minute that is damaged, or from before the device was in the tree, leaves a gap."""
 
     @cache
-    def places(packed: bytes) -> tuple[list[int], int]:
-        """Those of its watts and not of its phases. With redundant feeds there is one for each that may be lost."""
+    def locate(packed: bytes) -> tuple[list[int], int]:
+        """The indices of its total watts, one for each feed that may be lost, and the number of all ratings."""
         names = unpack_names(packed)
         return [at for at, name in enumerate(names) if name.partition(" without ")[0] == device], len(names)
 
     points = []
     for minute in minutes:
         with contextlib.suppress(ValueError):
-            positions, count = places(minute.names)
+            positions, count = locate(minute.names)
             if positions:
                 points.append(_point(minute, positions, count))
     return points

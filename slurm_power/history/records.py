@@ -1,4 +1,4 @@
-"""The records that agents and daemons give to the recorder."""
+"""The records that agents and daemons send to the recorder. Their field names and tags are a stored format."""
 
 import os
 import time
@@ -31,7 +31,7 @@ class Event(Struct, kw_only=True, tag="event"):
     details: dict[str, Any] = {}
     time: Seconds = field(default_factory=time.time)
     id: str = field(default_factory=new_id)
-    revision: Count = 0  # A higher one replaces the stored event with its id, and is not news again.
+    revision: Count = 0  # A higher one replaces the stored event with its id, and sends no second notification.
 
 
 class Span(Struct):
@@ -40,7 +40,7 @@ class Span(Struct):
     watts: int
     source: str
     seconds: Finite = 0.0
-    device: str | None = None  # the one that dimmerd did it for
+    device: str | None = None  # the device whose budget made dimmerd set this limit
     watched_s: float = 0.0  # of `seconds`, those in which the GPUs' clocks were read
     bound_s: float = 0.0  # of those, the ones in which this limit held a GPU's clock down
 
@@ -51,7 +51,7 @@ class Throttling(Struct, array_like=True):
     index: int
     watched_s: float = 0.0
     busy_s: float = 0.0
-    top_mhz: int = 0  # It tells models apart.
+    top_mhz: int = 0  # the highest clock, which tells GPU models apart
     # Sums over the busy time.
     mhz_s: int = 0
     limit_w_s: int = 0
@@ -77,16 +77,21 @@ class Usage(Struct, kw_only=True, tag="usage"):
     energy_is_estimate: bool = False  # a GPU was shared, unreadable for a while, or its counter restarted
     limits: list[Span] = []
     account: str = ""
-    paces: list[Throttling] = []
+    paces: list[Throttling] = []  # one for each GPU
+
+    @property
+    def dimmed_s(self) -> float:
+        """The time for which the job was held below its own cap."""
+        return sum(span.seconds for span in self.limits if span.source in DIMMED_SOURCES)
 
 
 # finished, failed (the program's own fault), time_limit, preempted, drain, hang, node_fault, or stopped (by a signal,
-# as when Slurm cancels it or the watchdog requeues it). lost: it left no word, so the next attempt speaks for it.
+# as when Slurm cancels it or the watchdog requeues it). lost: it left no summary, so the next attempt sent this one.
 Ending = Literal["finished", "failed", "time_limit", "preempted", "drain", "hang", "node_fault", "stopped", "lost"]
 
 
 class RunSummary(Struct, frozen=True, kw_only=True, tag="run_summary"):
-    """One attempt under `slurm-power run`, in its user's own words. None means that the program did not say.
+    """One attempt under `slurm-power run`, as the job itself reports it. None means that it was not reported.
 
     A script that wraps several commands has one for each, told apart by `started_at`.
     """
@@ -106,7 +111,7 @@ class RunSummary(Struct, frozen=True, kw_only=True, tag="run_summary"):
 
 
 class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
-    """A sign of life from an agent or a daemon. The recorder keeps only the newest, in memory."""
+    """The heartbeat that an agent or a daemon sends to the recorder. The recorder keeps only the newest, in memory."""
 
     part: str
     host: str
@@ -116,12 +121,12 @@ class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
 
 
 class PowerMinute(Struct, frozen=True, kw_only=True, tag="power_minute"):
-    """What every rating of the power tree drew in one minute. `history.power_packing` writes and reads it."""
+    """The power tree's draw in one minute, in the format of `slurm_power.history.power_packing`."""
 
     minute: Annotated[int, Meta(ge=0, le=2**31)]  # since the epoch
     names: bytes
     figures: bytes
-    limits: bytes = b""  # Empty from an older dimmerd.
+    limits: bytes = b""
     version: Literal[1] = 1
 
 

@@ -1,4 +1,4 @@
-"""Messages that wait on disk until their receiver confirms them."""
+"""A queue on disk, where messages wait until their receiver confirms them."""
 
 import contextlib
 import logging
@@ -54,7 +54,7 @@ class Spool:
             (self.folder / name).unlink()
 
     def _trim(self) -> None:
-        """Alerts have room of their own, so that routine news never pushes one out."""
+        """Alerts have room of their own, so that routine records never push one out."""
         names = self.names()
         alerts = [name for name in names if name.endswith(_ALERT_SUFFIX)]
         others = [name for name in names if not name.endswith(_ALERT_SUFFIX)]

@@ -1,4 +1,4 @@
-"""Asks the recorder, from any host and as any user."""
+"""Sends queries to the recorder, from any host and as any user."""
 
 import time
 from typing import Any
@@ -13,7 +13,6 @@ from slurm_power.wire.messages import (
     JobQuery,
     LivenessQuery,
     OverviewQuery,
-    PageQuery,
     PowerQuery,
     RecorderQuestion,
     SeriesQuery,
@@ -22,45 +21,42 @@ from slurm_power.wire.messages import (
 from slurm_power.wire.rpc import ask
 
 
-def _ask(config: Config, question: RecorderQuestion) -> dict[str, Any]:
+def ask_recorder(config: Config, question: RecorderQuestion) -> dict[str, Any]:
     controller = config.controller
     return ask("the recorder", controller.hosts[:1], controller.query_port, config, question)
 
 
 def ask_job(config: Config, job: str) -> dict[str, Any]:
-    return _ask(config, JobQuery(job))
+    return ask_recorder(config, JobQuery(job))
 
 
 def ask_events(config: Config, query: EventsQuery) -> dict[str, Any]:
-    return _ask(config, query)
-
-
-def ask_page(config: Config, query: PageQuery) -> dict[str, Any]:
-    return _ask(config, query)
+    return ask_recorder(config, query)
 
 
 def ask_power(config: Config, query: PowerQuery) -> dict[str, Any]:
-    return _ask(config, query)
+    return ask_recorder(config, query)
 
 
 def ask_roll(config: Config) -> dict[str, Any]:
-    return _ask(config, LivenessQuery())
+    return ask_recorder(config, LivenessQuery())
 
 
 def ask_for_page(
     config: Config, query: OverviewQuery | EventsQuery | SeriesQuery, *, as_anyone: bool
 ) -> dict[str, Any]:
-    return _ask(config, AsAnyone(query) if as_anyone else query)
+    """For the web page. With `as_anyone`, the answer has only what every user may see."""
+    return ask_recorder(config, AsAnyone(query) if as_anyone else query)
 
 
 def ask_overview(config: Config) -> Overview:
-    """The first question after a quiet time makes the recorder ask Slurm, so its answer is waited for a little."""
-    overview = read_overview(_ask(config, OverviewQuery()))
+    """The first query after a quiet time makes the recorder poll Slurm, so wait a little for the fresh node states."""
+    overview = read_overview(ask_recorder(config, OverviewQuery()))
     for pause_s in (0.1, 0.3, 0.6):
         if overview.slurm.error or (overview.slurm.age_s or 0) <= NODES_EVERY_S + 1:
             break
         time.sleep(pause_s)
-        overview = read_overview(_ask(config, OverviewQuery()))
+        overview = read_overview(ask_recorder(config, OverviewQuery()))
     return overview
 
 

@@ -7,8 +7,12 @@ from slurm_power.history.records import Event
 
 
 def event_view(event: Event, *, with_evidence: bool, with_jobs: bool = True) -> dict[str, Any]:
-    # The kernel log is root's to read, and its lines name other people's processes.
-    hidden = {"evidence": not with_evidence, "jobs": not with_jobs}
+    """An event as `events --json` and the generic webhook show it."""
+    details = dict(event.details)
+    if not with_evidence:  # The kernel log is root's to read, and its lines name other people's processes.
+        details.pop("evidence", None)
+    if not with_jobs:
+        details.pop("jobs", None)
     return {
         "time": event.time,
         "kind": event.kind,
@@ -19,5 +23,5 @@ def event_view(event: Event, *, with_evidence: bool, with_jobs: bool = True) -> 
         "severity": rule_of(event.kind).severity,
         "key": dedup_key(event),
         "resolves": resolved_keys(event),
-        "details": {key: value for key, value in event.details.items() if not hidden.get(key)},
+        "details": details,
     }

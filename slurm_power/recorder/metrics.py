@@ -1,7 +1,6 @@
-"""The recorder's metrics."""
+"""The recorder's Prometheus metrics: events, pauses, agents, the history's size and the notification backlogs."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,43 +13,45 @@ from slurm_power.service.daemon import Daemon
 from slurm_power.service.metrics import Metric, by, one
 from slurm_power.service.pause import STOPS, pause_of
 
-_EVENTS_AT_ONCE = 2000
+_EVENTS_PER_READ = 2000
 
 
 class RecorderMetrics:
-    def __init__(self, daemon: Daemon, store: Store, history: Path, roll: Roll, senders: Senders) -> None:
-        self._daemon, self._store, self._history, self._roll, self._senders = daemon, store, history, roll, senders
+    def __init__(self, daemon: Daemon, store: Store, history: Path, liveness: Roll, senders: Senders) -> None:
+        self._daemon, self._store, self._history = daemon, store, history
+        self._liveness, self._senders = liveness, senders
         self._sequence = store.last_sequence()
         # From zero, or Prometheus would miss the first of each kind.
         self._events = dict.fromkeys((*RULES, "other"), 0)
 
-    def figures(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Metric]:
         yield self._count_events()
         paused = {str(part): pause_of(self._daemon.config, part, time.time()) is not None for part in STOPS}
         yield by("part", "paused", "1 while that part is paused.", paused)
         yield self._count_agents()
         size = sum(path.stat().st_size for path in self._history.parent.glob(f"{self._history.name}*"))
         yield one("recorder_history_bytes", "The size of the history's files.", size)
-        yield from _target_figures(self._senders.backlogs())
+        yield from _target_metrics(self._senders.backlogs())
 
     def _count_events(self) -> Metric:
-        """From the history, where an event that came twice is one."""
-        for sequence, event in self._store.events(limit=_EVENTS_AT_ONCE, after_sequence=self._sequence):
+        """Counted from the history, where an event that arrived twice is stored once."""
+        for sequence, event in self._store.events(limit=_EVENTS_PER_READ, after_sequence=self._sequence):
             self._sequence = max(self._sequence, sequence)
             self._events[event.kind if event.kind in RULES else "other"] += 1
         labels = {"kind": list(self._events), "severity": [str(rule_of(kind).severity) for kind in self._events]}
-        about = "Events that the history has taken, from daemons and agents."
-        return Metric("events_total", about, list(self._events.values()), labels, "counter")
+        help_text = "Events that the history has taken, from daemons and agents."
+        return Metric("events_total", help_text, list(self._events.values()), labels, "counter")
 
     def _count_agents(self) -> Metric:
         within_s, digest = 3 * self._daemon.config.agent.usage_interval_s, self._daemon.live.digest
-        heard = [each for each in self._roll.call(time.monotonic())["heard"] if each["part"] == "agent"]
-        same = Counter(agent["config"] == digest for agent in heard if agent["age_s"] < within_s)
-        about = "Agents heard lately, by whether their config is the recorder's."
-        return by("config", "recorder_agents", about, {"same": same[True], "different": same[False]})
+        since_s = time.monotonic() - within_s
+        digests = [hello.config for hello, at_s in self._liveness.hellos() if hello.part == "agent" and at_s > since_s]
+        same = digests.count(digest)
+        help_text = "Agents heard lately, by whether their config is the recorder's."
+        return by("config", "recorder_agents", help_text, {"same": same, "different": len(digests) - same})
 
 
-def _target_figures(backlogs: Mapping[str, Backlog]) -> Iterator[Metric]:
+def _target_metrics(backlogs: Mapping[str, Backlog]) -> Iterator[Metric]:
     failing = {name: backlog.trouble is not None for name, backlog in backlogs.items()}
     yield by("target", "notify_failing", "1 if the last message to that target failed.", failing)
     # A copy of the lines, since the target's own thread may add one.

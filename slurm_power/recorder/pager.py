@@ -1,4 +1,4 @@
-"""The pager's loop. It runs on a backup controller, and pages when the recorder, which sends all else, is gone."""
+"""The pager's main loop. It runs on a backup controller, and sends a notification when the recorder is gone."""
 
 import logging
 import time
@@ -11,14 +11,14 @@ from slurm_power.history.records import Event
 from slurm_power.history.store import Store
 from slurm_power.recorder.client import ask_roll
 from slurm_power.recorder.notify.senders import Senders
-from slurm_power.recorder.status.cache_data import patience_s
+from slurm_power.recorder.roll import silence_limit_s
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.logs import LEVELS
 from slurm_power.text import printable
 
 log = logging.getLogger(__name__)
 
-_QUESTIONS_PER_PATIENCE = 9
+_PROBES_PER_SILENCE_LIMIT = 9
 _READ_JOURNAL = "journalctl -p warning -u 'slurm-power*'"
 
 
@@ -27,7 +27,7 @@ class Pager:
 
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("pager", config_path)
-        self._heard_s = self._due_s = time.monotonic()
+        self._answered_s = self._due_s = time.monotonic()
 
     def run(self) -> None:
         daemon = self._daemon
@@ -41,16 +41,16 @@ class Pager:
         config, host = self._daemon.config, self._daemon.host
         self._senders.follow(config.notify, self._store)
         if time.monotonic() >= self._due_s:
-            allowed_s = patience_s(config, "recorder")
-            self._due_s = time.monotonic() + allowed_s / _QUESTIONS_PER_PATIENCE
+            limit_s = silence_limit_s(config, "recorder")
+            self._due_s = time.monotonic() + limit_s / _PROBES_PER_SILENCE_LIMIT
             try:
                 ask_roll(config)
             except SlurmPowerError as error:
-                if not self._has_paged and time.monotonic() - self._heard_s > allowed_s:
+                if not self._has_paged and time.monotonic() - self._answered_s > limit_s:
                     summary = f"nothing else can page, since {error}; meanwhile, on {host}: {_READ_JOURNAL}"
                     self._page(Event(kind="recorder_lost", summary=summary))
             else:
-                self._heard_s = time.monotonic()
+                self._answered_s = time.monotonic()
                 if self._has_paged:
                     self._page(Event(kind="recorder_back", summary="the recorder answers again"))
         return max(0, self._due_s - time.monotonic())

@@ -9,19 +9,21 @@ from slurm_power.history.records import Event
 from slurm_power.service.pause import Pause, pause_event, unpause_event
 
 # A file server that is slow for a moment is not worth an alert.
-_GRACE_S = 30.0
+_PRESUMED_GRACE_S = 30.0
 
 
 class PauseWatch:
+    """Makes the events for a pause that runs out, and for one that is presumed since its file cannot be read."""
+
     def __init__(self) -> None:
         self._presumed_at: dict[PartName, float] = {}
         self._alerted: set[PartName] = set()
         self._ended: dict[PartName, Pause] = {}
 
     def tell(self, part: PartName, pause: Pause | None, now: float) -> Iterator[Event]:
-        """`pause` is the last one, in force or not."""
+        """The events that are due. `pause` is the part's latest pause, in force or not."""
         if pause and pause.is_presumed:
-            if now - self._presumed_at.setdefault(part, now) >= _GRACE_S and part not in self._alerted:
+            if now - self._presumed_at.setdefault(part, now) >= _PRESUMED_GRACE_S and part not in self._alerted:
                 self._alerted.add(part)
                 yield pause_event(part, pause)
             return

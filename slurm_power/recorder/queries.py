@@ -1,22 +1,29 @@
-"""Answers to people's questions, within what Slurm's PrivateData lets the asker see."""
+"""Answers the queries of people and jobs, within what Slurm's PrivateData lets the caller see."""
 
+import contextlib
 import hashlib
 import os
 import time
+from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
+from slurm_power.config.schema import Paths
 from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event, RunSummary
 from slurm_power.history.store import Store
 from slurm_power.recorder.event_view import event_view
-from slurm_power.recorder.job_report import job_report, latest_job, waiting_report
+from slurm_power.recorder.job_report import job_report, latest_job, pending_job_report
 from slurm_power.recorder.pages import answer_page, answer_power, answer_series
-from slurm_power.recorder.queue_positions import PositionReader
 from slurm_power.recorder.roll import Roll
 from slurm_power.recorder.runs import Runs
-from slurm_power.recorder.status.cache import Noticeboard
+from slurm_power.recorder.status.build import Visibility
+from slurm_power.recorder.status.cache import StatusCache
 from slurm_power.service.access import Access
+from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePosition, QueuePositions, standings_path
+from slurm_power.service.shared import SharedFolderError, in_time, unpack
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
 from slurm_power.wire import munge
@@ -38,57 +45,116 @@ from slurm_power.wire.rpc import Caller
 _ANYONE = Caller(-1, "ordinary users")  # No job has this uid.
 
 
+class PositionReader:
+    """Finds a pending job's position in the file that the prioritizer last wrote."""
+
+    def __init__(self) -> None:
+        self._file_stamp: tuple[int, int] | None = None
+        self._positions: QueuePositions | None = None
+        self._by_label: dict[str, PendingJob] = {}
+        self._by_array: dict[str, PendingJob] = {}  # the entries that stand for many tasks
+
+    def _refresh(self, path: Path) -> None:
+        status = path.stat()
+        if (stamp := (status.st_ino, status.st_mtime_ns)) != self._file_stamp:
+            positions = unpack(path.read_bytes(), QueuePositions)
+            # Last in the queue first, so that an array's id ends up with its first task.
+            jobs = sorted(positions.jobs if positions else (), key=lambda job: -job.place.place if job.place else -1e9)
+            self._by_label = {label: job for job in jobs for label in job.labels}
+            self._by_array = {job.labels[-1]: job for job in jobs if job.tasks}
+            self._file_stamp, self._positions = stamp, positions
+
+    def _pending_job(self, label: str) -> PendingJob | None:
+        array, _, task = label.partition("_")
+        if task and (job := self._by_array.get(array)) and any(int(task) in range(*tasks) for tasks in job.tasks):
+            return job
+        return self._by_label.get(label)
+
+    def find(self, paths: Paths, label: str, owner_uid: int | None) -> dict[str, Any] | None:
+        """With `owner_uid`, only if the job is that user's."""
+        with contextlib.suppress(SharedFolderError):  # There may be no prioritizer, and `job` works without it.
+            in_time(paths.shared_dir, lambda: self._refresh(standings_path(paths)))
+        positions = self._positions
+        job = self._pending_job(label)
+        if not job or not positions or time.time() > positions.valid_until or owner_uid not in (None, job.uid):
+            return None
+        fields = {
+            "time": positions.time,
+            "policy": positions.policy,
+            "rule": positions.rule,
+            "strength": positions.strength,
+            "reason": job.reason,
+            "time_limit_s": job.time_limit_s,
+        }
+        if job.place:
+            fields |= asdict(job.place) | asdict(positions.pools[job.place.pool])
+        else:
+            fields |= dict.fromkeys((*QueuePosition.__struct_fields__, *PoolQueue.__struct_fields__))
+        del fields["pool"]
+        return fields
+
+
 class Answers:
+    """Call it with a caller and a query, and it returns the answer or raises `SlurmPowerError`."""
+
     def __init__(
-        self, store: Store, access: Access, roll: Roll, live: LiveConfig, board: Noticeboard | None = None
+        self, store: Store, access: Access, liveness: Roll, live: LiveConfig, status: StatusCache | None = None
     ) -> None:
         self._store = store
         self._access = access
-        self._roll = roll
+        self._liveness = liveness
         self._live = live
-        self._board = board
+        self._status = status
         self._runs = Runs(store)
-        self._places = PositionReader()
+        self._positions = PositionReader()
 
-    def __call__(self, asker: Caller, question: RecorderQuestion) -> dict[str, Any]:
-        if isinstance(question, AsAnyone):
-            return self(_ANYONE, question.question)
-        if isinstance(question, OverviewQuery) and self._board:
-            return self._board.answer(asker.uid)
-        if isinstance(question, SeriesQuery):
-            return answer_series(self._store, self._access, asker, question)
-        return self._answer(asker, question)
+    def __call__(self, caller: Caller, question: RecorderQuestion) -> dict[str, Any]:  # noqa: C901
+        match question:
+            case AsAnyone():
+                return self(_ANYONE, question.question)
+            case OverviewQuery() if self._status:
+                return self._status.answer(self._visibility(caller.uid))
+            case JobQuery():
+                return self._job(caller.uid, question.job)
+            case EventsQuery():
+                return self._events(caller.uid, question)
+            case PageQuery():
+                return answer_page(self._store, self._access, self._liveness, caller.uid, question)
+            case PowerQuery():
+                return answer_power(self._store, self._access, caller, question)
+            case SeriesQuery():
+                return answer_series(self._store, self._access, caller, question)
+            case RunSummary():
+                return self._runs.accept(caller, question)
+            case RateQuery():
+                return self._runs.rate()
+            case FetchQuery():
+                return self._fetch(caller, question)
+            case _:
+                return self._liveness_report(caller)
 
-    def _answer(self, asker: Caller, question: RecorderQuestion) -> dict[str, Any]:
-        if isinstance(question, JobQuery):
-            return self._job(asker.uid, question.job)
-        if isinstance(question, EventsQuery):
-            return self._events(asker.uid, question)
-        if isinstance(question, PageQuery):
-            return answer_page(self._store, self._access, self._roll, asker.uid, question)
-        if isinstance(question, PowerQuery):
-            return answer_power(self._store, self._access, asker, question)
-        if isinstance(question, RunSummary):
-            return self._runs.accept(asker, question)
-        if isinstance(question, RateQuery):
-            return self._runs.rate()
-        if isinstance(question, FetchQuery):
-            return self._fetch(asker, question)
-        if self._access.hides("nodes", asker.uid):
-            raise SlurmPowerError(f"PrivateData keeps the list of nodes from {asker.name}; run this as root")
-        return self._roll.call(time.monotonic())
+    def _visibility(self, uid: int) -> Visibility:
+        hides = self._access.hides
+        return Visibility(uid if hides("jobs", uid) else None, hides("nodes", uid), hides("events", uid))
 
-    def _fetch(self, asker: Caller, query: FetchQuery) -> dict[str, Any]:
+    def _liveness_report(self, caller: Caller) -> dict[str, Any]:
+        if self._access.hides("nodes", caller.uid):
+            raise SlurmPowerError(f"PrivateData keeps the list of nodes from {caller.name}; run this as root")
+        return self._liveness.report(time.monotonic())
+
+    def _fetch(self, caller: Caller, query: FetchQuery) -> dict[str, Any]:
         """Root on any host of the cluster can already be anybody to Slurm, so the key gives it nothing new."""
         config, text = self._live.current, self._live.text
-        if asker.uid not in (0, os.geteuid()):
-            raise SlurmPowerError(f"{asker.name} may not fetch the config or the key; run this as root")
-        secret = hashlib.sha256(text.encode()).digest() + (config.paths.key.read_bytes() if query.with_key else b"")
-        if asker.signers is not None:
+        if caller.uid not in (0, os.geteuid()):
+            raise SlurmPowerError(f"{caller.name} may not fetch the config or the key; run this as root")
+        secret = hashlib.sha256(text.encode()).digest()
+        if query.with_key:
+            secret += config.paths.key.read_bytes()
+        if caller.signers is not None:
             from slurm_power.wire.sealed import seal  # Its library takes much memory.
 
-            return {"config": text, **seal(secret, query.public_key, asker.signers)}
-        return {"config": text, "sealed": munge.seal(secret, config.slurm.munge_socket, only_for_uid=asker.uid)}
+            return {"config": text, **seal(secret, query.public_key, caller.signers)}
+        return {"config": text, "sealed": munge.seal(secret, config.slurm.munge_socket, only_for_uid=caller.uid)}
 
     def _raw_ids(self, label: str) -> list[int]:
         try:
@@ -101,9 +167,9 @@ class Answers:
         records = [usage for raw_id in raw_ids for usage in latest_job(self._store.usage(raw_id))]
         if is_private := self._access.hides("jobs", uid):
             records = [usage for usage in records if usage.uid == uid]
-        queue = self._places.of(self._live.current.paths, label.strip(), uid if is_private else None)
+        queue = self._positions.find(self._live.current.paths, label.strip(), uid if is_private else None)
         if not records and queue:
-            return waiting_report(label) | {"queue": queue}
+            return pending_job_report(label) | {"queue": queue}
         if not records:
             raise SlurmPowerError(
                 f"there is no record of job {label} that you may see; "
@@ -122,27 +188,27 @@ class Answers:
         except ValueError as error:
             raise SlurmPowerError(f"--nodelist: {error}") from None
         limit = max(1, min(query.limit, MAX_EVENTS))
-        hides_nodes = self._access.hides("events", uid) or self._access.hides("nodes", uid)
+        visibility = self._visibility(uid)
         rows = self._store.events(
             limit=limit,
             nodes=nodes,
             raw_ids=None if query.jobs is None else [raw for job in query.jobs for raw in self._raw_ids(job)],
             since=query.since,
             after_sequence=query.after_sequence,
-            owner_uid=uid if self._access.hides("jobs", uid) else None,
-            jobs_only=hides_nodes,
+            owner_uid=visibility.owner_uid,
+            jobs_only=visibility.hides_nodes or visibility.hides_events,
             incident=query.incident,
             last_incidents=query.last_incidents,
         )
         is_cut = len(rows) == limit
         has_more_to_follow = is_cut and query.after_sequence is not None
         return {
-            "events": [self._shown(event, uid) for _, event in rows],
+            "events": [self._event_view(event, uid) for _, event in rows],
             "is_cut": is_cut,
             "sequence": max(row[0] for row in rows) if has_more_to_follow else self._store.last_sequence(),
         }
 
-    def _shown(self, event: Event, uid: int) -> dict[str, Any]:
+    def _event_view(self, event: Event, uid: int) -> dict[str, Any]:
         job = None if event.job_id is None else self._store.label(event.job_id)
         view = event_view(
             event, with_evidence=self._access.is_admin(uid), with_jobs=not self._access.hides("jobs", uid)

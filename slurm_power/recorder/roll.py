@@ -1,23 +1,102 @@
-"""Which agents and daemons are alive, and with which release and config. No I/O."""
+"""Tracks which agents and daemons are alive, and which release and config each has. No I/O.
 
-from typing import Any
+The times are saved, so a restart of the recorder hides no silence.
+"""
 
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from slurm_power.config.schema import Config
 from slurm_power.history.records import Hello
+
+_MISSED_HELLOS = 3
+
+
+def silence_limit_s(config: Config, part: str) -> float:
+    """How long a daemon or an agent may send nothing before it counts as silent."""
+    if part == "dimmerd":
+        return config.dimmer.lease_s
+    if part == "watchdog":  # Its loop waits for Slurm's commands.
+        return max(2 * config.slurm.timeout_s, config.watchdog.silent_s)
+    return max(_MISSED_HELLOS * config.agent.usage_interval_s, 10)
+
+
+class SavedLiveness(Struct):
+    """Times are seconds since the epoch."""
+
+    saved_at: float = 0
+    seen_at: dict[str, dict[str, float]] = field(name="heard_at", default_factory=dict)  # by part, then host
+
+
+class LastSeen(NamedTuple):
+    state: Literal["up", "silent", "awaited"]  # awaited: it was up when the recorder stopped, and may still be
+    at: float
+    hello: Hello | None = None
+    is_standby: bool = False
+
+
+@dataclass(slots=True)
+class _Sender:
+    """One agent or daemon on one host. Times are on the monotonic clock."""
+
+    hello: Hello | None = None
+    hello_s: float = 0
+    status_s: float | None = None
+    is_standby: bool = False
+
+    @property
+    def seen_s(self) -> float:
+        """A daemon whose every decision fails still says hello, so once it has sent a status, only those count."""
+        return self.hello_s if self.status_s is None else self.status_s
 
 
 class Roll:
-    def __init__(self, started_s: float) -> None:
-        self._started_s = started_s
-        self._heard: dict[tuple[str, str], tuple[Hello, float]] = {}
+    def __init__(self, started_s: float, saved: SavedLiveness | None = None) -> None:
+        self._started_s, self._saved = started_s, saved or SavedLiveness()
+        self._senders: dict[str, dict[str, _Sender]] = {}  # by part, then host
 
-    def note(self, hello: Hello, now_s: float) -> None:
-        self._heard[hello.part, hello.host] = hello, now_s
+    def _sender(self, part: str, host: str) -> _Sender:
+        return self._senders.setdefault(part, {}).setdefault(host, _Sender())
 
-    def call(self, now_s: float) -> dict[str, Any]:
+    def add_hello(self, hello: Hello, now_s: float) -> None:
+        sender = self._sender(hello.part, hello.host)
+        sender.hello, sender.hello_s = hello, now_s
+
+    def add_status(self, part: str, host: str, now_s: float, *, is_standby: bool) -> None:
+        sender = self._sender(part, host)
+        sender.status_s, sender.is_standby = now_s, is_standby
+
+    def hellos(self) -> list[tuple[Hello, float]]:
+        """Each sender's latest hello since the recorder started, and when it came."""
+        return [(s.hello, s.hello_s) for hosts in self._senders.values() for s in hosts.values() if s.hello]
+
+    def hosts(self, part: str, limit_s: float, now_s: float, now: float) -> dict[str, LastSeen]:
+        """Every host that has ever run that part."""
+        hosts = {}
+        has_just_started = now_s - self._started_s <= limit_s
+        for host, at in self._saved.seen_at.get(part, {}).items():
+            was_up = self._saved.saved_at - at <= limit_s
+            hosts[host] = LastSeen("awaited" if has_just_started and was_up else "silent", at)
+        for host, sender in self._senders.get(part, {}).items():
+            age_s = now_s - sender.seen_s
+            hosts[host] = LastSeen("up" if age_s <= limit_s else "silent", now - age_s, sender.hello, sender.is_standby)
+        return hosts
+
+    def to_saved(self, now_s: float, now: float) -> SavedLiveness:
+        seen_at = {
+            part: {host: round(seen.at, 1) for host, seen in self.hosts(part, 0, now_s, now).items()}
+            for part in self._saved.seen_at.keys() | self._senders.keys()
+        }
+        return SavedLiveness(now, seen_at)
+
+    def report(self, now_s: float) -> dict[str, Any]:
+        """The answer to a `LivenessQuery`."""
         return {
             "listening_s": now_s - self._started_s,
             "heard": [
-                {"part": h.part, "host": h.host, "version": h.version, "config": h.config, "age_s": now_s - heard_s}
-                for h, heard_s in self._heard.values()
+                {"part": h.part, "host": h.host, "version": h.version, "config": h.config, "age_s": now_s - at_s}
+                for h, at_s in self.hellos()
             ],
         }

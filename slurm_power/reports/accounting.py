@@ -1,4 +1,4 @@
-"""Reliability from Slurm's accounting, in which a node's fault is a run that ended as NODE_FAIL."""
+"""Reads Slurm's accounting for the reliability report. There, a node's fault is a run that ended as NODE_FAIL."""
 
 import io
 import itertools
@@ -18,12 +18,12 @@ from slurm_power.config.schema import SlurmAccess
 from slurm_power.inputs.jobs.attempts import EXPORT, FIELDS, OPTIONS, Attempt, AttemptReader
 from slurm_power.inputs.jobs.source import Source, open_source
 from slurm_power.reports.clocks import as_local
-from slurm_power.reports.evidence import DAY_S, STORM_S, Choice, Evidence, Fault, Job, Run
+from slurm_power.reports.evidence import DAY_S, STORM_S, Choice, Evidence, Fault, Job, JobRun
 from slurm_power.slurm import parse
 from slurm_power.slurm.commands import Slurm
 from slurm_power.text import printable
 
-USUAL_DAYS = 90
+DEFAULT_DAYS = 90
 _SLICE_S = 7 * DAY_S  # slurmdbd builds each answer in memory, and a site may limit its range.
 _SACCT_TIMEOUT_S = 300
 _NODE_FAIL = ("NODE_FAIL", "NF")
@@ -31,7 +31,7 @@ _RUNS_AGAIN = {"node_fail", "requeued", "preempted", "resizing"}
 
 
 class _Crash(NamedTuple):
-    run: Run
+    run: JobRun
     suspects: frozenset[str]
 
 
@@ -42,31 +42,38 @@ def _attempts(source: Source, notes: list[str]) -> Iterator[Attempt]:
     notes += [f"Left out: {skip.count:,} rows that {skip.reason}, the first at {skip.first}." for skip in skipped]
 
 
-def read_sacct_file(path: Path, choice: Choice, days: float | None) -> Evidence:
+def read_sacct_file(path: Path, selection: Choice, days: float | None) -> Evidence:
     notes: list[str] = []
     with open_source(path, None) as source:
-        ledger = _Ledger(_attempts(source, notes), choice)
-    if not ledger.rows:
+        table = _RunTable(_attempts(source, notes), selection)
+    if not table.rows:
         raise source.error(" ".join([f"lists no job that ran; check its period, or export with: {EXPORT}", *notes]))
-    if choice.since is None and days is None:
+    if selection.since is None and days is None:
         notes.append(
             "The period begins with the file's first job. Jobs that failed before the export's own start are not in "
             "it, so give that start with -S."
         )
-    choice = choice.lasting(days, ledger.last_at)
-    since, until = max(choice.since or 0, ledger.first_at), min(choice.until or math.inf, ledger.last_at + 1)
-    return ledger.evidence(printable(Path(source.name).name), since, max(since, until), notes)
+    selection = selection.with_days(days, table.last_at)
+    since, until = max(selection.since or 0, table.first_at), min(selection.until or math.inf, table.last_at + 1)
+    return table.failure_data(printable(Path(source.name).name), since, max(since, until), notes)
 
 
-def run_sacct(config_path: Path | None, choice: Choice) -> Evidence:
+def run_sacct(config_path: Path | None, selection: Choice) -> Evidence:
     """It needs no config of ours, so that a site can try it before installing anything."""
     access = load_contact(config_path).slurm if config_path or find_config().exists() else SlurmAccess()
     slurm = Slurm(access.conf, access.bin, max(access.timeout_s, _SACCT_TIMEOUT_S))
-    until = min(time.time(), choice.until or math.inf)
-    since = until - USUAL_DAYS * DAY_S if choice.since is None else choice.since
-    fields = FIELDS + ",FailedNode" * (parse.version(slurm.run("sacct", "-V")) >= (23, 2))
-    arguments = [*OPTIONS, f"--format={fields}", f"--user={','.join(choice.users)}" if choice.users else "--allusers"]
-    arguments += [f"--accounts={','.join(choice.accounts)}"] * bool(choice.accounts)
+    until = min(time.time(), selection.until or math.inf)
+    since = until - DEFAULT_DAYS * DAY_S if selection.since is None else selection.since
+    fields = FIELDS
+    if parse.version(slurm.run("sacct", "-V")) >= (23, 2):
+        fields += ",FailedNode"
+    arguments = [
+        *OPTIONS,
+        f"--format={fields}",
+        f"--user={','.join(selection.users)}" if selection.users else "--allusers",
+    ]
+    if selection.accounts:
+        arguments.append(f"--accounts={','.join(selection.accounts)}")
     notes: list[str] = []
 
     def ask(start: int) -> Iterator[Attempt]:
@@ -75,40 +82,39 @@ def run_sacct(config_path: Path | None, choice: Choice) -> Evidence:
         return _attempts(Source(io.BytesIO(output), "sacct's output", 0, None), notes)
 
     slices = map(ask, range(int(since), math.ceil(until), _SLICE_S))
-    ledger = _Ledger(itertools.chain.from_iterable(slices), Choice())
-    return replace(ledger.evidence("sacct", since, until, notes), source="sacct" + choice.described())
+    table = _RunTable(itertools.chain.from_iterable(slices), Choice())
+    return replace(table.failure_data("sacct", since, until, notes), source="sacct" + selection.describe())
 
 
-class _Ledger:
-    def __init__(self, attempts: Iterable[Attempt], choice: Choice) -> None:
-        self._choice = choice
-        self._runs: dict[tuple[str, str, str, str], dict[float, Run]] = defaultdict(dict)  # by job, then start
-        self._failed_nodes: dict[Run, str] = {}
+class _RunTable:
+    def __init__(self, attempts: Iterable[Attempt], selection: Choice) -> None:
+        self._selection = selection
+        self._runs: dict[tuple[str, str, str, str], dict[float, JobRun]] = defaultdict(dict)  # by job, then start
+        self._failed_nodes: dict[JobRun, str] = {}
         self.rows, self.first_at, self.last_at = 0, math.inf, 0.0
-        accounts = {account.lower() for account in choice.accounts}
-        self._home: str | None = None
+        accounts = {account.lower() for account in selection.accounts}
+        self._first_cluster: str | None = None
         for attempt in attempts:
             run = self._run(attempt)
             self.rows += 1
             self.first_at = min(self.first_at, run.started_at)
             self.last_at = max(self.last_at, run.started_at, run.ended_at)
-            if (not choice.users or attempt.user in choice.users) and (
-                not accounts or attempt.account.lower() in accounts
-            ):
+            is_user_selected = not selection.users or attempt.user in selection.users
+            if is_user_selected and (not accounts or attempt.account.lower() in accounts):
                 self._keep(attempt, run)
 
-    def _run(self, attempt: Attempt) -> Run:
+    def _run(self, attempt: Attempt) -> JobRun:
         start, end, nodes = attempt.started_s, attempt.ended_s, attempt.nodes
         if not attempt.has_zone:
             start, end = as_local(start), as_local(end)
-        self._home = attempt.cluster if self._home is None else self._home
-        if attempt.cluster != self._home:  # Two clusters may both have a node n1.
+        self._first_cluster = attempt.cluster if self._first_cluster is None else self._first_cluster
+        if attempt.cluster != self._first_cluster:  # Two clusters may both have a node n1.
             nodes = tuple(f"{attempt.cluster}:{node}" for node in nodes)
         ending = "node_fail" if attempt.state in _NODE_FAIL else sys.intern(attempt.state.lower() or "unknown")
-        return Run(nodes, attempt.gpus, start, end, ending, is_interrupted=ending == "node_fail")
+        return JobRun(nodes, attempt.gpus, start, end, ending, is_interrupted=ending == "node_fail")
 
-    def _keep(self, attempt: Attempt, run: Run) -> None:
-        """Exports that overlap list a run twice, and the one that saw more of it knows better."""
+    def _keep(self, attempt: Attempt, run: JobRun) -> None:
+        """Exports that overlap list a run twice. Keep the row that covers more of it."""
         runs = self._runs[attempt.cluster, attempt.job, sys.intern(attempt.user), sys.intern(attempt.account)]
         known = runs.get(run.started_at)
         if not known or (known.ending == "running" and not run.ended_at < known.ended_at):
@@ -125,12 +131,13 @@ class _Ledger:
                 if earlier and earlier.ending not in _RUNS_AGAIN and run.started_at > earlier.ended_at + 7 * DAY_S:
                     yield job
                     job, earlier = Job(label, user, account, []), None
-                run.is_restart, earlier = earlier is not None and earlier.ending != "resizing", run
+                run.is_restart = earlier is not None and earlier.ending != "resizing"
+                earlier = run
                 if run.ended_at >= since and run.started_at < until:
                     job.runs.append(run)
             yield job
 
-    def evidence(self, source: str, since: float, until: float, notes: list[str]) -> Evidence:
+    def failure_data(self, source: str, since: float, until: float, notes: list[str]) -> Evidence:
         jobs = _on_gpu_nodes([job for job in self._jobs(since, until) if job.runs], notes)
         runs = [run for job in jobs for run in job.runs]
         crashes = [
@@ -146,13 +153,13 @@ class _Ledger:
         }
         faults = _faults(crashes, restarts_s)
         return Evidence(
-            source=source + self._choice.described(),
+            source=source + self._selection.describe(),
             since=since,
             until=until,
             faults=faults,
             jobs=jobs,
             names_failed_node=bool(self._failed_nodes),
-            notes=notes + _limits(runs, faults),
+            notes=notes + _caveats(runs, faults),
         )
 
 
@@ -165,7 +172,7 @@ def _on_gpu_nodes(jobs: list[Job], notes: list[str]) -> list[Job]:
     return kept
 
 
-def _faults(crashes: Iterable[_Crash], restarts_s: dict[Run, float]) -> list[Fault]:
+def _faults(crashes: Iterable[_Crash], restarts_s: dict[JobRun, float]) -> list[Fault]:
     """Runs that stood side by side on a node, and failed together, had one fault. It is among the nodes they share."""
     found: list[tuple[Fault, set[str]]] = []
     for run, suspects in sorted(crashes, key=lambda crash: crash.run.ended_at):
@@ -177,12 +184,13 @@ def _faults(crashes: Iterable[_Crash], restarts_s: dict[Run, float]) -> list[Fau
         fault, shared = same
         shared &= suspects
         fault.runs.append(run)
-        fault.restarts_s += [restarts_s[run]] if run in restarts_s else []
+        if run in restarts_s:
+            fault.restarts_s.append(restarts_s[run])
         fault.node = next(iter(shared)) if len(shared) == 1 else None
     return [fault for fault, _ in found]
 
 
-def _limits(runs: Sequence[Run], faults: Sequence[Fault]) -> list[str]:
+def _caveats(runs: Sequence[JobRun], faults: Sequence[Fault]) -> list[str]:
     notes = [
         "sacct shows a node's fault only as NODE_FAIL. A job that a bad GPU crashed, or that a health check requeued, "
         "looks like the user's own doing, so the true MTTF may be shorter."

@@ -1,137 +1,118 @@
-"""Plots as SVG elements. They are drawn here, and not by matplotlib, so that they follow the page's colours and
-need no extra on a login node."""
+"""Draws a report's charts with matplotlib, as SVG elements that take their colours from the page's style sheet.
 
-import itertools
+Nodes have no matplotlib, so import this module only to make a page.
+"""
+
+import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
-from xml.etree.ElementTree import Element, SubElement
+from xml.etree.ElementTree import Element, SubElement, fromstring
 
-_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 250, 56, 34, 10, 42
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from slurm_power.reports.layout import Bars, Chart, Curve
+
+# matplotlib draws in these stand-ins, which then become page.css's variables, so that charts follow light and dark.
+_SERIES, _TEXT, _GRID = ("#000001", "#000002"), "#000003", "#000004"
+_CSS_VARIABLES = {_SERIES[0]: "--first", _SERIES[1]: "--second", _TEXT: "--quiet", _GRID: "--rule"}
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text.
+    "text.parse_math": False,
+    "font.size": 12,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT),
+    **dict.fromkeys(("axes.spines.left", "axes.spines.right", "axes.spines.top", "axes.spines.bottom"), False),
+    **dict.fromkeys(("xtick.bottom", "ytick.left"), False),
+    "axes.axisbelow": True,
+    "grid.color": _GRID,
+}
+_WIDTH_PT, _WIDE_PT, _HEIGHT_PT = 490, 1000, 250
+_CHARACTER_PT = 8
 _TIMES_S = {"1s": 1, "10s": 10, "1m": 60, "10m": 600, "1h": 3600, "6h": 21_600, "1d": 86_400, "1w": 604_800}
 _TIMES_S |= {"30d": 2_592_000, "1y": 31_536_000, "10y": 315_360_000}
-Scale = Callable[[float], float]
 
 
-@dataclass(frozen=True)
-class Bars:
-    title: str
-    labels: Sequence[str]
-    series: Mapping[str, Sequence[float | None]]  # None is unknown
-    is_wide: bool = False
+def draw(chart: Chart) -> Element:
+    width_pt = _WIDE_PT if chart.is_wide else _WIDTH_PT
+    with matplotlib.style.context(["default", _STYLE]):  # "default" sets the user's matplotlibrc aside.
+        figure = Figure(figsize=(width_pt / 72, _HEIGHT_PT / 72), layout="constrained")
+        axes = figure.add_subplot()
+        axes.grid(axis="y")
+        tooltips = {}
+        if isinstance(chart, Bars):
+            tooltips = _draw_bars(axes, chart, width_pt)
+        else:
+            _draw_curve(axes, chart, width_pt)
+        for artist in figure.findobj():
+            artist.set_clip_on(False)  # A clip path is a url(), and the page has none.
+        figure.savefig(output := io.BytesIO(), format="svg", transparent=True)
+    return _for_page(fromstring(output.getvalue()), chart.title, tooltips)
 
 
-@dataclass(frozen=True)
-class Curve:
-    """Against a logarithmic axis: of times if it is drawn in steps, else of counts."""
-
-    title: str
-    x_title: str
-    x: Sequence[float]
-    series: Mapping[str, Sequence[float]]
-    band: Sequence[tuple[float, float]] = ()  # the interval of the first series
-    y_scale: Literal["share", "time"] = "share"
-    is_steps: bool = False
-    is_wide: bool = False
-
-
-Chart = Bars | Curve
+def _for_page(document: Element, title: str, tooltips: dict[str, str]) -> Element:
+    """Keep only the drawing, without its namespace and the ids that would repeat in the next chart."""
+    svg = Element("svg", {"viewBox": document.attrib["viewBox"], "role": "img", "aria-label": title})
+    svg.extend(document.findall("{*}g"))
+    for element in list(svg.iter()):
+        element.tag = element.tag.rpartition("}")[2]
+        if tooltip := tooltips.get(element.attrib.pop("id", "")):
+            SubElement(element, "title").text = tooltip
+        if style := element.get("style"):
+            for colour, variable in _CSS_VARIABLES.items():
+                style = style.replace(colour, f"var({variable})")
+            element.set("style", style)
+    return svg
 
 
-def add(parent: Element, tag: str, text: str | None = None, style: str = "", **attributes: str | float) -> Element:
-    """`style` is a class. Text goes in only as text, so nothing in it can become markup."""
-    values = {name: value if isinstance(value, str) else f"{value:.1f}" for name, value in attributes.items()}
-    element = SubElement(parent, tag, values | ({"class": style} if style else {}))
-    element.text = text
-    return element
+def _draw_bars(axes: Axes, chart: Bars, width_pt: float) -> dict[str, str]:
+    """Return each bar's tooltip, by the id of its element."""
+    count, tooltips = len(chart.labels), {}
+    bar_width = min(0.8 / len(chart.series), 60 * count / width_pt)
+    for number, (name, values) in enumerate(chart.series.items()):
+        offset = bar_width * (number - (len(chart.series) - 1) / 2)
+        known = {x: value for x, value in enumerate(values) if value is not None}
+        bars = axes.bar([x + offset for x in known], list(known.values()), bar_width, color=_SERIES[number])
+        for bar, (x, value) in zip(bars, known.items(), strict=True):
+            bar.set_gid(bar_id := f"bar{number}-{x}")
+            tooltips[bar_id] = f"{chart.labels[x]}: {round(value, 3):,.10g} {name}"
+        for x in sorted(set(range(count)) - known.keys()):
+            axes.text(x, 0, "?", ha="center", va="bottom")
+    every = math.ceil((max(map(len, chart.labels)) + 4) * _CHARACTER_PT * count / width_pt)
+    axes.set_xticks(range(0, count, every), chart.labels[::every])
+    axes.set_xlim(-0.5, count - 0.5)
+    are_counts = all(isinstance(value, int) for values in chart.series.values() for value in values)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=are_counts))
+    if axes.get_ylim()[1] >= 1000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    return tooltips
 
 
-def draw(parent: Element, chart: Chart) -> None:
-    width = 1000 if chart.is_wide else 490
-    svg = add(parent, "svg", viewBox=f"0 0 {width} {_HEIGHT}", role="img")
-    svg.set("aria-label", chart.title)
-    if isinstance(chart, Bars):
-        _bars(svg, chart, width - _RIGHT)
-    else:
-        _curve(svg, chart, width - _RIGHT)
+def _time_ticks(low_s: float, high_s: float) -> dict[str, float]:
+    return {label: seconds for label, seconds in _TIMES_S.items() if low_s <= seconds <= high_s}
 
 
-def _scale(low: float, high: float, start: float, end: float, shape: Scale = float) -> Scale:
-    return lambda value: start + (end - start) * (shape(value) - shape(low)) / (shape(high) - shape(low) or 1)
-
-
-def _y_axis(svg: Element, ticks: Mapping[str, float], y: Scale, right: float) -> None:
-    for label, value in ticks.items():
-        add(svg, "line", style="grid", x1=_LEFT, x2=right, y1=y(value), y2=y(value))
-        add(svg, "text", label, "end", x=_LEFT - 8, y=y(value) + 4)
-
-
-def _round_ticks(most: float, *, is_whole: bool) -> dict[str, float]:
-    power = 10.0 ** math.floor(math.log10(most / 5))
-    step = max(next(n * power for n in (1, 2, 5, 10) if most <= 5 * n * power), is_whole)
-    values = [n * step for n in range(math.ceil(most / step) + 1)]
-    divisor, suffix = next(((n, s) for n, s in ((1e6, "M"), (1e3, "k")) if step >= n), (1, ""))
-    return {f"{value / divisor:g}{suffix * bool(value)}": value for value in values}
-
-
-def _bars(svg: Element, chart: Bars, right: float) -> None:
-    values = [value for series in chart.series.values() for value in series if value]
-    ticks = _round_ticks(max(values, default=1), is_whole=all(float(value).is_integer() for value in values))
-    y = _scale(0, max(ticks.values()), _HEIGHT - _BOTTOM + 16, _TOP)
-    _y_axis(svg, ticks, y, right)
-    slot = (right - _LEFT) / len(chart.labels)
-    width = min(slot * 0.8 / len(chart.series), 60)
-    every = math.ceil((max(map(len, chart.labels)) * 8 + 24) / slot)
-    for place, label in enumerate(chart.labels):
-        middle = _LEFT + slot * (place + 0.5)
-        if place % every == 0:
-            add(svg, "text", label, x=middle, y=y(0) + 18)
-        for number, (name, series) in enumerate(chart.series.items()):
-            if (value := series[place]) is None:
-                add(add(svg, "text", "?", x=middle, y=y(0) - 4), "title", f"{label}: unknown")
-                continue
-            left = middle + width * (number - len(chart.series) / 2)
-            bar = add(svg, "rect", style=f"s{number}", x=left, y=y(value), width=width, height=y(0) - y(value))
-            add(bar, "title", f"{label}: {round(value, 3):,.10g} {name}")
-
-
-def _time_ticks(low: float, high: float) -> dict[str, float]:
-    return {label: seconds for label, seconds in _TIMES_S.items() if low <= seconds <= high}
-
-
-def _curve(svg: Element, chart: Curve, right: float) -> None:
-    bottom = _HEIGHT - _BOTTOM
-    x = _scale(min(chart.x), max(chart.x), _LEFT + 10, right, math.log)
-    if chart.y_scale == "time":
-        values = [value for series in (*chart.series.values(), *chart.band) for value in series]
-        low, high = min(values) / 3, max(values) * 3
-        y, ticks = _scale(low, high, bottom, _TOP, math.log), _time_ticks(low, high)
-    else:
-        y, ticks = _scale(0, 1, bottom, _TOP), {f"{n}%": n / 100 for n in range(0, 101, 25)}
-    _y_axis(svg, ticks, y, right)
-    x_ticks = _time_ticks(min(chart.x), max(chart.x)) if chart.is_steps else {f"{n:,}": n for n in chart.x}
-    free_from = 0.0
-    for label, value in x_ticks.items():
-        if x(value) >= free_from:
-            add(svg, "text", label, x=x(value), y=bottom + 18)
-            free_from = x(value) + 48
-    add(svg, "text", chart.x_title, x=(_LEFT + right) / 2, y=_HEIGHT - 5)
+def _draw_curve(axes: Axes, chart: Curve, width_pt: float) -> None:
     if chart.band:
-        lows, highs = ([(x(at), y(ends[n])) for at, ends in zip(chart.x, chart.band, strict=True)] for n in (0, 1))
-        add(svg, "polygon", style="band", points=_points(lows + highs[::-1]))
-    for number, series in enumerate(chart.series.values()):
-        points = [(x(at), y(value)) for at, value in zip(chart.x, series, strict=True)]
-        _line(svg, points, f"s{number}", is_steps=chart.is_steps)
-
-
-def _line(svg: Element, points: list[tuple[float, float]], style: str, *, is_steps: bool) -> None:
-    if is_steps:
-        points = [corner for a, b in itertools.pairwise(points) for corner in (a, (b[0], a[1]), b)]
-    add(svg, "polyline", style=style, points=_points(points))
-    for left, top in () if is_steps else points:
-        add(svg, "circle", style=style, cx=left, cy=top, r=3)
-
-
-def _points(points: Sequence[tuple[float, float]]) -> str:
-    return " ".join(f"{left:.1f},{top:.1f}" for left, top in points)
+        lows, highs = zip(*chart.band, strict=True)
+        axes.fill([*chart.x, *reversed(chart.x)], [*lows, *reversed(highs)], facecolor=_SERIES[0], alpha=0.2)
+    for colour, values in zip(_SERIES, chart.series.values(), strict=False):
+        axes.plot(chart.x, values, color=colour, linewidth=2, drawstyle="steps-post" if chart.is_steps else "default")
+    if chart.y_scale == "time":
+        low_s, high_s = axes.dataLim.ymin / 3, axes.dataLim.ymax * 3
+        axes.set(yscale="log", ylim=(low_s, high_s))
+        ticks = _time_ticks(low_s, high_s)
+        axes.set_yticks(list(ticks.values()), list(ticks))
+    else:
+        axes.set(ylim=(0, 1), yticks=[0, 0.25, 0.5, 0.75, 1])
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xscale="log", xlabel=chart.x_title)
+    first, last = min(chart.x), max(chart.x)
+    candidates = _time_ticks(first, last) if chart.is_steps else {f"{n:,}": n for n in chart.x}
+    min_ratio = (last / first) ** (8 * _CHARACTER_PT / width_pt)  # between two labels that do not overlap
+    ticks = {}
+    for label, x in candidates.items():
+        if x >= min_ratio * max(ticks.values(), default=0):
+            ticks[label] = x
+    axes.set_xticks(list(ticks.values()), list(ticks))
+    axes.minorticks_off()

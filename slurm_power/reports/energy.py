@@ -1,19 +1,36 @@
-"""The energy report, as its JSON has it. No I/O."""
+"""The energy report: the dict that --json prints, and its layout for people. No I/O."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from slurm_power.history.period import JobRun
-from slurm_power.reports import timeline
+from slurm_power.history.period import AttemptUsage
+from slurm_power.reports.evidence import timeline_steps
 from slurm_power.reports.history import History, user_name
+from slurm_power.reports.layout import (
+    Bars,
+    Column,
+    KeyFigure,
+    Layout,
+    Row,
+    Section,
+    hours,
+    number,
+    percent,
+    period,
+    span,
+    step_labels,
+)
+from slurm_power.text import counted
 
+_J_PER_KWH = 3.6e6
 _SUMMED = ("gpu_s", "unmetered_gpu_s", "dimmed_s", "dimmed_gpu_s")
 
 
-def energy(history: History) -> dict[str, Any]:
-    jobs = [row for stints in history.jobs if (row := _job_row(stints, history.since, history.until))]
+def energy_report(history: History) -> dict[str, Any]:
+    jobs = [row for attempts in history.jobs if (row := _job_row(attempts, history.since, history.until))]
     total = _total(jobs)
     notes = list(history.notes)
     if unknown := sum(bool(job["unmetered_gpu_s"]) or job["energy_j"] is None for job in jobs):
@@ -32,39 +49,39 @@ def energy(history: History) -> dict[str, Any]:
     }
 
 
-def _share_within(stint: JobRun, since: float, until: float) -> float:
+def _share_within(attempt: AttemptUsage, since: float, until: float) -> float:
     """A record has only totals, so an attempt that crosses the period's edge is shared out by time."""
-    if since <= stint.started_at < until and stint.ended_at <= until:
+    if since <= attempt.started_at < until and attempt.ended_at <= until:
         return 1.0
-    seconds = min(stint.ended_at, until) - max(stint.started_at, since)
-    return seconds / (stint.ended_at - stint.started_at) if seconds > 0 else 0.0
+    seconds = min(attempt.ended_at, until) - max(attempt.started_at, since)
+    return seconds / (attempt.ended_at - attempt.started_at) if seconds > 0 else 0.0
 
 
-def _job_row(stints: Sequence[JobRun], since: float, until: float) -> dict[str, Any] | None:
-    energy_j, is_estimate, attempts = None, False, 0
+def _job_row(attempts: Sequence[AttemptUsage], since: float, until: float) -> dict[str, Any] | None:
+    energy_j, is_estimate, count = None, False, 0
     seconds = gpu_s = metered_gpu_s = dimmed_s = dimmed_gpu_s = 0.0
-    for stint in stints:
-        if not (share := _share_within(stint, since, until)):
+    for attempt in attempts:
+        if not (share := _share_within(attempt, since, until)):
             continue
-        attempts += 1
-        seconds += share * (stint.ended_at - stint.started_at)
-        gpu_s += share * stint.gpu_s
-        metered_gpu_s += share * stint.metered_gpu_s
-        dimmed_s += share * stint.dimmed_s
-        dimmed_gpu_s += share * min(stint.dimmed_s * stint.gpus, stint.gpu_s)
-        if stint.energy_j is not None:
-            energy_j = (energy_j or 0) + share * stint.energy_j
-            is_estimate |= stint.is_estimate or share < 1
-    if not attempts:
+        count += 1
+        seconds += share * (attempt.ended_at - attempt.started_at)
+        gpu_s += share * attempt.gpu_s
+        metered_gpu_s += share * attempt.metered_gpu_s
+        dimmed_s += share * attempt.dimmed_s
+        dimmed_gpu_s += share * min(attempt.dimmed_s * attempt.gpus, attempt.gpu_s)
+        if attempt.energy_j is not None:
+            energy_j = (energy_j or 0) + share * attempt.energy_j
+            is_estimate |= attempt.is_estimate or share < 1
+    if not count:
         return None
-    last = stints[-1]
+    last = attempts[-1]
     return {
         "job_id": last.label,
         "user": user_name(last.uid),
         "account": last.account or None,
-        "started_at": stints[0].started_at,
+        "started_at": attempts[0].started_at,
         "has_ended": last.has_ended,
-        "attempts": attempts,
+        "attempts": count,
         "gpus": last.gpus,
         "cap_w": last.cap_w,
         "run_s": seconds,
@@ -105,20 +122,92 @@ def _largest_first(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _timeline(history: History) -> dict[str, Any]:
-    step, starts = timeline.steps(history.since, history.until)
+    step, starts = timeline_steps(history.since, history.until)
     edges = [history.since, *starts[1:], history.until]
     known_j: dict[int, float] = defaultdict(float)
     gpu_s, dimmed_gpu_s = [0.0] * len(starts), [0.0] * len(starts)
-    for stint in (stint for stints in history.jobs for stint in stints):
-        first = max(0, bisect.bisect_right(starts, stint.started_at) - 1)
-        for n in range(first, bisect.bisect_right(starts, stint.ended_at)):
-            share = _share_within(stint, edges[n], edges[n + 1])
-            gpu_s[n] += share * stint.gpu_s
-            dimmed_gpu_s[n] += share * min(stint.dimmed_s * stint.gpus, stint.gpu_s)
-            if share and stint.energy_j is not None:
-                known_j[n] += share * stint.energy_j
+    for attempt in itertools.chain.from_iterable(history.jobs):
+        first = max(0, bisect.bisect_right(starts, attempt.started_at) - 1)
+        for n in range(first, bisect.bisect_right(starts, attempt.ended_at)):
+            share = _share_within(attempt, edges[n], edges[n + 1])
+            gpu_s[n] += share * attempt.gpu_s
+            dimmed_gpu_s[n] += share * min(attempt.dimmed_s * attempt.gpus, attempt.gpu_s)
+            if share and attempt.energy_j is not None:
+                known_j[n] += share * attempt.energy_j
     rows = [
         {"at": at, "energy_j": known_j.get(n, None if gpu_s[n] else 0.0), "gpu_s": gpu_s[n], "dimmed_gpu_s": dimmed}
         for n, (at, dimmed) in enumerate(zip(starts, dimmed_gpu_s, strict=True))
     ]
     return {"timeline_step": step, "timeline": rows}
+
+
+def _uncertainty_mark(row: Row) -> str:
+    if row["unmetered_gpu_s"]:
+        return ">"
+    return "~" if row["energy_is_estimate"] else ""
+
+
+_USAGE_COLUMNS = (
+    Column("GPU_HOURS", "gpu_s", hours),
+    Column("KWH", "energy_j", lambda joules: number(joules / _J_PER_KWH), has_bar=True, mark=_uncertainty_mark),
+    Column("W_PER_GPU", "mean_gpu_w", "{:.0f}".format),
+    Column("DIMMED", "dimmed_s", span),
+    Column("DIMMED_SHARE", "dimmed_share", percent),
+)
+_JOB_COLUMNS = (
+    Column("JOB", "job_id"),
+    Column("USER", "user"),
+    Column("ACCOUNT", "account"),
+    Column("GPUS", "gpus", str),
+)
+
+
+def energy_layout(report: Row) -> Layout:
+    groups = [
+        Section(
+            name=name,
+            title=f"By {name}",
+            columns=(Column(name.upper(), name), Column("JOBS", "jobs", str), *_USAGE_COLUMNS),
+            rows=report[f"{name}s"],
+        )
+        for name in ("account", "user")
+    ]
+    jobs = Section(name="job", title="By job", columns=(*_JOB_COLUMNS, *_USAGE_COLUMNS), rows=report["jobs"])
+    notes = ["This is the energy of the GPUs while jobs held them: not of idle GPUs, hosts or cooling."]
+    if any(map(_uncertainty_mark, report["jobs"])):
+        notes.append("~ marks an estimate, and > a sum of which a part is unknown.")
+    return Layout(
+        title="GPU energy",
+        scope=f"From {report['source']}; {period(report)}",
+        figures=_key_figures(report),
+        sections=[_over_time(report), *groups, jobs],
+        notes=[*report["notes"], *notes],
+    )
+
+
+def _key_figures(report: Row) -> list[KeyFigure]:
+    if not report["jobs"]:
+        return [KeyFigure("Jobs", "0", "no job that you may see ran on GPUs in this period")]
+    total = KeyFigure("Energy", "unknown", "no GPU gave a reading")
+    if report["energy_j"] is not None:
+        qualifier = {">": "over ", "~": "about ", "": ""}[_uncertainty_mark(report)]
+        mean = f"{report['mean_gpu_w']:.0f} W a GPU on average" if report["mean_gpu_w"] is not None else ""
+        total = KeyFigure("Energy", f"{qualifier}{number(report['energy_j'] / _J_PER_KWH)} kWh", mean)
+    dimmed = f"{percent(report['dimmed_share'] or 0)} of the GPU time was below the job's own cap"
+    return [
+        total,
+        KeyFigure("GPU time", f"{hours(report['gpu_s'])} hours", "in " + counted(report["job_count"], "job")),
+        KeyFigure("Dimmed", f"{hours(report['dimmed_gpu_s'])} GPU-hours", dimmed),
+    ]
+
+
+def _over_time(report: Row) -> Section:
+    rows, step, labels = report["timeline"], report["timeline_step"], step_labels(report)
+    kwh = [None if row["energy_j"] is None else row["energy_j"] / _J_PER_KWH for row in rows]
+    dimmed = [row["dimmed_gpu_s"] / 3600 for row in rows]
+    charts = [
+        Bars(f"{unit} per {step}", labels, {unit: values}, is_wide=True)
+        for unit, values in (("kWh", kwh), ("GPU-hours dimmed", dimmed))
+        if any(values)
+    ]
+    return Section(title="Over time", charts=charts)

@@ -1,17 +1,17 @@
-"""The effective training time ratio: of a model job, and of the jobs that ran. No I/O."""
+"""The effective training time ratio (ETTR): the share of a job's time that went on work that was kept. No I/O."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from slurm_power.reports.evidence import Job, Measured, Run
+from slurm_power.reports.evidence import Job, JobRun, WrapperMeasurements
 
-_UNMEASURED = Measured()
+_UNMEASURED = WrapperMeasurements()
 LOSSES = ("startup_s", "blocked_s", "lost_s", "queued_s")
 
 
 @dataclass(frozen=True)
-class Habits:
+class JobAssumptions:
     """What is assumed of a job that has not been measured."""
 
     checkpoint_interval_s: float = 3600
@@ -19,40 +19,47 @@ class Habits:
     restart_s: float = 300
 
 
-def expected_ettr(mttf_s: float, habits: Habits) -> float:
-    """Of a long job that never queues. Exact for failures that come at random, even during a save or a restart."""
-    tries = (habits.checkpoint_interval_s + habits.save_s) / mttf_s
+def expected_ettr(mttf_s: float, assumed: JobAssumptions) -> float:
+    """The ETTR of a long job that never queues. Exact for random failures, even those during a save or a restart."""
+    tries = (assumed.checkpoint_interval_s + assumed.save_s) / mttf_s
     # Written with negative exponents, which cannot overflow.
-    progress = math.exp(-habits.restart_s / mttf_s - tries) / -math.expm1(-tries)
-    return habits.checkpoint_interval_s / mttf_s * progress
+    progress = math.exp(-assumed.restart_s / mttf_s - tries) / -math.expm1(-tries)
+    return assumed.checkpoint_interval_s / mttf_s * progress
 
 
-def first_order_ettr(mttf_s: float, habits: Habits) -> float:
+def first_order_ettr(mttf_s: float, assumed: JobAssumptions) -> float:
     """Meta's formula (arXiv 2410.21680). It holds while the MTTF is several checkpoint intervals long."""
-    lost = (habits.restart_s + habits.checkpoint_interval_s / 2) / mttf_s
-    return max(0.0, (1 - lost) / (1 + habits.save_s / habits.checkpoint_interval_s))
+    lost = (assumed.restart_s + assumed.checkpoint_interval_s / 2) / mttf_s
+    return max(0.0, (1 - lost) / (1 + assumed.save_s / assumed.checkpoint_interval_s))
 
 
 def best_interval_s(mttf_s: float, save_s: float) -> float | None:
     return math.sqrt(2 * save_s * mttf_s) if save_s else None
 
 
-def _losses_s(run: Run, habits: Habits, *, is_cut_short: bool) -> tuple[float, float, float]:
+def _losses_s(run: JobRun, assumed: JobAssumptions, *, is_cut_short: bool) -> tuple[float, float, float]:
     """Start-up, time blocked on saves, and work that was done again. Together they never pass the run's length."""
     measured, left_s = run.measured or _UNMEASURED, run.ended_at - run.started_at
-    startup_s = min(left_s, habits.restart_s * run.is_restart if measured.startup_s is None else measured.startup_s)
+    assumed_startup_s = assumed.restart_s if run.is_restart else 0
+    startup_s = min(left_s, assumed_startup_s if measured.startup_s is None else measured.startup_s)
     left_s -= startup_s
-    saves = left_s // (habits.checkpoint_interval_s + habits.save_s)
-    blocked_s = min(left_s, saves * habits.save_s if measured.blocked_s is None else measured.blocked_s)
+    saves = left_s // (assumed.checkpoint_interval_s + assumed.save_s)
+    blocked_s = min(left_s, saves * assumed.save_s if measured.blocked_s is None else measured.blocked_s)
     left_s -= blocked_s
     if measured.lost_s is not None:
-        return startup_s, blocked_s, min(left_s, measured.lost_s)
-    return startup_s, blocked_s, is_cut_short * (min(left_s, habits.checkpoint_interval_s / 2) if saves else left_s)
+        lost_s = measured.lost_s
+    elif is_cut_short:
+        lost_s = assumed.checkpoint_interval_s / 2 if saves else left_s
+    else:
+        lost_s = 0
+    return startup_s, blocked_s, min(left_s, lost_s)
 
 
 def _basis(job: Job) -> str:
     known = [run.measured is not None and run.measured.startup_s is not None for run in job.runs]
-    return "measured" if all(known) else "mixed" if any(known) else "assumed"
+    if all(known):
+        return "measured"
+    return "mixed" if any(known) else "assumed"
 
 
 def _flops_per_gpu_s(job: Job) -> float | None:
@@ -61,13 +68,13 @@ def _flops_per_gpu_s(job: Job) -> float | None:
     return sum(part.flops for part in measured) / gpu_s if gpu_s else None
 
 
-def job_row(job: Job, habits: Habits, peak_flops: float | None) -> dict[str, Any]:
+def job_row(job: Job, assumed: JobAssumptions, peak_flops: float | None) -> dict[str, Any]:
     """From its first start to its last end: the wait for that first start is no cost of failures."""
     runs = job.runs
     ran_s = startup_s = blocked_s = lost_s = queued_s = 0.0
     ended_at = runs[0].started_at
     for run in runs:
-        startup, blocked, lost = _losses_s(run, habits, is_cut_short=run.is_interrupted or run is not runs[-1])
+        startup, blocked, lost = _losses_s(run, assumed, is_cut_short=run.is_interrupted or run is not runs[-1])
         startup_s, blocked_s, lost_s = startup_s + startup, blocked_s + blocked, lost_s + lost
         ran_s += run.ended_at - run.started_at
         queued_s += max(0.0, run.started_at - ended_at)

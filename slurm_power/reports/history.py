@@ -1,9 +1,14 @@
-"""A period of the history, fetched from the recorder page by page."""
+"""Fetches a period of the history from the recorder, page by page.
+
+For the reliability report, it turns the watchdog's events into faults, and finds the job runs that those ended.
+"""
 
 import functools
+import itertools
 import pwd
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,13 +16,31 @@ import msgspec
 from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.period import EventRow, JobRun, gather
-from slurm_power.reports.evidence import DAY_S, Choice
+from slurm_power.history.period import AttemptUsage, FaultEvent, join_attempts
+from slurm_power.reports.evidence import (
+    DAY_S,
+    STILL_OUT,
+    Choice,
+    Evidence,
+    Fault,
+    Job,
+    JobRun,
+    WrapperMeasurements,
+    merge_storms,
+)
 from slurm_power.text import quoted
 from slurm_power.wire.messages import PageQuery
 
-Ask = Callable[[PageQuery], dict[str, Any]]
+AskPage = Callable[[PageQuery], dict[str, Any]]
 T = TypeVar("T")
+
+# Where the watchdog moved no job, a fatal fault is taken to have ended those that stopped on its node this soon.
+_ENDS_BEFORE_S, _ENDS_AFTER_S = 60, 600
+_SUSPECT_S = 3600  # as far back as the watchdog counts a job's faults against it
+_MIN_TRAINING_S = 0.001  # A user may claim less, and the rate would overflow.
+_JOB_HIT_KINDS = ("requeue", "job_held", "not_requeued", "restart")
+# Any user can say that a node failed, so only the watchdog's events count against one.
+_ENDINGS = {"node_fault": "unconfirmed_fault", "lost": "ended"}
 
 
 @dataclass(kw_only=True)
@@ -25,9 +48,9 @@ class History:
     source: str
     since: float
     until: float
-    jobs: list[list[JobRun]]  # each job's attempts, oldest first
+    jobs: list[list[AttemptUsage]]  # each job's attempts, oldest first
     agents: list[str]
-    is_whole: bool  # It has every job and every node's faults.
+    is_complete: bool  # It has every job and every node's faults.
     notes: list[str]
 
 
@@ -48,7 +71,7 @@ def _uid(user: str) -> int:
         raise SlurmPowerError(f"--user: this host knows no user {quoted(user)}; check it, or give the uid") from None
 
 
-def _rows(ask: Ask, query: PageQuery, kind: type[T]) -> Iterator[T]:
+def _rows(ask: AskPage, query: PageQuery, kind: type[T]) -> Iterator[T]:
     while True:
         page = ask(query)
         yield from msgspec.convert(page["rows"], list[kind])  # type: ignore[valid-type]
@@ -57,48 +80,215 @@ def _rows(ask: Ask, query: PageQuery, kind: type[T]) -> Iterator[T]:
         query = replace(query, after=tuple(page["following"]))
 
 
-def _compact(stint: JobRun) -> JobRun:
+def _intern_names(attempt: AttemptUsage) -> AttemptUsage:
     """A year has millions of copies of a few thousand names."""
-    stint.nodes, stint.account = list(map(sys.intern, stint.nodes)), sys.intern(stint.account)
-    return stint
+    attempt.nodes, attempt.account = list(map(sys.intern, attempt.nodes)), sys.intern(attempt.account)
+    return attempt
 
 
-def _as_jobs(stints: Iterable[JobRun]) -> list[list[JobRun]]:
+def _group_by_job(attempts: Iterable[AttemptUsage]) -> list[list[AttemptUsage]]:
     """A restart count that does not rise means that Slurm has given the id to another job."""
-    jobs: list[list[JobRun]] = []
-    latest: dict[int, list[JobRun]] = {}
-    for stint in stints:
-        job = latest.get(stint.job_id)
-        if job and job[-1].uid == stint.uid and job[-1].attempt < stint.attempt:
-            job.append(stint)
+    jobs: list[list[AttemptUsage]] = []
+    latest: dict[int, list[AttemptUsage]] = {}
+    for attempt in attempts:
+        job = latest.get(attempt.job_id)
+        if job and job[-1].uid == attempt.uid and job[-1].attempt < attempt.attempt:
+            job.append(attempt)
         else:
-            jobs.append([stint])
-            latest[stint.job_id] = jobs[-1]
+            jobs.append([attempt])
+            latest[attempt.job_id] = jobs[-1]
     return jobs
 
 
-def fetch_history(ask: Ask, choice: Choice) -> History:
-    uids = tuple(map(_uid, choice.users))
+def fetch_history(ask: AskPage, selection: Choice) -> History:
+    uids = tuple(map(_uid, selection.users))
     scope = ask(PageQuery(of="scope"))
-    until = min(scope["now"], scope["now"] if choice.until is None else choice.until)
-    since = min(until, max(choice.since or 0, scope["first_record_at"] or until))
-    query = PageQuery(of="stints", since=since, until=until, uids=uids, accounts=choice.accounts)
+    until = min(scope["now"], scope["now"] if selection.until is None else selection.until)
+    since = min(until, max(selection.since or 0, scope["first_record_at"] or until))
+    query = PageQuery(of="stints", since=since, until=until, uids=uids, accounts=selection.accounts)
     notes = []
     if scope["hides_jobs"]:
         notes.append("Slurm's PrivateData shows you only your own jobs.")
     if scope["hides_nodes"]:
         notes.append("Slurm's PrivateData hides the nodes' events from you.")
     return History(
-        source="the history" + choice.described(),
+        source="the history" + selection.describe(),
         since=since,
         until=until,
-        jobs=_as_jobs(gather(map(_compact, _rows(ask, query, JobRun)))) if since < until else [],
+        jobs=_group_by_job(join_attempts(map(_intern_names, _rows(ask, query, AttemptUsage)))) if since < until else [],
         agents=scope["agents"],
-        is_whole=not (choice.picks_jobs or scope["hides_jobs"] or scope["hides_nodes"]),
+        is_complete=not (selection.filters_jobs or scope["hides_jobs"] or scope["hides_nodes"]),
         notes=notes,
     )
 
 
-def fetch_marks(ask: Ask, until: float) -> list[EventRow]:
-    """From the very beginning: a node may be out for months. And past the end, for what followed a late fault."""
-    return list(_rows(ask, PageQuery(of="marks", until=until + DAY_S), EventRow))
+def fetch_fault_events(ask: AskPage, until: float) -> list[FaultEvent]:
+    """From the history's start, as a node may be out for months, and past the end, for what followed a late fault."""
+    return list(_rows(ask, PageQuery(of="marks", until=until + DAY_S), FaultEvent))
+
+
+class _RunIndex:
+    """Finds runs by job and by node, but only those that the events can refer to."""
+
+    def __init__(self, history: History, events: Sequence[FaultEvent]) -> None:
+        job_ids, nodes = {event.job_id for event in events}, {event.node for event in events}
+        self.jobs: list[Job] = []
+        self._by_attempt: dict[tuple[int | None, int | None], list[JobRun]] = defaultdict(list)
+        self._by_node: dict[str, list[JobRun]] = defaultdict(list)
+        for attempts in history.jobs:
+            runs = list(map(_job_run, attempts))
+            self.jobs.append(Job(attempts[-1].label, user_name(attempts[-1].uid), attempts[-1].account, runs))
+            for attempt, run in zip(attempts, runs, strict=True):
+                if attempt.job_id in job_ids:
+                    self._by_attempt[attempt.job_id, attempt.attempt].append(run)
+                for node in nodes.intersection(run.nodes):
+                    self._by_node[node].append(run)
+
+    def named_by(self, event: FaultEvent) -> list[JobRun]:
+        """The run that the event names, if any. Of the jobs that have had its id, it is the last to start before it."""
+        runs = self._by_attempt.get((event.job_id, event.attempt), ())
+        return [run for run in runs if run.started_at <= event.time][-1:]
+
+    def ended_by(self, node: str, at: float) -> list[JobRun]:
+        return [run for run in self._by_node.get(node, ()) if _ends_near(run, at)]
+
+    def has_started_on(self, node: str, after: float) -> bool:
+        return any(run.started_at > after for run in reversed(self._by_node.get(node, ())))
+
+
+def _ends_near(run: JobRun, at: float) -> bool:
+    is_near = run.started_at <= at and -_ENDS_BEFORE_S <= run.ended_at - at <= _ENDS_AFTER_S
+    return is_near and run.ending not in ("running", "finished")
+
+
+def _job_run(attempt: AttemptUsage) -> JobRun:
+    run = JobRun(attempt.nodes, attempt.gpus, attempt.started_at, attempt.ended_at, is_restart=attempt.attempt > 0)
+    if attempt.summaries:
+        run.measured = _measured(attempt)
+        run.ending = _ENDINGS.get(ending := attempt.summaries[-1].ending, ending)
+    if not attempt.has_ended:
+        run.ending = "running"
+    return run
+
+
+def _sum_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _measured(attempt: AttemptUsage) -> WrapperMeasurements:
+    """MFU leaves out the start-up, with its first step, and the saves, since ETTR already counts them."""
+    flops = gpu_s = 0.0
+    for summary in attempt.summaries:
+        steps = summary.steps or 0
+        if summary.startup_s is not None:
+            steps -= 1
+        training_s = summary.seconds - (summary.startup_s or 0) - (summary.blocked_s or 0)
+        if summary.flops_per_step and steps > 0 and training_s >= _MIN_TRAINING_S:
+            flops += steps * summary.flops_per_step
+            gpu_s += training_s * (summary.gpus or attempt.gpus)
+    return WrapperMeasurements(
+        startup_s=_sum_known(summary.startup_s for summary in attempt.summaries),
+        blocked_s=_sum_known(summary.blocked_s for summary in attempt.summaries),
+        lost_s=_sum_known(summary.lost_s for summary in attempt.summaries),
+        flops=flops,
+        training_gpu_s=gpu_s,
+    )
+
+
+def _group_by_incident(events: Iterable[FaultEvent]) -> list[list[FaultEvent]]:
+    """Incidents' numbers begin again if the watchdog loses its journal. Observe mode gives none."""
+    found: list[list[FaultEvent]] = []
+    latest: dict[tuple[str, int | None], list[FaultEvent]] = {}
+    for event in events:
+        incident = latest.get((event.node, event.incident)) if event.incident else None
+        if incident is None or (event.kind == "drain" and any(earlier.kind == "undrain" for earlier in incident)):
+            found.append(incident := [])
+            latest[event.node, event.incident] = incident
+        incident.append(event)
+    return [incident for incident in found if any(event.code for event in incident)]
+
+
+def _began_at(event: FaultEvent) -> float:
+    return event.time - (event.after_s or 0)
+
+
+def _interrupted(incident: Sequence[FaultEvent], runs: _RunIndex) -> list[JobRun]:
+    hit = [run for event in incident if event.kind in _JOB_HIT_KINDS for run in runs.named_by(event)]
+    # The watchdog gave up on these: some had crashed and could not be requeued, and some ran on unharmed.
+    given_up = [(event, run) for event in incident if event.kind == "recovery_ended" for run in runs.named_by(event)]
+    hit += [run for event, run in given_up if _ends_near(run, event.time)]
+    if not any(event.kind == "drain" or event.job_id for event in incident):
+        for event in incident:
+            if event.action == "requeue":
+                hit += runs.ended_by(event.node, _began_at(event))
+    return list({id(run): run for run in hit}.values())
+
+
+def _fault(incident: Sequence[FaultEvent], runs: _RunIndex) -> Fault:
+    # An incident is reported again when a worse fault joins it.
+    worst = next((event for event in reversed(incident) if event.meaning), None) or next(e for e in incident if e.code)
+    repaired_at = next((event.time for event in incident if event.kind == "undrain"), None)
+    drained_at = next((event.time for event in reversed(incident) if event.kind == "drain"), None)
+    if repaired_at is None and drained_at and not runs.has_started_on(worst.node, drained_at + _ENDS_BEFORE_S):
+        repaired_at = STILL_OUT
+    return Fault(
+        node=worst.node,
+        at=min(map(_began_at, incident)),
+        cause=f"{worst.code} {worst.meaning}".strip(),
+        repaired_at=repaired_at,
+        runs=_interrupted(incident, runs),
+        detected_s=worst.detected_s,
+        restarts_s=[event.after_s for event in incident if event.kind == "restart" and event.after_s is not None],
+    )
+
+
+def _is_caused_by_job(incident: Sequence[FaultEvent], suspects: Sequence[FaultEvent]) -> bool:
+    return any(
+        (event.job_id, event.code) == (held.job_id, held.code) and 0 <= held.time - event.time <= _SUSPECT_S
+        for held in suspects
+        for event in incident
+    )
+
+
+def failure_data(history: History, events: Sequence[FaultEvent], selection: Choice, fleet: int | None) -> Evidence:
+    runs, notes = _RunIndex(history, events), list(history.notes)
+    suspects = [event for event in events if event.is_job_suspect]
+    incidents = _group_by_incident(events)
+    blamed = [incident for incident in incidents if _is_caused_by_job(incident, suspects)]
+    faults = merge_storms(_fault(incident, runs) for incident in incidents if not _is_caused_by_job(incident, suspects))
+    for fault in faults:
+        for run in fault.runs:
+            run.is_interrupted = True
+    # The history's first record may be of a fault that began a moment before it.
+    since = selection.since or 0
+    if count := sum(since <= incident[0].time < history.until for incident in blamed):
+        notes.append(f"Left out as a job's own doing, since they followed it from node to node: {count:,} faults.")
+    within = [fault for fault in faults if since <= fault.at < history.until and (history.is_complete or fault.runs)]
+    if history.is_complete:
+        fleet = _fleet_size(history, within, fleet, notes)
+    else:
+        fleet = None
+        notes.append("Only the faults that ended these jobs are counted, against the time that their nodes ran them.")
+    return Evidence(
+        source=history.source,
+        since=history.since,
+        until=history.until,
+        faults=within,
+        earlier=[fault for fault in faults if fault.at < since and history.is_complete],
+        jobs=runs.jobs,
+        fleet=fleet,
+        notes=notes,
+    )
+
+
+def _fleet_size(history: History, faults: Sequence[Fault], given: int | None, notes: list[str]) -> int:
+    seen: set[str | None] = {fault.node for fault in faults}
+    for attempt in itertools.chain.from_iterable(history.jobs):
+        seen.update(attempt.nodes)
+    if given is None:
+        notes.append("The fleet is the nodes that ran a job, failed, or have an agent now; --fleet gives another size.")
+        return len(seen.union(history.agents))
+    if given < len(seen):
+        raise SlurmPowerError(f"--fleet is {given:,}, but {len(seen):,} nodes ran jobs or failed; give at least that")
+    return given

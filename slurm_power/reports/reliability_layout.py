@@ -1,13 +1,15 @@
-"""The reliability report's sentences, tables and plots. No I/O."""
+"""Lays the reliability report out as sentences, tables and charts. No I/O."""
 
 from collections.abc import Iterator
 
-from slurm_power.reports.charts import Bars, Chart, Curve
 from slurm_power.reports.evidence import DAY_S
-from slurm_power.reports.lemons import FALSE_DISCOVERY_RATE
-from slurm_power.reports.sections import (
+from slurm_power.reports.failure_statistics import FALSE_DISCOVERY_RATE
+from slurm_power.reports.layout import (
+    Bars,
+    Chart,
     Column,
-    Figure,
+    Curve,
+    KeyFigure,
     Layout,
     Row,
     Section,
@@ -39,7 +41,7 @@ def reliability_layout(report: Row) -> Layout:
     return Layout(
         title="Reliability",
         scope="From " + "; ".join(parts),
-        figures=list(_figures(report)),
+        figures=list(_key_figures(report)),
         sections=[section(report) for section in sections],
         notes=report["notes"],
     )
@@ -49,22 +51,24 @@ def _days(days: float) -> str:
     return f"{number(days)} days" if days >= 1 else span(days * DAY_S)
 
 
-def _mean_time(label: str, row: Row, name: str, basis: str) -> Figure:
+def _mean_time(label: str, row: Row, name: str, basis: str) -> KeyFigure:
     mean, low, high = (row[f"{name}{bound}_days"] for bound in ("", "_low", "_high"))
     if mean and low:
-        return Figure(label, _days(mean), f"95% interval {_days(low)} to {_days(high)}; {basis}")
+        return KeyFigure(label, _days(mean), f"95% interval {_days(low)} to {_days(high)}; {basis}")
     if low:
-        return Figure(label, f"over {_days(low)}", f"the low end of its 95% interval; {basis}")
-    return Figure(label, _days(mean) if mean else "unknown", "" if mean else "no time is on record")
+        return KeyFigure(label, f"over {_days(low)}", f"the low end of its 95% interval; {basis}")
+    return KeyFigure(label, _days(mean) if mean else "unknown", "" if mean else "no time is on record")
 
 
-def _figures(report: Row) -> Iterator[Figure]:
+def _key_figures(report: Row) -> Iterator[KeyFigure]:
     rate, mttf = report["failures_per_1000_node_days"], report["mttf"]
     if mttf is None:
         yield _mean_time("Node MTBF", report, "node_mtbf", "")
         return
-    yield Figure("Failures", f"{report['failures']:,}", f"{number(rate)} per 1,000 node-days" if rate else "")
-    basis = f"{number(report['node_days'])} node-days" + " under jobs" * (report["fleet"] is None)
+    yield KeyFigure("Failures", f"{report['failures']:,}", f"{number(rate)} per 1,000 node-days" if rate else "")
+    basis = f"{number(report['node_days'])} node-days"
+    if report["fleet"] is None:
+        basis += " under jobs"
     yield _mean_time("Node MTBF", report, "node_mtbf", basis)
     if mttf["basis"] == "jobs":
         basis = f"{counted(mttf['failures'], 'interruption')} in {number(mttf['node_days'])} node-days under jobs"
@@ -73,13 +77,13 @@ def _figures(report: Row) -> Iterator[Figure]:
         basis = f"{counted(mttf['failures'], 'outage')} in {number(mttf['node_days'])} node-days in service"
     yield _mean_time("Node MTTF", mttf, "node_mttf", basis)
     if report["down_share"] is not None:
-        yield Figure("Nodes out", percent(report["down_share"]), "of the fleet's time")
+        yield KeyFigure("Nodes out", percent(report["down_share"]), "of the fleet's time")
     if report["ettr"] is not None:
         measured = f"measured for {report['jobs_measured']:,} of {counted(len(report['jobs']), 'job')}"
-        yield Figure("ETTR", percent(report["ettr"]), f"{hours(report['wasted_gpu_s'])} GPU-hours lost; {measured}")
+        yield KeyFigure("ETTR", percent(report["ettr"]), f"{hours(report['wasted_gpu_s'])} GPU-hours lost; {measured}")
     if report["mfu"] is not None:
         peak = number(report["assumptions"]["peak_flops_per_gpu_s"] / 1e12)
-        yield Figure("MFU", percent(report["mfu"]), f"of {peak} TFLOP/s a GPU, in the jobs that report FLOPs")
+        yield KeyFigure("MFU", percent(report["mfu"]), f"of {peak} TFLOP/s a GPU, in the jobs that report FLOPs")
 
 
 def _failures(report: Row) -> Section:
@@ -90,11 +94,11 @@ def _failures(report: Row) -> Section:
     return Section(title="Failures over time", charts=[chart])
 
 
-def _habits(report: Row) -> str:
-    of = report["assumptions"]
+def _describe_assumptions(report: Row) -> str:
+    assumed = report["assumptions"]
     return (
-        f"a checkpoint every {span(of['checkpoint_interval_s'])} that blocks for {span(of['save_s'])}, "
-        f"and {span(of['restart_s'])} to restart"
+        f"a checkpoint every {span(assumed['checkpoint_interval_s'])} that blocks for {span(assumed['save_s'])}, "
+        f"and {span(assumed['restart_s'])} to restart"
     )
 
 
@@ -122,7 +126,7 @@ def _sizes(report: Row) -> Section:
     gpus = counted(report["assumptions"]["gpus_per_node"], "GPU")
     text = (
         f"For a long job that stops when any of its nodes fails. Assumed: {gpus} to a node, "
-        f"independent failures, no wait in the queue, {_habits(report)}."
+        f"independent failures, no wait in the queue, {_describe_assumptions(report)}."
     )
     columns = (
         Column("GPUS", "gpus", str),
@@ -162,7 +166,7 @@ def _nodes(report: Row) -> Section:
         Column("EXPECTED", "expected", number),
         Column("DAYS", "exposure_days", number),
         Column("Q_VALUE", "q_value", "{:.2g}".format),
-        Column("LEMON", "is_lemon", {True: "yes", False: "no"}.__getitem__),
+        Column("LEMON", "is_lemon", lambda is_lemon: "yes" if is_lemon else "no"),
         Column("MAIN_CAUSE", "main_cause"),
     )
     title = "Nodes that failed, lemons first"
@@ -241,5 +245,5 @@ def _jobs(report: Row) -> Section:
         shares = ", ".join(f"{percent(report[f'{key}_share'])} {loss}" for key, loss in losses.items())
         text.append(f"Of the jobs' time, {shares}.")
     if any(job["basis"] != "measured" for job in report["jobs"]):
-        text.append(f"Assumed where `slurm-power run` has not measured a job: {_habits(report)}.")
+        text.append(f"Assumed where `slurm-power run` has not measured a job: {_describe_assumptions(report)}.")
     return Section(name="job", title="Jobs, by time lost", text=text, columns=columns, rows=report["jobs"])

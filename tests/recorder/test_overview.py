@@ -1,4 +1,7 @@
-"""From the real deciders' bulletins to the overview and its problems."""
+"""From the statuses that the real daemons' logic sends to the overview and its problems."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -6,11 +9,9 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer.output.status import Bulletins
 from slurm_power.history.records import Event, Hello
-from slurm_power.recorder.status.build import Sight, Survey
-from slurm_power.recorder.status.cache_data import Tidings
-from slurm_power.recorder.status.liveness import Attendance, Register
+from slurm_power.recorder.status import cache
+from slurm_power.recorder.status.build import JobIdentity, SlurmNodes, Visibility
 from slurm_power.recorder.status.model import Overview
-from slurm_power.recorder.status.slurm_poller import JobName, NodesSeen
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_groups import parse_groups
 from slurm_power.watchdog.nodes.liveness import Heard
@@ -22,40 +23,53 @@ from tests.dimmer.hall import METER, Hall, device, hardware, panel
 from tests.watchdog.world import World
 
 
+@pytest.fixture(autouse=True)
+def surroundings(monkeypatch, tmp_path):
+    """The status cache gets the clock and the pauses of the newest `Recorder`."""
+    monkeypatch.setattr(Recorder, "state_dir", tmp_path)
+    monkeypatch.setattr(cache, "time", SimpleNamespace(time=lambda: Recorder.newest.now))
+    cache.time.monotonic = cache.time.time
+    monkeypatch.setattr(cache, "pause_of", lambda _config, part, _now: Recorder.newest.pauses.get(part))
+
+
 class Recorder:
+    """A real status cache, with a fake Slurm and an empty history."""
+
+    newest = state_dir = None
+
     def __init__(self, config, sinfo="idle|n[1-2]|none", now=1000):
+        Recorder.newest = self
         self.config, self.sinfo, self.now = config, sinfo, now
-        self.names, self.pauses, self.slurm_error = {}, {}, None
-        self.tidings, self._bulletins = Tidings(Attendance(Register(), now)), Bulletins("ctl")
+        self.jobs, self.pauses, self.slurm_error = {}, {}, None
+        self._statuses = Bulletins("ctl")
+        self._poller = Mock(jobs=lambda: self.jobs)
+        self.restart()
 
     def restart(self):
-        self.tidings = Tidings(Attendance(self.tidings.attendance.register(self.now, self.now), self.now))
+        self.cache = cache.StatusCache(self, Mock(events=lambda **_: []), self._poller)
 
-    def read(self, bulletin):
-        self.tidings.read(decode(encode(bulletin), DaemonStatus), self.now)
+    def receive_status(self, status):
+        self.cache.receive([decode(encode(status), DaemonStatus)])
 
-    def hear(self, part, *hosts):
-        for host in hosts:
-            self.tidings.hear(Hello(part=part, host=host, version="1", config=""), self.now)
+    def receive_hellos(self, part, *hosts, **more):
+        self.cache.receive(Hello(part=part, host=host, version="1", config="", **more) for host in hosts)
 
     def follow_hall(self, hall, seconds=0):
         hall.run(seconds)
         self.now += seconds
         outcome = hall.controller.tick(hall._readings, hall.now_s, hall.now_s)
-        self.read(self._bulletins.write(hall.controller, outcome, {}, self.now))
+        self.receive_status(self._statuses.write(hall.controller, outcome, {}, self.now))
         return self.overview()
 
     def follow_world(self, world):
         self.now = world.now
         heartbeats = {node: Heard(heartbeat, world.now) for node, heartbeat in world.heartbeats.items()}
-        self.read(health_bulletin("ctl", world.journal, heartbeats, world.config, world.now))
+        self.receive_status(health_bulletin("ctl", world.journal, heartbeats, world.config, world.now))
         return self.overview()
 
-    def overview(self, **sight):
-        seen = NodesSeen(parse_groups(self.sinfo.encode()), self.now, self.slurm_error)
-        facts = {name: getattr(self, name) for name in ("config", "tidings", "names", "pauses", "now")}
-        overview = Survey(seen=seen, sight=Sight(**sight), now_s=self.now, **facts).overview()
-        return msgspec.json.decode(msgspec.json.encode(overview), type=Overview)
+    def overview(self, **visibility):
+        self._poller.nodes = SlurmNodes(parse_groups(self.sinfo.encode()), self.now, self.slurm_error)
+        return msgspec.json.decode(msgspec.json.encode(self.cache.answer(Visibility(**visibility))), type=Overview)
 
 
 def alarms(overview):
@@ -72,7 +86,7 @@ def states(overview):
 
 
 @pytest.fixture
-def recorder():
+def recorder(surroundings):
     return Recorder(Hall().config)
 
 
@@ -88,7 +102,7 @@ def test_a_dimmed_job_keeps_its_start_and_its_device_until_it_is_restored():
     hall = panel(7000)
     recorder = Recorder(hall.config)
     hall.start(7, "n1", "n2")
-    recorder.names = {7: JobName("5_2", "llama", 1, "ann")}
+    recorder.jobs = {7: JobIdentity("5_2", 1, "llama", "ann")}
     assert recorder.follow_hall(hall, 60).problems == []
 
     hall.curtail("a", "60%")
@@ -147,7 +161,7 @@ def test_a_silent_dimmerd_leaves_no_device_looking_calm_even_if_it_still_says_he
     recorder = Recorder(hall.config)
     assert recorder.follow_hall(hall).devices[0].level == "ok"
     recorder.now += 10
-    recorder.hear("dimmerd", "ctl")
+    recorder.receive_hellos("dimmerd", "ctl")
     overview = recorder.overview()
     assert alarms(overview) == [("critical", "daemon_silent")]
     assert (overview.power.is_stale, overview.devices[0].level) == (True, "unknown")
@@ -155,11 +169,10 @@ def test_a_silent_dimmerd_leaves_no_device_looking_calm_even_if_it_still_says_he
 
 
 def test_a_restart_of_the_recorder_hides_no_silence(recorder):
-    recorder.hear("prioritizer", "ctl")
-    recorder.hear("agent", "n1", "gone")
+    recorder.receive_hellos("prioritizer", "ctl")
+    recorder.receive_hellos("agent", "n1", "gone")
     recorder.now += 100
-    recorder.hear("agent", "n2")
-    recorder.read(HealthStatus(host="ctl"))
+    recorder.cache.receive([Hello(part="agent", host="n2", version="1", config=""), HealthStatus(host="ctl")])
     recorder.restart()
     overview = recorder.overview()
     assert states(overview) == [("dimmerd", "off"), ("watchdog", "awaited"), ("prioritizer", "silent")]
@@ -172,20 +185,20 @@ def test_a_restart_of_the_recorder_hides_no_silence(recorder):
 
 
 def test_a_standby_never_speaks_for_the_cluster_and_a_retired_one_is_forgotten(recorder):
-    recorder.read(HealthStatus(host="second", is_standby=True))
+    recorder.receive_status(HealthStatus(host="second", is_standby=True))
     assert problem(recorder.overview(), "stale").what == "watchdog runs, but only as a standby"
-    recorder.read(HealthStatus(host="ctl"))
+    recorder.receive_status(HealthStatus(host="ctl"))
     assert recorder.overview().problems == []
     for later_s, expected in ((100, [("warning", "daemon_silent")]), (8 * 86_400, [])):
         recorder.now += later_s
-        recorder.read(HealthStatus(host="ctl"))
+        recorder.receive_status(HealthStatus(host="ctl"))
         assert alarms(recorder.overview()) == expected
 
 
 def test_slurms_own_states_and_reasons(recorder):
-    recorder.hear("agent", *(f"n{number}" for number in range(1, 8)))
+    recorder.receive_hellos("agent", *(f"n{number}" for number in range(1, 8)))
     recorder.now += 100
-    recorder.hear("agent", "n1", "n6")
+    recorder.receive_hellos("agent", "n1", "n6")
     recorder.sinfo = (
         "mixed|n1|none\ndown*|n2|Not responding\nidle~|n[3,6]|none\ndraining|n4|new | fans\nof the rack\n"
         "drained*|n5|pwr:xid79\nallocated*|n7|none\n"
@@ -236,15 +249,15 @@ def test_a_job_that_cannot_be_requeued_is_critical():
 
 @pytest.mark.parametrize("kind", ["cap_failed", "would_drain"])
 def test_warnings_that_nothing_ends_fold_and_fade(recorder, kind):
-    recorder.tidings.note(Event(kind=kind, node=f"n{n % 2 + 1}", summary="why", time=recorder.now) for n in range(9))
-    recorder.tidings.note([Event(kind="dim", summary="no warning", time=recorder.now)])
+    recorder.cache.receive(Event(kind=kind, node=f"n{n % 2 + 1}", summary="why", time=recorder.now) for n in range(9))
+    recorder.cache.receive([Event(kind="dim", summary="no warning", time=recorder.now)])
     for later_s, expected in ((0, [("warning", "n[1-2]")]), (601, [("info", "n[1-2]")]), (3000, [])):
         recorder.now += later_s
         assert [(problem.severity, problem.nodes) for problem in recorder.overview().problems] == expected
 
 
 def test_a_folded_warning_says_whose_words_it_quotes_and_private_data_says_that_it_hides_it(recorder):
-    recorder.tidings.note(Event(kind="cap_failed", node=f"n{n}", summary=f"gpu{n}", time=990 + n) for n in (1, 2))
+    recorder.cache.receive(Event(kind="cap_failed", node=f"n{n}", summary=f"gpu{n}", time=990 + n) for n in (1, 2))
     (folded,) = recorder.overview().problems
     assert ("last on n2" in folded.what, folded.what[-4:], folded.next[-5:]) == (True, "gpu2", "-w n2")
     assert [problem.kind for problem in recorder.overview(hides_events=True).problems] == ["hidden"]
@@ -279,14 +292,16 @@ def test_private_data_keeps_other_jobs_and_the_nodes_out_of_every_field(recorder
     world.run_job(4242, "n1")
     world.settle(world.finding(attempts={4242: 0}))
     recorder.follow_world(world)
-    recorder.names = {11: JobName("11", "mine", 5, "me"), 4343: JobName("4343", "secret", 1, "other")}
+    recorder.jobs = {11: JobIdentity("11", 5, "mine", "me"), 4343: JobIdentity("4343", 1, "secret", "other")}
     lines = [DimmedLine(job_id, 4, 700, 500, "a", 0, is_observed=False) for job_id in (11, 4343, 4444)]
-    recorder.read(PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentLine("rpp9", 1, 0, None, "root")]))
-    recorder.tidings.note([Event(kind="cap_failed", job_id=4343, summary="job 4343", time=recorder.now)])
+    recorder.receive_status(
+        PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentLine("rpp9", 1, 0, None, "root")])
+    )
+    recorder.cache.receive([Event(kind="cap_failed", job_id=4343, summary="job 4343", time=recorder.now)])
     secrets = (b"4242", b"4343", b"4444", b"secret", b"other", b"n1", b"xid48", b"rpp9")
 
-    def leaks(**sight):
-        text = msgspec.json.encode(recorder.overview(**sight)).replace(b"other users", b"")
+    def leaks(**visibility):
+        text = msgspec.json.encode(recorder.overview(**visibility)).replace(b"other users", b"")
         assert b"mine" in text
         return [secret for secret in secrets if secret in text]
 
@@ -301,19 +316,18 @@ def test_pauses_fold_and_their_reason_stays_text(recorder):
     assert problem(recorder.overview(), "pause").what == r"watchdog, dimmer are paused by ann: new\x1b[2J driver"
 
 
-def test_a_bulletin_that_is_too_large_loses_its_mildest_rows_and_says_so(recorder):
+def test_a_status_that_is_too_large_loses_its_mildest_rows_and_says_so(recorder):
     lines = [DimmedLine(job_id, 1, 700, 500, "d" * 60, 0, is_observed=False) for job_id in range(20_000)]
-    bulletin = cut_to_fit(PowerStatus(host="ctl", dimmed=lines, short=["a"]))
-    assert len(encode(bulletin)) < MAX_MESSAGE_BYTES
-    assert (bulletin.dimmed, bulletin.short) == (lines[:10_000], ["a"])
-    recorder.read(bulletin)
+    status = cut_to_fit(PowerStatus(host="ctl", dimmed=lines, short=["a"]))
+    assert len(encode(status)) < MAX_MESSAGE_BYTES
+    assert (status.dimmed, status.short) == (lines[:10_000], ["a"])
+    recorder.receive_status(status)
     assert problem(recorder.overview(), "dimmed").what.startswith("20,000 jobs are dimmed")
 
 
-def test_an_outdated_plugin_shows_until_it_is_mended(recorder):
-    for host in ("n1", "n2"):
-        recorder.tidings.hear(Hello(part="agent", host=host, version="1", config="", has_outdated_plugin=True), 1000)
+def test_an_outdated_plugin_shows_until_it_is_rebuilt(recorder):
+    recorder.receive_hellos("agent", "n1", "n2", has_outdated_plugin=True)
     found = problem(recorder.overview(), "plugin_outdated")
     assert (found.nodes, found.next.endswith(": slurm-power install")) == ("n[1-2]", True)
-    recorder.hear("agent", "n1", "n2")
+    recorder.receive_hellos("agent", "n1", "n2")
     assert ("warning", "plugin_outdated") not in alarms(recorder.overview())

@@ -7,7 +7,7 @@ import pytest
 
 from slurm_power.agent.caps.state import Claim, Ledger
 from slurm_power.agent.caps.usage import tally
-from slurm_power.cli.job_slowness import describe_slowness
+from slurm_power.cli.job import describe_slowness
 from slurm_power.gpu.records import Clocks, Gpu
 from slurm_power.history.records import Span, Usage
 from slurm_power.recorder.job_report import job_report

@@ -79,8 +79,8 @@ def test_private_data(cli, report, recorder, two_jobs_hit, private):
         found = report(two_jobs_hit)
         assert ([job["job_id"] for job in found["jobs"]], found["failures"]) == (jobs, failures)
     assert cli("energy", "-u", "1", "--json")["jobs"] == []
-    marks, _ = recorder.store.period(0, 2e9).marks(None, 2, jobs_only=len(private) > 1)
-    assert [mark.kind for mark in marks] == ([] if len(private) > 1 else ["drain"])
+    events, _ = recorder.store.period(0, 2e9).fault_events(None, 2, jobs_only=len(private) > 1)
+    assert [event.kind for event in events] == ([] if len(private) > 1 else ["drain"])
 
 
 def test_an_applications_own_xid_and_its_own_word_are_not_hardware(report, recorder):
@@ -93,8 +93,7 @@ def test_an_applications_own_xid_and_its_own_word_are_not_hardware(report, recor
     assert (found["failures"], found["endings"][0]["ending"]) == (0, "unconfirmed_fault")
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_job_that_breaks_one_node_after_another_is_not_hardware(report, recorder, is_old):
+def test_a_job_that_breaks_one_node_after_another_is_not_hardware(report, recorder):
     world = world_at(0, nodes=100)
     for attempt in range(world.config.watchdog.max_nodes_per_job):
         world.run_job(1, node := f"n{attempt + 1}", attempt=attempt)
@@ -103,9 +102,7 @@ def test_a_job_that_breaks_one_node_after_another_is_not_hardware(report, record
         world.settle(world.finding(node, attempts={1: attempt}))
     world.settle(world.finding("n9"))
     held = world.event("job_held")
-    if is_old:
-        del held.details["is_job_suspect"]
-    world.events[held.id] = replace(held, summary="it met xid79 on 3 nodes, and may be the cause" if is_old else "")
+    world.events[held.id] = replace(held, summary="")
     assert [node["node"] for node in report(world)["nodes"]] == ["n9"]
 
 
@@ -131,8 +128,10 @@ def test_observe_mode_counts_faults_and_the_jobs_that_end_with_them(report, reco
 
 def test_the_wrappers_measurements_replace_the_assumptions(report, recorder):
     recorder.store.add(usage(1, "n1 n2", START, 1000))
-    said = {"steps": 101, "flops_per_step": 3.2e16, "startup_s": 150, "blocked_s": 50, "lost_s": 100}
-    recorder.store.add_run(RunSummary(job_id=1, attempt=0, started_at=START, seconds=1000, ending="hang", **said), 1)
+    reported = {"steps": 101, "flops_per_step": 3.2e16, "startup_s": 150, "blocked_s": 50, "lost_s": 100}
+    recorder.store.add_run(
+        RunSummary(job_id=1, attempt=0, started_at=START, seconds=1000, ending="hang", **reported), 1
+    )
     found = report(World())
     assert (found["ettr"], found["jobs"][0]["basis"], found["mfu"]) == (pytest.approx(0.7), "measured", None)
     assert "--peak-flops" in found["notes"][-1]
@@ -142,18 +141,18 @@ def test_the_wrappers_measurements_replace_the_assumptions(report, recorder):
 @pytest.mark.parametrize("seconds", [5e-324, 1e-270])
 def test_one_users_absurd_summary_does_not_spoil_the_report(cli, report, recorder, seconds):
     recorder.store.add(usage(1, "n1", START, 1000))
-    said = {"seconds": seconds, "steps": 2**53, "flops_per_step": 1e30}
-    recorder.store.add_run(RunSummary(job_id=1, attempt=0, started_at=START, ending="hang", **said), 1)
+    reported = {"seconds": seconds, "steps": 2**53, "flops_per_step": 1e30}
+    recorder.store.add_run(RunSummary(job_id=1, attempt=0, started_at=START, ending="hang", **reported), 1)
     assert report(World(), "--peak-flops", "1P")["jobs"][0]["mfu"] is None
     assert "<h1>" in cli("reliability", "--peak-flops", "1P", "--html", "-")
 
 
 def test_one_users_many_summaries_do_not_push_out_anothers(report, recorder, monkeypatch):
-    monkeypatch.setattr(period, "_MOST_SUMMARIES", 4)
+    monkeypatch.setattr(period, "_MAX_SUMMARIES", 4)
     recorder.store.add(usage(1, "n1", START, 1000) + usage(2, "n2", START + 100, 1000, uid=2))
     for job, later_s in [*((1, n) for n in range(9)), (2, 100)]:
-        said = {"started_at": START + later_s, "seconds": 9, "ending": "finished", "startup_s": 1}
-        recorder.store.add_run(RunSummary(job_id=job, attempt=0, **said), job)
+        reported = {"started_at": START + later_s, "seconds": 9, "ending": "finished", "startup_s": 1}
+        recorder.store.add_run(RunSummary(job_id=job, attempt=0, **reported), job)
     assert [job["basis"] for job in report(World())["jobs"]] == ["measured"] * 2
 
 

@@ -3,9 +3,13 @@ import io
 import subprocess
 import sys
 from html.parser import HTMLParser
+from xml.etree.ElementTree import tostring
 
+import matplotlib
 import pytest
 
+from slurm_power.reports.charts import draw
+from slurm_power.reports.layout import Bars
 from tests.reports.records import usage
 
 MARKUP = '</td><script src="//example.invalid/x">\x1b[2J'
@@ -36,7 +40,7 @@ def faults(tmp_path):
 
 def check_page(html):
     page = Page(html)
-    assert ({"svg", "rect", "table"} <= page.tags, "script" in page.tags, page.links) == (True, False, ["data:,"])
+    assert ({"svg", "path", "table"} <= page.tags, "script" in page.tags, page.links) == (True, False, ["data:,"])
     assert MARKUP.replace("\x1b", r"\x1b") in page.text
     assert not any(word in html for word in ("url(", "@import", "nan", "\x1b"))
 
@@ -47,6 +51,21 @@ def test_pages_have_plots_load_nothing_and_show_text_as_text(cli, faults, record
     recorder.store.add(usage(1, "n1", 1.7e9, 60, account=MARKUP))
     check_page(cli("energy", "--html", "-"))
     assert "there is no folder" in cli("energy", "--html", tmp_path / "no/page.html", status=1)
+
+
+def test_a_chart_has_its_labels_as_text_and_only_the_pages_colours():
+    labels = [r"$\frac{$", "<b>&"]
+    with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "red"}):  # as from a user's matplotlibrc
+        html = tostring(draw(Bars("title", labels, {"kWh": [2.5, None]})), "unicode", method="html")
+    page = Page(html)
+    assert all(text in page.text for text in (*labels, "?", "2.5 kWh"))
+    assert ("b" in page.tags, "#" in html, " id=" in html, "var(--first)" in html) == (False, False, False, True)
+
+
+def test_only_a_page_needs_matplotlib(cli, faults, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "needs matplotlib" in cli(*faults, "--html", "-", status=1)
+    assert cli(*faults, "--json")["failures"] == 19
 
 
 def test_every_table_has_every_form(cli, faults):
@@ -70,11 +89,11 @@ def test_a_spreadsheet_gets_no_formula(cli, recorder, account, cell):
     assert (row["account"], row["energy_j"], row["started_at"]) == (cell, "", "2023-11-14T23:13:20")
 
 
-def test_help_and_the_agent_import_no_scipy():
+def test_help_and_the_agent_import_no_scipy_and_no_matplotlib():
     code = (
         "import sys, slurm_power.agent.daemon; from slurm_power.cli.main import cli\n"
         "for words in ([], ['report', 'reliability']): cli.main([*words, '--help'], standalone_mode=False)\n"
-        "sys.exit('scipy' in sys.modules)"
+        "sys.exit('scipy' in sys.modules or 'matplotlib' in sys.modules)"
     )
     assert b"--peak-flops" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
 

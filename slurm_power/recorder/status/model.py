@@ -1,7 +1,8 @@
-"""The cluster at a glance: what `status --json` prints, and what `top` and `web` draw.
+"""The overview of the cluster: what `status --json` prints, and what `top` and `web` draw.
 
 Times are seconds since the epoch. None means unknown, never zero. A job's name and a reason are other people's
-text, as they wrote it: escape them wherever they are shown.
+text, as they wrote it: escape them wherever they are shown. A class that extends a type of wire/status.py has that
+type's keys too.
 """
 
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from slurm_power.history.alerts import Severity
+from slurm_power.wire.status import CurtailmentLine, DimmedLine, IncidentLine
 
 NODES_EVERY_S = 5.0  # Slurm is asked this often while somebody looks.
 # short: over its target with every job at its floor. limiting: jobs are dimmed for it. unknown: no fresh figure.
@@ -23,7 +25,7 @@ Hidden = Literal["jobs", "nodes", "events"]
 
 
 class Problem(Struct, frozen=True, kw_only=True):
-    """Like troubles are folded into one. The three sentences hold no control characters."""
+    """Similar problems are folded into one. The three sentences hold no control characters."""
 
     severity: Severity
     kind: str
@@ -36,9 +38,9 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class Freshness(Struct, frozen=True, kw_only=True):
-    """Of one source. What a stale one last said is still listed, and must be shown as old."""
+    """The age of one source's data. Stale data is still listed, and must be shown as old."""
 
-    age_s: float | None = None  # None if it has said nothing since the recorder started
+    age_s: float | None = None  # None if it has sent nothing since the recorder started
     is_stale: bool = True
     error: str | None = None  # why it cannot be asked
 
@@ -58,34 +60,31 @@ class DeviceView(Struct, frozen=True, kw_only=True):
     cap_w: float | None = None  # the mean limit of the GPUs under it that have jobs
 
 
-class DimmedJob(Struct, frozen=True, kw_only=True):
-    job_id: int  # Slurm's raw id
+class DimmedJob(DimmedLine, frozen=True, kw_only=True, array_like=False):
+    """`job_id` is Slurm's raw id, `cap_w` is the job's own cap, and `limit_w` is dimmerd's.
+
+    `device` is None if one of its nodes is silent, or it is only climbing from its first lease. `is_observed` means
+    that it only would be dimmed, in observe mode.
+    """
+
     job: str  # as squeue shows it
-    name: str | None  # None until Slurm has said
+    name: str | None  # None until Slurm has been asked
     user: str | None
-    gpus: int
-    cap_w: int  # its own
-    limit_w: int  # dimmerd's
-    device: str | None  # None if one of its nodes is silent, or it is only climbing from its first lease
-    since: float
-    is_observed: bool  # In observe mode it only would be dimmed.
 
 
-class IncidentView(Struct, frozen=True, kw_only=True):
-    event: int
-    node: str
-    since: float
-    code: str
-    summary: str
-    drain: str  # due, ours, theirs, or withheld by a pause or a brake
-    jobs: dict[str, int]  # how many have met each fate
-    next: str  # a command
-    returns_at: float | None  # while it is on probation
-    is_kept_out: bool  # It has failed too often to return by itself.
-    returns_by_itself: bool = True  # once it is mended
+class IncidentView(IncidentLine, frozen=True, kw_only=True, array_like=False):
+    """`drain` is due, ours, theirs, or withheld by a pause or a brake. `jobs` counts the jobs by their outcome.
+
+    `next` is a command. `returns_at` is set during probation. `is_kept_out` means that the node has failed too often
+    to return by itself.
+    """
+
+    returns_by_itself: bool = True  # once it is repaired
 
 
 class RecoveryView(Struct, frozen=True, kw_only=True):
+    """Unlike the watchdog's own type, it has no uid."""
+
     event: int
     job_id: int
     job: str
@@ -117,14 +116,8 @@ class PauseView(Struct, frozen=True, kw_only=True):
     summary: str
 
 
-class CurtailmentView(Struct, frozen=True, kw_only=True):
-    device: str
-    to_w: float
-    starts_at: float
-    ends_at: float | None
-    set_by: str
+class CurtailmentView(CurtailmentLine, frozen=True, kw_only=True, array_like=False):
     is_in_force: bool
-    is_lost: bool = False
 
 
 class DaemonView(Struct, frozen=True, kw_only=True):
@@ -138,7 +131,7 @@ class DaemonView(Struct, frozen=True, kw_only=True):
 
 
 class WarningView(Struct, frozen=True, kw_only=True):
-    """The last hour's events of one kind that nothing ends, such as `cap_failed`."""
+    """The last hour's events of one kind that no later event resolves, such as `cap_failed`."""
 
     kind: str
     count: int  # of the nodes or jobs that had one

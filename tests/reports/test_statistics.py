@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 
 from slurm_power.reports import ettr
-from slurm_power.reports.estimates import false_discovery_rates, mean_time, quantile, survival
-from slurm_power.reports.evidence import Evidence, Fault, Job, Measured, Run
-from slurm_power.reports.exposure import busy_s, interruptions
-from slurm_power.reports.lemons import judge_nodes
-from slurm_power.reports.reliability import Terms, reliability
+from slurm_power.reports.evidence import Evidence, Fault, Job, JobRun, WrapperMeasurements
+from slurm_power.reports.failure_statistics import (
+    busy_seconds,
+    count_interruptions,
+    false_discovery_rates,
+    find_lemons,
+    mean_time,
+    quantile,
+    survival,
+)
+from slurm_power.reports.reliability import ReliabilityOptions, reliability
 from tests.reports.records import DAY_S, HOUR_S
 
 
@@ -43,14 +49,14 @@ def test_false_discovery_rates():
 
 
 def test_jobs_that_share_a_node_count_its_time_once_within_the_period():
-    runs = [Run(["a", "b"], 1, 0, 50), Run(["a"], 1, 20, 30), Run(["a"], 1, 40, 70), Run(["b"], 1, 90, 200)]
-    assert busy_s(runs, 10, 100) == {"a": 60, "b": 50}
+    runs = [JobRun(["a", "b"], 1, 0, 50), JobRun(["a"], 1, 20, 30), JobRun(["a"], 1, 40, 70), JobRun(["b"], 1, 90, 200)]
+    assert busy_seconds(runs, 10, 100) == {"a": 60, "b": 50}
 
 
 def test_one_fault_under_two_jobs_or_two_faults_under_one_job_are_one_interruption():
-    a, b, c = (Run(["n"], 1, 0, 1) for _ in range(3))
+    a, b, c = (JobRun(["n"], 1, 0, 1) for _ in range(3))
     faults = [Fault(node="n", at=1, cause="", runs=runs) for runs in ([a, b], [c], [c], [])]
-    assert interruptions(faults) == 2
+    assert count_interruptions(faults) == 2
 
 
 @pytest.mark.parametrize(("interval", "published"), [("60m", 0.70), ("5m", 0.93)])
@@ -67,33 +73,33 @@ def test_the_published_case(cli, interval, save, published):
 def test_the_ettr_model_matches_a_job_that_is_played_out(mttf_s):
     lives_s = np.random.default_rng(2).exponential(mttf_s, 200_000)
     saved_s = np.maximum(lives_s - 300, 0) // (3600 + 60) * 3600
-    habits = ettr.Habits(checkpoint_interval_s=3600, save_s=60, restart_s=300)
-    assert ettr.expected_ettr(mttf_s, habits) == pytest.approx(saved_s.sum() / lives_s.sum(), abs=0.005)
+    assumed = ettr.JobAssumptions(checkpoint_interval_s=3600, save_s=60, restart_s=300)
+    assert ettr.expected_ettr(mttf_s, assumed) == pytest.approx(saved_s.sum() / lives_s.sum(), abs=0.005)
 
 
 def test_the_ettr_model_has_no_overflow():
-    assert ettr.expected_ettr(0.001, ettr.Habits()) == 0
-    assert ettr.expected_ettr(1e15, ettr.Habits()) == pytest.approx(3600 / 3610)
+    assert ettr.expected_ettr(0.001, ettr.JobAssumptions()) == 0
+    assert ettr.expected_ettr(1e15, ettr.JobAssumptions()) == pytest.approx(3600 / 3610)
 
 
 def job_row(*runs):
-    return ettr.job_row(Job("1", "ada", "", list(runs)), ettr.Habits(), None)
+    return ettr.job_row(Job("1", "ada", "", list(runs)), ettr.JobAssumptions(), None)
 
 
 def test_an_unmeasured_job_is_charged_by_the_assumptions():
-    row = job_row(Run(["a"], 8, 0, 10_000, is_interrupted=True), Run(["b"], 8, 10_100, 12_000, is_restart=True))
+    row = job_row(JobRun(["a"], 8, 0, 10_000, is_interrupted=True), JobRun(["b"], 8, 10_100, 12_000, is_restart=True))
     assert [row[loss] for loss in ettr.LOSSES] == [300, 20, 1800, 100]
     assert (row["ettr"], row["basis"], row["mfu"]) == (pytest.approx(1 - 2220 / 12_000), "assumed", None)
 
 
 def test_a_short_job_loses_nothing_or_everything():
-    assert job_row(Run(["a"], 8, 0, 60))["ettr"] == 1
-    assert job_row(Run(["a"], 8, 0, 60, is_interrupted=True))["ettr"] == 0
-    assert job_row(Run(["a"], 8, 5, 5))["ettr"] is None
+    assert job_row(JobRun(["a"], 8, 0, 60))["ettr"] == 1
+    assert job_row(JobRun(["a"], 8, 0, 60, is_interrupted=True))["ettr"] == 0
+    assert job_row(JobRun(["a"], 8, 5, 5))["ettr"] is None
 
 
 def test_a_job_cannot_claim_more_loss_than_it_ran():
-    assert job_row(Run(["a"], 8, 0, 60, measured=Measured(1e9, 1e9, 1e9)))["wasted_gpu_s"] == 480
+    assert job_row(JobRun(["a"], 8, 0, 60, measured=WrapperMeasurements(1e9, 1e9, 1e9)))["wasted_gpu_s"] == 480
 
 
 def fleet(random, rates_per_day, days=300):
@@ -109,7 +115,7 @@ def fleet(random, rates_per_day, days=300):
 
 
 def lemons(evidence):
-    return {node["node"] for node in judge_nodes(evidence, busy_s(evidence.runs(), 0, evidence.until))["lemons"]}
+    return {node["node"] for node in find_lemons(evidence, busy_seconds(evidence.runs(), 0, evidence.until))["lemons"]}
 
 
 def test_lemons_are_found_and_bad_luck_is_not():
@@ -121,7 +127,7 @@ def test_lemons_are_found_and_bad_luck_is_not():
 @pytest.mark.parametrize("size", [None, 50])
 def test_a_node_that_works_harder_is_no_lemon(size):
     def evidence(others_s):
-        runs = [Run([f"n{n}"], 8, 0, others_s if n else 100 * DAY_S) for n in range(50)]
+        runs = [JobRun([f"n{n}"], 8, 0, others_s if n else 100 * DAY_S) for n in range(50)]
         faults = [Fault(node="n0", at=n * DAY_S, cause="x") for n in range(1, 9)]
         jobs = [Job("1", "", "", [run]) for run in runs]
         return Evidence(source="", since=0, until=100 * DAY_S, faults=faults, jobs=jobs, fleet=size)
@@ -132,7 +138,7 @@ def test_a_node_that_works_harder_is_no_lemon(size):
 def test_a_job_of_twice_the_nodes_lasts_half_as_long():
     faults = [Fault(node=f"n{n}", at=n * HOUR_S, cause="x") for n in range(10)]
     evidence = Evidence(source="", since=0, until=10 * DAY_S, faults=faults, fleet=100, is_dated=False)
-    rows = reliability(evidence, Terms(sizes_gpus=[1, 40, 80], gpus_per_node=4))["projections"]
+    rows = reliability(evidence, ReliabilityOptions(sizes_gpus=[1, 40, 80], gpus_per_node=4))["projections"]
     assert [row["mttf_s"] / DAY_S for row in rows] == pytest.approx([100, 10, 5])
     assert all(row["ettr_low"] < row["ettr"] < row["ettr_high"] for row in rows)
     assert all(row["ettr"] <= row["ettr_at_best"] for row in rows)

@@ -8,11 +8,11 @@ import pytest
 
 from slurm_power.config.schema import Recorder
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history import backup, retention
+from slurm_power.history import backup
 from slurm_power.history.backup import back_up
 from slurm_power.history.records import Event, PowerMinute, RunSummary, Usage
-from slurm_power.history.store import Store
-from slurm_power.recorder.pruner import Pruner
+from slurm_power.history.store import DELETE_STEP_ROWS, Store
+from slurm_power.recorder.retention import Retention
 from slurm_power.slurm.records import JobId, JobStatus
 
 
@@ -38,24 +38,24 @@ def counts(store):
 
 
 def test_every_table_is_emptied_by_age_in_bounded_steps(store, mocker):
-    mocker.patch("slurm_power.recorder.pruner.time.time", return_value=86_400 + 20_000)
+    mocker.patch("slurm_power.recorder.retention.time.time", return_value=86_400 + 20_000)
     store.add([Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=5)])
     store.add(PowerMinute(minute=minute, names=b"n", figures=b"f") for minute in range(250))
     store.add_run(RunSummary(job_id=1, attempt=0, started_at=5, seconds=1, ending="finished"), 1)
     job = JobStatus(id=JobId(raw=1), state="", attempt=0, uid=1, qos="", nodes=(), can_requeue=True, eligible_at=None)
     store.add_jobs([job], 5)
-    store.unsummed.add([1], 5, 1)
-    before, pruner, steps = counts(store), Pruner(store), 0
-    assert all(before.values()), "give the new table a row here, and an age in retention.py"
-    while pruner.step(Recorder(keep_days=1, keep_power_days=1)) < 1:
+    store.pending_comments.add([1], 5, 1)
+    before, retention, steps = counts(store), Retention(store), 0
+    assert all(before.values()), "give the new table a row here, and a time column in store.py"
+    while retention.step(Recorder(keep_days=1, keep_power_days=1)) < 1:
         now = counts(store)
-        assert max(before[name] - now[name] for name in now) <= retention.STEP_ROWS
+        assert max(before[name] - now[name] for name in now) <= DELETE_STEP_ROWS
         before, steps = now, steps + 1
     assert (any(counts(store).values()), steps > 2) == (False, True)
 
 
 def test_past_its_size_the_oldest_go_and_the_file_stops_growing(store):
-    limit, sizes = retention.used_bytes(store._db), []
+    limit, sizes = store.used_bytes(), []
     for first in range(1200, 12_000, 1200):
         store.add(events(range(first, first + 1200)))
         while store.forget_beyond(limit):
@@ -107,35 +107,35 @@ def test_a_backup_that_fails_leaves_nothing(store, history, tmp_path):
     assert os.listdir(tmp_path) == ["state"]
 
 
-def test_a_clock_that_leaps_ahead_costs_no_record(store, mocker):
-    clock = mocker.patch("slurm_power.recorder.pruner.time.time", return_value=2000)
-    uptime = mocker.patch("slurm_power.recorder.pruner.time.monotonic", return_value=0)
-    pruner = Pruner(store)
-    pruner.step(Recorder())
+def test_a_clock_that_jumps_ahead_costs_no_record(store, mocker):
+    clock = mocker.patch("slurm_power.recorder.retention.time.time", return_value=2000)
+    uptime = mocker.patch("slurm_power.recorder.retention.time.monotonic", return_value=0)
+    retention = Retention(store)
+    retention.step(Recorder())
     clock.return_value, uptime.return_value = 4e9, 60
-    pruner.step(Recorder())
+    retention.step(Recorder())
     assert counts(store)["events"] == 1200
 
 
 @pytest.mark.parametrize("ahead_days", [40, 4000])
 def test_a_clock_that_is_ahead_from_the_start_costs_no_record_for_a_day(store, mocker, ahead_days):
-    clock = mocker.patch("slurm_power.recorder.pruner.time.time", return_value=ahead_days * 86_400)
-    uptime = mocker.patch("slurm_power.recorder.pruner.time.monotonic", return_value=0)
+    clock = mocker.patch("slurm_power.recorder.retention.time.time", return_value=ahead_days * 86_400)
+    uptime = mocker.patch("slurm_power.recorder.retention.time.monotonic", return_value=0)
     store.add([PowerMinute(minute=1, names=b"n", figures=b"f"), *events([clock.return_value])])
-    before, pruner = counts(store), Pruner(store)
+    before, retention = counts(store), Retention(store)
     for _ in range(2):
-        pruner.step(Recorder())
+        retention.step(Recorder())
     assert counts(store) == before
     clock.return_value, uptime.return_value = clock.return_value + 90_000, 90_000
     for _ in range(2):
-        pruner.step(Recorder())
+        retention.step(Recorder())
     assert counts(store)["power"] == 0
 
 
 def test_a_backup_removes_what_a_killed_one_left_but_not_the_draft_of_one_at_work(tmp_path):
-    history, shelf = tmp_path / "history.sqlite", tmp_path / "shelf"
+    history, folder = tmp_path / "history.sqlite", tmp_path / "folder"
     Store(history).close()
-    (shelf / ".slurm-power-backup-killed").mkdir(parents=True)
-    (shelf / ".slurm-power-backup-killed/unfinished").touch()
-    back_up(history, shelf / "outer", lambda _: back_up(history, shelf / "inner"))
-    assert sorted(path.name for path in shelf.iterdir()) == ["inner", "outer"]
+    (folder / ".slurm-power-backup-killed").mkdir(parents=True)
+    (folder / ".slurm-power-backup-killed/unfinished").touch()
+    back_up(history, folder / "outer", lambda _: back_up(history, folder / "inner"))
+    assert sorted(path.name for path in folder.iterdir()) == ["inner", "outer"]

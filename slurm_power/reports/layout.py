@@ -1,27 +1,53 @@
-"""A report laid out for people, the same for a terminal and for a page. No I/O."""
+"""The parts of a report as people read it, the same for a terminal and for a page, and its number formats. No I/O."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from slurm_power.reports.charts import Chart
 from slurm_power.reports.evidence import DAY_S
 from slurm_power.units import format_instant
 
 Row = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    labels: Sequence[str]
+    series: Mapping[str, Sequence[float | None]]  # None is unknown
+    is_wide: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Lines over a logarithmic axis, which has times if they are drawn in steps, and otherwise counts."""
+
+    title: str
+    x_title: str
+    x: Sequence[float]
+    series: Mapping[str, Sequence[float]]
+    band: Sequence[tuple[float, float]] = ()  # the confidence interval of the first series
+    y_scale: Literal["share", "time"] = "share"
+    is_steps: bool = False
+    is_wide: bool = False
+
+
+Chart = Bars | Curve
+
+
 class Column(NamedTuple):
     heading: str  # with no spaces, for awk
     key: str
-    show: Callable[[Any], str] | None = None  # None for text
+    show: Callable[[Any], str] | None = None  # formats a number; None for a column of text
     has_bar: bool = False
-    mark: Callable[[Row], str] | None = None  # what stands before the value
+    mark: Callable[[Row], str] | None = None  # gives a prefix for the value
 
     def cell(self, row: Row) -> str | None:
-        value = row[self.key]
-        return None if value is None else (self.mark(row) if self.mark else "") + (self.show or str)(value)
+        if (value := row[self.key]) is None:
+            return None
+        text = self.show(value) if self.show else str(value)
+        return self.mark(row) + text if self.mark else text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +61,11 @@ class Section:
     urgent_rows: int = 0  # the first rows, which even an overview shows
 
     def filled_columns(self) -> list[Column]:
-        """Without those of which this source knows nothing. Unknown energy is news, so its column stays."""
+        """The columns that have a value. One with a mark always stays, since unknown energy is worth showing."""
         return [c for c in self.columns if c.mark or any(row[c.key] is not None for row in self.rows)]
 
 
-class Figure(NamedTuple):
+class KeyFigure(NamedTuple):
     label: str
     value: str
     detail: str = ""
@@ -49,7 +75,7 @@ class Figure(NamedTuple):
 class Layout:
     title: str
     scope: str
-    figures: Sequence[Figure]
+    figures: Sequence[KeyFigure]
     sections: Sequence[Section]
     notes: Sequence[str]
 

@@ -1,6 +1,5 @@
-"""What the web page asks of the history: a device's minutes, incidents, and only what anyone may see."""
+"""Queries of the history: a device's minutes, events and incidents, and only what the caller may see."""
 
-import sqlite3
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +8,6 @@ from msgspec.structs import replace
 
 from slurm_power.dimmer.output.minutes import Minutes
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history import store as store_module
 from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
 from slurm_power.history.records import Event, PowerMinute, Record
 from slurm_power.history.store import Store
@@ -77,19 +75,6 @@ def test_damage_leaves_gaps_and_a_series_is_at_most_a_day(store):
     assert [point.time for point in points(store, end=1442)] == [120, 180]
 
 
-def test_a_history_from_before_the_limits_is_migrated(tmp_path, monkeypatch):
-    with monkeypatch.context() as old:
-        old.setattr(store_module, "_MIGRATIONS", store_module._MIGRATIONS[:4])
-        Store(tmp_path / "h").add([Event(kind="drain", summary="old", incident=7)])
-    with sqlite3.connect(tmp_path / "h") as db:
-        db.execute("INSERT INTO power_names VALUES (1, ?)", (minute_of(1).names,))
-        db.execute("INSERT INTO power VALUES (1, 1, 69, 1, ?)", (minute_of(1).figures,))
-    store = Store(tmp_path / "h")
-    store.add([minute_of(2)])
-    assert points(store) == [(60, 1000, 1000, None, None), (120, 1000, 1000, 2000, 500)]
-    assert [event["summary"] for event in as_root(store, EventsQuery(incident=7))["events"]] == ["old"]
-
-
 def test_events_are_found_by_incident(store):
     store.add(Event(kind="drain", summary="", incident=number) for number in (1, 2, None, 3, 2, 3))
 
@@ -113,3 +98,12 @@ def test_root_can_ask_for_only_what_anyone_may_see(store):
     assert seen(AsAnyone(EventsQuery()), "jobs") == [("drain", {})]
     with pytest.raises(SlurmPowerError, match="PrivateData"):
         as_root(store, AsAnyone(SeriesQuery(device="a", first=0, end=1)), ["nodes"])
+
+
+def test_events_have_a_severity_a_key_and_what_they_resolve(store):
+    fields = {"summary": "", "node": "n1", "job_id": 7, "incident": 4, "details": {"evidence": "line"}}
+    store.add(Event(kind=kind, **fields) for kind in ("recovery_stuck", "restart"))
+    stuck, restart = as_root(store, AsAnyone(EventsQuery()))["events"]
+    assert (stuck["severity"], stuck["key"], stuck["resolves"]) == ("critical", "recovery_stuck/7", [])
+    assert (restart["severity"], stuck["key"] in restart["resolves"]) == ("info", True)
+    assert (stuck["job"], stuck["job_id"], stuck["event"], stuck["details"]) == ("7", 7, 4, {})

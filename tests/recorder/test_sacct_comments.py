@@ -10,7 +10,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.history.records import Span, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder import sacct_comments
-from slurm_power.recorder.job_summary import appended
+from slurm_power.recorder.sacct_comments import append_line
 from slurm_power.slurm.comments import Accounted, NoAccountingError
 from slurm_power.slurm.parse import SlurmError
 from tests.meters.servers import until
@@ -34,9 +34,9 @@ LINE = "slurm-power(cap=400w energy=1.0wh dimmed=9s held=dimmer/rpp1:9s)"
 )
 def test_a_line_is_added_only_where_the_rest_survives(theirs, on_22_05, later):
     for keeps_case, is_safe in ((False, on_22_05), (True, later)):
-        after = appended(theirs, LINE, keeps_case=keeps_case)
+        after = append_line(theirs, LINE, keeps_case=keeps_case)
         assert after == (f"{theirs} {LINE}".strip() if is_safe else None)
-        assert not after or appended(after, LINE, keeps_case=keeps_case) == after
+        assert not after or append_line(after, LINE, keeps_case=keeps_case) == after
 
 
 class Database:
@@ -71,38 +71,42 @@ def database(monkeypatch):
     return database
 
 
-class Desk:
-    """A recorder, just started, that has been told of the job's end."""
+class Recorder:
+    """A recorder, just started, that has received the job's last record."""
 
-    def __init__(self, folder, top="", settings="", mode="enforce", is_told=True):
+    def __init__(self, folder, top="", settings="", mode="enforce", has_received_end=True):
         self.config = parse_config(f"{top}\n[recorder]\nsacct_delay_s = 0.01\nsacct_per_minute = 60000\n{settings}")
         self.store = Store(folder / "history.sqlite")
-        self.scribe = sacct_comments.Scribe(self.store, print, threading.Event())
+        self.writer = sacct_comments.CommentWriter(self.store, print, threading.Event())
         spans = [Span(300, "dimmer", 9, "rpp1", 9, 9)]
-        figures = {"cap_w": 400, "energy_j": 3600, "limits": spans, "mode": mode}
-        usage = Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=900, has_ended=True, **figures)
-        if is_told:
+        fields = {"cap_w": 400, "energy_j": 3600, "limits": spans, "mode": mode}
+        usage = Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=900, has_ended=True, **fields)
+        if has_received_end:
             self.store.add([usage])
-            self.scribe.note([usage], self.config)
+            self.writer.queue_ended_jobs([usage], self.config)
 
     def waiting(self):
         return self.store._db.execute("SELECT count(*) FROM unsummed").fetchone()[0]
 
     def run(self, is_done=None):
-        until("the scribe", lambda: self.scribe.step(self.config) or (is_done() if is_done else not self.waiting()))
+        def step():
+            self.writer.step(self.config)
+            return is_done() if is_done else not self.waiting()
+
+        until("the writer", step)
 
 
 def test_it_is_written_once_through_restarts_and_repeats(database, tmp_path):
-    Desk(tmp_path)
-    Desk(tmp_path, is_told=False).run()
+    Recorder(tmp_path)
+    Recorder(tmp_path, has_received_end=False).run()
     assert database.writes == 1
-    Desk(tmp_path).run()
+    Recorder(tmp_path).run()
     assert (database.fields, database.writes) == ({"AdminComment": LINE}, 1)
 
 
 def test_it_goes_beside_what_jobstats_wrote(database, tmp_path):
     database.fields["AdminComment"] = "JS1:None"
-    Desk(tmp_path).run()
+    Recorder(tmp_path).run()
     assert database.fields == {"AdminComment": "JS1:None", "SystemComment": LINE}
 
 
@@ -110,21 +114,21 @@ def test_it_goes_beside_what_jobstats_wrote(database, tmp_path):
     "job", [Accounted("1", 1, None), Accounted("1", 2, 1000), Accounted("1", 1, 5), Accounted("1", 1, 9e9)]
 )
 def test_it_waits_for_this_jobs_last_end(database, tmp_path, job):
-    ended, database.job, desk = database.job, job, Desk(tmp_path)
-    desk.run(lambda: database.asked > 1)
+    ended, database.job, recorder = database.job, job, Recorder(tmp_path)
+    recorder.run(lambda: database.asked > 1)
     assert database.writes == 0
     database.job = ended
-    desk.run()
+    recorder.run()
     assert database.writes == 1
 
 
 def test_it_outlasts_slurmdbd_but_gives_up_where_there_is_none(database, tmp_path):
-    database.error, desk = SlurmError("down"), Desk(tmp_path)
+    database.error, recorder = SlurmError("down"), Recorder(tmp_path)
     with pytest.raises(SlurmError):
-        desk.run()
-    assert desk.waiting() == 1
+        recorder.run()
+    assert recorder.waiting() == 1
     database.error = NoAccountingError()
-    desk.run()
+    recorder.run()
     assert database.writes == 0
 
 
@@ -138,17 +142,12 @@ def test_it_outlasts_slurmdbd_but_gives_up_where_there_is_none(database, tmp_pat
     ],
 )
 def test_nothing_is_written_until_the_site_says_so(database, tmp_path, top, when, mode, writes):
-    Desk(tmp_path, top, f'sacct_summary = "{when}"', mode).run()
+    Recorder(tmp_path, top, f'sacct_summary = "{when}"', mode).run()
     assert database.writes == writes
 
 
 def test_a_job_that_never_ends_is_given_up(tmp_path):
-    queue, now = Store(tmp_path / "history.sqlite").unsummed, time.time()
+    queue, now = Store(tmp_path / "history.sqlite").pending_comments, time.time()
     queue.add([1], now, 120)
-    assert [len(queue.take(9, now + later_s, 120)) for later_s in (119, 121, 122, 8 * 86_400, 9 * 86_400)] == [
-        0,
-        1,
-        0,
-        1,
-        0,
-    ]
+    counts = [len(queue.take_due(9, now + later_s, 120)) for later_s in (119, 121, 122, 8 * 86_400, 9 * 86_400)]
+    assert counts == [0, 1, 0, 1, 0]
