@@ -63,9 +63,10 @@ def test_the_manual_lists_every_rule():
 
 
 def test_every_kind_that_a_daemon_names_has_a_rule():
-    source = "".join(
-        path.read_text() for path in (TOP / "slurm_power").rglob("*.py") if path.name != "trial_message.py"
+    # notify/ makes only the test message, which is never recorded.
+    source = "".join(path.read_text() for path in (TOP / "slurm_power").rglob("*.py") if path.parent.name != "notify")
+    kinds = set(
+        re.findall(r'(?:Event\(\s*kind=|\._?(?:trouble|say|tell|report|emit|event)(?:_event)?\(\s*)"(\w+)"', source)
     )
-    kinds = set(re.findall(r'(?:Event\(\s*kind=|\.trouble\(\s*|\._?(?:say|tell)\(\s*)"(\w+)"', source))
     assert {"restart", "over_budget", "cap_failed"} <= kinds
     assert kinds - set(RULES) == set(), "add them to history/alerts.py and docs/notifications.md"
