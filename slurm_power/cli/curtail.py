@@ -1,4 +1,4 @@
-"""`slurm-power curtail`."""
+"""`slurm-power curtail`: asks dimmerd to change or list the curtailments."""
 
 import contextlib
 import time
@@ -27,40 +27,40 @@ def _print_curtailments(answer: dict[str, Any]) -> None:
 
     for device in answer["lost"]:
         click.echo(f"warning: {'; '.join(lost_curtailment(device))}", err=True)
-    orders = answer["curtailments"]
-    if not orders:
+    rows = answer["curtailments"]
+    if not rows:
         click.echo("No device is curtailed.")
         return
     Table(("DEVICE", "BUDGET", "CURTAILED TO", "SAFE CAP", "FROM", "RAMP", "UNTIL", "BY")).print(
         (
-            order["device"],
-            format_power(order["budget_w"]),
-            format_power(order["to_w"]),
-            None if order["safe_cap_w"] is None else f"{order['safe_cap_w']} W",
-            format_instant(order["starts_at"]),
-            format_duration(order["ramp_s"]) if order["ramp_s"] else None,
-            format_instant(order["ends_at"]) if order["ends_at"] else None,
-            order["set_by"],
+            row["device"],
+            format_power(row["budget_w"]),
+            format_power(row["to_w"]),
+            None if row["safe_cap_w"] is None else f"{row['safe_cap_w']} W",
+            format_instant(row["starts_at"]),
+            format_duration(row["ramp_s"]) if row["ramp_s"] else None,
+            format_instant(row["ends_at"]) if row["ends_at"] else None,
+            row["set_by"],
         )
-        for order in orders
+        for row in rows
     )
-    for order in orders:
-        if (lower_w := order["held_lower_to_w"]) is not None:
+    for row in rows:
+        if (lower_w := row["held_lower_to_w"]) is not None:
             click.echo(
-                f"note: {order['device']}'s curtailment to {format_power(lower_w)} still holds in place of "
-                f"{format_power(order['to_w'])}, since the lowest one counts. To raise the budget, "
-                f"run `slurm-power curtail {order['device']} --clear` and curtail it again",
+                f"note: {row['device']}'s curtailment to {format_power(lower_w)} still holds in place of "
+                f"{format_power(row['to_w'])}, since the lowest one counts. To raise the budget, "
+                f"run `slurm-power curtail {row['device']} --clear` and curtail it again",
                 err=True,
             )
-        if count := order["nodes_not_enforced"]:
+        if count := row["nodes_not_enforced"]:
             click.echo(
-                f"warning: {order['device']} has nodes that are not in enforce mode ({count}); they keep their limits",
+                f"warning: {row['device']} has nodes that are not in enforce mode ({count}); they keep their limits",
                 err=True,
             )
-        if order["safe_cap_w"] is not None and order["safe_cap_w"] < order["floor_w"]:
-            floor = format_power(order["floor_w"])
+        if row["safe_cap_w"] is not None and row["safe_cap_w"] < row["floor_w"]:
+            floor = format_power(row["floor_w"])
             click.echo(
-                f"warning: at full load {order['device']} passes this even at the floor of {floor} a GPU",
+                f"warning: at full load {row['device']} passes this even at the floor of {floor} a GPU",
                 err=True,
             )
 

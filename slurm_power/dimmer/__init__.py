@@ -1,1 +1,19 @@
-"""dimmerd: keeps every device of the power tree under its budget by leasing GPU caps."""
+"""dimmerd: keeps every device of the power tree under its budget, by leasing power caps to the GPUs.
+
+`Controller.tick` is where a meter reading becomes a cap:
+
+1. `estimate` turns the meters' readings and the agents' reports into a `Snapshot`.
+2. `allocate` turns that into a `Plan`, which has a cap for each job. The caps go to the agents as leases.
+3. `load_shedding` holds nodes and requeues jobs where the lowest caps are not enough.
+4. `output` reports the decision as events, status, metrics and history.
+
+Read `model` first, for the types that these steps exchange, and then `controller`. `daemon` adds the sockets and the
+clocks, `slurm_thread` the calls to Slurm, and `curtail` the budgets that an admin has lowered.
+
+Four words recur:
+
+- A *rating* is one limit of a device: its watts or one phase's amps, perhaps with another feed lost.
+- *Overhead* is all of a rating's draw that is not a GPU.
+- A *load* is a set of GPUs that must get the same cap. It is usually one job.
+- A *dry run* is the decision that would be made if the nodes in observe mode were enforced.
+"""

@@ -1,4 +1,9 @@
-"""Curtailments: a device's budget lowered by hand. No I/O."""
+"""The rules for curtailments, by which an admin lowers a device's budget for a while. No I/O.
+
+All curtailments travel together under one revision. Every lease carries them to an agent and every report carries
+them back, so that a dimmerd which has missed some learns of them. `amend` makes a change, `budgets_w` applies them,
+and `tell` turns a change into events.
+"""
 
 import difflib
 import math
@@ -22,7 +27,7 @@ _MAX_OWN_REVISIONS = 10_000
 
 
 class SavedCurtailments(Struct, frozen=True):
-    """The orders, and those that the clock has ended: it may only have leapt, and be set back."""
+    """The curtailments on disk. Ended ones are kept too, since the clock may only have jumped, and be set back."""
 
     revision: float = 0
     curtailments: tuple[Curtailment, ...] = ()
@@ -30,37 +35,40 @@ class SavedCurtailments(Struct, frozen=True):
     lost: tuple[str, ...] = ()  # the curtailed devices that the config lacks
 
     @property
-    def orders(self) -> Curtailments:
+    def current(self) -> Curtailments:
         return Curtailments(self.revision, self.curtailments)
 
     def at(self, now: float) -> "SavedCurtailments":
-        """With no new revision: a dimmerd that has been away must not outrank what the other was told meanwhile."""
+        """Sort them into lasting and ended ones at this time.
+
+        That makes no new revision, or a dimmerd that has been away would outrank the other one's changes.
+        """
         known = dict.fromkeys(self.curtailments + self.ended)
-        lasting = [order for order in known if not order.ends_at or order.ends_at > now]
-        ended = sorted((order for order in known if order.ends_at and order.ends_at <= now), key=_end)
+        lasting = [c for c in known if not c.ends_at or c.ends_at > now]
+        ended = sorted((c for c in known if c.ends_at and c.ends_at <= now), key=_end)
         return replace(self, curtailments=_by_start(lasting), ended=tuple(ended[-MAX_CURTAILMENTS:]))
 
-    def with_orders(self, orders: Curtailments, cleared: CurtailRequest | None = None) -> "SavedCurtailments":
-        ended = (order for order in self.ended if not cleared or cleared.device not in (None, order.device))
-        return SavedCurtailments(orders.revision, orders.curtailments, tuple(ended), self.lost)
+    def with_current(self, current: Curtailments, cleared: CurtailRequest | None = None) -> "SavedCurtailments":
+        ended = (c for c in self.ended if not cleared or cleared.device not in (None, c.device))
+        return SavedCurtailments(current.revision, current.curtailments, tuple(ended), self.lost)
 
     def placed_on(self, tree: PowerTree) -> "SavedCurtailments":
         lasting, ended = (
             Curtailments(0, some).placed_on(tree).curtailments for some in (self.curtailments, self.ended)
         )
-        lost = sorted({order.device for order in lasting if order.device not in tree.devices})
+        lost = sorted({c.device for c in lasting if c.device not in tree.devices})
         return SavedCurtailments(self.revision, lasting, ended, tuple(lost))
 
 
 class Revisions:
-    """Tells the orders that this dimmerd has missed from those that it has changed since.
+    """Distinguishes the curtailments that this dimmerd has missed from those that it has changed since.
 
-    It misses some when it starts without its file, and when a standby takes them. A change that it makes before it has
-    heard of those has the later revision, and must not erase them.
+    It misses some when it starts without its file, and when a standby accepts them. A change that it makes before it
+    has learned of those has the later revision, and must not erase them.
     """
 
     def __init__(self, known: float) -> None:
-        self._known = known  # Up to this one, nothing is news.
+        self._known = known  # Revisions up to this one hold nothing new.
         self._own: dict[float, CurtailRequest] = {}  # the later ones that were made here, oldest first
 
     def note_own(self, revision: float, request: CurtailRequest) -> None:
@@ -70,16 +78,16 @@ class Revisions:
             self._known = max(self._known, oldest)
 
     def learn(self, ours: Curtailments, theirs: Curtailments, config: Config, now: float) -> Curtailments:
-        """What holds, now that an agent has shown its copy."""
+        """Merge an agent's copy into ours."""
         if theirs.revision <= self._known or theirs.revision in self._own:
             return ours
         self._known = theirs.revision
         if theirs.revision > ours.revision:
             return theirs
         cleared = {own.device for revision, own in self._own.items() if own.clear and revision > theirs.revision}
-        known = set(map(_as_ordered, ours.curtailments))
+        known = set(map(_as_entered, ours.curtailments))
         placed = theirs.placed_on(config.tree).curtailments
-        missed = [order for order in placed if _as_ordered(order) not in known and not cleared & {None, order.device}]
+        missed = [c for c in placed if _as_entered(c) not in known and not cleared & {None, c.device}]
         if not missed:
             return ours
         merged = _revised(ours, [*ours.curtailments, *missed], config, now)
@@ -87,64 +95,68 @@ class Revisions:
         return merged
 
 
-def _as_ordered(order: Curtailment) -> Curtailment:
-    """Without the start of its ramp, which other orders move."""
-    return replace(order, from_w=None)
+def _as_entered(curtailment: Curtailment) -> Curtailment:
+    """Without the start of its ramp, which other curtailments move."""
+    return replace(curtailment, from_w=None)
 
 
-def _end(order: Curtailment) -> float:
-    return order.ends_at or math.inf
+def _end(curtailment: Curtailment) -> float:
+    return curtailment.ends_at or math.inf
 
 
 def _by_start(curtailments: Iterable[Curtailment]) -> tuple[Curtailment, ...]:
-    return tuple(sorted(curtailments, key=lambda order: order.starts_at))
+    return tuple(sorted(curtailments, key=lambda c: c.starts_at))
 
 
-def budgets_w(orders: Curtailments, config: Config, now: float) -> dict[str, float]:
+def budgets_w(current: Curtailments, config: Config, now: float) -> dict[str, float]:
     """Each curtailed device's budget at this moment, part of the way down a ramp if it is on one."""
     budgets: dict[str, float] = {}
-    for order in orders.curtailments:
-        if order.is_in_force(now) and (device := config.tree.devices.get(order.device)):
-            progress = (now - order.starts_at) / order.ramp_s if 0 <= now - order.starts_at < order.ramp_s else 1
-            from_w = min(device.budget, order.from_w or device.budget)
-            budgets[order.device] = min(
-                budgets.get(order.device, device.budget), from_w + (order.to_w - from_w) * progress
-            )
+    for curtailment in current.curtailments:
+        if curtailment.is_in_force(now) and (device := config.tree.devices.get(curtailment.device)):
+            elapsed_s = now - curtailment.starts_at
+            progress = elapsed_s / curtailment.ramp_s if 0 <= elapsed_s < curtailment.ramp_s else 1
+            from_w = min(device.budget, curtailment.from_w or device.budget)
+            budget_w = from_w + (curtailment.to_w - from_w) * progress
+            budgets[device.name] = min(budgets.get(device.name, device.budget), budget_w)
     return budgets
 
 
-def _ramp_start_w(order: Curtailment, others: Iterable[Curtailment], config: Config, now: float) -> float:
+def _ramp_start_w(curtailment: Curtailment, others: Iterable[Curtailment], config: Config, now: float) -> float:
     # Just before, so that one which follows another without a gap does not begin by lifting it.
-    before_w = budgets_w(Curtailments(0, tuple(others)), config, max(now, order.starts_at - 1))
-    return max(order.to_w, min(before_w.get(order.device, math.inf), order.from_w or order.full_w))
+    before_w = budgets_w(Curtailments(0, tuple(others)), config, max(now, curtailment.starts_at - 1))
+    return max(
+        curtailment.to_w, min(before_w.get(curtailment.device, math.inf), curtailment.from_w or curtailment.full_w)
+    )
 
 
-def _revised(orders: Curtailments, curtailments: Iterable[Curtailment], config: Config, now: float) -> Curtailments:
-    """A planned ramp starts from the budget that it follows, whichever of them was ordered first."""
+def _revised(current: Curtailments, curtailments: Iterable[Curtailment], config: Config, now: float) -> Curtailments:
+    """Make a new revision. A planned ramp starts from the budget before it, whichever was entered first."""
     linked: list[Curtailment] = []
-    for order in _by_start(curtailments):
-        is_fixed = order.has_begun(now)
-        linked.append(order if is_fixed else replace(order, from_w=_ramp_start_w(order, linked, config, now)))
+    for curtailment in _by_start(curtailments):
+        if not curtailment.has_begun(now):
+            curtailment = replace(curtailment, from_w=_ramp_start_w(curtailment, linked, config, now))
+        linked.append(curtailment)
     # Later than the last revision even if the clock has stepped back.
-    return Curtailments(max(now, orders.revision + 0.001), tuple(linked))
+    return Curtailments(max(now, current.revision + 0.001), tuple(linked))
 
 
-def amend(orders: Curtailments, request: CurtailRequest, config: Config, user: str, now: float) -> Curtailments:
-    """A new one never lifts another: the lowest in force holds, whichever came last."""
+def amend(current: Curtailments, request: CurtailRequest, config: Config, user: str, now: float) -> Curtailments:
+    """Add a curtailment, or clear some. A new one never lifts another: the lowest in force holds."""
     devices = config.tree.devices
-    is_known = request.device in devices or any(order.device == request.device for order in orders.curtailments)
-    if request.device is not None and not (is_known if request.clear else request.device in devices):
+    # A device that the config has lost can still be cleared.
+    clears_lost = request.clear and any(c.device == request.device for c in current.curtailments)
+    if request.device is not None and request.device not in devices and not clears_lost:
         known = difflib.get_close_matches(request.device.lower(), devices, n=5, cutoff=0)
         step = f"try {' or '.join(known)}" if known else "the config has no [[device]] yet"
         raise SlurmPowerError(f"{quoted(request.device)} is not a device of the power tree; {step}")
     if request.clear:
-        others = (order for order in orders.curtailments if request.device not in (None, order.device))
-        return _revised(orders, others, config, now)
-    order = _order(request, orders, config, user, now)
-    kept = [old for old in orders.curtailments if not _covers(order, old, now)]
+        others = (c for c in current.curtailments if request.device not in (None, c.device))
+        return _revised(current, others, config, now)
+    curtailment = _new_curtailment(request, current, config, user, now)
+    kept = [old for old in current.curtailments if not _covers(curtailment, old, now)]
     if len(kept) >= MAX_CURTAILMENTS:
         raise SlurmPowerError(f"there are {len(kept)} curtailments, which is the most; clear some, or curtail a parent")
-    return _revised(orders, [*kept, order], config, now)
+    return _revised(current, [*kept, curtailment], config, now)
 
 
 def _covers(new: Curtailment, old: Curtailment, now: float) -> bool:
@@ -156,14 +168,16 @@ def _covers(new: Curtailment, old: Curtailment, now: float) -> bool:
     return new.starts_at == old.starts_at and new.ramp_s <= old.ramp_s
 
 
-def lower_than(order: Curtailment, orders: Curtailments, now: float) -> Curtailment | None:
-    """The lowest that holds in its place, now or when it begins."""
-    at = now if order.has_begun(now) else order.starts_at
-    others = (o for o in orders.curtailments if o.device == order.device and o.to_w < order.to_w and o.is_in_force(at))
-    return min(others, key=lambda other: other.to_w, default=None)
+def lower_than(curtailment: Curtailment, current: Curtailments, now: float) -> Curtailment | None:
+    """The lowest other curtailment that overrides this one, now or when it begins."""
+    at = now if curtailment.has_begun(now) else curtailment.starts_at
+    others = (c for c in current.curtailments if c.device == curtailment.device and c.is_in_force(at))
+    return min((c for c in others if c.to_w < curtailment.to_w), key=lambda c: c.to_w, default=None)
 
 
-def _order(request: CurtailRequest, orders: Curtailments, config: Config, user: str, now: float) -> Curtailment:
+def _new_curtailment(
+    request: CurtailRequest, current: Curtailments, config: Config, user: str, now: float
+) -> Curtailment:
     if request.device is None or request.to is None:
         raise SlurmPowerError("name a device and its new budget, as in: curtail rpp1 --to 80%")
     full_w = config.tree.devices[request.device].budget
@@ -176,7 +190,7 @@ def _order(request: CurtailRequest, orders: Curtailments, config: Config, user: 
             f"--to: {quoted(request.to)} is outside {request.device}'s budget; give up to {format_power(full_w)}"
         )
     starts_at = max(now, request.starts_at or now)
-    order = Curtailment(
+    curtailment = Curtailment(
         device=request.device,
         to_w=to_w,
         starts_at=starts_at,
@@ -187,54 +201,61 @@ def _order(request: CurtailRequest, orders: Curtailments, config: Config, user: 
         node_digest=config.tree.node_digests[request.device],
         full_w=full_w,
     )
-    return replace(order, from_w=_ramp_start_w(order, orders.curtailments, config, now))
+    return replace(curtailment, from_w=_ramp_start_w(curtailment, current.curtailments, config, now))
 
 
-def _terms(order: Curtailment, config: Config) -> str:
-    device = config.tree.devices.get(order.device)
-    full = f" from {format_power(device.budget)}" if device else ""
-    ramp = f" over {format_duration(order.ramp_s)}" if order.ramp_s else ""
-    until = f" until {format_instant(order.ends_at)}" if order.ends_at else ""
-    return f"curtailed{full} to {format_power(order.to_w)}{ramp}{until}, by {order.set_by}"
+def _describe(curtailment: Curtailment, config: Config) -> str:
+    words = ["curtailed"]
+    if device := config.tree.devices.get(curtailment.device):
+        words.append(f"from {format_power(device.budget)}")
+    words.append(f"to {format_power(curtailment.to_w)}")
+    if curtailment.ramp_s:
+        words.append(f"over {format_duration(curtailment.ramp_s)}")
+    if curtailment.ends_at:
+        words.append(f"until {format_instant(curtailment.ends_at)}")
+    return f"{' '.join(words)}, by {curtailment.set_by}"
 
 
 def tell(
     before: Curtailments, then: float, after: Curtailments, now: float, config: Config, by: str
 ) -> Iterator[Event]:
-    """What has changed between two moments. `by` is who changed the orders."""
-    before, after = (Curtailments(0, tuple(map(_as_ordered, orders.curtailments))) for orders in (before, after))
-    known, kept = set(before.curtailments), set(after.curtailments)
-    was = {order for order in known if order.is_in_force(then)}
-    for order in after.curtailments:
-        details = {"device": order.device, "to_w": order.to_w, "starts_at": order.starts_at}
-        if order.is_in_force(now) and order not in was:
-            summary = f"{order.device} {_terms(order, config)}"
-            if lower := lower_than(order, after, now):
+    """The events for what has changed between two moments. `by` is who made the change."""
+    old, new = list(map(_as_entered, before.curtailments)), list(map(_as_entered, after.curtailments))
+    known, kept = set(old), set(new)
+    was_in_force = {c for c in old if c.is_in_force(then)}
+    in_force = {c for c in new if c.is_in_force(now)}
+    begun = in_force - was_in_force
+    for curtailment in new:
+        device = curtailment.device
+        details = {"device": device, "to_w": curtailment.to_w, "starts_at": curtailment.starts_at}
+        if curtailment in begun:
+            summary = f"{device} {_describe(curtailment, config)}"
+            if lower := lower_than(curtailment, after, now):
                 summary += f"; its curtailment to {format_power(lower.to_w)} still holds"
             yield Event(kind="curtail", summary=summary, details=details)
-        elif order not in known:
-            summary = f"at {format_instant(order.starts_at)}, {order.device} will be {_terms(order, config)}"
+        elif curtailment not in known:
+            summary = f"at {format_instant(curtailment.starts_at)}, {device} will be {_describe(curtailment, config)}"
             yield Event(kind="curtail_planned", summary=summary, details=details)
-    begun = {order.device for order in after.curtailments if order.is_in_force(now) and order not in was}
-    lasting = {order.device for order in after.curtailments if order.is_in_force(now)}
-    for order in before.curtailments:
-        if order not in kept and order.device not in begun:
-            if order in was and order.device not in lasting:
-                summary = f"{order.device} has its full budget again, by {by}"
-            else:
-                what = f"{order.device}'s curtailment to {format_power(order.to_w)}"
-                summary = f"{what} from {format_instant(order.starts_at)} is dropped, by {by}"
-            yield Event(kind="uncurtail", summary=summary, details={"device": order.device})
+    for curtailment in old:
+        device = curtailment.device
+        if curtailment in kept or any(c.device == device for c in begun):
+            continue
+        if curtailment in was_in_force and not any(c.device == device for c in in_force):
+            summary = f"{device} has its full budget again, by {by}"
+        else:
+            what = f"{device}'s curtailment to {format_power(curtailment.to_w)}"
+            summary = f"{what} from {format_instant(curtailment.starts_at)} is dropped, by {by}"
+        yield Event(kind="uncurtail", summary=summary, details={"device": device})
 
 
-def tell_placing(before: SavedCurtailments, after: SavedCurtailments, tree: PowerTree) -> Iterator[Event]:
-    """What a change to the config has done to the curtailments."""
-    for order in before.curtailments:
-        for placed in order.placed_on(tree):
-            if placed.device != order.device:
-                what = f"{order.device}'s curtailment to {format_power(order.to_w)}"
+def reload_events(before: SavedCurtailments, after: SavedCurtailments, tree: PowerTree) -> Iterator[Event]:
+    """The events for what a change to the config has done to the curtailments."""
+    for curtailment in before.curtailments:
+        for placed in curtailment.placed_on(tree):
+            if placed.device != curtailment.device:
+                what = f"{curtailment.device}'s curtailment to {format_power(curtailment.to_w)}"
                 summary = f"{what} holds for {placed.device}, which has its nodes in the config now"
-                details = {"device": placed.device, "to_w": order.to_w, "starts_at": order.starts_at}
+                details = {"device": placed.device, "to_w": curtailment.to_w, "starts_at": curtailment.starts_at}
                 yield Event(kind="curtail", summary=summary, details=details)
     for device in after.lost:
         if device not in before.lost:

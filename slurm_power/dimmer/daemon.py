@@ -1,4 +1,4 @@
-"""dimmerd's loop. It never calls Slurm to decide, so it guards the panels while slurmctld is down."""
+"""dimmerd's loop, sockets and files. It never waits for Slurm, so it guards the devices while slurmctld is down."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ from slurm_power.dimmer.heap import settle_heap
 from slurm_power.dimmer.output.metrics import DimmerMetrics
 from slurm_power.dimmer.output.minutes import Minutes
 from slurm_power.dimmer.output.status import Bulletins
-from slurm_power.dimmer.slurm_thread import SlurmSide
+from slurm_power.dimmer.slurm_thread import SlurmThread
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
@@ -28,9 +28,9 @@ from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest,
 from slurm_power.wire.rpc import Caller, RpcServer
 from slurm_power.wire.sockets import Hub
 
-# Between looks at the agents and the meters. Waking for each report would cost more than the report.
-_LOOK_S = 0.05
-_QUEUE = 4  # for each agent
+# Time between polls of the agents and the meters. Waking for each report would cost more than the report.
+_POLL_S = 0.05
+_QUEUE = 4  # messages for each agent
 # Dimming a whole hall makes thousands of events, and leases must not wait while they are written.
 _EVENTS_PER_TURN = 50
 _SAVE_S = 5.0
@@ -39,10 +39,10 @@ _SAVE_S = 5.0
 class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
-        self._orders_file = StateFile(
+        self._curtailments_file = StateFile(
             self._daemon.state_dir / curtail.ORDERS_FILE, SavedCurtailments, SavedCurtailments
         )
-        self._kept_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
+        self._state_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
         self._peers: dict[str, bytes] = {}
@@ -50,48 +50,51 @@ class Dimmerd:
         self._was_standby = False
         self._saved = SavedCurtailments()
         self._minutes = Minutes()
-        self._bulletins = Bulletins(self._daemon.host)
+        self._status = Bulletins(self._daemon.host)
 
     def run(self) -> None:
         daemon, config = self._daemon, self._daemon.config
         with daemon.running():
             address = config.controller.listen_address
             self._controller = Controller(config, time.monotonic())
-            self._saved = self._orders_file.load()
+            self._saved = self._curtailments_file.load()
             self._revisions = curtail.Revisions(self._saved.revision)
-            self._keep(self._saved)
-            self._controller.recall(self._kept_file.load())
-            self._told_at = time.time()
+            self._set_curtailments(self._saved)
+            self._controller.restore(self._state_file.load())
+            self._events_until = time.time()
             self._access = Access(config.slurm.client())
-            self._slurm = SlurmSide(daemon)
+            self._slurm = SlurmThread(daemon)
             self._hub = Hub(address, config.controller.dimmerd_port, daemon.key, _QUEUE)
-            self._desk = RpcServer(config, config.controller.curtail_port, CurtailRequest)
-            self._follow_config()
+            self._rpc = RpcServer(config, config.controller.curtail_port, CurtailRequest)
+            self._apply_config()
             self._metrics = DimmerMetrics(self._controller)
             exporter = Exporter(daemon, self._metrics.figures, [self._metrics.decisions])
-            daemon.loop(exporter.around(self._cycle), [self._desk])
+            daemon.loop(exporter.around(self._cycle), [self._rpc])
             for event in chain(*self._events):
                 daemon.record(event)
 
     def _cycle(self) -> float:
         if self._daemon.config is not self._controller.config:
             self._controller.configure(self._daemon.config, time.time())
-            self._keep(self._saved)
-            self._follow_config()
+            self._set_curtailments(self._saved)
+            self._apply_config()
         began_s = time.monotonic()
         self._take_reports()
-        self._desk.serve(self._answer)
-        self._follow_clock()
+        self._rpc.serve(self._answer)
+        now = time.time()
+        self._change_curtailments(self._saved.at(now), None, now)
         if self._controller.is_due(self._poller.readings, now_s := time.monotonic()):
             self._tick(now_s)
-        self._record_some()
-        return began_s + _LOOK_S - time.monotonic()
+        self._record_some_events()
+        return began_s + _POLL_S - time.monotonic()
 
-    def _record_some(self) -> None:
+    def _record_some_events(self) -> None:
         for _ in range(_EVENTS_PER_TURN):
-            if self._events and (event := next(self._events[0], None)):
+            if not self._events:
+                return
+            if event := next(self._events[0], None):
                 self._daemon.record(event)
-            elif self._events:
+            else:
                 self._events.popleft()
 
     def _take_reports(self) -> None:
@@ -105,11 +108,11 @@ class Dimmerd:
                 continue
             self._peers[report.node] = peer
             if report.orders.revision != self._saved.revision:
-                self._learn_orders(report.orders)
+                self._learn_curtailments(report.orders)
             if lease := controller.take_report(report, time.monotonic()):
                 self._hub.send(peer, encode(lease))
 
-    def _follow_config(self) -> None:
+    def _apply_config(self) -> None:
         config = self._controller.config
         settle_heap()
         if (nodes := len(config.tree.feeds)) > self._hub.max_peers:
@@ -122,93 +125,96 @@ class Dimmerd:
 
     def _tick(self, now_s: float) -> None:
         controller, slurm = self._controller, self._slurm
-        controller.let_sleep(slurm.asleep)
+        controller.asleep = slurm.asleep
         controller.may_requeue = not slurm.is_paused
-        outcome = controller.tick(self._poller.readings, now_s, time.time(), self._poller.errors)
+        decision = controller.tick(self._poller.readings, now_s, time.time(), self._poller.errors)
         self._metrics.decisions.observe(time.monotonic() - now_s)
-        for node, lease in outcome.leases.items():
+        for node, lease in decision.leases.items():
             self._hub.send(self._peers[node], encode(lease))
         # A standby decides and leases like the other, so that nothing moves when it is left alone.
-        slurm.has_silent_nodes = controller.has_silent_nodes
-        is_in_charge = controller.is_standby is False and not controller.is_starting(now_s)
-        slurm.wanted = outcome.held if is_in_charge else None
+        slurm.has_silent_nodes = not decision.snapshot.nodes.is_live.all()
+        is_starting = decision.snapshot.is_starting
+        is_in_charge = controller.is_standby is False and not is_starting
+        slurm.nodes_to_hold = decision.held if is_in_charge else None
         if controller.is_standby:
-            self._events.append(self._of_own_meters(outcome.events))
+            self._events.append(self._standby_events(decision.events))
         else:
-            self._events.append(outcome.events)
-            slurm.requeue(outcome.requeues)
+            self._events.append(decision.events)
+            slurm.requeue(decision.requeues)
             if self._was_standby:
                 summary = f"the standby dimmerd on {self._daemon.host} has taken over; look at the first one"
                 self._daemon.record(Event(kind="takeover", summary=summary))
-        self._was_standby = bool(controller.is_standby) and not controller.is_starting(now_s)
-        if not (controller.is_standby or controller.is_starting(now_s) or controller.config.mode == "off"):
-            for minute in self._minutes.note(controller.devices, time.time(), outcome.snapshot):
+        self._was_standby = bool(controller.is_standby) and not is_starting
+        if not (controller.is_standby or is_starting or controller.config.mode == "off"):
+            for minute in self._minutes.note(controller.devices, time.time(), decision.snapshot):
                 self._daemon.record(minute, keep=False)  # In the spool, an outage's minutes would push out events.
         if now_s >= self._save_s:
             self._save_s = now_s + _SAVE_S
-            self._kept_file.save(controller.saved_state())
-        self._daemon.announce(self._bulletins.write(controller, outcome, self._poller.errors, time.time()))
+            self._state_file.save(controller.saved_state())
+        self._daemon.announce(self._status.write(controller, decision, self._poller.errors, time.time()))
 
-    def _of_own_meters(self, events: Iterator[Event]) -> Iterator[Event]:
-        """A standby that cannot read a meter leases less, and the lower lease wins."""
+    def _standby_events(self, events: Iterator[Event]) -> Iterator[Event]:
+        """A standby reports only on its meters. If it cannot read one it leases less, and the lower lease wins."""
         for event in events:
             if event.kind in ("meter_lost", "meter_back"):
                 summary = f"for the standby dimmerd on {self._daemon.host}, {event.summary}"
                 yield Event(kind=event.kind, summary=summary, node=self._daemon.host, details=event.details)
 
-    def _keep(self, saved: SavedCurtailments) -> None:
+    def _set_curtailments(self, saved: SavedCurtailments) -> None:
+        """Fit the curtailments to the present tree, put them in force, and save them."""
         tree = self._controller.config.tree
         self._saved = saved.placed_on(tree)
-        self._controller.obey(self._saved.orders, time.time())
-        self._orders_file.save(self._saved)  # If the disk is full, the agents' copies stand in.
+        self._controller.set_curtailments(self._saved.current, time.time())
+        self._curtailments_file.save(self._saved)  # If the disk is full, the agents' copies stand in.
         if not self._controller.is_standby:
-            for event in curtail.tell_placing(saved, self._saved, tree):
+            for event in curtail.reload_events(saved, self._saved, tree):
                 self._daemon.record(event)
 
-    def _learn_orders(self, theirs: Curtailments) -> None:
-        ours = self._saved.orders
-        if (learnt := self._revisions.learn(ours, theirs, self._controller.config, time.time())) != ours:
-            self._keep(self._saved.with_orders(learnt))
+    def _learn_curtailments(self, theirs: Curtailments) -> None:
+        ours = self._saved.current
+        if (merged := self._revisions.learn(ours, theirs, self._controller.config, time.time())) != ours:
+            self._set_curtailments(self._saved.with_current(merged))
 
-    def _follow_clock(self) -> None:
-        self._change_orders(self._saved.at(now := time.time()), None, now)
-
-    def _change_orders(self, saved: SavedCurtailments, user: str | None, now: float) -> None:
-        before, config = self._controller.orders, self._controller.config
-        events = list(curtail.tell(before, self._told_at, saved.orders, now, config, user or "the clock"))
-        self._told_at = now
+    def _change_curtailments(self, saved: SavedCurtailments, user: str | None, now: float) -> None:
+        """With no `user`, the change is the clock's doing."""
+        before, config = self._controller.curtailments, self._controller.config
+        events = list(curtail.tell(before, self._events_until, saved.current, now, config, user or "the clock"))
+        self._events_until = now
         if events or saved != self._saved:
-            self._keep(saved)
-        for event in events if user or not self._controller.is_standby else ():
-            self._daemon.record(event)
+            self._set_curtailments(saved)
+        if user or not self._controller.is_standby:
+            for event in events:
+                self._daemon.record(event)
 
-    def _answer(self, asker: Caller, request: CurtailRequest) -> dict[str, Any]:
+    def _answer(self, caller: Caller, request: CurtailRequest) -> dict[str, Any]:
         controller, config, now = self._controller, self._controller.config, time.time()
         if request.clear or request.to is not None or request.device is not None:
-            if not self._access.is_admin(asker.uid):
-                raise SlurmPowerError(f"{asker.name} may not change a budget; run this as root or as the Slurm user")
+            if not self._access.is_admin(caller.uid):
+                raise SlurmPowerError(f"{caller.name} may not change a budget; run this as root or as the Slurm user")
             cleared = request if request.clear else None
-            amended = curtail.amend(controller.orders, request, config, asker.name, now)
+            amended = curtail.amend(controller.curtailments, request, config, caller.name, now)
             self._revisions.note_own(amended.revision, request)
-            self._change_orders(self._saved.with_orders(amended, cleared), asker.name, now)
-        elif self._access.hides("nodes", asker.uid):
-            raise SlurmPowerError(f"PrivateData keeps the nodes' power from {asker.name}; run this as root")
-        orders = [order for order in controller.orders.curtailments if order.device in config.tree.devices]
-        return {"curtailments": [self._describe(order, now) for order in orders], "lost": list(self._saved.lost)}
+            self._change_curtailments(self._saved.with_current(amended, cleared), caller.name, now)
+        elif self._access.hides("nodes", caller.uid):
+            raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}; run this as root")
+        listed = [
+            self._describe(c, now) for c in controller.curtailments.curtailments if c.device in config.tree.devices
+        ]
+        return {"curtailments": listed, "lost": list(self._saved.lost)}
 
-    def _describe(self, order: Curtailment, now: float) -> dict[str, Any]:
+    def _describe(self, curtailment: Curtailment, now: float) -> dict[str, Any]:
         controller, config, tree = self._controller, self._controller.config, self._controller.config.tree
-        nodes = tree.nodes_under[order.device]
-        if order.is_in_force(now):
+        nodes = tree.nodes_under[curtailment.device]
+        if curtailment.is_in_force(now):
             safe_w = {node: controller.safe_cap_w(node) for node in nodes}
         else:
-            safe_w = config.safe_caps_w(controller.orders.bottoms_w(tree.devices, order.starts_at), nodes)
+            safe_w = config.safe_caps_w(controller.curtailments.bottoms_w(tree.devices, curtailment.starts_at), nodes)
         lowest = min(safe_w, key=safe_w.__getitem__, default=None)
-        lower = curtail.lower_than(order, controller.orders, now)
-        return msgspec.structs.asdict(order) | {
+        lower = curtail.lower_than(curtailment, controller.curtailments, now)
+        return msgspec.structs.asdict(curtailment) | {
             "held_lower_to_w": lower.to_w if lower else None,
-            "is_in_force": order.is_in_force(now),
-            "budget_w": tree.devices[order.device].budget,
+            "is_in_force": curtailment.is_in_force(now),
+            "budget_w": tree.devices[curtailment.device].budget,
             "safe_cap_w": safe_w[lowest] if lowest else None,
             "floor_w": config.dimmer.floor_w("flexible", tree.hardware[lowest].gpu_max) if lowest else None,
             "nodes_not_enforced": sum(config.mode_of("dimmer", node) != "enforce" for node in nodes),

@@ -9,7 +9,7 @@ _LARGEST_ARRAY_BYTES = 16 * 2**20
 
 
 def settle_heap() -> None:
-    """Call it once a config is loaded."""
+    """Keep memory management out of a decision's time. Call this whenever a config has been loaded."""
     # A large tree is a great many objects that last, and walking them would stall a decision now and then.
     gc.unfreeze()
     gc.collect()

@@ -1,6 +1,6 @@
-"""All that dimmerd asks of Slurm, on a thread of its own: a slow slurmctld must not hold up a lease.
+"""Makes all of dimmerd's calls to Slurm, on a thread of its own, so that a slow slurmctld cannot delay a lease.
 
-The same goes for the shared folder, so pauses are read here too.
+The shared folder can hang too, so pauses are also read here.
 """
 
 import math
@@ -19,17 +19,17 @@ from slurm_power.slurm.commands import POWER_HOLD
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S
 
-# It is renewed while it is needed, so a dimmerd that dies leaves no node held for long.
+# The reservation is renewed while it is needed, so a dimmerd that dies leaves no node held for long.
 _HOLD_MINUTES = 10
 _RENEW_S = 60.0
 _ASK_S = 5.0
-# No node boots and takes a job in this time.
-_TRUST_S = 30.0
+# How long Slurm's list of powered-down nodes is trusted. No node boots and takes a job in this time.
+_ASLEEP_VALID_S = 30.0
 
 
-class SlurmSide:
+class SlurmThread:
     def __init__(self, daemon: Daemon) -> None:
-        self.wanted: frozenset[str] | None = None  # the nodes to hold; None leaves that to another dimmerd
+        self.nodes_to_hold: frozenset[str] | None = None  # None leaves the reservation to another dimmerd
         self.has_silent_nodes = False
         self.is_paused = True  # until it is known not to be
         self._daemon = daemon
@@ -42,7 +42,7 @@ class SlurmSide:
     @property
     def asleep(self) -> frozenset[str]:
         asked_s, nodes = self._asleep
-        return nodes if time.monotonic() - asked_s < _TRUST_S else frozenset()
+        return nodes if time.monotonic() - asked_s < _ASLEEP_VALID_S else frozenset()
 
     def requeue(self, requeues: Iterable[Requeue]) -> None:
         for requeue in requeues:
@@ -52,30 +52,31 @@ class SlurmSide:
         attempt = self._daemon.attempt
         while True:
             has_failed = attempt(self._hold) is None
-            attempt(self._follow_pause)
+            attempt(self._read_pause)
             while not self._requeues.empty():
                 attempt(partial(self._requeue, self._requeues.get()))
-            has_failed |= attempt(self._find_sleepers) is None
+            has_failed |= attempt(self._find_asleep) is None
             time.sleep(_ASK_S if has_failed else 0.5)
 
-    def _follow_pause(self) -> float:
+    def _read_pause(self) -> float:
         config = self._daemon.config
         self.is_paused = config.dimmer.requeue_flexible and pause_of(config, "dimmer", time.time()) is not None
         return 0
 
-    def _find_sleepers(self) -> float:
+    def _find_asleep(self) -> float:
         now_s = time.monotonic()
         if self.has_silent_nodes and now_s - self._asleep[0] >= _ASK_S:
             self._asleep = now_s, self._daemon.config.slurm.commands().powered_down()
         return 0
 
     def _hold(self) -> float:
-        wanted, slurm, now_s = self.wanted, self._daemon.config.slurm.commands(), time.monotonic()
+        wanted, slurm, now_s = self.nodes_to_hold, self._daemon.config.slurm.commands(), time.monotonic()
         if wanted is None:
             self._held = None
             return 0
+        # Until slurmctld has saved a change, a crash can undo it.
         is_saved = self._renewed_s - self._changed_s >= SLURM_SAVES_S
-        every_s = _RENEW_S if is_saved else _ASK_S  # Even with none wanted, since a standby may have made one.
+        every_s = _RENEW_S if is_saved else _ASK_S  # Even with no node to hold: a standby may have held some.
         if wanted == self._held and now_s - self._renewed_s < every_s:
             return 0
         before = slurm.reserved_nodes(POWER_HOLD)
@@ -98,7 +99,7 @@ class SlurmSide:
     def _requeue(self, requeue: Requeue) -> float:
         slurm, job_id = self._daemon.config.slurm.client(), requeue.job_id
         job = slurm.statuses([job_id]).get(job_id)
-        self._follow_pause()  # A slow slurmctld may have kept this waiting since before a pause.
+        self._read_pause()  # A slow slurmctld may have kept this waiting since before a pause.
         if self.is_paused or not job or job.state not in HOLDS_NODES:
             return 0
         why = f"{requeue.device} is over its budget with every cap as low as it may go"

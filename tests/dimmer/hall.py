@@ -67,13 +67,13 @@ class Hall:
         self._readings, self.controller = {}, Controller(self.config, self.now_s)
         if is_proven:  # as after an earlier run of dimmerd
             shown_w = {rating.name: node_w * sum(rating.shares.values()) for rating in self.tree.ratings}
-            self.controller.recall(SavedState(proven_overhead_w=shown_w))
+            self.controller.restore(SavedState(proven_overhead_w=shown_w))
         self.run(warm_s)
 
     def restart(self):
         saved = json.decode(json.encode(self.controller.saved_state()), type=SavedState)
         self.controller, self._readings = Controller(self.config, self.now_s), {}
-        self.controller.recall(saved)
+        self.controller.restore(saved)
 
     def reload(self, text):
         self.config = parse_config(text)
@@ -81,8 +81,8 @@ class Hall:
 
     def curtail(self, name, to, **terms):
         request = CurtailRequest(device=name, to=to, clear=to is None, **terms)
-        orders = curtail.amend(self.controller.orders, request, self.config, "root", self.now_s)
-        self.controller.obey(orders, self.now_s)
+        orders = curtail.amend(self.controller.curtailments, request, self.config, "root", self.now_s)
+        self.controller.set_curtailments(orders, self.now_s)
 
     def start(self, job_id, *nodes, wants_w=10_000, cap_w=None, **traits):
         for gpu in (gpu for node in nodes for gpu in self.gpus[node]):
@@ -164,7 +164,7 @@ class Hall:
             node=node,
             sent_s=self.now_s,
             gpus=tuple(reports),
-            orders=self.controller.orders,
+            orders=self.controller.curtailments,
             has_primary=self.has_primary,
         )
 

@@ -105,14 +105,14 @@ def test_the_load_follows_a_ramp_down():
     hall.run(10)
     hall.curtail("a", "4000W", ramp_s=120)
     shares = hall.run(
-        150, lambda: hall.draw_w("a") / curtail.budgets_w(hall.controller.orders, hall.config, hall.now_s)["a"]
+        150, lambda: hall.draw_w("a") / curtail.budgets_w(hall.controller.curtailments, hall.config, hall.now_s)["a"]
     )
     assert 0.93 < min(shares) < max(shares) < 1
 
 
 def test_private_data_keeps_the_list_from_those_who_may_not_see_nodes():
     access = SimpleNamespace(hides=lambda kind, uid: kind == "nodes" and uid != 0)
-    dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG, orders=NONE), _access=access)
+    dimmerd = SimpleNamespace(_controller=SimpleNamespace(config=CONFIG, curtailments=NONE), _access=access)
     dimmerd._saved = SavedCurtailments()
     assert Dimmerd._answer(dimmerd, Caller(0, "root"), CurtailRequest()) == {"curtailments": [], "lost": []}
     with pytest.raises(SlurmPowerError, match="PrivateData keeps the nodes' power from ann"):
@@ -123,13 +123,16 @@ def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart
     ordered, path = amend(NONE, 100, to="600W", for_s=3600), tmp_path / "curtailments.json"
     StateFile(path, Curtailments, Curtailments).save(ordered)  # as the first release wrote it
     file = StateFile(path, SavedCurtailments, SavedCurtailments)
-    assert file.load().orders == ordered
+    assert file.load().current == ordered
     file.save(file.load().at(86_500))
     leapt = file.load()
     assert not leapt.curtailments
-    assert leapt.at(110).orders == ordered
-    assert budgets_w(leapt.with_orders(amend(leapt.orders, 86_501, to="900W")).at(110).orders, 110, 4000) == [600, 900]
-    assert not leapt.with_orders(NONE, CurtailRequest(clear=True)).at(110).curtailments
+    assert leapt.at(110).current == ordered
+    assert budgets_w(leapt.with_current(amend(leapt.current, 86_501, to="900W")).at(110).current, 110, 4000) == [
+        600,
+        900,
+    ]
+    assert not leapt.with_current(NONE, CurtailRequest(clear=True)).at(110).curtailments
 
 
 def test_a_ramp_starts_from_the_curtailment_that_it_follows_whichever_was_entered_first():
@@ -172,12 +175,12 @@ def tree_of(*devices):
 def edited(saved, *devices):
     tree = tree_of(*devices)
     placed = saved.placed_on(tree)
-    kinds = [event.kind for event in curtail.tell_placing(saved, placed, tree)]
-    return placed, placed.orders.bottoms_w(tree.devices, 10), kinds
+    kinds = [event.kind for event in curtail.reload_events(saved, placed, tree)]
+    return placed, placed.current.bottoms_w(tree.devices, 10), kinds
 
 
 def test_a_curtailment_follows_its_device_through_edits_of_the_config():
-    saved = SavedCurtailments().with_orders(amend(NONE, 0, to="600W"))
+    saved = SavedCurtailments().with_current(amend(NONE, 0, to="600W"))
     assert edited(saved, ("x", 1200, "n1"), ("b", 1000, "n2"))[1:] == ({"x": 600}, ["curtail"])
     assert edited(saved, ("a", 1000, "n2"), ("b", 1000, "n1"))[1:] == ({"a": 600, "b": 600}, ["curtail"])
     grown, *outcome = edited(saved, ("a", 1000, "n[1-2]"))
@@ -186,8 +189,8 @@ def test_a_curtailment_follows_its_device_through_edits_of_the_config():
 
 
 def test_a_curtailment_with_no_device_left_pages_once_until_that_is_back():
-    lost, *outcome = edited(SavedCurtailments().with_orders(amend(NONE, 0, to="600W")), ("x", 1000, "n[1-2]"))
+    lost, *outcome = edited(SavedCurtailments().with_current(amend(NONE, 0, to="600W")), ("x", 1000, "n[1-2]"))
     assert (outcome, lost.lost) == ([{}, ["curtail_lost"]], ("a",))
     assert edited(lost.at(10), ("x", 1000, "n[1-2]"))[2] == []
     assert edited(lost, ("a", 1000, "n[1-2]"))[1:] == ({"a": 600}, ["curtail_lost_ended"])
-    assert edited(lost.with_orders(NONE), ("x", 1000, "n[1-2]"))[2] == ["curtail_lost_ended"]
+    assert edited(lost.with_current(NONE), ("x", 1000, "n[1-2]"))[2] == ["curtail_lost_ended"]

@@ -103,7 +103,7 @@ def test_a_sound_meter_whose_figure_stood_still_is_believed_after_a_restart(unhe
     hall.run(60)
     hall.want(1, wants_w)
     restart(hall, unheard_s)
-    assert not any(hall.run(60, lambda: hall.controller.devices.reading.troubles))
+    assert not any(hall.run(60, lambda: hall.controller.devices.reading.meter_problems))
     assert hall.cap_w(1) >= 650
 
 
@@ -146,7 +146,7 @@ def test_a_lost_meter_keeps_the_unlisted_load_that_it_had_shown():
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {400}
     kept = hall.controller.saved_state()
     hall.restart()
-    hall.controller.recall(kept)
+    hall.controller.restore(kept)
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {400}
 
 
@@ -190,9 +190,9 @@ def test_a_sleeping_node_lends_its_watts_and_gets_them_back_while_it_boots():
     hall.silent.add("n2")
     hall.run(30)
     assert hall.cap_w(1) < 700
-    hall.controller.let_sleep({"n2"})
+    hall.controller.asleep = {"n2"}
     assert hall.run(30, lambda: hall.cap_w(1))[-1] == 700
-    hall.controller.let_sleep(set())
+    hall.controller.asleep = set()
     assert hall.run(4, lambda: hall.cap_w(1))[-1] == 500
 
 
@@ -305,7 +305,7 @@ def test_a_standby_that_starts_as_the_first_dimmerd_cuts_takes_over_with_no_cap_
     hall.start(1, "n1", "n2")
     hall.run(30)
     standby, stale = Controller(hall.config, hall.now_s), [hall._report(node) for node in hall.gpus]
-    standby.recall(hall.controller.saved_state())
+    standby.restore(hall.controller.saved_state())
 
     def decide(reports):
         for report in reports:
@@ -315,7 +315,7 @@ def test_a_standby_that_starts_as_the_first_dimmerd_cuts_takes_over_with_no_cap_
     decide(stale[:1])
     hall.curtail("a", "4480W")
     hall.run(1)
-    standby.obey(hall.controller.orders, hall.now_s)
+    standby.set_curtailments(hall.controller.curtailments, hall.now_s)
     decide(stale)  # The meter shows the cut, and these reports do not.
     hall.run(12, lambda: decide(map(hall._report, hall.gpus)))
     hall.controller = standby

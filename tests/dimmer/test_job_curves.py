@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.types import TIERS
 from slurm_power.dimmer.allocate.decide import DEADBAND_W
-from slurm_power.dimmer.allocate.marginal_throughput import Worths
+from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
 from slurm_power.dimmer.estimate.slopes import Slopes, pinned
 from slurm_power.meters.reading import Reading
 from tests.dimmer.hall import Hall, device, hardware
@@ -133,7 +133,7 @@ def test_whatever_the_curve_a_higher_price_never_buys_a_higher_cap(points):
     caps, speeds = sorted(points), [points[cap][0] for cap in sorted(points)]
     speeds[-1] = max(speeds[0], speeds[-1])
     curve = JobCurve(name="c", cap_w=caps, throughput=speeds, draw_w=[cap * points[cap][1] for cap in caps])
-    found_w = Worths([curve]).cap_w(np.zeros(200, int), np.geomspace(1e-4, 1e4, 200))
+    found_w = MarginalThroughput([curve]).cap_w(np.zeros(200, int), np.geomspace(1e-4, 1e4, 200))
     assert (np.diff([caps[-1], *found_w, caps[0]]) < 1e-6).all()
 
 

@@ -111,7 +111,7 @@ def test_a_dimmerd_that_froze_before_the_agents_caught_up_does_not_blame_a_stead
     hall.run(3)
     hall.now_s += 15
     hall.is_late = False
-    assert not any(hall.run(30, lambda: hall.controller.devices.reading.troubles))
+    assert not any(hall.run(30, lambda: hall.controller.devices.reading.meter_problems))
 
 
 def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_cause():

@@ -168,7 +168,7 @@ def test_a_node_that_is_powered_down_is_no_fault_of_the_meter():
     site = Site(node_w=1800, idle_nodes=1, is_proven=True).fill()
     site.run(60)
     site.hall.silent.add("n3")
-    site.hall.controller.let_sleep({"n3"})
+    site.hall.controller.asleep = {"n3"}
     site.hall.meters["a"] = lambda watts: Reading(watts - 1800 - 280, site.hall.now_s)
     site.hall.run(300)
     assert not site.hall.told("meter_lost")
@@ -269,7 +269,7 @@ def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_mende
     site.hall.restart()
     site.run(100)
     assert len(site.hall.told("meter_back")) == 1
-    assert site.hall.controller.devices.reading.other_w[0] > 4500, "it has earned nothing"
+    assert site.hall.controller.devices.reading.overhead_w[0] > 4500, "it has earned nothing"
 
 
 def test_a_node_that_was_listed_under_the_wrong_device_leaves_no_load_behind():

@@ -131,7 +131,7 @@ def test_an_alert_that_was_open_at_a_restart_still_ends():
     hall.run(10)
     kept = hall.controller.saved_state()
     hall.restart()
-    hall.controller.recall(kept)
+    hall.controller.restore(kept)
     hall.run(45)
     assert [event.details for event in hall.told("within_budget")] == [
         event.details for event in hall.told("over_budget")

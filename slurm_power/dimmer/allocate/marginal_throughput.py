@@ -1,4 +1,7 @@
-"""What one more watt is worth to a job, by its curve: a share of one GPU's best pace for each kW. No I/O."""
+"""Tabulates what one more watt is worth to a job, by its throughput curve. No I/O.
+
+The *worth* of a watt is the throughput that it adds, in shares of one GPU's best throughput per kW.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +12,7 @@ from numpy.typing import NDArray
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.curves.curve import Curve, Floats
 
-_LEAST, _MOST = 0.01, 100
+_LEAST, _MOST = 0.01, 100  # the range of worth
 _LOG_WORTHS = np.linspace(np.log(_LEAST), np.log(_MOST), 400)
 _SHARES = np.linspace(0, 1, 101)  # of the way from a curve's lowest cap to its highest
 # Along a straight stretch, a cap would leap from end to end at the least change of price. So worth is averaged over
@@ -22,7 +25,7 @@ def as_curve(given: JobCurve) -> Curve:
     return Curve(given.name, caps_w, tuple(speed / max(speeds) for speed in speeds), draws_w)
 
 
-class Worths:
+class MarginalThroughput:
     """Tables with a row for each of the config's curves."""
 
     def __init__(self, curves: Sequence[JobCurve]) -> None:
@@ -37,7 +40,7 @@ class Worths:
             [np.interp(-_LOG_WORTHS, -row, caps_w) for row, caps_w in zip(self._log_worths, at_w, strict=True)]
         )
 
-    def at(self, curve: NDArray[np.intp], cap_w: Floats) -> Floats:
+    def worth(self, curve: NDArray[np.intp], cap_w: Floats) -> Floats:
         share = (cap_w - self.lowest_w[curve]) / (self.highest_w - self.lowest_w)[curve]
         return np.exp(_look_up(self._log_worths, curve, share))
 

@@ -1,81 +1,78 @@
-"""What each rating draws: by its meter as far as that is believed, and otherwise by its GPUs and the config. No I/O."""
+"""Works out what each rating draws: by its meter if that is believed, and otherwise by its GPUs and the config.
+
+This joins `meter_state` and `overhead` into the `DeviceReading` from which caps are set. No I/O.
+"""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from slurm_power.config.power import Dimmer
-from slurm_power.dimmer.estimate.correction import Correction
-from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates, Pressure
-from slurm_power.dimmer.estimate.overhead import Overhead
-from slurm_power.dimmer.estimate.telemetry import Telemetry
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
-from slurm_power.dimmer.model import Array
+from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates, PlanFeedback
+from slurm_power.dimmer.estimate.overhead import DeclaredOverhead, OverheadEstimator
+from slurm_power.dimmer.estimate.tree_arrays import TreeArrays, TreeChange
+from slurm_power.dimmer.model import DeviceReading, Telemetry
+from slurm_power.dimmer.tables import Array
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceReading:
-    """A row for each rating."""
-
-    other_w: Array  # all that is not a GPU
-    average_w: Array
-    latest_w: Array
-    is_estimate: Array
-    is_unread: Array  # It has a meter, which has never been read.
-    shown_w: Array  # the latest, with nothing for silent nodes; NaN until a meter's first reading
-    # The GPUs' readings plus the least overhead that counts. A meter that reads low cannot hide these.
-    least_average_w: Array
-    least_latest_w: Array
-    test_w: Array  # to take from the jobs for now, to see whether the meter follows
-    troubles: dict[str, str]  # by device, why its meter is not believed
-
-
-class Devices:
-    def __init__(self, grid: TreeArrays, old: "Devices | None" = None) -> None:
-        """What `old` has learned of the ratings that are still there is kept."""
-        self.ratings = grid.ratings
-        self.meters: MeterStates = MeterStates(grid, old.meters if old else None)
-        self.overhead: Overhead = Overhead(grid, old.overhead if old else None)
+class DeviceEstimator:
+    def __init__(self, tree: TreeArrays) -> None:
+        self._tree, self.ratings = tree, tree.ratings
+        self.meters, self.overhead = MeterStates(tree), OverheadEstimator(tree)
         self.reading: DeviceReading | None = None  # the latest
-        self._correction = Correction(grid)
+
+    def for_tree(self, tree: TreeArrays) -> "DeviceEstimator":
+        """An estimator for a reloaded tree. It keeps what this one has learned of the ratings that remain."""
+        new, change = DeviceEstimator(tree), TreeChange(self._tree, tree)
+        new.meters.inherit(self.meters, change)
+        new.overhead.inherit(self.overhead, change)
+        return new
 
     def read(
-        self, seen: Telemetry, budget_w: Array, pressure: Pressure, settings: Dimmer, now_s: float
+        self, telemetry: Telemetry, budget_w: Array, feedback: PlanFeedback, settings: Dimmer, now_s: float
     ) -> DeviceReading:
-        meters, rows = self.meters, self.meters.read(seen, settings, now_s)
-        # A meter that shows all of the load already is on a feed that really is alone.
-        meter_w = rows + seen.moved_w * (rows[1] < seen.known_w + seen.declared_w / 2)
-        average_w, latest_w = meter_w
-        shown = self.overhead.take(seen, meter_w, meters.proven_w, budget_w, settings, now_s)
-        meters.judge(seen, shown, budget_w, pressure, settings, now_s)
-        is_believed, is_estimate = meters.is_believed, (meters.state != MeterState.OK) | meters.is_what_if
-        metered_w = self.overhead.learn(shown, is_believed, meters.is_doubted)
-        declared = self._correction.of(seen.declared_w, seen.working_w, seen.unknown_w)
+        tree, meters, known_w, unknown_w = self._tree, self.meters, telemetry.known_w, telemetry.unknown_w
 
-        # A correction was measured against the meter, so it earns no more than that has proven.
-        metered_w = np.fmax(metered_w, np.where(meters.state == MeterState.NONE, math.nan, meters.least_overhead_w))
+        # What do the meters read? One that already shows the whole draw is on a feed that really is alone.
+        average_w, latest_w = meters.read(telemetry, settings, now_s)
+        moved_w = telemetry.moved_w * (latest_w < known_w + telemetry.declared_w / 2)
+        average_w, latest_w = average_w + moved_w, latest_w + moved_w
 
-        def other_w(declared_w: Array) -> Array:
-            """A correction changes only the estimate. What a meter has shown stands."""
-            most_w: Array = np.fmax(metered_w, declared_w * is_estimate)
-            return most_w
+        # What overhead does that imply, and are they believed?
+        metered = self.overhead.take(telemetry, average_w, latest_w, meters.proven_w, budget_w, settings, now_s)
+        meters.judge(telemetry, metered, budget_w, feedback, settings, now_s)
+        is_believed, has_meter = meters.is_believed, meters.state != MeterState.NONE
+        is_estimate = (meters.state != MeterState.OK) | tree.assumes_lost_feed
 
-        other_now_w = other_w(declared.beside(seen.known_w))
-        gpus_w, known_w = self.overhead.mean_gpus_w(settings.window_s, now_s)
-        is_unread = (meters.state != MeterState.NONE) & ~shown.was_believed & (shown.samples == 0)
+        # The overhead that counts is the highest of what a meter shows, what it has not disproven, and, where it
+        # is not fully believed, what the config declares. So a correction never lowers what a meter has shown.
+        by_meter_w = self.overhead.learn(metered, is_believed, meters.is_doubted)
+        by_meter_w = np.fmax(by_meter_w, np.where(has_meter, meters.least_overhead_w, math.nan))
+        declared = DeclaredOverhead(tree, telemetry)
+
+        def overhead_w(declared_w: Array) -> Array:
+            highest_w: Array = np.fmax(by_meter_w, declared_w * is_estimate)
+            return highest_w
+
+        mean_gpus_w, mean_known_w = self.overhead.mean_gpus_w(settings.window_s, now_s)
+        mean_overhead_w = overhead_w(declared.beside(mean_gpus_w - unknown_w))
+        overhead_now_w = overhead_w(declared.beside(known_w))
+        least_overhead_w = np.where(is_estimate, overhead_now_w, meters.least_overhead_w)
+        is_unread = has_meter & ~metered.was_believed & (metered.samples == 0)
         is_awaited = is_unread | (meters.state == MeterState.AWAITED)
-        least_w = np.where(is_estimate, other_now_w, meters.least_overhead_w)
+        problems, is_metered = meters.problems(settings), tree.has_meter.copy()
+        is_metered[[row for device in problems for row in tree.rating_rows[device]]] = False
         self.reading = DeviceReading(
-            other_w=other_w(declared.when_full(budget_w * settings.trigger_percent / 100)),
-            average_w=np.fmax(average_w, is_estimate * (other_w(declared.beside(gpus_w - seen.unknown_w)) + gpus_w)),
-            latest_w=np.fmax(latest_w, is_estimate * (other_now_w + seen.known_w + seen.unknown_w)),
+            overhead_w=overhead_w(declared.when_full(budget_w * settings.trigger_percent / 100)),
+            average_w=np.fmax(average_w, is_estimate * (mean_overhead_w + mean_gpus_w)),
+            latest_w=np.fmax(latest_w, is_estimate * (overhead_now_w + known_w + unknown_w)),
             is_estimate=is_estimate,
+            is_metered=is_metered,
             is_unread=is_unread,
-            shown_w=np.where(is_believed, latest_w, np.where(is_awaited, math.nan, other_now_w + seen.known_w)),
-            least_average_w=least_w + known_w,
-            least_latest_w=least_w + seen.known_w,
-            test_w=meters.test_w,
-            troubles=meters.troubles(settings),
+            measured_w=np.where(is_believed, latest_w, np.where(is_awaited, math.nan, overhead_now_w + known_w)),
+            least_average_w=least_overhead_w + mean_known_w,
+            least_latest_w=least_overhead_w + known_w,
+            test_w=meters.test.taken_w,
+            meter_problems=problems,
         )
         return self.reading

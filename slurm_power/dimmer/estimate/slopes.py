@@ -1,11 +1,11 @@
-"""How far a GPU's draw follows a change of its limit, in watts for each watt. No I/O."""
+"""Predicts a GPU's draw under another limit, from how many watts it follows for each watt of change. No I/O."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from slurm_power.config.job_curves import JobCurve
-from slurm_power.dimmer.model import Array
+from slurm_power.dimmer.tables import Array
 
 # Measured training jobs follow their limit watt for watt while they draw 95% of it, and by half at 86%.
 _FREE, _PINNED = 0.8, 0.95
@@ -14,8 +14,24 @@ _AGREEMENT = 0.03
 _SHARES = np.linspace(0, 1, 141)  # of a GPU's maximum
 
 
+def draw_at(limit_w: Array, now_limit_w: Array, peak_w: Array, rise: Array, fall: Array) -> Array:
+    """What GPUs that peak at `peak_w` under their present limit would draw under another.
+
+    `rise` is the share of a raise that they would use. `fall`, which is no more, is the share of a cut that they would
+    save until the limit is below the draw.
+    """
+    change_w = np.subtract(limit_w, now_limit_w, dtype=float)
+    # In place, since a decision spends more time here than anywhere else.
+    drawn_w: Array = fall * change_w
+    np.maximum(drawn_w, rise * change_w, out=drawn_w)
+    drawn_w += peak_w
+    change_w += np.maximum(peak_w, now_limit_w)
+    np.minimum(drawn_w, change_w, out=drawn_w)
+    return drawn_w
+
+
 def pinned(peak_w: Array, limit_w: Array) -> Array:
-    """How much of a raise a GPU would take, by its readings alone."""
+    """How firmly a GPU is held by its limit: the share of a raise that it would use, by its readings alone."""
     share: Array = np.clip((peak_w / np.maximum(1, limit_w) - _FREE) / (_PINNED - _FREE), 0, 1)
     return share
 
@@ -37,7 +53,7 @@ class Slopes:
         self._draw_w, self._rise, self._fall = tables
 
     def at(self, curve: Array, limit_w: Array, peak_w: Array, most: Array) -> tuple[Array, Array]:
-        """For a raise, and for a cut. `most` is what `pinned` gives.
+        """Return `rise` and `fall`, as `draw_at` takes them. `most` is what `pinned` gives.
 
         A GPU that is just under its limit may be held there or may want no more. So a raise is taken to cost the
         most, and a cut to save half as much. A curve that agrees with the readings settles where between the two

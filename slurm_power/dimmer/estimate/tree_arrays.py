@@ -1,85 +1,122 @@
-"""The power tree as arrays. No I/O."""
+"""The power tree as arrays, and how the state that is kept by rating follows a reload of the config. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Self, TypeVar
 
 import numpy as np
 
 from slurm_power.config.corrections import device_corrections
 from slurm_power.config.schema import Config
-from slurm_power.dimmer.allocate.marginal_throughput import Worths
+from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
 from slurm_power.dimmer.estimate.slopes import Slopes
-from slurm_power.dimmer.model import Array
+from slurm_power.dimmer.tables import Array, Table
+
+_Value = TypeVar("_Value")
 
 
 class TreeArrays:
-    """`node`, `panel` and `share` have a row for each rating above each node, in the order of the nodes."""
-
     def __init__(self, config: Config) -> None:
         tree = config.tree
-        self.ratings = tree.ratings
-        self.corrections = device_corrections(tree)
-        self.panels_of: dict[str, list[int]] = {name: [] for name in tree.devices}
-        for position, rating in enumerate(self.ratings):
-            self.panels_of[rating.device.name].append(position)
-        self._full_w = np.array([rating.budget_w({}) for rating in self.ratings], float)
+        self.marginal_throughput, self.slopes = MarginalThroughput(config.dimmer.curve), Slopes(config.dimmer.curve)
+
+        # A row for each node.
         self.nodes = list(tree.feeds)
-        self.rows = {name: row for row, name in enumerate(self.nodes)}
+        self.node_rows = {name: row for row, name in enumerate(self.nodes)}
+        hardware, safe_caps_w = [tree.hardware[name] for name in self.nodes], config.safe_caps_w()
+        self.gpus = np.array([kind.gpus for kind in hardware], int)
+        self.gpu_max_w = np.array([kind.gpu_max for kind in hardware], float)
+        self.node_overhead_w = np.array([kind.overhead for kind in hardware], float)
+        self.full_safe_w = np.array([safe_caps_w[name] for name in self.nodes], float)  # with no curtailment
+        self.is_enforced = np.array([config.mode_of("dimmer", name) == "enforce" for name in self.nodes], bool)
+
+        # A row for each link, which joins a node to a rating above it. They are in the order of the nodes.
+        self.ratings = ratings = tree.ratings
         links = sorted(
-            (self.rows[name], panel, share, rating.moved.get(name, 0))
-            for panel, rating in enumerate(self.ratings)
+            (self.node_rows[name], row, share, rating.moved.get(name, 0))
+            for row, rating in enumerate(ratings)
             for name, share in rating.shares.items()
         )
-        node, panel, self.share, self._moved = np.array(links).reshape(-1, 4).T.copy()
-        self.node, self.panel = node.astype(int), panel.astype(int)
-        self._counts = np.bincount(self.node, minlength=len(self.nodes))
-        self._starts = np.cumsum(self._counts) - self._counts
+        link_node, link_rating, self.link_share, self._link_moved = np.array(links).reshape(-1, 4).T.copy()
+        self.link_node, self.link_rating = link_node.astype(int), link_rating.astype(int)
+        self._link_counts = np.bincount(self.link_node, minlength=len(self.nodes))
+        self._first_links = np.cumsum(self._link_counts) - self._link_counts
 
-        kinds = [tree.hardware[name] for name in self.nodes]
-        self.gpus = np.array([kind.gpus for kind in kinds], int)
-        self.gpu_max_w = np.array([kind.gpu_max for kind in kinds], float)
-        self.node_overhead_w = np.array([kind.overhead for kind in kinds], float)
-        self.overhead_w = np.array([rating.overhead_w for rating in self.ratings], float)
+        # A row for each rating.
+        corrections = device_corrections(tree)
+        self.correction = np.array([corrections[rating.device.name] for rating in ratings], float)
+        self.full_budget_w = np.array([rating.budget_w({}) for rating in ratings], float)  # with no curtailment
+        self.overhead_w = np.array([rating.overhead_w for rating in ratings], float)
         self.other_load_w = self.overhead_w - self.total(self.node_overhead_w)
-        self.full_safe_w = self.by_node(config.safe_caps_w())
-        self.is_enforced = np.array([config.mode_of("dimmer", name) == "enforce" for name in self.nodes], bool)
-        self.has_enforced = self.total(self.is_enforced) > 0  # by rating
-        self.worths, self.slopes = Worths(config.dimmer.curve), Slopes(config.dimmer.curve)
+        self.has_enforced = self.total(self.is_enforced) > 0
+        self.has_meter = np.array([bool(rating.device.meter) for rating in ratings], bool)
+        self.is_phase = np.array([rating.line is not None for rating in ratings], bool)
+        self.assumes_lost_feed = np.array([bool(rating.without) for rating in ratings], bool)
 
-    def by_node(self, values: Mapping[str, float]) -> Array:
-        return np.array([values[name] for name in self.nodes], float)
+        # A row for each device. A device's ratings are next to each other, and the first is for its watts.
+        self.devices = list(tree.devices)
+        self.rating_rows: dict[str, list[int]] = {name: [] for name in self.devices}
+        for row, rating in enumerate(ratings):
+            self.rating_rows[rating.device.name].append(row)
+        self.first_rating = np.array([rows[0] for rows in self.rating_rows.values()], int)
+        self.device_of_rating = np.repeat(np.arange(len(self.devices)), np.diff(self.first_rating, append=len(ratings)))
 
     def budgets_w(self, curtailed_w: Mapping[str, float]) -> Array:
-        budgets_w = self._full_w.copy()
-        for panel in (panel for device in curtailed_w for panel in self.panels_of[device]):
-            budgets_w[panel] = self.ratings[panel].budget_w(curtailed_w)
+        """Each rating's budget, given those of the curtailed devices."""
+        budgets_w = self.full_budget_w.copy()
+        for device in curtailed_w:
+            for row in self.rating_rows[device]:
+                budgets_w[row] = self.ratings[row].budget_w(curtailed_w)
         return budgets_w
 
     def total(self, by_node: Array) -> Array:
-        """Each rating's sum."""
-        return np.bincount(self.panel, self.share * by_node[self.node], len(self.ratings)).astype(float)
+        """Each rating's sum over its nodes."""
+        return np.bincount(self.link_rating, self.link_share * by_node[self.link_node], len(self.ratings)).astype(float)
 
     def moved(self, by_node: Array) -> Array:
-        """The part of each rating's sum that is on another feed for now."""
-        return np.bincount(self.panel, self._moved * by_node[self.node], len(self.ratings)).astype(float)
+        """The part of each rating's sum that is on another feed for as long as that feed is up."""
+        moved = self._link_moved * by_node[self.link_node]
+        return np.bincount(self.link_rating, moved, len(self.ratings)).astype(float)
 
-    def carried(self, old: "TreeArrays", rows: Array, blank: float) -> Array:
-        """Rows that have a column for each of `old`'s ratings, rearranged for ours."""
-        columns = {rating.name: column for column, rating in enumerate(old.ratings)}
-        padded = np.append(rows, np.full((len(rows), 1), blank), axis=1)
-        return padded[:, np.array([columns.get(rating.name, -1) for rating in self.ratings], int)].copy(order="C")
+    def links_of(self, nodes: Array) -> tuple[Array, Array]:
+        """For each link of each of `nodes`: the node's position in `nodes`, and the link's row."""
+        counts = self._link_counts[nodes]
+        positions = np.repeat(np.arange(len(nodes)), counts)
+        offsets = self._first_links[nodes] - (np.cumsum(counts) - counts)
+        return positions, np.arange(len(positions)) + offsets[positions]
 
-    def has_other_nodes(self, old: "TreeArrays") -> Array:
-        """By rating, whether its nodes are not those that it had in `old`."""
-        shares = {rating.name: rating.shares for rating in old.ratings}
-        return np.array([shares.get(rating.name) != rating.shares for rating in self.ratings], bool)
 
-    def has_other_meter(self, old: "TreeArrays") -> Array:
-        """By rating, whether its meter is set up otherwise than in `old`."""
-        meters = {rating.name: rating.device.meter for rating in old.ratings}
-        return np.array([meters.get(rating.name) != rating.device.meter for rating in self.ratings], bool)
+class TreeChange:
+    """How the ratings after a reload relate to those before it. A rating is recognized by its name."""
 
-    def above(self, nodes: Array) -> tuple[Array, Array]:
-        """For each rating above each of `nodes`: the position in `nodes`, and the row here."""
-        counts = self._counts[nodes]
-        which = np.repeat(np.arange(len(nodes)), counts)
-        return which, np.arange(len(which)) + (self._starts[nodes] - (np.cumsum(counts) - counts))[which]
+    def __init__(self, old: TreeArrays, new: TreeArrays) -> None:
+        old_rows = {rating.name: row for row, rating in enumerate(old.ratings)}
+        # The ratings that are in both trees.
+        self.rows = [row for row, rating in enumerate(new.ratings) if rating.name in old_rows]
+        self.old_rows = [old_rows[new.ratings[row].name] for row in self.rows]
+        # A row for each of the new tree's ratings.
+        self.has_other_nodes, self.has_other_meter = np.ones((2, len(new.ratings)), bool)
+        for row, old_row in zip(self.rows, self.old_rows, strict=True):
+            before, after = old.ratings[old_row], new.ratings[row]
+            self.has_other_nodes[row] = before.shares != after.shares
+            self.has_other_meter[row] = before.device.meter != after.device.meter
+
+
+class RatingTable(Table):
+    """State with a row for each rating. Its declared columns outlast a reload; other attributes start afresh."""
+
+    def __init__(self, tree: TreeArrays) -> None:
+        super().__init__(len(tree.ratings))
+        self._tree = tree
+
+    def inherit(self, old: Self, change: TreeChange) -> None:
+        self.copy_rows(change.rows, old, change.old_rows)
+
+    def _by_name(self, values: Array, chosen: Array) -> dict[str, float]:
+        """The chosen rows' values, by the ratings' names, as they are saved."""
+        return {self._tree.ratings[row].name: values.item(row) for row in np.flatnonzero(chosen).tolist()}
+
+    def _metered_rows(self, by_name: Mapping[str, _Value]) -> Iterator[tuple[int, _Value]]:
+        """The row for each saved value whose rating still exists and has a meter."""
+        for row, rating in enumerate(self._tree.ratings):
+            if rating.device.meter and rating.name in by_name:
+                yield row, by_name[rating.name]

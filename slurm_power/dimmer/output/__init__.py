@@ -1,1 +1,1 @@
-"""What dimmerd reports about its decisions: events, status, metrics and history."""
+"""Reports dimmerd's decisions: as `events`, for `status`, as `metrics`, and as `minutes` in the history."""

@@ -1,12 +1,13 @@
-"""Sums up each minute of every rating's draw, budget and caps, for the history. No I/O."""
+"""Summarizes each minute of every rating's draw, budget and caps, for the history. No I/O."""
 
 import math
 
 import numpy as np
 
 from slurm_power.config.tree import Rating
-from slurm_power.dimmer.estimate.devices import Devices
-from slurm_power.dimmer.model import Array, Snapshot
+from slurm_power.dimmer.estimate.devices import DeviceEstimator
+from slurm_power.dimmer.model import Snapshot
+from slurm_power.dimmer.tables import Array
 from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
 from slurm_power.history.records import PowerMinute
 from slurm_power.percentiles import percentiles
@@ -23,8 +24,8 @@ class Minutes:
         self._slots: dict[int, Array] = {}
         self._peak_w = self._is_estimate = self._limits_w = np.zeros(0)
 
-    def note(self, devices: Devices, now: float, snapshot: Snapshot | None = None) -> list[PowerMinute]:
-        """After each decision. Returns the minute that has ended, and at first the one that has just begun."""
+    def note(self, devices: DeviceEstimator, now: float, snapshot: Snapshot | None = None) -> list[PowerMinute]:
+        """Add a decision. Return any minute that has ended, and for a new set of ratings the one that has begun."""
         reading = devices.reading
         if reading is None or not devices.ratings:
             return []
@@ -37,13 +38,12 @@ class Minutes:
             self._peak_w, self._is_estimate = np.full(len(devices.ratings), math.nan), np.zeros(len(devices.ratings))
             self._limits_w = np.full((len(Limits._fields), len(devices.ratings)), math.nan)
         self._ratings = devices.ratings
-        # Until a meter's first reading, dimmerd assumes the worst. That is no measurement.
-        draw_w = np.where(np.isnan(reading.shown_w), math.nan, reading.latest_w)
+        draw_w = reading.shown_w
         self._slots.setdefault(second * _SLOTS // 60, draw_w)
         self._peak_w = np.fmax(self._peak_w, draw_w)
         self._is_estimate = np.maximum(self._is_estimate, reading.is_estimate)
         if snapshot:
-            limits = Limits(snapshot.panels.budget_w, snapshot.demand.mean_limit_w(len(devices.ratings)))
+            limits = Limits(snapshot.ratings.budget_w, snapshot.demand.mean_limit_w(len(devices.ratings)))
             self._limits_w = np.fmin(self._limits_w, limits)
         return [*done, self._summary()] if is_first else done
 
