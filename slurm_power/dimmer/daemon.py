@@ -64,6 +64,7 @@ class Dimmerd:
             self._events_until = time.time()
             self._access = Access(config.slurm.client())
             self._slurm = SlurmThread(daemon)
+            self._slurm.start()
             self._hub = Hub(address, config.controller.dimmerd_port, daemon.key, _QUEUE)
             self._rpc = RpcServer(config, config.controller.curtail_port, CurtailRequest)
             self._apply_config()

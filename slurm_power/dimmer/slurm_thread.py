@@ -25,6 +25,7 @@ _RENEW_S = 60.0
 _ASK_S = 5.0
 # How long Slurm's list of powered-down nodes is trusted. No node boots and takes a job in this time.
 _ASLEEP_VALID_S = 30.0
+_DAY_S = 86_400
 
 
 class SlurmThread:
@@ -37,6 +38,9 @@ class SlurmThread:
         self._renewed_s = self._changed_s = -math.inf
         self._asleep: tuple[float, frozenset[str]] = -math.inf, frozenset()
         self._requeues: queue.SimpleQueue[Requeue] = queue.SimpleQueue()
+        self._requeued: list[tuple[int, float]] = []  # the job and the time of each of our requeues in the last day
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="slurm", daemon=True).start()
 
     @property
@@ -103,16 +107,20 @@ class SlurmThread:
         if self.is_paused or not job or job.state not in HOLDS_NODES:
             return 0
         why = f"{requeue.device} is over its budget with every cap as low as it may go"
+        now_s = time.monotonic()
+        self._requeued = [(other, at_s) for other, at_s in self._requeued if now_s - at_s < _DAY_S]
+        times = sum(other == job_id for other, _ in self._requeued)
         try:
             if not job.can_requeue:
                 raise SlurmError("it was submitted with --no-requeue, or is not a batch job")
-            if job.attempt >= self._daemon.config.watchdog.max_requeues:
-                raise SlurmError(f"it has been restarted {job.attempt} times, which is [watchdog] max_requeues")
+            if times >= self._daemon.config.watchdog.max_requeues:
+                raise SlurmError(f"dimmerd has requeued it {times} times in a day, which is [watchdog] max_requeues")
             slurm.requeue(job)
         except SlurmError as error:
             summary = f"{why}, but flexible job {job.id} cannot be requeued: {error}"
             self._daemon.record(Event(kind="requeue_failed", job_id=job_id, summary=summary))
         else:
+            self._requeued.append((job_id, now_s))
             details = {"device": requeue.device, "attempt": job.attempt, "cause": f"no power on {requeue.device}"}
             summary = f"flexible job {job.id} requeued: {why}"
             self._daemon.record(Event(kind="requeue", job_id=job_id, summary=summary, details=details))

@@ -1,3 +1,9 @@
+"""What dimmerd does when the floors are not enough."""
+
+from types import SimpleNamespace
+
+from slurm_power.dimmer import slurm_thread
+from slurm_power.dimmer.load_shedding import Requeue
 from tests.dimmer.hall import IDLE_W, Hall, device, hardware, panel
 
 
@@ -146,3 +152,17 @@ def test_a_drill_in_observe_mode_pages_nobody():
     hall.curtail("a", "20%")
     hall.run(30)
     assert {event.kind for event in hall.events} == {"would_dim", "would_overload"}
+
+
+def test_the_requeue_limit_counts_dimmerds_own_requeues_in_a_day_and_no_other_restart(monkeypatch):
+    job = SimpleNamespace(id=7, state="RUNNING", can_requeue=True, attempt=9)  # It has restarted at its time limits.
+    slurm = SimpleNamespace(statuses=lambda ids: dict.fromkeys(ids, job), requeue=lambda job: None)
+    config = SimpleNamespace(slurm=SimpleNamespace(client=lambda: slurm), watchdog=SimpleNamespace(max_requeues=2))
+    config.dimmer, events = SimpleNamespace(requeue_flexible=True), []
+    monkeypatch.setattr(slurm_thread, "pause_of", lambda *_: None)
+    thread = slurm_thread.SlurmThread(SimpleNamespace(config=config, record=events.append))
+    for job_id, hour in ((7, 0), (7, 1), (7, 2), (8, 3), (7, 24)):
+        monkeypatch.setattr(slurm_thread, "time", SimpleNamespace(monotonic=lambda hour=hour: 3600 * hour, time=int))
+        thread._requeue(Requeue(job_id, "a"))
+    assert [event.kind for event in events] == ["requeue", "requeue", "requeue_failed", "requeue", "requeue"]
+    assert "requeued it 2 times in a day" in events[2].summary
