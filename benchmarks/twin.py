@@ -9,7 +9,7 @@ import numpy as np
 
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import twin
-from slurm_power.sim.power.baselines import Fixed
+from slurm_power.sim.power.baselines import FixedStrategy
 from slurm_power.sim.power.hall import Hall, example_config
 from slurm_power.sim.power.jobs import steady_schedule
 from slurm_power.sim.power.summary import summarize
@@ -28,10 +28,10 @@ def steady_shares(hall: Hall, seed: int) -> dict[str, float]:
     duration_s = SETTLING_S + 30
     jobs = steady_schedule(hall, MEASURED, duration_s, np.random.default_rng(seed))
     run = twin.compare(hall, jobs, seed, duration_s, known_curves=True)
-    one_cap = twin.follow(hall, jobs, Fixed(np.full(len(hall.nodes), hall.safe_cap_w.min())), duration_s)
+    one_cap = twin.run_strategy(hall, jobs, FixedStrategy(np.full(len(hall.nodes), hall.safe_cap_w.min())), duration_s)
     best_gpu_s = run.optimum_gpu_s[SETTLING_S:].sum()
-    courses = run.courses | {"one cap": one_cap}
-    return {name: course.work_gpu_s[SETTLING_S:].sum() / best_gpu_s for name, course in courses.items()}
+    results = run.results | {"one cap": one_cap}
+    return {name: result.work_gpu_s[SETTLING_S:].sum() / best_gpu_s for name, result in results.items()}
 
 
 def safety_targets(row: dict[str, Any]) -> dict[str, bool]:

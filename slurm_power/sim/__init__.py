@@ -1,1 +1,1 @@
-"""Simulators that run the daemons' own decisions."""
+"""Simulators that run the daemons' own decision code: `power` runs dimmerd, and `queue` the prioritizer."""

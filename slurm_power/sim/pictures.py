@@ -1,4 +1,4 @@
-"""What the simulators' plots share."""
+"""Checks the path that `--plot` is given."""
 
 import importlib.util
 from pathlib import Path
@@ -10,7 +10,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_can_draw(path: Path) -> None:
-    """Before the run, so that nobody waits for a refusal."""
+    """Call this before the run, so that nobody waits for a refusal."""
     if path.suffix.lower() not in _SUFFIXES:
         raise SlurmPowerError(f"cannot draw {path}; end its name in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}")
     if not path.parent.is_dir():

@@ -6,11 +6,11 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import twin
-from slurm_power.sim.power.dimmer import Dimmer
+from slurm_power.sim.power.dimmer import DimmerStrategy
 from slurm_power.sim.power.hall import Hall
+from slurm_power.sim.power.hardware import Meters
 from slurm_power.sim.power.jobs import schedule
 from slurm_power.sim.power.load import training_load
-from slurm_power.sim.power.meters import Meters
 from tests.dimmer.hall import METER, device, hardware
 
 DURATION_S = 900
@@ -32,8 +32,8 @@ def test_no_panel_is_over_its_budget_for_long(monkeypatch, onset, scale, seed):
 
     monkeypatch.setattr(Meters, "step", reading_low)
     jobs = schedule(hall, MEASURED, training_load, DURATION_S, np.random.default_rng(seed))
-    dimmer = Dimmer(hall, np.random.default_rng(seed))
-    course = twin.follow(hall, jobs, dimmer, DURATION_S)
-    assert course.dimmed_share > 0.5
-    assert course.overload.seconds <= 10
+    dimmer = DimmerStrategy(hall, np.random.default_rng(seed))
+    result = twin.run_strategy(hall, jobs, dimmer, DURATION_S)
+    assert result.dimmed_share > 0.5
+    assert result.overload.seconds <= 10
     assert dimmer._controller.lost_meters

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.jobs.trace import Trace
 from slurm_power.prioritizer.policies import POLICIES, Policy
-from slurm_power.sim.queue import cons_tres
+from slurm_power.sim.queue import machines
 from slurm_power.sim.queue.generate import generate
 from slurm_power.sim.queue.metrics import measure
 from slurm_power.sim.queue.replay import Rules, replay
@@ -104,7 +104,7 @@ def test_slurms_backfill_protects_every_waiting_job_and_keeps_whole_nodes():
     ],
 )
 def test_slurm_takes_nodes_from_the_tightest_stretch_of_neighbours(free, count, chosen):
-    assert cons_tres.choose([node for node, gpus in enumerate(free) if gpus], free, count) == chosen
+    assert machines.choose_as_slurm([node for node, gpus in enumerate(free) if gpus], free, count) == chosen
 
 
 def test_slurm_packs_small_jobs():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from slurm_power.curves.measured import MEASURED
-from slurm_power.sim.power.gpus import Gpus
-from slurm_power.sim.power.jobs import Job, moments
+from slurm_power.sim.power.hardware import Gpus
+from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second
 from slurm_power.sim.power.smoothing import swing_w
 from slurm_power.units import parse_amount
 from tests.sim.conftest import PAIR
@@ -13,9 +13,9 @@ from tests.sim.conftest import PAIR
 
 def draws_w(hall, floor, limit_w, cap_w=None):
     """Of a job on n1 that loads, computes and checkpoints, for a second each; and of the idle n2."""
-    jobs = [Job(np.array([0]), 0, np.array([0.0, 1, 0]), MEASURED[0].scaled_to(800))]
+    jobs = [ScheduledJob(np.array([0]), 0, np.array([0.0, 1, 0]), MEASURED[0].scaled_to(800))]
     gpus = Gpus(hall, jobs, floor and parse_amount(floor))
-    return np.array([gpus.run(moment, np.full(2, limit_w), cap_w).gpu_w for moment in moments(hall, jobs, 3)]).T
+    return np.array([gpus.run(moment, np.full(2, limit_w), cap_w).gpu_w for moment in jobs_by_second(hall, jobs, 3)]).T
 
 
 @pytest.mark.parametrize(

@@ -9,38 +9,37 @@ from slurm_power.config.load import parse_config
 from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import breakers
-from slurm_power.sim.power.agents import Agent
-from slurm_power.sim.power.baselines import Fixed, PerNode
-from slurm_power.sim.power.gpus import Gpus
+from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy
+from slurm_power.sim.power.dimmer import SimulatedAgent
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import Job, moments, schedule, steady_schedule
+from slurm_power.sim.power.hardware import Gpus, Meters
+from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, steady_schedule
 from slurm_power.sim.power.load import training_load
-from slurm_power.sim.power.meters import Meters
 from slurm_power.sim.power.optimum import Optimum
-from slurm_power.sim.power.twin import follow
+from slurm_power.sim.power.twin import run_strategy
 from slurm_power.wire.messages import Lease
 
 CURVE = Curve("test", (200, 400, 800), (0.2, 0.6, 1), (200, 400, 800))
 
 
 def job(nodes, load=1.0):
-    return Job(np.array(nodes), 0, np.array([load]), CURVE)
+    return ScheduledJob(np.array(nodes), 0, np.array([load]), CURVE)
 
 
 def optimum_of(hall, jobs):
-    return Optimum(hall, jobs).work_gpu_s(next(moments(hall, jobs, 1)))
+    return Optimum(hall, jobs).work_gpu_s(next(jobs_by_second(hall, jobs, 1)))
 
 
 def test_a_job_runs_at_its_slowest_gpus_pace_and_the_others_wait(pair):
     jobs = [job([0, 1])]
-    second = Gpus(pair, jobs).run(next(moments(pair, jobs, 1)), np.array([400.0, 800]))
+    second = Gpus(pair, jobs).run(next(jobs_by_second(pair, jobs, 1)), np.array([400.0, 800]))
     assert second.work_gpu_s == pytest.approx(4 * 0.6)
     assert second.gpu_w == pytest.approx([400, 0.6 * 800 + 0.4 * 80])
 
 
 def test_an_idle_node_draws_little_and_does_nothing(pair):
     jobs = [job([0], load=0.5)]
-    second = Gpus(pair, jobs).run(next(moments(pair, jobs, 1)), np.array([800.0, 800]))
+    second = Gpus(pair, jobs).run(next(jobs_by_second(pair, jobs, 1)), np.array([800.0, 800]))
     assert second.work_gpu_s == pytest.approx(1)
     assert second.node_w == pytest.approx([0.9 * 170 + 2 * 440, 0.8 * 170 + 2 * 80])
 
@@ -66,7 +65,7 @@ def test_no_caps_within_the_targets_beat_the_optimum(example):
     rng = np.random.default_rng(3)
     jobs = schedule(example, MEASURED, training_load, 300, rng)
     gpus, optimum, shares = Gpus(example, jobs), Optimum(example, jobs), []
-    for moment in itertools.islice(moments(example, jobs, 300), 0, None, 15):
+    for moment in itertools.islice(jobs_by_second(example, jobs, 300), 0, None, 15):
         best = optimum.work_gpu_s(moment)
         for _ in range(40):
             second = gpus.run(moment, (rng.uniform(380, 560) + rng.normal(0, 30, len(jobs)))[moment.job])
@@ -82,8 +81,10 @@ def test_under_steady_load_one_cap_and_per_node_come_out_as_expected(example):
         rng = np.random.default_rng(seed)
         jobs = steady_schedule(example, MEASURED, 90, rng)
         best = optimum_of(example, jobs)
-        one_cap.append(follow(example, jobs, Fixed(np.full(96, example.safe_cap_w.min())), 1).work_gpu_s[0] / best)
-        per_node.append(follow(example, jobs, PerNode(example, rng), 90).work_gpu_s[-20:].mean() / best)
+        one_cap.append(
+            run_strategy(example, jobs, FixedStrategy(np.full(96, example.safe_cap_w.min())), 1).work_gpu_s[0] / best
+        )
+        per_node.append(run_strategy(example, jobs, PerNodeStrategy(example, rng), 90).work_gpu_s[-20:].mean() / best)
     assert 0.92 < np.mean(one_cap) < 0.95
     assert 0.96 < np.mean(per_node) < 1
 
@@ -92,7 +93,7 @@ def test_jobs_never_share_a_node_and_large_ones_start_on_idle_nodes(example):
     jobs = schedule(example, MEASURED, training_load, 3600, np.random.default_rng(1))
     for one, other in itertools.combinations(jobs, 2):
         assert one.end_s <= other.start_s or not set(one.nodes) & set(other.nodes)
-    busy = np.array([(moment.job >= 0).sum() for moment in moments(example, jobs, 3600)])
+    busy = np.array([(moment.job >= 0).sum() for moment in jobs_by_second(example, jobs, 3600)])
     assert 0.85 < busy.mean() / 96 < 0.99
     assert np.diff(busy).max() >= 16
 
@@ -141,7 +142,7 @@ def test_a_meter_tells_of_the_past_with_a_little_noise():
 
 
 def test_an_agent_takes_a_lease_reports_the_change_and_falls_back_when_it_ends(pair):
-    agent = Agent("n1", pair.config, 400)
+    agent = SimulatedAgent("n1", pair.config, 400)
     agent.reconcile(0)
     uuids = [gpu.uuid for gpu in agent.report((7,), [390, 390], 0).gpus]
     assert (agent.is_due((7,), 2), agent.is_due((8,), 1), agent.is_due((7,), 3)) == (False, True, True)

@@ -1,1 +1,7 @@
-"""The twin: a hall of synchronous jobs, meters and breakers, for comparing ways to cap it."""
+"""The power twin: a model of a hall, for comparing dimmerd with other ways of capping it.
+
+`hall` is the power tree, `jobs` schedules jobs on it, and `load` or `trace` shapes their work over time. `twin` then
+runs each strategy on those jobs, one second at a time: the real controller in `dimmer`, and the `baselines`. They act
+on the GPUs and meters in `hardware`, and are judged by `breakers` and against the `optimum`. `summary` and `plot`
+present the results.
+"""

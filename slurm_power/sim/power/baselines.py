@@ -1,4 +1,4 @@
-"""The ways of capping that dimmerd is compared with."""
+"""The simpler ways of capping that dimmerd is compared with."""
 
 from collections import deque
 from typing import Protocol
@@ -6,30 +6,29 @@ from typing import Protocol
 import numpy as np
 
 from slurm_power.curves.curve import Floats
-from slurm_power.sim.power.gpus import Second
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import Moment
-from slurm_power.sim.power.meters import Meters
+from slurm_power.sim.power.hardware import Meters, SecondResult
+from slurm_power.sim.power.jobs import JobsInSecond
 
-_GAIN = 0.5  # with more, the lag of the meter and of the average makes it hunt
+_GAIN = 0.5  # With more, the lag of the meter and of the average makes the limits oscillate.
 
 
 class Strategy(Protocol):
     held_node_s: int = 0  # for how long it has asked that nodes take no new job
 
-    def limits_w(self, moment: Moment, last: Second) -> Floats:
-        """By node, for the second that begins. It must not look at `moment.load`, which is the future."""
+    def limits_w(self, moment: JobsInSecond, last: SecondResult) -> Floats:
+        """Each node's limit for the second that begins. It must not look at `moment.load`, which is the future."""
 
 
-class Fixed(Strategy):
+class FixedStrategy(Strategy):
     def __init__(self, limit_w: Floats) -> None:
         self._limit_w = limit_w
 
-    def limits_w(self, moment: Moment, last: Second) -> Floats:
+    def limits_w(self, moment: JobsInSecond, last: SecondResult) -> Floats:
         return self._limit_w
 
 
-class PerNode(Strategy):
+class PerNodeStrategy(Strategy):
     """Each rating steers one level for all its nodes by its own meter, and a node takes the lowest above it."""
 
     def __init__(self, hall: Hall, rng: np.random.Generator) -> None:
@@ -43,7 +42,7 @@ class PerNode(Strategy):
         self._level = np.ones(len(hall.ratings))  # as a share of a GPU's maximum
         self._due_s = 0.0
 
-    def limits_w(self, moment: Moment, last: Second) -> Floats:
+    def limits_w(self, moment: JobsInSecond, last: SecondResult) -> Floats:
         in_force_w = self._limit_w
         self._meters.step(self._hall.loads.total_w(last.node_w), moment.time_s)
         if np.isfinite(self._meters.taken_s).all():

@@ -1,29 +1,87 @@
-"""dimmerd's own controller, wired to the twin's agents and meters."""
+"""dimmerd as a strategy of the twin: the real controller, with simulated agents and meters."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from slurm_power.agent.caps.limits import Limit, Range, allowance
+from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.power import LINES
-from slurm_power.config.tree import PowerTree
+from slurm_power.config.schema import Config
+from slurm_power.config.tree import PowerTree, line_share
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.dimmer.controller import Controller
 from slurm_power.meters.reading import Reading
-from slurm_power.sim.power.agents import Agent
-from slurm_power.sim.power.gpus import Second
-from slurm_power.sim.power.hall import Hall, Sums
-from slurm_power.sim.power.jobs import Job, Moment
-from slurm_power.sim.power.meters import Meters
+from slurm_power.sim.power.hall import Hall, NodeSums
+from slurm_power.sim.power.hardware import Meters, SecondResult
+from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
+from slurm_power.wire.messages import GpuReport, Lease, Report
 
 _GPU_NOISE = 0.01
 _WALL_CLOCK_START = 1_800_000_000
 _CHANNELS = (None, *range(len(LINES)))  # of a meter: the total, then each phase
 
 
-class Dimmer:
-    def __init__(self, hall: Hall, rng: np.random.Generator, known: Sequence[Job] = ()) -> None:
+class SimulatedAgent:
+    """It uses the real messages and the agent's real rule for leases, but has no GPU or socket."""
+
+    def __init__(self, node: str, config: Config, safe_cap_w: int) -> None:
+        kind = config.tree.hardware[node]
+        self.node = node
+        self.limits_w: list[int] = []
+        self._range = Range(int(kind.gpu_min), int(kind.gpu_max), int(kind.gpu_max))
+        self._uuids = [f"GPU-{node}-{index}" for index in range(kind.gpus)]
+        self._report_every_s = config.dimmer.interval_s - config.agent.interval_s / 2
+        self._own_safe_cap_w = self._safe_cap_w = safe_cap_w
+        self._held: list[HeldLease] = []
+        self._arrived: Lease | None = None
+        self._allowed: list[Limit] = []
+        self._reported: object = None
+        self._reported_s = -math.inf
+
+    def receive(self, lease: Lease) -> None:
+        """The lease takes effect at the next `reconcile`."""
+        self._arrived = lease
+
+    def reconcile(self, now_s: float) -> None:
+        lease, self._arrived = self._arrived, None
+        if lease:
+            self._held = [HeldLease(lease.limits_w, min(lease.report_sent_s, now_s) + lease.lease_s, lease.lease_s)]
+            self._safe_cap_w = min(self._own_safe_cap_w, lease.safe_cap_w)
+        if lease or not self._held or now_s >= self._held[0].expires_s:
+            self._allowed = [allowance(uuid, self._held, self._safe_cap_w, now_s) for uuid in self._uuids]
+            self.limits_w = [self._range.clamp(allowed.watts) for allowed in self._allowed]
+
+    def is_due(self, job_ids: tuple[int, ...], now_s: float) -> bool:
+        return now_s - self._reported_s >= self._report_every_s or (job_ids, self.limits_w) != self._reported
+
+    def report(self, job_ids: tuple[int, ...], draws_w: list[float], now_s: float, curve: str = "") -> Report:
+        self._reported, self._reported_s = (job_ids, self.limits_w), now_s
+        gpus = (
+            GpuReport(
+                uuid=uuid,
+                job_ids=job_ids,
+                tier="normal",
+                mode="enforce",
+                obeys=True,
+                min_w=self._range.min_w,
+                max_w=self._range.max_w,
+                cap_w=self._range.max_w,
+                lease_w=allowed.watts,
+                limit_w=limit_w,
+                draw_w=draw_w,
+                has_lease=allowed.is_leased,
+                curve=curve,
+            )
+            for uuid, allowed, limit_w, draw_w in zip(self._uuids, self._allowed, self.limits_w, draws_w, strict=True)
+        )
+        return Report(node=self.node, sent_s=now_s, gpus=tuple(gpus))
+
+
+class DimmerStrategy:
+    def __init__(self, hall: Hall, rng: np.random.Generator, known: Sequence[ScheduledJob] = ()) -> None:
         """`known` is the whole schedule, if the config is to have each job's curve."""
         names = {curve: f"curve{i}" for i, curve in enumerate(dict.fromkeys(job.curve for job in known))}
         self._curve_names = {i: names[job.curve] for i, job in enumerate(known)}
@@ -34,14 +92,15 @@ class Dimmer:
         self._controller = Controller(config, 0.0)
         self._held: frozenset[str] = frozenset()
         self._agents = {
-            node: Agent(node, config, int(safe_w)) for node, safe_w in zip(hall.nodes, hall.safe_cap_w, strict=True)
+            node: SimulatedAgent(node, config, int(safe_w))
+            for node, safe_w in zip(hall.nodes, hall.safe_cap_w, strict=True)
         }
         self._metered = [device.name for device in config.device if device.meter]
         self._flows = _flows(hall, self._metered)
         meter_rng, self._rng = rng.spawn(2)
         self._meters = Meters((len(self._metered), len(_CHANNELS)), config.dimmer.interval_s, meter_rng)
 
-    def limits_w(self, moment: Moment, last: Second) -> Floats:
+    def limits_w(self, moment: JobsInSecond, last: SecondResult) -> Floats:
         now_s = float(moment.time_s)
         for agent in self._agents.values():
             agent.reconcile(now_s)
@@ -49,15 +108,15 @@ class Dimmer:
         self._meters.step(self._flows.total_w(last.node_w).reshape(-1, len(_CHANNELS)), now_s)
         readings = self._readings()
         if self._controller.is_due(readings, now_s):
-            outcome = self._controller.tick(readings, now_s, _WALL_CLOCK_START + now_s)
-            self._held = outcome.held
-            for node, lease in outcome.leases.items():
+            decision = self._controller.tick(readings, now_s, _WALL_CLOCK_START + now_s)
+            self._held = decision.held
+            for node, lease in decision.leases.items():
                 self._agents[node].receive(lease)
         self.held_node_s += len(self._held)
         # Should a node's GPUs differ, the highest limit is the worst case for power.
         return np.array([max(agent.limits_w, default=0) for agent in self._agents.values()], dtype=float)
 
-    def _report(self, moment: Moment, last: Second) -> None:
+    def _report(self, moment: JobsInSecond, last: SecondResult) -> None:
         draws_w = last.gpu_w[:, None] * self._rng.normal(1, _GPU_NOISE, (len(self._agents), int(self._hall.gpus.max())))
         for agent, job, node_draws_w in zip(self._agents.values(), moment.job.tolist(), draws_w, strict=True):
             job_ids = (job + 1,) if job >= 0 else ()
@@ -79,11 +138,11 @@ class Dimmer:
 
 
 def for_config(name: str, curve: Curve) -> JobCurve:
-    """Unchecked, since the twin runs any curve that it could read."""
+    """The curve as the config would hold it. It is not validated, since the twin runs any curve that it can read."""
     return JobCurve.model_construct(name=name, cap_w=curve.caps_w, throughput=curve.throughputs, draw_w=curve.draws_w)
 
 
-def _flows(hall: Hall, devices: list[str]) -> Sums:
+def _flows(hall: Hall, devices: list[str]) -> NodeSums:
     """What each meter's channels carry while every feed is up."""
     tree, shares, other_w = hall.tree, [], []
     for name in devices:
@@ -92,16 +151,14 @@ def _flows(hall: Hall, devices: list[str]) -> Sums:
         for line in _CHANNELS:
             shares.append({node: _share(tree, node, name, line) for node in tree.nodes_under[name]})
             other_w.append(whole_w if line is None else whole_w / len(LINES))
-    return Sums(shares, other_w, hall.nodes)
+    return NodeSums(shares, other_w, hall.nodes)
 
 
 def _share(tree: PowerTree, node: str, device: str, line: int | None) -> float:
-    """A node draws evenly from its cords."""
-
-    def on_line(socket: str) -> float:
-        if line is None:
-            return 1
-        wiring = next((lines for lines, nodes in tree.devices[socket].phases.items() if node in nodes), None)
-        return (LINES[line] in wiring) / (math.sqrt(3) if "-" in wiring else 1) if wiring else 1 / len(LINES)
-
-    return sum(on_line(path[0]) for path in tree.paths[node] if device in path) / len(tree.paths[node])
+    """The share of a node's draw that passes through a device's channel. A node draws evenly from its cords."""
+    share = 0.0
+    for path in tree.paths[node]:
+        if device in path:
+            wiring = next((lines for lines, nodes in tree.devices[path[0]].phases.items() if node in nodes), None)
+            share += line_share(wiring, line)
+    return share / len(tree.paths[node])

@@ -1,4 +1,4 @@
-"""The hall that the twin runs: a power tree, as arrays."""
+"""The hall that the twin runs: a power tree as arrays, and an example of one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -36,7 +36,7 @@ def example_config() -> Config:
     return Config.model_validate({"device": devices, "hardware": [hardware]})
 
 
-class Sums:
+class NodeSums:
     """Weighted sums of the nodes' draw, each with a constant load on top."""
 
     def __init__(self, shares: Sequence[Mapping[str, float]], other_w: Iterable[float], nodes: Sequence[str]) -> None:
@@ -86,7 +86,7 @@ class Hall:
             rating.overhead_w - sum(share * tree.hardware[node].overhead for node, share in rating.shares.items())
             for rating in ratings
         )
-        self.loads = Sums([rating.shares for rating in ratings], other_w, self.nodes)
+        self.loads = NodeSums([rating.shares for rating in ratings], other_w, self.nodes)
 
     def partitions(self) -> list[Ints]:
         """The nodes of each GPU model. A job keeps to one."""

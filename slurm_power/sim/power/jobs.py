@@ -1,4 +1,4 @@
-"""Which job runs where and when. It is settled beforehand, so that every strategy meets the same jobs."""
+"""Schedules the twin's jobs. That is done beforehand, so that every strategy runs the same jobs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.sim.power.hall import Hall, Ints
-from slurm_power.sim.power.load import Load
+from slurm_power.sim.power.load import LoadPattern
 
 _SIZES = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256, 512])  # in nodes
 _RUN_S = (600, 2400)
@@ -18,7 +18,7 @@ _WARM_UP_S = 3600  # so that the first second already finds a hall that has been
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class ScheduledJob:
     nodes: Ints
     start_s: int
     load: Floats  # for each second that it runs
@@ -26,7 +26,7 @@ class Job:
 
     @property
     def computes_from_s(self) -> int:
-        """When it has loaded."""
+        """The second in which it has finished loading and starts to compute."""
         return self.start_s + int(np.argmax(self.load > 0))
 
     @property
@@ -35,15 +35,15 @@ class Job:
 
 
 @dataclass(frozen=True, eq=False)
-class Moment:
-    """One second. By node: its job's position in the schedule, or -1; and that job's load."""
+class JobsInSecond:
+    """By node: the position of its job in the schedule, or -1; and that job's load."""
 
     time_s: int
     job: Ints
     load: Floats
 
 
-def moments(hall: Hall, jobs: Sequence[Job], duration_s: int) -> Iterator[Moment]:
+def jobs_by_second(hall: Hall, jobs: Sequence[ScheduledJob], duration_s: int) -> Iterator[JobsInSecond]:
     changes_s = {0, *(job.start_s for job in jobs), *(job.end_s for job in jobs)}
     loads = np.concatenate([*(job.load for job in jobs), [0.0]])
     offsets = np.cumsum([0, *(len(job.load) for job in jobs)]) - [*(job.start_s for job in jobs), 0]
@@ -53,10 +53,12 @@ def moments(hall: Hall, jobs: Sequence[Job], duration_s: int) -> Iterator[Moment
             for i, job in enumerate(jobs):
                 if job.start_s <= time_s < job.end_s:
                     running[job.nodes] = i
-        yield Moment(time_s, running, loads[np.where(running < 0, -1, offsets[running] + time_s)])
+        yield JobsInSecond(time_s, running, loads[np.where(running < 0, -1, offsets[running] + time_s)])
 
 
-def schedule(hall: Hall, curves: Sequence[Curve], load: Load, duration_s: int, rng: np.random.Generator) -> list[Job]:
+def schedule(
+    hall: Hall, curves: Sequence[Curve], load: LoadPattern, duration_s: int, rng: np.random.Generator
+) -> list[ScheduledJob]:
     jobs = []
     for partition in hall.partitions():
         for nodes, start_s, end_s in _bookings(partition, duration_s, rng):
@@ -64,18 +66,20 @@ def schedule(hall: Hall, curves: Sequence[Curve], load: Load, duration_s: int, r
                 curve = _curve_for(hall, nodes, curves, rng)
                 seconds = load(rng, end_s - start_s, _idle_share(hall, nodes, curve))
                 seconds[: rng.integers(*_LOADING_S)] = 0
-                jobs.append(Job(nodes, start_s, seconds, curve))
+                jobs.append(ScheduledJob(nodes, start_s, seconds, curve))
     return sorted(jobs, key=lambda job: job.start_s)
 
 
-def steady_schedule(hall: Hall, curves: Sequence[Curve], duration_s: int, rng: np.random.Generator) -> list[Job]:
+def steady_schedule(
+    hall: Hall, curves: Sequence[Curve], duration_s: int, rng: np.random.Generator
+) -> list[ScheduledJob]:
     """Every node under full load throughout."""
     jobs = []
     for partition in hall.partitions():
         free = partition
         while len(free):
             nodes, free = np.split(free, [_size(partition, rng)])
-            jobs.append(Job(nodes, 0, np.ones(duration_s), _curve_for(hall, nodes, curves, rng)))
+            jobs.append(ScheduledJob(nodes, 0, np.ones(duration_s), _curve_for(hall, nodes, curves, rng)))
     return jobs
 
 

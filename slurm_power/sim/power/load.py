@@ -10,7 +10,7 @@ import numpy as np
 from slurm_power.curves.curve import Floats
 
 
-class Load(Protocol):
+class LoadPattern(Protocol):
     def __call__(self, rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
         """`idle_share` is what the job's nodes draw when idle, over what they draw at full load with no cap."""
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import Job, Moment
+from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
 
 
 class Optimum:
@@ -16,7 +16,7 @@ class Optimum:
     So only bounds change from second to second, and the solver goes on from its last answer.
     """
 
-    def __init__(self, hall: Hall, jobs: Sequence[Job]) -> None:
+    def __init__(self, hall: Hall, jobs: Sequence[ScheduledJob]) -> None:
         self._hall = hall
         self._solver = solver = highspy.Highs()
         solver.setOptionValue("output_flag", False)
@@ -40,7 +40,7 @@ class Optimum:
         self._owners = np.array(owners, dtype=np.intp)
         self._columns = np.arange(len(owners), dtype=np.int32)
 
-    def work_gpu_s(self, moment: Moment) -> float:
+    def work_gpu_s(self, moment: JobsInSecond) -> float:
         """Where even the lowest limits pass a target, the jobs under it stay at those limits."""
         hall, solver = self._hall, self._solver
         lowest_work = float(hall.gpus @ (moment.load * self._lowest_pace[moment.job]))

@@ -1,11 +1,11 @@
-"""A picture of one run."""
+"""Plots one seed of the twin: the fullest device, the mean limit and the throughput, over time."""
 
 from pathlib import Path
 
 import numpy as np
 
 from slurm_power.sim.power.breakers import AVERAGE_S
-from slurm_power.sim.power.twin import WITH_CURVES, Run
+from slurm_power.sim.power.twin import WITH_CURVES, SeedResult
 
 _SMOOTHING_S = 30
 _COLORS = {
@@ -17,7 +17,7 @@ _COLORS = {
 }
 
 
-def draw(run: Run, title: str, path: Path) -> None:
+def draw(run: SeedResult, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 9), layout="constrained")
@@ -26,15 +26,16 @@ def draw(run: Run, title: str, path: Path) -> None:
     window = np.ones(_SMOOTHING_S)
     best = np.convolve(run.optimum_gpu_s, window)[: len(minutes)]
     best[best <= 0] = np.nan
-    for name, course in run.courses.items():
-        color, width, layer = _COLORS[name], *((1.5, 3) if name.startswith("dimmer") else (0.9, 2))
-        label = f"{name}: {run.share_of_optimum(name):.1%} of the optimum, {len(course.trips_s)} trips"
-        share = np.convolve(course.work_gpu_s, window)[: len(minutes)] / best
-        load.plot(minutes, 100 * course.fullest, color=color, linewidth=width, zorder=layer, label=label)
-        limit.plot(minutes, course.mean_limit_w, color=color, linewidth=width, zorder=layer)
+    for name, result in run.results.items():
+        color = _COLORS[name]
+        width, layer = (1.5, 3) if name.startswith("dimmer") else (0.9, 2)
+        label = f"{name}: {run.share_of_optimum(name):.1%} of the optimum, {len(result.trips_s)} trips"
+        share = np.convolve(result.work_gpu_s, window)[: len(minutes)] / best
+        load.plot(minutes, 100 * result.fullest, color=color, linewidth=width, zorder=layer, label=label)
+        limit.plot(minutes, result.mean_limit_w, color=color, linewidth=width, zorder=layer)
         work.plot(minutes, 100 * share, color=color, linewidth=width, zorder=layer)
-        if trips := [time_s - 1 for time_s in course.trips_s.values()]:
-            load.plot(minutes[trips], 100 * course.fullest[trips], "x", color="red", zorder=4)
+        if trips := [time_s - 1 for time_s in result.trips_s.values()]:
+            load.plot(minutes[trips], 100 * result.fullest[trips], "x", color="red", zorder=4)
     for axes in (load, work):
         axes.axhline(100, color="black", linestyle="--", linewidth=0.8)
     load.set_title(f"The fullest device, averaged over {AVERAGE_S} s (x: a breaker trips)", loc="left")

@@ -6,10 +6,10 @@ from typing import Any
 
 from slurm_power.sim.power import smoothing
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.twin import Run
+from slurm_power.sim.power.twin import SeedResult
 
 
-def summarize(hall: Hall, runs: Sequence[Run]) -> dict[str, Any]:
+def summarize(hall: Hall, runs: Sequence[SeedResult]) -> dict[str, Any]:
     return {
         "nodes": len(hall.nodes),
         "gpus": int(hall.gpus.sum()),
@@ -17,20 +17,20 @@ def summarize(hall: Hall, runs: Sequence[Run]) -> dict[str, Any]:
         "duration_s": len(runs[0].optimum_gpu_s),
         "seeds": [run.seed for run in runs],
         "jobs": sum(run.jobs for run in runs),
-        "strategies": [_strategy(name, runs) for name in runs[0].courses],
-        "smoother": smoothing.rows(runs),
+        "strategies": [_strategy(name, runs) for name in runs[0].results],
+        "smoother": smoothing.smoother_rows(runs),
     }
 
 
-def _strategy(name: str, runs: Sequence[Run]) -> dict[str, Any]:
+def _strategy(name: str, runs: Sequence[SeedResult]) -> dict[str, Any]:
     shares = [run.share_of_optimum(name) for run in runs]
-    courses = {run.seed: run.courses[name] for run in runs}
-    seed = max(courses, key=lambda seed: courses[seed].overload.seconds)
-    worst = courses[seed].overload
+    results = {run.seed: run.results[name] for run in runs}
+    seed = max(results, key=lambda seed: results[seed].overload.seconds)
+    worst = results[seed].overload
     trips = [
         {"seed": seed, "device": device, "time_s": time_s}
-        for seed, course in courses.items()
-        for device, time_s in course.trips_s.items()
+        for seed, result in results.items()
+        for device, time_s in result.trips_s.items()
     ]
     return {
         "name": name,
@@ -41,7 +41,7 @@ def _strategy(name: str, runs: Sequence[Run]) -> dict[str, Any]:
         "longest_overload_at": {"seed": seed, "device": worst.rating, "time_s": worst.from_s}
         if worst.seconds
         else None,
-        "peak_share_of_budget": max(float(course.fullest.max()) for course in courses.values()),
-        "held_node_s": sum(course.held_node_s for course in courses.values()),
+        "peak_share_of_budget": max(float(result.fullest.max()) for result in results.values()),
+        "held_node_s": sum(result.held_node_s for result in results.values()),
         "trips": trips,
     }

@@ -10,22 +10,22 @@ from slurm_power.curves.curve import Curve, Floats
 from slurm_power.curves.measured import MEASURED
 from slurm_power.errors import SlurmPowerError
 from slurm_power.sim.power import breakers
-from slurm_power.sim.power.baselines import Fixed, PerNode, Strategy
-from slurm_power.sim.power.dimmer import Dimmer
-from slurm_power.sim.power.gpus import Gpus
+from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy, Strategy
+from slurm_power.sim.power.dimmer import DimmerStrategy
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import Job, moments, schedule
-from slurm_power.sim.power.load import Load, training_load
+from slurm_power.sim.power.hardware import Gpus
+from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule
+from slurm_power.sim.power.load import LoadPattern, training_load
 from slurm_power.units import Amount
 
 DURATION_S = 1800
 MAX_GPU_HOURS = 20_000  # of one seed
 
 STRATEGIES: dict[str, Callable[[Hall, np.random.Generator], Strategy]] = {
-    "dimmer": Dimmer,
-    "static": lambda hall, rng: Fixed(hall.safe_cap_w),
-    "per-node": PerNode,
-    "uncapped": lambda hall, rng: Fixed(hall.max_w),
+    "dimmer": DimmerStrategy,
+    "static": lambda hall, rng: FixedStrategy(hall.safe_cap_w),
+    "per-node": PerNodeStrategy,
+    "uncapped": lambda hall, rng: FixedStrategy(hall.max_w),
 }
 WITH_CURVES = "dimmer+curves"
 SMOOTHED = ("dimmer", "static")
@@ -39,8 +39,8 @@ class Overload:
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
-    """How one strategy fared. Its arrays have a figure for each second."""
+class StrategyResult:
+    """How one strategy did. Its arrays have a value for each second."""
 
     work_gpu_s: Floats
     mean_limit_w: Floats  # of the GPUs that have a job
@@ -53,15 +53,15 @@ class Course:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class SeedResult:
     seed: int
     jobs: int
     optimum_gpu_s: Floats
-    courses: dict[str, Course]
-    smoothed: dict[tuple[str, Amount], Course]  # by strategy and floor
+    results: dict[str, StrategyResult]
+    smoothed: dict[tuple[str, Amount], StrategyResult]  # by strategy and floor
 
     def share_of_optimum(self, name: str) -> float:
-        return float(self.courses[name].work_gpu_s.sum() / self.optimum_gpu_s.sum())
+        return float(self.results[name].work_gpu_s.sum() / self.optimum_gpu_s.sum())
 
 
 def simulate(
@@ -69,11 +69,11 @@ def simulate(
     seed: int,
     duration_s: int = DURATION_S,
     curves: Sequence[Curve] = MEASURED,
-    load: Load = training_load,
+    load: LoadPattern = training_load,
     floors: Sequence[Amount] = (),
     *,
     known_curves: bool = False,
-) -> Run:
+) -> SeedResult:
     if (gpu_hours := hall.gpus.sum() * duration_s / 3600) > MAX_GPU_HOURS:
         raise SlurmPowerError(
             f"{hall.gpus.sum():,.0f} GPUs for {duration_s:,} s make {gpu_hours:,.0f} GPU-hours, "
@@ -85,38 +85,44 @@ def simulate(
 
 def compare(
     hall: Hall,
-    jobs: Sequence[Job],
+    jobs: Sequence[ScheduledJob],
     seed: int,
     duration_s: int,
     floors: Sequence[Amount] = (),
     *,
     known_curves: bool = False,
-) -> Run:
+) -> SeedResult:
     """With `known_curves`, dimmerd runs once more, with each job's curve in its config."""
     from slurm_power.sim.power.optimum import Optimum  # The node package has no solver, but lists every command.
 
     optimum = Optimum(hall, jobs)
-    best_gpu_s = np.array([optimum.work_gpu_s(moment) for moment in moments(hall, jobs, duration_s)])
+    best_gpu_s = np.array([optimum.work_gpu_s(moment) for moment in jobs_by_second(hall, jobs, duration_s)])
     if not best_gpu_s.any():
         raise SlurmPowerError(f"with seed {seed}, no job computes in the {duration_s} s; lengthen --duration")
 
-    strategies = STRATEGIES | ({WITH_CURVES: partial(Dimmer, known=jobs)} if known_curves else {})
+    strategies = dict(STRATEGIES)
+    if known_curves:
+        strategies[WITH_CURVES] = partial(DimmerStrategy, known=jobs)
 
-    def course(name: str, floor: Amount | None = None) -> Course:
-        return follow(hall, jobs, strategies[name](hall, np.random.default_rng([seed, 1])), duration_s, floor)
+    def run(name: str, floor: Amount | None = None) -> StrategyResult:
+        return run_strategy(hall, jobs, strategies[name](hall, np.random.default_rng([seed, 1])), duration_s, floor)
 
-    smoothed = {(name, floor): course(name, floor) for name in SMOOTHED for floor in dict.fromkeys(floors)}
-    return Run(seed, len(jobs), best_gpu_s, {name: course(name) for name in strategies}, smoothed)
+    smoothed = {(name, floor): run(name, floor) for name in SMOOTHED for floor in dict.fromkeys(floors)}
+    return SeedResult(seed, len(jobs), best_gpu_s, {name: run(name) for name in strategies}, smoothed)
 
 
-def follow(hall: Hall, jobs: Sequence[Job], strategy: Strategy, duration_s: int, floor: Amount | None = None) -> Course:
+def run_strategy(
+    hall: Hall, jobs: Sequence[ScheduledJob], strategy: Strategy, duration_s: int, floor: Amount | None = None
+) -> StrategyResult:
     gpus = Gpus(hall, jobs, floor)
-    cap_w = None if isinstance(strategy, Fixed) else hall.max_w  # A limit that never moves is the job's own cap.
+    cap_w = (
+        None if isinstance(strategy, FixedStrategy) else hall.max_w
+    )  # A limit that never moves is the job's own cap.
     work_gpu_s, mean_limit_w, hall_w = np.zeros((3, duration_s))
     dimmed_gpu_s = busy_gpu_s = 0.0
     loads = np.zeros((len(hall.ratings), duration_s))
-    second = gpus.run(next(moments(hall, jobs, 1)), hall.safe_cap_w, cap_w)
-    for moment in moments(hall, jobs, duration_s):
+    second = gpus.run(next(jobs_by_second(hall, jobs, 1)), hall.safe_cap_w, cap_w)
+    for moment in jobs_by_second(hall, jobs, duration_s):
         second = gpus.run(moment, strategy.limits_w(moment, second), cap_w)
         busy = hall.gpus * (moment.job >= 0)
         work_gpu_s[moment.time_s] = second.work_gpu_s
@@ -127,7 +133,9 @@ def follow(hall: Hall, jobs: Sequence[Job], strategy: Strategy, duration_s: int,
     fullest = np.max([breakers.averaged(row) for row in loads], axis=0)
     overload = _longest_overload(hall, loads)
     trips_s, dimmed_share = _trips_s(hall, loads), dimmed_gpu_s / max(busy_gpu_s, 1)
-    return Course(work_gpu_s, mean_limit_w, fullest, hall_w, trips_s, overload, strategy.held_node_s, dimmed_share)
+    return StrategyResult(
+        work_gpu_s, mean_limit_w, fullest, hall_w, trips_s, overload, strategy.held_node_s, dimmed_share
+    )
 
 
 def _trips_s(hall: Hall, loads: Floats) -> dict[str, int]:

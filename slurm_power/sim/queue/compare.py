@@ -1,4 +1,4 @@
-"""Several policies on the same jobs."""
+"""Replays the same jobs under several policies, and measures what each schedule was like."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def _prepared(trace: Trace, shape: Shape) -> Workload:
 def compare(
     traces: Sequence[Trace], shape: Shape, names: Sequence[str], rules: Rules, progress: Callable[[int], None]
 ) -> Comparison:
-    """Figures are means over the traces. `progress` is told how many more jobs have ended."""
+    """Figures are means over the traces. `progress` is as for `replay`."""
     workloads = [_prepared(trace, shape) for trace in traces]
     policies = []
     first_waits_s: dict[str, Floats] = {}

@@ -1,4 +1,4 @@
-"""A made-up history of training, inference and research jobs."""
+"""Generates a history of training, inference and research jobs."""
 
 from typing import NamedTuple
 
@@ -13,28 +13,28 @@ _PROJECTS_EACH = 12
 _BETWEEN, _WITHIN = 0.8, 0.5
 
 
-class Use(NamedTuple):
+class JobKind(NamedTuple):
     share: float  # of the submissions
     gpus: tuple[int, ...]  # each as likely
     median_s: float
     most_tasks: int  # in one submission, as a job array
 
 
-USES = {
-    "training": Use(0.35, (4, 8, 8, 16, 32), 7200, 1),
-    "inference": Use(0.40, (1, 1, 2), 900, 1),
-    "research": Use(0.25, (1, 1, 2, 4), 1800, 5),
+JOB_KINDS = {
+    "training": JobKind(0.35, (4, 8, 8, 16, 32), 7200, 1),
+    "inference": JobKind(0.40, (1, 1, 2), 900, 1),
+    "research": JobKind(0.25, (1, 1, 2, 4), 1800, 5),
 }
 
 
 def generate(seed: int, jobs: int = JOBS, shape: Shape = SHAPE, load: float = LOAD) -> Trace:
     """Submissions come at random, at the rate that asks for `load` of the cluster. Each project is one user's."""
     rng = np.random.default_rng(seed)
-    projects = [use for use in USES.values() for _ in range(_PROJECTS_EACH)]
-    gpus = np.minimum([rng.choice(use.gpus) for use in projects], shape.gpus)
-    median_s = np.array([use.median_s for use in projects]) * rng.lognormal(0, _BETWEEN, len(projects))
-    sent = rng.choice(len(projects), jobs, p=[use.share / _PROJECTS_EACH for use in projects])
-    tasks = rng.integers(1, np.array([use.most_tasks for use in projects])[sent] + 1)
+    projects = [kind for kind in JOB_KINDS.values() for _ in range(_PROJECTS_EACH)]
+    gpus = np.minimum([rng.choice(kind.gpus) for kind in projects], shape.gpus)
+    median_s = np.array([kind.median_s for kind in projects]) * rng.lognormal(0, _BETWEEN, len(projects))
+    sent = rng.choice(len(projects), jobs, p=[kind.share / _PROJECTS_EACH for kind in projects])
+    tasks = rng.integers(1, np.array([kind.most_tasks for kind in projects])[sent] + 1)
     submission = np.repeat(np.arange(jobs), tasks)[:jobs]
     project = sent[submission]
     run_s = np.ceil(median_s[project] * rng.lognormal(0, _WITHIN, jobs))

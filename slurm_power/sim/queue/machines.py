@@ -1,14 +1,37 @@
-"""Where jobs fit: on nodes, or in one pool. Both can also keep room for a job that does not fit yet."""
+"""Places jobs on nodes, or in one pool of GPUs. Both can also keep room for a job that does not fit yet."""
 
 import math
 from collections.abc import Iterable, Sequence
-
-from slurm_power.sim.queue import cons_tres
+from itertools import groupby
 
 Running = Iterable[tuple[float, int]]  # each job's latest end and its number, soonest first
 
 
-class Pool:
+def choose_as_slurm(usable: Iterable[int], free: Sequence[int], count: int) -> list[int]:
+    """Pick nodes as select/cons_tres does with no topology and no weights.
+
+    It takes the tightest stretch of neighbouring nodes that is long enough, or else the roomiest. Slurm goes by free
+    CPUs. Traces have none, so free GPUs stand in for them.
+    """
+
+    def room(stretch: list[int]) -> int:
+        return sum(free[node] for node in stretch)
+
+    neighbours = groupby(enumerate(sorted(usable)), key=lambda entry: entry[1] - entry[0])
+    stretches = [[node for _, node in stretch] for _, stretch in neighbours]
+    chosen: list[int] = []
+    while (wanted := count - len(chosen)) and stretches:
+        enough = [stretch for stretch in stretches if len(stretch) >= wanted]
+        best = min(enough, key=room) if enough else max(stretches, key=room)
+        stretches.remove(best)
+        if wanted == 1:
+            chosen.append(min(best, key=free.__getitem__))
+        else:
+            chosen += best[:wanted]
+    return chosen
+
+
+class GpuPool:
     """Any GPUs will do, as with one GPU to a node."""
 
     stranded = 0
@@ -24,11 +47,11 @@ class Pool:
         self.free -= self._gpus[job]
         return True
 
-    def give_back(self, job: int) -> None:
+    def release(self, job: int) -> None:
         self.free += self._gpus[job]
 
     def reserve(self, job: int, running: Running) -> float:
-        """Return when the job can start at the latest."""
+        """Keep room for a job that does not fit yet. Return when it can start at the latest."""
         gpus, start_s = self._gpus, math.inf
         spare = self.free - gpus[job]
         for end_s, other in running:
@@ -48,7 +71,7 @@ class Pool:
         return True
 
 
-class Nodes:
+class GpuNodes:
     """A job takes an even share of each of its nodes, and the fullest nodes that have room, or Slurm's choice."""
 
     def __init__(self, count: int, size: int, gpus: Sequence[int], nodes: Sequence[int], *, as_slurm: bool) -> None:
@@ -67,6 +90,7 @@ class Nodes:
         return self.free - self._size * len(self._by_free[self._size])
 
     def share(self, job: int) -> int:
+        """The most GPUs that the job needs on one node."""
         return -(-self._gpus[job] // self._nodes[job])
 
     def _with_room(self, share: int) -> Iterable[int]:
@@ -92,10 +116,10 @@ class Nodes:
         if self._count_with_room(share := self.share(job)) < self._nodes[job]:
             return False
         usable = self._with_room(share)
-        self.hold(job, cons_tres.choose(usable, self.free_by_node, self._nodes[job]) if self._as_slurm else usable)
+        self.hold(job, choose_as_slurm(usable, self.free_by_node, self._nodes[job]) if self._as_slurm else usable)
         return True
 
-    def give_back(self, job: int) -> None:
+    def release(self, job: int) -> None:
         for node, gpus in self.held.pop(job):
             self._change(node, gpus)
 
@@ -110,7 +134,8 @@ class Nodes:
             for node, gpus in self.held[other]:
                 before = freed.get(node, 0)
                 freed[node] = before + gpus
-                spare_nodes += 0 < share - self.free_by_node[node] - before <= gpus
+                if 0 < share - self.free_by_node[node] - before <= gpus:  # Now this node has room for the job.
+                    spare_nodes += 1
             if spare_nodes >= 0:
                 start_s = end_s
         self._reserved_share, self._spare_nodes, self.spare = share, spare_nodes, spare
@@ -123,7 +148,10 @@ class Nodes:
         harmful: list[int] = []  # The reserved job would no longer fit there.
         for node in self._with_room(share):
             room_then = self._free_then.get(node, self.free_by_node[node]) - self._reserved_share
-            (harmful if 0 <= room_then < share else harmless).append(node)
+            if 0 <= room_then < share:
+                harmful.append(node)
+            else:
+                harmless.append(node)
             if len(harmless) == wanted:
                 break
         harmful = harmful[: min(wanted - len(harmless), self._spare_nodes)]

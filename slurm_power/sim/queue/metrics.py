@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from slurm_power.prioritizer.queue import Floats
-from slurm_power.sim.queue.replay import Schedule
+from slurm_power.sim.queue.replay import ReplayResult
 from slurm_power.sim.queue.workload import Workload
 
 STARVED_S = 1800
@@ -15,7 +15,7 @@ SIZES = {"1": 1, "2-4": 2, "5-8": 5, "9-32": 9, "33+": 33}  # each class of job,
 Metrics = dict[str, Any]
 
 
-def waits_s(workload: Workload, schedule: Schedule) -> Floats:
+def waits_s(workload: Workload, schedule: ReplayResult) -> Floats:
     return schedule.start_s - workload.requests.submit_s
 
 
@@ -29,7 +29,7 @@ def _waits(wait_s: Floats) -> Metrics:
     }
 
 
-def measure(workload: Workload, schedule: Schedule) -> Metrics:
+def measure(workload: Workload, schedule: ReplayResult) -> Metrics:
     """Rates and shares are over the time from the first submission to the last end."""
     requests, run_s, wait_s = workload.requests, workload.run_s, waits_s(workload, schedule)
     span_s = float((schedule.start_s + run_s).max() - requests.submit_s[0])

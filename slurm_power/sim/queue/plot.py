@@ -1,4 +1,4 @@
-"""A picture of a comparison."""
+"""Plots the waits under each policy of a comparison."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A trace made ready for a cluster of a given shape."""
+"""The jobs to replay: a trace that has been fitted to a cluster of a given shape."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Shape:
 
 @dataclass(frozen=True, kw_only=True)
 class Requests:
-    """What a scheduler is told of each job, in order of arrival."""
+    """What a scheduler knows of each job, in order of arrival."""
 
     submit_s: Floats
     limit_s: Floats

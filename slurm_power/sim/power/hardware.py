@@ -1,4 +1,4 @@
-"""What GPUs draw and get done under their limits."""
+"""The twin's GPUs, which draw power and do work under their limits, and its meters, which are noisy and late."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,19 @@ import numpy as np
 
 from slurm_power.curves.curve import Floats
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import Job, Moment
+from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
 from slurm_power.units import Amount
+
+_METER_NOISE = 0.005
+_USUAL_DELAY_S = (0.3, 1.2)
+_RARE_DELAY_S = (1.2, 4.5)
+_RARE_SHARE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class Second:
+class SecondResult:
+    """What the hall did in one second."""
+
     limit_w: Floats  # of one GPU, by node
     gpu_w: Floats  # of one GPU, by node
     node_w: Floats
@@ -21,7 +28,7 @@ class Second:
 
 
 class Gpus:
-    def __init__(self, hall: Hall, jobs: Sequence[Job], floor: Amount | None = None) -> None:
+    def __init__(self, hall: Hall, jobs: Sequence[ScheduledJob], floor: Amount | None = None) -> None:
         """With a `floor`, every job runs the power smoother."""
         self._hall = hall
         self._floor_w = np.array([floor.watts(max_w) for max_w in hall.max_w]) if floor else None
@@ -30,8 +37,8 @@ class Gpus:
         self._curves = list(enumerate(curves))
         self._curve_of = np.array([*(curves.index(job.curve) for job in jobs), -1])
 
-    def run(self, moment: Moment, limit_w: Floats, cap_w: Floats | None = None) -> Second:
-        """A job is dimmed while its limit is below `cap_w`."""
+    def run(self, moment: JobsInSecond, limit_w: Floats, cap_w: Floats | None = None) -> SecondResult:
+        """Run one second. A job counts as dimmed while its limit is below `cap_w`."""
         hall = self._hall
         limit_w = np.clip(limit_w, hall.min_w, hall.max_w)
         lowest_w = np.full(len(self._curve_of), np.inf)
@@ -51,4 +58,30 @@ class Gpus:
             gap_w = np.maximum(gap_w, np.minimum(self._floor_w, limit_w) * is_filling)
         gpu_w = gap_w + moment.load * (busy_w - gap_w)
         node_w = hall.overhead_w(moment.load) + hall.gpus * gpu_w
-        return Second(limit_w, gpu_w, node_w, float(hall.gpus @ (pace * moment.load)), float(hall.gpus @ is_dimmed))
+        return SecondResult(
+            limit_w, gpu_w, node_w, float(hall.gpus @ (pace * moment.load)), float(hall.gpus @ is_dimmed)
+        )
+
+
+class Meters:
+    """Each is polled as dimmerd polls: twice an interval, and never before its last answer has arrived."""
+
+    def __init__(self, shape: tuple[int, ...], interval_s: float, rng: np.random.Generator) -> None:
+        self.watts = np.zeros(shape)  # the newest answers, by meter
+        self.taken_s = np.full(shape[0], -np.inf)
+        self._in_flight_w = self.watts.copy()
+        self._asked_s = self.taken_s.copy()
+        self._answered_s = self.taken_s.copy()
+        self._period_s = interval_s / 2
+        self._rng = rng
+
+    def step(self, true_w: Floats, now_s: float) -> None:
+        """`true_w` is the mean over the second that ends now."""
+        rng, count = self._rng, len(true_w)
+        arrived = self._answered_s <= now_s
+        self.watts[arrived], self.taken_s[arrived] = self._in_flight_w[arrived], self._asked_s[arrived]
+        ask = arrived & (now_s >= self._asked_s + self._period_s)
+        is_rare = rng.random(count) < _RARE_SHARE
+        delay_s = np.where(is_rare, rng.uniform(*_RARE_DELAY_S, count), rng.uniform(*_USUAL_DELAY_S, count))
+        self._in_flight_w[ask] = (true_w * rng.normal(1, _METER_NOISE, true_w.shape))[ask]
+        self._asked_s[ask], self._answered_s[ask] = now_s, now_s + delay_s[ask]
