@@ -1,4 +1,4 @@
-"""A config with the files that it includes, joined into one text.
+"""Joins a config and the files that it includes into one text.
 
 That text is a whole config by itself. So it is what hosts compare, fetch, bundle and keep as their last good copy.
 """
@@ -39,7 +39,7 @@ class Source:
         return cls(path, text[: key.start()] + comment + text[key.end() :], tuple(names), line)
 
     def included(self, root: Path = Path("/")) -> list[Path]:
-        """`root` is that of the image which holds the config."""
+        """The included files' paths. `root` is the root folder of the image that holds the config."""
         return [root / name.lstrip("/") if name.startswith("/") else self.path.parent / name for name in self.names]
 
     def joined(self, root: Path = Path("/")) -> tuple[str, list[Start]]:

@@ -1,9 +1,8 @@
-"""The curves that dimmerd knows, and the jobs that each stands for.
+"""The config's throughput curves, and the jobs that each applies to.
 
 The figures are in the config itself, so that a standby has the same ones, and an edit is a reload like any other.
 """
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
@@ -84,17 +83,17 @@ class JobCurve(JobSelector):
         return self.is_for(gpu_max_w) and (not self.nodes or node in self.nodes)
 
     def toml(self) -> str:
-        """Its lines for the config."""
-        values = {"name": self.name} | {key: value for key, value in self if value is not None}
-        values |= {"nodes": hostlist.fold(self.nodes)} if self.nodes else {}
-        values |= {"gpu_max": f"{self.gpu_max:g}W"} if self.gpu_max else {}
-        return "[[dimmer.curve]]\n" + "".join(f"{key} = {_written(value)}\n" for key, value in values.items())
+        """The curve as lines for the config."""
+        import tomlkit  # The agent reads curves, and must not pay for a writer.
 
-
-def _written(value: str | float | tuple[Any, ...]) -> str:
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(_written, value))}]"
-    return json.dumps(value) if isinstance(value, str) else f"{value:.6g}"
+        table: dict[str, Any] = {"name": self.name} | {key: value for key, value in self if value is not None}
+        if self.nodes:
+            table["nodes"] = hostlist.fold(self.nodes)
+        if self.gpu_max:
+            table["gpu_max"] = f"{self.gpu_max:g}W"
+        for key in table.keys() & {"cap_w", "throughput", "draw_w"}:
+            table[key] = [tomlkit.value(f"{figure:.6g}") for figure in table[key]]
+        return tomlkit.dumps({"dimmer": {"curve": [table]}})
 
 
 def _are_distinct(curves: Sequence[JobCurve]) -> Sequence[JobCurve]:

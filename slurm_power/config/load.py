@@ -1,4 +1,4 @@
-"""Finding and reading the config file."""
+"""Reads and validates the config file."""
 
 import contextlib
 import hashlib
@@ -25,13 +25,13 @@ def load_config(given: Path | None = None) -> Config:
 
 
 def load_with_text(path: Path, root: Path = Path("/")) -> tuple[Config, str]:
-    """The text has the included files in it."""
+    """Return the config and its text, with the included files joined to it."""
     text, starts = Source.read(path).joined(root)
     return parse_config(text, str(path), starts), text
 
 
 def load_contact(given: Path | None = None) -> Config:
-    """Only what it takes to reach the daemons. They outlast a slip elsewhere in the file, and so must their users."""
+    """Load only what it takes to reach the daemons. They survive a mistake elsewhere, and so must their clients."""
     path = find_config(given)
     text = read_config_text(path)
     try:
@@ -69,11 +69,11 @@ def parse_config(text: str, name: str = "config", starts: Sequence[Start] = ()) 
 def parse_with_digest(text: str, name: str, starts: Sequence[Start] = ()) -> tuple[Config, str]:
     """The digest is made first, so that the config reuses its memory: a daemon never gives that back."""
     digest = ""
-    with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):  # `parse_config` words these
+    with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):  # `parse_config` reports these
         digest = config_digest(text)
     return parse_config(text, name, starts), digest
 
 
 def config_digest(text: str) -> str:
-    """The same for two files that differ only in comments, spacing and order."""
+    """A hash that is the same for two files that differ only in comments, spacing and order."""
     return hashlib.sha256(json.dumps(tomllib.loads(text), sort_keys=True, default=str).encode()).hexdigest()[:16]

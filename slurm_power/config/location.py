@@ -1,4 +1,4 @@
-"""Where the config is. Apart from reading it, which takes far longer to import."""
+"""Finds the config file. This is separate from `load`, which takes far longer to import."""
 
 import os
 from pathlib import Path

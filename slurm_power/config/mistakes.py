@@ -1,4 +1,4 @@
-"""Turns what validation found into lines that give the place, the value and the next step."""
+"""Turns validation errors into lines that give the file and line, the value, and the next step."""
 
 import difflib
 import re
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import Place
+from slurm_power.config.tree import KeyPath
 from slurm_power.text import printable, quoted
 
 _MAX_SHOWN = 50
@@ -34,22 +34,22 @@ def type_name(section: type[BaseModel]) -> str:
     return str(get_args(section.model_fields["type"].annotation)[0])
 
 
-def _follow(path: Place) -> tuple[Place, list[type[BaseModel]]]:
-    """The place as the file has it, and the tables that it may hold. pydantic's path also names each chosen `type`."""
-    place: Place = ()
+def _follow(path: KeyPath) -> tuple[KeyPath, list[type[BaseModel]]]:
+    """The path as the file has it, and the tables that it may hold. pydantic's also names each chosen `type`."""
+    key_path: KeyPath = ()
     sections: list[type[BaseModel]] = [Config]
     for key in path:
         if len(sections) > 1 and isinstance(key, str):
             sections = [section for section in sections if type_name(section) == key]
             continue
-        place += (key,)
+        key_path += (key,)
         if sections and isinstance(key, str):
             field = sections[0].model_fields.get(key)
             sections = sections_in(field.annotation) if field else []
-    return place, sections
+    return key_path, sections
 
 
-def _unknown_key(path: Place) -> str:
+def _unknown_key(path: KeyPath) -> str:
     keys = [key for section in _follow(path[:-1])[1] for key in section.model_fields]
     given = str(path[-1]).lower()
     if f"{given}_file" in keys:
@@ -64,49 +64,48 @@ def _shown(value: Any) -> str:
     return quoted(value) if isinstance(value, str) else printable(repr(value), 60)
 
 
-def explain(error: ErrorDetails) -> tuple[Place, str]:
-    (place, sections), kind, value = (
-        _follow(tuple(part for part in error["loc"] if part != "[key]")),
-        error["type"],
-        error["input"],
-    )
-    table = _dotted(place, with_positions=False)
+def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
+    """Return where the error is, and what to say about it."""
+    key_path, sections = _follow(tuple(part for part in error["loc"] if part != "[key]"))
+    kind, value = error["type"], error["input"]
+    table = _dotted(tuple(key for key in key_path if isinstance(key, str)))
     if kind == "extra_forbidden":
-        return place, _unknown_key(error["loc"])
+        return key_path, _unknown_key(error["loc"])
     if kind in ("union_tag_not_found", "union_tag_invalid") and isinstance(value, dict):
         problem = f"{_shown(value['type'])} is not allowed" if "type" in value else "missing"
-        return (*place, "type"), f"{problem}; write one of {', '.join(map(type_name, sections))}"
+        return (*key_path, "type"), f"{problem}; write one of {', '.join(map(type_name, sections))}"
     if kind == "missing":
-        return place, "missing; add it"
+        return key_path, "missing; add it"
     if kind == "value_error":
-        return place, printable(error["msg"].removeprefix("Value error, "), 300)
+        return key_path, printable(error["msg"].removeprefix("Value error, "), 300)
     if kind == "tuple_type" and sections:
-        return place, f"this is a list of tables; head each one [[{table}]]"
+        return key_path, f"this is a list of tables; head each one [[{table}]]"
     if kind in ("model_type", "model_attributes_type", "union_tag_not_found"):
-        return place, f"this is one table; head it [{table}]"
+        return key_path, f"this is one table; head it [{table}]"
     shown = _shown(value)
     if kind == "too_short":
-        return place, f"{shown} names nothing; add a name, or remove the key"
-    return place, f"{shown} is not allowed; {error['msg'].replace('Input should', 'it must')}"
+        return key_path, f"{shown} names nothing; add a name, or remove the key"
+    return key_path, f"{shown} is not allowed; {error['msg'].replace('Input should', 'it must')}"
 
 
-def _dotted(place: Place, *, with_positions: bool = True) -> str:
-    parts = (f".{key}" if isinstance(key, str) else f"[{key + 1}]" * with_positions for key in place)
+def _dotted(key_path: KeyPath) -> str:
+    parts = (f".{key}" if isinstance(key, str) else f"[{key + 1}]" for key in key_path)
     return printable("".join(parts).removeprefix("."), 120)
 
 
-def _line_numbers(text: str) -> dict[Place, int]:
+def _line_numbers(text: str) -> dict[KeyPath, int]:
     """Where each table and key starts. tomllib keeps no positions, and the nearest line is good enough."""
-    numbers: dict[Place, int] = {}
-    entries: Counter[Place] = Counter()
-    table: Place = ()
+    numbers: dict[KeyPath, int] = {}
+    entries: Counter[KeyPath] = Counter()
+    table: KeyPath = ()
     for number, line in enumerate(text.split("\n"), start=1):
         if header := re.match(r"\s*(\[\[?)\s*([\w.-]+)\s*\]", line):
             table = ()
             *outer, last = header[2].split(".")
             for key in outer:
                 table += (key,)
-                table += (entries[table] - 1,) if entries[table] else ()
+                if entries[table]:
+                    table += (entries[table] - 1,)
             table += (last,)
             numbers.setdefault(table, number)
             if header[1] == "[[":
@@ -119,26 +118,25 @@ def _line_numbers(text: str) -> dict[Place, int]:
 
 
 def start_of(line: int, name: str, starts: Sequence[Start]) -> Start:
-    """Of the file that holds this line of the joined text."""
+    """The start of the file that holds this line of the joined text."""
     return next((start for start in reversed(starts) if start.line <= line), Start(1, name))
 
 
-def describe(mistakes: Iterable[tuple[Place, str]], text: str, name: str, starts: Sequence[Start] = ()) -> str:
+def describe(mistakes: Iterable[tuple[KeyPath, str]], text: str, name: str, starts: Sequence[Start] = ()) -> str:
     numbers = _line_numbers(text)
-    found = sorted(
-        (
-            (next((numbers[place[:n]] for n in range(len(place), 0, -1) if place[:n] in numbers), 1), place, why)
-            for place, why in mistakes
-        ),
-        key=lambda mistake: (mistake[0], _dotted(mistake[1]), mistake[2]),
-    )
+
+    def line_of(key_path: KeyPath) -> int:
+        return next((numbers[key_path[:n]] for n in range(len(key_path), 0, -1) if key_path[:n] in numbers), 1)
+
+    found = [(line_of(key_path), key_path, why) for key_path, why in mistakes]
+    found.sort(key=lambda mistake: (mistake[0], _dotted(mistake[1]), mistake[2]))
     lines = []
-    for number, place, why in found[:_MAX_SHOWN]:
+    for number, key_path, why in found[:_MAX_SHOWN]:
         start = start_of(number, name, starts)
-        if len(place) > 1 and isinstance(position := place[1], int):  # Each file counts its tables from 1.
-            earlier = sum(numbers.get((place[0], i), number) < start.line for i in range(position))
-            place = (place[0], position - earlier, *place[2:])
-        lines.append(f"{start.name}:{number - start.line + 1}: {_dotted(place)}: {why}")
+        if len(key_path) > 1 and isinstance(position := key_path[1], int):  # Each file counts its tables from 1.
+            earlier = sum(numbers.get((key_path[0], i), number) < start.line for i in range(position))
+            key_path = (key_path[0], position - earlier, *key_path[2:])
+        lines.append(f"{start.name}:{number - start.line + 1}: {_dotted(key_path)}: {why}")
     if len(found) > _MAX_SHOWN:
         lines.append(f"{name}: and {len(found) - _MAX_SHOWN} more mistakes")
     return "\n".join(lines)

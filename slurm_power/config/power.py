@@ -1,4 +1,4 @@
-"""The config's description of the power tree and of dimmerd."""
+"""The config's tables for the power tree and for dimmerd."""
 
 import contextlib
 import math
@@ -105,8 +105,8 @@ class Device(Section):
         if self.meter_sums_nodes and not self.meter:
             raise ValueError("meter_sums_nodes describes a meter, and there is none; add it, or remove the key")
         wired = [node for nodes in self.phases.values() for node in nodes]
-        if strangers := set(wired) - set(self.nodes):
-            raise ValueError(f"phases has {hostlist.fold(strangers)}, which is not in nodes; add it there")
+        if unlisted := set(wired) - set(self.nodes):
+            raise ValueError(f"phases has {hostlist.fold(unlisted)}, which is not in nodes; add it there")
         if len(set(wired)) < len(wired):
             raise ValueError(f"phases has {Counter(wired).most_common(1)[0][0]} twice; for two lines write L1-L2")
         return self
@@ -175,7 +175,7 @@ class Dimmer(Section):
         return self
 
     def floors(self, tier: TierName) -> list[Amount]:
-        """The highest of these holds."""
+        """The floors that apply to a tier. The highest of them holds."""
         above = {"flexible": (), "normal": (self.normal_floor,), "critical": (self.normal_floor, self.critical_floor)}
         return [self.floor, *filter(None, above[tier])]
 

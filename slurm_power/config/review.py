@@ -1,4 +1,4 @@
-"""What a valid config's power tree amounts to: budgets that caps cannot keep, and what binds each safe cap."""
+"""Finds what is wrong with a valid config, such as budgets that no cap can keep, for `config check` and `doctor`."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
-from slurm_power.config.safe_caps import SafeCap, safe_caps
+from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import Rating
 from slurm_power.config.types import TIERS, TierName
@@ -15,6 +15,7 @@ from slurm_power.slurm import hostlist
 from slurm_power.units import format_power
 
 Level = Literal["warning", "fault"]
+_GpuCounts = dict[tuple[float, float, bool], float]  # by minimum, maximum, and whether they are enforced
 _CHECK = "check its limit, other_load and its nodes' overhead, or move nodes off it"
 
 
@@ -52,93 +53,89 @@ def curve_problems(config: Config) -> Iterator[Problem]:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """Every GPU at one limit."""
+class _Scenario:
+    """A check that a device stays within its budget with every GPU at one limit."""
 
     level: Level
     code: str
     words: str
     fix: str
     limit_w: Callable[[float, float], float]  # from a GPU's minimum and maximum
-    spares_unenforced: bool = False
+    unenforced_at_max: bool = False
+
+    def gpus_w(self, counts: _GpuCounts) -> float:
+        return sum(
+            count * (max_w if self.unenforced_at_max and not is_enforced else self.limit_w(min_w, max_w))
+            for (min_w, max_w, is_enforced), count in counts.items()
+        )
 
 
 class Review:
     def __init__(self, config: Config) -> None:
         self._config, self._tree = config, config.tree
-        cases = [(), *(o.partitions for o in config.override if o.partitions)]
-        self._enforced = {
-            node for node in self._tree.feeds if all(config.mode_of("dimmer", node, c) == "enforce" for c in cases)
-        }
+        self._enforced = set(filter(config.always_dims, self._tree.feeds))
 
     def safe_caps(self) -> dict[SafeCap, list[str]]:
-        """The nodes of each, lowest first."""
+        """The nodes that have each safe cap, with the lowest cap first."""
         nodes = defaultdict(list)
-        for node, cap in safe_caps(self._tree, self._tree.feeds, self._usable_w, self._enforced.__contains__).items():
+        for node, cap in self._config.safe_caps().items():
             nodes[cap].append(node)
         return dict(sorted(nodes.items(), key=lambda item: item[0].cap_w))
 
     def problems(self) -> list[Problem]:
-        """Faults first."""
-        trials = list(self._trials())
-        shortfalls = filter(None, (self._shortfall(name, trials) for name in self._tree.devices))
-        return sorted([*self._strays(), *shortfalls], key=lambda problem: problem.level != "fault")
+        """The power tree's problems, with the faults first."""
+        scenarios = list(self._scenarios())
+        shortfalls = filter(None, (self._shortfall(name, scenarios) for name in self._tree.devices))
+        return sorted([*self._nodes_on_no_device(), *shortfalls], key=lambda problem: problem.level != "fault")
 
     def _usable_w(self, rating: Rating) -> float:
         return rating.budget_w({}) * self._config.dimmer.trigger_percent / 100
 
-    def _strays(self) -> Iterator[Problem]:
+    def _nodes_on_no_device(self) -> Iterator[Problem]:
         tree = self._tree
         if tree.devices and (nodes := hostlist.fold(tree.hardware.keys() - tree.feeds.keys())):
             message = f"{nodes} is in no [[device]], so dimmerd cannot dim it"
             yield Problem("fault", "on_no_device", message, "add it to its panel", {"nodes": nodes})
 
-    def _trials(self) -> Iterator[_Trial]:
-        """The gravest first."""
+    def _scenarios(self) -> Iterator[_Scenario]:
+        """The most serious comes first."""
         dimmer = self._config.dimmer
-        yield _Trial("fault", "overhead", "with its GPUs left out", _CHECK, lambda *_: 0)
-        yield _Trial("fault", "gpu_min", "with every GPU at its minimum", _CHECK, lambda min_w, _: min_w)
+        yield _Scenario("fault", "overhead", "with its GPUs left out", _CHECK, lambda *_: 0)
+        yield _Scenario("fault", "gpu_min", "with every GPU at its minimum", _CHECK, lambda min_w, _: min_w)
         level: Level = "warning" if dimmer.below_floors else "fault"
         floor_w = self._floor_w("flexible")
-        yield _Trial(level, "floor", "with every GPU at the floor", f"lower dimmer.floor, or {_CHECK}", floor_w)
+        yield _Scenario(level, "floor", "with every GPU at the floor", f"lower dimmer.floor, or {_CHECK}", floor_w)
         words = "with enforced nodes at the floor and the others at their maximum"
         fix = "enforce the dimmer on all its nodes, or on none"
-        yield _Trial(level, "partly_enforced", words, fix, floor_w, spares_unenforced=True)
+        yield _Scenario(level, "partly_enforced", words, fix, floor_w, unenforced_at_max=True)
         for tier in TIERS[1:]:
             words = f"when full of {tier} jobs at their floor"
             fix = f"lower dimmer.{tier}_floor, or leave part of it to lower tiers"
-            yield _Trial("warning", f"{tier}_floor", words, fix, self._floor_w(tier))
+            yield _Scenario("warning", f"{tier}_floor", words, fix, self._floor_w(tier))
 
     def _floor_w(self, tier: TierName) -> Callable[[float, float], float]:
         return cache(lambda min_w, max_w: max(min_w, self._config.dimmer.floor_w(tier, max_w)))
 
-    def _shortfall(self, name: str, trials: list[_Trial]) -> Problem | None:
-        """One for a device: the gravest trial that it fails, on the rating that fails it by most."""
+    def _shortfall(self, name: str, scenarios: list[_Scenario]) -> Problem | None:
+        """A device's one problem: the most serious scenario that it fails, on the rating that fails it by most."""
         gpus = {rating: self._gpus(rating) for rating in self._tree.ratings_of(name)}
-        for trial in trials:
-            if trial.spares_unenforced and self._enforced.isdisjoint(self._tree.nodes_under[name]):
+        for scenario in scenarios:
+            if scenario.unenforced_at_max and self._enforced.isdisjoint(self._tree.nodes_under[name]):
                 continue
-            loads_w = {
-                rating: rating.overhead_w
-                + sum(
-                    count * (max_w if trial.spares_unenforced and not is_enforced else trial.limit_w(min_w, max_w))
-                    for (min_w, max_w, is_enforced), count in counts.items()
-                )
-                for rating, counts in gpus.items()
-            }
+            loads_w = {rating: rating.overhead_w + scenario.gpus_w(counts) for rating, counts in gpus.items()}
             worst = max(loads_w, key=lambda rating: round(loads_w[rating] / self._usable_w(rating), 4))
             if loads_w[worst] > self._usable_w(worst) + 1e-6:
-                return self._describe(worst, loads_w[worst], trial)
+                return self._describe(worst, loads_w[worst], scenario)
         return None
 
-    def _gpus(self, rating: Rating) -> dict[tuple[float, float, bool], float]:
-        counts: dict[tuple[float, float, bool], float] = defaultdict(float)
+    def _gpus(self, rating: Rating) -> _GpuCounts:
+        counts: _GpuCounts = defaultdict(float)
         for node, share in rating.shares.items():
             kind = self._tree.hardware[node]
             counts[kind.gpu_min, kind.gpu_max, node in self._enforced] += share * kind.gpus
         return counts
 
-    def _describe(self, rating: Rating, load_w: float, trial: _Trial) -> Problem:
+    def _describe(self, rating: Rating, load_w: float, scenario: _Scenario) -> Problem:
         excess_w = load_w - self._usable_w(rating)
         facts: dict[str, object] = {"device": rating.device.name, "rating": rating.name}
         if rating.line is None:
@@ -148,5 +145,5 @@ class Review:
             facts["excess_a"] = excess_a = math.ceil(round(10 * excess_w / rating.w_per_amp, 6)) / 10
             load, excess, limit = (f"{a:.1f} A" for a in (load_w / rating.w_per_amp, excess_a, rating.device.amps))
         percent = self._config.dimmer.trigger_percent
-        message = f"{rating.name} carries {load} {trial.words}, {excess} more than {percent:g}% of its {limit}"
-        return Problem(trial.level, trial.code, message, trial.fix, facts)
+        message = f"{rating.name} carries {load} {scenario.words}, {excess} more than {percent:g}% of its {limit}"
+        return Problem(scenario.level, scenario.code, message, scenario.fix, facts)

@@ -1,4 +1,4 @@
-"""The static caps at which no device of the power tree can pass its budget."""
+"""Works out the safe caps: the static caps at which no device of the power tree can pass its budget."""
 
 import math
 from collections import defaultdict
@@ -14,16 +14,10 @@ class SafeCap(NamedTuple):
     bound_by: Rating | None  # None at the GPU's maximum
 
 
-def safe_caps_w(
-    tree: PowerTree, nodes: Iterable[str], usable_w: Callable[[Rating], float], is_controlled: Callable[[str], bool]
-) -> dict[str, int]:
-    return {node: cap.cap_w for node, cap in safe_caps(tree, nodes, usable_w, is_controlled).items()}
-
-
 def safe_caps(
     tree: PowerTree, nodes: Iterable[str], usable_w: Callable[[Rating], float], is_controlled: Callable[[str], bool]
 ) -> dict[str, SafeCap]:
-    """By node. Different models under one device get the same share of their maximum.
+    """Each node's safe cap. Different models under one device get the same share of their maximum.
 
     Nodes that we do not control count at their maximum. Their own figure is the even share, which is what they
     would get if all were controlled. A figure below the GPU's minimum means that no cap is safe.
@@ -32,6 +26,7 @@ def safe_caps(
 
     @cache
     def level(rating: Rating, as_if_all: bool) -> tuple[float, bool]:
+        """The share of their maximum that the rating's GPUs may have, and whether their minimums fit at all."""
         room_w = usable_w(rating) - rating.overhead_w
         gpus: dict[tuple[float, float], float] = defaultdict(float)
         for node, share in rating.shares.items():
@@ -49,7 +44,8 @@ def safe_caps(
             for rating in tree.ratings_of(name):
                 if node in rating.shares:
                     share, minimums_fit = level(rating, as_if_all)
-                    if (cap_w := max(share * kind.gpu_max, kind.gpu_min * minimums_fit)) < lowest_w - 1e-6:
+                    cap_w = max(share * kind.gpu_max, kind.gpu_min if minimums_fit else 0)
+                    if cap_w < lowest_w - 1e-6:
                         lowest_w, bound_by = cap_w, rating
         return SafeCap(int(lowest_w + 1e-6), bound_by)
 

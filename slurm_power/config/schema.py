@@ -1,4 +1,4 @@
-"""slurm-power.toml. docs/configuration.md is generated from the descriptions here."""
+"""The schema of slurm-power.toml. docs/configuration.md is generated from the docstrings and descriptions here."""
 
 import socket
 from collections.abc import Collection, Iterable, Mapping
@@ -15,7 +15,7 @@ from slurm_power.config.kernel_log import KernelLogPolicy
 from slurm_power.config.metrics import Metrics
 from slurm_power.config.notify import Targets
 from slurm_power.config.power import Device, Dimmer, Hardware
-from slurm_power.config.safe_caps import safe_caps_w
+from slurm_power.config.safe_caps import SafeCap, safe_caps
 from slurm_power.config.tree import PowerTree
 from slurm_power.config.types import (
     AbsolutePath,
@@ -218,9 +218,13 @@ class Config(Section):
         return next(matching, self.mode)
 
     def possible_modes(self, part: PartName, node: str) -> set[ModeName]:
-        """There can be several, since only Slurm knows which partitions the node is in."""
+        """The modes that a part may have on a node. Only Slurm knows which partitions the node is in."""
         cases = [(), *(override.partitions for override in self.override if override.partitions)]
         return {self.mode_of(part, node, partitions) for partitions in cases}
+
+    def always_dims(self, node: str) -> bool:
+        """Whether dimmerd's leases are enforced on the node, whichever partition its job is in."""
+        return self.possible_modes("dimmer", node) == {"enforce"}
 
     def ever_acts(self, part: PartName) -> bool:
         """False only if the part is off everywhere."""
@@ -245,17 +249,21 @@ class Config(Section):
     def tree(self) -> PowerTree:
         return PowerTree(self.device, self.hardware)
 
-    def safe_caps_w(
+    def safe_caps(
         self, curtailed_w: Mapping[str, float] | None = None, nodes: Iterable[str] | None = None
-    ) -> dict[str, int]:
+    ) -> dict[str, SafeCap]:
         """For the given nodes of the tree, or all. `curtailed_w` replaces the budgets of the devices that it names."""
-        cases = [(), *(o.partitions for o in self.override if o.partitions)]
-        return safe_caps_w(
+        return safe_caps(
             self.tree,
             self.tree.feeds if nodes is None else (node for node in nodes if node in self.tree.feeds),
             lambda rating: rating.budget_w(curtailed_w or {}) * self.dimmer.trigger_percent / 100,
-            lambda node: all(self.mode_of("dimmer", node, case) == "enforce" for case in cases),
+            self.always_dims,
         )
+
+    def safe_caps_w(
+        self, curtailed_w: Mapping[str, float] | None = None, nodes: Iterable[str] | None = None
+    ) -> dict[str, int]:
+        return {node: cap.cap_w for node, cap in self.safe_caps(curtailed_w, nodes).items()}
 
 
 def is_same_host(one: str, other: str) -> bool:
@@ -265,4 +273,5 @@ def is_same_host(one: str, other: str) -> bool:
 
 
 def for_node(path: Path, node: str) -> Path:
+    """Put the node's name in the place of `%n`."""
     return Path(str(path).replace("%n", node))

@@ -1,4 +1,7 @@
-"""The power tree: which devices feed which node, and what each device must keep to."""
+"""The power tree: which devices feed which node, and the ratings that each device must keep to.
+
+A node has one *cord* for each feed. Each cord has a path, from the device that it is plugged into up to the top.
+"""
 
 import hashlib
 import math
@@ -13,7 +16,7 @@ from typing import NamedTuple
 from slurm_power.config.power import LINES, Device, Hardware, phase_w
 from slurm_power.slurm import hostlist
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]  # to a value in the config, such as ("device", 0, "nodes")
 Path = tuple[str, ...]  # a device and those above it, nearest first
 
 
@@ -28,7 +31,7 @@ def _feed(path: Path, devices: Mapping[str, Device]) -> str | None:
     return next((feed.upper() for name in path if (feed := devices[name].feed)), None)
 
 
-def tree_mistakes(devices: Sequence[Device], hardware: Sequence[Hardware]) -> Iterator[tuple[Place, str]]:
+def tree_mistakes(devices: Sequence[Device], hardware: Sequence[Hardware]) -> Iterator[tuple[KeyPath, str]]:
     yield from shape_mistakes(devices)
     for i, _, why in nodes_hung_twice(devices):
         yield ("device", i, "nodes"), why
@@ -62,19 +65,19 @@ def shape_mistakes(devices: Sequence[Device]) -> Iterator[tuple[tuple[str, int, 
 
 
 def nodes_hung_twice(devices: Sequence[Device]) -> Iterator[tuple[int, list[str], str]]:
-    """The later device's position, the nodes, and what to say."""
+    """Yield the later device's position, the nodes that are on it and on another, and the message."""
     by_name = {device.name: device for device in devices}
     hung: dict[str, list[tuple[str | None, str]]] = defaultdict(list)  # by node: feed and device
     for i, device in enumerate(devices):
         feed, twice = _feed(_path(device.name, by_name), by_name), defaultdict(list)
         for node in device.nodes:
-            if rival := next((name for other, name in hung[node] if None in (feed, other) or feed == other), None):
-                twice[rival].append(node)
+            if first := next((name for other, name in hung[node] if None in (feed, other) or feed == other), None):
+                twice[first].append(node)
             hung[node].append((feed, device.name))
-        for rival, nodes in twice.items():
-            rest = f", here and on {rival}; keep it on one device, or give the two a feed each, such as A and B"
-            if rival == device.name:
-                rest = f" on {rival}; remove one"
+        for first, nodes in twice.items():
+            rest = f", here and on {first}; keep it on one device, or give the two a feed each, such as A and B"
+            if first == device.name:
+                rest = f" on {first}; remove one"
             yield i, nodes, f"{hostlist.fold(nodes)} is listed twice{rest}"
 
 
@@ -106,7 +109,7 @@ class Rating:
 
 
 class _Bundle(NamedTuple):
-    """Nodes that are plugged in alike."""
+    """A group of nodes that are plugged in alike."""
 
     nodes: list[str]
     paths: tuple[Path, ...]
@@ -149,7 +152,7 @@ class PowerTree:
 
     @cached_property
     def node_digests(self) -> dict[str, str]:
-        """By device, a short word that is the same for the same nodes. Empty for one with no nodes."""
+        """By device, a short hash that is the same for the same nodes. Empty for one with no nodes."""
         return {
             name: hashlib.sha256(" ".join(sorted(nodes)).encode()).hexdigest()[:12] if nodes else ""
             for name, nodes in self.nodes_under.items()
@@ -172,7 +175,7 @@ class PowerTree:
         return under
 
     def ratings_of(self, name: str) -> list[Rating]:
-        """Those of its power, then those of its phases. Made on demand, since an agent needs only its own node's."""
+        """A device's ratings for watts, then for phases. They are made on demand, since an agent needs few of them."""
         if name not in self._ratings:
             lines = (None, *range(len(LINES) if self.devices[name].amps else 0))
             losses = self._worst_losses(name)
@@ -223,9 +226,12 @@ class PowerTree:
 
 
 def line_share(wiring: str | None, line: int | None) -> float:
+    """The share of a node's draw that counts on a line. With no wiring, the node is balanced over all three."""
     if line is None:
         return 1
     if not wiring:
         return 1 / len(LINES)
+    if LINES[line] not in wiring:
+        return 0
     # Between two lines the voltage is higher. Adding such currents as plain numbers errs on the safe side.
-    return (LINES[line] in wiring) / (math.sqrt(3) if "-" in wiring else 1)
+    return 1 / math.sqrt(3) if "-" in wiring else 1

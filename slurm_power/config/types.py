@@ -1,4 +1,4 @@
-"""The kinds of value that the config holds, each read as people write it."""
+"""The types of the config's values. Each accepts the ways in which people write it."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +16,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def model_post_init(self, _context: Any, /) -> None:
-        """A large tree has thousands of tables with the same keys, and every node holds it in memory."""
+        """Share one set of keys among like tables. A large tree has thousands, and every node holds it in memory."""
         object.__setattr__(self, "__pydantic_fields_set__", _one_set_of(frozenset(self.model_fields_set)))
 
 

@@ -1,4 +1,4 @@
-"""A config that follows its file, and the files that it includes."""
+"""Reloads the config when its file changes, or a file that it includes."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
 
 
 class LiveConfig:
-    """A bad edit keeps the config that was in force."""
+    """The config in force. After a bad edit, the last good one stays in force."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
