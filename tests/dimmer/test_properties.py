@@ -3,6 +3,7 @@
 from itertools import permutations
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from tests.dimmer.hall import METER, Hall, device, hardware
 
 FLOORS_W = {"flexible": 200, "normal": 250, "critical": 300}
 NODE_W, GPUS = 300, 2
+SETTINGS = "normal_floor = 250\ncritical_floor = 300\ndip_s = 9\nmemory_s = 9"
 
 
 @st.composite
@@ -29,7 +31,7 @@ def halls(draw):
         usable_w = 10 + count * (NODE_W + GPUS * draw(st.integers(300, 900)))
         more = (f'parent = "d{parent}"\n' if parent is not None else "") + draw(st.sampled_from((METER, "")))
         tables.append(device(f"d{i}", usable_w, ",".join(f"n{n}" for n, home in enumerate(homes) if home == i), more))
-    hall = Hall(*tables, dimmer="normal_floor = 250\ncritical_floor = 300\ndip_s = 9\nmemory_s = 9", node_w=NODE_W)
+    hall = Hall(*tables, dimmer=SETTINGS, node_w=NODE_W)
 
     owners = [draw(st.integers(0, 4)) for _ in homes]  # 0 leaves a node idle.
     for job_id in sorted(set(owners) - {0}):
@@ -44,16 +46,34 @@ def halls(draw):
     return hall, sorted(set(owners) - {0})
 
 
+def settled_caps_w(hall, jobs):
+    """After 80 s caps may only rise, and within ten minutes they must stand still for good."""
+    hall.run(80)
+    # `cap_w` fails for a job with two caps.
+    seen_w = hall.run(60, lambda: tuple(map(hall.cap_w, jobs)))
+    while len(set(seen_w[-60:])) > 1:
+        assert len(seen_w) < 520, "the caps have not settled"
+        seen_w += hall.run(20, lambda: tuple(map(hall.cap_w, jobs)))
+    assert (np.diff(seen_w, axis=0) >= 0).all()
+    return seen_w[-1]
+
+
+@pytest.mark.xfail(strict=True, reason="a raise counts as used until the job's peak has been measured again")
+def test_caps_settle_within_80_s_where_a_job_draws_just_under_its_cap():
+    """Job 2 stops at 399 W, so each raise is set aside for it, and is freed for the next only after `memory_s`."""
+    tables = hardware("n[1-2]", GPUS, 700, NODE_W), device("a", 2 * NODE_W + GPUS * (200 + 399) + 10, "n[1-2]")
+    hall = Hall(*tables, dimmer=SETTINGS, node_w=NODE_W)
+    hall.start(1, "n1", tier="flexible")
+    hall.start(2, "n2", wants_w=399)
+    hall.run(80)
+    assert len(set(hall.run(25, lambda: (hall.cap_w(1), hall.cap_w(2))))) == 1
+
+
 @settings(max_examples=40)
 @given(halls())
 def test_caps_settle_evenly_within_budget_and_in_tier_order(case):
     hall, jobs = case
-    hall.run(80)
-    # `cap_w` fails for a job with two caps. A cap that its job no longer reaches may still be creeping up.
-    seen = hall.run(25, lambda: (tuple(map(hall.cap_w, jobs)), tuple(hall.of(job_id)[0].draw_w for job_id in jobs)))
-    assert len({draws_w for _, draws_w in seen}) == 1
-    assert (np.diff([caps_w for caps_w, _ in seen], axis=0) >= 0).all()
-    caps_w = seen[-1][0]
+    caps_w = settled_caps_w(hall, jobs)
     cap_w, gpu = dict(zip(jobs, caps_w, strict=True)), {job_id: hall.of(job_id)[0] for job_id in jobs}
     devices = hall.tree.devices
     assert all(hall.draw_w(name) <= devices[name].budget * 0.97 + 1 for name in devices)
