@@ -29,37 +29,37 @@ METER = 'meter = { type = "redfish", url = "https://meter.invalid/" }'
 
 def measure(count: int, jobs: int, curves: Sequence[Curve]) -> list[float]:
     known = "".join(for_config(curve.name, curve).toml() for curve in curves)
-    config, chance = parse_config('mode = "enforce"\n' + tree_toml(count, METER) + known), random.Random(2)
+    config, rng = parse_config('mode = "enforce"\n' + tree_toml(count, METER) + known), random.Random(2)
     names = tuple(curve.name for curve in curves) or ("",)
     nodes = {f"n{number}": Node(f"n{number}", curves=names) for number in range(count)}
-    placed = place_jobs(list(nodes.values()), jobs, chance)
+    placed = place_jobs(list(nodes.values()), jobs, rng)
     controller, times_ms = Controller(config, started_s=-config.dimmer.lease_s), []
     writing_ms, cpu_ms = [], []
     settle_heap()  # as the daemon does
     for number in range(ROUNDS):
         now_s = number * config.dimmer.interval_s
-        for held in chance.sample(placed, jobs // 200):
+        for held in rng.sample(placed, jobs // 200):
             jobs += 1
-            start_job(jobs, held, chance)
+            start_job(jobs, held, rng)
         for node in nodes.values():
             controller.take_report(node.report(now_s), now_s)
         draws_w = {name: NODE_W * 0.9 + GPUS * min(node.wants_w, node.limit_w) for name, node in nodes.items()}
         readings = {
             device.name: Reading(
-                sum(map(draws_w.get, config.tree.nodes_under[device.name])) * chance.gauss(1, 0.005), now_s
+                sum(map(draws_w.get, config.tree.nodes_under[device.name])) * rng.gauss(1, 0.005), now_s
             )
             for device in config.device
             if device.meter
         }
         began_s, began_cpu_s = time.perf_counter(), time.process_time()
-        outcome = controller.tick(readings, now_s, now_s)
+        decision = controller.tick(readings, now_s, now_s)
         times_ms.append((time.perf_counter() - began_s) * 1000)
         cpu_ms.append((time.process_time() - began_cpu_s) * 1000)
-        leases, _ = dict(outcome.leases), list(outcome.events)
+        leases, _ = dict(decision.leases), list(decision.events)
         writing_ms.append((time.perf_counter() - began_s) * 1000 - times_ms[-1])
         for name, lease in leases.items():
             nodes[name].obey(lease)
-        del outcome  # Or the next decision's time would include freeing this one's.
+        del decision  # Or the next decision's time would include freeing this one's.
     dimmed = sum(node.limit_w < node.wants_w for node in nodes.values()) / count
     print(
         f"{count * GPUS:7}{len(config.device):9}{len(placed):6}{len(curves):8}{dimmed:8.0%}"

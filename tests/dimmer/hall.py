@@ -55,7 +55,7 @@ class Hall:
         self.config = parse_config(self.text)
         self.tree, self.node_w = self.config.tree, node_w
         self.now_s, self.events, self.requeues, self.held = 0, [], [], frozenset()
-        self.silent, self.deaf, self.extra_w = set(), set(), {}
+        self.silent, self.loses_leases, self.extra_w = set(), set(), {}
         self.is_slow, self._pending = False, {}  # A slow agent takes its lease every 3 s, as it reports.
         self.is_late = False  # A late agent reports just after each decision, and from a job's prolog.
         self.meters = {}  # by device, a function from the true watts to a reading or None
@@ -81,8 +81,8 @@ class Hall:
 
     def curtail(self, name, to, **terms):
         request = CurtailRequest(device=name, to=to, clear=to is None, **terms)
-        orders = curtail.amend(self.controller.curtailments, request, self.config, "root", self.now_s)
-        self.controller.set_curtailments(orders, self.now_s)
+        curtailments = curtail.amend(self.controller.curtailments, request, self.config, "root", self.now_s)
+        self.controller.set_curtailments(curtailments, self.now_s)
 
     def start(self, job_id, *nodes, wants_w=10_000, cap_w=None, **traits):
         for gpu in (gpu for node in nodes for gpu in self.gpus[node]):
@@ -116,7 +116,7 @@ class Hall:
         )
         return sum(fed) + self.extra_w.get(name, 0)
 
-    def told(self, kind):
+    def events_of(self, kind):
         return [event for event in self.events if event.kind == kind]
 
     def run(self, seconds, watch=lambda: None):
@@ -127,15 +127,16 @@ class Hall:
         self.now_s += 1
         for name in self.tree.devices:
             reading = self.meters.get(name, lambda watts: Reading(watts, self.now_s))(self.draw_w(name))
-            self._readings |= {name: reading} if reading else {}
+            if reading:
+                self._readings[name] = reading
         if not self.is_late and (self.now_s % 3 == 0 or not self.is_slow):
             self._report_all()
         if self.controller.is_due(self._readings, self.now_s):
-            outcome = self.controller.tick(self._readings, self.now_s, self.now_s)
-            self.events += outcome.events
-            self.requeues += outcome.requeues
-            self.held = outcome.held
-            for node, lease in outcome.leases.items():
+            decision = self.controller.tick(self._readings, self.now_s, self.now_s)
+            self.events += decision.events
+            self.requeues += decision.requeues
+            self.held = decision.held
+            for node, lease in decision.leases.items():
                 self._pending[node] = lease
                 if not self.is_slow and not self.is_late and node not in self.silent:
                     self.controller.take_report(self._report(node), self.now_s)
@@ -169,7 +170,9 @@ class Hall:
         )
 
     def _obey(self, node, lease):
-        for uuid, watts in lease.limits_w.items() if lease and node not in self.silent | self.deaf else ():
+        if not lease or node in self.silent | self.loses_leases:
+            return
+        for uuid, watts in lease.limits_w.items():
             gpu = self.gpus[node][int(uuid)]
             gpu.lease_w, gpu.has_lease = watts, True
             gpu.limit_w = gpu.limit_w if gpu.refuses else min(watts, gpu.cap_w)

@@ -18,30 +18,30 @@ CONFIG = parse_config(hardware("n1") + device("a", 970, "n1").replace("1000.010"
 NONE = Curtailments()
 
 
-def amend(orders, now, **terms):
-    return curtail.amend(orders, CurtailRequest(device="a", **terms), CONFIG, "root", now)
+def amend(curtailments, now, **terms):
+    return curtail.amend(curtailments, CurtailRequest(device="a", **terms), CONFIG, "root", now)
 
 
-def budgets_w(orders, *times):
-    return [round(curtail.budgets_w(orders, CONFIG, now).get("a", 1000)) for now in times]
+def budgets_w(curtailments, *times):
+    return [round(curtail.budgets_w(curtailments, CONFIG, now).get("a", 1000)) for now in times]
 
 
 def test_a_ramp_starts_from_the_present_budget_but_the_safe_cap_goes_straight_down():
-    orders = amend(amend(NONE, 0, to="90%"), 10, to="700W", ramp_s=100)
-    assert budgets_w(orders, 10, 60, 500) == [900, 800, 700]
-    assert orders.bottoms_w(CONFIG.tree.devices, 10) == {"a": 700}
+    curtailments = amend(amend(NONE, 0, to="90%"), 10, to="700W", ramp_s=100)
+    assert budgets_w(curtailments, 10, 60, 500) == [900, 800, 700]
+    assert curtailments.bottoms_w(CONFIG.tree.devices, 10) == {"a": 700}
 
 
 @pytest.mark.parametrize("ramp_s", [0, 20])
 def test_the_lowest_holds_whichever_came_last_and_the_other_is_there_when_it_ends(ramp_s):
     low, high = {"to": "500W", "for_s": 100}, {"to": "900W", "for_s": 200, "ramp_s": ramp_s}
     for first, second in ((low, high), (high, low)):
-        orders = amend(amend(NONE, 0, **first), 1, **second)
-        assert budgets_w(orders, 2, 99, 102, 199, 202) == [500, 500, 900, 900, 1000]
-        assert [orders.bottoms_w(CONFIG.tree.devices, now)["a"] for now in (2, 102)] == [500, 900]
-        assert {curtail.lower_than(o, orders, 2) for o in orders.curtailments} == {
+        curtailments = amend(amend(NONE, 0, **first), 1, **second)
+        assert budgets_w(curtailments, 2, 99, 102, 199, 202) == [500, 500, 900, 900, 1000]
+        assert [curtailments.bottoms_w(CONFIG.tree.devices, now)["a"] for now in (2, 102)] == [500, 900]
+        assert {curtail.lower_than(o, curtailments, 2) for o in curtailments.curtailments} == {
             None,
-            min(orders.curtailments, key=lambda order: order.to_w),
+            min(curtailments.curtailments, key=lambda order: order.to_w),
         }
 
 
@@ -57,34 +57,36 @@ TERMS = st.fixed_dictionaries(
 
 @given(st.lists(TERMS, max_size=5))
 def test_no_new_curtailment_ever_raises_a_budget(requests):
-    orders = NONE
+    curtailments = NONE
     for now, terms in enumerate(requests):
-        before, orders, times = orders, amend(orders, 5 * now, **terms), range(5 * now, 160, 5)
-        assert all(new <= old for new, old in zip(budgets_w(orders, *times), budgets_w(before, *times), strict=True))
+        before, curtailments, times = curtailments, amend(curtailments, 5 * now, **terms), range(5 * now, 160, 5)
+        assert all(
+            new <= old for new, old in zip(budgets_w(curtailments, *times), budgets_w(before, *times), strict=True)
+        )
 
 
 def test_a_script_that_repeats_its_curtailment_does_not_fill_the_list():
-    orders = NONE
+    curtailments = NONE
     for now in range(2 * curtail.MAX_CURTAILMENTS):
-        orders = amend(orders, now, to="80%", for_s=3600)
-    assert len(orders.curtailments) == 1
+        curtailments = amend(curtailments, now, to="80%", for_s=3600)
+    assert len(curtailments.curtailments) == 1
 
 
 def test_a_planned_curtailment_waits_for_its_time_and_outlasts_one_for_now():
-    orders = amend(amend(NONE, 0, to="600W", starts_at=100, for_s=50, ramp_s=20), 5, to="900W", for_s=200)
-    assert budgets_w(orders, 99, 115, 149, 150, 205) == [900, 675, 600, 900, 1000]
-    assert orders.bottoms_w(CONFIG.tree.devices, 99) == {"a": 900}
-    assert budgets_w(amend(orders, 6, to="800W", starts_at=100), 120) == [600]
-    assert not amend(orders, 6, clear=True).curtailments
+    curtailments = amend(amend(NONE, 0, to="600W", starts_at=100, for_s=50, ramp_s=20), 5, to="900W", for_s=200)
+    assert budgets_w(curtailments, 99, 115, 149, 150, 205) == [900, 675, 600, 900, 1000]
+    assert curtailments.bottoms_w(CONFIG.tree.devices, 99) == {"a": 900}
+    assert budgets_w(amend(curtailments, 6, to="800W", starts_at=100), 120) == [600]
+    assert not amend(curtailments, 6, clear=True).curtailments
 
 
 def test_one_for_now_stays_in_force_on_a_clock_that_is_behind():
-    orders = amend(NONE, 5000, to="600W", ramp_s=20)
-    assert (budgets_w(orders, 10), orders.bottoms_w(CONFIG.tree.devices, 10)) == ([600], {"a": 600})
-    assert budgets_w(amend(orders, 10, to="800W"), 10, 6000) == [600, 600]
+    curtailments = amend(NONE, 5000, to="600W", ramp_s=20)
+    assert (budgets_w(curtailments, 10), curtailments.bottoms_w(CONFIG.tree.devices, 10)) == ([600], {"a": 600})
+    assert budgets_w(amend(curtailments, 10, to="800W"), 10, 6000) == [600, 600]
 
 
-def test_each_change_is_told_once():
+def test_each_change_is_reported_once():
     planned = amend(NONE, 0, to="600W", starts_at=100, for_s=50)
     steps = [(NONE, 0), (planned, 0), (planned, 99), (planned, 100), (planned, 120), (NONE, 150)]
     told = [[e.kind for e in curtail.tell(*steps[i], *steps[i + 1], CONFIG, "the clock")] for i in range(5)]
@@ -92,11 +94,11 @@ def test_each_change_is_told_once():
 
 
 def test_the_number_of_curtailments_has_a_limit():
-    orders = NONE
+    curtailments = NONE
     for hour in range(1, curtail.MAX_CURTAILMENTS + 1):
-        orders = amend(orders, 0, to="90%", starts_at=3600 * hour)
+        curtailments = amend(curtailments, 0, to="90%", starts_at=3600 * hour)
     with pytest.raises(SlurmPowerError, match="100 curtailments, which is the most; clear some"):
-        amend(orders, 0, to="90%")
+        amend(curtailments, 0, to="90%")
 
 
 def test_the_load_follows_a_ramp_down():
@@ -119,15 +121,15 @@ def test_private_data_keeps_the_list_from_those_who_may_not_see_nodes():
         Dimmerd._answer(dimmerd, Caller(5, "ann"), CurtailRequest())
 
 
-def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart_and_a_new_order(tmp_path):
-    ordered, path = amend(NONE, 100, to="600W", for_s=3600), tmp_path / "curtailments.json"
-    StateFile(path, Curtailments, Curtailments).save(ordered)  # as the first release wrote it
+def test_a_curtailment_that_a_leap_of_the_clock_ended_comes_back_after_a_restart_and_a_new_curtailment(tmp_path):
+    entered, path = amend(NONE, 100, to="600W", for_s=3600), tmp_path / "curtailments.json"
+    StateFile(path, Curtailments, Curtailments).save(entered)  # as the first release wrote it
     file = StateFile(path, SavedCurtailments, SavedCurtailments)
-    assert file.load().current == ordered
+    assert file.load().current == entered
     file.save(file.load().at(86_500))
     leapt = file.load()
     assert not leapt.curtailments
-    assert leapt.at(110).current == ordered
+    assert leapt.at(110).current == entered
     assert budgets_w(leapt.with_current(amend(leapt.current, 86_501, to="900W")).at(110).current, 110, 4000) == [
         600,
         900,
@@ -144,25 +146,25 @@ def test_a_ramp_starts_from_the_curtailment_that_it_follows_whichever_was_entere
         assert len(list(curtail.tell(before, 0, after, 0, CONFIG, "root"))) == 1
 
 
-def ordered_here(revisions, orders, now, **terms):
-    amended = amend(orders, now, **terms)
+def entered_here(revisions, curtailments, now, **terms):
+    amended = amend(curtailments, now, **terms)
     revisions.note_own(amended.revision, CurtailRequest(device="a", **terms))
     return amended
 
 
-@pytest.mark.parametrize("heard_at", [201, 90_000])
-def test_an_order_to_a_dimmerd_that_has_missed_others_does_not_lift_them(heard_at):
+@pytest.mark.parametrize("learned_at", [201, 90_000])
+def test_a_curtailment_at_a_dimmerd_that_has_missed_others_does_not_lift_them(learned_at):
     theirs, revisions = amend(NONE, 100, to="600W"), curtail.Revisions(0)
-    ours = ordered_here(revisions, NONE, 200, to="900W")
+    ours = entered_here(revisions, NONE, 200, to="900W")
     assert revisions.learn(ours, ours, CONFIG, 200) == ours, "from an agent that had no copy"
-    merged = revisions.learn(ours, theirs, CONFIG, heard_at)
+    merged = revisions.learn(ours, theirs, CONFIG, learned_at)
     assert ([order.to_w for order in merged.curtailments], merged.revision > ours.revision) == ([600, 900], True)
 
 
 def test_no_agents_copy_brings_back_what_was_cleared():
     theirs, revisions = amend(NONE, 100, to="600W"), curtail.Revisions(0)
-    older = ordered_here(revisions, NONE, 200, to="900W")
-    cleared = ordered_here(revisions, older, 300, clear=True)
+    older = entered_here(revisions, NONE, 200, to="900W")
+    cleared = entered_here(revisions, older, 300, clear=True)
     assert [revisions.learn(cleared, copy, CONFIG, 400) for copy in (theirs, older)] == [cleared, cleared]
 
 

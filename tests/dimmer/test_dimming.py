@@ -27,7 +27,7 @@ def test_a_large_overshoot_is_met_at_once_and_only_once():
     hall.run(20)
     hall.extra_w["a"] = 1000
     assert set(hall.run(90, lambda: hall.cap_w(1))) == {600}
-    (event,) = hall.told("dim")
+    (event,) = hall.events_of("dim")
     assert event.summary.startswith("job 1 dimmed from 700 W to 600 W per GPU: a draws 7000 W")
 
 
@@ -37,7 +37,7 @@ def test_watts_that_a_spanning_job_cannot_use_go_to_its_neighbour():
     hall.start(2, "n4")
     hall.run(60)
     assert (hall.cap_w(1), hall.cap_w(2)) == (300, 600)
-    assert {event.job_id: event.details["device"] for event in hall.told("dim")} == {1: "a", 2: "b"}
+    assert {event.job_id: event.details["device"] for event in hall.events_of("dim")} == {1: "a", 2: "b"}
 
 
 def test_a_parent_binds_children_that_add_up_to_more():
@@ -60,7 +60,7 @@ def test_a_restore_goes_in_steps():
     caps_w = hall.run(45, lambda: hall.cap_w(1))
     assert all(0 <= later - earlier <= 30 for earlier, later in pairwise(caps_w))
     assert caps_w[0] < 450 < caps_w[-1] == 700
-    assert len(hall.told("restore")) == 1
+    assert len(hall.events_of("restore")) == 1
 
 
 def test_a_checkpoint_dip_raises_nobody_and_its_end_overloads_nothing():
@@ -179,11 +179,11 @@ def test_a_raise_waits_until_the_reduction_is_acknowledged():
     hall = panel(4400)
     hall.start(1, "n1")
     hall.run(20)
-    hall.deaf.add("n1")
+    hall.loses_leases.add("n1")
     hall.start(2, "n2")
     hall.run(20)
     assert (hall.cap_w(1), hall.cap_w(2)) == (700, 300)
-    hall.deaf.clear()
+    hall.loses_leases.clear()
     hall.run(6)
     assert (hall.cap_w(1), hall.cap_w(2)) == (500, 500)
 
@@ -192,10 +192,10 @@ def test_a_higher_floor_too_waits_for_the_reduction():
     hall = panel(4400, dimmer="critical_floor = 600")
     hall.start(1, "n1")
     hall.run(20)
-    hall.deaf.add("n1")
+    hall.loses_leases.add("n1")
     hall.start(2, "n2", tier="critical")
     assert max(hall.run(20, lambda: hall.draw_w("a"))) <= 4400
-    hall.deaf.clear()
+    hall.loses_leases.clear()
     assert hall.run(6, lambda: hall.cap_w(2))[-1] == 700
 
 
@@ -245,7 +245,7 @@ def test_the_parts_of_one_job_and_jobs_that_share_a_gpu_get_one_cap(tie):
         hall.gpus["n1"][0].job_ids = (1, 2)
     hall.run(30)
     assert (hall.cap_w(1), hall.cap_w(2)) == (300, 300)
-    assert {event.job_id for event in hall.told("dim")} == {1, 2}
+    assert {event.job_id for event in hall.events_of("dim")} == {1, 2}
 
 
 def test_either_feed_can_carry_its_nodes_alone():
@@ -254,7 +254,7 @@ def test_either_feed_can_carry_its_nodes_alone():
     hall.start(1, "n1", "n2")
     hall.run(30)
     assert hall.cap_w(1) == 500
-    assert "a without feed B" in hall.told("dim")[0].summary
+    assert "a without feed B" in hall.events_of("dim")[0].summary
 
 
 def test_one_loaded_phase_dims_only_its_own_jobs():
@@ -264,16 +264,16 @@ def test_one_loaded_phase_dims_only_its_own_jobs():
     hall.start(2, "n2", cap_w=300)
     hall.run(30)
     assert (hall.cap_w(1), hall.cap_w(2)) == (int((0.97 * 10 * 400 / 3**0.5 - 300) / 4), 300)
-    assert "a L1" in hall.told("dim")[0].summary
-    assert "10.0 A" in hall.told("dim")[0].summary
+    assert "a L1" in hall.events_of("dim")[0].summary
+    assert "10.0 A" in hall.events_of("dim")[0].summary
 
 
 def test_observe_mode_says_what_it_would_do_and_leases_nothing():
     hall = panel(4400, mode="observe")
     hall.start(1, "n1", "n2")
     assert set(hall.run(60, lambda: hall.cap_w(1))) == {700}
-    assert [event.details["to_w"] for event in hall.told("would_dim")] == [500]
-    assert not hall.told("dim")
+    assert [event.details["to_w"] for event in hall.events_of("would_dim")] == [500]
+    assert not hall.events_of("dim")
     assert not hall.held
 
 

@@ -31,10 +31,10 @@ def test_a_bad_meter_gives_one_event_and_a_cautious_estimate(kind):
     hall.meters["a"] = lambda watts: BAD_METERS[kind](hall, watts)
     assert max(hall.run(90, lambda: hall.cap_w(1))) <= 500
     assert hall.cap_w(1) == 475, "the declared overhead counts in place of the measured one"
-    assert len(hall.told("meter_lost")) == 1
+    assert len(hall.events_of("meter_lost")) == 1
     hall.meters.clear()
     hall.run(150)  # One that has read low must prove itself again.
-    assert (hall.cap_w(1), len(hall.told("meter_back"))) == (500, 1)
+    assert (hall.cap_w(1), len(hall.events_of("meter_back"))) == (500, 1)
 
 
 def test_a_frozen_meter_is_no_headroom():
@@ -45,14 +45,14 @@ def test_a_frozen_meter_is_no_headroom():
     hall.meters["a"] = lambda watts: Reading(frozen_w, hall.now_s)
     hall.start(2, "n2")
     assert max(hall.run(120, lambda: hall.draw_w("a"))) <= 4400
-    (event,) = hall.told("meter_lost")
+    (event,) = hall.events_of("meter_lost")
     assert "stays the same" in event.summary
 
 
-def restart(hall, unheard_s):
+def restart(hall, silent_s):
     hall.restart()
     hall.silent = set(hall.gpus)
-    hall.run(unheard_s)
+    hall.run(silent_s)
     hall.silent = set()
 
 
@@ -89,20 +89,20 @@ def test_a_meter_that_froze_before_a_break_in_dimmerds_run_holds_no_job_down(kin
     hall.want(1, 700)
     hall.run(120)
     assert hall.cap_w(1) == 625, "the declared overhead counts"
-    assert [len(hall.told(event)) for event in ("meter_lost", "meter_back", "unlisted_load")] == [1, 0, 0]
+    assert [len(hall.events_of(event)) for event in ("meter_lost", "meter_back", "unlisted_load")] == [1, 0, 0]
     hall.meters.clear()
     hall.run(90)
-    assert (hall.cap_w(1), len(hall.told("meter_back"))) == (650, 1)
+    assert (hall.cap_w(1), len(hall.events_of("meter_back"))) == (650, 1)
 
 
-@pytest.mark.parametrize("unheard_s", [0, 1, 4])
+@pytest.mark.parametrize("silent_s", [0, 1, 4])
 @pytest.mark.parametrize("wants_w", [400, 700])
-def test_a_sound_meter_whose_figure_stood_still_is_believed_after_a_restart(unheard_s, wants_w):
+def test_a_sound_meter_whose_figure_stood_still_is_believed_after_a_restart(silent_s, wants_w):
     hall = panel(5600)
     hall.start(1, "n1", "n2")
     hall.run(60)
     hall.want(1, wants_w)
-    restart(hall, unheard_s)
+    restart(hall, silent_s)
     assert not any(hall.run(60, lambda: hall.controller.devices.reading.meter_problems))
     assert hall.cap_w(1) >= 650
 
@@ -115,7 +115,7 @@ def test_a_new_meter_is_not_judged_by_the_old_ones_readings(idle_s):
     hall.run(idle_s)
     hall.start(1, "n1", "n2")
     hall.run(60)
-    assert not hall.told("meter_lost")
+    assert not hall.events_of("meter_lost")
 
 
 def test_the_old_meters_last_reading_teaches_nothing_once_a_silent_one_is_set():
@@ -133,7 +133,7 @@ def test_a_meter_that_comes_and_goes_gives_one_event_and_one_cut():
     hall = shared()
     hall.meters["a"] = lambda watts: Reading(watts, hall.now_s) if hall.now_s % 15 == 0 else None
     assert set(hall.run(120, lambda: hall.cap_w(1))[20:]) == {475}
-    assert (len(hall.told("meter_lost")), len(hall.told("meter_back"))) == (1, 0)
+    assert (len(hall.events_of("meter_lost")), len(hall.events_of("meter_back"))) == (1, 0)
 
 
 def test_a_lost_meter_keeps_the_unlisted_load_that_it_had_shown():
@@ -157,7 +157,7 @@ def test_a_late_meter_adds_no_phantom_load_around_a_dip(delay_s):
     for wants_w in (100, 700) * 3:
         hall.want(1, wants_w)
         assert set(hall.run(25, lambda: hall.cap_w(2))) == {500}
-    assert not hall.told("meter_lost")
+    assert not hall.events_of("meter_lost")
 
 
 def test_a_silent_node_counts_at_what_it_held_and_its_job_falls_to_the_safe_cap():
@@ -168,7 +168,7 @@ def test_a_silent_node_counts_at_what_it_held_and_its_job_falls_to_the_safe_cap(
     hall.silent.add("n1")
     hall.run(15)
     assert hall.gpus["n2"][0].limit_w == hall.config.safe_caps_w()["n1"]
-    assert "silent" in hall.told("dim")[-1].summary
+    assert "silent" in hall.events_of("dim")[-1].summary
     hall.start(2, "n3", "n4")
     assert max(hall.run(60, lambda: hall.draw_w("a"))) <= 6900
 
@@ -254,7 +254,7 @@ def test_a_meter_that_has_lost_a_phase_is_not_believed():
     hall.run(60)
     hall.meters["a"] = lambda watts: Reading(watts * 2 / 3, hall.now_s)
     assert max(hall.run(240, lambda: hall.draw_w("a"))) <= 26_000
-    (event,) = hall.told("meter_lost")
+    (event,) = hall.events_of("meter_lost")
     assert "check its scale and phases" in event.summary
 
 
@@ -265,7 +265,7 @@ def test_load_that_a_meter_shows_counts_against_the_loss_of_the_other_feed_too()
     hall.start(1, "n1", "n2", "n3", "n4")
     hall.run(120)
     assert 8500 < sum(map(hall.node_draw_w, hall.gpus)) + 2500 <= 9000
-    (event,) = hall.told("unlisted_load")
+    (event,) = hall.events_of("unlisted_load")
     assert event.summary.startswith("a without feed B carries")
 
 
@@ -322,7 +322,7 @@ def test_a_standby_that_starts_as_the_first_dimmerd_cuts_takes_over_with_no_cap_
     assert set(hall.run(40, lambda: hall.cap_w(1))) == {493}
 
 
-def test_a_standby_stays_one_when_it_hears_nobody():
+def test_a_standby_stays_one_when_no_agent_reports():
     hall = panel(4400)
     hall.has_primary = True
     hall.run(5)
@@ -337,8 +337,8 @@ def test_a_shorter_interval_takes_effect_at_once():
     assert all(hall.run(30, lambda: hall.controller.take_report(hall._report("n1"), hall.now_s)))
 
 
-@pytest.mark.parametrize("upset", [Hall.restart, lambda hall: hall.reload(hall.text + hardware("x1"))])
-def test_a_restart_or_a_reload_moves_no_cap_and_repeats_no_event(upset):
+@pytest.mark.parametrize("disruption", [Hall.restart, lambda hall: hall.reload(hall.text + hardware("x1"))])
+def test_a_restart_or_a_reload_moves_no_cap_and_repeats_no_event(disruption):
     hall = panel(7000, nodes=4)
     hall.start(1, "n1", "n2")
     hall.start(2, "n3", wants_w=300)
@@ -349,7 +349,7 @@ def test_a_restart_or_a_reload_moves_no_cap_and_repeats_no_event(upset):
 
     before_w, hall.events = limits_w(), []
     assert hall.cap_w(1) < 700
-    upset(hall)
+    disruption(hall)
     assert set(hall.run(90, limits_w)) == {before_w}
     assert not hall.events
 
@@ -369,7 +369,7 @@ def test_a_reload_may_move_and_drop_nodes():
     hall.reload(hall.text.replace('n[1-2]"\nmeter', 'n2"\nmeter').replace("4536", "2268"))
     hall.meters["a"] = lambda watts: Reading(hall.node_draw_w("n2"), hall.now_s)
     hall.run(150)  # The meter shows less overhead than before, and must prove that.
-    assert (hall.cap_w(2), hall.told("meter_lost")) == (500, [])
+    assert (hall.cap_w(2), hall.events_of("meter_lost")) == (500, [])
 
 
 def test_leases_are_not_renewed_once_decisions_have_stopped():
@@ -380,7 +380,7 @@ def test_leases_are_not_renewed_once_decisions_have_stopped():
 
 @pytest.mark.parametrize("has_old_reports", [False, True])
 @pytest.mark.parametrize("curtailed_w", [5000, 4000, 3000])
-def test_a_dimmerd_that_wakes_from_a_freeze_acts_on_nothing_that_it_heard_before(curtailed_w, has_old_reports):
+def test_a_dimmerd_that_wakes_from_a_freeze_acts_on_no_earlier_report(curtailed_w, has_old_reports):
     hall = panel(5000)
     hall.start(1, "n1", "n2")
     hall.run(30)
@@ -398,7 +398,7 @@ def test_a_dimmerd_that_wakes_from_a_freeze_acts_on_nothing_that_it_heard_before
     hall.silent = set()
     caps_w = hall.run(40, lambda: hall.cap_w(1))
     assert min(caps_w) >= safe_w < caps_w[-1]
-    assert not hall.told("over_budget") + hall.told("meter_lost")
+    assert not hall.events_of("over_budget") + hall.events_of("meter_lost")
     assert not hall.held
 
 
@@ -413,4 +413,4 @@ def test_a_node_that_loses_its_power_casts_no_doubt_on_the_meter(wants_w, phase_
     hall.run(60)
     hall.silent, hall.extra_w["a"] = set(), 0
     hall.run(60)
-    assert [event.summary for event in hall.told("meter_lost")] == []
+    assert [event.summary for event in hall.events_of("meter_lost")] == []

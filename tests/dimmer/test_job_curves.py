@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_power.config.job_curves import JobCurve
@@ -104,7 +104,7 @@ def test_an_event_names_the_curve_and_the_even_share():
     hall = running("steep", "flat", "", even_w=700)
     hall.curtail("a", "75%")
     hall.run(30)
-    told = {event.job_id: event for event in hall.told("dim")}
+    told = {event.job_id: event for event in hall.events_of("dim")}
     assert [told[job_id].details["to_w"] for job_id in (1, 2, 3)] == pytest.approx(caps_w(hall), abs=DEADBAND_W)
     assert told[2].summary.endswith(f"by its curve flat, and an even share would be {hall.cap_w(3)} W")
     assert (told[2].details["curve"], "curve" in told[3].details) == ("flat", False)
@@ -115,12 +115,12 @@ def test_a_job_that_trades_up_to_its_own_cap_is_not_said_to_be_dimmed_to_it():
     hall.start(3, "n1", curve="steep")
     hall.run(30)
     assert hall.cap_w(3) == 700
-    assert all(event.details["to_w"] < 700 for event in hall.told("dim"))
+    assert all(event.details["to_w"] < 700 for event in hall.events_of("dim"))
 
 
 def test_a_noisy_meter_neither_shakes_caps_nor_floods_events():
-    hall, chance = running("steep", "steep", "gentle", "noisy"), random.Random(1)
-    hall.meters["a"] = lambda watts: Reading(watts * chance.gauss(1, 0.005), hall.now_s)
+    hall, rng = running("steep", "steep", "gentle", "noisy"), random.Random(1)
+    hall.meters["a"] = lambda watts: Reading(watts * rng.gauss(1, 0.005), hall.now_s)
     hall.run(60)
     hall.events.clear()
     assert np.ptp(hall.run(300, lambda: caps_w(hall)), axis=0).max() < 25
@@ -137,25 +137,20 @@ def test_whatever_the_curve_a_higher_price_never_buys_a_higher_cap(points):
     assert (np.diff([caps[-1], *found_w, caps[0]]) < 1e-6).all()
 
 
-@settings(max_examples=8)
-@given(st.integers(0, 2**32))
-# On these trees a price ends far below the first guess at it.
-@example(65)
-@example(193)
-@example(226)
-@example(4294967280)
+# On the last four trees a price ends far below the first guess at it.
+@pytest.mark.parametrize("seed", [*range(8), 65, 193, 226, 4294967280])
 def test_on_any_tree_curves_keep_budgets_and_floors_and_take_nothing_from_jobs_without(seed):
-    chance = random.Random(seed)
-    tables = [hardware("n[0-8]"), device("top", 9 * (200 + 4 * chance.randint(400, 600)))]
+    rng = random.Random(seed)
+    tables = [hardware("n[0-8]"), device("top", 9 * (200 + 4 * rng.randint(400, 600)))]
     for i in range(3):
-        usable_w = 3 * (200 + 4 * chance.randint(350, 700))
+        usable_w = 3 * (200 + 4 * rng.randint(350, 700))
         tables.append(device(f"p{i}", usable_w, f"n[{3 * i}-{3 * i + 2}]") + 'parent = "top"\n')
-    owners = [chance.randint(1, 6) for _ in range(9)]
+    owners = [rng.randint(1, 6) for _ in range(9)]
     jobs = {
         job_id: {
-            "curve": chance.choice([*SPEEDS, ""]),
-            "tier": chance.choices(TIERS, (1, 6, 1))[0],
-            "cap_w": chance.choice((450, 700, 700)),
+            "curve": rng.choice([*SPEEDS, ""]),
+            "tier": rng.choices(TIERS, (1, 6, 1))[0],
+            "cap_w": rng.choice((450, 700, 700)),
         }
         for job_id in sorted(set(owners))
     }
@@ -192,7 +187,7 @@ def slopes_at(curve, limit_w, peak_w):
         (measured((320, 390), (300, 400)), 400, 390, [1, 0.7]),  # nor does the curve's end
     ],
 )
-def test_a_curve_that_the_readings_bear_out_says_what_a_raise_costs_and_a_cut_saves(curve, limit_w, peak_w, expected):
+def test_a_curve_that_the_readings_confirm_says_what_a_raise_costs_and_a_cut_saves(curve, limit_w, peak_w, expected):
     assert slopes_at(curve, limit_w, peak_w) == pytest.approx(expected)
 
 

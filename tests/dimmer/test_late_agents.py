@@ -74,7 +74,7 @@ def test_a_new_dimmerd_does_not_blame_the_meter_for_steps_that_the_agents_report
     hall.curtail("a", "4480W")
     caps_w = hall.run(60, lambda: hall.cap_w(2))
     assert (min(caps_w) >= 468, set(caps_w[10:])) == (True, {493})
-    assert not hall.told("meter_lost")
+    assert not hall.events_of("meter_lost")
 
 
 @pytest.mark.parametrize("pace", [*PACES.values(), "interval_s = 10\nwindow_s = 25\nlease_s = 30"])
@@ -85,7 +85,7 @@ def test_a_new_dimmerd_never_believes_a_meter_that_reads_too_low_and_soon_says_s
     hall.restart()
     hall.meters["a"] = lambda watts: Reading(watts * 2 / 3, hall.now_s)
     assert max(hall.run(40, lambda: hall.draw_w("a"))) <= 4400
-    assert len(hall.told("meter_lost")) == 1
+    assert len(hall.events_of("meter_lost")) == 1
 
 
 @pytest.mark.parametrize("silent_s", [30, 40, 50])
@@ -98,7 +98,7 @@ def test_a_low_meter_stays_lost_when_a_silent_node_returns(silent_s):
     hall.run(silent_s)
     hall.silent = set()
     hall.run(50)
-    assert (len(hall.told("meter_lost")), hall.told("meter_back")) == (1, [])
+    assert (len(hall.events_of("meter_lost")), hall.events_of("meter_back")) == (1, [])
 
 
 @pytest.mark.xfail(strict=True, reason="the agents' word on the step comes long after the meter's")
@@ -123,15 +123,15 @@ def test_a_new_dimmerd_makes_room_at_once_for_an_overload_that_no_job_could_caus
     assert set(hall.run(60, lambda: hall.draw_w("a"))[1:]) == {5600}
 
 
-@pytest.mark.parametrize("unheard_s", [0, 1, 2])
+@pytest.mark.parametrize("silent_s", [0, 1, 2])
 @pytest.mark.parametrize("extra_w", [700, 1100, 1800])
-def test_a_new_dimmerd_makes_room_for_a_new_load_beside_a_job_below_its_cap(unheard_s, extra_w):
+def test_a_new_dimmerd_makes_room_for_a_new_load_beside_a_job_below_its_cap(silent_s, extra_w):
     hall = panel(4800)
     hall.start(1, "n1", "n2", wants_w=500)
     hall.run(60)
     hall.restart()
     hall.silent = {"n1", "n2"}
-    hall.run(unheard_s)
+    hall.run(silent_s)
     hall.silent, hall.extra_w["a"] = set(), extra_w
     assert max(hall.run(60, lambda: hall.draw_w("a"))[3:]) <= 4800 / 0.97
 

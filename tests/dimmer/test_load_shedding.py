@@ -22,11 +22,11 @@ def test_when_floors_are_not_enough_new_jobs_are_kept_off_until_it_is_calm():
     hall.run(120)
     assert [hall.cap_w(job_id) for job_id in (1, 2, 3, 4)] == [200] * 4
     assert (hall.held, hall.requeues) == ({"n1", "n2", "n3", "n4"}, [])
-    (alert,) = hall.told("over_budget")
+    (alert,) = hall.events_of("over_budget")
     assert "a is 605 W over its target" in alert.summary
     hall.curtail("a", None)
     held = hall.run(40, lambda: bool(hall.held))
-    assert (held[20], held[-1], len(hall.told("within_budget"))) == (True, False, 1)
+    assert (held[20], held[-1], len(hall.events_of("within_budget"))) == (True, False, 1)
 
 
 def without_a_job(hall, wants_w):
@@ -45,7 +45,7 @@ def test_a_curtailment_just_after_a_jobs_end_is_no_overload():
     without_a_job(hall, IDLE_W)
     held += hall.run(10, lambda: hall.held)
     assert not any(held)
-    assert not hall.told("over_budget")
+    assert not hall.events_of("over_budget")
 
 
 def test_gpus_that_draw_on_after_their_job_are_an_overload_where_their_floors_are_not_enough():
@@ -56,7 +56,7 @@ def test_gpus_that_draw_on_after_their_job_are_an_overload_where_their_floors_ar
     without_a_job(hall, 700)
     hall.curtail("a", "1800W")
     hall.run(10)
-    (alert,) = hall.told("over_budget")
+    (alert,) = hall.events_of("over_budget")
     assert "a is 254 W over its target" in alert.summary
     assert (hall.draw_w("a"), hall.held) == (2000, {"n1", "n2"})
 
@@ -67,7 +67,7 @@ def test_gpus_with_no_job_that_stay_a_little_over_their_limits_are_an_overload()
     for gpu in hall.gpus["n1"] + hall.gpus["n2"]:
         gpu.share_of_limit = 1.2
     hall.run(10)
-    assert (hall.draw_w("a"), hall.held, len(hall.told("over_budget"))) == (2320, {"n1", "n2"}, 1)
+    assert (hall.draw_w("a"), hall.held, len(hall.events_of("over_budget"))) == (2320, {"n1", "n2"}, 1)
 
 
 def test_a_site_may_opt_to_go_below_the_floors_lowest_tier_first():
@@ -76,7 +76,7 @@ def test_a_site_may_opt_to_go_below_the_floors_lowest_tier_first():
     hall.run(120)
     assert [hall.cap_w(job_id) for job_id in (1, 2, 3, 4)] == [200, 149, 149, 149]
     assert hall.held
-    assert "below their floors" in hall.told("over_budget")[0].summary
+    assert "below their floors" in hall.events_of("over_budget")[0].summary
 
 
 def test_a_site_may_opt_to_requeue_as_few_flexible_jobs_as_will_do():
@@ -139,8 +139,8 @@ def test_an_alert_that_was_open_at_a_restart_still_ends():
     hall.restart()
     hall.controller.restore(kept)
     hall.run(45)
-    assert [event.details for event in hall.told("within_budget")] == [
-        event.details for event in hall.told("over_budget")
+    assert [event.details for event in hall.events_of("within_budget")] == [
+        event.details for event in hall.events_of("over_budget")
     ]
 
 

@@ -82,7 +82,7 @@ sites = pytest.mark.parametrize(
 def test_a_meter_that_is_low_from_the_start_earns_nothing(traits, scale, idle_s):
     site = Site(**traits, scale=scale).fill(idle_s)
     assert site.run(260) <= 10
-    assert (len(site.hall.told("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
+    assert (len(site.hall.events_of("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
 
 
 @sites
@@ -91,11 +91,11 @@ def test_a_proven_meter_that_drops_or_drifts_earns_nothing(traits, scale, over_s
     site = Site(**traits, is_proven=True).fill()
     site.run(40)
     assert max(site.run(over_s, (scale - 1) / over_s), site.run(200)) <= 10
-    assert (len(site.hall.told("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
+    assert (len(site.hall.events_of("meter_lost")), site.hall.controller.lost_meters) == (1, ["a"])
 
 
 @pytest.mark.parametrize("scale", [0.9, 0.7])
-def test_a_meter_that_drops_loses_the_watts_that_it_had_earned_until_it_is_mended(scale):
+def test_a_meter_that_drops_loses_the_watts_that_it_had_earned_until_it_is_repaired(scale):
     site = Site(node_w=1800).fill()
     site.run(150)
     earned_w = site.hall.cap_w(1)
@@ -105,7 +105,7 @@ def test_a_meter_that_drops_loses_the_watts_that_it_had_earned_until_it_is_mende
     site.scale = 1
     assert site.run(200) == 0
     assert site.hall.cap_w(1) == pytest.approx(earned_w, abs=5)
-    assert len(site.hall.told("meter_back")) == 1
+    assert len(site.hall.events_of("meter_back")) == 1
 
 
 @sites
@@ -114,8 +114,8 @@ def test_an_honest_meter_raises_nothing_as_jobs_come_and_go(traits):
     for wants_w, seconds in ((700, 100), (70, 15), (700, 60), (300, 50), (70, 90), (700, 100)):
         site.hall.want(1, wants_w)
         assert site.run(seconds) <= 10
-    assert not site.hall.told("meter_lost")
-    assert not any("being tested" in event.summary for event in site.hall.told("dim"))
+    assert not site.hall.events_of("meter_lost")
+    assert not any("being tested" in event.summary for event in site.hall.events_of("dim"))
 
 
 @pytest.mark.parametrize("traits", [{}, {"pace": "lab"}, {"lag_s": 5}, {"noise": 0.001}])
@@ -125,8 +125,8 @@ def test_under_a_steady_load_a_short_test_proves_an_honest_meter(traits):
     assert site.hall.cap_w(1) <= (0.97 * BUDGET_W - 4600) / 8, "it has earned nothing yet"
     assert site.run(130) == 0
     assert min(site.hall.run(200, lambda: site.hall.draw_w("a"))) > 0.96 * BUDGET_W
-    assert not site.hall.told("meter_lost")
-    assert any("meter is being tested" in event.summary for event in site.hall.told("dim"))
+    assert not site.hall.events_of("meter_lost")
+    assert any("meter is being tested" in event.summary for event in site.hall.events_of("dim"))
 
 
 @pytest.mark.parametrize(("node_w", "extra_w"), [(2300, 900), (1900, 700)])
@@ -136,7 +136,7 @@ def test_another_load_that_comes_and_goes_is_no_fault_of_the_meter(node_w, extra
         site.hall.extra_w["a"] = watts
         assert max(site.hall.run(200, lambda: site.hall.draw_w("a"))[10:]) <= BUDGET_W
         assert site.hall.draw_w("a") > 0.96 * BUDGET_W
-    assert not site.hall.told("meter_lost")
+    assert not site.hall.events_of("meter_lost")
 
 
 def test_a_doubted_meter_still_counts_where_it_shows_more():
@@ -151,8 +151,8 @@ def test_a_test_takes_no_job_below_its_floor_and_holds_no_node():
     site = Site(node_w=1800).fill(after_s=0)
     site.hall.reload(site.hall.text.replace("[dimmer]", "[dimmer]\nfloor = 370\nbelow_floors = true"))
     assert min(site.hall.run(200, lambda: site.hall.cap_w(1))) == 370
-    assert not site.hall.told("over_budget")
-    assert "have not proven it" in site.hall.told("meter_lost")[0].summary
+    assert not site.hall.events_of("over_budget")
+    assert "have not proven it" in site.hall.events_of("meter_lost")[0].summary
 
 
 def test_a_low_meter_hides_no_curtailment_and_a_restart_forgives_nothing():
@@ -171,7 +171,7 @@ def test_a_node_that_is_powered_down_is_no_fault_of_the_meter():
     site.hall.controller.asleep = {"n3"}
     site.hall.meters["a"] = lambda watts: Reading(watts - 1800 - 280, site.hall.now_s)
     site.hall.run(300)
-    assert not site.hall.told("meter_lost")
+    assert not site.hall.events_of("meter_lost")
 
 
 @pytest.mark.parametrize(("idle_w", "scale"), [(1750, 0.9), (1600, 0.85), (1400, 0.8), (1100, 0.7), (700, 0.9)])
@@ -181,26 +181,26 @@ def test_neither_the_start_of_a_job_nor_the_end_of_a_dip_proves_a_meter(idle_w, 
         site.hall.want(1, wants_w)
         assert site.run(seconds) <= 10
     assert site.hall.controller.lost_meters == ["a"]
-    assert not site.hall.told("meter_back")
+    assert not site.hall.events_of("meter_back")
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
 def test_a_low_meter_overloads_nothing_whatever_the_site_and_a_restart_does_not_bring_it_back(seed):
-    chance = random.Random(seed)
-    scale, over_s = chance.choice([0.9, chance.uniform(0.5, 0.9)]), chance.choice([0, 1, 1, 60, 300])
+    rng = random.Random(seed)
+    scale, over_s = rng.choice([0.9, rng.uniform(0.5, 0.9)]), rng.choice([0, 1, 1, 60, 300])
     # Load that the config leaves out is known only from a meter that has once read true.
-    declared_w = chance.choice([2300, 2600, chance.randint(1500, 2200), 1800] if over_s else [2300, 2600])
+    declared_w = rng.choice([2300, 2600, rng.randint(1500, 2200), 1800] if over_s else [2300, 2600])
     site = Site(
-        pace=chance.choice(list(PACES)),
-        lag_s=chance.choice([0, 2, 5]),
-        noise=chance.choice([0, 0.002, 0.005]),
-        fans=chance.uniform(0, 0.55),
+        pace=rng.choice(list(PACES)),
+        lag_s=rng.choice([0, 2, 5]),
+        noise=rng.choice([0, 0.002, 0.005]),
+        fans=rng.uniform(0, 0.55),
         declared_w=declared_w,
         scale=1 if over_s else scale,
         seed=seed,
-    ).fill(chance.choice([0, 30, 60]))
+    ).fill(rng.choice([0, 30, 60]))
     if over_s:
-        site.run(chance.randint(70, 160))
+        site.run(rng.randint(70, 160))
         assert site.run(over_s, (scale - 1) / over_s) <= 10
     assert site.run(260) <= 10
     assert site.hall.controller.lost_meters == ["a"]
@@ -208,7 +208,7 @@ def test_a_low_meter_overloads_nothing_whatever_the_site_and_a_restart_does_not_
     site.hall.restart()
     assert site.run(100) <= 10
     assert site.hall.controller.lost_meters == ["a"]
-    assert not site.hall.told("meter_back")
+    assert not site.hall.events_of("meter_back")
 
 
 @pytest.mark.parametrize(("node_w", "offset_w"), [(2300, -900), (2300, -450), (1800, -900)])
@@ -255,11 +255,11 @@ def test_a_load_that_left_no_room_for_a_test_is_not_kept_once_it_has_gone(node_w
 def test_nodes_that_draw_little_when_idle_raise_nothing_as_they_start():
     site = Site(fans=0.7).fill(60)
     site.run(100)
-    assert not site.hall.told("meter_lost")
+    assert not site.hall.events_of("meter_lost")
 
 
 @pytest.mark.parametrize("scale", [0.5, 0.7])
-def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_mended(scale):
+def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_repaired(scale):
     site = Site(node_w=1800, scale=scale).fill()
     for wants_w, seconds in ((300, 100), (70, 100), (300, 100)):
         site.hall.want(1, wants_w)
@@ -268,7 +268,7 @@ def test_on_a_device_that_is_never_full_the_alert_lasts_until_the_meter_is_mende
     site.scale = 1
     site.hall.restart()
     site.run(100)
-    assert len(site.hall.told("meter_back")) == 1
+    assert len(site.hall.events_of("meter_back")) == 1
     assert site.hall.controller.devices.reading.overhead_w[0] > 4500, "it has earned nothing"
 
 

@@ -22,7 +22,7 @@ class Node:
     name: str
     safe_w: int
     job_id: int = 0
-    hears: set = field(default_factory=lambda: {FIRST, STANDBY})
+    reaches: set = field(default_factory=lambda: {FIRST, STANDBY})
     leases: dict = field(default_factory=dict)
 
     def limit(self, now_s):
@@ -41,7 +41,7 @@ class Node:
         return Report(node=self.name, sent_s=now_s, gpus=(gpu,), has_primary=has_primary, is_to_standby=host == STANDBY)
 
     def take(self, host, lease):
-        if lease and host in self.hears:
+        if lease and host in self.reaches:
             self.leases[host] = HeldLease(lease.limits_w, lease.report_sent_s + lease.lease_s, lease.lease_s)
 
 
@@ -67,7 +67,7 @@ class Pair:
             dimmerd = self.dimmerds[host]
             readings = {"a": Reading(draw_w, self.now_s)} if host in self.reading else {}
             for node in self.nodes.values():
-                if host in node.hears:
+                if host in node.reaches:
                     node.take(host, dimmerd.take_report(node.report(host, self.now_s), self.now_s))
             if dimmerd.is_due(readings, self.now_s):
                 for name, lease in dimmerd.tick(readings, self.now_s, self.now_s).leases.items():
@@ -118,11 +118,11 @@ def test_a_standby_that_has_never_read_the_meter_lends_nothing_above_the_safe_ca
     assert pair.nodes["n1"].limit(pair.now_s).watts == pair.nodes["n1"].safe_w
 
 
-def test_two_dimmerds_that_each_hear_half_of_a_panel_do_not_both_lend_its_spare_watts():
+def test_two_dimmerds_that_each_reach_half_of_a_panel_do_not_both_lend_its_spare_watts():
     """The parent makes the safe caps low, so each dimmerd finds room beside the nodes that it cannot hear."""
     panels = device("a", 3400, "n[1-4]", 'parent = "top"'), device("b", 9000, "n[5-12]", f'parent = "top"\n{METER}')
     pair = Pair(hardware("n[1-12]", gpus=1), device("top", 8400, more=""), *panels)
     for number in range(1, 5):
-        pair.nodes[f"n{number}"].hears = {FIRST if number <= 2 else STANDBY}
+        pair.nodes[f"n{number}"].reaches = {FIRST if number <= 2 else STANDBY}
         pair.nodes[f"n{number}"].job_id = number
     assert 4 * (300 + pair.nodes["n1"].safe_w) < pair.run(120) <= 3401

@@ -86,7 +86,7 @@ def _counted_w(snapshot: Snapshot, lease_w: Array) -> Array:
 
 
 def _top_w(loads: Loads) -> Array:
-    """The highest useful cap. A synchronous job gains nothing from running ahead of a node that has fallen to its safe cap."""
+    """The highest useful cap. A job gains nothing from running ahead of a node that has fallen to its safe cap."""
     return np.where(loads.has_silent, np.clip(loads.safe_w, loads.floor_w, loads.cap_w), loads.cap_w)
 
 
@@ -98,7 +98,6 @@ def _is_tight(snapshot: Snapshot, lease_w: Array) -> Array:
     """
     ratings, demand, count = snapshot.ratings, snapshot.demand, len(snapshot.ratings.budget_w)
     if snapshot.is_starting:
-        reading = snapshot.reading
         drawn_w = np.maximum(snapshot.reading.measured_w, snapshot.reading.least_latest_w)
         return np.greater(drawn_w, ratings.budget_w)
     holds_back = demand.total_w(_top_w(snapshot.loads), count) > demand.total_w(lease_w, count)
