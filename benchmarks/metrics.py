@@ -75,7 +75,7 @@ def main() -> None:
             hall.report()
             exporter.around(lambda: 0)()
             cycle = exporter.around(hall.decide)
-            # Called directly, the exporter has no patience left for the loop.
+            # Called directly, the exporter does not wait for the loop.
             scrape = dict(zip(CASES, (bytes, exporter.page, lambda e=exporter: generate_latest(e)), strict=True))[case]
             answer = scraper.submit(timed_ms, scrape)
             time.sleep(0.005)
@@ -87,7 +87,7 @@ def main() -> None:
     series = sum(not line.startswith(b"#") for line in page.splitlines())
     median = {key: statistics.median(values) for key, values in times_ms.items()}
     print(f"{NODES} nodes and {len(hall.daemon.config.device)} devices: {series} series, {len(page) / 1000:.0f} kB")
-    print(f"CPU: {median['taking']:.1f} ms to take the figures, {median['page, a scrape']:.0f} ms to write a page")
+    print(f"CPU: {median['taking']:.1f} ms to take the snapshot, {median['page, a scrape']:.0f} ms to write a page")
     print(f"{'A DECISION BESIDE':34}{'MEDIAN':>10}{'WORST':>10}")
     for case in CASES:
         print(f"{case:34}{median[case]:7.1f} ms{max(times_ms[case]):7.1f} ms")

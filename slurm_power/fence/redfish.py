@@ -93,9 +93,8 @@ class RedfishSwitch:
         if not self._has_sent_request:  # Only once, since a second request may start the BMC's wait again.
             if self._cancelled.is_set():
                 raise SlurmPowerError("it was called off")
-            response = _check_not_busy(
-                await self._http.request("POST", self._reset_url(system), {"ResetType": "ForceOff"})
-            )
+            response = await self._http.request("POST", self._reset_url(system), {"ResetType": "ForceOff"})
+            _check_not_busy(response)
             self._has_sent_request = True
             if response.status not in (200, 201, 202, 204):
                 # Many refuse to power off a system that has just gone off, or is on its way.

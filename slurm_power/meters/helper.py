@@ -28,6 +28,9 @@ from slurm_power.meters.redfish import Redfish, sessions
 from slurm_power.meters.source import Source
 from slurm_power.text import printable
 
+PollResult = Reading | str  # A string is the cause of a failure.
+Publish = Callable[[str, PollResult], None]
+
 _CONNECT_GAP_S = 0.001
 _THREADS_PER_METER = 8
 _BATCH_EVERY_S = 0.05
@@ -51,10 +54,6 @@ def source_for(meter: Meter) -> Source:
     except ImportError:
         importlib.invalidate_caches()  # so that the next try finds it, once it is installed
         raise MeterError(f"the {meter.type} extra is not installed; {how_to_get(meter.type)}") from None
-
-
-PollResult = Reading | str  # A string is the cause of a failure.
-Publish = Callable[[str, PollResult], None]
 
 
 async def _poll(device: str, meter: Meter, period_s: float, connect_lock: asyncio.Lock, publish: Publish) -> None:
@@ -97,7 +96,8 @@ async def _send_results(parent: socket.socket, results: dict[str, PollResult]) -
     while True:
         await asyncio.sleep(_BATCH_EVERY_S)
         if results or time.monotonic() - sent_s > _HEARTBEAT_EVERY_S:
-            line, sent_s = msgspec.json.encode(results) + b"\n", time.monotonic()
+            sent_s = time.monotonic()
+            line = msgspec.json.encode(results) + b"\n"
             results.clear()
             await asyncio.get_running_loop().sock_sendall(parent, line)
 

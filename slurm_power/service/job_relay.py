@@ -29,7 +29,7 @@ from slurm_power.wire.limits import ORDER_LASTS_S
 from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest
 from slurm_power.wire.rpc import Caller
 
-MAX_ORDERS_PER_USER = 10_000
+_MAX_REQUEUES_PER_USER = 10_000
 _REMEMBER_S = 180.0  # a user or a requeue, after the last request
 _ALL_USERS_EVERY_S = 30.0
 _NODES_EVERY_S = 2.0  # at the most
@@ -82,11 +82,10 @@ class JobRelay:
             raise SlurmPowerError('the mode is "off", so ask Slurm itself')
         with self._lock:
             self._last_request_s[caller.uid] = time.monotonic()
-            answer = (
-                self._accept_requeue(caller, request)
-                if isinstance(request, RequeueRequest)
-                else self._job_state(caller, request)
-            )
+            if isinstance(request, RequeueRequest):
+                answer = self._accept_requeue(caller, request)
+            else:
+                answer = self._job_state(caller, request)
             if not answer:
                 self._uids_to_read.add(caller.uid)
                 self._has_work.set()
@@ -112,8 +111,8 @@ class JobRelay:
 
     def _accept_requeue(self, caller: Caller, request: RequeueRequest) -> dict[str, Any]:
         if (caller.uid, request) not in self._requeues:
-            if self._requeue_counts[caller.uid] >= MAX_ORDERS_PER_USER:
-                raise SlurmPowerError(f"{caller.name} has {MAX_ORDERS_PER_USER} orders here already; ask Slurm itself")
+            if self._requeue_counts[caller.uid] >= _MAX_REQUEUES_PER_USER:
+                raise SlurmPowerError(f"{caller.name} has {_MAX_REQUEUES_PER_USER} requeues waiting; ask Slurm itself")
             self._requeue_counts[caller.uid] += 1
             self._has_new_requeue.set()
         progress = self._requeues.setdefault((caller.uid, request), _RequeueProgress(0))
@@ -137,7 +136,8 @@ class JobRelay:
             self._has_new_requeue.clear()
             self._forget_before(began_s - _REMEMBER_S)
             requeues = {key: each for key, each in self._requeues.items() if each.is_done is None and not each.error}
-            uids, self._uids_to_read = self._uids_to_read | {uid for uid, _ in requeues}, set()
+            uids = self._uids_to_read | {uid for uid, _ in requeues}
+            self._uids_to_read = set()
             if len(uids) > 1 or began_s - self._all_read_s >= _ALL_USERS_EVERY_S:
                 uids, self._all_read_s = set(self._last_request_s), began_s
         if requeues:  # Go on with no new request, since the wrapper is gone once its job has timed out.
@@ -146,9 +146,7 @@ class JobRelay:
             self._send_requeues(slurm, requeues, self._read(slurm, uids, began_s))
 
     def _forget_before(self, since_s: float) -> None:
-        self._last_request_s = {
-            uid: requested_s for uid, requested_s in self._last_request_s.items() if requested_s > since_s
-        }
+        self._last_request_s = {uid: at_s for uid, at_s in self._last_request_s.items() if at_s > since_s}
         self._snapshots = {uid: snapshot for uid, snapshot in self._snapshots.items() if uid in self._last_request_s}
         self._requeues = {key: progress for key, progress in self._requeues.items() if progress.requested_s > since_s}
         self._requeue_counts = Counter(uid for uid, _ in self._requeues)
@@ -157,7 +155,8 @@ class JobRelay:
         try:
             if began_s - self._nodes_read_s >= _NODES_EVERY_S:
                 began_at = int(time.time())
-                self._nodes, self._nodes_read_s, self._nodes_read_at = read_node_states(slurm), began_s, began_at
+                self._nodes = read_node_states(slurm)
+                self._nodes_read_s, self._nodes_read_at = began_s, began_at
             jobs = read_jobs(slurm, uids=uids)  # Last, since a requeue would hit whichever attempt runs by then.
         except SlurmError as error:
             # An error sends wrappers to Slurm itself, which would only make a slow slurmctld slower.
@@ -217,7 +216,7 @@ def _is_due(request: RequeueRequest, job: TimedJob | None, progress: _RequeuePro
 
 
 def _has_successor(job: TimedJob, others: dict[int, Eligibility]) -> bool:
-    """Whether the job's end may have released another job, or made its trap submit one. Both must not run at once."""
+    """Whether the job's end may have released another job, or made its trap submit one. The two must not overlap."""
     array_id, ended_at = job.status.id.array_id or job.status.id.raw, job.ends_at or 0
     return any(
         ended_at <= other.submitted_at or ended_at <= other.eligible_at <= time.time()

@@ -25,9 +25,11 @@ from slurm_power.service.daemon import Daemon
 from slurm_power.service.hosts import names_this_host, place_among
 from slurm_power.service.shared import pack, unpack
 
+log = logging.getLogger(__name__)
+
 # A daemon that is leaving starts no new cycle, but may still be in the middle of one.
 Role = Literal["standby", "claiming", "acting", "leaving"]
-log = logging.getLogger(__name__)
+
 _RENEW_EVERY_S = 1.0
 # The leader starts no cycle once its lease is this old. The others wait longer, by the timeout of one Slurm command.
 _LEASE_S = 10.0
@@ -137,7 +139,7 @@ class Leadership:
         config, host = self._daemon.config, self._daemon.host
         if not shared.is_dir():  # If we created it, it would be on this host's own disk.
             raise SlurmPowerError(f"not acting, since {shared} is missing; mount it, or run install")
-        folder = make_folder(shared / self._daemon.name / "seats")
+        folder = make_folder(shared / self._daemon.name / "seats")  # the first release's name for leases
         if not self._has_loaded_term:
             self._lease = LeaderLease(term=_read_leases(folder).get(host, LeaderLease()).term)
             self._has_loaded_term = True
@@ -164,10 +166,12 @@ class Leadership:
                 role = "leaving"  # Another may have acted meanwhile, so the daemon must read its state anew.
             is_new = role == "acting" and lease.role != "acting"
             term = max(lease.term, self._other_leases.latest()[0]) + 1 if is_new else lease.term
-            self._lease, self._lease_ends_s = LeaderLease(role=role, term=term), written_s + _LEASE_S
+            self._lease = LeaderLease(role=role, term=term)
+            self._lease_ends_s = written_s + _LEASE_S
 
     def _report_change(self, before: LeaderLease) -> None:
-        daemon, (term, other) = self._daemon, self._other_leases.latest()
+        daemon = self._daemon
+        term, other = self._other_leases.latest()
         if self._lease.role == "acting" and term > before.term:
             summary = f"the {daemon.name} on {daemon.host} has taken over from the one on {other}"
             details = {"part": daemon.name, "host": daemon.host, "from": other}

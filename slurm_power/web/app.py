@@ -68,15 +68,15 @@ class App:
     def __call__(self, request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         response = self._check_request(request) or self._route(request)
         is_gzipped = "gzip" in request.get("HTTP_ACCEPT_ENCODING", "")
-        body_bytes = response.body.gzipped if is_gzipped else response.body.plain
+        body = response.body.gzipped if is_gzipped else response.body.plain
         headers = [
             ("Content-Type", f"{response.content_type}; charset=utf-8"),
-            ("Content-Length", str(len(body_bytes))),
+            ("Content-Length", str(len(body))),
         ]
         if is_gzipped:
             headers.append(("Content-Encoding", "gzip"))
         start_response(f"{response.status.value} {response.status.phrase}", [*headers, *_HEADERS, *response.headers])
-        return [] if request["REQUEST_METHOD"] == "HEAD" else [body_bytes]
+        return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
 
     def _check_request(self, request: WSGIEnvironment) -> _Response | None:
         # Another site can point a name of its own at 127.0.0.1, and would then read this through a viewer's browser.

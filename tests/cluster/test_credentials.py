@@ -30,7 +30,7 @@ def drain_for_xid48(site):
 @pytest.mark.parametrize("dead", ["munged", "slurmctld"])
 def test_root_pauses_releases_and_sees_status_without(site, dead):
     drain_for_xid48(site)
-    site.until("the watchdog's next bulletin", lambda: "xid48" in site.attempt("slurm-power", "status").stdout)
+    site.until("the watchdog's next status", lambda: "xid48" in site.attempt("slurm-power", "status").stdout)
     site.cli("lab", "repair", "n1")
     cluster.tell_keeper(site.lab, "kill", dead)
 

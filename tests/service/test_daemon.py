@@ -14,7 +14,7 @@ def daemon(tmp_path, key, monkeypatch):
     return Daemon("agent", config, "n1")
 
 
-def test_a_second_daemon_is_told_of_the_first(daemon):
+def test_a_second_daemon_is_refused(daemon):
     with (
         locked(make_folder(daemon.run_dir) / "agent.lock", 0),
         pytest.raises(SlurmPowerError, match="another agent holds"),

@@ -34,8 +34,8 @@ def events():
 
 @pytest.fixture
 def ask(config, access, events):
-    def ask(verb, asker=ADMIN, config=config, **fields):
-        answer = answer_pause(config, access, asker, PauseRequest(verb=verb, **fields), events.append)
+    def ask(verb, caller=ADMIN, config=config, **fields):
+        answer = answer_pause(config, access, caller, PauseRequest(verb=verb, **fields), events.append)
         return [pause["part"] for pause in answer["pauses"]]
 
     return ask
@@ -59,7 +59,7 @@ def test_a_pause_runs_out_and_its_reason_is_only_text(ask, config, events):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"asker": Caller(12_345, "ann")}, "ann may not pause"),
+        ({"caller": Caller(12_345, "ann")}, "ann may not pause"),
         ({"part": "../caps"}, '"../caps" cannot be paused; name one of watchdog'),
         ({"for_s": float("nan")}, "--for is nan"),
         ({"reason": "x" * 201}, "keep it to 200"),
@@ -68,7 +68,7 @@ def test_a_pause_runs_out_and_its_reason_is_only_text(ask, config, events):
 def test_a_refused_request_changes_nothing(ask, fields, message):
     with pytest.raises(SlurmPowerError, match=message):
         ask("pause", **fields)
-    assert ask("list", asker=Caller(12_345, "ann")) == []
+    assert ask("list", caller=Caller(12_345, "ann")) == []
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff{", b'{"version": 1, "data": 5}', b'{"version": 2, "data": {}}'])
@@ -103,7 +103,7 @@ def test_a_standby_keeps_no_pause_that_the_first_host_would_not_see(ask, tmp_pat
         ask("pause", config=alone)
 
 
-def test_a_pause_that_runs_out_is_told_once_even_across_a_restart():
+def test_a_pause_that_runs_out_is_reported_once_even_across_a_restart():
     watch, pause = PauseWatch(), Pause(set_by="root", set_at=0, ends_at=60)
     (event,) = (event for now in (59, 61, 63) for event in watch.tell("watchdog", pause, now))
     assert (event.kind, event.time) == ("unpause", 60)
@@ -113,5 +113,5 @@ def test_a_pause_that_runs_out_is_told_once_even_across_a_restart():
 def test_a_presumed_pause_raises_an_alert_only_if_it_lasts():
     watch, presumed = PauseWatch(), Pause(set_by="unknown", set_at=0, is_presumed=True)
     seen = {0: presumed, 10: None, 35: presumed, 70: presumed, 80: presumed, 90: None}
-    told = [(now, event.kind) for now, pause in seen.items() for event in watch.tell("dimmer", pause, now)]
-    assert told == [(70, "pause"), (90, "unpause")]
+    events = [(now, event.kind) for now, pause in seen.items() for event in watch.tell("dimmer", pause, now)]
+    assert events == [(70, "pause"), (90, "unpause")]

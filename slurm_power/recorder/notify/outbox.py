@@ -17,4 +17,5 @@ def outbox_name(target: Notify) -> str:
 
 
 def outbox(folder: Path, target: Notify, first_sequence: int = 0) -> StateFile[Backlog]:
+    """The file that keeps the target's backlog. A new one starts after the event `first_sequence`."""
     return StateFile(folder / outbox_name(target), Backlog, lambda: Backlog(sequence=first_sequence))

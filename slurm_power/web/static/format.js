@@ -1,4 +1,4 @@
-// Figures and times in words.
+// Formats numbers and times.
 
 const NUMBERS = new Intl.NumberFormat("en-US");
 const two = (value) => String(value).padStart(2, "0");

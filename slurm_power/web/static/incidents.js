@@ -20,8 +20,8 @@ function standing(item, overview) {
 
 // The open ones first. One that was not drained may have no event yet.
 function all({ incidents, overview }) {
-  const told = new Map(incidents.map((item) => [item.event, item]));
-  const open = new Map(overview.incidents.map((item) => [item.event, told.get(item.event) ?? { ...item, what: item.summary }]));
+  const byEvent = new Map(incidents.map((item) => [item.event, item]));
+  const open = new Map(overview.incidents.map((item) => [item.event, byEvent.get(item.event) ?? { ...item, what: item.summary }]));
   return [...open.values(), ...incidents.filter((item) => !open.has(item.event))];
 }
 
