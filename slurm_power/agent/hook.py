@@ -23,18 +23,18 @@ def _ask_agent(folder: str, kind: str) -> bool:
     """Return whether an agent took the request. Version, kind and variables are separated by NULs."""
     names = [name for name in os.environb if name.startswith(b"SLURM") or name in _VARIABLES]
     variables = [name + b"=" + os.environb[name][:4096] for name in names]
-    line = _socket.socket(_socket.AF_UNIX)
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
-        line.settimeout(_AGENT_TIMEOUT_S)
+        connection.settimeout(_AGENT_TIMEOUT_S)
         os.chdir(folder)  # A socket's path may have only 107 bytes.
-        line.connect(SOCKET_NAME)
-        line.sendall(b"\0".join([REQUEST_VERSION, kind.encode(), *variables]))
-        line.shutdown(_socket.SHUT_WR)
-        return line.recv(len(DONE)) == DONE
+        connection.connect(SOCKET_NAME)
+        connection.sendall(b"\0".join([REQUEST_VERSION, kind.encode(), *variables]))
+        connection.shutdown(_socket.SHUT_WR)
+        return connection.recv(len(DONE)) == DONE
     except OSError:
         return False
     finally:
-        line.close()
+        connection.close()
 
 
 def main(kind: str) -> None:

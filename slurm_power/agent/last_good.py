@@ -1,4 +1,4 @@
-"""A node's copies of its last good config. A slip in the file must not leave its GPUs capped, or with no safe cap.
+"""A node's copies of its last good config, so that a typo cannot leave its GPUs capped, or with no safe cap.
 
 The one in its run folder is for the hooks, which know no other folder. The one in its state folder outlives a reboot.
 """
@@ -38,7 +38,7 @@ def load_for_hook(path: Path, run_dir: Path) -> Config:
 
 
 def load_at_boot(path: Path, node: str) -> Config:
-    """Or whenever else the agent starts or stops. A copy that is used is also put where the hooks look."""
+    """For the agent's start and stop. A copy that is used is also put where the hooks look."""
     text = ""
     try:
         text = read_config_text(path)
@@ -48,7 +48,7 @@ def load_at_boot(path: Path, node: str) -> Config:
         for copy in (folder / "node" / node / LAST_GOOD for folder in (paths.run, paths.state)):
             with contextlib.suppress(ConfigError):
                 config = parse_config(kept := read_config_text(copy))
-                log.error("%s\nUntil that is mended, the caps are those of %s", error, copy)
+                log.error("%s\nUntil that is corrected, the caps are those of %s", error, copy)
                 with contextlib.suppress(OSError):
                     keep(config.paths.run / "node" / node, kept)
                 return config
@@ -56,5 +56,8 @@ def load_at_boot(path: Path, node: str) -> Config:
 
 
 def _paths_in(broken: str) -> Paths:
-    """Line by line, since the file need not be TOML. No other table has these keys."""
+    """Line by line, since no TOML parser reads a broken file. No other table has these keys.
+
+    Folders passed by the unit would not do: they go stale when [paths] changes, and a run by hand has no unit.
+    """
     return Paths().model_copy(update={key: Path(folder) for key, folder in _FOLDER.findall(broken)})

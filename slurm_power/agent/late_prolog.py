@@ -31,11 +31,11 @@ T = TypeVar("T")
 _REFUSE_STEP = 75  # After any other exit status, the plugin lets the step's tasks run.
 _BEGUN, _REFUSED = "begun", "refused"  # added to the file, for the job's other steps
 _ASK_FOR_S = 60.0  # within the plugin's alarm
-_TELL_FOR_S = 600.0
+_REPORT_FAILURE_FOR_S = 600.0
 # slurmd cannot answer the order to end a job while a step is held. slurmctld waits MessageTimeout, 10 s by default.
-_LOOK_EVERY_S = 2.0
+_POLL_S = 2.0
 # The beginnings of the names of the epilog's variables that hold for the next run too.
-_LASTING = (
+_KEPT_PREFIXES = (
     "SPANK_",
     "SLURMD_NODENAME",
     "SLURM_CONF",
@@ -63,8 +63,8 @@ def gpu_variables(at_epilog: Mapping[str, str], positions: list[int]) -> dict[st
     return lists | {"SLURM_JOB_GPUS": now}
 
 
-def _patiently(ask: Callable[[], T], patience_s: float) -> T:
-    deadline_s = time.monotonic() + patience_s
+def _retrying(ask: Callable[[], T], timeout_s: float) -> T:
+    deadline_s = time.monotonic() + timeout_s
     while time.monotonic() < deadline_s:
         with contextlib.suppress(SlurmError):
             return ask()
@@ -79,7 +79,7 @@ class LateProlog:
         self._job_id = job_id
         self._job = self._run_here()
         self._settings = slurmd.read_settings(slurm, node)
-        self._variables = {name: value for name, value in at_epilog.items() if name.startswith(_LASTING)}
+        self._variables = {name: value for name, value in at_epilog.items() if name.startswith(_KEPT_PREFIXES)}
         if self._job:
             shown = slurm.run("squeue", "--all", f"--jobs={job_id}", "--json")
             self._variables |= parse.prolog_variables(shown, job_id) | _CONTEXT
@@ -117,28 +117,29 @@ class LateProlog:
     def _run_script(self, script: str) -> str | None:
         """Return how it failed."""
         deadline_s = time.monotonic() + (self._settings.prolog_timeout_s or math.inf)
-        with tempfile.TemporaryFile() as said:  # A pipe would stay open in whatever the script leaves running.
+        with tempfile.TemporaryFile() as output:  # A pipe would stay open in whatever the script leaves running.
             try:
                 child = subprocess.Popen(
                     [script],
                     env=self._variables,
                     stdin=subprocess.DEVNULL,
-                    stdout=said,
-                    stderr=said,
+                    stdout=output,
+                    stderr=output,
                     start_new_session=True,
                 )
             except OSError as error:
                 return f"cannot be run: {error.strerror}"
             while child.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(min(_LOOK_EVERY_S, deadline_s - time.monotonic()))
-                if child.poll() is None and ((is_late := time.monotonic() >= deadline_s) or self._is_over()):
+                    child.wait(min(_POLL_S, deadline_s - time.monotonic()))
+                is_late = time.monotonic() >= deadline_s
+                if child.poll() is None and (is_late or self._is_over()):
                     os.killpg(child.pid, signal.SIGKILL)
                     return "took longer than PrologEpilogTimeout" if is_late else "was stopped, since the run is over"
             if not child.returncode:
                 return None
-            said.seek(0)
-            return f"ended with status {child.returncode}: {printable(said.read(500).decode(errors='replace'), 500)}"
+            output.seek(0)
+            return f"ended with status {child.returncode}: {printable(output.read(500).decode(errors='replace'), 500)}"
 
     def _give_up(self, job: JobStatus) -> None:
         """As slurmd does after a prolog that fails."""
@@ -155,7 +156,7 @@ class LateProlog:
                 self._slurm.run("scancel", str(job.id))
 
         try:
-            _patiently(drain_and_requeue, _TELL_FOR_S)
+            _retrying(drain_and_requeue, _REPORT_FAILURE_FOR_S)
         except SlurmError as error:
             print(f"Slurm was not told that the prolog has failed: {error}")
 
@@ -178,9 +179,7 @@ def make_up(config_path: Path, ended_run: Path) -> bool:
             config = last_good.load_for_hook(config_path, node_dir)
             if config.enforces_anywhere():  # A job that is moved off another node comes back to this one too.
                 slurm = Slurm(Path(at_epilog["SLURM_CONF"]), config.slurm.bin, config.slurm.timeout_s)
-                prolog = _patiently(
-                    lambda: LateProlog(slurm, node_dir.name, int(ended_run.name), at_epilog), _ASK_FOR_S
-                )
+                prolog = _retrying(lambda: LateProlog(slurm, node_dir.name, int(ended_run.name), at_epilog), _ASK_FOR_S)
                 file.write(f"\0{_BEGUN}".encode())  # It must not run twice, even if this process is killed.
                 signal.alarm(0)
                 may_start = prolog.run()

@@ -1,7 +1,8 @@
 """Takes the GPUs from whatever holds them, resets them, and gives them back.
 
 It is a process of its own, so that it finishes if the agent is killed, and so that it can run outside the agent's
-sandbox, where /sys is read-only. The two share files, since no pipe would outlive the agent.
+sandbox, where /sys is read-only. The request and the result are files in the run folder, since no pipe would outlive
+the agent.
 
 Usage: python -m slurm_power.agent.reset_helper RUN_FOLDER
 """
@@ -16,22 +17,51 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
-from slurm_power.agent.probes.process import Ending, Program
-from slurm_power.agent.reset_files import REQUEST_NAME, RESULT_NAME, Request, Result
+from slurm_power.agent.probes.program import Program, ProgramResult
 from slurm_power.files import write_atomically
 from slurm_power.gpu.records import Gpu
 
+REQUEST_NAME, RESULT_NAME = "reset-request.json", "reset-result.json"
+SPARE_S = 600  # beyond the resets themselves, for what is stopped before them and started after
 _STEP_S = 100  # systemd gives a service 90 s to start or stop
 
 
+class ResetRequest(Struct, kw_only=True):
+    node: str
+    reset_id: str  # empty for a reset by hand
+    gpus: list[Gpu]
+    command: list[str]
+    timeout_s: float
+    services: tuple[str, ...]
+    persistent_uuids: list[str]
+    environment: dict[str, str]  # the agent's, which a unit of its own would not inherit
+
+
+class ResetResult(Struct, kw_only=True):
+    reset_at: dict[str, float] = {}  # by UUID, since the epoch
+    failures: dict[str, str] = {}  # by UUID
+    not_restored: list[str] = []
+
+
+def is_resetting(run_dir: Path) -> bool:
+    """The helper holds a lock on the request for as long as it works."""
+    try:
+        with (run_dir / REQUEST_NAME).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _nvidia_smi(command: Sequence[str]) -> Sequence[str]:
-    """The one that the command names, with whatever starts it, since it need not be on the PATH."""
+    """The nvidia-smi that the command names, with whatever starts it, since it need not be on the PATH."""
     names = [Path(word).name for word in command]
     return command[: names.index("nvidia-smi") + 1] if "nvidia-smi" in names else ["nvidia-smi"]
 
 
-def _holders(gpu: Gpu) -> list[str]:
+def _processes_holding(gpu: Gpu) -> list[str]:
     found = set()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -41,11 +71,11 @@ def _holders(gpu: Gpu) -> list[str]:
 
 
 class _Reset:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ResetRequest) -> None:
         self._request = request
         self._command: Program | None = None
         self._is_stopped = False
-        self._result = Result()
+        self._result = ResetResult()
 
     def stop(self, *_: object) -> None:
         """Give up the reset, but still undo what was done for it."""
@@ -53,7 +83,7 @@ class _Reset:
         if self._command:
             self._command.kill()
 
-    def run(self) -> Result:
+    def run(self) -> ResetResult:
         request = self._request
         with contextlib.ExitStack() as undo:
             # Fabric Manager is left alone: A100s need it for a reset, and later GPUs to rejoin the fabric.
@@ -69,11 +99,11 @@ class _Reset:
                     self._result.reset_at[gpu.uuid] = time.time()
         return self._result
 
-    def _call(self, argv: Sequence[str]) -> Ending:
-        return Program(argv, self._request.node, **self._request.environment).run(_STEP_S, outwait=False)
+    def _call(self, argv: Sequence[str]) -> ProgramResult:
+        return Program(argv, self._request.node, **self._request.environment).run(_STEP_S, wait_until_dead=False)
 
     def _running_services(self) -> list[str]:
-        """With those that systemd stops along with them, since it would not start these again."""
+        """The listed services that run, and those that systemd stops with them but would not start again."""
         running, names = [], list(self._request.services)
         for name in names:  # It grows.
             state = self._call(["systemctl", "is-active", name])
@@ -86,12 +116,12 @@ class _Reset:
 
     def _change(self, undo: contextlib.ExitStack, argv: Sequence[str], opposite: Sequence[str]) -> None:
         """A change that fails is undone too, since it may be half made. The reset is tried all the same."""
-        ending = self._call(argv)
-        undo.callback(self._undo, opposite, was_made=ending.status == 0 or ending.is_timeout)
+        exited = self._call(argv)
+        undo.callback(self._undo, opposite, was_made=exited.status == 0 or exited.is_timeout)
 
     def _undo(self, argv: Sequence[str], *, was_made: bool) -> None:
-        if (ending := self._call(argv)).status != 0 and was_made:
-            self._result.not_restored.append(f"{ending.summary}; run `{' '.join(argv)}`")
+        if (exited := self._call(argv)).status != 0 and was_made:
+            self._result.not_restored.append(f"{exited.summary}; run `{' '.join(argv)}`")
 
     def _reset(self, gpu: Gpu) -> str | None:
         """Return why it failed."""
@@ -100,13 +130,13 @@ class _Reset:
         self._command = Program(argv, request.node, **request.environment)
         if self._is_stopped:
             return "the reset was stopped; try again"
-        ending = self._command.run(request.timeout_s, outwait=False)
-        if ending.status == 0:
+        exited = self._command.run(request.timeout_s, wait_until_dead=False)
+        if exited.status == 0:
             return None
-        if not ending.is_timeout and (holders := _holders(gpu)):
+        if not exited.is_timeout and (holders := _processes_holding(gpu)):
             step = "stop that, or add its service to [checks.gpu] reset_stops, and try again"
-            return f"{ending.summary}; it is open in {', '.join(holders[:3])}; {step}"
-        return f"{ending.summary}; reboot the node"
+            return f"{exited.summary}; it is open in {', '.join(holders[:3])}; {step}"
+        return f"{exited.summary}; reboot the node"
 
 
 def main(run_dir: Path) -> None:
@@ -118,7 +148,7 @@ def main(run_dir: Path) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not os.fstat(file.fileno()).st_nlink:
             return  # The agent has given up on us, and has opened NVML again.
-        reset = _Reset(msgspec.json.decode(file.read(), type=Request))
+        reset = _Reset(msgspec.json.decode(file.read(), type=ResetRequest))
         signal.signal(signal.SIGTERM, reset.stop)
         write_atomically(run_dir / RESULT_NAME, msgspec.json.encode(reset.run()))
 

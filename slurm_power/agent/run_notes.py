@@ -33,7 +33,10 @@ def note_hook(kind: str, node_dir: str) -> None:
     job_id = str(int(os.environ["SLURM_JOB_ID"]))
     if kind == "prolog":
         _write(node_dir, "begun", job_id, b"")
-    elif (has_begun := os.path.exists(begun := f"{node_dir}/begun/{job_id}")) or _has_missed_launch(node_dir, job_id):
+        return
+    begun = f"{node_dir}/begun/{job_id}"
+    has_begun = os.path.exists(begun)
+    if has_begun or _has_missed_launch(node_dir, job_id):
         _write(node_dir, "ended", job_id, b"\0".join([_VERSION, *map(b"=".join, os.environb.items())]))
         if len(ended := list(os.scandir(f"{node_dir}/ended"))) > _MOST:
             for entry in sorted(ended, key=lambda entry: entry.stat().st_mtime_ns)[:-_KEPT]:
@@ -42,7 +45,8 @@ def note_hook(kind: str, node_dir: str) -> None:
             os.unlink(begun)
 
 
-def _written_at(folder: str) -> dict[int, float]:
+def written_at(folder: str) -> dict[int, float]:
+    """When each job's file in the folder was written, by job id."""
     found: dict[int, float] = {}
     if not os.path.isdir(folder):
         return found
@@ -55,26 +59,31 @@ def _written_at(folder: str) -> dict[int, float]:
 
 
 def ended_at(node_dir: str) -> dict[int, float]:
-    return _written_at(f"{node_dir}/ended")
+    return written_at(f"{node_dir}/ended")
 
 
-def variables_in(note: bytes) -> dict[str, str]:
+def parse_variables(entries: list[bytes]) -> dict[str, str]:
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, _, value in pairs}
+
+
+def variables_in(note: bytes, version: bytes = _VERSION) -> dict[str, str]:
     """Empty if the note is of another version."""
-    version, *variables = note.split(b"\0")
-    pairs = (os.fsdecode(variable).partition("=") for variable in variables)
-    return {name: value for name, _, value in pairs} if version == _VERSION else {}
+    found_version, *entries = note.split(b"\0")
+    return parse_variables(entries) if found_version == version else {}
 
 
-def read_ended(node_dir: str, job_id: int) -> dict[str, str]:
+def read_variables(path: str, version: bytes = _VERSION) -> dict[str, str]:
+    """Empty too if the file has gone."""
     try:
-        with open(f"{node_dir}/ended/{job_id}", "rb") as file:
-            return variables_in(file.read())
+        with open(path, "rb") as file:
+            return variables_in(file.read(), version)
     except FileNotFoundError:
         return {}
 
 
 def begun_since_boot(node_dir: str) -> list[int]:
-    return sorted(job_id for job_id, at in _written_at(f"{node_dir}/begun").items() if at)
+    return sorted(job_id for job_id, at in written_at(f"{node_dir}/begun").items() if at)
 
 
 def restore_begun(node_dir: str, job_ids: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""The agent's work, done once by a process that finds no agent running."""
+"""Does the agent's work on the caps once, for a hook or a command that finds no agent running."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""`slurm-power reset`."""
+"""`slurm-power reset`, which asks the node's agent to reset a GPU."""
 
 import contextlib
 import os
@@ -37,12 +37,12 @@ def _takes_jobs(access: "SlurmAccess", name: str) -> bool:
 
 def _ask_agent(folder: Path, gpu: str, timeout_s: float) -> bytes:
     # A socket's path may have only 107 bytes.
-    with contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as line:
-        line.settimeout(timeout_s)
-        line.connect(SOCKET_NAME)
-        line.sendall(b"\0".join([REQUEST_VERSION, b"reset", b"GPU=" + os.fsencode(gpu)]))
-        line.shutdown(socket.SHUT_WR)
-        with line.makefile("rb") as stream:
+    with contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout_s)
+        connection.connect(SOCKET_NAME)
+        connection.sendall(b"\0".join([REQUEST_VERSION, b"reset", b"GPU=" + os.fsencode(gpu)]))
+        connection.shutdown(socket.SHUT_WR)
+        with connection.makefile("rb") as stream:
             return stream.read()
 
 
@@ -56,7 +56,7 @@ def reset(gpu: str, node: str | None) -> None:
     GPU is its number, as a drain reason and nvidia-smi show it, its UUID, or all. The agent lets go of the GPUs, stops
     DCGM, lifts persistence mode and runs [checks.gpu] reset_command. Then it restores those, and the power limits.
     """
-    from slurm_power.agent.reset_files import SPARE_S
+    from slurm_power.agent.reset_helper import SPARE_S
     from slurm_power.config.load import load_config
 
     config = load_config(given_config())

@@ -19,10 +19,10 @@ from slurm_power.config.types import (
     Seconds,
     Section,
 )
-from slurm_power.faults.rules import Action
+from slurm_power.faults.rules import LOG_CHECK, Action
 from slurm_power.text import quoted
 
-KERNEL_LOG = "kernel-log"
+KERNEL_LOG = LOG_CHECK
 DEAD_NODE = "dead-node"
 BUILT_IN = (
     KERNEL_LOG,
@@ -165,5 +165,7 @@ class Checks(Section):
         return self
 
     def mode_of(self, check: str) -> ModeName:
-        """The watchdog's own mode still binds."""
-        return "off" if check in self.off else "observe" if check in self.observe else "enforce"
+        """The check's own mode. The watchdog's mode applies on top of it."""
+        if check in self.off:
+            return "off"
+        return "observe" if check in self.observe else "enforce"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from slurm_power.config.types import CaseBlind, Section
-from slurm_power.faults.rules import RULES, Action
+from slurm_power.faults.rules import LOG_RULES, Action
 from slurm_power.text import quoted
 
 _NUMBERED = re.compile(r"xid[1-9]\d{0,3}|sxid[1-9]\d{0,4}(-fatal|-nonfatal)?")
@@ -22,9 +22,9 @@ def _code(key: Any) -> str:
     code = _normal(str(key))
     if code == "xid154-none":
         raise ValueError("xid154-none says that a GPU has recovered, so it takes no action; remove the key")
-    if code in RULES or _NUMBERED.fullmatch(code):
+    if code in LOG_RULES or _NUMBERED.fullmatch(code):
         return code
-    close = [f"xid{code}"] if code.isdecimal() else difflib.get_close_matches(code, RULES, n=1)
+    close = [f"xid{code}"] if code.isdecimal() else difflib.get_close_matches(code, LOG_RULES, n=1)
     step = f"did you mean {close[0]}?" if close else "write one like xid109, sxid12028 or nvme-down"
     raise ValueError(f"{quoted(str(key))} is not a code of docs/kernel-log.md; {step}")
 

@@ -1,4 +1,4 @@
-"""The formats in which Linux reports faults of adapters, memory, processors and disks. No I/O.
+"""Recognizes the lines in which Linux reports faults of adapters, memory, processors and disks. No I/O.
 
 Each pattern starts where the kernel's own text does. Some messages begin with a process's name, which is 15
 characters of a user's choice followed by `[pid]`, so a pattern that can drain must be longer and admit no `[` there.
@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
-from slurm_power.faults.verdict import Sign
+from slurm_power.faults.verdict import LogMatch
 
-Reader = Callable[[str, int], Sign | None]
+Reader = Callable[[str, int], LogMatch | None]
 
 _PCI = r"(?P<pci>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])"
 # Users can mount images on loop devices, and break them.
@@ -19,8 +19,8 @@ _DISK = r"(?:nvme|sd|vd|xvd|md|dm-)\w+"
 
 
 @lru_cache(maxsize=4096)
-def _sign(group: str, pci: str | None) -> Sign:
-    return Sign(group.replace("_", "-"), pci)
+def _log_match(group: str, pci: str | None) -> LogMatch:
+    return LogMatch(group.replace("_", "-"), pci)
 
 
 def _reader(head: str, **codes: str) -> Reader:
@@ -28,9 +28,9 @@ def _reader(head: str, **codes: str) -> Reader:
     pattern = re.compile(f"{head}(?:{'|'.join(f'(?:{text})(?P<{code}>)' for code, text in codes.items())})")
     has_pci = "pci" in pattern.groupindex
 
-    def read(line: str, start: int) -> Sign | None:
+    def read(line: str, start: int) -> LogMatch | None:
         match = pattern.match(line, start)
-        return _sign(match.lastgroup, match["pci"] if has_pci else None) if match else None
+        return _log_match(match.lastgroup, match["pci"] if has_pci else None) if match else None
 
     return read
 
@@ -124,7 +124,7 @@ class PcieReader:
     def __init__(self) -> None:
         self._contained_ports: deque[str] = deque(maxlen=64)
 
-    def read(self, line: str, start: int) -> Sign | None:
+    def read(self, line: str, start: int) -> LogMatch | None:
         if match := _RECOVERY.match(line, start):
             was_contained = match["pci"] in self._contained_ports
             if was_contained:
@@ -132,7 +132,7 @@ class PcieReader:
             if not match["outcome"]:
                 self._contained_ports.append(match["pci"])
             elif was_contained and match["outcome"] == "failed":
-                return Sign("pcie-fatal", match["pci"])
+                return LogMatch("pcie-fatal", match["pci"])
         return _PCIE(line, start)
 
 

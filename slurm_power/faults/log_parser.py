@@ -1,14 +1,48 @@
 """Finds the faults in kernel log lines and counts them, for the agent and for `triage`. No I/O."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slurm_power.faults import linux, nvidia
-from slurm_power.faults.log_prefix import PREFIX
-from slurm_power.faults.verdict import Sign
+from slurm_power.faults.verdict import LogMatch
+
+# _PREFIX matches what dmesg, the journal and syslog put before the kernel's own text. Users can get their text into the
+# kernel's lines (a file's name in a segfault or an audit record) and into syslog. So a driver's tag counts only
+# straight after this prefix, and no part of the prefix may match free text.
+_KMSG = r"\d++,\d++,\d++,[^;\s]{1,80}+;"
+# Uptime, dmesg -T in any language, -H, -d, and a caller's id. "[Hardware Error]" is none of them.
+_STAMP = r"\[[^][]{1,60}+(?<=[\d>])\] *+"
+_DATE = (
+    r"(?:(?:\w{3} )?\d{4}-\d\d-\d\d[T ]\d\d:[\d:.,+Z-]++(?: [A-Z]{3,5}(?= \S+ kernel: )| [+-]\d++)?"
+    r"|[^\W\d]{3,5}+\.? ++\d\d?+ (?:\d{4} )?\d\d:[\d:.]++"
+    # journalctl names the month in its user's language, which may take digits, marks and several words.
+    r"|[^][:;<>=]{1,30}? \d\d?+ \d\d:[\d:.]++(?= (?:\S++ )?kernel: )"
+    r"|\d{9,10}+\.\d++)\s++"
+)
+_LEVEL = r"(?:kern|user|daemon) *+: ?[a-z]++ *+: "
+_HOST = r"[\w.-]{1,255}+"
+# What pdsh, clush, grep -H and grep -n add. Syslog never starts a line with its sender, so a time must follow.
+_LABEL = rf"(?P<label>[\w./-]{{1,255}}+):(?:\d++:)? ?(?={_STAMP}|{_DATE}|{_LEVEL}|{_KMSG}|<\d++>)"
+_SENDER = rf"(?:(?P<host>{_HOST})\s(?:kern\.[a-z]++ )?)?kernel(?::| - - -) ++"
+# Beside a date, the priority is syslog's, and from 8 up its sender is not the kernel, whatever name it gives.
+_PRIORITY = rf"<[0-7]>(?:1 )?|<\d++>(?!{_DATE})"
+
+_UPTIME = r"\[ *+\d++\.\d++\] "
+
+# The first two branches are there for speed: they take the commonest forms, which the last would also match.
+_PREFIX = re.compile(
+    rf"{_UPTIME}(?![\w.-]*+ ?(?:kernel|(?<=kernel):)|\[)"
+    rf"|(?:[A-Z][a-z][a-z] [ \d]\d |\d\d\d\d-\d\d-\d\dT)[\d:.+Z-]++ (?P<usual_host>{_HOST}) kernel: "
+    rf"(?:{_UPTIME}|)(?![\[ ]|message)"
+    rf"|{_KMSG}"
+    rf"|\s*+(?:{_LEVEL}|{_LABEL}(?:{_LEVEL})?|)(?:{_KMSG}|(?:{_PRIORITY}|)(?:{_DATE}|{_STAMP}|)"
+    rf"(?:{_SENDER}(?:message repeated (?P<repeats>\d{{1,9}}) times: \[ *+|)|)(?:{_STAMP}(?:{_STAMP}|)|))",
+)
+
 
 MAX_EVIDENCE_CHARS = 500
-MAX_SIGNS = 10_000
+MAX_MATCHES = 10_000
 MAX_HOSTS = 20
 # dmesg and journalctl indent the later lines of a record by the width of their prefix.
 _CONTINUATION = " " * 12
@@ -16,8 +50,8 @@ _ANNOUNCEMENT_LINES = 4
 
 
 @dataclass(slots=True)
-class Sighting:
-    """All the lines that say the same."""
+class MatchedLines:
+    """All the lines that report the same fault on the same device."""
 
     first_line: int
     evidence: str
@@ -28,22 +62,24 @@ class Sighting:
 
 @dataclass
 class Scan:
-    sightings: dict[Sign, Sighting] = field(default_factory=dict)
+    """The result of reading some lines."""
+
+    matches: dict[LogMatch, MatchedLines] = field(default_factory=dict)
     lines: int = 0
-    doubted: Sighting | None = None  # lines that quote an Xid, but not as the kernel's own text
+    doubted: MatchedLines | None = None  # lines that quote an Xid, but not as the kernel's own text
 
-    def open(self, sign: Sign, number: int, line: str) -> Sighting:
+    def add_match(self, match: LogMatch, number: int, line: str) -> MatchedLines:
         """Past the limit, new devices and then new mild codes share an entry, so the worst action stays right."""
-        if len(self.sightings) >= MAX_SIGNS:
-            sign = sign._replace(pci=None)
-        if len(self.sightings) >= 2 * MAX_SIGNS and sign.code.startswith("sxid"):
-            sign = sign._replace(code="sxid")
-        if sign not in self.sightings:
-            self.sightings[sign] = Sighting(number, line[:MAX_EVIDENCE_CHARS].rstrip())
-        return self.sightings[sign]
+        if len(self.matches) >= MAX_MATCHES:
+            match = match._replace(pci=None)
+        if len(self.matches) >= 2 * MAX_MATCHES and match.code.startswith("sxid"):
+            match = match._replace(code="sxid")
+        if match not in self.matches:
+            self.matches[match] = MatchedLines(number, line[:MAX_EVIDENCE_CHARS].rstrip())
+        return self.matches[match]
 
-    def doubt(self, number: int, line: str) -> None:
-        self.doubted = self.doubted or Sighting(number, line[:MAX_EVIDENCE_CHARS].rstrip())
+    def add_quoted_xid(self, number: int, line: str) -> None:
+        self.doubted = self.doubted or MatchedLines(number, line[:MAX_EVIDENCE_CHARS].rstrip())
         self.doubted.count += 1
 
 
@@ -51,19 +87,20 @@ def _is_continuation(line: str, start: int) -> bool:
     return line.startswith(_CONTINUATION) and line[:start].isspace()
 
 
-def _is_quoted(sign: Sign, line: str, start: int) -> bool:
+def _is_quoted(match: LogMatch, line: str, start: int) -> bool:
     """A later line of a record may be the rest of a user's text, unless the driver's own first line announced it."""
-    return _is_continuation(line, start) and not (
-        sign.code == "xid79" and sign.pci and not nvidia.read_gpu(line, start)
-    )
+    if not _is_continuation(line, start):
+        return False
+    was_announced = match.code == "xid79" and match.pci and not nvidia.read_gpu(line, start)
+    return not was_announced
 
 
-def _read_module(line: str, start: int) -> Sign | None:
+def _read_module(line: str, start: int) -> LogMatch | None:
     return nvidia.read_switch(line, start) or nvidia.read_reset_required(line, start)
 
 
 class Classifier:
-    """It remembers a message that spans lines from one `scan` to the next."""
+    """Parses lines in order. It remembers a message that spans lines from one `scan` to the next."""
 
     def __init__(self) -> None:
         self._readers = {**linux.READERS, "NVR": self._read_gpu, "nvi": _read_module}
@@ -73,40 +110,41 @@ class Classifier:
 
     def scan(self, lines: Iterable[str]) -> Scan:
         scan, number = Scan(), 0
-        find_prefix, find_reader, find_sighting = PREFIX.match, self._readers.get, scan.sightings.get
+        find_prefix, find_reader, find_matched = _PREFIX.match, self._readers.get, scan.matches.get
         for number, line in enumerate(lines, start=1):
             prefix = find_prefix(line)
             assert prefix  # Every part of it is optional.
             start = prefix.end()
             read = find_reader(line[start : start + 3])
-            sign = read(line, start) if read else None
-            if sign is None and ("PCIe Bus" in line or "AER: " in line or " DPC" in line):
-                sign = self._pcie.read(line, start)
-            if sign is None or (line[0] == " " and _is_quoted(sign, line, start)):
+            match = read(line, start) if read else None
+            if match is None and ("PCIe Bus" in line or "AER: " in line or " DPC" in line):
+                match = self._pcie.read(line, start)
+            if match is None or (line[0] == " " and _is_quoted(match, line, start)):
                 if "Xid (" in line:
-                    scan.doubt(number, line)
+                    scan.add_quoted_xid(number, line)
                 continue
-            sighting = find_sighting(sign) or scan.open(sign, number, line)
-            sighting.last_line = number
-            sighting.count += 1
+            matched = find_matched(match) or scan.add_match(match, number, line)
+            matched.last_line = number
+            matched.count += 1
             if prefix.lastindex:
                 usual_host, label, host, repeats = prefix.groups()
                 if repeats:
-                    sighting.count += max(int(repeats) - 1, 0)
-                if (host := usual_host or host or label) and len(sighting.hosts) < MAX_HOSTS:
-                    sighting.hosts.add(host)
+                    matched.count += max(int(repeats) - 1, 0)
+                if (host := usual_host or host or label) and len(matched.hosts) < MAX_HOSTS:
+                    matched.hosts.add(host)
         scan.lines = number
         return scan
 
-    def _read_gpu(self, line: str, start: int) -> Sign | None:
-        if sign := nvidia.read_gpu(line, start) or nvidia.read_reset_required(line, start):
-            return sign
+    def _read_gpu(self, line: str, start: int) -> LogMatch | None:
+        if match := nvidia.read_gpu(line, start) or nvidia.read_reset_required(line, start):
+            return match
         if (pci := nvidia.announced_gpu(line, start)) and not _is_continuation(line, start):
             self._announced, self._lines_to_wait = pci, _ANNOUNCEMENT_LINES
         is_announced = self._lines_to_wait > 0
-        self._lines_to_wait -= is_announced
+        if is_announced:
+            self._lines_to_wait -= 1
         # Without its first line, as grep leaves it, the message still says that some GPU is gone.
         if line.startswith("NVRM: fallen off the bus and", start) or (is_announced and "fallen off the bus" in line):
             self._lines_to_wait = 0
-            return Sign("xid79", self._announced if is_announced else None)
+            return LogMatch("xid79", self._announced if is_announced else None)
         return None

@@ -1,10 +1,10 @@
-"""The formats of NVIDIA's drivers: Xid, SXid, and a GPU that is gone without either. No I/O."""
+"""Recognizes the kernel log lines of NVIDIA's drivers: Xid, SXid, and a GPU that is gone without either. No I/O."""
 
 import re
 from functools import lru_cache
 
-from slurm_power.faults.rules import NVLINK5_XIDS
-from slurm_power.faults.verdict import Sign, Verdict, judge
+from slurm_power.faults.rules import LOG_RULES, NVLINK5_XIDS, Rule
+from slurm_power.faults.verdict import LogMatch
 
 _RECOVERY_VARIANTS = {0: "none", 1: "reset", 2: "reboot", 3: "peers", 4: "idle", 5: "imex", 6: "bus", 7: "reboot"}
 
@@ -28,7 +28,7 @@ _RESET_REQUIRED = re.compile(
 )
 _ANNOUNCEMENT = re.compile(rf"NVRM: +The NVIDIA GPU {_PCI}")
 
-# A process's name is its user's text, so words in it must not change a verdict.
+# A process's name is its user's text, so words in it must not change the rule.
 _PROCESS = re.compile(r", pid=[^,]*, name=.{0,15}, ", re.DOTALL)
 _NEW_RECOVERY = re.compile(r".* to 0x([0-9a-fA-F]{1,8})\b", re.DOTALL)
 _FIRST_REGISTER_ONLY = re.compile(r" link \d+ ?\(0x([0-9a-fA-F]{1,8})(?:, 0x0+)+\)")
@@ -38,13 +38,10 @@ _HARMLESS_LINK_DOWN_REASONS = (38, 40)
 _NUMBERS_WITH_VARIANTS = frozenset(map(str, (74, 154, *NVLINK5_XIDS)))
 
 
-def off_the_bus(code: str = "xid79") -> Verdict:
-    return judge(Sign("xid79"), {})._replace(code=code)
-
-
-def recovery_verdict(code: str, recovery_action: int) -> Verdict:
-    """For the value that Xid 154 announces and NVML's recovery action reports."""
-    return judge(Sign("xid154", variant=_RECOVERY_VARIANTS.get(recovery_action, "other")), {})._replace(code=code)
+def recovery_rule(recovery_action: int) -> Rule:
+    """For NVML's recovery action, which is the value that Xid 154 announces."""
+    rule = LOG_RULES[f"xid154-{_RECOVERY_VARIANTS.get(recovery_action, 'other')}"]
+    return rule._replace(code="gpu-recovery", check="gpu-recovery")
 
 
 def _address(text: str) -> str:
@@ -53,14 +50,14 @@ def _address(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _xid_sign(pci: str, number: str, variant: str) -> Sign:
-    return Sign(f"xid{int(number)}", _address(pci), variant)
+def _xid_match(pci: str, number: str, variant: str) -> LogMatch:
+    return LogMatch(f"xid{int(number)}", _address(pci), variant)
 
 
 @lru_cache(maxsize=4096)
-def _sxid_sign(pci: str, function: str | None, number: str, word: str | None) -> Sign:
+def _sxid_match(pci: str, function: str | None, number: str, word: str | None) -> LogMatch:
     variant = "fatal" if word and word.lower() == "fatal" else "nonfatal"
-    return Sign(f"sxid{int(number)}", _address(pci) + (function or ""), variant, word in ("Severity", "Data"))
+    return LogMatch(f"sxid{int(number)}", _address(pci) + (function or ""), variant, word in ("Severity", "Data"))
 
 
 def _is_harmless(number: str, text: str) -> bool:
@@ -99,24 +96,26 @@ def _link_variant(number: str, text: str) -> str:
     return "fatal" if fatal and not before.endswith(("non", "non-", "non ", "_")) else "nonfatal"
 
 
-def read_gpu(line: str, start: int) -> Sign | None:
+def read_gpu(line: str, start: int) -> LogMatch | None:
     if match := _XID.match(line, start):
         pci, number = match.groups()
-        return _xid_sign(pci, number, _variant(number, line[match.end() :]) if number in _NUMBERS_WITH_VARIANTS else "")
+        return _xid_match(
+            pci, number, _variant(number, line[match.end() :]) if number in _NUMBERS_WITH_VARIANTS else ""
+        )
     if match := _GPU.match(line, start):
-        return _xid_sign(match[1], "79", "") if match[2] else Sign("gpu-init", _address(match[1]))
+        return _xid_match(match[1], "79", "") if match[2] else LogMatch("gpu-init", _address(match[1]))
     return None
 
 
-def read_reset_required(line: str, start: int) -> Sign | None:
+def read_reset_required(line: str, start: int) -> LogMatch | None:
     """A call has failed with that status. Without the brackets, it is only a name in an assertion's source."""
     match = _RESET_REQUIRED.match(line, start)
-    return Sign(RESET_REQUIRED, match[1] and _address(match[1])) if match else None
+    return LogMatch(RESET_REQUIRED, match[1] and _address(match[1])) if match else None
 
 
-def read_switch(line: str, start: int) -> Sign | None:
+def read_switch(line: str, start: int) -> LogMatch | None:
     match = _SXID.match(line, start)
-    return _sxid_sign(*match.groups()) if match else None
+    return _sxid_match(*match.groups()) if match else None
 
 
 def announced_gpu(line: str, start: int) -> str | None:

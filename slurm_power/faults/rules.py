@@ -1,5 +1,6 @@
-"""The default action for each fault that the kernel log can show. docs/kernel-log.md lists the same.
+"""The one table of fault codes: what each means, and the default action. The watchdog's questions about a code follow.
 
+docs/kernel-log.md lists the codes of the kernel log, and docs/checks.md those of the probes.
 The meanings of Xids follow NVIDIA's catalog. Mapping its remedies to our three actions is our own judgement.
 A key is a code, or a code and a variant: `xid149` covers `xid149-fatal`. `xid` and `sxid` stand for any number.
 """
@@ -8,6 +9,8 @@ from typing import Literal, NamedTuple
 
 Action = Literal["ignore", "drain", "requeue"]
 ACTIONS: tuple[Action, ...] = ("ignore", "drain", "requeue")  # mildest first
+LOG_CHECK = "kernel-log"
+ANY_CHECK = "*"
 
 
 class Rule(NamedTuple):
@@ -16,6 +19,8 @@ class Rule(NamedTuple):
     remedy: str  # short enough for a drain reason
     advice: str
     is_node_wide: bool = False
+    check: str = LOG_CHECK  # the check that finds it, by its name under [checks]
+    code: str = ""  # It is filled in when the rule is looked up, since one rule can serve many codes.
 
 
 _DEBUG = "The job's own fault: its user debugs it, with compute-sanitizer for one."
@@ -35,23 +40,43 @@ _DIMM = "Find the module with `ras-mc-ctl --errors` or in the BMC's log, and rep
 _BMC = "Read the BMC's log (`ipmitool sel elist`) for the part, and have it replaced."
 _DRIVE = "Check the drive with `nvme smart-log`, and replace it if it shows errors or is gone."
 _ARRAY = "See /proc/mdstat, replace the drive and rebuild the array."
+_RETURN = "Send `nvidia-bug-report.sh`'s output to the vendor, and have the GPU replaced."
+_RESEAT = "Reboot the node. If it stays, have the card reseated."
+_FABRIC = "Read `journalctl -u nvidia-fabricmanager`; its version must be the driver's. In a rack, check the switches."
+_CABLE = "Check the port with `ibstat` and `mlxlink`, then the cable and the switch's port."
+_LOST_DIMM = "Find the module with `dmidecode -t memory` or in the BMC's log, and replace it."
+_LOAD = "Load it, or rebuild it for this kernel."
+_UPGRADE = "Once running jobs end, reboot to finish the upgrade."
+_DIAGNOSE = "Reset it, then run `dcgmi diag -r 3`."
+_COOLING = "Check the fans, the inlet and the supply."
+_SUPPLY = "Check the power supplies and the BMC's log."
+_MOUNT = "Mount it; `journalctl -b` may say why it is not."
+_REMOUNT = "Check its server or drive, then mount it again."
+_SERVER = "Check its server, and the network to it."
+_UNSURE = "Read the evidence, and fix the check or turn it off."
+_OUTPUT = "Read the command's output in the evidence, and follow the site's procedure."
 
 WAIT, RESTART_IMEX = "wait", "restart IMEX"
 NVLINK5_XIDS = range(144, 151)
-_ENGINE_XIDS = (8, 11, 25, 39, 40, 41, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89, 139)
+_ENGINE_XIDS = (
+    *(8, 11, 25, 39, 40, 41, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89, 139),
+    *range(96, 106),
+    *range(126, 136),
+)
 
 
 def _xids(numbers: tuple[int, ...] | range, rule: Rule, variant: str = "") -> dict[str, Rule]:
     return {f"xid{number}{variant}": rule for number in numbers}
 
 
-RULES: dict[str, Rule] = {
+# Only these can be given another action under [kernel_log.actions].
+LOG_RULES: dict[str, Rule] = {
     "xid13": Rule("ignore", "application fault", "", _DEBUG),
     "xid31": Rule("ignore", "application used a bad address", "", _DEBUG),
     "xid43": Rule("ignore", "application's channel stopped", "", _DEBUG),
     "xid137": Rule("ignore", "application broke NVLink's rules", "", _DEBUG),
     "xid45": Rule("ignore", "channels cleaned up", "", "Nothing: it follows a killed job, or another Xid."),
-    **_xids((*_ENGINE_XIDS, *range(96, 106), *range(126, 136)), Rule("ignore", "engine error", "", _RERUN)),
+    **_xids(_ENGINE_XIDS, Rule("ignore", "engine error", "", _RERUN)),
     "xid32": Rule("ignore", "corrupt command stream", "", _RERUN),
     **_xids((37, 38, 44), Rule("ignore", "firmware or context switch error", "", _RERUN)),
     "xid92": Rule("ignore", "many corrected memory errors", "", _WATCH),
@@ -126,29 +151,47 @@ RULES: dict[str, Rule] = {
     "host-oom": Rule("ignore", "node ran out of memory", "", "Check `ConstrainRAMSpace` and `MemSpecLimit`."),
     "log-gap": Rule("ignore", "kernel log lines were lost", "", "If it keeps coming, boot with `log_buf_len=16M`."),
 }
+RULES: dict[str, Rule] = {
+    **LOG_RULES,
+    "nvml-hang": Rule("drain", "driver does not answer", "reboot", _REBOOT, check="nvml"),
+    "nvml-no-driver": Rule("drain", "driver is not loaded", "reboot", _LOAD, check="nvml"),
+    "nvml-mismatch": Rule("drain", "driver and library differ", "reboot", _UPGRADE, check="nvml"),
+    "gpu-lost": LOG_RULES["xid79"]._replace(check="gpu-count"),
+    "gpu-missing": Rule("drain", "too few GPUs", "reboot", _RESEAT, check="gpu-count"),
+    "gpu-unreadable": Rule("drain", "cannot be read", "reboot", _REBOOT, check="gpu-count"),
+    # gpu-recovery takes the rules of Xid 154: see `recovery_rule` in nvidia.py.
+    "fabric-pending": Rule(
+        "drain", "GPUs have not joined the NVLink fabric", "start Fabric Manager", _FABRIC, check="fabric"
+    ),
+    "fabric-failed": Rule(
+        "drain", "GPUs were refused by the NVLink fabric", "check Fabric Manager", _FABRIC, check="fabric"
+    ),
+    "ecc-uncorrected": Rule("drain", "new uncorrected ECC errors", "reset", _RESET, check="ecc"),
+    "ecc-rate": Rule("drain", "storm of corrected ECC errors", "reset", _DIAGNOSE, check="ecc"),
+    "ecc-sram": Rule("drain", "too many SRAM errors", "replace the GPU", _RETURN, check="ecc"),
+    "remap-pending": Rule("drain", "bad memory awaits a reset", "reset", _RESET, check="remap"),
+    "remap-failed": Rule("drain", "row remap failed", "replace the GPU", _RETURN, check="remap"),
+    "pages-exhausted": Rule("drain", "too many retired pages", "replace the GPU", _RETURN, check="remap"),
+    "nvlink-down": Rule("drain", "lost an NVLink", "reset", _LINK, check="nvlink"),
+    "pcie-narrow": Rule("drain", "PCIe link is narrow", "reboot", _RESEAT, check="pcie"),
+    "hw-slowdown": Rule("drain", "slowed by its hardware", "inspect", _COOLING, check="slowdown"),
+    "power-brake": Rule("drain", "power brake is on", "inspect", _SUPPLY, check="slowdown"),
+    "ib-down": Rule("drain", "port is down", "inspect", _CABLE, check="infiniband"),
+    "ib-slow": Rule("drain", "port is slow", "inspect", _CABLE, check="infiniband"),
+    "ib-flapping": Rule("drain", "link keeps dropping", "inspect", _CABLE, check="infiniband"),
+    "mount-missing": Rule("drain", "not mounted", "mount it", _MOUNT, check="mounts"),
+    "mount-broken": Rule("drain", "gives errors", "remount", _REMOUNT, check="mounts"),
+    "mount-hung": Rule("drain", "does not answer", "inspect", _SERVER, check="mounts"),
+    "disk-full": Rule("drain", "nearly full", "clean up", "Delete what finished jobs have left there.", check="disk"),
+    "memory-missing": Rule("drain", "host memory has shrunk", "replace the DIMM", _LOST_DIMM, check="memory"),
+    "check-failed": Rule("drain", "site's check failed", "inspect", _OUTPUT, check=ANY_CHECK),
+    "check-warned": Rule("ignore", "site's check warns", "", _OUTPUT, check=ANY_CHECK),
+    "inconclusive": Rule("ignore", "check could not tell", "", _UNSURE, check=ANY_CHECK),
+}
 
 # The timeouts, halts and errors of a GPU's engines and firmware, which a job's own code can bring about.
-_JOBS_XIDS = (
-    13,
-    31,
-    32,
-    37,
-    38,
-    43,
-    44,
-    45,
-    46,
-    61,
-    62,
-    109,
-    119,
-    120,
-    137,
-    *_ENGINE_XIDS,
-    *range(96, 106),
-    *range(126, 136),
-)
-_FATAL = {key.partition("-")[0] for key, rule in RULES.items() if rule.action == "requeue"} | {"gpu-recovery"}
+_JOBS_XIDS = (13, 31, 32, 37, 38, 43, 44, 45, 46, 61, 62, 109, 119, 120, 137, *_ENGINE_XIDS)
+_FATAL = {key.partition("-")[0] for key, rule in LOG_RULES.items() if rule.action == "requeue"} | {"gpu-recovery"}
 
 
 def is_gpu_fault(code: str) -> bool:
@@ -168,7 +211,7 @@ def can_pass_by_itself(code: str, remedy: str) -> bool:
 
 
 def can_follow_from_another(code: str, remedy: str) -> bool:
-    """Whether a broken GPU can bring it about on its peers, so that mending that GPU may end it."""
+    """Whether a broken GPU can bring it about on its peers, so that repairing that GPU may end it."""
     return code in ("fabric-pending", "fabric-failed") or remedy in (WAIT, RESTART_IMEX)
 
 

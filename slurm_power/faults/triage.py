@@ -1,14 +1,16 @@
-"""What a whole log comes to: its faults, the worst first, and what the watchdog would have done. No I/O."""
+"""Sums up a whole log: its faults, the worst first, and what the watchdog would have done. No I/O."""
 
 from dataclasses import dataclass
 
 from slurm_power.faults.log_parser import Scan
 from slurm_power.faults.rules import ACTIONS, Action
-from slurm_power.faults.verdict import Actions, judge
+from slurm_power.faults.verdict import Actions, rule_for
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """Its fields are the keys of `triage --json`."""
+
     code: str
     pci: str | None
     action: Action
@@ -24,22 +26,22 @@ class Fault:
 
 
 def faults_in(scan: Scan, actions: Actions) -> list[Fault]:
-    events = {(sign.code, sign.pci) for sign in scan.sightings if not sign.is_detail}
+    events = {(match.code, match.pci) for match in scan.matches if not match.is_detail}
     faults = []
-    for sign, seen in scan.sightings.items():
-        if sign.is_detail and (sign.code, sign.pci) in events:
+    for match, seen in scan.matches.items():
+        if match.is_detail and (match.code, match.pci) in events:
             continue
-        verdict = judge(sign, actions)
+        rule = rule_for(match, actions)
         faults.append(
             Fault(
-                code=sign.code,
-                pci=sign.pci,
-                action=verdict.action,
-                count=1 if sign.is_detail else seen.count,
-                meaning=verdict.meaning,
-                advice=verdict.advice,
-                is_node_wide=verdict.is_node_wide or not sign.pci or not sign.code.startswith(("xid", "gpu")),
-                is_overridden=verdict.is_overridden,
+                code=match.code,
+                pci=match.pci,
+                action=rule.action,
+                count=1 if match.is_detail else seen.count,
+                meaning=rule.meaning,
+                advice=rule.advice,
+                is_node_wide=rule.is_node_wide or not match.pci or not match.code.startswith(("xid", "gpu")),
+                is_overridden=rule.action != rule_for(match, {}).action,
                 hosts=sorted(seen.hosts),
                 first_line=seen.first_line,
                 last_line=seen.last_line,

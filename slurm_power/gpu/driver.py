@@ -1,4 +1,4 @@
-"""NVML behind a deadline.
+"""Calls NVML through a child process, with a deadline for each request.
 
 A call that is late may yet end well: a job that pins much memory holds the driver's lock for minutes, and without
 persistence mode NVML starts every GPU in turn. So the child is left to finish, and meanwhile callers fail at once.
@@ -50,7 +50,7 @@ class _Failure(NamedTuple):
 
 
 class Driver:
-    """Keeps one child process for NVML. It has no lock, so callers take turns, except that of `examine`."""
+    """Keeps one child process for NVML. It has no lock: only `examine` may run beside another call."""
 
     def __init__(self, library: Path | None, timeout_s: float, *, start_wait_s: float = 0) -> None:
         """`start_wait_s` is for a caller that asks only once, and can wait for NVML to start."""
@@ -59,11 +59,11 @@ class Driver:
         self.timeout_s = timeout_s
         self._start_wait_s = max(start_wait_s, _START_FACTOR * timeout_s)
         self._child: subprocess.Popen[bytes] | None = None
-        self._exams: socket.socket | None = None
+        self._health_socket: socket.socket | None = None
         self._failure: _Failure | None = None
-        self._is_answer_owed = self._is_slow = False
+        self._is_reply_pending = self._is_slow = False
         self._received = b""
-        self._patience_s = PATIENCE_S
+        self._replace_after_s = PATIENCE_S
         # The kernel kills the child when the thread that started it ends, so one lasting thread starts it.
         self._starter = ThreadPoolExecutor(max_workers=1)
 
@@ -75,29 +75,29 @@ class Driver:
         return self._ask({"limits_w": limits_w}).written
 
     def time_calls(self) -> list[CallTime]:
-        """Of every query that `read` and `examine` make."""
+        """Time every query that `read` and `examine` make."""
         return self._ask({"time_calls": True}).calls
 
     def examine(self) -> Examination:
-        """It waits for as long as the child lives, so call it from one thread that nobody waits for."""
-        if line := self._exams:
-            with contextlib.suppress(OSError), line.makefile("rb") as replies:
-                line.sendall(b"?")
+        """Make the slow health queries. It has no deadline, so call it from one thread that nobody waits for."""
+        if connection := self._health_socket:
+            with contextlib.suppress(OSError), connection.makefile("rb") as replies:
+                connection.sendall(b"?")
                 if (reply := replies.readline()).endswith(b"\n"):
                     return msgspec.json.decode(reply, type=Examination)
         raise NvmlUnavailableError("NVML's process ended without an answer")
 
-    def close(self, patience_s: float = 0.2) -> None:
-        line, self._exams = self._exams, None
-        self._is_answer_owed, self._received = False, b""
-        if line:
-            with line:
-                line.shutdown(socket.SHUT_RDWR)  # This ends the wait of `examine`, even if the child cannot die.
+    def close(self, wait_s: float = 0.2) -> None:
+        connection, self._health_socket = self._health_socket, None
+        self._is_reply_pending, self._received = False, b""
+        if connection:
+            with connection:  # This ends the wait of `examine`, even if the child cannot die.
+                connection.shutdown(socket.SHUT_RDWR)
         if self._child:
             self._child.kill()
             # A process stuck in the driver cannot be killed, so the wait has a limit too.
             with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-                self._child.communicate(timeout=patience_s)
+                self._child.communicate(timeout=wait_s)
             if self._child.poll() is not None:
                 self._child = None
             elif not self._failure:  # Its pipes may be closed, so it must not be asked again.
@@ -115,12 +115,12 @@ class Driver:
             if not self._child:
                 was_running, reply = False, self._exchange(request)
         if reply and not reply.error:
-            self._failure, self._patience_s = None, PATIENCE_S
+            self._failure, self._replace_after_s = None, PATIENCE_S
             return reply
         if reply:
             self.close()
             self._failure = _Failure(f"NVML: {reply.error}", reply.failure, time.monotonic())
-        elif was_running or self._patience_s > PATIENCE_S:
+        elif was_running or self._replace_after_s > PATIENCE_S:
             self._failure = _Failure(f"NVML gave no answer in {self.timeout_s:g} s", "hang", time.monotonic())
         else:
             message = f"NVML has not started in {self._start_wait_s:g} s, as can happen without persistence mode"
@@ -129,37 +129,40 @@ class Driver:
 
     def _may_try_again(self, failure: _Failure) -> bool:
         waited_s = time.monotonic() - failure.at_s
-        if self._is_answer_owed:
+        if self._is_reply_pending:
             if reply := self._receive(0):  # Its readings are too old to use.
                 self._is_slow = True
                 if not reply.error:
                     return True
-                # Or a start that always fails late would look like one that is still under way, for ever.
+                # Otherwise a start that always fails late would look like one that is still under way, for ever.
                 self._failure, waited_s = _Failure(f"NVML: {reply.error}", reply.failure, time.monotonic()), 0
-            elif waited_s < self._patience_s:
+            elif waited_s < self._replace_after_s:
                 return False
             else:
-                self._patience_s *= 2
+                self._replace_after_s *= 2
                 self._failure = failure._replace(message=f"NVML gave no answer in {waited_s:.0f} s", kind="hang")
         self.close()
         return not self._child and waited_s >= RETRY_S  # Never pile up stuck processes.
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._exams, theirs = socket.socketpair()
-        with theirs:
-            argv = [sys.executable, "-P", "-m", "slurm_power.gpu.nvml", str(theirs.fileno())]
-            argv += [str(self._library)] if self._library else []
+        self._health_socket, childs_end = socket.socketpair()
+        with childs_end:
+            argv = [sys.executable, "-P", "-m", "slurm_power.gpu.nvml", str(childs_end.fileno())]
+            if self._library:
+                argv.append(str(self._library))
             pipe = subprocess.PIPE
-            return subprocess.Popen(argv, stdin=pipe, stdout=pipe, bufsize=0, pass_fds=[theirs.fileno()])
+            return subprocess.Popen(argv, stdin=pipe, stdout=pipe, bufsize=0, pass_fds=[childs_end.fileno()])
 
     def _exchange(self, request: dict[str, object]) -> _Reply | None:
         began_s = time.monotonic()
-        wait_s = self.timeout_s * (_SLOW_FACTOR if self._is_slow else 1) if self._child else self._start_wait_s
-        child = self._child = self._child or self._starter.submit(self._start).result()
+        wait_s = self.timeout_s * _SLOW_FACTOR if self._is_slow else self.timeout_s
+        if not self._child:
+            wait_s, self._child = self._start_wait_s, self._starter.submit(self._start).result()
+        child = self._child
         assert child.stdin
         with contextlib.suppress(BrokenPipeError, ValueError):  # It has ended; its last line says why.
             child.stdin.write(msgspec.json.encode(request | {"until_s": began_s + wait_s}) + b"\n")
-        self._is_answer_owed = True
+        self._is_reply_pending = True
         reply = self._receive(began_s + wait_s)
         self._is_slow = reply is not None and time.monotonic() - began_s > self.timeout_s
         return reply
@@ -173,5 +176,5 @@ class Driver:
             if not (chunk := os.read(pipe.fileno(), 65_536)):
                 return _Reply(error="its process ended without an answer")
             self._received += chunk
-        line, self._received, self._is_answer_owed = self._received, b"", False
+        line, self._received, self._is_reply_pending = self._received, b"", False
         return msgspec.json.decode(line, type=_Reply)

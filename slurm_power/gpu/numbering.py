@@ -1,4 +1,4 @@
-"""Which GPUs a prolog means.
+"""Finds the GPUs that Slurm means by a job's GPU numbers.
 
 SLURM_JOB_GPUS holds positions in Slurm's own device list, which are neither minors nor NVML indices.
 """
@@ -25,7 +25,7 @@ class _Device(NamedTuple):
     gpu: Gpu
     files: tuple[int, ...]  # the GPU's minor, and then the numbers of a slice's files
     name: str = ""  # empty if unknown
-    link: float = math.inf  # its own place in its NVLink table, if it has one
+    link: float = math.inf  # its own position in its NVLink table, if it has one
 
 
 class NumberingError(SlurmPowerError):
@@ -85,7 +85,7 @@ def _in_slurms_order(gres: GresGpus, gpus: Sequence[Gpu], release: Callable[[], 
         raise _ambiguous("an unreadable GPU makes")
     gpus = [gpu for gpu in gpus if gpu.minor is not None]
     split = [gpu for gpu in gpus if gpu.mig_uuids and gres.autodetect == "nvml"]
-    found = [_Device(gpu, (gpu.minor or 0,), _typed(gpu.model), gpu.index) for gpu in gpus if gpu not in split]
+    found = [_Device(gpu, (gpu.minor or 0,), _as_gres_type(gpu.model), gpu.index) for gpu in gpus if gpu not in split]
     takes_all = not listed and len(gres.devices) in (0, len(found) + sum(len(gpu.mig_uuids) for gpu in split))
     has_unknown_slices = not all(gpu.mig_slices for gpu in split)
     if has_unknown_slices and not takes_all:
@@ -106,29 +106,29 @@ def _ambiguous(cause: str) -> NumberingError:
     )
 
 
-def _typed(name: str | None) -> str:
+def _as_gres_type(name: str | None) -> str:
     return (name or "").lower().replace(" ", "_")
 
 
 def _slices(gpus: Sequence[Gpu], release: Release) -> Iterator[_Device]:
     for gpu in gpus:
-        for place in range(len(gpu.mig_uuids)):
-            link = place if release < _PUTS_SLICES_LAST_FROM else math.inf
-            device = _Device(gpu, (gpu.minor or 0, place), link=link)
+        for position in range(len(gpu.mig_uuids)):
+            link = position if release < _PUTS_SLICES_LAST_FROM else math.inf
+            device = _Device(gpu, (gpu.minor or 0, position), link=link)
             if gpu.mig_slices:
-                piece = gpu.mig_slices[place]
-                name = gpu.model and f"{_typed(gpu.model).partition('-')[0]}_{_profile(piece, release)}"
-                device = _Device(gpu, (gpu.minor or 0, *piece.caps), name or "", link)
+                mig_slice = gpu.mig_slices[position]
+                name = gpu.model and f"{_as_gres_type(gpu.model).partition('-')[0]}_{_profile(mig_slice, release)}"
+                device = _Device(gpu, (gpu.minor or 0, *mig_slice.caps), name or "", link)
             yield device
 
 
-def _profile(piece: MigSlice, release: Release) -> str:
+def _profile(mig_slice: MigSlice, release: Release) -> str:
     if release < _NAMES_SLICES_AS_NVML_FROM:
-        return f"{piece.gpu_slices}g.{(piece.memory_mb + 512) // 1024}gb"
-    if profile := _typed(piece.name).partition("mig_")[2]:
+        return f"{mig_slice.gpu_slices}g.{(mig_slice.memory_mb + 512) // 1024}gb"
+    if profile := _as_gres_type(mig_slice.name).partition("mig_")[2]:
         return profile
-    compute = f"{piece.compute_slices}c." if piece.compute_slices != piece.gpu_slices else ""
-    return f"{compute}{piece.gpu_slices}g.{math.ceil(piece.memory_mb / 1024)}gb"
+    compute = f"{mig_slice.compute_slices}c." if mig_slice.compute_slices != mig_slice.gpu_slices else ""
+    return f"{compute}{mig_slice.gpu_slices}g.{math.ceil(mig_slice.memory_mb / 1024)}gb"
 
 
 def _numbers(files: Sequence[str]) -> tuple[int, ...]:
@@ -136,7 +136,7 @@ def _numbers(files: Sequence[str]) -> tuple[int, ...]:
 
 
 def _matched(configured: Sequence[GresGpu], found: Sequence[_Device]) -> list[_Device]:
-    """Those that Slurm pairs with a configured one, and with no NVLink table those that it takes on File= alone."""
+    """The devices that Slurm pairs with a configured one. One that it takes on File= alone has no NVLink table."""
     by_files, kinds = {device.files: device for device in found}, _kinds(configured, found)
     by_minor = {device.gpu.minor: device.gpu for device in found}
     taken = []
@@ -153,7 +153,8 @@ def _matched(configured: Sequence[GresGpu], found: Sequence[_Device]) -> list[_D
             raise NumberingError("Gres= picks GPUs by a model that NVML does not tell; name them with File=")
         return list(found)
     for kind in unlisted:
-        taken += [device for device in found if device not in taken and kind in ("", kinds[device])][:1]
+        if free := next((device for device in found if device not in taken and kind in ("", kinds[device])), None):
+            taken.append(free)
     return taken
 
 

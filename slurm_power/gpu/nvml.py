@@ -32,12 +32,12 @@ _FAILURE_KINDS = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "no-driver",
 }
 
-_FACTS_LAST_S = 5.0
+_CACHE_S = 5.0
 _LIMIT_SETTLES_S = 0.5  # for the enforced limit to follow the requested one
 
 
-class _Facts(NamedTuple):
-    """What seldom changes. Asking for all of it at every reading would make each prolog wait twice as long."""
+class _SlowChanging(NamedTuple):
+    """A GPU's cached properties. Asking for them at every reading would make each prolog wait twice as long."""
 
     handle: Any
     fields: Json
@@ -45,7 +45,7 @@ class _Facts(NamedTuple):
     renew_s: float
 
 
-_facts: dict[int, _Facts] = {}  # by index
+_facts: dict[int, _SlowChanging] = {}  # by index
 _identities: dict[str, Json] = {}  # by UUID
 _slices: dict[tuple[str, ...], list[Json]] = {}  # by the UUIDs of all of a GPU's
 
@@ -78,25 +78,25 @@ def _mig(handle: Any) -> Json:
         return {}
     count = _optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0
     found = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in range(count))
-    pieces = [piece for piece in found if piece is not None]
-    uuids = tuple(map(pynvml.nvmlDeviceGetUUID, pieces))
+    devices = [device for device in found if device is not None]
+    uuids = tuple(map(pynvml.nvmlDeviceGetUUID, devices))
     if not _slices.get(uuids):
         with contextlib.suppress(OSError, KeyError, ValueError):
-            _slices[uuids] = _optional(_describe_slices, handle, pieces) or []
+            _slices[uuids] = _optional(_describe_slices, handle, devices) or []
     return {"mig_uuids": uuids, "mig_slices": _slices.get(uuids, [])}
 
 
-def _describe_slices(handle: Any, pieces: list[Any]) -> list[Json]:
+def _describe_slices(handle: Any, devices: list[Any]) -> list[Json]:
     with open(_MIG_MINORS) as file:
         caps = dict(line.split() for line in file)
     described, minor = [], pynvml.nvmlDeviceGetMinorNumber(handle)
-    for piece in pieces:
-        sizes = pynvml.nvmlDeviceGetAttributes(piece)
-        instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(piece)}"
-        compute = f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(piece)}"
+    for device in devices:
+        sizes = pynvml.nvmlDeviceGetAttributes(device)
+        instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(device)}"
+        compute = f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(device)}"
         described.append(
             {
-                "name": pynvml.nvmlDeviceGetName(piece),
+                "name": pynvml.nvmlDeviceGetName(device),
                 "gpu_slices": sizes.gpuInstanceSliceCount,
                 "compute_slices": sizes.computeInstanceSliceCount,
                 "memory_mb": sizes.memorySizeMB,
@@ -107,7 +107,7 @@ def _describe_slices(handle: Any, pieces: list[Any]) -> list[Json]:
 
 
 def _recovery_action(handle: Any, has_draw: bool) -> int:
-    """A driver without that field tells of a needed reset only by refusing other queries."""
+    """A driver without that field shows a needed reset only by refusing other queries."""
     try:
         (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
         if (status := field.nvmlReturn) == pynvml.NVML_SUCCESS:
@@ -120,19 +120,19 @@ def _recovery_action(handle: Any, has_draw: bool) -> int:
 
 
 def _range(handle: Any) -> Json:
-    """Rounded inwards, since NVML refuses a limit outside the range instead of clamping it."""
+    """The allowed limits, rounded inwards, since NVML refuses a limit outside the range instead of clamping it."""
     range_mw = _optional(pynvml.nvmlDeviceGetPowerManagementLimitConstraints, handle)
     return {"min_w": -(-range_mw[0] // 1000), "max_w": range_mw[1] // 1000} if range_mw else {}
 
 
 def _limit_w(handle: Any, facts: Json) -> int | None:
-    """Inside that range too, since it is written back when a job ends."""
+    """The requested limit, kept inside the range, since it is written back when a job ends."""
     limit_w = _whole_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle))
     return max(facts["min_w"], min(facts["max_w"], limit_w)) if limit_w and "min_w" in facts else limit_w
 
 
 def _external_w(handle: Any, known_w: int | None) -> int | None:
-    """Such a limit shows only while the requested one is higher, so it is remembered meanwhile."""
+    """A limit set from outside, as by a BMC. It shows only below the requested one, so it is remembered."""
     requested_w = _whole_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle))
     enforced_w = _whole_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle))
     if not (requested_w and enforced_w):
@@ -191,7 +191,7 @@ def _clocks(handle: Any) -> Json | None:
     }
 
 
-def _facts_of(index: int, count: int) -> _Facts:
+def _facts_of(index: int, count: int) -> _SlowChanging:
     known = _facts.get(index)
     if known and time.monotonic() < known.renew_s:
         return known
@@ -205,7 +205,8 @@ def _facts_of(index: int, count: int) -> _Facts:
         "fabric": _fabric(handle),
     }
     is_settled = fields["fabric"] in ("ready", None) and "min_w" in fields
-    _facts[index] = _Facts(handle, fields, count, time.monotonic() + (_FACTS_LAST_S if is_settled else 0))
+    cache_s = _CACHE_S if is_settled else 0
+    _facts[index] = _SlowChanging(handle, fields, count, time.monotonic() + cache_s)
     return _facts[index]
 
 
@@ -288,7 +289,8 @@ def _nvlinks(handle: Any) -> int | None:
     count = 0
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
-            count += bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                count += 1
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # past this GPU's last link
                 break
@@ -357,7 +359,7 @@ def _loaded_library() -> str:
     return os.path.join(os.path.dirname(path), _LIBRARY)
 
 
-def _stamp(path: str) -> str:
+def _file_identity(path: str) -> str:
     try:
         status = os.stat(path)
     except OSError:
@@ -365,16 +367,16 @@ def _stamp(path: str) -> str:
     return f"{status.st_ino} {status.st_mtime_ns}"
 
 
-def _serve_exams(descriptor: int, library: str, loaded: str) -> None:
+def _serve_health_queries(descriptor: int, library: str, loaded: str) -> None:
     with contextlib.suppress(OSError), open(descriptor, "wb") as replies:
         while os.read(descriptor, 1):
-            stamp = _stamp(library)
-            reply = {**_examine_gpus(), "new_library": "" if stamp == loaded else stamp}
+            identity = _file_identity(library)
+            reply = {**_examine_gpus(), "new_library": "" if identity == loaded else identity}
             replies.write(json.dumps(reply).encode() + b"\n")
             replies.flush()
 
 
-def main(exam_descriptor: str, library: str | None = None) -> None:
+def main(health_descriptor: str, library: str | None = None) -> None:
     # Ctrl-C is the parent's to handle, and a hung call must not outlive the parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A killed parent's pipe can close before that signal comes.
@@ -387,7 +389,9 @@ def main(exam_descriptor: str, library: str | None = None) -> None:
             ctypes.CDLL(library)  # pynvml asks for the library by its soname, and then finds this one.
         pynvml.nvmlInit()
         path = _loaded_library()
-        threading.Thread(target=_serve_exams, args=(int(exam_descriptor), path, _stamp(path)), daemon=True).start()
+        threading.Thread(
+            target=_serve_health_queries, args=(int(health_descriptor), path, _file_identity(path)), daemon=True
+        ).start()
         for line in sys.stdin:
             print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
     except (pynvml.NVMLError, OSError) as error:

@@ -1,5 +1,6 @@
 """A GPU as NVML reports it. None means that the figure is unknown."""
 
+from enum import IntEnum
 from typing import Literal
 
 from msgspec import Struct
@@ -10,10 +11,31 @@ FailureKind = Literal["hang", "starting", "mismatch", "no-driver", "paused", "ot
 FabricState = Literal["ready", "pending", "failed"]
 
 
+class ClockReason(IntEnum):
+    """NVML's bits for what holds a GPU's clocks down."""
+
+    IDLE = 0x1
+    CLOCK_SETTING = 0x2
+    POWER_CAP = 0x4
+    HARDWARE = 0x8  # It comes with each of the last two.
+    DRIVER_THERMAL = 0x20
+    HARDWARE_THERMAL = 0x40
+    POWER_BRAKE = 0x80
+
+
+def slowdown_cause(reasons: int) -> Literal["power_brake", "thermal", "hardware"] | None:
+    """The most specific cause other than a limit or a setting."""
+    if reasons & ClockReason.POWER_BRAKE:
+        return "power_brake"
+    if reasons & (ClockReason.DRIVER_THERMAL | ClockReason.HARDWARE_THERMAL):
+        return "thermal"
+    return "hardware" if reasons & ClockReason.HARDWARE else None
+
+
 class Clocks(Struct, frozen=True, kw_only=True):
     mhz: int | None = None  # of the SMs
     top_mhz: int | None = None
-    reasons: int | None = None  # NVML's bits for what holds them down
+    reasons: int | None = None  # ClockReason bits
     utilization: int | None = None  # percent
 
 
@@ -55,7 +77,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
         return self.limit_w and min(self.limit_w, self.external_w or self.limit_w)
 
     def identity(self) -> "Gpu":
-        """Without the readings: what stays true after the GPU stops answering."""
+        """This GPU without its readings: what stays true after it stops answering."""
         return Gpu(
             index=self.index,
             uuid=self.uuid,
@@ -108,4 +130,4 @@ class Exam(Struct, frozen=True, kw_only=True):
 class Examination(Struct, frozen=True, kw_only=True):
     gpus: tuple[Exam, ...] = ()  # without those that cannot be read
     driver_version: str | None = None
-    new_library: str = ""  # If the library's file is no longer the one that was loaded, what tells this one apart.
+    new_library: str = ""  # The inode and time of the library's file, if it is no longer the one that was loaded.

@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from slurm_power.agent.health.job_processes import NodeSteps
+from slurm_power.agent.steps import NodeSteps
 from slurm_power.files import StateFile
 
 STEPD = """

@@ -11,19 +11,19 @@ import pytest
 
 from slurm_power.agent.caps.node import View
 from slurm_power.agent.caps.state import Claim
+from slurm_power.agent.health.checks import NvmlStalls
 from slurm_power.agent.health.diagnostics import fitted
+from slurm_power.agent.health.findings import ProbedFaults
 from slurm_power.agent.probes import host
-from slurm_power.agent.probes.codes import RULES
 from slurm_power.agent.probes.fabric import Fabric
 from slurm_power.agent.probes.gpu_health import Examiner
 from slurm_power.agent.probes.gpu_history import GpuHistory
 from slurm_power.agent.probes.gpus import judge_driver, judge_fabric, judge_gpus
 from slurm_power.agent.probes.infiniband import Port
-from slurm_power.agent.probes.stalls import Stalls
-from slurm_power.agent.probes.symptoms import Outcome, doubt, inconclusive, symptom
-from slurm_power.agent.probes.tracker import Tracker
+from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import BUILT_IN, Checks, Storage
 from slurm_power.config.load import ConfigError, parse_config
+from slurm_power.faults.rules import ANY_CHECK, LOG_RULES, RULES
 from slurm_power.gpu.driver import NvmlUnavailableError
 from slurm_power.gpu.records import Exam, Gpu
 from slurm_power.history.records import Usage
@@ -47,20 +47,20 @@ def failing(kind, inventory=True):
 
 class Node:
     def __init__(self):
-        self.tracker, self.now_s = Tracker("n1"), 0
+        self.probed, self.now_s = ProbedFaults("n1"), 0
 
-    def see(self, outcome, seen=None, after_s=10):
+    def see(self, result, seen=None, after_s=10):
         self.now_s += after_s
-        self.tracker.take("probe", outcome, self.now_s)
-        return [finding for finding, _ in self.tracker.findings(seen or view(), 0, self.now_s)]
+        self.probed.update("probe", result, self.now_s)
+        return [finding for finding, _ in self.probed.findings(seen or view(), 0, self.now_s)]
 
     @property
     def faults(self):
-        return self.tracker.keys(lambda check: True)
+        return self.probed.open_keys(lambda check: True)
 
 
-def codes(outcome):
-    return [found.verdict.code for found in outcome.symptoms]
+def codes(result):
+    return [found.verdict.code for found in result.symptoms]
 
 
 def test_a_lasting_fault_is_found_again_for_a_new_job_a_worse_action_and_every_five_minutes():
@@ -74,17 +74,17 @@ def test_a_lasting_fault_is_found_again_for_a_new_job_a_worse_action_and_every_f
     assert again[1][0].id != found[-1][0].id
 
 
-def test_a_passing_symptom_is_no_fault_but_leaves_the_node_in_doubt():
+def test_a_passing_symptom_is_no_fault_but_leaves_the_node_in_cannot_tell():
     node, slow = Node(), Outcome([symptom("hw-slowdown", "hot", gpu=gpu()).lasting(30)])
-    for outcome in [slow, slow, slow, Outcome()] * 3:
-        assert node.see(outcome) == []
-        assert node.tracker.is_in_doubt(lambda check: True) == (outcome is slow)
+    for result in [slow, slow, slow, Outcome()] * 3:
+        assert node.see(result) == []
+        assert node.probed.has_unconfirmed(lambda check: True) == (result is slow)
     assert [len(node.see(slow)) for _ in range(4)] == [0, 0, 0, 1]
 
 
 def test_an_alert_that_comes_and_goes_is_rarely_repeated():
-    node, outcomes = Node(), [inconclusive(doubt("disk", "why")), Outcome()]
-    assert sum(len(node.see(outcome, after_s=60)) for outcome in outcomes * 360) == 2
+    node, results = Node(), [inconclusive(cannot_tell("disk", "why")), Outcome()]
+    assert sum(len(node.see(result, after_s=60)) for result in results * 360) == 2
     assert node.faults == ()
 
 
@@ -107,60 +107,60 @@ def test_nvmls_own_failures_never_requeue_and_never_drain_at_once(seen, expected
     assert all(found.confirm_s >= 30 for found in symptoms if found.is_serious)
 
 
-def examine(past, now, **figures):
-    return codes(Examiner(CHECKS, {}, now, now).judge([Exam(uuid="a", **figures)], [gpu()], past))
+def examine(history, now, **figures):
+    return codes(Examiner(CHECKS, {}, now, now).judge([Exam(uuid="a", **figures)], [gpu()], history))
 
 
-def test_a_storm_of_corrected_errors_is_held_against_an_idle_gpu_until_its_reset():
+def test_a_storm_of_corrected_errors_is_latched_on_an_idle_gpu_until_its_reset():
     """https://github.com/NVIDIA/NVSentinel/issues/1748"""
-    past = GpuHistory()
-    assert [examine(past, now, corrected=10**8 + 160 * now) for now in range(0, 600, 10)] == [[]] * 60
-    assert examine(past, 600, corrected=10**9) == ["ecc-rate"]
-    assert examine(past, 9000, corrected=10**9) == ["ecc-rate"]
-    past.of("a").note_reset(9001, 9001)
-    assert examine(past, 9010, corrected=0) == []
+    history = GpuHistory()
+    assert [examine(history, now, corrected=10**8 + 160 * now) for now in range(0, 600, 10)] == [[]] * 60
+    assert examine(history, 600, corrected=10**9) == ["ecc-rate"]
+    assert examine(history, 9000, corrected=10**9) == ["ecc-rate"]
+    history.of("a").note_reset(9001, 9001)
+    assert examine(history, 9010, corrected=0) == []
 
 
 def test_a_reset_is_dated_by_the_energy_counter_so_a_later_fault_stays():
-    past = GpuHistory()
-    past.note([gpu(energy_j=9000, draw_w=100)], 10, 10)
-    examine(past, 10, uncorrected=0, is_remap_pending=True)
-    assert examine(past, 18, uncorrected=1) == ["ecc-uncorrected"]
-    past.note([gpu(energy_j=500, draw_w=100)], 20, 20)
-    assert examine(past, 28, uncorrected=1, is_remap_pending=False) == ["ecc-uncorrected"]
-    assert past.reset_at() == {"a": 15}
+    history = GpuHistory()
+    history.note([gpu(energy_j=9000, draw_w=100)], 10, 10)
+    examine(history, 10, uncorrected=0, is_remap_pending=True)
+    assert examine(history, 18, uncorrected=1) == ["ecc-uncorrected"]
+    history.note([gpu(energy_j=500, draw_w=100)], 20, 20)
+    assert examine(history, 28, uncorrected=1, is_remap_pending=False) == ["ecc-uncorrected"]
+    assert history.reset_at() == {"a": 15}
 
 
-def test_a_reset_while_the_clock_was_ahead_mends_no_later_fault():
-    past = GpuHistory()
-    past.note([gpu(energy_j=9000, draw_w=100)], 86_410, 0)
-    past.note([gpu(energy_j=500, draw_w=100)], 86_420, 10)
-    examine(past, 86_420, uncorrected=0)
-    examine(past, 86_420, uncorrected=1)
-    past.note([gpu(energy_j=600, draw_w=100)], 20, 20)
-    assert (past.reset_at(), past.reset_s()) == ({"a": 15}, {"a": 5})
-    assert examine(past, 21, uncorrected=1) == ["ecc-uncorrected"]
-    past.of("a").note_reset(30, 30)
-    assert examine(past, 31, uncorrected=0) == []
+def test_a_reset_while_the_clock_was_ahead_clears_no_later_fault():
+    history = GpuHistory()
+    history.note([gpu(energy_j=9000, draw_w=100)], 86_410, 0)
+    history.note([gpu(energy_j=500, draw_w=100)], 86_420, 10)
+    examine(history, 86_420, uncorrected=0)
+    examine(history, 86_420, uncorrected=1)
+    history.note([gpu(energy_j=600, draw_w=100)], 20, 20)
+    assert (history.reset_at(), history.reset_s()) == ({"a": 15}, {"a": 5})
+    assert examine(history, 21, uncorrected=1) == ["ecc-uncorrected"]
+    history.of("a").note_reset(30, 30)
+    assert examine(history, 31, uncorrected=0) == []
 
 
 def test_a_reset_that_slow_queries_found_is_dated_by_their_start_on_both_clocks():
-    past = GpuHistory()
-    examine(past, 10, is_remap_pending=True)
-    Examiner(CHECKS, {}, 20, 130, took_s=30).judge([Exam(uuid="a", is_remap_pending=False)], [gpu()], past)
-    assert (past.reset_at(), past.reset_s()) == ({"a": 20}, {"a": 100})
+    history = GpuHistory()
+    examine(history, 10, is_remap_pending=True)
+    Examiner(CHECKS, {}, 20, 130, took_s=30).judge([Exam(uuid="a", is_remap_pending=False)], [gpu()], history)
+    assert (history.reset_at(), history.reset_s()) == ({"a": 20}, {"a": 100})
 
 
 def test_a_gpu_that_is_back_or_has_done_its_remap_was_reset_but_an_unreadable_one_was_not():
-    past = GpuHistory()
+    history = GpuHistory()
     for now, reading in enumerate([gpu(), gpu(is_lost=True, error="lost"), gpu(error="Unknown Error")]):
-        past.note([reading], now, now)
-    assert past.reset_at() == {}
-    past.note([gpu()], 5, 5)
-    assert past.reset_at() == {"a": 5}
+        history.note([reading], now, now)
+    assert history.reset_at() == {}
+    history.note([gpu()], 5, 5)
+    assert history.reset_at() == {"a": 5}
     for now, is_pending in ((6, True), (7, None), (8, False), (9, False)):
-        examine(past, now, is_remap_pending=is_pending)
-    assert past.reset_at() == {"a": 8}
+        examine(history, now, is_remap_pending=is_pending)
+    assert history.reset_at() == {"a": 8}
 
 
 class Ports(Node):
@@ -169,7 +169,7 @@ class Ports(Node):
     def __init__(self):
         super().__init__()
         self._fabric = Fabric()
-        self._baseline = {"ib-ports": 2, "ib-gbps a": 400, "ib-gbps b": 400}
+        self._expected = {"ib-ports": 2, "ib-gbps a": 400, "ib-gbps b": 400}
 
     def run(self, for_s, up="ab", drops=None, otherwise="1: DOWN"):
         for _ in range(for_s // 10):
@@ -177,8 +177,8 @@ class Ports(Node):
                 Port(name, name, "4: ACTIVE" if name in up else otherwise, "", "400 Gb/sec", (drops or {}).get(name, 0))
                 for name in "abc"
             ]
-            self.outcome = self._fabric.judge(ports, self._baseline, CHECKS, self.now_s + 10)
-            self.see(self.outcome)
+            self.result = self._fabric.judge(ports, self._expected, CHECKS, self.now_s + 10)
+            self.see(self.result)
         return self.faults
 
 
@@ -187,7 +187,7 @@ def test_a_spare_port_may_flap_and_a_cable_may_move():
     ports = Ports()
     for drops in range(20):
         assert ports.run(10, drops={"c": drops}) + ports.run(60, "abc", {"c": drops}) == ()
-        assert ports.outcome.shape["ib-ports"] == 2
+        assert ports.result.inventory["ib-ports"] == 2
     assert ports.run(600, "ac", {"c": 19}) == ()
 
 
@@ -203,9 +203,9 @@ def test_flaps_at_bring_up_do_not_count_and_later_ones_pass():
 def test_a_full_counter_of_drops_is_not_taken_for_a_steady_link():
     ports = Ports()
     ports.run(10, drops={"a": 255, "b": 254})
-    (doubt,) = ports.outcome.symptoms
-    assert (doubt.verdict.code, doubt.subject) == ("inconclusive", "a")
-    assert "perfquery -R" in doubt.evidence
+    (found,) = ports.result.symptoms
+    assert (found.verdict.code, found.subject) == ("inconclusive", "a")
+    assert "perfquery -R" in found.evidence
 
 
 def test_a_port_that_returns_must_settle():
@@ -219,7 +219,7 @@ def test_a_port_that_returns_must_settle():
 def test_a_subnet_manager_has_time_to_come_back():
     ports = Ports()
     assert ports.run(10) + ports.run(90, "", otherwise="2: INIT") == ()
-    assert not any(found.is_urgent for found in ports.outcome.symptoms)
+    assert not any(found.is_urgent for found in ports.result.symptoms)
     assert ports.run(10, "", otherwise="2: INIT") == ("ib-down a", "ib-down b")
 
 
@@ -235,21 +235,21 @@ def test_only_a_lost_module_is_a_memory_fault(mocker, tmp_path, usual_gb, total_
 
 
 def test_the_gpus_memory_is_not_the_hosts(mocker, tmp_path):
-    def check(baseline, *nodes):
+    def check(expected, *nodes):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         for number, (cpus, size_gb) in enumerate(nodes):
             (node := folder / f"node{number}").mkdir(parents=True)
             (node / "cpulist").write_text(f"{cpus}\n")
             (node / "meminfo").write_text(f"Node {number} MemTotal:  {size_gb * 2**20} kB\nNode {number} MemFree: 1 kB")
         mocker.patch.object(host, "_NUMA_NODES", folder)
-        return host.check_memory(baseline, TIMING)
+        return host.check_memory(expected, TIMING)
 
     cpus, with_gpus = [("0-71", 480), ("72-143", 480)], {"memory-mb": (960 + 2 * 184) * 1024}
     first = check(with_gpus, *cpus, ("", 184), ("", 184))
-    assert (codes(first), first.shape) == ([], {"cpu-memory-mb": 960 * 1024})
-    baseline = with_gpus | first.shape
-    assert codes(check(baseline, *cpus, ("", 184), ("", 0))) == codes(check(baseline, *cpus)) == []
-    assert codes(check(baseline, cpus[0], ("72-143", 420), ("", 184), ("", 244))) == ["memory-missing"]
+    assert (codes(first), first.inventory) == ([], {"cpu-memory-mb": 960 * 1024})
+    expected = with_gpus | first.inventory
+    assert codes(check(expected, *cpus, ("", 184), ("", 0))) == codes(check(expected, *cpus)) == []
+    assert codes(check(expected, cpus[0], ("72-143", 420), ("", 184), ("", 244))) == ["memory-missing"]
 
 
 def test_a_mount_point_may_have_any_name_and_an_automounters_trigger_is_no_mount(mocker, tmp_path):
@@ -280,8 +280,8 @@ def test_a_folder_that_only_a_sandbox_has_bound_is_not_mounted(tmp_path):
 def test_a_disk_needs_space_and_inodes(tmp_path, mocker, blocks, inodes, free_inodes, evidence):
     status = os.statvfs_result((4096, 4096, 1000, blocks, blocks, inodes, free_inodes, free_inodes, 0, 255))
     mocker.patch("os.statvfs", return_value=status)
-    outcome = host.check_disk(tmp_path, host.toucher(tmp_path, "n1"), Checks(storage=Storage(min_free_percent=2)))
-    assert [found.evidence for found in outcome.symptoms] == [f"{tmp_path} has {text} free" for text in evidence]
+    result = host.check_disk(tmp_path, host.toucher(tmp_path, "n1"), Checks(storage=Storage(min_free_percent=2)))
+    assert [found.evidence for found in result.symptoms] == [f"{tmp_path} has {text} free" for text in evidence]
 
 
 def test_a_disk_that_is_not_there_only_alerts_but_a_mount_drains(tmp_path):
@@ -291,7 +291,7 @@ def test_a_disk_that_is_not_there_only_alerts_but_a_mount_drains(tmp_path):
     assert codes(host.check_mount(Path("/proc"), host.toucher(path, "n1"), TIMING)) == ["mount-broken"]
 
 
-def test_a_dossier_fits_a_message():
+def test_diagnostics_fit_a_message():
     files = fitted({f"file{number}": "\N{SNOWMAN}" * 100_000 + "end" for number in range(5)})
     assert 400_000 < sum(len(text.encode()) for text in files.values()) < 512_000
     assert all(text.endswith("end") for text in files.values())
@@ -323,20 +323,20 @@ def test_a_command_can_be_observed_by_its_name():
 
 def test_the_manual_has_every_code():
     page = (Path(__file__).parents[2] / "docs/checks.md").read_text()
-    rows = [
-        f"| `{check}` | `{code}` | {r.action} | {r.remedy} |" for check in RULES for code, r in RULES[check].items()
-    ]
+    probed = {code: rule for code, rule in RULES.items() if code not in LOG_RULES and rule.check != ANY_CHECK}
+    del probed["gpu-lost"]  # Its row refers to Xid 79, whose rule it takes.
+    rows = [f"| `{r.check}` | `{code}` | {r.action} | {r.remedy} |" for code, r in probed.items()]
     assert [row for row in [*rows, *(f"`{check}`" for check in BUILT_IN)] if row not in page] == []
-    assert set(RULES) <= set(BUILT_IN)
+    assert {rule.check for rule in probed.values()} <= set(BUILT_IN)
 
 
 @pytest.mark.parametrize(("action", "is_reset"), [(1, True), (2, True), (3, False), (4, True), (5, False), (6, True)])
 def test_only_the_end_of_a_recovery_action_that_needs_a_reset_proves_one(action, is_reset):
-    past = GpuHistory()
-    past.of("a").held["ecc-uncorrected"] = 1, "rose"
+    history = GpuHistory()
+    history.of("a").latched["ecc-uncorrected"] = 1, "rose"
     for now, seen in enumerate((0, action, 0), start=10):
-        past.note([gpu(recovery_action=seen, energy_j=now)], now, now)
-    assert (bool(past.reset_at()), not past.of("a").held) == (is_reset, is_reset)
+        history.note([gpu(recovery_action=seen, energy_j=now)], now, now)
+    assert (bool(history.reset_at()), not history.of("a").latched) == (is_reset, is_reset)
 
 
 @pytest.mark.parametrize(("action", "remedy"), [(3, "wait"), (5, "restart IMEX")])
@@ -362,11 +362,11 @@ def test_the_fabric_gets_time_only_to_start_on_an_empty_node(seen, has_joined, a
 
 def minutes_to_drain(jobs_at):
     """NVML falls silent at 0. `jobs_at` gives the start of each job that is on the node at a time."""
-    node, stalls = Node(), Stalls()
+    node, stalls = Node(), NvmlStalls()
     while not node.faults:
         usages = [Usage(job_id=j, attempt=0, node="n1", uid=1, started_at=at) for j, at in jobs_at(node.now_s).items()]
-        outcome = judge_driver(failing("hang"), 1, TIMING)
-        node.see(stalls.allow_for("probe", outcome, [Claim(usage=u) for u in usages], node.now_s, TIMING.stall_s))
+        result = judge_driver(failing("hang"), 1, TIMING)
+        node.see(stalls.allow_for("probe", result, [Claim(usage=u) for u in usages], node.now_s, TIMING.stall_s))
     return node.now_s // 60
 
 

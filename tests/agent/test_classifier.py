@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.load import ConfigError, parse_config
-from slurm_power.faults.log_parser import MAX_SIGNS, Classifier
-from slurm_power.faults.rules import RULES
+from slurm_power.faults.log_parser import MAX_MATCHES, Classifier
+from slurm_power.faults.rules import LOG_RULES
 from slurm_power.faults.triage import faults_in, worst_action
 
 XID = "NVRM: Xid (PCI:0000:18:00): "
@@ -178,8 +178,8 @@ def test_each_format_is_read_after_every_prefix(message, expected):
 
 
 def test_every_named_code_has_a_format():
-    named = {key for key in RULES if "xid" not in key}
-    assert named <= {verdict.partition(" ")[0] for verdict in MESSAGES.values()}
+    named = {key for key in LOG_RULES if "xid" not in key}
+    assert named <= {rule.partition(" ")[0] for rule in MESSAGES.values()}
 
 
 @pytest.mark.parametrize(
@@ -237,9 +237,9 @@ def test_lines_that_syslog_folded_are_counted():
 
 
 def test_past_the_limit_of_findings_the_worst_still_counts():
-    lines = [f"NVRM: Xid (PCI:{number:04x}:18:00): 13, x" for number in range(2 * MAX_SIGNS)]
+    lines = [f"NVRM: Xid (PCI:{number:04x}:18:00): 13, x" for number in range(2 * MAX_MATCHES)]
     found = faults("\n".join([*lines, GONE]))
-    assert (len(found), found[0].code, sum(f.count for f in found)) == (MAX_SIGNS + 2, "xid79", len(lines) + 1)
+    assert (len(found), found[0].code, sum(f.count for f in found)) == (MAX_MATCHES + 2, "xid79", len(lines) + 1)
 
 
 def site(text):
@@ -285,4 +285,4 @@ def test_the_docs_list_every_code_as_it_is():
     listed = {}
     for codes, *cells in re.findall(r"(?m)^\| (`.*?) \| (ignore|drain|requeue)( all)? \| (.*?) \| (.*?) \|$", page):
         listed |= dict.fromkeys(re.findall("`(.*?)`", codes), tuple(cells))
-    assert listed == {code: (r.action, " all" * r.is_node_wide, r.meaning, r.advice) for code, r in RULES.items()}
+    assert listed == {code: (r.action, " all" * r.is_node_wide, r.meaning, r.advice) for code, r in LOG_RULES.items()}

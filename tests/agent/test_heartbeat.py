@@ -10,10 +10,10 @@ XID = "NVRM: Xid (PCI:0000:18:00): "
 
 
 def test_a_node_is_checked_only_against_a_baseline(watched):
-    watched.is_briefing = False
+    watched.is_replying = False
     watched.start().heartbeat(lambda heartbeat: heartbeat.shape and heartbeat.shape.get("gpus") == 4)
     assert not watched.heartbeat().is_checked
-    watched.is_briefing = True
+    watched.is_replying = True
     heartbeat = watched.well()
     assert (heartbeat.node, heartbeat.boot_id, heartbeat.baseline) == ("n1", "first", str(watched.revision))
     assert (heartbeat.gpu_uuids, heartbeat.reset_at) == (tuple(map(watched.uuid, range(4))), {})

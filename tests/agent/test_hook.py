@@ -156,7 +156,7 @@ def test_the_usual_path_imports_only_the_standard_library():
     assert {name.split(".")[0] for name in imported.split()} - sys.stdlib_module_names == {"slurm_power"}
 
 
-def test_a_baseline_outlives_a_hook_that_could_not_write_it(node):
+def test_an_original_limit_outlives_a_hook_that_could_not_write_it(node):
     (node.folder / "state").write_text("a file where the folder should be")
     node.hook("prolog")
     (node.folder / "state").unlink()

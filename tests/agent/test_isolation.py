@@ -5,10 +5,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from slurm_power.agent.health import heartbeat, isolation, witness
+from slurm_power.agent.health import heartbeat, isolation
 from slurm_power.agent.health.heartbeat import HeartbeatSender
-from slurm_power.agent.health.isolation import IsolationGuard
-from slurm_power.agent.health.witness import Witness
+from slurm_power.agent.health.isolation import IsolationGuard, PeerProber
 from slurm_power.config.schema import Config
 from slurm_power.wire.isolation import ARMED_S, PROBE_TIMEOUT_S, PROMISED_S, SPAN_S
 from slurm_power.wire.messages import Endpoint, Heartbeat, HeartbeatReply, IsolationPromise, encode
@@ -24,10 +23,10 @@ class Node:
     def __init__(self, folder, monkeypatch):
         self.now_s, self.lost, self.probed = 1000.0, set(), []
         clock = SimpleNamespace(monotonic=lambda: self.now_s, time=lambda: self.now_s)
-        for module in (heartbeat, isolation, witness):
+        for module in (heartbeat, isolation):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(isolation, "probe", self._probe)
-        monkeypatch.setattr(witness, "probe_first", self._probe)
+        monkeypatch.setattr(isolation, "probe_first", self._probe)
         monkeypatch.setattr(isolation, "_may_signal_users", lambda: True)
         self._daemon = SimpleNamespace(run_dir=folder, config=Config(), attempt=lambda work: work())
         self.restart()
@@ -116,16 +115,16 @@ def test_with_no_watchdog_the_promise_is_withdrawn_and_much_later_lapses(node):
     assert (node.suspends("ctl", *"abc"), node.probed) == (False, [])
 
 
-def test_a_stall_and_the_watchdogs_word_of_a_silence_each_count_as_a_return(node):
+def test_a_stall_and_the_watchdogs_report_of_a_silence_each_count_as_an_absence(node):
     node.answer()
-    assert node.guard.returns == 0
+    assert node.guard.absences == 0
     node.now_s += 5
-    assert node.guard.returns == 1
+    assert node.guard.absences == 1
     node.answer(was_silent=True)
-    assert node.guard.returns == 2
+    assert node.guard.absences == 2
 
 
-def words(node, peer, *rounds):
+def reports(node, peer, *rounds):
     said = []
     for is_lost in rounds:
         node.lost = {"e"} if is_lost else set()
@@ -135,10 +134,10 @@ def words(node, peer, *rounds):
     return said
 
 
-def test_a_peer_bears_witness_only_after_an_unbroken_span_and_never_once_it_has_reached_the_node(node):
-    peer = Witness(node.heartbeats)
+def test_a_peer_reports_a_loss_only_after_an_unbroken_span_and_never_once_it_has_reached_the_node(node):
+    peer = PeerProber(node.heartbeats)
     node.answer(suspects={"e 1": endpoint("e")})
-    assert words(node, peer, *[True] * 6) == [*[None] * 5, True]
+    assert reports(node, peer, *[True] * 6) == [*[None] * 5, True]
     node.now_s += 20
-    assert words(node, peer, True) == [None]
-    assert words(node, peer, False, *[True] * 9) == [False] * 10
+    assert reports(node, peer, True) == [None]
+    assert reports(node, peer, False, *[True] * 9) == [False] * 10

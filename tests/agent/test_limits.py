@@ -7,7 +7,7 @@ from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
 
-GPU = Range(min_w=200, max_w=700, site_w=500)
+GPU = Range(min_w=200, max_w=700, original_limit_w=500)
 QOS_RULES = (
     '[caps]\nmax = 700\n[[caps.rule]]\nqos = "low"\nmax = 300\n[[caps.rule]]\nqos = "high"\nmax_tier = "critical"'
 )

@@ -1,15 +1,14 @@
 """From the kernel log to findings."""
 
 import os
-import select
 from collections import deque
 
 import pytest
 
 from slurm_power.agent.caps.node import View
 from slurm_power.agent.caps.state import Claim
-from slurm_power.agent.health.kernel_log import KernelLog, Line
-from slurm_power.agent.health.log_findings import LogFindings
+from slurm_power.agent.health.findings import LoggedFaults
+from slurm_power.agent.health.kernel_log import KernelLog, LogLine
 from slurm_power.gpu.records import Gpu
 from slurm_power.history.records import Usage
 
@@ -24,8 +23,9 @@ def view(*job_ids, started_at=0, **readings):
     return View(gpus=(gpu,), inventory=(gpu,), claims=tuple(Claim(usage=usage) for usage in usages))
 
 
-def found(*texts, seen=None, health=None, now=NOW, actions=None):
-    return list((health or LogFindings("n1")).from_log(map(Line, texts), seen or view(7), now, actions))
+def found(*texts, seen=None, faults=None, now=NOW, actions=None):
+    due = (faults or LoggedFaults("n1")).findings(map(LogLine, texts), seen or view(7), now, actions or {})
+    return [finding for finding, _ in due]
 
 
 class Ring:
@@ -65,11 +65,15 @@ class Ring:
     def start_agent(self, boot_id="boot"):
         self._next = self._written - len(self._records)
         self._log = KernelLog(self._folder / "kmsg", self._folder / "cursor", boot_id, lambda: UPTIME_S)
-        self._log_findings = LogFindings("n1")
+        self._faults = LoggedFaults("n1")
         return self
 
+    @property
+    def log_handle(self):
+        return self._log.handle
+
     def cycle(self, seen=None, *, commit=True):
-        findings = list(self._log_findings.from_log(self._log.read(), seen or view(7), NOW))
+        findings = [finding for finding, _ in self._faults.findings(self._log.read(), seen or view(7), NOW, {})]
         if commit:
             self._log.commit()
         return findings
@@ -164,13 +168,13 @@ def test_records_overwritten_before_they_were_read_are_reported(ring, restart):
 
 def test_off_the_bus_with_no_xid_is_found_across_reads():
     """https://github.com/NVIDIA/NVSentinel/issues/155"""
-    health = LogFindings("n1")
-    assert found("NVRM: The NVIDIA GPU 0000:18:00.0", health=health) == []
+    faults = LoggedFaults("n1")
+    assert found("NVRM: The NVIDIA GPU 0000:18:00.0", faults=faults) == []
     rest = (
         "NVRM: (PCI ID: 10de:2330) installed in this system has",
         "NVRM: fallen off the bus and is not responding to commands.",
     )
-    assert [(f.code, f.gpu_index, f.action) for f in found(*rest, health=health)] == [("xid79", 0, "requeue")]
+    assert [(f.code, f.gpu_index, f.action) for f in found(*rest, faults=faults)] == [("xid79", 0, "requeue")]
 
 
 @pytest.mark.parametrize("xid", [79, 48])
@@ -190,10 +194,10 @@ def test_a_call_for_a_reset_is_laid_on_the_gpu_that_is_known_to_be_broken():
 
     assert blamed(XID + "13, a job's own", line) == [(None, "drain", "reset")]
     assert blamed(line, recovery_action=1) == [("b", "drain", "reset")]
-    health = LogFindings("n1")
-    assert blamed(line, XID + "119, timeout", health=health) == [("a", "drain", "reset")]
-    assert blamed(line, health=health, now=NOW + 500) == [("a", "drain", "reset")]
-    assert blamed(line, health=health, now=NOW + 5000) == [(None, "drain", "reset")]
+    faults = LoggedFaults("n1")
+    assert blamed(line, XID + "119, timeout", faults=faults) == [("a", "drain", "reset")]
+    assert blamed(line, faults=faults, now=NOW + 500) == [("a", "drain", "reset")]
+    assert blamed(line, faults=faults, now=NOW + 5000) == [(None, "drain", "reset")]
 
 
 def test_the_worst_xid_is_not_hidden_by_those_around_it():
@@ -218,29 +222,35 @@ def test_the_severity_word_decides_an_nvlink_xid(xid):
 
 def test_an_xid_is_an_event_and_no_lasting_state():
     """https://github.com/NVIDIA/dcgm-exporter/issues/500"""
-    health = LogFindings("n1")
-    (first,) = found(XID + "48, DBE", health=health)
-    assert found(health=health, now=NOW + 3600) == []
-    (second,) = found(XID + "48, DBE", health=health, now=NOW + 7200)
+    faults = LoggedFaults("n1")
+    (first,) = found(XID + "48, DBE", faults=faults)
+    assert found(faults=faults, now=NOW + 3600) == []
+    (second,) = found(XID + "48, DBE", faults=faults, now=NOW + 7200)
     assert (second.count, second.id != first.id) == (1, True)
 
 
 def test_a_storm_is_one_finding_with_a_count():
     """https://github.com/NVIDIA/NVSentinel/issues/1120"""
-    health, findings = LogFindings("n1"), []
+    faults, findings = LoggedFaults("n1"), []
     lines = [f"{XID}95, pid={number % 29}, Uncontained" for number in range(10_000)]
     for cycle in range(80):
         # Its job is requeued early on, and the storm goes on without it.
-        findings += found(*lines, seen=view(7) if cycle < 9 else view(), health=health, now=NOW + cycle / 5)
+        findings += found(*lines, seen=view(7) if cycle < 9 else view(), faults=faults, now=NOW + cycle / 5)
     assert [(f.count, f.attempts, f.is_node_wide) for f in findings] == [(10_000, {7: 0}, False)]
-    (last,) = found(health=health, now=NOW + 20)
+    (last,) = found(faults=faults, now=NOW + 20)
     assert (last.id, last.count) == (findings[0].id, 800_000)
 
 
+def test_a_storms_new_count_is_no_first_finding_and_so_collects_no_diagnostics():
+    faults, line = LoggedFaults("n1"), LogLine(XID + "95, Uncontained")
+    due = [faults.findings(lines, view(7), NOW + at_s, {}) for lines, at_s in (([line], 0), ([line], 0.5), ([], 5))]
+    assert [[(f.count, is_first) for f, is_first in each] for each in due] == [[(1, True)], [], [(2, False)]]
+
+
 def test_a_job_that_lands_on_a_storm_is_reported_at_once():
-    health = LogFindings("n1")
-    found(XID + "95, Uncontained", health=health)
-    assert [f.attempts for f in found(XID + "95, Uncontained", seen=view(8), health=health)] == [{8: 0}]
+    faults = LoggedFaults("n1")
+    found(XID + "95, Uncontained", faults=faults)
+    assert [f.attempts for f in found(XID + "95, Uncontained", seen=view(8), faults=faults)] == [{8: 0}]
 
 
 def test_the_detail_lines_of_an_sxid_are_no_new_events():
@@ -283,20 +293,26 @@ def test_a_log_file_is_followed_across_restarts_half_lines_and_rotation(tmp_path
     assert log.read(2) == ["three"]
 
 
-def test_a_new_line_wakes_a_quiet_reader_even_after_rotation(tmp_path):
+def test_a_quiet_device_can_be_waited_on_and_a_busy_one_is_read_in_batches(ring):
+    ring.start_agent().cycle()
+    assert ring.log_handle is not None
+    ring.log("new")
+    ring.cycle()
+    assert ring.log_handle is None
+
+
+def test_a_file_is_polled_and_its_successor_is_read_from_the_start(tmp_path):
     path = tmp_path / "log"
     path.write_text("")
     log = KernelLog(path, tmp_path / "cursor", "boot")
     for _ in range(2):
-        assert log.read() == []
-        assert select.select([log.handle], [], [], 0)[0] == []
+        assert (log.read(), log.handle) == ([], None)
         with path.open("a") as file:
             file.write("new\n")
-        assert select.select([log.handle], [], [], 30)[0]
-        assert (log.read(), log.handle) == ([Line("new")], None)
+        assert log.read() == [LogLine("new")]
         path.rename(tmp_path / "old")
         path.write_text("first\n")
-        assert log.read() + log.read() == [Line("first")]
+        assert log.read() + log.read() == [LogLine("first")]
 
 
 def test_a_file_rotated_while_the_agent_was_down_is_a_gap_and_is_read_whole(tmp_path):

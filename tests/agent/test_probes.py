@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from slurm_power.agent.probes.process import Program
+from slurm_power.agent.probes.program import Program
 from slurm_power.files import write_atomically
 from slurm_power.lab import sysfs
 from slurm_power.lab.services import is_alive

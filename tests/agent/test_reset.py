@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from slurm_power.agent import reset_helper
-from slurm_power.agent.reset_files import is_resetting
+from slurm_power.agent.reset_helper import is_resetting
 from tests.agent.test_slow_driver import has_nvml_open
 
 # Like the driver, it refuses a reset while persistence mode or a service has the GPU open.

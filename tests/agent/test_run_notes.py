@@ -24,7 +24,7 @@ def test_a_job_that_our_prolog_is_not_called_for_gets_no_note(hook, tmp_path):
     (tmp_path / "announced").mkdir()
     (tmp_path / "announced/8").touch()
     assert (hook("epilog", 8), hook("epilog", 7)) == (set(), {7})
-    assert run_notes.read_ended(str(tmp_path), 7)["SLURM_JOB_ID"] == "7"
+    assert run_notes.read_variables(f"{tmp_path}/ended/7")["SLURM_JOB_ID"] == "7"
 
 
 def test_a_job_whose_launch_never_came_gets_a_note_even_as_the_first_since_a_boot(hook):

@@ -48,7 +48,7 @@ class Watched:
         self.messages = []
         self.baseline, self.revision = {}, 1
         self.order = {}
-        self.is_confirming = self.is_briefing = True
+        self.is_confirming = self.is_replying = True
         self.agent = None
         (folder / "n1/boot_id").write_text("first\n")
         (folder / "n1/kernel.log").write_text("")
@@ -76,17 +76,17 @@ class Watched:
 
     def listen(self):
         """One turn of a watchdog that keeps a baseline and does nothing else."""
-        parcels = self.inbox.collect()
-        for parcel in parcels:
-            self.messages.append(heartbeat := parcel.message)
-            if isinstance(heartbeat, Heartbeat) and self.is_briefing:
+        envelopes = self.inbox.collect()
+        for envelope in envelopes:
+            self.messages.append(heartbeat := envelope.message)
+            if isinstance(heartbeat, Heartbeat) and self.is_replying:
                 if more := {key: n for key, n in (heartbeat.shape or {}).items() if n > self.baseline.get(key, 0)}:
                     self.baseline, self.revision = self.baseline | more, self.revision + 1
                 if heartbeat.baseline != str(self.revision) or self.order:
-                    briefing = HeartbeatReply(baseline=self.baseline, revision=str(self.revision), **self.order)
-                    self.inbox.reply(parcel.peer, briefing)
+                    reply = HeartbeatReply(baseline=self.baseline, revision=str(self.revision), **self.order)
+                    self.inbox.reply(envelope.peer, reply)
         if self.is_confirming:
-            self.inbox.confirm(parcels)
+            self.inbox.confirm(envelopes)
 
     def until(self, what, probe):
         return wait_for(what, lambda: self.listen() or probe(), 40, 0.02)

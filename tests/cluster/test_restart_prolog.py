@@ -1,7 +1,8 @@
 """A job that comes back to a node that was DOWN when its last run ended gets its prolog there."""
 
-import re
 import signal
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -33,17 +34,12 @@ def start(site):
     return job
 
 
-def wait_for_slurmctld_to_give_up(site):
-    """It tries for 10 s to tell a node that is DOWN of the job's end."""
-    site.until("slurmctld to give up", lambda: re.search(r"Agent count: +0", site.run("sdiag")))
-
-
 def mark_down(site, job, fault):
     site.cli("lab", "fault", "n1", fault)
     site.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     site.run("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
     site.wait_state(job, "PENDING", attempt=1)
-    wait_for_slurmctld_to_give_up(site)
+    site.wait_replies()  # slurmctld tries for 10 s to tell a node that is DOWN of the job's end.
 
 
 def cut_off_and_return(site, job, *, are_steps_lost=True):
@@ -70,6 +66,11 @@ def missed_jobs(site, tmp_path):
     return MissedJobs("n1", lambda: config, tmp_path)
 
 
+def assert_restarted_with_its_prolog(site, hooks, job):
+    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
+    assert hooks(job) == ["prolog", "epilog", "prolog"]
+
+
 def wait_until_cleared(site, missed, job):
     site.until("slurmd to hear of the job's end", lambda: missed.clear([job]) == (job,))
 
@@ -93,8 +94,7 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
     wait_until_cleared(site, missed, job)
     assert (hooks(job), services.job_steps(site.lab, ["n1"])) == (["prolog", "epilog"], [])
     resume(site, job)
-    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
-    assert hooks(job) == ["prolog", "epilog", "prolog"]
+    assert_restarted_with_its_prolog(site, hooks, job)
     assert not list(missed.learn_settings().spool_dir.glob("*.4294967280"))
 
 
@@ -131,8 +131,7 @@ def test_an_old_run_that_slurm_aborts_by_itself_gets_one_epilog(site, hooks, tmp
         wait_until_cleared(site, missed, job)
     assert hooks(job) == ["prolog", "epilog"]
     resume(site, job)
-    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
-    assert hooks(job) == ["prolog", "epilog", "prolog"]
+    assert_restarted_with_its_prolog(site, hooks, job)
 
 
 @pytest.mark.slow
@@ -166,27 +165,28 @@ def clear_on_a_busy_cluster(site, missed, jobs):
     site.until("slurmd to hear of the jobs' ends", is_cleared)
 
 
-@pytest.mark.slow
-def test_a_job_is_put_off_until_a_second_try_at_its_abort(site, hooks, tmp_path, mocker):
-    job, missed = start(site), missed_jobs(site, tmp_path)
-    resume_before_the_abort(site, job)
-    first_try = mocker.patch.object(slurmd.StandInSteps, "listening")  # as if a real step had ended just too soon
-    assert (missed.clear([job]), first_try.call_count) == ((), 1)
-    mocker.stopall()
-    clear_on_a_busy_cluster(site, missed, [job])
-    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
-    assert hooks(job) == ["prolog", "epilog", "prolog"]
+@contextmanager
+def a_failed_first_abort(site, missed, job):
+    with mock.patch.object(slurmd.StandInSteps, "listening") as first_try:  # as if a real step had ended just too soon
+        assert (missed.clear([job]), first_try.call_count) == ((), 1)
+    yield
 
 
-@pytest.mark.slow
-def test_a_job_is_put_off_while_its_own_epilog_is_slow(site, hooks, tmp_path):
-    job, missed = start(site), missed_jobs(site, tmp_path)
-    resume_before_the_abort(site, job)
+@contextmanager
+def a_slow_epilog(site, missed, job):
     with hook_beginning_with(site, "epilog", "sleep 28"):  # longer than one postponement
         missed.clear([job])
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [a_failed_first_abort, a_slow_epilog])
+def test_a_job_is_put_off_until_its_abort_is_over(site, hooks, tmp_path, delay):
+    job, missed = start(site), missed_jobs(site, tmp_path)
+    resume_before_the_abort(site, job)
+    with delay(site, missed, job):
         clear_on_a_busy_cluster(site, missed, [job])
-    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
-    assert hooks(job) == ["prolog", "epilog", "prolog"]
+    assert_restarted_with_its_prolog(site, hooks, job)
 
 
 @pytest.mark.slow
@@ -197,8 +197,7 @@ def test_a_job_that_cannot_be_put_off_still_gets_its_abort(site, hooks, tmp_path
     wait_until_cleared(site, missed, job)
     assert f"could not put off job {job}" in caplog.text
     site.run("scontrol", "update", "PartitionName=gpu", "State=UP")
-    assert "run 1 at 300 W" in site.wait_output(job, "run 1")
-    assert hooks(job) == ["prolog", "epilog", "prolog"]
+    assert_restarted_with_its_prolog(site, hooks, job)
 
 
 @pytest.mark.slow

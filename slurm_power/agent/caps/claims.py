@@ -1,16 +1,19 @@
-"""Claims: made from a prolog's environment, and checked against Slurm when an epilog may have been missed."""
+"""Makes a job's claim from its prolog's environment, and checks claims against Slurm when an epilog may be missed."""
 
+import os
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from slurm_power.agent import run_notes
 from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.steps import find_steps
 from slurm_power.config.job_options import HOOK_VARIABLES, JOB_OPTIONS, JobOption
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.files import make_folder, write_atomically
 from slurm_power.history.records import Usage
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
@@ -19,6 +22,7 @@ from slurm_power.text import quoted
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
 _LOOKUP_TIMEOUT_S = 1.5
 _HOOK_LASTS_S = 10
+_ANNOUNCEMENT_VERSION = b"1"  # as in spank/gpupower.c
 
 
 def job_id_in(environment: Mapping[str, str]) -> int:
@@ -126,3 +130,33 @@ def finished(claims: Collection[Claim], config: Config) -> list[Claim]:
         if not (job and job.is_on(usage.node)):
             over.append(claim)
     return over
+
+
+class Announcements:
+    """Files that say that a job is on this node: one for each job, until its epilog.
+
+    The SPANK plugin writes one as a job's first step starts, with the job's options. The prolog writes one under
+    `mode = "off"`, with all that Slurm told it. A file holds a version and then variables, separated by NULs.
+    """
+
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / "announced"
+
+    def prepare(self) -> None:
+        """The plugin makes no folder."""
+        make_folder(self._folder, 0o700)
+
+    def written_at(self) -> dict[int, float]:
+        """By job id. The time tells a job's announcement from that of its earlier run."""
+        return run_notes.written_at(str(self._folder))
+
+    def read(self, job_id: int) -> dict[str, str]:
+        return run_notes.read_variables(f"{self._folder}/{job_id}", _ANNOUNCEMENT_VERSION)
+
+    def write(self, job_id: int, variables: Mapping[str, str]) -> None:
+        self.prepare()
+        pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
+        write_atomically(self._folder / str(job_id), b"\0".join([_ANNOUNCEMENT_VERSION, *pairs]))
+
+    def remove(self, job_id: int) -> None:
+        (self._folder / str(job_id)).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What each GPU's limit should be. No I/O."""
+"""Decides each GPU's limit: the lowest of its job's cap, its lease and its hardware's maximum. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Limit:
 
     @property
     def is_leased(self) -> bool:
-        """If it is not, a dimmerd starts from this limit and not from its own last lease."""
+        """If it is not leased, a dimmerd starts from this limit and not from its own last lease."""
         return self.source == "dimmer" and not self.is_lapsed
 
 
@@ -35,7 +35,7 @@ class Range:
 
     min_w: int
     max_w: int
-    site_w: int
+    original_limit_w: int
 
     def clamp(self, watts: float) -> int:
         return max(self.min_w, min(self.max_w, int(watts + 1e-6)))
@@ -52,6 +52,8 @@ class Grant:
 
 @dataclass(frozen=True)
 class Target:
+    """The limit that a GPU should have now."""
+
     limit: Limit
     cap_w: int  # without dimmerd
     is_ours: bool  # False once the GPU is back in the site's hands
@@ -59,13 +61,13 @@ class Target:
     grants: dict[int, Grant]  # by job, as decided; in observe mode they are not in `limit`
 
 
-def _grant(claim: Claim, bounds: Bounds, gpu: Range, open_w: int) -> Grant:
-    default_w = bounds.default.watts(open_w) if bounds.default else 0
-    top_w = min(bounds.max_w or max(open_w, default_w), gpu.max_w)
+def _grant(claim: Claim, bounds: Bounds, gpu: Range, uncapped_w: int) -> Grant:
+    default_w = bounds.default.watts(uncapped_w) if bounds.default else 0
+    top_w = min(bounds.max_w or max(uncapped_w, default_w), gpu.max_w)
     bottom_w = min(bounds.min_w or 0, top_w)
     corrections = []
 
-    cap = Limit(gpu.clamp(min(top_w, open_w)), "bound" if top_w < open_w else "site")
+    cap = Limit(gpu.clamp(min(top_w, uncapped_w)), "bound" if top_w < uncapped_w else "site")
     if bounds.default:
         cap = Limit(gpu.clamp(max(bottom_w, min(top_w, bounds.default.watts(top_w)))), "default")
     if claim.asked_power is not None:
@@ -90,18 +92,18 @@ def _grant(claim: Claim, bounds: Bounds, gpu: Range, open_w: int) -> Grant:
     return Grant(cap, tier, "; ".join(corrections) or None)
 
 
-def grant(claim: Claim, caps: Caps, gpu: Range, open_w: int) -> Grant:
-    """`open_w` is how high a job may go where the config sets no `max`."""
+def grant(claim: Claim, caps: Caps, gpu: Range, uncapped_w: int) -> Grant:
+    """`uncapped_w` is how high a job may go where the config sets no `max`."""
     # While the QOS is unknown, the job gets the least that any QOS would give it.
     names = [claim.qos] if claim.qos is not None else ["", *sorted(caps.qos_names)]
-    grants = [_grant(claim, caps.bounds(claim.partition, qos, claim.account), gpu, open_w) for qos in names]
+    grants = [_grant(claim, caps.bounds(claim.partition, qos, claim.account), gpu, uncapped_w) for qos in names]
     least = min(grants, key=lambda grant: grant.cap.watts)
     tier = min((grant.tier for grant in grants), key=TIERS.index)
     return Grant(least.cap, tier, least.correction if len(grants) == 1 else None)
 
 
 def curve_name(claims: Sequence[Claim], curves: Sequence[JobCurve], node: str, gpu_max_w: int) -> str:
-    """Empty unless the config gives all of a GPU's jobs the same curve. Nothing that a user wrote has a say."""
+    """Empty unless the config gives all of a GPU's jobs the same curve. Nothing that a user wrote counts."""
 
     def name_for(claim: Claim) -> str:
         for curve in reversed(curves):
@@ -136,10 +138,10 @@ def target(gpu: Range, claims: Sequence[Claim], allowed: Limit | None, config: C
     """`allowed` is None on a node that is in no power tree."""
     dimmer_mode = config.mode_of("dimmer", node, [claim.partition for claim in claims]) if allowed else "off"
     # Under dimmerd the lease takes the place of the site's static limit: lending watts is its purpose.
-    open_w = gpu.max_w if dimmer_mode == "enforce" else gpu.site_w
-    uncapped = Limit(open_w, "site")
+    uncapped_w = gpu.max_w if dimmer_mode == "enforce" else gpu.original_limit_w
+    uncapped = Limit(uncapped_w, "site")
 
-    grants = {claim.usage.job_id: grant(claim, config.caps, gpu, open_w) for claim in claims}
+    grants = {claim.usage.job_id: grant(claim, config.caps, gpu, uncapped_w) for claim in claims}
     caps = [
         grants[claim.usage.job_id].cap if config.mode_of("caps", node, [claim.partition]) == "enforce" else uncapped
         for claim in claims

@@ -1,4 +1,4 @@
-"""A node's caps. The agent and, when it is not running, the hooks both work through this class."""
+"""Keeps a node's GPU limits in step with its jobs and leases. The agent uses it, and so do hooks that find no agent."""
 
 import logging
 import time
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from slurm_power.agent.caps import claims
-from slurm_power.agent.caps.announcements import Announcements
-from slurm_power.agent.caps.reconcile import Pass
+from slurm_power.agent.caps.claims import Announcements
+from slurm_power.agent.caps.reconcile import ReconcilePass
 from slurm_power.agent.caps.state import Claim, HeldLease, Ledger, NodeState
-from slurm_power.agent.reset_files import is_resetting
+from slurm_power.agent.reset_helper import is_resetting
 from slurm_power.config.job_options import GPU_POWER, JOB_OPTIONS, POWER_TIER
 from slurm_power.config.schema import Config, for_node
 from slurm_power.config.types import PartName
@@ -28,15 +28,15 @@ log = logging.getLogger(__name__)
 _LOCK_TIMEOUT_S = 5.0
 _CHILD_EXIT_S = 5.0
 # For the lock, and for each call to NVML, on the way to the safe cap. TimeoutStopSec in the agent's unit allows for it.
-_SAFE_CAP_PATIENCE_S = 15.0
+_SAFE_CAP_TIMEOUT_S = 15.0
 _NVML_START_S = 60.0  # the same, for NVML's start
-_IDLE_TALLY_S = 10.0
+_IDLE_SAVE_S = 10.0
 _JOB_FILE_VERSION = "1"
 _PARTS: tuple[PartName, ...] = ("caps", "dimmer", "watchdog")  # those that need the GPUs
 _MAX_PAST_RUNS = 200  # A broken GPU can fail job after job.
 
 
-class Recorder(Protocol):
+class RecordSink(Protocol):
     def __call__(self, record: Record, *, keep: bool = True) -> None: ...
 
 
@@ -47,13 +47,13 @@ class View:
     gpus: tuple[Gpu, ...] = ()  # empty while NVML is silent
     nvml_error: NvmlUnavailableError | None = None
     read_at: float = 0  # since the epoch; zero before the first pass
-    inventory: tuple[Gpu, ...] = ()
+    inventory: tuple[Gpu, ...] = ()  # without readings, and with those that have vanished
     claims: tuple[Claim, ...] = ()
     past_runs: tuple[PastRun, ...] = ()
     baselines_w: Mapping[str, int] = field(default_factory=dict)
     report: Report | None = None
     next_expiry_s: float | None = None
-    lessors: Collection[str] = ()  # the hosts whose leases are good
+    lease_hosts: Collection[str] = ()  # the hosts whose leases are good
 
     @property
     def has_started(self) -> bool:
@@ -62,6 +62,8 @@ class View:
 
 
 class CapTrial(NamedTuple):
+    """For `doctor --try-cap`."""
+
     before_w: int
     tried_w: int
     tried: Written
@@ -69,8 +71,8 @@ class CapTrial(NamedTuple):
     took_s: float
 
 
-def _recent_runs(current: Pass) -> tuple[PastRun, ...]:
-    return tuple(run for run in current.ledger.past_runs if current.now_s - run.ended_s < MAX_FINDING_AGE_S)
+def _recent_runs(current: ReconcilePass) -> tuple[PastRun, ...]:
+    return tuple(run for run in current.boot_state.past_runs if current.now_s - run.ended_s < MAX_FINDING_AGE_S)
 
 
 def _job_file_text(claim: Claim, gpus: Collection[Gpu]) -> str:
@@ -84,7 +86,7 @@ def _job_file_text(claim: Claim, gpus: Collection[Gpu]) -> str:
 
 
 class NodeCaps:
-    def __init__(self, name: str, config: Callable[[], Config], record: Recorder) -> None:
+    def __init__(self, name: str, config: Callable[[], Config], record: RecordSink) -> None:
         paths, settings = config().paths, config().agent
         self.name = name
         self.run_dir = make_folder(paths.run / "node" / name)
@@ -92,8 +94,8 @@ class NodeCaps:
         self.announcements = Announcements(self.run_dir)
         self._config = config
         self._record = record
-        self._ledger = StateFile(self.run_dir / "ledger.json", Ledger, Ledger, durable=False)
-        self._standing = StateFile(paths.state / "node" / name / "standing.json", NodeState, NodeState)
+        self._boot_file = StateFile(self.run_dir / "ledger.json", Ledger, Ledger, durable=False)
+        self._node_file = StateFile(paths.state / "node" / name / "standing.json", NodeState, NodeState)
         library = settings.nvml_library and for_node(settings.nvml_library, name)
         self._boot_id_file = for_node(settings.boot_id_file, name)
         self._lock_file = self.run_dir / "lock"
@@ -106,7 +108,7 @@ class NodeCaps:
         self._driver.close()
 
     def examine(self) -> Examination:
-        """Outside the lock, since it may be slow."""
+        """Make the health queries. It takes no lock, since they may be slow."""
         return self._driver.examine()
 
     @contextmanager
@@ -114,11 +116,13 @@ class NodeCaps:
         """A GPU cannot be reset while we have it open. Yield False, and change nothing, if a job holds a claim."""
         try:
             with self._pass(must_observe=True) as current:
-                if not current.ledger.claims:
+                if not current.boot_state.claims:
                     self._is_closed_for_reset = self._driver.is_paused = True
                     # A reset loses the limit that the site had set, so that must be put back too.
-                    current.standing.baselines_w = current.ledger.read_w | current.standing.baselines_w
-                    current.ledger.written_w.clear()
+                    current.node_state.original_limits_w = (
+                        current.boot_state.read_w | current.node_state.original_limits_w
+                    )
+                    current.boot_state.written_w.clear()
                     current.observe(self._driver)
             if self._is_closed_for_reset:
                 self._driver.close(_CHILD_EXIT_S)
@@ -128,17 +132,17 @@ class NodeCaps:
 
     def try_cap(self, uuid: str) -> CapTrial:
         """Set another limit on a GPU of an empty node, read it back, and restore the one that it had."""
-        self._driver.timeout_s = max(self._driver.timeout_s, _SAFE_CAP_PATIENCE_S)
+        self._driver.timeout_s = max(self._driver.timeout_s, _SAFE_CAP_TIMEOUT_S)
         with self._pass(must_observe=True) as current:
             gpu = next((gpu for gpu in current.gpus if gpu.uuid == uuid), None)
-            if current.ledger.claims:
+            if current.boot_state.claims:
                 raise SlurmPowerError(f"jobs still hold GPUs of {self.name}; wait until they have ended")
             if not (gpu and gpu.limit_w and gpu.min_w and gpu.max_w):
                 raise SlurmPowerError(f"{current.nvml_error or 'it has no limit to set'}; see nvidia-smi")
             # First, so that the agent or the next hook restores it if we are killed.
-            current.standing.baselines_w.setdefault(uuid, gpu.limit_w)
+            current.node_state.original_limits_w.setdefault(uuid, gpu.limit_w)
             if not self._save(current):
-                raise SlurmPowerError(f"its limit cannot be recorded in {self._standing.path}; check that disk")
+                raise SlurmPowerError(f"its limit cannot be recorded in {self._node_file.path}; check that disk")
             tried_w = gpu.min_w if gpu.limit_w > gpu.min_w else min(gpu.max_w, gpu.min_w + 1)
             began_s = time.monotonic()
             try:
@@ -169,8 +173,8 @@ class NodeCaps:
         job_id, claim.usage.energy_is_estimate = claim.usage.job_id, True
         claim.qos = claims.look_up_qos(claim, self._config())
         with self._pass() as current:
-            if is_new := job_id not in current.ledger.claims and job_id in self.announcements.written_ns():
-                current.ledger.claims[job_id] = claim
+            if is_new := job_id not in current.boot_state.claims and job_id in self.announcements.written_at():
+                current.boot_state.claims[job_id] = claim
         return is_new
 
     def _is_off_for(self, claim: Claim) -> bool:
@@ -181,14 +185,16 @@ class NodeCaps:
         config, usage = self._config(), claim.usage
         claim.qos = claims.look_up_qos(claim, config)
         with self._pass() as current:
-            earlier = current.ledger.claims.get(usage.job_id)
+            earlier = current.boot_state.claims.get(usage.job_id)
             if earlier and claims.is_repeat(claim, earlier):
                 return  # The hook gave up on a slow agent and did this itself.
             self._end(current, usage.job_id, "its epilog never ran")
-            current.ledger.claims[usage.job_id] = claim
+            current.boot_state.claims[usage.job_id] = claim
         # Either the GPU is shared, or an epilog was missed. Finding out can be slow, so it is done outside the lock.
-        rivals = [c for c in self.view.claims if c.usage.job_id != usage.job_id and set(c.usage.gpus) & set(usage.gpus)]
-        if over := claims.finished(rivals, config):
+        on_same_gpus = [
+            c for c in self.view.claims if c.usage.job_id != usage.job_id and set(c.usage.gpus) & set(usage.gpus)
+        ]
+        if over := claims.finished(on_same_gpus, config):
             with self._pass() as current:
                 self._drop(current, over)
 
@@ -200,7 +206,7 @@ class NodeCaps:
         if over or any(qos is not None for qos in learned.values()):
             with self._pass() as current:
                 self._drop(current, over)
-                for job_id, claim in current.ledger.claims.items():
+                for job_id, claim in current.boot_state.claims.items():
                     claim.qos = learned.get(job_id, claim.qos)
 
     def reconcile(self, leases: Mapping[str, Lease] | None = None, *, send_usage: bool = False) -> None:
@@ -209,64 +215,65 @@ class NodeCaps:
             for host, lease in (leases or {}).items():
                 # No later than a fresh lease would end: one that answers a report from before a reboot could.
                 expires_s = min(lease.report_sent_s, current.now_s) + lease.lease_s
-                current.ledger.leases[host] = HeldLease(lease.limits_w, expires_s, lease.lease_s, lease.causes)
-                if lease.orders.revision >= current.standing.orders.revision:
-                    current.standing.orders, current.standing.safe_cap_w = lease.orders, lease.safe_cap_w
-            for claim in current.ledger.claims.values() if send_usage else ():
-                self._send_usage(claim, keep=False)
+                current.boot_state.leases[host] = HeldLease(lease.limits_w, expires_s, lease.lease_s, lease.causes)
+                if lease.orders.revision >= current.node_state.curtailments.revision:
+                    current.node_state.curtailments, current.node_state.safe_cap_w = lease.orders, lease.safe_cap_w
+            if send_usage:
+                for claim in current.boot_state.claims.values():
+                    self._send_usage(claim, keep=False)
 
     def give_up_leases(self, *, for_good: bool = False) -> None:
         """Fall to the safe cap now, since nobody will be here when the leases run out.
 
         A GPU that is below it stays there, unless this is `for_good`: then nobody would ever raise it.
-        A node with no power tree has no safe cap to wait for. Elsewhere this is the last chance, so it is patient.
+        A node with no power tree has no safe cap to wait for. Elsewhere this is the last chance, so it waits.
         """
         config, began_s = self._config(), time.monotonic()
-        patience_s = _SAFE_CAP_PATIENCE_S if for_good or self.name in config.tree.feeds else 0
-        waits_s = {"hang": patience_s, "starting": _NVML_START_S if patience_s else 0}
-        self._driver.timeout_s = max(config.agent.nvml_timeout_s, patience_s)
+        timeout_s = _SAFE_CAP_TIMEOUT_S if for_good or self.name in config.tree.feeds else 0
+        waits_s = {"hang": timeout_s, "starting": _NVML_START_S if timeout_s else 0}
+        self._driver.timeout_s = max(config.agent.nvml_timeout_s, timeout_s)
         while True:
-            with self._pass(_LOCK_TIMEOUT_S + patience_s) as current:
+            with self._pass(_LOCK_TIMEOUT_S + timeout_s) as current:
                 current.give_up_leases()
                 if for_good:
-                    current.ledger.leases.clear()
+                    current.boot_state.leases.clear()
             if not current.nvml_error or time.monotonic() - began_s >= waits_s.get(current.nvml_error.kind, 0):
                 return
             time.sleep(RETRY_S / 10)  # Until NVML answers, the driver only repeats its last failure.
 
-    def _is_unneeded(self, current: Pass) -> bool:
+    def _is_unneeded(self, current: ReconcilePass) -> bool:
         """Whether NVML can stay closed, so that the site can reset GPUs, change MIG or unload the driver."""
-        config, ledger = current.config, current.ledger
-        if not ledger.inventory or ledger.claims or current.standing.baselines_w:
+        config, boot_state = current.config, current.boot_state
+        if not boot_state.known_gpus or boot_state.claims or current.node_state.original_limits_w:
             return False
         # Without its reports, dimmerd would count the node at full power.
         is_counted = self.name in config.tree.feeds and config.ever_acts("dimmer")
         return not is_counted and all(config.possible_modes(part, self.name) == {"off"} for part in _PARTS)
 
     @contextmanager
-    def _pass(self, lock_timeout_s: float = _LOCK_TIMEOUT_S, *, must_observe: bool = False) -> Iterator[Pass]:
+    def _pass(self, lock_timeout_s: float = _LOCK_TIMEOUT_S, *, must_observe: bool = False) -> Iterator[ReconcilePass]:
         """Observe; let the caller change claims and leases; then decide and apply."""
         make_folder(self.run_dir)
         with locked(self._lock_file, lock_timeout_s):
-            current = Pass(
-                self.name, self._config(), self._ledger.load(), self._standing.load_or_recall(), time.monotonic()
+            current = ReconcilePass(
+                self.name, self._config(), self._boot_file.load(), self._node_file.load_or_recall(), time.monotonic()
             )
             self._notice_boot(current)
             # A reset goes on without the agent that began it.
             self._driver.is_paused = self._is_closed_for_reset or is_resetting(self.run_dir)
-            tallied_s, counters_j = current.ledger.tallied_s, dict(current.ledger.counters_j)
+            tallied_s, counters_j = current.boot_state.tallied_s, dict(current.boot_state.counters_j)
             if not must_observe and self._is_unneeded(current):
                 self._driver.is_paused = True
                 self._driver.close()
             current.observe(self._driver)
             yield current
-            if not current.ledger.claims and counters_j and current.now_s - tallied_s < _IDLE_TALLY_S:
-                # Nobody is charged, and a prolog tallies afresh, so the file need not be written for these.
-                current.ledger.tallied_s, current.ledger.counters_j = tallied_s, counters_j
+            if not current.boot_state.claims and counters_j and current.now_s - tallied_s < _IDLE_SAVE_S:
+                # Nobody is charged, and a prolog reads the counters afresh, so the file need not be written.
+                current.boot_state.tallied_s, current.boot_state.counters_j = tallied_s, counters_j
             current.now_s = time.monotonic()
             current.decide(self._safe_cap_w(current))
             current.apply(self._driver, lambda: self._save(current))
-            for claim in current.ledger.claims.values():
+            for claim in current.boot_state.claims.values():
                 if claim.usage.sequence == 0:
                     self._send_usage(claim)
                 self._publish(claim, current.gpus)
@@ -275,48 +282,49 @@ class NodeCaps:
                 self._record(event)
             self.view = self._view(current)
 
-    def _save(self, current: Pass) -> bool:
-        current.ledger.baselines_w = current.standing.baselines_w
-        return self._standing.save(current.standing) & self._ledger.save(current.ledger)
+    def _save(self, current: ReconcilePass) -> bool:
+        current.boot_state.original_limits_w = current.node_state.original_limits_w
+        saved = [self._node_file.save(current.node_state), self._boot_file.save(current.boot_state)]
+        return all(saved)
 
-    def _notice_boot(self, current: Pass) -> None:
-        """A reboot ends every job and resets every limit, so old claims and baselines mean nothing."""
+    def _notice_boot(self, current: ReconcilePass) -> None:
+        """A reboot ends every job and resets every limit, so old claims and original limits mean nothing."""
         boot_id = self._boot_id_file.read_bytes().decode().strip()
-        if current.ledger.boot_id != boot_id:
-            for job_id in list(current.ledger.claims):
+        if current.boot_state.boot_id != boot_id:
+            for job_id in list(current.boot_state.claims):
                 self._end(current, job_id, "the node rebooted")
-            current.ledger = Ledger(boot_id=boot_id, tallied_s=current.now_s)
-        if current.standing.boot_id != boot_id:
-            current.standing.boot_id, current.standing.baselines_w = boot_id, {}
-        current.standing.baselines_w |= current.ledger.baselines_w
+            current.boot_state = Ledger(boot_id=boot_id, tallied_s=current.now_s)
+        if current.node_state.boot_id != boot_id:
+            current.node_state.boot_id, current.node_state.original_limits_w = boot_id, {}
+        current.node_state.original_limits_w |= current.boot_state.original_limits_w
 
-    def _safe_cap_w(self, current: Pass) -> int | None:
-        """Worked out here too, so that a curtailment begins and ends on time with no dimmerd."""
-        config, orders, now = current.config, current.standing.orders, time.time()
+    def _safe_cap_w(self, current: ReconcilePass) -> int | None:
+        """The node works it out too, so that a curtailment begins and ends on time with no dimmerd."""
+        config, orders, now = current.config, current.node_state.curtailments, time.time()
         bottoms_w = orders.placed_on(config.tree).bottoms_w(config.tree.devices, now)
         if not self._safe_cap or self._safe_cap[0] is not config or self._safe_cap[1] != bottoms_w:
             self._safe_cap = config, bottoms_w, config.safe_caps_w(bottoms_w, [self.name]).get(self.name)
         is_outdated = any(order.ends_at and order.ends_at <= now for order in orders.curtailments)
-        own_w, told_w = self._safe_cap[2], None if is_outdated else current.standing.safe_cap_w
-        return own_w if own_w is None or told_w is None else min(own_w, told_w)
+        own_w, dimmerds_w = self._safe_cap[2], None if is_outdated else current.node_state.safe_cap_w
+        return own_w if own_w is None or dimmerds_w is None else min(own_w, dimmerds_w)
 
-    def _drop(self, current: Pass, over: Collection[Claim]) -> None:
+    def _drop(self, current: ReconcilePass, over: Collection[Claim]) -> None:
         for claim in over:
-            held = current.ledger.claims.get(claim.usage.job_id)
+            held = current.boot_state.claims.get(claim.usage.job_id)
             if held and held.usage.started_at == claim.usage.started_at:
                 self._end(current, claim.usage.job_id, "its epilog never ran")
 
-    def _end(self, current: Pass, job_id: int, unseen_because: str | None = None) -> None:
-        claim = current.ledger.claims.pop(job_id, None)
+    def _end(self, current: ReconcilePass, job_id: int, missed_because: str | None = None) -> None:
+        claim = current.boot_state.claims.pop(job_id, None)
         if not claim:
             return
         claim.usage.has_ended = True
-        indices = tuple(gpu.index for gpu in current.ledger.inventory if gpu.uuid in claim.usage.gpus)
+        indices = tuple(gpu.index for gpu in current.boot_state.known_gpus if gpu.uuid in claim.usage.gpus)
         past_run = PastRun(job_id, claim.usage.attempt, indices, current.now_s)
-        current.ledger.past_runs = [*_recent_runs(current), past_run][-_MAX_PAST_RUNS:]
-        if unseen_because:
+        current.boot_state.past_runs = [*_recent_runs(current), past_run][-_MAX_PAST_RUNS:]
+        if missed_because:
             claim.usage.energy_is_estimate = True
-            summary = f"job {job_id} is over, but {unseen_because}; its GPUs are released"
+            summary = f"job {job_id} is over, but {missed_because}; its GPUs are released"
             current.events.append(Event(kind="missed_epilog", summary=summary, node=self.name, job_id=job_id))
         self._send_usage(claim)
         self._published.pop(job_id, None)
@@ -342,23 +350,23 @@ class NodeCaps:
             except OSError as error:
                 log.error("job %d will not see its cap: %s: %s", usage.job_id, error.filename, error.strerror)
 
-    def _view(self, current: Pass) -> View:
+    def _view(self, current: ReconcilePass) -> View:
         report = None
         if current.gpus and self.name in current.config.tree.feeds:
             gpus = tuple(current.reports())
-            report = Report(node=self.name, sent_s=current.now_s, gpus=gpus, orders=current.standing.orders)
+            report = Report(node=self.name, sent_s=current.now_s, gpus=gpus, orders=current.node_state.curtailments)
         expiries_s = {
-            h: lease.expires_s for h, lease in current.ledger.leases.items() if lease.expires_s > current.now_s
+            h: lease.expires_s for h, lease in current.boot_state.leases.items() if lease.expires_s > current.now_s
         }
         return View(
             gpus=tuple(current.gpus),
             nvml_error=current.nvml_error,
             read_at=time.time(),
-            inventory=tuple(current.ledger.inventory),
-            claims=tuple(current.ledger.claims.values()),
+            inventory=tuple(current.boot_state.known_gpus),
+            claims=tuple(current.boot_state.claims.values()),
             past_runs=_recent_runs(current),
-            baselines_w=dict(current.standing.baselines_w),
+            baselines_w=dict(current.node_state.original_limits_w),
             report=report,
             next_expiry_s=min(expiries_s.values(), default=None),
-            lessors=expiries_s.keys(),
+            lease_hosts=expiries_s.keys(),
         )

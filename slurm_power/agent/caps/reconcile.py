@@ -1,4 +1,4 @@
-"""One pass over a node's GPUs: record, change, read back."""
+"""One pass over a node's GPUs: read them, decide their limits, record that, write the limits, and read them back."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,7 +22,7 @@ from slurm_power.slurm.gres import read_as_slurmd
 from slurm_power.wire.messages import GpuReport
 
 
-def _recognized(failing: Gpu, known: Gpu) -> Gpu:
+def _with_known_identity(failing: Gpu, known: Gpu) -> Gpu:
     return replace(
         known,
         is_lost=failing.is_lost,
@@ -32,80 +32,80 @@ def _recognized(failing: Gpu, known: Gpu) -> Gpu:
     )
 
 
-def _trouble_key(kind: str, subject: str = "", job_id: int | None = None) -> str:
+def _problem_key(kind: str, subject: str = "", job_id: int | None = None) -> str:
     return f"{kind} {subject} {job_id}"
 
 
-class Pass:
-    """Changes `ledger` and `standing` in place, and collects the events. The caller holds the node's lock."""
+class ReconcilePass:
+    """Changes the two states in place, and collects the events. The caller holds the node's lock."""
 
-    def __init__(self, node: str, config: Config, ledger: Ledger, standing: NodeState, now_s: float) -> None:
+    def __init__(self, node: str, config: Config, boot_state: Ledger, node_state: NodeState, now_s: float) -> None:
         self.node = node
         self.config = config
-        self.ledger = ledger
-        self.standing = standing
+        self.boot_state = boot_state
+        self.node_state = node_state
         self.now_s = now_s
         self.gpus: list[Gpu] = []
         self.events: list[Event] = []
-        self._troubles: set[str] = set()
+        self._problems: set[str] = set()
         self._targets: dict[str, Target] = {}
         self._allowed: dict[str, Limit] = {}
-        self._refused: set[str] = set()
+        self._disobedient: set[str] = set()
         self.nvml_error: NvmlUnavailableError | None = None
 
-    def trouble(self, kind: str, summary: str, subject: str = "", job_id: int | None = None) -> None:
-        """One event when it begins, however many passes it lasts."""
-        key = _trouble_key(kind, subject, job_id)
-        if key not in self.ledger.troubles and key not in self._troubles:
+    def _report(self, kind: str, summary: str, subject: str = "", job_id: int | None = None) -> None:
+        """A problem makes one event when it begins, however many passes it lasts."""
+        key = _problem_key(kind, subject, job_id)
+        if key not in self.boot_state.problems and key not in self._problems:
             self.events.append(Event(kind=kind, summary=summary, node=self.node, job_id=job_id))
-        self._troubles.add(key)
+        self._problems.add(key)
 
     def give_up_leases(self) -> None:
-        """With no `lease_expired`, which would send on-call to a dimmerd that is well."""
-        for lease in self.ledger.leases.values():
+        """End them with no `lease_expired` event, which would send on-call to a dimmerd that is well."""
+        for lease in self.boot_state.leases.values():
             lease.expires_s = min(lease.expires_s, self.now_s)
-        self.ledger.troubles.add(_trouble_key("lease_expired"))
+        self.boot_state.problems.add(_problem_key("lease_expired"))
 
     def observe(self, driver: Driver) -> None:
         try:
-            found = driver.read(with_clocks=bool(self.ledger.claims))
+            found = driver.read(with_clocks=bool(self.boot_state.claims))
         except NvmlUnavailableError as error:
             self.nvml_error, self.gpus = error, []
         else:
-            # Slurm goes on counting a GPU that has vanished from NVML's list, so the inventory must too.
-            has_shrunk = len(found) < len(self.ledger.inventory)
-            known = {} if has_shrunk else {gpu.index: gpu for gpu in self.ledger.inventory}
-            self.gpus = [_recognized(gpu, known.get(gpu.index, gpu)) if gpu.error else gpu for gpu in found]
-            self.ledger.read_w |= {gpu.uuid: gpu.limit_w for gpu in self.gpus if gpu.limit_w}
+            # Slurm goes on counting a GPU that has vanished from NVML's list, so we must too.
+            has_shrunk = len(found) < len(self.boot_state.known_gpus)
+            known = {} if has_shrunk else {gpu.index: gpu for gpu in self.boot_state.known_gpus}
+            self.gpus = [_with_known_identity(gpu, known.get(gpu.index, gpu)) if gpu.error else gpu for gpu in found]
+            self.boot_state.read_w |= {gpu.uuid: gpu.limit_w for gpu in self.gpus if gpu.limit_w}
             if not has_shrunk:
-                self.ledger.inventory = [gpu.identity() for gpu in self.gpus]
-        tally(self.ledger, self.gpus, self.now_s, self.config.agent.interval_s)
+                self.boot_state.known_gpus = [gpu.identity() for gpu in self.gpus]
+        tally(self.boot_state, self.gpus, self.now_s, self.config.agent.interval_s)
 
     def _note_nvml_failure(self) -> None:
-        self._troubles |= self.ledger.troubles  # We cannot see that any of them is over.
-        self._troubles.add(_trouble_key("lease_expired"))  # A node that cannot report gets no lease from any dimmerd.
-        if self.nvml_error and self.nvml_error.kind in ("paused", "starting") and not self.ledger.claims:
+        self._problems |= self.boot_state.problems  # We cannot see that any of them is over.
+        self._problems.add(_problem_key("lease_expired"))  # A node that cannot report gets no lease from any dimmerd.
+        if self.nvml_error and self.nvml_error.kind in ("paused", "starting") and not self.boot_state.claims:
             return
-        # A node that never had GPUs has no NVML either, and that is no trouble.
-        if self.ledger.inventory or self.ledger.claims or self.node in self.config.tree.feeds:
-            self.trouble("nvml_unavailable", f"{self.nvml_error}; limits stay as they are until it answers")
+        # A node that never had GPUs has no NVML either, and that is no problem.
+        if self.boot_state.known_gpus or self.boot_state.claims or self.node in self.config.tree.feeds:
+            self._report("nvml_unavailable", f"{self.nvml_error}; limits stay as they are until it answers")
 
     def _find_gpus(self, claim: Claim) -> None:
-        if claim.usage.gpus or not self.ledger.inventory:
+        if claim.usage.gpus or not self.boot_state.known_gpus:
             return
-        slurm, gpus = slurm_for(claim, self.config), self.ledger.inventory
+        slurm, gpus = slurm_for(claim, self.config), self.boot_state.known_gpus
         gres = partial(read_as_slurmd, slurm, self.node)
         try:
             claim.usage.gpus = job_uuids(claim.positions, claim.visible_devices, gpus, gres, slurm.full_version)
         except SlurmPowerError as error:
             job_id = claim.usage.job_id
-            self.trouble("cap_failed", f"job {job_id} runs without its cap: {error}", job_id=job_id)
+            self._report("cap_failed", f"job {job_id} runs without its cap: {error}", job_id=job_id)
 
     def _claims_on(self, gpu: Gpu) -> list[Claim]:
-        return [claim for claim in self.ledger.claims.values() if gpu.uuid in claim.usage.gpus]
+        return [claim for claim in self.boot_state.claims.values() if gpu.uuid in claim.usage.gpus]
 
     def decide(self, safe_cap_w: int | None) -> None:
-        for claim in self.ledger.claims.values():
+        for claim in self.boot_state.claims.values():
             self._find_gpus(claim)
         for gpu in self.gpus:
             if gpu.min_w is None or gpu.max_w is None or gpu.limit_w is None:
@@ -115,76 +115,76 @@ class Pass:
                 continue
             allowed = None
             if safe_cap_w is not None:
-                allowed = limits.allowance(gpu.uuid, self.ledger.leases.values(), safe_cap_w, self.now_s)
+                allowed = limits.allowance(gpu.uuid, self.boot_state.leases.values(), safe_cap_w, self.now_s)
                 self._allowed[gpu.uuid] = allowed
-            span = Range(gpu.min_w, gpu.max_w, self.standing.baselines_w.get(gpu.uuid, gpu.limit_w))
-            target = limits.target(span, self._claims_on(gpu), allowed, self.config, self.node)
+            gpu_range = Range(gpu.min_w, gpu.max_w, self.node_state.original_limits_w.get(gpu.uuid, gpu.limit_w))
+            target = limits.target(gpu_range, self._claims_on(gpu), allowed, self.config, self.node)
             self._targets[gpu.uuid] = target
             if target.is_ours:
-                self.standing.baselines_w.setdefault(gpu.uuid, gpu.limit_w)
-                self._notice_excess(gpu)
+                self.node_state.original_limits_w.setdefault(gpu.uuid, gpu.limit_w)
+                self._check_draw(gpu)
             if safe_cap_w is not None and target.dimmer_mode == "enforce":
-                self._notice_safe_cap(gpu, span, safe_cap_w)
+                self._check_safe_cap(gpu, gpu_range, safe_cap_w)
 
-    def _notice_excess(self, gpu: Gpu) -> None:
+    def _check_draw(self, gpu: Gpu) -> None:
         if not self._claims_on(gpu):
-            self.ledger.over_limit_s.pop(gpu.uuid, None)  # The next job tries it afresh.
-        elif ignores_limit(gpu, self.ledger.over_limit_s, self.now_s):
-            self._refused.add(gpu.uuid)
+            self.boot_state.over_limit_s.pop(gpu.uuid, None)  # The next job tries it afresh.
+        elif ignores_limit(gpu, self.boot_state.over_limit_s, self.now_s):
+            self._disobedient.add(gpu.uuid)
             summary = (
                 f"gpu{gpu.index} draws {gpu.draw_w or 0:.0f} W under a limit of {gpu.limit_w} W, so other GPUs must "
                 "make room for it; reset it, and check its firmware"
             )
-            self.trouble("cap_ignored", summary, gpu.uuid)
+            self._report("cap_ignored", summary, gpu.uuid)
 
-    def _notice_safe_cap(self, gpu: Gpu, span: Range, safe_cap_w: int) -> None:
-        was_leased = any(gpu.uuid in lease.limits_w for lease in self.ledger.leases.values())
+    def _check_safe_cap(self, gpu: Gpu, gpu_range: Range, safe_cap_w: int) -> None:
+        was_leased = any(gpu.uuid in lease.limits_w for lease in self.boot_state.leases.values())
         if was_leased and self._allowed[gpu.uuid].source == "safe_cap":
-            self.trouble("lease_expired", f"no lease from dimmerd; GPUs keep to the safe cap, {safe_cap_w} W")
-        if safe_cap_w < span.min_w:
+            self._report("lease_expired", f"no lease from dimmerd; GPUs keep to the safe cap, {safe_cap_w} W")
+        if safe_cap_w < gpu_range.min_w:
             summary = (
-                f"the safe cap, {safe_cap_w} W, is below the GPUs' minimum of {span.min_w} W, so caps alone cannot "
-                "keep the budget at full load; run fewer jobs under this device"
+                f"the safe cap, {safe_cap_w} W, is below the GPUs' minimum of {gpu_range.min_w} W, so caps alone "
+                "cannot keep the budget at full load; run fewer jobs under this device"
             )
-            self.trouble("safe_cap_too_low", summary)
+            self._report("safe_cap_too_low", summary)
 
     def apply(self, driver: Driver, save: Callable[[], bool]) -> None:
         is_recorded = save()
         if not is_recorded:
-            self.trouble("disk_failed", "cannot write the node's state; limits can fall but not rise")
+            self._report("disk_failed", "cannot write the node's state; limits can fall but not rise")
         changes_w = {}
         for gpu in self.gpus:
             if (target := self._targets.get(gpu.uuid)) and gpu.limit_w is not None:
-                self._notice_reset(gpu, target)
+                self._check_outside_change(gpu, target)
                 if target.limit.watts < gpu.limit_w or (target.limit.watts > gpu.limit_w and is_recorded):
                     changes_w[gpu.uuid] = target.limit.watts
         if changes_w:
             self._write(driver, changes_w)
-        self._note_what_holds()
-        for claim in self.ledger.claims.values():
-            self._note_limits(claim)
+        self._record_limits_in_force()
+        for claim in self.boot_state.claims.values():
+            self._update_claim(claim)
         if self.nvml_error:
             self._note_nvml_failure()
-        self.ledger.troubles = self._troubles
+        self.boot_state.problems = self._problems
 
-    def _note_what_holds(self) -> None:
+    def _record_limits_in_force(self) -> None:
         for gpu in self.gpus:
             target = self._targets.get(gpu.uuid)
             if not target or gpu.limit_w != target.limit.watts:
                 continue
             if target.is_ours:
-                self.ledger.written_w[gpu.uuid] = target.limit.watts
+                self.boot_state.written_w[gpu.uuid] = target.limit.watts
             else:
-                self.standing.baselines_w.pop(gpu.uuid, None)
+                self.node_state.original_limits_w.pop(gpu.uuid, None)
 
-    def _notice_reset(self, gpu: Gpu, target: Target) -> None:
-        written_w = self.ledger.written_w.pop(gpu.uuid, None)
+    def _check_outside_change(self, gpu: Gpu, target: Target) -> None:
+        written_w = self.boot_state.written_w.pop(gpu.uuid, None)
         if written_w not in (None, gpu.limit_w) and gpu.limit_w != target.limit.watts:
             summary = (
                 f"gpu{gpu.index} went from {written_w} W to {gpu.limit_w} W, by a driver reload or another "
                 f"tool; setting {target.limit.watts} W"
             )
-            self.trouble("limit_reset", summary, gpu.uuid, next(iter(target.grants), None))
+            self._report("limit_reset", summary, gpu.uuid, next(iter(target.grants), None))
 
     def _write(self, driver: Driver, changes_w: dict[str, int]) -> None:
         before_w = {gpu.uuid: gpu.limit_w or 0 for gpu in self.gpus}
@@ -200,17 +200,18 @@ class Pass:
             if result := written.get(gpu.uuid):
                 self.gpus[i] = replace(gpu, limit_w=result.limit_w or gpu.limit_w)
                 if result.limit_w:  # No reading may follow, and a reset must not bring back the limit before.
-                    self.ledger.read_w[gpu.uuid] = result.limit_w
+                    self.boot_state.read_w[gpu.uuid] = result.limit_w
                 if result.limit_w != changes_w[gpu.uuid]:
                     cause = result.error or f"reads {result.limit_w} W"
                     self._cap_failed(gpu, f"did not take {changes_w[gpu.uuid]} W ({cause})")
 
     def _cap_failed(self, gpu: Gpu, what: str) -> None:
-        self._refused.add(gpu.uuid)
-        for job_id in [claim.usage.job_id for claim in self._claims_on(gpu)] or (None,):
-            self.trouble("cap_failed", f"gpu{gpu.index} {what}; try nvidia-smi -pl on it", gpu.uuid, job_id)
+        self._disobedient.add(gpu.uuid)
+        job_ids: list[int | None] = [claim.usage.job_id for claim in self._claims_on(gpu)]
+        for job_id in job_ids or [None]:
+            self._report("cap_failed", f"gpu{gpu.index} {what}; try nvidia-smi -pl on it", gpu.uuid, job_id)
 
-    def _note_limits(self, claim: Claim) -> None:
+    def _update_claim(self, claim: Claim) -> None:
         usage = claim.usage
         usage.mode = self.config.mode_of("caps", self.node, [claim.partition])
         held = [(g, self._targets[g.uuid]) for g in self.gpus if g.uuid in usage.gpus and g.uuid in self._targets]
@@ -219,7 +220,7 @@ class Pass:
         least = min((target.grants[usage.job_id] for _, target in held), key=lambda grant: grant.cap.watts)
         usage.cap_w, usage.tier, claim.tier = least.cap.watts, least.tier, least.tier
         if least.correction and usage.mode == "enforce":
-            self.trouble("cap_corrected", f"job {usage.job_id} {least.correction}", job_id=usage.job_id)
+            self._report("cap_corrected", f"job {usage.job_id} {least.correction}", job_id=usage.job_id)
         spans = [self._span(gpu, target, claim) for gpu, target in held]
         # The slowest GPU sets the job's pace, but a GPU that escapes its cap matters more.
         claim.in_force = min(spans, key=lambda span: (span.source != "uncapped", span.watts))
@@ -236,7 +237,7 @@ class Pass:
         return Span(gpu.enforced_w or 0, source, device=target.limit.device if source == "dimmer" else None)
 
     def reports(self) -> Iterable[GpuReport]:
-        """For dimmerd, on a node that is in the power tree."""
+        """Each GPU's report for dimmerd, on a node that is in the power tree."""
         assumed_w = int(self.config.tree.hardware[self.node].gpu_max)
         for gpu in self.gpus:
             target, claims, max_w = self._targets.get(gpu.uuid), self._claims_on(gpu), gpu.max_w or assumed_w
@@ -245,7 +246,7 @@ class Pass:
                 job_ids=tuple(claim.usage.job_id for claim in claims),
                 tier=max((claim.tier for claim in claims), key=TIERS.index, default="normal"),
                 mode=target.dimmer_mode if target else "off",
-                obeys=target is not None and gpu.uuid not in self._refused,
+                obeys=target is not None and gpu.uuid not in self._disobedient,
                 min_w=gpu.min_w or 0,
                 max_w=max_w,
                 cap_w=target.cap_w if target else max_w,

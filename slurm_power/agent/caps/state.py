@@ -1,6 +1,6 @@
-"""What a node remembers. The agent and the hooks share these files, under one lock."""
+"""What a node remembers of its jobs and limits. The agent and the hooks share these files, under one lock."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurm_power.config.types import TierName
 from slurm_power.gpu.records import Gpu
@@ -16,7 +16,7 @@ class Claim(Struct, kw_only=True):
     partition: str = ""
     account: str = ""
     qos: str | None = None  # None until known: Slurm 22.05 does not tell the prolog
-    # The user's own text, unchecked: the option can be forged, so the filter may never have seen it.
+    # The job options (config/job_options.py), unchecked: they can be forged, so the filter may never have seen them.
     asked_power: str | None = None
     asked_tier: str | None = None
     # Kept as Slurm gave them, since NVML may not be answering when the job starts.
@@ -41,21 +41,22 @@ class Ledger(Struct, kw_only=True):
     claims: dict[int, Claim] = {}
     past_runs: list[PastRun] = []
     leases: dict[str, HeldLease] = {}  # by dimmerd's host
-    inventory: list[Gpu] = []
-    counters_j: dict[str, float] = {}
-    tallied_s: float = 0
-    # A copy, since a hook that could not write Standing takes its memory with it when it ends.
-    baselines_w: dict[str, int] = {}
+    known_gpus: list[Gpu] = field(default_factory=list, name="inventory")  # without readings; vanished ones stay
+    counters_j: dict[str, float] = {}  # each GPU's energy counter,
+    tallied_s: float = 0  # and when the jobs' usage was last brought up to date
+    # A copy, since a hook that could not write NodeState takes its memory with it when it ends.
+    original_limits_w: dict[str, int] = field(default_factory=dict, name="baselines_w")
     read_w: dict[str, int] = {}  # the last limits read, since a GPU that needs a reset may give none
     written_w: dict[str, int] = {}  # the limits that we set and saw hold
     over_limit_s: dict[str, tuple[float, float]] = {}  # when a GPU was first and last seen well above its limit
-    troubles: set[str] = set()  # those already reported, so that each makes one event
+    problems: set[str] = field(default_factory=set, name="troubles")  # already reported, so that each makes one event
 
 
 class NodeState(Struct, kw_only=True):
     """What must outlive the run folder. It is written only when it changes, and then synced."""
 
     boot_id: str = ""
-    baselines_w: dict[str, int] = {}  # by UUID, the limit that the site had set before we took the GPU over
+    # By UUID, the limit that the site had set before we took the GPU over.
+    original_limits_w: dict[str, int] = field(default_factory=dict, name="baselines_w")
     safe_cap_w: int | None = None  # from dimmerd, with its curtailments counted
-    orders: Curtailments = Curtailments()
+    curtailments: Curtailments = field(default=Curtailments(), name="orders")

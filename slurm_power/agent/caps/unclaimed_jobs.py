@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 import psutil
 
 from slurm_power.agent.caps import claims
-from slurm_power.agent.caps.node import NodeCaps, Recorder
+from slurm_power.agent.caps.node import NodeCaps, RecordSink
 from slurm_power.agent.caps.state import Claim
-from slurm_power.agent.steps import Step, find_steps, steps_listening
+from slurm_power.agent.steps import Step, find_steps, jobs_with_steps
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event, Usage
 from slurm_power.slurm.commands import Slurm
@@ -35,7 +35,7 @@ def _options_of(steps: list[Step]) -> dict[str, str]:
 
 
 def _claim_by_slurm(slurm: Slurm, job: JobStatus, node: str, options: Mapping[str, str]) -> Claim | None:
-    """None if the job has no GPU here. Only its options are the user's word, and the node bounds those."""
+    """None if the job has no GPU here. Only its options come from the user, and the node bounds those."""
     if not slurm.may_hold_gpus(job.id.raw):
         return None
     partition, account, positions = slurm.allocation(job.id.raw)
@@ -56,20 +56,20 @@ def _claim_by_slurm(slurm: Slurm, job: JobStatus, node: str, options: Mapping[st
 
 
 class UnclaimedJobs:
-    def __init__(self, caps: NodeCaps, config: Callable[[], Config], record: Recorder) -> None:
+    def __init__(self, caps: NodeCaps, config: Callable[[], Config], record: RecordSink) -> None:
         self._caps = caps
         self._announcements = caps.announcements
         self._config = config
         self._record = record
-        self._settled: set[tuple[int, int]] = set()  # the announcements that need no claim, with their times
-        self._settled_under: Config | None = None
-        self._has_looked_around = False
+        self._handled: set[tuple[int, float]] = set()  # the announcements that need no claim, with their times
+        self._handled_under: Config | None = None
+        self._has_announced_running = False
 
     def _announce_running(self) -> None:
         """At the agent's start. A job that began before the plugin was there may never launch another step."""
         self._announcements.prepare()
-        known = {*self._announcements.written_ns(), *(claim.usage.job_id for claim in self._caps.view.claims)}
-        job_ids = {job_id for job_id, _ in steps_listening(self._caps.name)} - known
+        known = {*self._announcements.written_at(), *(claim.usage.job_id for claim in self._caps.view.claims)}
+        job_ids = jobs_with_steps(self._caps.name) - known
         if not job_ids:
             return
         steps = list(find_steps())  # A socket alone would not do, since anybody can give one a step's name.
@@ -79,30 +79,30 @@ class UnclaimedJobs:
 
     def pick_up(self) -> bool:
         """Return whether there is a new claim. Slurm is asked once about a job, unless it gives no answer."""
-        if not self._has_looked_around:
+        if not self._has_announced_running:
             self._announce_running()
-            self._has_looked_around = True
+            self._has_announced_running = True
         config = self._config()
         if config.mode == "off":
             return False
-        announced = set(self._announcements.written_ns().items())
-        if config is not self._settled_under:
-            self._settled, self._settled_under = set(), config
-        self._settled &= announced
+        announced = set(self._announcements.written_at().items())
+        if config is not self._handled_under:
+            self._handled, self._handled_under = set(), config
+        self._handled &= announced
         held = {claim.usage.job_id for claim in self._caps.view.claims}
         has_claimed = False
-        for job_id, written_ns in sorted(announced - self._settled):
+        for job_id, written_at in sorted(announced - self._handled):
             if job_id not in held:
                 has_claimed |= self._claim(job_id, config)
-                self._settled.add((job_id, written_ns))
+                self._handled.add((job_id, written_at))
         return has_claimed
 
     def _claim(self, job_id: int, config: Config) -> bool:
         node, variables = self._caps.name, self._announcements.read(job_id)
         if "SLURM_JOB_ID" in variables:  # The prolog wrote it, so a change of mode sends no crowd to slurmctld.
-            noted = claims.claim_from(variables, node)
-            if not claims.finished([noted], config):
-                return self._caps.pick_up(noted)
+            from_prolog = claims.claim_from(variables, node)
+            if not claims.finished([from_prolog], config):
+                return self._caps.pick_up(from_prolog)
             self._announcements.remove(job_id)
             return False
 

@@ -4,9 +4,9 @@ from slurm_power.gpu.records import Gpu
 
 # Healthy GPUs have been measured a fifth above a low limit.
 _FAR_ABOVE = 1.25
-_PATIENCE_S = 5.0
+_CONFIRM_S = 5.0
 # A GPU is not cured because its job pauses for a checkpoint.
-_GRUDGE_S = 300.0
+_REMEMBER_S = 300.0
 
 
 def ignores_limit(gpu: Gpu, over_limit_s: dict[str, tuple[float, float]], now_s: float) -> bool:
@@ -14,7 +14,7 @@ def ignores_limit(gpu: Gpu, over_limit_s: dict[str, tuple[float, float]], now_s:
     first_s, last_s = over_limit_s.pop(gpu.uuid, (now_s, now_s))
     if gpu.draw_w and gpu.limit_w and gpu.draw_w > _FAR_ABOVE * gpu.limit_w:
         last_s = now_s
-    elif last_s - first_s < _PATIENCE_S or now_s - last_s > _GRUDGE_S:
+    elif last_s - first_s < _CONFIRM_S or now_s - last_s > _REMEMBER_S:
         return False
     over_limit_s[gpu.uuid] = first_s, last_s
-    return last_s - first_s >= _PATIENCE_S
+    return last_s - first_s >= _CONFIRM_S

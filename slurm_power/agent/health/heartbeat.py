@@ -1,42 +1,54 @@
-"""The agent's side of its talk with the watchdog: heartbeats out, replies in. No I/O."""
+"""The agent's connection to the watchdog: heartbeats and spooled findings go out, and replies come in."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from slurm_power.wire.messages import Heartbeat, HeartbeatReply, Inventory, IsolationPromise, WireError, decode
+from slurm_power.agent.probes.runner import ExpectedInventory
+from slurm_power.history.spool import Spool
+from slurm_power.service.daemon import Daemon
+from slurm_power.wire.messages import (
+    MAX_FINDING_AGE_S,
+    Diagnostics,
+    Finding,
+    Heartbeat,
+    HeartbeatReply,
+    IsolationPromise,
+    News,
+    WireError,
+    decode,
+)
+from slurm_power.wire.spooled_sender import SpooledSender
 
 log = logging.getLogger(__name__)
 
-_STALE_S = 5.0
-_LATE = 1.5  # of the time between heartbeats
-
-
-class Baseline(NamedTuple):
-    revision: str
-    shape: Inventory
+_STALE_S = 5.0  # A heartbeat that the monitor has not renewed for this long no longer vouches for the node.
+_LATE_FACTOR = 1.5  # of the time between heartbeats
+_POLL_S = 0.02
+_MAX_SPOOL_READS = 100  # With no watchdog the spool grows, and an epilog must not read it all.
 
 
 class HeartbeatSender:
-    """The courier's thread sends the heartbeats, so they go on whatever else hangs."""
+    """The next heartbeat and the last reply. The outbox's thread sends it, so it goes on whatever else hangs."""
 
     def __init__(self, first: Heartbeat, every_s: Callable[[], float]) -> None:
-        self.baseline: Baseline | None = None
+        self.expected: ExpectedInventory | None = None
         self.reset_order: HeartbeatReply | None = None
-        self.stranded: tuple[dict[int, float], float] | None = None  # and when that was heard
+        self.stranded: tuple[dict[int, float], float] | None = None  # the reply's, and when it came
         self.missed_jobs: tuple[int, ...] = ()
-        self.is_leaving = False
         self.reply = HeartbeatReply()  # the latest
         self.answered_s = -math.inf
-        self.returns = 0  # how often the watchdog has had reason to think that this node was away
-        self.arming: IsolationPromise | None = None
+        self.absences = 0  # how often the watchdog has had reason to think that this node was away
+        # Other threads set these for the next heartbeat.
+        self.is_leaving = False
+        self.promise: IsolationPromise | None = None
         self.unreachable: dict[str, bool] = {}
-        self.nudge: Callable[[], None] = lambda: None  # has what is new sent at once
+        self.send_now: Callable[[], None] = lambda: None  # The outbox replaces it.
         self._cleared_jobs: tuple[int, ...] = ()
         self._ticket = 1
         self._ticket_lock = threading.Lock()
@@ -52,24 +64,24 @@ class HeartbeatSender:
     def cleared_jobs(self, job_ids: tuple[int, ...]) -> None:
         if job_ids != self._cleared_jobs:
             self._cleared_jobs = job_ids
-            self.nudge()
+            self.send_now()
 
     def new_ticket(self) -> int:
         """Send a heartbeat now. A reply with this ticket, or a later one, answers what has been set until now."""
         with self._ticket_lock:
             self._ticket = ticket = self._ticket + 1
-        self.nudge()
+        self.send_now()
         return ticket
 
     def is_answered(self, ticket: int = 0) -> bool:
         """Whether the watchdog is answering, and has seen that ticket."""
-        return time.monotonic() - self.answered_s < _LATE * self._every_s() and self.reply.ticket >= ticket
+        return time.monotonic() - self.answered_s < _LATE_FACTOR * self._every_s() and self.reply.ticket >= ticket
 
-    def update(self, heartbeat: Heartbeat) -> bool:
-        """Return whether it is news."""
-        is_news = heartbeat != self._heartbeat or self._is_stale()
+    def update(self, heartbeat: Heartbeat) -> None:
+        has_changed = heartbeat != self._heartbeat or self._is_stale()
         self._heartbeat, self._updated_s = heartbeat, time.monotonic()
-        return is_news
+        if has_changed:
+            self.send_now()
 
     def _is_stale(self) -> bool:
         return time.monotonic() - self._updated_s > _STALE_S
@@ -78,7 +90,7 @@ class HeartbeatSender:
         heartbeat = replace(
             self._heartbeat,
             ticket=self._ticket,  # first, so that the rest is no older than it
-            arming=self.arming,
+            arming=self.promise,
             unreachable=self.unreachable,
             cleared_jobs=self._cleared_jobs,
         )
@@ -95,11 +107,44 @@ class HeartbeatSender:
             log.error("dropped the watchdog's answer: %s", error)
             return
         if reply.baseline is not None:
-            self.baseline = Baseline(reply.revision, reply.baseline)
+            self.expected = ExpectedInventory(reply.revision, reply.baseline)
         if reply.reset_uuids and reply.reset_id:
             self.reset_order = reply
         if reply.was_silent or not set(reply.missed_jobs) <= set(self.missed_jobs):
-            self.returns += 1
+            self.absences += 1
         self.missed_jobs, self.reply, self.answered_s = reply.missed_jobs, reply, time.monotonic()
         if reply.stranded:
             self.stranded = reply.stranded, time.monotonic()
+
+
+class Outbox:
+    """Findings and diagnostics wait in its spool until the watchdog confirms them."""
+
+    def __init__(self, daemon: Daemon, heartbeats: HeartbeatSender) -> None:
+        controller = daemon.config.controller
+        # In the run folder, since a reboot makes a finding that was never delivered obsolete.
+        self._spool = Spool(daemon.run_dir / "findings")
+        self.sender = SpooledSender(
+            self._spool, controller.hosts, controller.watchdog_port, daemon.key, heartbeats
+        ).start()
+        heartbeats.send_now = self.sender.nudge
+
+    def _unconfirmed(self) -> Iterator[tuple[str, News]]:
+        """From the spool itself, which also has what an earlier agent left."""
+        for name in self._spool.names()[-_MAX_SPOOL_READS:]:
+            with contextlib.suppress(WireError):
+                yield name, decode(self._spool.read(name) or b"", News)
+
+    def drop_diagnostics(self) -> None:
+        """The run folder is memory, so with no watchdog only the newest diagnostics are kept."""
+        for name, message in self._unconfirmed():
+            if isinstance(message, Diagnostics):
+                self._spool.remove(name)
+
+    def wait_for_receipts(self, is_enforced: Callable[[str], bool], until_s: float) -> None:
+        """Wait until the watchdog has confirmed the recent serious findings of enforced checks."""
+        oldest = time.time() - MAX_FINDING_AGE_S
+        findings = ((name, message) for name, message in self._unconfirmed() if isinstance(message, Finding))
+        names = {name for name, f in findings if f.action != "ignore" and f.time > oldest and is_enforced(f.check)}
+        while any((self._spool.folder / name).exists() for name in names) and time.monotonic() < until_s:
+            time.sleep(_POLL_S)

@@ -1,4 +1,9 @@
-"""Suspends this node's jobs when it is cut off, so that the watchdog can restart them elsewhere with no fence."""
+"""Suspends this node's jobs when it is cut off, so that the watchdog can restart them elsewhere with no fence.
+
+The watchdog gives each node a few peers. `IsolationGuard` promises, in the heartbeat, to suspend the jobs if it can
+reach neither the watchdog's host nor most of those. `PeerProber` is the other side: it tells the watchdog whether it
+can reach a silent node that has this one for a peer. wire/isolation.py has the times that both rely on.
+"""
 
 import math
 import os
@@ -17,8 +22,8 @@ from slurm_power.agent.health.suspension import Suspension
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.probe import REACHED, probe
-from slurm_power.wire.isolation import ARMED_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS
+from slurm_power.slurm.probe import REACHED, Answer, probe, probe_first
+from slurm_power.wire.isolation import ARMED_S, EVIDENCE_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS, SPAN_S
 from slurm_power.wire.messages import Endpoint, IsolationPromise
 
 _IDLE_S = 0.5
@@ -26,29 +31,32 @@ _RETRY_S = 30.0  # for a peer that could not be reached
 _SAVE_EVERY_S = 30.0
 _STALL_S = 2.0
 _CAP_KILL = 1 << 5
+_PROBES_AT_ONCE = 128
+# With a longer gap between two probes of a silent node, it may have reached us in between.
+_MAX_GAP_S = PROBE_TIMEOUT_S + 2 * PROBE_EVERY_S
 
 
-class Targets(Struct, frozen=True):
-    """What an arming's promise is about. Each has one numeric address, since no name server is left in a cut."""
+class PromiseTargets(Struct, frozen=True):
+    """The hosts that a promise is about. Each has one numeric address, since no name server is left in a cut."""
 
     watchdog: Endpoint
     peers: tuple[Endpoint, ...]
 
     @property
-    def arming(self) -> IsolationPromise:
+    def promise(self) -> IsolationPromise:
         return IsolationPromise(self.watchdog.name, tuple(peer.name for peer in self.peers))
 
     def are_lost(self, unreachable: Collection[Endpoint]) -> bool:
-        return self.watchdog in unreachable and sum(peer in unreachable for peer in self.peers) >= self.arming.majority
+        return self.watchdog in unreachable and sum(peer in unreachable for peer in self.peers) >= self.promise.majority
 
 
-class _Saved(Struct):
-    targets: list[Targets] = []
+class _SavedTargets(Struct):
+    targets: list[PromiseTargets] = []
     armed_until_s: float = 0
 
 
-def _checked(endpoint: Endpoint) -> Endpoint | None:
-    """By an address at which it can be reached now. So no firewall can make a peer look lost."""
+def _reachable_at(endpoint: Endpoint) -> Endpoint | None:
+    """The endpoint with an address that answers now, or None. So no firewall can make a peer look lost."""
     try:
         found = socket.getaddrinfo(endpoint.hosts[0], None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -73,33 +81,33 @@ def _may_signal_users() -> bool:
 
 
 class IsolationGuard:
-    """`arm`, `probe` and `hold` are each repeated by a thread, and return the time to sleep."""
+    """`arm`, `probe` and `keep_suspended` are each repeated by a thread, and return the time to sleep."""
 
     def __init__(
         self, daemon: Daemon, heartbeats: HeartbeatSender, suspension: Suspension, may_act: Callable[[], bool]
     ) -> None:
         self.may_act = may_act
         self.is_cut_off = suspension.is_active  # as the latest round found
-        self.ticket = 1  # The watchdog has heard this node since it was last cut off, once it has answered this.
+        self.ticket = 1  # The watchdog has had a heartbeat since the last cut, once it has answered this.
         self._daemon = daemon
         self._heartbeats = heartbeats
         self._suspension = suspension
-        self._file = StateFile(daemon.run_dir / "peers.json", _Saved, _Saved, durable=False)
+        self._file = StateFile(daemon.run_dir / "peers.json", _SavedTargets, _SavedTargets, durable=False)
         saved = self._file.load_or_recall()
-        # The last is the newest. The others stay in force until the watchdog has heard of that one.
+        # The last is the newest. The others stay in force until the watchdog has seen that one.
         self._targets, self._armed_until_s = saved.targets, saved.armed_until_s
         self._armed_ticket = 1
         self._offer: tuple[Endpoint, ...] = ()
         self._retry_s = self._saved_s = -math.inf
         self._is_host_lost = False
-        self._lost_rounds = self._host_returns = self._stalls = 0
+        self._lost_rounds = self._host_absences = self._stalls = 0
         self._awake = time.monotonic(), time.time()
 
     @property
-    def returns(self) -> int:
-        """It grows with each sign that this node has been away."""
+    def absences(self) -> int:
+        """A count that grows with each sign that this node has been away."""
         self._notice_stall()
-        return self._heartbeats.returns + self._host_returns + self._stalls
+        return self._heartbeats.absences + self._host_absences + self._stalls
 
     def arm(self) -> float:
         """Follow the watchdog's choice of peers."""
@@ -111,29 +119,29 @@ class IsolationGuard:
             if reply.ticket >= self._armed_ticket:
                 self._targets = self._targets[-1:]
             if reply.watchdog and ((reply.watchdog, *reply.peers) != self._offer or now_s >= self._retry_s):
-                self._take(reply.watchdog, reply.peers)
-        self._promise()
+                self._accept_offer(reply.watchdog, reply.peers)
+        self._update_promise()
         if now_s - self._saved_s >= _SAVE_EVERY_S and heartbeats.is_answered():
             self._save()
         return _IDLE_S
 
-    def _take(self, watchdog: Endpoint, peers: tuple[Endpoint, ...]) -> None:
+    def _accept_offer(self, watchdog: Endpoint, peers: tuple[Endpoint, ...]) -> None:
         self._offer, self._retry_s = (watchdog, *peers), time.monotonic() + _RETRY_S
-        usable = peers if peers and self._daemon.attempt(self._check_means) is not None else ()
+        usable = peers if peers and self._daemon.attempt(self._check_can_suspend) is not None else ()
         with ThreadPoolExecutor(1 + len(usable)) as pool:
-            host, *checked = pool.map(_checked, (watchdog, *usable))
+            host, *checked = pool.map(_reachable_at, (watchdog, *usable))
         if not host:
             return
-        targets = Targets(host, tuple(filter(None, checked)))
+        targets = PromiseTargets(host, tuple(filter(None, checked)))
         if len(targets.peers) == len(peers):
             self._retry_s = math.inf
         if self._targets[-1:] != [targets]:
             self._targets = [*self._targets, targets]
             self._save()
-            self._promise()
+            self._update_promise()
             self._armed_ticket = self._heartbeats.new_ticket()
 
-    def _check_means(self) -> float:
+    def _check_can_suspend(self) -> float:
         """A node that could not suspend its jobs, or not find out whether to resume them, must promise nothing."""
         if not _may_signal_users():
             raise SlurmPowerError(
@@ -143,30 +151,34 @@ class IsolationGuard:
         self._suspension.steps.find_spool(self._daemon.config.slurm.commands())
         return 0
 
-    def _promise(self) -> None:
+    def _update_promise(self) -> None:
         heartbeats = self._heartbeats
         is_lasting = time.monotonic() - heartbeats.answered_s < PROMISED_S
-        arming = self._targets[-1].arming if is_lasting and self._targets and self._targets[-1].peers else None
-        if arming != heartbeats.arming:
-            heartbeats.arming = arming
-            heartbeats.nudge()
+        promise = None
+        if is_lasting and self._targets and self._targets[-1].peers:
+            promise = self._targets[-1].promise
+        if promise != heartbeats.promise:
+            heartbeats.promise = promise
+            heartbeats.send_now()
 
     def _save(self) -> None:
         self._saved_s = time.monotonic()
-        self._file.save(_Saved(self._targets, self._armed_until_s + _SAVE_EVERY_S))
+        self._file.save(_SavedTargets(self._targets, self._armed_until_s + _SAVE_EVERY_S))
 
     def probe(self) -> float:
-        """The peers are left in peace while the watchdog answers, or its host does."""
+        """The peers are not probed while the watchdog answers, or its host does."""
         began_s, targets = time.monotonic(), self._targets
         is_armed = began_s < self._armed_until_s or self._suspension.is_active
         unreachable: set[Endpoint] = set()
         if targets and not self._heartbeats.is_answered() and (is_armed or self._is_host_lost):
-            peers = {peer for each in targets for peer in each.peers} if is_armed and self._is_host_lost else set()
-            unreachable = _unreachable({each.watchdog for each in targets} | peers)
+            endpoints = {each.watchdog for each in targets}
+            if is_armed and self._is_host_lost:
+                endpoints |= {peer for each in targets for peer in each.peers}
+            unreachable = _unreachable(endpoints)
         was_host_lost = self._is_host_lost
         self._is_host_lost = any(each.watchdog in unreachable for each in targets)
         if was_host_lost and not self._is_host_lost:
-            self._host_returns += 1
+            self._host_absences += 1
             self._retry_s = -math.inf  # It may be back under another address.
         if was_host_lost or not self._is_host_lost:  # Otherwise the peers have yet to be tried.
             self._note_round(is_lost=any(each.are_lost(unreachable) for each in targets))
@@ -182,12 +194,14 @@ class IsolationGuard:
                 self.is_cut_off = False
 
     def _notice_stall(self) -> None:
-        (then_s, then), self._awake = self._awake, (time.monotonic(), time.time())
+        """Count a time in which this whole process did not run."""
+        then_s, then = self._awake
+        self._awake = time.monotonic(), time.time()
         # A virtual machine's monotonic clock may stand still in a pause, and its wall clock is set afterwards.
         if max(self._awake[0] - then_s, self._awake[1] - then) > _STALL_S:
             self._stalls += 1
 
-    def hold(self) -> float:
+    def keep_suspended(self) -> float:
         """Keep what starts meanwhile suspended too."""
         self._notice_stall()  # here too, since this thread never waits for Slurm
         with self._suspension.lock:
@@ -196,3 +210,35 @@ class IsolationGuard:
             elif self._suspension.is_active:
                 self._suspension.resume("the watchdog no longer enforces there")
         return _IDLE_S
+
+
+def _probe(suspect: Endpoint) -> Answer:
+    return probe_first(suspect.hosts, suspect.port, PROBE_TIMEOUT_S, waits=False)
+
+
+class PeerProber:
+    """One thread repeats `probe`, which returns the time to sleep."""
+
+    def __init__(self, heartbeats: HeartbeatSender) -> None:
+        self._heartbeats = heartbeats
+        self._since_s: dict[str, float] = {}  # by key: since when every probe has found it unreachable
+        self._probed_s = 0.0
+
+    def probe(self) -> float:
+        heartbeats, began_s = self._heartbeats, time.monotonic()
+        # A watchdog that is busy with Slurm answers late, and must not break the span by that.
+        suspects = heartbeats.reply.suspects if began_s - heartbeats.answered_s < EVIDENCE_S else {}
+        # One that was reached once was up, perhaps with no agent to suspend anything. That stands for this silence.
+        reached = {key for key in heartbeats.reply.suspects if heartbeats.unreachable.get(key) is False}
+        asked = {key: suspect for key, suspect in suspects.items() if key not in reached}
+        with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+            answers = dict(zip(asked, pool.map(_probe, asked.values()), strict=True))
+        known = self._since_s if began_s - self._probed_s < _MAX_GAP_S else {}
+        self._since_s = {key: known.get(key, began_s) for key, answer in answers.items() if answer == "unreachable"}
+        self._probed_s = began_s
+        reports = {key: True for key, since_s in self._since_s.items() if began_s - since_s >= SPAN_S}
+        reports |= dict.fromkeys(reached | {key for key, answer in answers.items() if answer in REACHED}, False)
+        if reports != heartbeats.unreachable:
+            heartbeats.unreachable = reports
+            heartbeats.send_now()
+        return max(0, began_s + PROBE_EVERY_S - time.monotonic()) if asked else _IDLE_S

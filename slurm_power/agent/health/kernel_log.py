@@ -1,4 +1,4 @@
-"""Follows the kernel log from where this boot's last reader stopped."""
+"""Follows the kernel log, which is /dev/kmsg or a file, from where this boot's last reader stopped."""
 
 import os
 import re
@@ -12,7 +12,6 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurm_power.agent.file_watch import FileWatch
 from slurm_power.files import StateFile
 
 _MAX_BYTES_PER_READ = 2 * 2**20
@@ -22,7 +21,7 @@ _MAX_TAIL_READS = 300_000
 _RECORD = re.compile(rb"\d+,(\d+),(\d+),[^;]*;")
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     text: str
     age_s: float = 0.0  # above zero only for what was logged while no agent was reading
 
@@ -75,20 +74,21 @@ class KernelLog:
         self._has_caught_up = False
         self.is_at_end = False  # The last read left nothing behind.
         self._descriptor: int | None = None
-        self._watch: FileWatch | None = None  # only for a file
-        self.handle: int | None = None  # While the log is quiet: it turns readable with the next line.
+        self._is_file = False
+        # While /dev/kmsg is quiet, a descriptor that turns readable with the next line. A file must be polled.
+        self.handle: int | None = None
 
-    def read(self) -> list[Line]:
+    def read(self) -> list[LogLine]:
         """The lines that are new, and one of our own for each gap. Call `commit` once they have been dealt with."""
         self.is_at_end, self.handle = False, None
         if self._descriptor is None:
             self._descriptor = self._open()
         descriptor = self._descriptor
-        if self._watch:
-            self._watch.clear()
-        lines = self._from_file(descriptor) if self._watch else self._from_device(descriptor)
+        if self._is_file:
+            return self._from_file(descriptor)
+        lines = self._from_device(descriptor)
         if self.is_at_end and not lines:
-            self.handle = self._watch.handle if self._watch else descriptor
+            self.handle = descriptor
         return lines
 
     def commit(self) -> None:
@@ -101,12 +101,10 @@ class KernelLog:
         except FileNotFoundError:
             self._cursor.position = max(self._cursor.position, 0)  # When it appears, all of it is new.
             raise
-        if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            self._watch = self._watch or FileWatch()
-            self._watch.follow(descriptor)
+        self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         return descriptor
 
-    def _from_device(self, descriptor: int) -> list[Line]:
+    def _from_device(self, descriptor: int) -> list[LogLine]:
         lines, size, cursor = [], 0, self._cursor
         while size < _MAX_BYTES_PER_READ:
             try:
@@ -123,21 +121,21 @@ class KernelLog:
             if lost < 0:
                 continue
             if lost and cursor.position >= 0:
-                lines.append(Line(f"** {lost} printk messages dropped **"))  # as the kernel says it on a console
+                lines.append(LogLine(f"** {lost} printk messages dropped **"))  # as the kernel says it on a console
             cursor.position = int(head[1])
             # The log's clock drifts from ours, so it is not trusted to call a record old that we saw arrive.
             age_s = 0.0 if self._has_caught_up else max(0.0, self._uptime_s() - int(head[2]) / 1e6)
             # With its header, which marks where the text begins.
-            lines.append(Line(record.partition(b"\n")[0].decode(errors="replace"), age_s))
+            lines.append(LogLine(record.partition(b"\n")[0].decode(errors="replace"), age_s))
         return lines
 
-    def _from_file(self, descriptor: int) -> list[Line]:
+    def _from_file(self, descriptor: int) -> list[LogLine]:
         status, cursor, lines = os.fstat(descriptor), self._cursor, []
         if cursor.position < 0:  # A file may reach back over many boots, and its lines have no clock.
             cursor.position = status.st_size
         if status.st_size < cursor.position or cursor.inode not in (0, status.st_ino):
             cursor.position, cursor.is_in_long_line = 0, False
-            lines.append(Line("** log file replaced or cut short **"))
+            lines.append(LogLine("** log file replaced or cut short **"))
         cursor.inode = status.st_ino
         data = os.pread(descriptor, min(_MAX_BYTES_PER_READ, max(0, status.st_size - cursor.position)), cursor.position)
         self.is_at_end = len(data) < _MAX_BYTES_PER_READ
@@ -146,7 +144,9 @@ class KernelLog:
         if is_too_long:
             whole, rest = [rest], b""
         if whole:
-            lines += [Line(t[:_MAX_RECORD_BYTES].decode(errors="replace")) for t in whole[cursor.is_in_long_line :]]
+            if cursor.is_in_long_line:  # The first is the tail of a line that was cut, and could pass for the kernel's.
+                del whole[0]
+            lines += [LogLine(text[:_MAX_RECORD_BYTES].decode(errors="replace")) for text in whole]
             cursor.position += len(data) - len(rest)
             cursor.is_in_long_line = is_too_long
         elif self._is_rotated(status):

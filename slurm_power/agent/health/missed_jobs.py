@@ -37,7 +37,7 @@ _RENEW_S = 5  # after which a job is put off again
 _MAX_POSTPONEMENTS = 60  # five minutes or more; the job may be able to run on other nodes
 
 
-class SlurmdNote(Struct):
+class _SavedSlurmd(Struct):
     """Kept on disk, since at a boot slurmctld may be out of reach, and a configless node has no slurm.conf yet."""
 
     boot_id: str = ""
@@ -50,8 +50,8 @@ class MissedJobs:
         self._node = node
         self._config = config
         self._run_dir = str(config().paths.run / "node" / node)
-        self._file = StateFile(state_dir / "slurmd.json", SlurmdNote, SlurmdNote)
-        self._note = self._file.load_or_recall()
+        self._file = StateFile(state_dir / "slurmd.json", _SavedSlurmd, _SavedSlurmd)
+        self._saved = self._file.load_or_recall()
         self.settings: slurmd.SlurmdSettings | None = None
         self._older_slurmds: set[int] | None = None  # None unless this process has removed the file
         self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog
@@ -63,13 +63,13 @@ class MissedJobs:
 
     def clear_at_boot(self, *, may_act: bool) -> None:
         """Call it before the agent says that it is ready, which slurmd's unit waits for."""
-        note, boot_id = self._note, for_node(self._config().agent.boot_id_file, self._node).read_text().strip()
-        is_new_boot, note.boot_id = note.boot_id != boot_id, boot_id
-        self._file.save(note)
+        saved, boot_id = self._saved, for_node(self._config().agent.boot_id_file, self._node).read_text().strip()
+        is_new_boot, saved.boot_id = saved.boot_id != boot_id, boot_id
+        self._file.save(saved)
         if is_new_boot:
-            run_notes.restore_begun(self._run_dir, note.begun_jobs)
-        if is_new_boot and may_act and note.spool_dir and not slurmd.has_steps(Path(note.spool_dir), self._node):
-            Path(note.spool_dir, "cred_state").unlink(missing_ok=True)
+            run_notes.restore_begun(self._run_dir, saved.begun_jobs)
+        if is_new_boot and may_act and saved.spool_dir and not slurmd.has_steps(Path(saved.spool_dir), self._node):
+            Path(saved.spool_dir, "cred_state").unlink(missing_ok=True)
             self._older_slurmds = {p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "slurmd"}
             psutil.process_iter.cache_clear()
 
@@ -81,18 +81,18 @@ class MissedJobs:
             self._unended.discard(job_id)
 
     def learn_settings(self) -> slurmd.SlurmdSettings:
-        """slurmctld is asked once."""
+        """Ask slurmctld for slurmd's settings, the first time only."""
         if not self.settings:
             self.settings = slurmd.read_settings(self._config().slurm.commands(), self._node)
-            self._note.spool_dir = str(self.settings.spool_dir)
-            self._file.save(self._note)
+            self._saved.spool_dir = str(self.settings.spool_dir)
+            self._file.save(self._saved)
         return self.settings
 
     def clear(self, missed: Collection[int]) -> tuple[int, ...]:
         """Do what is due, which can take seconds. Return those of the jobs that would now get their prolog."""
         if self.settings and self.settings.may_skip_prolog:
-            self._note.begun_jobs = run_notes.begun_since_boot(self._run_dir)
-            self._file.save(self._note)
+            self._saved.begun_jobs = run_notes.begun_since_boot(self._run_dir)
+            self._file.save(self._saved)
         self._cleared.intersection_update(missed)
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
         self._postponements = {job_id: self._postponements.get(job_id, 0) for job_id in missed}
@@ -101,31 +101,39 @@ class MissedJobs:
         return tuple(sorted(self._cleared))
 
     def _advance(self, job_ids: set[int], slurm: Slurm, settings: slurmd.SlurmdSettings) -> None:
+        """Each job goes from known to slurmd, to aborted, to cleared. Until then its next run is put off."""
         process = slurmd.find_process(slurm, self._node)
-        if self._older_slurmds is not None and process.pid not in self._older_slurmds:
-            self._cleared |= job_ids - self._unended - set(self._last_ended)  # This slurmd has never known them.
+        self._cleared |= self._never_known_to(process.pid, job_ids)
         jobs = slurm.statuses(job_ids - self._cleared)
         self._cleared |= {i for i, job in jobs.items() if job.state in HOLDS_NODES and self._node in job.nodes}
-        if settings.tells_runs_apart:
-            # Slurm aborts a run by itself if slurmd reports one of its steps, and ours would be a second abort.
-            self._aborted_at |= {i: at for i, at in run_notes.ended_at(self._run_dir).items() if i in job_ids}
-        tidied = set()
-        for job_id in job_ids & self._aborted_at.keys() - self._cleared:
-            if slurmd.has_steps(settings.spool_dir, self._node, job_id):
-                self._aborted_at[job_id] = time.time()  # The epilog starts only when they have ended.
-            aborted_at = self._aborted_at[job_id]
-            is_kept = time.time() - aborted_at < settings.credential_s + _SETTLE_S
-            must_wait = is_kept and _may_lose_container(slurm, settings, jobs.get(job_id))
-            if _has_tidied_up(process, aborted_at) and not must_wait:
-                tidied.add(job_id)
-        if tidied and settings.reload_removes_containers:
+
+        self._note_aborts(job_ids, settings)
+        aborted = (job_ids - self._cleared) & self._aborted_at.keys()
+        finished = {i for i in aborted if _is_abort_over(self._aborted_at[i], jobs.get(i), process, slurm, settings)}
+        if finished and settings.reload_removes_containers:
             # A killed slurmstepd leaves its container, which would fail the next run. The stand-in step has kept it.
             slurmd.reload_and_wait(slurm, self._node, process)
             process = slurmd.find_process(slurm, self._node)
-        self._cleared |= tidied
-        self._postpone(slurm, [jobs[job_id] for job_id in job_ids & jobs.keys() - self._cleared])
-        if (known := job_ids - self._cleared - self._aborted_at.keys()) and time.monotonic() >= self._retry_s:
-            self._abort(known, process, settings)
+        self._cleared |= finished
+
+        self._postpone(slurm, [jobs[job_id] for job_id in (job_ids - self._cleared) & jobs.keys()])
+        still_known = job_ids - self._cleared - self._aborted_at.keys()
+        if still_known and time.monotonic() >= self._retry_s:
+            self._abort(still_known, process, settings)
+
+    def _never_known_to(self, slurmd_pid: int, job_ids: set[int]) -> set[int]:
+        """A slurmd that started after we removed its file knows only the jobs whose hooks have run since."""
+        if self._older_slurmds is None or slurmd_pid in self._older_slurmds:
+            return set()
+        return job_ids - self._unended - set(self._last_ended)
+
+    def _note_aborts(self, job_ids: set[int], settings: slurmd.SlurmdSettings) -> None:
+        if settings.tells_runs_apart:
+            # Slurm aborts a run by itself if slurmd reports one of its steps, and ours would be a second abort.
+            self._aborted_at |= {i: at for i, at in run_notes.ended_at(self._run_dir).items() if i in job_ids}
+        for job_id in (job_ids - self._cleared) & self._aborted_at.keys():
+            if slurmd.has_steps(settings.spool_dir, self._node, job_id):
+                self._aborted_at[job_id] = time.time()  # The epilog starts only when they have ended.
 
     def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
         """An admin may have resumed the node already, and a new run must meet neither the abort nor its epilog."""
@@ -149,6 +157,7 @@ class MissedJobs:
                 log.warning("could not put off job %s: %s", job.id, error)
 
     def _abort(self, job_ids: set[int], process: psutil.Process, settings: slurmd.SlurmdSettings) -> None:
+        """Show slurmd a stand-in step of each job and make it register, so that slurmctld aborts the job here."""
         stand_ins = job_ids
         if settings.tells_runs_apart:
             stand_ins = {i for i in job_ids if not slurmd.has_steps(settings.spool_dir, self._node, i)}
@@ -162,7 +171,7 @@ class MissedJobs:
             aborted = steps.wait_for_signals(_ABORT_S)
         for job_id in aborted:
             self._aborted_at[job_id] = time.time()
-            log.info("slurmd has now heard of the end of job %d's run here", job_id)
+            log.info("slurmd now knows of the end of job %d's run here", job_id)
         if aborted == job_ids:
             self._retry_s = 0
 
@@ -176,9 +185,14 @@ def _jobs_in_epilog(process: psutil.Process) -> set[int]:
     return job_ids
 
 
-def _has_tidied_up(process: psutil.Process, aborted_at: float) -> bool:
-    """slurmd removes the job's container only after the epilog, and would take a new run's with it."""
+def _is_abort_over(
+    aborted_at: float, job: JobStatus | None, process: psutil.Process, slurm: Slurm, settings: slurmd.SlurmdSettings
+) -> bool:
     since_s = time.time() - aborted_at
+    is_remembered = since_s < settings.credential_s + _SETTLE_S  # slurmd keeps an ended job for that long.
+    if is_remembered and _may_lose_container(slurm, settings, job):
+        return False
+    # slurmd removes the job's container only after the epilog, and would take a new run's with it.
     return since_s > _MAX_EPILOG_S or (since_s >= _SETTLE_S and not _jobs_in_epilog(process))
 
 

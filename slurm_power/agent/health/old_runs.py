@@ -7,7 +7,7 @@ from collections.abc import Collection
 from slurm_power.agent.health.heartbeat import HeartbeatSender
 from slurm_power.agent.health.isolation import IsolationGuard
 from slurm_power.agent.health.suspension import Suspension, is_starting
-from slurm_power.agent.steps import Step
+from slurm_power.agent.steps import Step, jobs_with_steps
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.commands import Slurm
@@ -15,10 +15,10 @@ from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import CRASHED, RAN, JobStatus
 from slurm_power.wire.isolation import ALONE_S
 
-_LOOK_EVERY_S = 0.25
+_POLL_S = 0.25
 # A launch that was on its way in the gap can still arrive afterwards.
 _WATCH_S = 60.0
-_ALONE_EVERY_S = 3.0
+_SLURM_ONLY_POLL_S = 3.0
 _RETRY_S, _MAX_RETRY_S = 1.0, 30.0
 _ONE_BY_ONE = 8  # For more than one job, squeue fetches the whole queue.
 _LEAVING_TIMEOUT_S = 2.0
@@ -40,7 +40,7 @@ def _old_jobs(slurm: Slurm, node: str, job_ids: Collection[int]) -> set[int]:
 
 
 class OldRuns:
-    """One thread repeats `look`."""
+    """One thread repeats `update`."""
 
     def __init__(
         self, daemon: Daemon, heartbeats: HeartbeatSender, suspension: Suspension, guard: IsolationGuard
@@ -51,63 +51,63 @@ class OldRuns:
         self._suspension = suspension
         self._steps = suspension.steps
         self._guard = guard
-        self._returns = 0
+        self._absences = 0
         self._is_due = True
         self._watch_until_s = self._ask_s = -math.inf
         self._retry_s = _RETRY_S
-        self._vetted: Collection[str] = ()  # the steps' sockets
-        self._alone_since_s: float | None = None
+        self._checked_sockets: Collection[str] = ()  # of the steps that Slurm was last asked about
+        self._slurm_only_since_s: float | None = None  # since when Slurm has answered, but not the watchdog
         self._ended: set[int] = set()
 
-    def look(self) -> float:
-        if self._guard.returns != self._returns:
-            self._returns, self._is_due, self._retry_s = self._guard.returns, True, _RETRY_S
+    def update(self) -> float:
+        if self._guard.absences != self._absences:
+            self._absences, self._is_due, self._retry_s = self._guard.absences, True, _RETRY_S
             self._ask_s, self._watch_until_s = -math.inf, time.monotonic() + _WATCH_S
         if self._guard.is_cut_off:
-            self._alone_since_s, self._ask_s = None, -math.inf
-        elif self._guard.may_act() and self._has_question():
-            self._ask()
-        return _LOOK_EVERY_S
+            self._slurm_only_since_s, self._ask_s = None, -math.inf
+        elif self._guard.may_act() and self._must_ask_slurm():
+            self._ask_slurm()
+        return _POLL_S
 
-    def _has_question(self) -> bool:
+    def _must_ask_slurm(self) -> bool:
         now_s = time.monotonic()
         if now_s < self._ask_s:
             return False
         if self._is_due or self._suspension.is_active or (self._heartbeats.stranded and not self._steps.has_spool):
             return True
-        return now_s < self._watch_until_s and not self._steps.sockets().keys() <= set(self._vetted)
+        return now_s < self._watch_until_s and not self._steps.sockets().keys() <= set(self._checked_sockets)
 
-    def _ask(self) -> None:
+    def _ask_slurm(self) -> None:
         guard, heartbeats, began_s = self._guard, self._heartbeats, time.monotonic()
         ticket, sockets = guard.ticket, self._steps.sockets()
-        was_heard = heartbeats.is_answered(ticket)  # From then on it marks nothing DOWN that Slurm would not show.
+        was_answered = heartbeats.is_answered(ticket)  # Then Slurm shows any DOWN that the watchdog has set.
         try:
             is_settled = self._end_old_runs(self._daemon.config.slurm.commands())
         except SlurmError:
-            self._alone_since_s, self._ask_s = None, time.monotonic() + self._retry_s
+            self._slurm_only_since_s, self._ask_s = None, time.monotonic() + self._retry_s
             self._retry_s = _RETRY_S if self._suspension.is_active else min(2 * self._retry_s, _MAX_RETRY_S)
             raise
-        self._is_due, self._vetted = not is_settled, sockets
+        self._is_due, self._checked_sockets = not is_settled, sockets
         with self._suspension.lock:
             if not (self._suspension.is_active and is_settled) or guard.ticket != ticket:
-                self._alone_since_s = None
-            elif was_heard and heartbeats.is_answered(ticket):
+                self._slurm_only_since_s = None
+            elif was_answered and heartbeats.is_answered(ticket):
                 self._resume("it is in touch with the watchdog and with Slurm again")
-            elif self._alone_since_s is None:
-                self._alone_since_s = began_s
-            elif began_s - self._alone_since_s >= ALONE_S:
+            elif self._slurm_only_since_s is None:
+                self._slurm_only_since_s = began_s
+            elif began_s - self._slurm_only_since_s >= ALONE_S:
                 self._resume(f"Slurm has answered for {ALONE_S:g} s")
-            elif began_s - self._alone_since_s >= _ALONE_EVERY_S:
-                self._ask_s = began_s + _ALONE_EVERY_S
+            elif began_s - self._slurm_only_since_s >= _SLURM_ONLY_POLL_S:
+                self._ask_s = began_s + _SLURM_ONLY_POLL_S
 
     def _resume(self, why: str) -> None:
         self._suspension.resume(why, self._ended)
-        self._alone_since_s, self._ended, self._watch_until_s = None, set(), time.monotonic() + _WATCH_S
+        self._slurm_only_since_s, self._ended, self._watch_until_s = None, set(), time.monotonic() + _WATCH_S
 
     def _end_old_runs(self, slurm: Slurm) -> bool:
         """Return whether none is left. The steps are listed first, so that none of them is newer than the answer."""
         steps: dict[int, list[Step]] = {}
-        if self._steps.sockets(is_anywhere=True) or self._heartbeats.stranded:
+        if jobs_with_steps(self._node) or self._heartbeats.stranded:
             self._steps.find_spool(slurm)
         for step in self._steps.steps():
             steps.setdefault(step.job_id, []).append(step)

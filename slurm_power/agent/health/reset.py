@@ -1,4 +1,4 @@
-"""Resets GPUs when the watchdog or an admin asks for it."""
+"""Resets GPUs when the watchdog or an admin asks for it. It closes NVML, and has reset_helper do the work."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from slurm_power.agent.caps.node import NodeCaps
-from slurm_power.agent.probes.gpu_history import PastFile, monotonic_of
-from slurm_power.agent.probes.process import Program, inherited_variables
-from slurm_power.agent.reset_files import REQUEST_NAME, RESULT_NAME, SPARE_S, Request, Result, is_resetting
+from slurm_power.agent.probes.gpu_history import GpuHistoryFile, monotonic_of
+from slurm_power.agent.probes.program import Program, inherited_variables
+from slurm_power.agent.reset_helper import REQUEST_NAME, RESULT_NAME, SPARE_S, ResetRequest, ResetResult, is_resetting
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
 from slurm_power.gpu.records import Gpu
@@ -25,7 +25,7 @@ from slurm_power.wire.messages import HeartbeatReply
 log = logging.getLogger(__name__)
 
 _IDS_KEPT = 50
-_LOOK_S = 0.2
+_POLL_S = 0.2
 # systemd-run waits for a oneshot unit by itself, while --wait and --pipe would need D-Bus.
 _OWN_UNIT = (
     *("systemd-run", "--quiet", "--collect", "--service-type=oneshot", "--description=slurm-power GPU reset"),
@@ -40,53 +40,53 @@ def _helper_argv(run_dir: Path) -> list[str]:
 
 
 class Resetter:
-    def __init__(self, caps: NodeCaps, past: PastFile, daemon: Daemon) -> None:
+    def __init__(self, caps: NodeCaps, history: GpuHistoryFile, daemon: Daemon) -> None:
         self._caps = caps
-        self._past = past
+        self._history = history
         self._daemon = daemon
         self._thread: threading.Thread | None = None
-        self._turn = threading.Lock()  # The end of one reset opens NVML again, which would fail another.
+        self._lock = threading.Lock()  # The end of one reset opens NVML again, which would fail another.
         self._request_file, self._result_file = caps.run_dir / REQUEST_NAME, caps.run_dir / RESULT_NAME
         if self._request_file.exists():
             self._start(self._finish_earlier)
 
-    def follow(self, order: HeartbeatReply) -> None:
+    def follow_order(self, order: HeartbeatReply) -> None:
         """An order that cannot be followed yet is dropped, since the watchdog repeats it."""
         is_busy = self._caps.view.claims or (self._thread and self._thread.is_alive())
-        if not is_busy and not self._past.has_followed(order.reset_id):
+        if not is_busy and not self._history.has_followed(order.reset_id):
             self._start(lambda: self._run(order))
 
     def reset_by_hand(self, request: Mapping[str, str]) -> str | None:
-        """Return why it failed. It needs no leave from the config, since only root can ask."""
+        """Return why it failed. It needs no permission from the config, since only root can ask."""
         name, gpus = request.get("GPU", ""), [gpu for gpu in self._caps.view.inventory if gpu.uuid]
         chosen = [gpu for gpu in gpus if name in ("all", gpu.uuid, str(gpu.index), f"gpu{gpu.index}")]
         if not chosen:
             known = ", ".join(str(gpu.index) for gpu in gpus) or "none"
             return f"{self._caps.name} has no GPU {quoted(name)} (it has {known}); reboot it if one is missing"
         try:
-            with self._turn, self._caps.without_nvml() as is_idle:
+            with self._lock, self._caps.without_nvml() as is_idle:
                 if not is_idle:
                     return f"jobs still hold GPUs; wait until `squeue -w {self._caps.name}` is empty"
                 return self._reset(chosen, reset_id="")
         except (SlurmPowerError, OSError) as error:
-            return self._report(Result(failures={gpu.uuid: str(error) for gpu in chosen}), chosen, reset_id="")
+            return self._report(ResetResult(failures={gpu.uuid: str(error) for gpu in chosen}), chosen, reset_id="")
 
     def _start(self, work: Callable[[], float]) -> None:
         self._thread = threading.Thread(target=self._daemon.attempt, args=(work,), daemon=True)
         self._thread.start()
 
     def _run(self, order: HeartbeatReply) -> float:
-        with self._turn, self._caps.without_nvml() as is_idle:
+        with self._lock, self._caps.without_nvml() as is_idle:
             if is_idle:
                 # First, so that a reset that takes the agent with it is not tried for ever.
-                with self._past.editing() as past:
-                    past.reset_ids = [*past.reset_ids[-_IDS_KEPT:], order.reset_id]
+                with self._history.editing() as history:
+                    history.reset_ids = [*history.reset_ids[-_IDS_KEPT:], order.reset_id]
                 gpus = {gpu.uuid: gpu for gpu in self._caps.view.inventory if gpu.uuid}
                 if known := [gpu for uuid, gpu in gpus.items() if uuid in order.reset_uuids]:
                     self._reset(known, order.reset_id)
                 unknown = [uuid for uuid in order.reset_uuids if uuid not in gpus]
                 why = "the node has no such GPU; compare nvidia-smi -L"
-                self._report(Result(failures=dict.fromkeys(unknown, why)), [], order.reset_id)
+                self._report(ResetResult(failures=dict.fromkeys(unknown, why)), [], order.reset_id)
         return 0
 
     def _reset(self, gpus: list[Gpu], reset_id: str) -> str | None:
@@ -94,7 +94,7 @@ class Resetter:
         settings, node = self._daemon.config.checks.gpu, self._caps.name
         # A GPU that loses persistence loses its settings, so those that the command leaves alone keep it.
         affected = gpus if any("%u" in word for word in settings.reset_command) else self._caps.view.inventory
-        request = Request(
+        request = ResetRequest(
             node=node,
             reset_id=reset_id,
             gpus=gpus,
@@ -107,15 +107,15 @@ class Resetter:
         self._result_file.unlink(missing_ok=True)
         write_atomically(self._request_file, msgspec.json.encode(request))
         longest_s = len(gpus) * settings.reset_timeout_s + SPARE_S
-        ending = Program(_helper_argv(self._caps.run_dir), node).run(longest_s, outwait=False)
+        exited = Program(_helper_argv(self._caps.run_dir), node).run(longest_s, wait_until_dead=False)
         self._wait_for_helper()
-        return self._collect(request, ending.summary)
+        return self._collect(request, exited.summary)
 
     def _finish_earlier(self) -> float:
         """An agent was stopped or killed during a reset, and its helper went on."""
-        with self._turn:
+        with self._lock:
             try:
-                request = msgspec.json.decode(self._request_file.read_bytes(), type=Request)
+                request = msgspec.json.decode(self._request_file.read_bytes(), type=ResetRequest)
             finally:
                 self._wait_for_helper()
             self._collect(request, "the agent was stopped")
@@ -123,24 +123,24 @@ class Resetter:
 
     def _wait_for_helper(self) -> None:
         while is_resetting(self._caps.run_dir):
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
         self._request_file.unlink(missing_ok=True)
 
-    def _collect(self, request: Request, why_no_result: str) -> str | None:
+    def _collect(self, request: ResetRequest, why_no_result: str) -> str | None:
         try:
-            result = msgspec.json.decode(self._result_file.read_bytes(), type=Result)
+            result = msgspec.json.decode(self._result_file.read_bytes(), type=ResetResult)
         except (FileNotFoundError, msgspec.DecodeError):
             why = f"{why_no_result}; check that DCGM and persistence mode are as before, and try again"
-            result = Result(failures={gpu.uuid: why for gpu in request.gpus})
+            result = ResetResult(failures={gpu.uuid: why for gpu in request.gpus})
         return self._report(result, request.gpus, request.reset_id)
 
-    def _report(self, result: Result, gpus: list[Gpu], reset_id: str) -> str | None:
+    def _report(self, result: ResetResult, gpus: list[Gpu], reset_id: str) -> str | None:
         """Return what failed."""
         names = {gpu.uuid: f"gpu{gpu.index}" for gpu in gpus}
         for uuid, at in result.reset_at.items():
             log.info("%s has been reset", names[uuid])
-            with self._past.editing() as past:
-                past.of(uuid).note_reset(at, monotonic_of(at))
+            with self._history.editing() as history:
+                history.of(uuid).note_reset(at, monotonic_of(at))
             if not reset_id:
                 self._record("remedy", f"{names[uuid]} was reset by hand", uuid, reset_id)
         failures = [

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from slurm_power.agent import run_notes
 from slurm_power.agent.caps import claims
-from slurm_power.agent.steps import steps_listening
+from slurm_power.agent.steps import jobs_with_steps
 from slurm_power.config.schema import Config
 from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.parse import SlurmError
@@ -37,10 +37,10 @@ class SkippedPrologs:
         self._run_dir = str(run_dir)
         self._ask_s = 0.0
         self._settled: set[tuple[int, float]] = set()  # the notes that need nothing more, with their times
-        self._looks: dict[tuple[int, float], int] = {}  # how often each note's job was found with no step
+        self._times_found: dict[tuple[int, float], int] = {}  # how often each note's job was found with no step
 
-    def make_up(self, settings: SlurmdSettings | None) -> None:
-        """Without its container the job would fail, where slurmd only holds it."""
+    def start_empty_steps(self, settings: SlurmdSettings | None) -> None:
+        """Not if the prolog makes a container: without that the job would fail, while slurmd only holds it."""
         if not (settings and settings.may_skip_prolog) or settings.prolog_makes_container:
             return
         if time.monotonic() < self._ask_s or not self._config().enforces_anywhere():
@@ -48,45 +48,45 @@ class SkippedPrologs:
         self._ask_s, since = time.monotonic() + _ASK_EVERY_S, time.time() - settings.credential_s - _SPARE_S
         notes = set(run_notes.ended_at(self._run_dir).items())
         self._settled &= notes
-        recent = {note for note in notes - self._settled if note[1] > since or note in self._looks}
-        slurm, looks = self._config().slurm.commands(), {}
+        recent = {note for note in notes - self._settled if note[1] > since or note in self._times_found}
+        slurm, times_found = self._config().slurm.commands(), {}
         jobs = slurm.statuses([job_id for job_id, _ in recent])
         for note in sorted(recent):
-            job, earlier = jobs.get(note[0]), self._looks.get(note, 0)
+            job, earlier = jobs.get(note[0]), self._times_found.get(note, 0)
             if not (job and job.state in _MAY_RUN) or earlier > _MOST_STEPS:
                 self._settled.add(note)
             elif self._runs_with_no_step(job):
-                looks[note] = earlier
+                times_found[note] = earlier
                 # Slurm takes no step while a prolog of the job runs on any node, however long that takes.
                 if slurm.run("squeue", "--all", "--noheader", f"--jobs={job.id}", "--format=%r").startswith(b"Prolog"):
                     continue
-                looks[note] += 1
+                times_found[note] += 1
                 if earlier:
                     threading.Thread(target=self._run_empty_step, args=(job,), daemon=True).start()
                 else:
                     self._ask_s = time.monotonic() + _LAUNCH_S
             elif earlier and job.is_on(self._node):
-                looks[note] = earlier
-        self._looks = looks
+                times_found[note] = earlier
+        self._times_found = times_found
 
     def _runs_with_no_step(self, job: JobStatus) -> bool:
         is_back = job.state == "RUNNING" and job.attempt > 0 and self._node in job.nodes
-        return is_back and all(job_id != job.id.raw for job_id, _ in steps_listening(self._node))
+        return is_back and job.id.raw not in jobs_with_steps(self._node)
 
     def _run_empty_step(self, job: JobStatus) -> None:
         """Slurm takes a step only from the job's owner. With --overlap it counts none of the step's CPUs and memory."""
-        at_epilog, config = run_notes.read_ended(self._run_dir, job.id.raw), self._config().slurm
+        at_epilog, config = run_notes.read_variables(f"{self._run_dir}/ended/{job.id.raw}"), self._config().slurm
         if not (group := at_epilog.get("SLURM_JOB_GID")):
             return
         log.info("job %d has had no prolog and no step here yet; starting an empty step", job.id.raw)
-        which = [f"--jobid={job.id.het_id or job.id.raw}"]
+        job_flags = [f"--jobid={job.id.het_id or job.id.raw}"]
         if job.id.het_offset:
-            which.append(f"--het-group={job.id.het_offset}")
-        whose = (*which, f"--uid={job.uid}", f"--gid={group}", "--job-name=slurm-power")
-        where = (f"--nodelist={self._node}", "--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--chdir=/")
+            job_flags.append(f"--het-group={job.id.het_offset}")
+        owner_flags = (*job_flags, f"--uid={job.uid}", f"--gid={group}", "--job-name=slurm-power")
+        size_flags = (f"--nodelist={self._node}", "--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--chdir=/")
         options = claims.options_for_task(at_epilog)  # If the late prolog cannot run, this step announces the job.
         try:
             slurm = Slurm(config.conf, config.bin, _STEP_S)
-            slurm.run("srun", *whose, *where, "--mpi=none", "--immediate=2", "/bin/true", variables=options)
+            slurm.run("srun", *owner_flags, *size_flags, "--mpi=none", "--immediate=2", "/bin/true", variables=options)
         except SlurmError as error:
             log.warning("the empty step of job %d has failed: %s", job.id.raw, error)

@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from slurm_power.agent.health.job_processes import NodeSteps, ProcessTable, is_frozen, kill_stepd
-from slurm_power.agent.steps import Step
+from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, is_frozen, kill_stepd
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
 
@@ -43,8 +42,8 @@ def is_starting(step: Step) -> bool:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - (_started_s(step.stepd.pid) or 0) < _STARTING_S
 
 
-def _send(pids: Iterable[int], number: int) -> None:
-    """One that we may not signal must not spare the rest."""
+def _signal_all(pids: Iterable[int], number: int) -> None:
+    """A process that we may not signal is skipped, so that the rest still get the signal."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
@@ -64,7 +63,7 @@ def _is_srun(pid: int) -> bool:
         return False
 
 
-def _jobs(job_ids: Collection[int]) -> str:
+def _job_list(job_ids: Collection[int]) -> str:
     return f"{'job' if len(job_ids) == 1 else 'jobs'} {', '.join(map(str, sorted(job_ids)))}"
 
 
@@ -95,7 +94,9 @@ class Suspension:
             self._stop(steps)
             if steps and not had_jobs:
                 why = f"{self._node} can reach neither the watchdog's host nor its peers"
-                self._tell("jobs_suspended", f"{why}, so it has suspended {_jobs(state.job_ids)}", state.job_ids)
+                self._record_event(
+                    "jobs_suspended", f"{why}, so it has suspended {_job_list(state.job_ids)}", state.job_ids
+                )
 
     def _stop(self, steps: Collection[Step]) -> list[int]:
         """Return the steps' processes. Any that Slurm or its user has stopped is not ours to continue."""
@@ -108,7 +109,7 @@ class Suspension:
             is_new = not running.items() <= ours.items()
             ours |= running
             self._file.save(self._state)  # first, so that a later agent can continue them
-            _send(running, signal.SIGSTOP)
+            _signal_all(running, signal.SIGSTOP)
             if not is_new:
                 break
         return pids
@@ -117,7 +118,7 @@ class Suspension:
         """Children first, so that no shell sees one stopped."""
         ours = self._state.started_s
         pids = [pid for pid in reversed(list(pids)) if pid in ours]
-        _send((pid for pid in pids if _started_s(pid) == ours[pid]), signal.SIGCONT)
+        _signal_all((pid for pid in pids if _started_s(pid) == ours[pid]), signal.SIGCONT)
         for pid in pids:
             ours.pop(pid, None)
 
@@ -129,7 +130,7 @@ class Suspension:
                 return
             pids = self._stop(steps)
             # A parent's death can continue its stopped children, and an srun that wakes cancels the new run's step.
-            _send([*filter(_is_srun, reversed(pids)), *reversed(pids)], signal.SIGKILL)
+            _signal_all([*filter(_is_srun, reversed(pids)), *reversed(pids)], signal.SIGKILL)
             started = [step for step in steps if not is_starting(step)]
             stepds = [step.stepd.pid for step in started]
             if any(map(is_frozen, pids)):  # Only slurmstepd would thaw them, as Slurm aborts the job.
@@ -151,16 +152,16 @@ class Suspension:
             self._file.save(self._state)
             if job_ids:
                 left = job_ids - set(ended)
-                what = f"has resumed {_jobs(left)}" if left else "has no job left to resume"
-                self._tell("jobs_resumed", f"{self._node} {what}, since {why}", left)
+                what = f"has resumed {_job_list(left)}" if left else "has no job left to resume"
+                self._record_event("jobs_resumed", f"{self._node} {what}, since {why}", left)
 
     def close(self, why: str, ended: Collection[int] = ()) -> None:
-        """Resume for good."""
+        """Resume, and never suspend again."""
         with self.lock:
             self._is_closed = True
             self.resume(why, ended)
 
-    def _tell(self, kind: str, summary: str, job_ids: Collection[int]) -> None:
+    def _record_event(self, kind: str, summary: str, job_ids: Collection[int]) -> None:
         self._record(Event(kind=kind, summary=summary, node=self._node, details={"job_ids": sorted(job_ids)}))
 
 

@@ -1,11 +1,11 @@
-"""Judges a node's ports against its baseline. No I/O."""
+"""Judges a node's ports against its expected inventory. No I/O."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from slurm_power.agent.probes.infiniband import Port
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, doubt, symptom
+from slurm_power.agent.probes.symptoms import Outcome, Symptom, cannot_tell, symptom
 from slurm_power.config.checks import Checks
 from slurm_power.wire.messages import Inventory
 
@@ -16,6 +16,8 @@ _MAX_DROPS = 255  # The counter has 8 bits, and stays there.
 
 @dataclass
 class _Link:
+    """One port's recent history."""
+
     drops: int | None = None
     dropped_s: list[float] = field(default_factory=list)
     troubled_s: float = -math.inf
@@ -25,33 +27,43 @@ class _Link:
         new = 0 if port.drops is None or self.drops is None else port.drops - self.drops
         if new < 0:  # Somebody cleared the counters, as one does after changing the cable.
             self.dropped_s = []
-        self.dropped_s = [at_s for at_s in self.dropped_s if now_s - at_s < window_s] + [now_s] * min(new, _MAX_DROPS)
-        self.drops = self.drops if port.drops is None else port.drops
+        self.dropped_s = [at_s for at_s in self.dropped_s if now_s - at_s < window_s]
+        self.dropped_s += [now_s] * min(new, _MAX_DROPS)
+        if port.drops is not None:
+            self.drops = port.drops
         self.has_been_up |= port.is_active
         if new > 0 or not port.is_active:
             self.troubled_s = now_s
 
 
 class Fabric:
+    """Judges the ports against those that the node is expected to have. No I/O."""
+
     def __init__(self) -> None:
         self._links: dict[str, _Link] = {}
 
-    def judge(self, ports: Sequence[Port], baseline: Inventory, checks: Checks, now_s: float) -> Outcome:
+    def judge(self, ports: Sequence[Port], expected: Inventory, checks: Checks, now_s: float) -> Outcome:
         for port in ports:
             self._links.setdefault(port.address, _Link()).note(port, checks.infiniband.flap_window_s, now_s)
-        expected = {key.removeprefix(_RATE): gbps for key, gbps in baseline.items() if key.startswith(_RATE)}
-        symptoms = [s for p in ports if p.address in expected for s in self._wear(p, expected[p.address], checks)]
+        usual_gbps = {key.removeprefix(_RATE): gbps for key, gbps in expected.items() if key.startswith(_RATE)}
+        symptoms: list[Symptom] = []
+        for port in ports:
+            if port.address in usual_gbps:
+                symptoms += self._degraded(port, usual_gbps[port.address], checks)
         # With as many up as ever, a card or a cable has only been moved.
-        if sum(port.is_active for port in ports) < baseline.get(_COUNT, 0):
+        if sum(port.is_active for port in ports) < expected.get(_COUNT, 0):
             found = {port.address: port for port in ports}
-            symptoms += [s for address in expected for s in self._loss(address, found.get(address), checks)]
+            for address in usual_gbps:
+                symptoms += self._down(address, found.get(address), checks)
         # A spare port that comes up for a moment must not be expected from then on.
         steady = [p for p in ports if now_s - self._links[p.address].troubled_s >= checks.timing.settle_s]
-        shape = {_RATE + port.address: port.rate_gbps or 1 for port in steady}
-        notes = {"infiniband.txt": "".join(f"{port}, link_downed {port.drops}\n" for port in ports)} if ports else {}
-        return Outcome(symptoms, shape | {_COUNT: len(steady)} if steady else {}, notes=notes)
+        inventory = {_RATE + port.address: port.rate_gbps or 1 for port in steady}
+        diagnostics = (
+            {"infiniband.txt": "".join(f"{port}, link_downed {port.drops}\n" for port in ports)} if ports else {}
+        )
+        return Outcome(symptoms, inventory | {_COUNT: len(steady)} if steady else {}, diagnostics=diagnostics)
 
-    def _wear(self, port: Port, usual_gbps: int, checks: Checks) -> Iterator[Symptom]:
+    def _degraded(self, port: Port, usual_gbps: int, checks: Checks) -> Iterator[Symptom]:
         timing, settings, drops = checks.timing, checks.infiniband, len(self._links[port.address].dropped_s)
         if port.is_active and (port.rate_gbps or usual_gbps) < usual_gbps:
             slow = symptom("ib-slow", f"{port}; the baseline has {usual_gbps} Gb/sec", port.address)
@@ -61,9 +73,9 @@ class Fabric:
             yield symptom("ib-flapping", evidence, port.address).lasting(0, timing.settle_s)
         if port.drops == _MAX_DROPS:
             evidence = f"{port}; link_downed is full, so drops go unseen until `perfquery -R` clears it"
-            yield doubt("infiniband", evidence, port.address)
+            yield cannot_tell("infiniband", evidence, port.address)
 
-    def _loss(self, address: str, port: Port | None, checks: Checks) -> Iterator[Symptom]:
+    def _down(self, address: str, port: Port | None, checks: Checks) -> Iterator[Symptom]:
         if port and port.is_active:
             return
         timing, link = checks.timing, self._links.get(address)

@@ -1,89 +1,147 @@
-"""What NVML's slow queries say of each GPU's memory, links and clocks. No I/O."""
+"""The probe of each GPU's memory, links and clocks, by NVML's slow queries. `GpuProbe` asks, and `Examiner` judges."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from slurm_power.agent.probes.gpu_history import GpuHistory, GpuPast
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, symptom
+from slurm_power.agent.caps.node import NodeCaps
+from slurm_power.agent.probes.gpu_history import GpuHistory, GpuHistoryFile, GpuRecord
+from slurm_power.agent.probes.gpus import is_without_gpus
+from slurm_power.agent.probes.symptoms import Outcome, Symptom, as_json, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks
-from slurm_power.gpu.records import Exam, Gpu
+from slurm_power.config.schema import Config, for_node
+from slurm_power.gpu.driver import Driver, NvmlUnavailableError
+from slurm_power.gpu.records import ClockReason, Exam, Gpu, slowdown_cause
 from slurm_power.wire.messages import Inventory
 
 CHECKS = ("ecc", "remap", "nvlink", "pcie", "slowdown")
-# Of the clock event reasons. 0x4 is a power cap, which is our own doing, and 0x20 the driver's thermal control.
-_SLOWDOWN, _THERMAL_SLOWDOWN, _POWER_BRAKE = 0x8, 0x40, 0x80
+# A power cap is our own doing and the driver's thermal control is routine, so neither is a fault.
+_FAULTY_CLOCKS = ClockReason.HARDWARE | ClockReason.HARDWARE_THERMAL | ClockReason.POWER_BRAKE
 _MAX_RETIRED_PAGES = 60  # The table holds 64.
 
 
 @dataclass(frozen=True)
 class Examiner:
+    """Finds the symptoms in one round of queries. No I/O."""
+
     checks: Checks
-    baseline: Inventory
+    expected: Inventory
     now: float  # when the queries began
     now_s: float  # on the monotonic clock, once the queries had ended
     took_s: float = 0
 
-    def judge(self, exams: Sequence[Exam], gpus: Sequence[Gpu], past: GpuHistory) -> Outcome:
-        """It brings `past` up to date."""
-        by_uuid = {exam.uuid: exam for exam in exams}
+    def judge(self, readings: Sequence[Exam], gpus: Sequence[Gpu], history: GpuHistory) -> Outcome:
+        """It also brings `history` up to date."""
+        by_uuid = {health.uuid: health for health in readings}
         pairs = [(gpu, by_uuid[gpu.uuid]) for gpu in gpus if gpu.uuid in by_uuid]
         # MIG turns a GPU's links off, and with them the far ends on its neighbours.
-        has_links = not any(exam.is_split for exam in exams)
+        has_links = not any(health.is_split for health in readings)
         symptoms: list[Symptom] = []
-        shape: Inventory = {}
-        for gpu, exam in pairs:
-            symptoms += [*self._ecc(gpu, exam, past.of(gpu.uuid)), *self._remaps(gpu, exam, past.of(gpu.uuid))]
-            symptoms += self._clocks(gpu, exam)
-            symptoms += self._compare(gpu, "nvlink-down", "nvlinks", exam.nvlinks if has_links else None, shape)
-            symptoms += self._compare(gpu, "pcie-narrow", "pcie-lanes", exam.pcie_width or None, shape)
-        return Outcome(symptoms, shape, is_conclusive=len(pairs) == len(gpus))
+        inventory: Inventory = {}
+        for gpu, health in pairs:
+            symptoms += self._ecc(gpu, health, history.of(gpu.uuid))
+            symptoms += self._remaps(gpu, health, history.of(gpu.uuid))
+            symptoms += self._clocks(gpu, health)
+            symptoms += self._compare(gpu, "nvlink-down", "nvlinks", health.nvlinks if has_links else None, inventory)
+            symptoms += self._compare(gpu, "pcie-narrow", "pcie-lanes", health.pcie_width or None, inventory)
+        return Outcome(symptoms, inventory, is_conclusive=len(pairs) == len(gpus))
 
-    def _ecc(self, gpu: Gpu, exam: Exam, past: GpuPast) -> Iterator[Symptom]:
-        """Errors stop when the load does, so both kinds of count are held against the GPU until it is reset."""
-        if exam.uncorrected is not None:
-            if past.uncorrected is not None and exam.uncorrected > past.uncorrected:
-                evidence = f"NVML: uncorrected ECC errors rose from {past.uncorrected} to {exam.uncorrected}"
-                past.held["ecc-uncorrected"] = self.now, evidence
-            past.uncorrected = exam.uncorrected
-        if exam.corrected is not None:
-            before, since_s = past.corrected or (exam.corrected, self.now_s)
-            new, elapsed_s = exam.corrected - before, self.now_s - since_s
+    def _ecc(self, gpu: Gpu, health: Exam, record: GpuRecord) -> Iterator[Symptom]:
+        """Errors stop when the load does, so both kinds of count are latched until the GPU is reset."""
+        if health.uncorrected is not None:
+            if record.uncorrected is not None and health.uncorrected > record.uncorrected:
+                evidence = f"NVML: uncorrected ECC errors rose from {record.uncorrected} to {health.uncorrected}"
+                record.latched["ecc-uncorrected"] = self.now, evidence
+            record.uncorrected = health.uncorrected
+        if health.corrected is not None:
+            before, since_s = record.corrected or (health.corrected, self.now_s)
+            new, elapsed_s = health.corrected - before, self.now_s - since_s
             if new > self.checks.gpu.max_corrected_per_min * max(1, elapsed_s / 60):
-                past.held["ecc-rate"] = self.now, f"NVML: {new} corrected ECC errors in {elapsed_s:.0f} s"
-            past.corrected = (exam.corrected, self.now_s) if new < 0 or elapsed_s >= 60 else (before, since_s)
-        for code, (_, evidence) in past.held.items():
+                record.latched["ecc-rate"] = self.now, f"NVML: {new} corrected ECC errors in {elapsed_s:.0f} s"
+            is_window_over = new < 0 or elapsed_s >= 60
+            record.corrected = (health.corrected, self.now_s) if is_window_over else (before, since_s)
+        for code, (_, evidence) in record.latched.items():
             yield symptom(code, evidence, gpu=gpu)
-        if exam.is_sram_failing:
+        if health.is_sram_failing:
             yield symptom("ecc-sram", "NVML: the SRAM error threshold is exceeded", gpu=gpu)
 
-    def _remaps(self, gpu: Gpu, exam: Exam, past: GpuPast) -> Iterator[Symptom]:
-        if exam.is_remap_pending:
-            past.remap_pending_at = self.now
+    def _remaps(self, gpu: Gpu, health: Exam, record: GpuRecord) -> Iterator[Symptom]:
+        if health.is_remap_pending:
+            record.remap_pending_at = self.now
             yield symptom("remap-pending", "NVML: a row's remap or a page's retirement is pending", gpu=gpu)
-        elif exam.is_remap_pending is not None and past.remap_pending_at:
-            if (past.reset_at or 0) < past.remap_pending_at:  # If not, the time of that reset is better known.
-                past.note_reset(self.now, self.now_s - self.took_s)
-            past.remap_pending_at = None
-        if exam.has_remap_failed:
-            yield symptom("remap-failed", f"NVML: a remap failed, with {exam.remapped_rows} rows remapped", gpu=gpu)
-        if (exam.retired_pages or 0) >= _MAX_RETIRED_PAGES:
-            yield symptom("pages-exhausted", f"NVML: {exam.retired_pages} pages are retired", gpu=gpu)
+        elif health.is_remap_pending is not None and record.remap_pending_at:
+            if (record.reset_at or 0) < record.remap_pending_at:  # If not, the time of that reset is better known.
+                record.note_reset(self.now, self.now_s - self.took_s)
+            record.remap_pending_at = None
+        if health.has_remap_failed:
+            yield symptom("remap-failed", f"NVML: a remap failed, with {health.remapped_rows} rows remapped", gpu=gpu)
+        if (health.retired_pages or 0) >= _MAX_RETIRED_PAGES:
+            yield symptom("pages-exhausted", f"NVML: {health.retired_pages} pages are retired", gpu=gpu)
 
-    def _clocks(self, gpu: Gpu, exam: Exam) -> Iterator[Symptom]:
-        reasons, timing = exam.clock_reasons or 0, self.checks.timing
-        if reasons & (_SLOWDOWN | _THERMAL_SLOWDOWN | _POWER_BRAKE):
-            heat = "" if exam.temperature_c is None else f", at {exam.temperature_c} C"
-            code = "power-brake" if reasons & _POWER_BRAKE else "hw-slowdown"
+    def _clocks(self, gpu: Gpu, health: Exam) -> Iterator[Symptom]:
+        reasons, timing = health.clock_reasons or 0, self.checks.timing
+        if reasons & _FAULTY_CLOCKS:
+            heat = "" if health.temperature_c is None else f", at {health.temperature_c} C"
+            code = "power-brake" if slowdown_cause(reasons) == "power_brake" else "hw-slowdown"
             found = symptom(code, f"NVML: clock event reasons {reasons:#x}{heat}", gpu=gpu)
             yield found.lasting(timing.confirm_s, timing.settle_s)
 
-    def _compare(self, gpu: Gpu, code: str, what: str, count: int | None, shape: Inventory) -> Iterator[Symptom]:
-        """By the slot and not the UUID, so that a new GPU is held to what the old one had."""
+    def _compare(self, gpu: Gpu, code: str, what: str, count: int | None, inventory: Inventory) -> Iterator[Symptom]:
+        """Add `count` to `inventory`, and report a loss. By PCI slot, so that a new GPU must match the old one."""
         if count is None or not gpu.pci:
             return
         key, timing = f"{what} {gpu.pci}", self.checks.timing
         if count:
-            shape[key] = count
-        if count < (usual := self.baseline.get(key, 0)):
+            inventory[key] = count
+        if count < (usual := self.expected.get(key, 0)):
             found = symptom(code, f"NVML: {count} {what} are up; the baseline has {usual}", gpu=gpu)
             yield found.lasting(timing.confirm_s, timing.settle_s)
+
+
+class GpuProbe:
+    def __init__(self, caps: NodeCaps, history: GpuHistoryFile, expected_gpus: Callable[[], int]) -> None:
+        self._caps = caps
+        self._history = history
+        self._expected_gpus = expected_gpus
+        self._last: dict[str, Exam] = {}  # kept for a GPU that is lost, which is when the vendor asks for it
+        self._fresh_driver: Driver | None = None
+        self._mismatch: tuple[str, str | None] = ("", None)  # the library that was tried, and its refusal
+
+    def run(self, config: Config, expected: Inventory) -> Outcome:
+        """When NVML fails as a whole, the readings of every second report that, so this one does not."""
+        view = self._caps.view
+        if not view.gpus:
+            return Outcome(is_conclusive=is_without_gpus(view, self._expected_gpus()))
+        began_at, began_s = time.time(), time.monotonic()  # so that a reset during the queries clears what they found
+        try:
+            found = self._caps.examine()
+        except NvmlUnavailableError:
+            return inconclusive()
+        with self._history.editing() as history:
+            now_s = time.monotonic()
+            examiner = Examiner(config.checks, expected, began_at, now_s, now_s - began_s)
+            result = examiner.judge(found.gpus, view.gpus, history)
+        self._last |= {health.uuid: health for health in found.gpus}
+        diagnostics = {"gpu-health.json": as_json({"driver": found.driver_version, "gpus": list(self._last.values())})}
+        return result._replace(
+            symptoms=[*result.symptoms, *self._check_new_library(found.new_library, config)], diagnostics=diagnostics
+        )
+
+    def _check_new_library(self, library: str, config: Config) -> list[Symptom]:
+        """Our process keeps the old library, and can still set caps. Only a new one meets what a new job would."""
+        if not library:
+            return []
+        if library != self._mismatch[0]:
+            path = config.agent.nvml_library and for_node(config.agent.nvml_library, self._caps.name)
+            self._fresh_driver = self._fresh_driver or Driver(path, config.agent.nvml_timeout_s)
+            try:
+                self._fresh_driver.read()
+                self._mismatch = library, None
+            except NvmlUnavailableError as error:
+                if error.kind != "mismatch":
+                    return [cannot_tell("nvml", f"the library has changed, and a new process gets: {error}")]
+                self._mismatch = library, str(error)
+            finally:
+                self._fresh_driver.close()
+        refusal = self._mismatch[1]
+        return [symptom("nvml-mismatch", refusal).lasting(config.checks.timing.confirm_s)] if refusal else []

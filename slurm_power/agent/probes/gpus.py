@@ -1,13 +1,13 @@
-"""What the readings that the caps take every second say of the driver and the GPUs. No I/O."""
+"""Judges the driver, the GPUs and their NVLink fabric by the reading that the caps take every second. No I/O."""
 
 from collections.abc import Iterator
 
 from slurm_power.agent.caps.node import View
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, doubt, inconclusive, symptom
+from slurm_power.agent.probes.symptoms import Outcome, Symptom, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Timing
-from slurm_power.faults import nvidia
+from slurm_power.faults.nvidia import recovery_rule
 
-COUNT = "gpus"
+COUNT = "gpus"  # its key in the inventory
 # A driver that is being reloaded may list only some of its GPUs for a moment.
 _VANISHED_S = 2.0
 
@@ -27,7 +27,7 @@ def judge_driver(view: View, expected: int, timing: Timing) -> Outcome:
         return Outcome([symptom("nvml-mismatch", str(error)).lasting(timing.confirm_s)])
     if error.kind != "hang" and is_without_gpus(view, expected):
         return Outcome()
-    alert = doubt("nvml", str(error))
+    alert = cannot_tell("nvml", str(error))
     if error.kind == "other":
         return inconclusive(alert)
     return Outcome([alert, symptom(f"nvml-{error.kind}", str(error)).lasting(timing.hang_s)])
@@ -36,7 +36,7 @@ def judge_driver(view: View, expected: int, timing: Timing) -> Outcome:
 def judge_gpus(view: View, expected: int, timing: Timing) -> Outcome:
     if view.nvml_error or not view.read_at:
         return Outcome(is_conclusive=is_without_gpus(view, expected))
-    symptoms = list(_of_each(view, timing))
+    symptoms = list(_symptoms_of_each_gpu(view, timing))
     if (count := len(view.inventory)) < expected:
         evidence = f"NVML lists {count} GPUs, but the node should have {expected}"
         symptoms.append(symptom("gpu-missing", evidence).lasting(timing.confirm_s))
@@ -44,22 +44,22 @@ def judge_gpus(view: View, expected: int, timing: Timing) -> Outcome:
     return Outcome(symptoms, {COUNT: count} if count else {}, is_whole)
 
 
-def _of_each(view: View, timing: Timing) -> Iterator[Symptom]:
+def _symptoms_of_each_gpu(view: View, timing: Timing) -> Iterator[Symptom]:
     for gpu in view.gpus:
         if gpu.is_lost:
-            yield Symptom("gpu-count", nvidia.off_the_bus("gpu-lost"), f"NVML: {gpu.error}", gpu=gpu)
+            yield symptom("gpu-lost", f"NVML: {gpu.error}", gpu=gpu)
         elif gpu.recovery_action:
-            verdict = nvidia.recovery_verdict("gpu-recovery", gpu.recovery_action)
-            yield Symptom("gpu-recovery", verdict, f"NVML: recovery action {gpu.recovery_action}", gpu=gpu)
+            rule = recovery_rule(gpu.recovery_action)
+            yield Symptom(rule, f"NVML: recovery action {gpu.recovery_action}", gpu=gpu)
         elif gpu.is_forbidden:
-            yield doubt("gpu-count", f"NVML, of gpu{gpu.index}: {gpu.error}")
+            yield cannot_tell("gpu-count", f"NVML, of gpu{gpu.index}: {gpu.error}")
         elif gpu.error:
             yield symptom("gpu-unreadable", f"NVML: {gpu.error}", gpu=gpu).lasting(timing.confirm_s)
     if len(view.gpus) < len(view.inventory) and not any(gpu.error for gpu in view.gpus):
         listed = {gpu.uuid for gpu in view.gpus}
         for gpu in view.inventory:
             if gpu.uuid not in listed:
-                gone = Symptom("gpu-count", nvidia.off_the_bus("gpu-lost"), "NVML no longer lists it", gpu=gpu)
+                gone = symptom("gpu-lost", "NVML no longer lists it", gpu=gpu)
                 yield gone.lasting(_VANISHED_S, is_urgent=True)
 
 

@@ -1,4 +1,4 @@
-"""The host's mounts, disks and memory."""
+"""The probes of the host's mounts, disks and memory."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from slurm_power.agent.probes.process import Program
-from slurm_power.agent.probes.symptoms import Outcome, doubt, inconclusive, symptom
+from slurm_power.agent.probes.program import Program
+from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks, Timing
 from slurm_power.wire.messages import Inventory
 
@@ -30,7 +30,7 @@ def toucher(path: Path, node: str) -> Program:
 def hung_mount(path: Path, timing: Timing) -> Outcome:
     evidence = f"{path} gave no answer in {timing.timeout_s:g} s"
     hung = symptom("mount-hung", evidence, str(path)).lasting(timing.hang_s, timing.settle_s)
-    return inconclusive(doubt("mounts", evidence, str(path)), hung)
+    return inconclusive(cannot_tell("mounts", evidence, str(path)), hung)
 
 
 def _mount_points() -> set[str]:
@@ -39,26 +39,26 @@ def _mount_points() -> set[str]:
     return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in escaped}
 
 
-def check_mount(path: Path, touch: Program, timing: Timing) -> Outcome:
-    ending = touch.run(timing.timeout_s)
-    if ending.is_timeout:
+def check_mount(path: Path, statfs: Program, timing: Timing) -> Outcome:
+    result = statfs.run(timing.timeout_s)
+    if result.is_timeout:
         return hung_mount(path, timing)
-    if ending.status not in (0, 1) or "Permission denied" in ending.output:
-        return inconclusive(doubt("mounts", ending.summary, str(path)))
+    if result.status not in (0, 1) or "Permission denied" in result.output:
+        return inconclusive(cannot_tell("mounts", result.summary, str(path)))
     mounted = _mount_points()
     if str(path) not in mounted and os.path.realpath(path) not in mounted:
         found = symptom("mount-missing", f"nothing is mounted on {path}", str(path))
-    elif ending.status:
-        found = symptom("mount-broken", ending.summary, str(path))
+    elif result.status:
+        found = symptom("mount-broken", result.summary, str(path))
     else:
         return Outcome()
     return Outcome([found.lasting(timing.confirm_s, timing.settle_s)])
 
 
-def check_disk(path: Path, touch: Program, checks: Checks) -> Outcome:
-    ending = touch.run(checks.timing.timeout_s)
-    if ending.status != 0:
-        return inconclusive(doubt("disk", ending.summary, str(path)))
+def check_disk(path: Path, statfs: Program, checks: Checks) -> Outcome:
+    result = statfs.run(checks.timing.timeout_s)
+    if result.status != 0:
+        return inconclusive(cannot_tell("disk", result.summary, str(path)))
     space, status = psutil.disk_usage(str(path)), os.statvfs(path)
     # Some file systems have no fixed number of inodes, and give zero.
     for what, free, total in (("space", space.free, space.total), ("inodes", status.f_favail, status.f_files)):
@@ -68,24 +68,25 @@ def check_disk(path: Path, touch: Program, checks: Checks) -> Outcome:
     return Outcome()
 
 
-def _memory_mb(baseline: Inventory) -> tuple[str, int]:
-    """With its name in the baseline.
+def _memory_mb(expected: Inventory) -> tuple[str, int]:
+    """The installed memory, and its key in the inventory.
 
     On Grace systems each GPU's memory is a NUMA node with no CPU, which comes and goes with the driver. The sum
-    without those has a name of its own, since a baseline may hold a total that counted them.
+    without those has a key of its own, since a stored inventory may hold a total that counted them.
     """
     nodes = list(_NUMA_NODES.glob("node[0-9]*"))
     with_cpus = [node for node in nodes if (node / "cpulist").read_text().strip()]
-    if len(with_cpus) == len(nodes) and not (nodes and _CPU_MEMORY in baseline):
+    if len(with_cpus) == len(nodes) and not (nodes and _CPU_MEMORY in expected):
         return _MEMORY, psutil.virtual_memory().total // 2**20
     sizes_kb = (re.findall(r"MemTotal: +(\d+)", (node / "meminfo").read_text())[0] for node in with_cpus)
     return _CPU_MEMORY, sum(map(int, sizes_kb)) // 1024
 
 
-def check_memory(baseline: Inventory, timing: Timing) -> Outcome:
+def check_memory(expected: Inventory, timing: Timing) -> Outcome:
     """Only what is installed counts: how much of it jobs use is their business."""
-    name, total_mb = _memory_mb(baseline)
-    usual_mb = baseline.get(name, 0)
+    name, total_mb = _memory_mb(expected)
+    usual_mb = expected.get(name, 0)
+    if usual_mb - total_mb <= max(_MEMORY_SLACK_MB, _MEMORY_SLACK * usual_mb):
+        return Outcome([], {name: total_mb})
     shrunk = symptom("memory-missing", f"the host has {total_mb} MB of memory; the baseline has {usual_mb} MB")
-    is_short = usual_mb - total_mb > max(_MEMORY_SLACK_MB, _MEMORY_SLACK * usual_mb)
-    return Outcome([shrunk.lasting(timing.confirm_s)] if is_short else [], {name: total_mb})
+    return Outcome([shrunk.lasting(timing.confirm_s)], {name: total_mb})

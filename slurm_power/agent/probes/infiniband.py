@@ -1,4 +1,4 @@
-"""InfiniBand and RoCE ports, as sysfs shows them."""
+"""The probe of InfiniBand and RoCE ports, as sysfs shows them."""
 
 import os
 import re

@@ -1,32 +1,28 @@
-"""What a probe reports."""
+"""What a probe returns: the symptoms in one reading, and the hardware that it has counted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from slurm_power.agent.probes.codes import INCONCLUSIVE, RULES
-from slurm_power.faults.verdict import Verdict
-from slurm_power.gpu.records import Gpu
-from slurm_power.wire.messages import Inventory
+import msgspec
 
-_CHECKS = {code: check for check, rules in RULES.items() for code in rules}
+from slurm_power.faults.rules import RULES, Rule
+from slurm_power.gpu.records import Gpu
 
 
 class Symptom(NamedTuple):
-    """Something that is wrong in one reading."""
+    """Something that is wrong in one reading. health/findings.py decides when it counts as a fault."""
 
-    check: str
-    verdict: Verdict
+    verdict: Rule
     evidence: str
-    subject: str = ""
+    subject: str = ""  # the port, path or command, where it is not about a GPU
     gpu: Gpu | None = None
     confirm_s: float = 0  # It is a fault once it has been in every reading for this long,
     settle_s: float = 0  # and until it has been in none for this long.
     is_urgent: bool = False  # An epilog takes one reading for proof, since the next job is about to land.
 
     @property
-    def place(self) -> str:
-        """The subject, which for a GPU is needed only if its address is unknown."""
-        return self.subject or (f"gpu{self.gpu.index}" if self.gpu and not self.gpu.pci else "")
+    def check(self) -> str:
+        return self.verdict.check
 
     @property
     def is_serious(self) -> bool:
@@ -37,36 +33,27 @@ class Symptom(NamedTuple):
 
 
 def symptom(code: str, evidence: str, subject: str = "", gpu: Gpu | None = None) -> Symptom:
-    check = _CHECKS[code]
-    return Symptom(check, Verdict(code, *RULES[check][code]), evidence, subject, gpu)
+    return Symptom(RULES[code]._replace(code=code), evidence, subject, gpu)
 
 
-def doubt(check: str, evidence: str, subject: str = "") -> Symptom:
-    return Symptom(check, Verdict("inconclusive", *INCONCLUSIVE), evidence, subject or check)
+def cannot_tell(check: str, evidence: str, subject: str = "") -> Symptom:
+    """The check itself has failed. That raises an alert, and never drains."""
+    return Symptom(RULES["inconclusive"]._replace(code="inconclusive", check=check), evidence, subject or check)
 
 
 class Outcome(NamedTuple):
     """One run of one probe."""
 
     symptoms: Sequence[Symptom] = ()
-    shape: Mapping[str, int] = {}
-    is_conclusive: bool = True  # If not, what it does not mention may still be there.
-    notes: Mapping[str, str] = {}  # for the dossier, by file name
+    inventory: Mapping[str, int] = {}  # what it has counted, such as a GPU's NVLinks
+    is_conclusive: bool = True  # If not, a fault that it does not mention may still be there.
+    diagnostics: Mapping[str, str] = {}  # raw readings for the vendor, by file name
+
+
+def as_json(value: object) -> str:
+    """For a file of diagnostics."""
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
 
 
 def inconclusive(*symptoms: Symptom) -> Outcome:
     return Outcome(symptoms, is_conclusive=False)
-
-
-class Probe(NamedTuple):
-    """A reading that may hang, and so is taken in a thread of its own."""
-
-    name: str
-    checks: tuple[str, ...]
-    run: Callable[[Inventory], Outcome]  # It is given the baseline.
-    interval_s: float
-    timeout_s: float
-    when_hung: Outcome
-    epilog_wait_s: float = 0  # With none, it does not run at the epilog.
-    uses_baseline: bool = False
-    only_when_idle: bool = False

@@ -1,4 +1,4 @@
-"""The probes that a config asks for."""
+"""Builds the list of probes that a config asks for, the site's own commands included."""
 
 import time
 from collections.abc import Callable
@@ -8,41 +8,57 @@ from weakref import WeakSet
 
 from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.probes import gpu_health, host
-from slurm_power.agent.probes.command import judge_command
 from slurm_power.agent.probes.fabric import Fabric
-from slurm_power.agent.probes.gpu_history import PastFile
-from slurm_power.agent.probes.gpu_probe import GpuProbe
+from slurm_power.agent.probes.gpu_health import GpuProbe
+from slurm_power.agent.probes.gpu_history import GpuHistoryFile
 from slurm_power.agent.probes.infiniband import read_ports
-from slurm_power.agent.probes.process import Program
-from slurm_power.agent.probes.symptoms import Outcome, Probe, doubt, inconclusive, symptom
+from slurm_power.agent.probes.program import Program, ProgramResult
+from slurm_power.agent.probes.runner import Probe
+from slurm_power.agent.probes.symptoms import Outcome, Symptom, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks, Command, Timing
 from slurm_power.config.schema import Config, for_node
+from slurm_power.faults.rules import RULES
 from slurm_power.wire.messages import Inventory
 
-_QUICK_S = 1.0
+_QUICK_S = 1.0  # how long an epilog waits for a built-in probe
 _COMMAND_AT_EPILOG_S = 3.0
 _KILL_S = 1.0  # for a program to die after its timeout
+_WARNING_STATUS = 1  # as with Nagios plugins
 
 
 def _hung(check: str, what: str, timeout_s: float, subject: str = "") -> Outcome:
-    return inconclusive(doubt(check, f"{what} gave no answer in {timeout_s:g} s", subject))
+    return inconclusive(cannot_tell(check, f"{what} gave no answer in {timeout_s:g} s", subject))
 
 
 def _built_in(check: str, run: Callable[[Inventory], Outcome], timing: Timing) -> Probe:
     hung = _hung(check, f"the {check} probe", timing.timeout_s)
-    return Probe(check, (check,), run, timing.interval_s, timing.timeout_s, hung, uses_baseline=True)
+    return Probe(check, (check,), run, timing.interval_s, timing.timeout_s, hung, uses_inventory=True)
 
 
-class Probes:
-    """It outlasts a reload, and with it what the probes remember."""
+def _judge_command(command: Command, result: ProgramResult) -> Outcome:
+    name = command.name
+    diagnostics = {f"command-{name}.txt": f"{result.output}\n[{result.how}]\n"}
+    if result.status == 0:
+        return Outcome(diagnostics=diagnostics)
+    if result.status in command.fault_exits:
+        rule = RULES["check-failed"]._replace(code="check-failed", check=name, action=command.action)
+    elif result.status == _WARNING_STATUS:
+        rule = RULES["check-warned"]._replace(code="check-warned", check=name)
+    else:
+        return Outcome([cannot_tell(name, result.summary)], is_conclusive=False, diagnostics=diagnostics)
+    return Outcome([Symptom(rule, result.summary, name)], diagnostics=diagnostics)
 
-    def __init__(self, caps: NodeCaps, past: PastFile, expected_gpus: Callable[[], int]) -> None:
+
+class ProbeCatalog:
+    """It outlasts a reload of the config, so that the probes keep what they remember."""
+
+    def __init__(self, caps: NodeCaps, history: GpuHistoryFile, expected_gpus: Callable[[], int]) -> None:
         self._node = caps.name
-        self._gpus = GpuProbe(caps, past, expected_gpus)
-        self._fabric = Fabric()
+        self._gpus = GpuProbe(caps, history, expected_gpus)
+        self._ports = Fabric()
         self._programs: WeakSet[Program] = WeakSet()
 
-    def plan(self, config: Config) -> list[Probe]:
+    def probes_for(self, config: Config) -> list[Probe]:
         checks, timing, node = config.checks, config.checks.timing, self._node
         return [
             self._gpu(config),
@@ -60,31 +76,31 @@ class Probes:
     def _gpu(self, config: Config) -> Probe:
         timing = config.checks.timing
         evidence = f"NVML gave no answer to the health queries in {timing.timeout_s:g} s"
-        hung = inconclusive(doubt("nvml", evidence), symptom("nvml-hang", evidence).lasting(timing.hang_s))
+        hung = inconclusive(cannot_tell("nvml", evidence), symptom("nvml-hang", evidence).lasting(timing.hang_s))
         probe = _built_in("nvml", partial(self._gpus.run, config), timing)
         return probe._replace(checks=("nvml", *gpu_health.CHECKS), when_hung=hung, epilog_wait_s=_QUICK_S)
 
-    def _check_ports(self, checks: Checks, baseline: Inventory) -> Outcome:
+    def _check_ports(self, checks: Checks, expected: Inventory) -> Outcome:
         ports = list(read_ports(for_node(checks.infiniband.sysfs, self._node)))
-        return self._fabric.judge(ports, baseline, checks, time.monotonic())
+        return self._ports.judge(ports, expected, checks, time.monotonic())
 
     def _mount(self, path: Path, timing: Timing) -> Probe:
-        self._programs.add(touch := host.toucher(path, self._node))
+        self._programs.add(statfs := host.toucher(path, self._node))
         return Probe(
             f"mount {path}",
             ("mounts",),
-            lambda _: host.check_mount(path, touch, timing),
+            lambda _: host.check_mount(path, statfs, timing),
             timing.interval_s,
             timing.timeout_s + _KILL_S,
             host.hung_mount(path, timing),
         )
 
     def _disk(self, path: Path, checks: Checks) -> Probe:
-        self._programs.add(touch := host.toucher(path, self._node))
+        self._programs.add(statfs := host.toucher(path, self._node))
         return Probe(
             f"disk {path}",
             ("disk",),
-            lambda _: host.check_disk(path, touch, checks),
+            lambda _: host.check_disk(path, statfs, checks),
             checks.timing.interval_s,
             checks.timing.timeout_s + _KILL_S,
             _hung("disk", str(path), checks.timing.timeout_s, str(path)),
@@ -95,7 +111,7 @@ class Probes:
         return Probe(
             command.name,
             (command.name,),
-            lambda _: judge_command(command, program.run(command.timeout_s)),
+            lambda _: _judge_command(command, program.run(command.timeout_s)),
             command.interval_s,
             command.timeout_s + _KILL_S,
             _hung(command.name, f"{command.argv[0]}, which cannot be killed,", command.timeout_s),

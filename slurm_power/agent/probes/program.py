@@ -16,10 +16,10 @@ _POLL_S = 0.2
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
-class Ending(NamedTuple):
+class ProgramResult(NamedTuple):
     status: int | None  # None if it did not start, or did not end in time
     how: str
-    output: str = ""  # its end, with stderr
+    output: str = ""  # the last of stdout and stderr
     is_timeout: bool = False
 
     @property
@@ -38,8 +38,8 @@ class Program:
         self._variables = {"SLURMD_NODENAME": node, **variables}
         self._child: subprocess.Popen[bytes] | None = None
 
-    def run(self, timeout_s: float, *, outwait: bool = True) -> Ending:
-        """With `outwait`, a process that cannot be killed holds up its caller, who so starts no second one."""
+    def run(self, timeout_s: float, *, wait_until_dead: bool = True) -> ProgramResult:
+        """With `wait_until_dead`, a process that cannot be killed blocks its caller, so that none pile up."""
         name, deadline_s = self._argv[0], time.monotonic() + timeout_s
         try:
             child = self._child = subprocess.Popen(
@@ -52,7 +52,7 @@ class Program:
                 start_new_session=True,
             )
         except OSError as error:
-            return Ending(None, f"cannot run {name}: {error.strerror}")
+            return ProgramResult(None, f"cannot run {name}: {error.strerror}")
         assert child.stdout
         try:
             with child.stdout as pipe:  # Closed sooner, SIGPIPE could turn a timeout into a failure.
@@ -61,10 +61,10 @@ class Program:
         except subprocess.TimeoutExpired:
             self.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(None if outwait else 1)
-            return Ending(None, f"{name} did not end in {timeout_s:g} s", output, is_timeout=True)
+                child.wait(None if wait_until_dead else 1)
+            return ProgramResult(None, f"{name} did not end in {timeout_s:g} s", output, is_timeout=True)
         how = f"exited with {status}" if status >= 0 else f"was killed by signal {-status}"
-        return Ending(status, f"{name} {how}", output)
+        return ProgramResult(status, f"{name} {how}", output)
 
     def kill(self) -> None:
         # Only while it has not been waited for, since after that its id may be another's.

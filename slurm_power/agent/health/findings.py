@@ -1,0 +1,263 @@
+"""Where a fault becomes a Finding for the watchdog, and the only place on a node that holds back repeats. No I/O.
+
+A fault arrives in one of two ways, and both end in `_finding`:
+
+- A kernel log line is an event. `LoggedFaults` reports it at once, and only counts its repeats.
+- A probe's symptom is a state. `ProbedFaults` reports it once it has lasted, and lists it in heartbeats until it ends.
+
+`Monitor.update` calls both, and posts what they return.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from slurm_power.agent.caps.node import View
+from slurm_power.agent.health.kernel_log import LogLine
+from slurm_power.agent.probes.symptoms import Outcome, Symptom
+from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS, Classifier, MatchedLines
+from slurm_power.faults.nvidia import RESET_REQUIRED
+from slurm_power.faults.rules import ACTIONS, Rule
+from slurm_power.faults.verdict import Actions, LogMatch, rule_for
+from slurm_power.gpu.records import Gpu
+from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding
+
+# A storm is over after this long without a line. Briefly for a serious one, since the node may be resumed at once.
+_QUIET_S = {"ignore": 60.0, "drain": 1.0, "requeue": 1.0}
+_UPDATE_COUNT_S = 60.0
+_AFTERMATH_S = 600.0  # For this long after a GPU's fault, a call for a reset that names no GPU means that one.
+_REPEAT_FAULT_S = 300.0
+_REPEAT_ALERT_S = 6 * 3600.0
+
+
+class DueFinding(NamedTuple):
+    finding: Finding
+    is_first: bool  # of its fault; the later ones are reminders, or new counts
+
+
+def _finding(node: str, rule: Rule, gpu: Gpu | None, evidence: str, view: View, now: float) -> Finding:
+    return Finding(
+        node=node,
+        time=now,
+        check=rule.check,
+        code=rule.code,
+        meaning=rule.meaning,
+        action=rule.action,
+        remedy=rule.remedy,
+        advice=rule.advice,
+        evidence=evidence[:MAX_EVIDENCE_CHARS],
+        # If the GPU is unknown, any job may be on it.
+        is_node_wide=rule.is_node_wide or gpu is None,
+        gpu_index=gpu.index if gpu else None,
+        gpu_uuid=gpu.uuid if gpu else None,
+        gpu_serial=gpu.serial if gpu else None,
+        pci=gpu.pci if gpu else None,
+        attempts={c.usage.job_id: c.usage.attempt for c in view.claims if gpu and gpu.uuid in c.usage.gpus},
+        node_attempts={c.usage.job_id: c.usage.attempt for c in view.claims if c.usage.gpus},
+    )
+
+
+def _runs_on(view: View, gpu: Gpu | None) -> set[tuple[int, int]]:
+    """The id and restart count of each job on that GPU, or with None on the node."""
+    return {(c.usage.job_id, c.usage.attempt) for c in view.claims if not gpu or gpu.uuid in c.usage.gpus}
+
+
+@dataclass
+class _Storm:
+    """One fault can log the same line 800,000 times. Its finding goes out at once, and later again with the count."""
+
+    finding: Finding
+    runs: set[tuple[int, int]]
+    count: int
+    sent_at: float
+    seen_at: float
+
+    def is_over(self, now: float) -> bool:
+        return not 0 <= now - self.seen_at < _QUIET_S[self.finding.action]
+
+
+class LoggedFaults:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._parser = Classifier()
+        self._storms: dict[tuple[object, ...], _Storm] = {}
+        self._last_broken: tuple[str | None, float] = None, -math.inf  # a GPU's address, and when
+
+    def findings(self, lines: Iterable[LogLine], view: View, now: float, actions: Actions) -> list[DueFinding]:
+        """The new counts of earlier findings, under their old ids, and then the new findings, the worst first."""
+        updates = [DueFinding(finding, is_first=False) for finding in self._count_updates(now)]
+        new = []
+        for is_old, group in groupby(lines, lambda line: line.age_s > MAX_FINDING_AGE_S):
+            for finding in self._parse(list(group), view, now, actions):
+                if self._starts_storm(finding, is_old, view, now):
+                    new.append(finding)
+        new.sort(key=lambda finding: (ACTIONS.index(finding.action), finding.is_node_wide), reverse=True)
+        return updates + [DueFinding(finding, is_first=True) for finding in new]
+
+    def _count_updates(self, now: float) -> Iterator[Finding]:
+        for key, storm in list(self._storms.items()):
+            is_over = storm.is_over(now)
+            if storm.count > storm.finding.count and (is_over or now - storm.sent_at >= _UPDATE_COUNT_S):
+                storm.finding, storm.sent_at = replace(storm.finding, count=storm.count), now
+                yield storm.finding
+            if is_over:
+                del self._storms[key]
+
+    def _parse(self, lines: list[LogLine], view: View, now: float, actions: Actions) -> Iterator[Finding]:
+        matches = self._parser.scan(line.text for line in lines).matches
+        # A call for a reset comes last, since it may be put down to the GPU of another line.
+        for match in sorted(matches, key=lambda match: match.code == RESET_REQUIRED):
+            if match.is_detail:
+                continue
+            matched, rule = matches[match], rule_for(match, actions)
+            age_s = lines[matched.last_line - 1].age_s
+            pci = self._address_of(match, rule, view, now - age_s)
+            finding = self._from_lines(matched, rule, pci, view, now)
+            yield _backdated(finding, view, age_s) if age_s else finding
+
+    def _address_of(self, match: LogMatch, rule: Rule, view: View, at: float) -> str | None:
+        """The driver seldom says which GPU needs its reset. Where a GPU is known to be broken, it is that one."""
+        pci = match.pci
+        if match.code == RESET_REQUIRED and not pci:
+            broken = [gpu.pci for gpu in view.gpus if gpu.recovery_action or len(view.inventory) == 1]
+            last_pci, last_at = self._last_broken
+            pci = last_pci if at - last_at < _AFTERMATH_S else next(iter(broken), None)
+        if pci and match.code.startswith(("xid", "gpu")) and rule.action != "ignore":
+            self._last_broken = pci, at
+        return pci
+
+    def _from_lines(self, matched: MatchedLines, rule: Rule, pci: str | None, view: View, now: float) -> Finding:
+        device = (pci or "").partition(".")[0]
+        gpu = next((gpu for gpu in view.inventory if gpu.pci == device), None)
+        return replace(_finding(self._node, rule, gpu, matched.evidence, view, now), pci=pci, count=matched.count)
+
+    def _starts_storm(self, finding: Finding, is_old: bool, view: View, now: float) -> bool:
+        """If it does not, it is added to its storm's count. A job that lands on the fault starts a new storm."""
+        hits_all = finding.is_node_wide and finding.action == "requeue"
+        runs = _runs_on(view, None) if hits_all else set(finding.attempts.items())
+        key = (finding.code, finding.meaning, finding.action, finding.pci, is_old)
+        storm = self._storms.get(key)
+        if storm and runs <= storm.runs:
+            storm.finding = replace(storm.finding, time=finding.time)
+            storm.count += finding.count
+            storm.seen_at = now
+            return False
+        self._storms[key] = _Storm(finding, runs, finding.count, sent_at=now, seen_at=now)
+        return True
+
+
+def _backdated(finding: Finding, view: View, age_s: float) -> Finding:
+    """For a line that was logged while no agent was reading. It blames no job that has started since."""
+    is_still_gone = view.gpus and all(gpu.is_lost or gpu.pci != finding.pci for gpu in view.gpus)
+    if age_s > MAX_FINDING_AGE_S and finding.code == "xid79" and is_still_gone and finding.action != "ignore":
+        return replace(finding, action="drain")  # Jobs that have run on since then may finish.
+    logged_at = finding.time - age_s
+    later = {claim.usage.job_id for claim in view.claims if claim.usage.started_at > logged_at}
+    attempts = {job_id: attempt for job_id, attempt in finding.attempts.items() if job_id not in later}
+    node_attempts = {job_id: attempt for job_id, attempt in finding.node_attempts.items() if job_id not in later}
+    return replace(finding, time=logged_at, unread_s=age_s, attempts=attempts, node_attempts=node_attempts)
+
+
+class _FaultKey(NamedTuple):
+    probe: str
+    code: str
+    where: str
+
+
+@dataclass
+class _OpenFault:
+    symptom: Symptom  # the latest
+    since_s: float
+    is_confirmed: bool = False
+    gone_since_s: float | None = None
+    due_s: float = -math.inf  # when its finding is sent again
+    finding_key: str = ""  # empty until a serious finding has been sent
+    runs: set[tuple[int, int]] = field(default_factory=set)
+
+
+def _subject(symptom: Symptom) -> str:
+    """A GPU needs one only if its PCI address is unknown."""
+    if not symptom.subject and symptom.gpu and not symptom.gpu.pci:
+        return f"gpu{symptom.gpu.index}"
+    return symptom.subject
+
+
+class ProbedFaults:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._faults: dict[_FaultKey, _OpenFault] = {}
+        self._repeat_by_s = -math.inf
+        self._alerted_s: dict[_FaultKey, float] = {}  # It outlasts the symptom, so one that comes and goes is quiet.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._faults
+
+    def update(self, probe: str, result: Outcome, now_s: float, *, at_epilog: bool = False) -> None:
+        """Open or confirm a fault for each symptom, and close the probe's faults that have been gone long enough."""
+        seen = {}
+        for symptom in result.symptoms:
+            where = _subject(symptom) or (symptom.gpu and symptom.gpu.pci) or ""
+            seen[_FaultKey(probe, symptom.verdict.code, where)] = symptom
+        for key, symptom in seen.items():
+            fault = self._faults.setdefault(key, _OpenFault(symptom, now_s))
+            if symptom.verdict != fault.symptom.verdict:
+                fault.due_s = -math.inf
+            fault.symptom, fault.gone_since_s = symptom, None
+            fault.is_confirmed |= now_s - fault.since_s >= symptom.confirm_s or (at_epilog and symptom.is_urgent)
+        for key, fault in list(self._faults.items()):
+            if key.probe != probe or key in seen or (fault.symptom.is_serious and not result.is_conclusive):
+                continue
+            if fault.gone_since_s is None:
+                fault.gone_since_s = now_s
+            if not fault.is_confirmed or now_s - fault.gone_since_s >= fault.symptom.settle_s:
+                del self._faults[key]
+
+    def keep_only(self, probes: Collection[str], checks_off: Collection[str]) -> None:
+        for key, fault in list(self._faults.items()):
+            if key.probe not in probes or fault.symptom.check in checks_off:
+                del self._faults[key]
+
+    def repeat_by(self, due_s: float) -> None:
+        """Send every fault again by then, even one that is first found in the meantime."""
+        self._repeat_by_s = due_s
+        for fault in self._faults.values():
+            fault.due_s = min(fault.due_s, due_s)
+
+    def findings(self, view: View, now: float, now_s: float) -> Iterator[DueFinding]:
+        """A serious fault is due at first, when its rule changes, when a job lands on it, and every few minutes."""
+        for key, fault in self._faults.items():
+            symptom = fault.symptom
+            if not fault.is_confirmed:
+                continue
+            if not symptom.is_serious:
+                fault.finding_key = ""
+                if now_s - self._alerted_s.get(key, -math.inf) >= _REPEAT_ALERT_S:
+                    self._alerted_s[key] = now_s
+                    yield DueFinding(self._from_symptom(symptom, view, now), is_first=True)
+                continue
+            runs = _runs_on(view, None if symptom.verdict.is_node_wide else symptom.gpu)
+            is_due = now_s >= fault.due_s or not runs <= fault.runs
+            fault.runs = runs
+            if is_due:
+                due = DueFinding(self._from_symptom(symptom, view, now), is_first=not fault.finding_key)
+                fault.due_s = self._repeat_by_s if now_s < self._repeat_by_s else now_s + _REPEAT_FAULT_S
+                fault.finding_key = due.finding.key
+                yield due
+
+    def _from_symptom(self, symptom: Symptom, view: View, now: float) -> Finding:
+        finding = _finding(self._node, symptom.verdict, symptom.gpu, symptom.evidence, view, now)
+        return replace(finding, subject=_subject(symptom), is_standing=symptom.is_serious)
+
+    def open_keys(self, is_enforced: Callable[[str], bool]) -> tuple[str, ...]:
+        """The keys of the serious findings that have been sent and still hold, in enforced checks."""
+        faults = self._faults.values()
+        return tuple(sorted({f.finding_key for f in faults if f.finding_key and is_enforced(f.symptom.check)}))
+
+    def has_unconfirmed(self, is_enforced: Callable[[str], bool]) -> bool:
+        faults = self._faults.values()
+        return any(not f.is_confirmed and f.symptom.is_serious and is_enforced(f.symptom.check) for f in faults)
