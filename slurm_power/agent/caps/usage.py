@@ -55,8 +55,10 @@ def _add_throttling(claim: Claim, span: Span | None, gpus: Sequence[Gpu], elapse
     usage = claim.usage
     read = [(gpu, gpu.clocks) for gpu in gpus if gpu.uuid in usage.gpus and gpu.clocks]
     for gpu, clocks in read:
-        if not (throttling := next((throttling for throttling in usage.paces if throttling.index == gpu.index), None)):
-            usage.paces.append(throttling := Throttling(gpu.index))
+        throttling = next((known for known in usage.paces if known.index == gpu.index), None)
+        if not throttling:
+            throttling = Throttling(gpu.index)
+            usage.paces.append(throttling)
         _add_reading(throttling, gpu, clocks, elapsed_s)
     if span and read:
         span.watched_s += elapsed_s
@@ -82,7 +84,8 @@ def _add_time(claim: Claim, elapsed_s: float) -> Span | None:
         spans = claim.usage.limits
         span = next((s for s in spans if (s.watts, s.source, s.device) == (now.watts, now.source, now.device)), None)
         if not span:
-            spans.append(span := Span(now.watts, now.source, device=now.device))
+            span = Span(now.watts, now.source, device=now.device)
+            spans.append(span)
         span.seconds += elapsed_s
     return span
 

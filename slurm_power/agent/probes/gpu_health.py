@@ -1,4 +1,4 @@
-"""The probe of each GPU's memory, links and clocks, by NVML's slow queries. `GpuProbe` asks, and `Examiner` judges."""
+"""The probe of each GPU's memory, links and clocks, by NVML's slow queries."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -119,8 +119,8 @@ class GpuProbe:
             return inconclusive()
         with self._history.editing() as history:
             now_s = time.monotonic()
-            examiner = Examiner(config.checks, expected, began_at, now_s, now_s - began_s)
-            result = examiner.judge(found.gpus, view.gpus, history)
+            checker = Examiner(config.checks, expected, began_at, now_s, now_s - began_s)
+            result = checker.judge(found.gpus, view.gpus, history)
         self._last |= {health.uuid: health for health in found.gpus}
         diagnostics = {"gpu-health.json": as_json({"driver": found.driver_version, "gpus": list(self._last.values())})}
         return result._replace(
