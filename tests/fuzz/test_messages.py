@@ -16,7 +16,7 @@ from slurm_power.history.store import Store
 from slurm_power.recorder.queries import Answers
 from slurm_power.recorder.roll import Roll
 from slurm_power.watchdog.rpc import find_node
-from slurm_power.wire import messages as m
+from slurm_power.wire import messages
 from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import panel
 from tests.fuzz.mutate import damaged, with_odd_values
@@ -25,22 +25,24 @@ from tests.watchdog.world import World
 
 EVENT = Event(kind="drain", summary="", node="n1", job_id=7, incident=1, time=NOW, id="a")
 USAGE = Usage(job_id=7, attempt=0, node="n1", uid=1, started_at=NOW, energy_j=1, limits=[Span(300, "flag", 1)])
-ORDERS = m.Curtailments(1, (m.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),))
-LEASE = m.Lease(report_sent_s=0, lease_s=9, limits_w={"0": 700}, safe_cap_w=300, orders=ORDERS)
+ORDERS = messages.Curtailments(
+    1, (messages.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),)
+)
+LEASE = messages.Lease(report_sent_s=0, lease_s=9, limits_w={"0": 700}, safe_cap_w=300, orders=ORDERS)
 QUESTIONS = [
-    m.EventsQuery(nodes="n1", jobs=("7",), since=1, after_sequence=0, incident=1, last_incidents=1),
-    m.PageQuery(of="stints", until=NOW + 1, after=(1, 1), uids=(1,), accounts=("a",)),
-    m.PageQuery(of="marks", until=NOW + 1, after=(1, 1)),
-    m.PowerQuery(first=0, end=9),
-    m.AsAnyone(m.SeriesQuery(device="a", first=0, end=9)),
+    messages.EventsQuery(nodes="n1", jobs=("7",), since=1, after_sequence=0, incident=1, last_incidents=1),
+    messages.PageQuery(of="stints", until=NOW + 1, after=(1, 1), uids=(1,), accounts=("a",)),
+    messages.PageQuery(of="marks", until=NOW + 1, after=(1, 1)),
+    messages.PowerQuery(first=0, end=9),
+    messages.AsAnyone(messages.SeriesQuery(device="a", first=0, end=9)),
 ]
 
 
 def admitted(message, kind=None, *, only=object):
     """Its odd copies that pass for a message."""
     for tree in with_odd_values(msgspec.to_builtins(message), only):
-        with contextlib.suppress(m.WireError):
-            yield m.decode(bytes([m.VERSION]) + msgspec.msgpack.encode(tree), kind or type(message))
+        with contextlib.suppress(messages.WireError):
+            yield messages.decode(bytes([messages.VERSION]) + msgspec.msgpack.encode(tree), kind or type(message))
 
 
 @pytest.fixture
@@ -51,13 +53,13 @@ def store(tmp_path):
 
 
 def test_damaged_bytes_give_a_message_or_a_short_refusal():
-    samples = [m.encode(message) for message in (EVENT, USAGE, LEASE, World().finding(), *QUESTIONS)]
+    samples = [messages.encode(message) for message in (EVENT, USAGE, LEASE, World().finding(), *QUESTIONS)]
     # Lengths that promise gigabytes, and nesting deeper than any stack.
     samples += [samples[0].replace(b"\x80", odd) for odd in (b"\xdf\xff\xff\xff\xff", b"\x81\xa1a" * 100_000 + b"\0")]
     for data in damaged(samples, 1000):
         try:
-            assert m.encode(m.decode(data, m.Message))
-        except m.WireError as error:
+            assert messages.encode(messages.decode(data, messages.Message))
+        except messages.WireError as error:
             check_message(error)
 
 
@@ -65,9 +67,9 @@ def test_damaged_bytes_give_a_message_or_a_short_refusal():
 def test_no_question_trips_the_recorder(store, question):
     store.add([EVENT, USAGE])
     answers = Answers(store, SimpleNamespace(is_admin=lambda _: False, hides=lambda *_: False), Roll(0), None)
-    for odd in admitted(question, m.RecorderQuestion):
+    for odd in admitted(question, messages.RecorderQuestion):
         try:
-            assert m.encode(m.Answer(data=answers(Caller(1, "ana"), odd)))
+            assert messages.encode(messages.Answer(data=answers(Caller(1, "ana"), odd)))
         except SlurmPowerError as error:
             check_message(error)
 
@@ -86,7 +88,7 @@ def test_only_a_name_reaches_sinfo(name):
 
 
 def test_a_restart_has_an_id_that_squeue_takes():
-    assert {odd.job_id for odd in admitted(m.RestartRequest(job_id=7, attempt=0))} == {1, 7}
+    assert {odd.job_id for odd in admitted(messages.RestartRequest(job_id=7, attempt=0))} == {1, 7}
 
 
 def test_no_lease_outlasts_its_dimmerd():
@@ -97,15 +99,15 @@ def test_no_lease_outlasts_its_dimmerd():
 
 def test_no_order_makes_a_budget_that_is_no_number():
     config = panel(4000).config
-    asked = m.CurtailRequest(device="a", to="50%", for_s=600, ramp_s=60, starts_at=1)
+    asked = messages.CurtailRequest(device="a", to="50%", for_s=600, ramp_s=60, starts_at=1)
     all_orders = list(admitted(ORDERS))
     for odd in admitted(asked):
         with contextlib.suppress(SlurmPowerError):
-            all_orders.append(curtail.amend(m.Curtailments(), odd, config, "root", 0))
+            all_orders.append(curtail.amend(messages.Curtailments(), odd, config, "root", 0))
     for orders in all_orders:
         assert all(0 <= watts < math.inf for watts in curtail.budgets_w(orders, config, 30).values()), orders
-        assert all(event.summary for event in curtail.tell(m.Curtailments(), 0, orders, 30, config, "root"))
-        assert curtail.amend(orders, m.CurtailRequest(clear=True), config, "root", 30).revision > orders.revision
+        assert all(event.summary for event in curtail.tell(messages.Curtailments(), 0, orders, 30, config, "root"))
+        assert curtail.amend(orders, messages.CurtailRequest(clear=True), config, "root", 30).revision > orders.revision
 
 
 def test_one_nodes_odd_figure_never_overloads_the_panel():
