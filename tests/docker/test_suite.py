@@ -101,9 +101,9 @@ def test_a_node_cut_from_the_network_falls_to_its_safe_cap_and_its_panel_keeps_i
 
 
 def test_the_demo(hosts):
-    said = hosts.script("demo")
-    assert "resumed from checkpoint" in said
-    assert said.index("(5 min) was submitted") < said.index("(480 min) was submitted")
+    output = hosts.script("demo")
+    assert "resumed from checkpoint" in output
+    assert output.index("(5 min) was submitted") < output.index("(480 min) was submitted")
 
 
 def test_an_upgrade_under_a_running_job_loses_no_cap_or_state(hosts):

@@ -45,18 +45,18 @@ def test_the_systems_own_comes_first_and_then_the_newest_that_has_venv(find):
     ],
 )
 def test_with_none_it_names_the_distributions_package(find, os_release, step):
-    status, said = find({"python3": 9, "python3.10": 10}, os_release)
-    assert (status, said.endswith(step)) == (1, True)
+    status, output = find({"python3": 9, "python3.10": 10}, os_release)
+    assert (status, output.endswith(step)) == (1, True)
 
 
 def test_a_python_that_lacks_only_venv_gets_that_packages_name(find):
-    said = "slurm-power: python3.11 has no venv; run: apt install python3.11-venv"
-    assert find({"python3": 10, "python3.11": 11}, without_venv=["python3.11"]) == (1, said)
+    output = "slurm-power: python3.11 has no venv; run: apt install python3.11-venv"
+    assert find({"python3": 10, "python3.11": 11}, without_venv=["python3.11"]) == (1, output)
 
 
 def test_one_that_was_asked_for_is_never_passed_over(find, tmp_path):
-    status, said = find({"python3": 12, "old": 9}, PYTHON=tmp_path / "old")
-    assert (status, "PYTHON=old is not Python 3.11" in said) == (1, True)
+    status, output = find({"python3": 12, "old": 9}, PYTHON=tmp_path / "old")
+    assert (status, "PYTHON=old is not Python 3.11" in output) == (1, True)
 
 
 def test_root_runs_nothing_from_the_working_folder(tmp_path):
