@@ -2,9 +2,11 @@ import codecs
 
 import pytest
 
-from slurm_power.inputs import SheetError, read_sheet
+from slurm_power.inputs.jobs.source import InputError, open_source
+from slurm_power.inputs.table import ColumnMap, Table
+from slurm_power.inputs.values import ValueReader
 
-NAMES = {"name": ("panel",), "budget": ()}
+COLUMNS = ColumnMap({"name": "panel", "budget": ""}, required=["name", "budget"])
 CLEAN = "name,budget (kW)\nSüd,12.5\nb,1200\n"
 
 
@@ -12,13 +14,17 @@ CLEAN = "name,budget (kW)\nSüd,12.5\nb,1200\n"
 def read(tmp_path):
     def read(data, **options):
         (tmp_path / "s.csv").write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_sheet(tmp_path / "s.csv", NAMES, required=NAMES, **options)
+        with open_source(tmp_path / "s.csv", **options) as source:
+            table = Table.of(source, COLUMNS)
+            return table, table.rows()
 
     return read
 
 
 def budgets(sheet):
-    return [sheet.quantity(row, sheet.column("budget")) for row in sheet.rows]
+    table, rows = sheet
+    values, column = ValueReader(table), table.column("budget")
+    return [values.quantity(row.text(column), column) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -42,16 +48,16 @@ def budgets(sheet):
     ],
 )
 def test_files_as_people_save_them_read_like_clean_ones(read, data):
-    sheet = read(data)
-    assert [row.text(sheet.column("name")) for row in sheet.rows] == ["Süd", "b"]
+    table, rows = sheet = read(data)
+    assert [row.text(table.column("name")) for row in rows] == ["Süd", "b"]
     assert budgets(sheet) == [(12.5, "kW"), (1200, "kW")]
 
 
 def test_rows_keep_their_lines_and_other_columns_their_headings(read):
-    sheet = read('sep=,\nTitle\n\nname,budget,Inlet Temp (C)\na,1,"two\nlines"\n\nb,2\n')
-    assert [row.line for row in sheet.titles] == [2]
-    assert [(row.line, row.cells) for row in sheet.rows] == [(5, ("a", "1", "two\nlines")), (8, ("b", "2", ""))]
-    assert [(c.name, c.unit) for c in sheet.columns if not c.is_known] == [("inlettemp", "C")]
+    table, rows = read('sep=,\nTitle\n\nname,budget,Inlet Temp (C)\na,1,"two\nlines"\n\nb,2\n')
+    assert table.headings.title_lines == [2]
+    assert [(row.line, row.cells) for row in rows] == [(5, ["a", "1", "two\nlines"]), (8, ["b", "2", ""])]
+    assert [(c.name, c.unit) for c in table.columns if not c.is_known] == [("inlettemp", "C")]
 
 
 @pytest.mark.parametrize(
@@ -99,5 +105,5 @@ def test_a_doubtful_number_is_refused(read, cell, message):
     ],
 )
 def test_a_bad_file_names_its_cause(read, data, message):
-    with pytest.raises(SheetError, match=message):
+    with pytest.raises(InputError, match=message):
         budgets(read(data, max_bytes=1000))

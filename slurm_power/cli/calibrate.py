@@ -16,8 +16,8 @@ from slurm_power.text import quoted
 from slurm_power.units import format_duration, format_power, parse_duration_s, parse_power_w
 
 if TYPE_CHECKING:
-    from slurm_power.planning.calibration.calibrate import Request
-    from slurm_power.planning.calibration.panel import Gpus
+    from slurm_power.planning.calibration.calibrate import CalibrationRequest
+    from slurm_power.planning.calibration.panel import NodeDescription
 
 _HOSTS = Parsed("hostlist", hostlist.expand)
 _SHOWN = {"mean", *(f"P{percent}" for percent in (10, 30, 50, 60, 70, 80, 90, 99, 100))}
@@ -90,8 +90,10 @@ def calibrate(
         raise click.UsageError("SAMPLES and REFERENCE are the same file; give the nodes' and then the meter's")
     request = _request(**options)
     # The small file first, so that a mistake in it shows at once.
-    meter = read_series(reference, meter_zone or zone, dates, wants_total=True)
-    report = run(read_series(samples, zone, dates), meter, request)
+    meters = request.meter.split(",") if request.meter else request.devices
+    meter = read_series(reference, meter_zone or zone, dates, meters, wants_total=not request.meter)
+    nodes = request.config.tree.hardware if request.config else ()
+    report = run(read_series(samples, zone, dates, {*nodes, *(request.only or ()), *request.excluded}), meter, request)
     if as_json:
         print_json(report)
     else:
@@ -104,37 +106,37 @@ def calibrate(
         raise SlurmPowerError(f"nothing is proposed: {report['refusal']['message']}")
 
 
-def _request(device: str | None, **options: Any) -> "Request":
+def _request(device: str | None, **options: Any) -> "CalibrationRequest":
     from slurm_power.config.load import load_config
     from slurm_power.config.types import check_name
-    from slurm_power.inputs.series.names import device_named
-    from slurm_power.planning.calibration.calibrate import Request
+    from slurm_power.inputs.series.labels import device_named
+    from slurm_power.planning.calibration.calibrate import CalibrationRequest
 
     options["excluded"] = options["excluded"] or ()
     described = {key: options.pop(key) for key in ("gpus_per_node", "gpu_max_w", "budget_w", "host_w")}
     if any(described.values()) or (options["cap_w"] and not device and not given_config()):
-        gpus = _gpus(options["cap_w"], **described)
+        gpus = _description(options["cap_w"], **described)
         try:
-            return Request(devices=(check_name(device),) if device else (), gpus=gpus, **options)
+            return CalibrationRequest(devices=(check_name(device),) if device else (), gpus=gpus, **options)
         except ValueError as error:
             raise click.UsageError(f"--device: {error}") from None
     if not device and not given_config():
-        return Request(**options)
+        return CalibrationRequest(**options)
     config = load_config(given_config())
     if not device and len(config.device) != 1:
         raise click.UsageError(f"the config has {len(config.device)} devices; name the meter's with --device")
     names = (device_named(config.tree, name.strip()) for name in (device or config.device[0].name).split(","))
-    return Request(config=config, devices=tuple(dict.fromkeys(names)), **options)
+    return CalibrationRequest(config=config, devices=tuple(dict.fromkeys(names)), **options)
 
 
-def _gpus(
+def _description(
     cap_w: float | None,
     gpus_per_node: int | None,
     gpu_max_w: float | None,
     budget_w: float | None,
     host_w: float | None,
-) -> "Gpus":
-    from slurm_power.planning.calibration.panel import Gpus
+) -> "NodeDescription":
+    from slurm_power.planning.calibration.panel import NodeDescription
 
     if not (gpus_per_node and gpu_max_w and cap_w):
         raise click.UsageError("give all of --cap, --gpus-per-node and --gpu-max, or else --device and a config")
@@ -144,7 +146,7 @@ def _gpus(
         raise click.UsageError(
             "--budget needs --host-power, since the samples do not show how much the GPUs left unused"
         )
-    return Gpus(gpus_per_node, gpu_max_w, budget_w, host_w)
+    return NodeDescription(gpus_per_node, gpu_max_w, budget_w, host_w)
 
 
 def _print(report: dict[str, Any], *, noheader: bool, parsable: bool) -> None:
@@ -172,12 +174,16 @@ def _print(report: dict[str, Any], *, noheader: bool, parsable: bool) -> None:
             f"too {'high' if best['bias'] >= 0 else 'low'}{other}."
         )
         if report["proposal"]:
-            click.echo(_verdict(report["proposal"]), nl=False)
+            click.echo(_describe_proposal(report["proposal"]), nl=False)
 
 
 def _overview(report: dict[str, Any]) -> str:
-    offset_s, doubt_s = report["offset_s"], report["offset_uncertainty_s"]
-    how = "as given" if doubt_s is None else f"to within {doubt_s:g} s; correlation {report['correlation']:.3f}"
+    offset_s, uncertainty_s = report["offset_s"], report["offset_uncertainty_s"]
+    how = (
+        "as given"
+        if uncertainty_s is None
+        else f"to within {uncertainty_s:g} s; correlation {report['correlation']:.3f}"
+    )
     common, held = (format_duration(report[key] * report["window_s"]) for key in ("minutes", "held_out_minutes"))
     return (
         f"{report['samples']:,} samples of {report['nodes']:,} nodes; a meter reading every "
@@ -186,7 +192,7 @@ def _overview(report: dict[str, Any]) -> str:
     )
 
 
-def _verdict(proposal: dict[str, Any]) -> str:
+def _describe_proposal(proposal: dict[str, Any]) -> str:
     words = f"Correction: {proposal['correction']}, with {proposal['margin']:.1%} for the held-out error.\n"
     if proposal["cap_w"]:
         words += (

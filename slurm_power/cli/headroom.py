@@ -19,6 +19,7 @@ from slurm_power.cli.options import (
 from slurm_power.cli.output import Table, print_json
 from slurm_power.cli.series_options import FILE, POWER, dates_option, print_notes, read_series, timezone_option
 from slurm_power.errors import SlurmPowerError
+from slurm_power.text import printable
 from slurm_power.units import format_duration, format_power
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def headroom(
 
     With DEVICE, only it and those below it.
     """
-    from slurm_power.inputs.series.names import device_named
+    from slurm_power.inputs.series.labels import device_named
     from slurm_power.planning.headroom.from_history import fetch_draws
     from slurm_power.planning.headroom.from_series import draws_of, with_own_budgets
     from slurm_power.planning.headroom.report import headroom_report
@@ -74,7 +75,7 @@ def headroom(
         recording, config = with_own_budgets(read_series(path, zone, dates), budget_w)
     else:
         config = _config()
-        recording = read_series(path, zone, dates) if path else None
+        recording = read_series(path, zone, dates, {*config.tree.devices, *config.tree.hardware}) if path else None
     only = device_named(config.tree, device) if device else None
     if recording:
         draws = draws_of(recording, config.tree, since, until)
@@ -106,30 +107,36 @@ def _kw(watts: float | None) -> str | None:
     return None if watts is None else f"{watts / 1000:z.1f}kW"
 
 
-def _print_devices(rooms: list[dict[str, Any]], *, noheader: bool, parsable: bool) -> None:
+def _source(row: dict[str, Any]) -> str | None:
+    if not row["minutes"]:
+        return None
+    if not row["estimated_minutes"]:
+        return "meter"
+    return "estimate" if row["estimated_minutes"] == row["minutes"] else "mixed"
+
+
+def _print_devices(rows: list[dict[str, Any]], *, noheader: bool, parsable: bool) -> None:
     header = ("DEVICE", "BUDGET", "P70", "PEAK", "LOAD", "HEADROOM", "STRANDED", "SOURCE", "BINDS")
     Table(header, noheader=noheader, parsable=parsable).print(
         (
-            "  " * room["depth"] * (not parsable) + room["device"],
-            *(_kw(room[key]) for key in ("budget_w", "p70_w", "peak_w")),
-            None if room["load"] is None else f"{room['load']:.0%}",
-            *(_kw(room[key]) for key in ("headroom_w", "stranded_w")),
-            {0: "meter", room["minutes"]: "estimate"}.get(room["estimated_minutes"], "mixed")
-            if room["minutes"]
-            else None,
-            room["binds"],
+            row["device"] if parsable else "  " * row["depth"] + row["device"],
+            *(_kw(row[key]) for key in ("budget_w", "p70_w", "peak_w")),
+            None if row["load"] is None else f"{row['load']:.0%}",
+            *(_kw(row[key]) for key in ("headroom_w", "stranded_w")),
+            _source(row),
+            row["binds"],
         )
-        for room in rooms
+        for row in rows
     )
 
 
 def _site(report: dict[str, Any]) -> str:
     site = report["site"]
-    room = f"is full once all load grows by {site['growth']:.1%}"
+    outlook = f"is full once all load grows by {site['growth']:.1%}"
     if site["growth"] < 0:
-        room = f"passes its limit, unless all load falls by {-site['growth']:.1%}"
+        outlook = f"passes its limit, unless all load falls by {-site['growth']:.1%}"
     return (
-        f"\nOver {format_duration(60 * report['minutes'])}, {site['binds']} binds: it {room}. "
+        f"\nOver {format_duration(60 * report['minutes'])}, {printable(site['binds'])} binds: it {outlook}. "
         f"That strands {format_power(site['stranded_w'])} of {format_power(site['budget_w'])} "
         f"({site['stranded_w'] / max(1, site['budget_w']):.1%})."
     )

@@ -1,6 +1,6 @@
-"""What the commands that read power series share."""
+"""The options and the reading of power series, which `headroom` and `calibrate` share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _zone(text: str) -> tzinfo:
-    from slurm_power.inputs.series.cells import parse_zone
+    from slurm_power.inputs.dates import parse_zone
 
     return parse_zone(text)
 
@@ -39,12 +39,15 @@ dates_option = click.option(
 )
 
 
-def read_series(path: Path, zone: tzinfo | None, dates: str | None, *, wants_total: bool = False) -> "Recording":
-    from slurm_power.inputs.series.read import Clock, read_recording
+def read_series(
+    path: Path, zone: tzinfo | None, dates: str | None, known_names: Collection[str] = (), *, wants_total: bool = False
+) -> "Recording":
+    from slurm_power.inputs.series.read import SeriesOptions, read_recording
 
+    is_day_first = None if dates is None else dates == "dmy"
+    options = SeriesOptions(zone=zone, is_day_first=is_day_first, known_names=known_names, wants_total=wants_total)
     with showing_progress(f"reading {printable(str(path))}") as progress:
-        clock = Clock(zone, None if dates is None else dates == "dmy")
-        return read_recording(path, clock, wants_total=wants_total, progress=progress)
+        return read_recording(path, options, progress)
 
 
 def print_notes(notes: Iterable[str]) -> None:

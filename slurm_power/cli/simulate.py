@@ -8,10 +8,11 @@ import click
 
 from slurm_power.cli.options import Parsed, given_config, json_option, noheader_option, parsable_option
 from slurm_power.cli.output import Table, print_json
+from slurm_power.cli.series_options import FILE, print_notes
 from slurm_power.cli.simulate_queue import queue
 from slurm_power.config.load import load_config
 from slurm_power.curves.measured import MEASURED
-from slurm_power.curves.sheet import read_curve
+from slurm_power.curves.mix import find_curves
 from slurm_power.dimmer.allocate.marginal_throughput import as_curve
 from slurm_power.job.smoother.pacing import parse_floor
 from slurm_power.sim.pictures import check_can_draw
@@ -21,7 +22,7 @@ from slurm_power.sim.power.hall import Hall, example_config
 from slurm_power.sim.power.load import training_load
 from slurm_power.sim.power.smoothing import TREND_S
 from slurm_power.sim.power.summary import summarize
-from slurm_power.sim.power.trace import read_trace
+from slurm_power.sim.power.trace import read_load_trace
 from slurm_power.text import quoted
 from slurm_power.units import Amount, format_duration, parse_duration_s
 
@@ -44,8 +45,14 @@ def simulate() -> None:
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Run this many seeds, from --seed up.")
 @click.option("--duration", "duration_s", type=Parsed("duration", _duration_s), help="Of each seed. Default: 30m.")
 @click.option("--config", "config_path", type=_FILE, help="Run this config's power tree. Default: an example hall.")
-@click.option("--trace", type=_FILE, help="A CSV file of time and watts: the shape of every job's load.")
-@click.option("--curve", "curves", type=_FILE, multiple=True, help="A CSV file of cap_w and throughput; repeatable.")
+@click.option("--trace", type=FILE, help="A CSV file of time and watts: the shape of every job's load.")
+@click.option(
+    "--curve",
+    "curves",
+    metavar="CURVE",
+    multiple=True,
+    help="A CSV file of cap_w and throughput, or a built-in curve; repeatable.",
+)
 @click.option("--known-curves", is_flag=True, help="Also show dimmerd with every job's curve in its config.")
 @click.option(
     "--smoother",
@@ -64,7 +71,7 @@ def power(
     duration_s: int | None,
     config_path: Path | None,
     trace: Path | None,
-    curves: tuple[Path, ...],
+    curves: tuple[str, ...],
     known_curves: bool,
     floors: tuple[Amount, ...],
     plot_path: Path | None,
@@ -78,8 +85,13 @@ def power(
     config_path = config_path or given_config()
     site = load_config(config_path) if config_path else example_config()
     hall = Hall(site, str(config_path))
-    load = read_trace(trace).load if trace else training_load
-    workloads = [read_curve(path) for path in curves] or list(map(as_curve, site.dimmer.curve)) or MEASURED
+    recorded = read_load_trace(trace) if trace else None
+    if recorded:
+        print_notes(recorded.notes)
+    load = recorded.load if recorded else training_load
+    workloads = (
+        [curve for name in curves for curve in find_curves(name)] or list(map(as_curve, site.dimmer.curve)) or MEASURED
+    )
     known_curves, duration_s = known_curves or bool(site.dimmer.curve), duration_s or twin.DURATION_S
     with click.progressbar(range(seed, seed + seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as numbers:
         runs = [twin.simulate(hall, n, duration_s, workloads, load, floors, known_curves=known_curves) for n in numbers]

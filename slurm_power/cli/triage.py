@@ -35,7 +35,7 @@ def _site_actions() -> "Actions":
     from slurm_power.config.text import read_config_text
 
     text = read_config_text(path)
-    try:  # A slip elsewhere in the file must not stop someone who is looking at a broken node.
+    try:  # A mistake elsewhere in the file must not stop someone who is looking at a broken node.
         return KernelLogPolicy.model_validate(tomllib.loads(text).get("kernel_log", {})).actions
     except (ValueError, RecursionError):
         return parse_config(text, str(path)).kernel_log.actions  # for its message

@@ -1,6 +1,5 @@
-"""A config's file as text, and that text as TOML."""
+"""Reads a config file as text, and parses that text as TOML with messages that name the line."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from slurm_power.config.mistakes import Start, start_of
 from slurm_power.errors import SlurmPowerError
-from slurm_power.text import quoted
+from slurm_power.text import encoding_of, quoted
 
 MAX_BYTES = 8 * 2**20
 
@@ -29,9 +28,9 @@ def read_config_text(path: Path, *, is_included: bool = False) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}; {step}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MB; is it the right file?")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = encoding_of(data)
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf_8" if encoding == "cp1252" else encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: byte {data[error.start]:#x} is not UTF-8; save it as UTF-8") from None

@@ -23,7 +23,7 @@ _SHARE = re.compile(r"(.+)=([0-9]{1,3}(?:\.[0-9]{1,6})?)%", re.DOTALL)
 
 @dataclass(frozen=True)
 class Mix:
-    """Each workload has a share of the GPUs. Unlike a curve, it refuses a cap that was not measured around."""
+    """Each workload has a share of the GPUs. Unlike a curve, it refuses a cap outside the measured range."""
 
     curves: tuple[Curve, ...]
     shares: tuple[float, ...]
@@ -66,7 +66,7 @@ class Mix:
 
 
 def load_mix(names: Sequence[str], scale_to_w: float | None = None) -> tuple[Mix, list[str]]:
-    """Also returns what its user should know. Names with no share split what the others leave."""
+    """The mix, and notes for the user. Names with no share split what the others leave."""
     sources = [_split_share(name) for name in names]
     given = sum(share for _, share in sources if share is not None)
     unshared = sum(share is None for _, share in sources)
@@ -77,7 +77,7 @@ def load_mix(names: Sequence[str], scale_to_w: float | None = None) -> tuple[Mix
     shares: list[float] = []
     notes = []
     for source, share in sources:
-        found = _find(source)
+        found = find_curves(source)
         if len(found) > 1:
             names_found = some_of(curve.name for curve in found)
             notes.append(f"the {len(found)} workloads of {printable(source)} get equal shares: {names_found}")
@@ -101,8 +101,9 @@ def _split_share(name: str) -> tuple[str, float | None]:
     return match[1], float(match[2]) / 100
 
 
-def _find(source: str) -> list[Curve]:
-    if os.path.exists(source):
+def find_curves(source: str) -> list[Curve]:
+    """Those of a file, of a file's workloads as in `sweep.csv:pt_*`, or the built-in ones of that name."""
+    if os.path.exists(source) or source == "-":
         return read_curves(Path(source))
     for colon in re.finditer(":", source):
         if os.path.exists(source[: colon.start()]):

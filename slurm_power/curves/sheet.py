@@ -3,11 +3,13 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from slurm_power.curves.curve import Curve
-from slurm_power.inputs import Column, Row, read_sheet
+from slurm_power.inputs.jobs.source import MB, open_source
+from slurm_power.inputs.table import Column, ColumnMap, Row, Table
+from slurm_power.inputs.values import S_PER_UNIT, ValueReader, watts_per
 from slurm_power.text import printable, quoted
 
 MAX_POINTS = 200
@@ -16,23 +18,15 @@ MAX_WORKLOADS = 500
 MAX_FALL = 0.05
 # A time cannot be a rate given by mistake unless its heading is wrong. Zeus's own sweeps tilt by up to 12%.
 _MAX_FALL_BY_TIME = 0.2
-_LABELS = {
-    "workload": ("job", "name"),
-    "dataset": (),
-    "network": ("model",),
-    "batch_size": (),
-    "optimizer": (),
+_LABELS = {"workload": "job, name", "dataset": "", "network": "model", "batch_size": "", "optimizer": ""}
+_FIGURES = {
+    "cap_w": "cap, power cap, gpu power cap, limit, power limit",
+    "throughput": "speed, performance",
+    "normalized_throughput": "normalised throughput, relative throughput",
+    "time_per_epoch": "time per step, step time, epoch time, run time",
+    "draw_w": "draw, power per gpu, average power",
 }
-_NAMES = {
-    "cap_w": ("cap", "power cap", "gpu power cap", "limit", "power limit"),
-    "throughput": ("speed", "performance"),
-    "normalized_throughput": ("normalised throughput", "relative throughput"),
-    "time_per_epoch": ("time per step", "step time", "epoch time", "run time"),
-    "draw_w": ("draw", "power per gpu", "average power"),
-    **_LABELS,
-}
-_W_PER_UNIT = {"": 1, "w": 1, "watt": 1, "watts": 1, "kw": 1000}
-_S_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "seconds": 1, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
+_COLUMNS = ColumnMap(_FIGURES | _LABELS, required=["cap_w"], measured=_FIGURES)
 _MOST_NAMED = 8
 
 
@@ -40,8 +34,8 @@ def read_curve(path: Path) -> Curve:
     """Throughput may be in any unit. Without a column draw_w, a GPU is taken to draw its whole cap."""
     sweep = _Sweep(path)
     if len(sweep.workloads) > 1:
-        why = f"it holds {len(sweep.workloads)} workloads ({some_of(sweep.workloads)}); keep the rows of one"
-        raise sweep.sheet.error([(sweep.sheet.heading_line, why)])
+        count = len(sweep.workloads)
+        raise sweep.table.error(f"it holds {count} workloads ({some_of(sweep.workloads)}); keep the rows of one")
     return sweep.curves(list(sweep.workloads))[0]
 
 
@@ -50,8 +44,7 @@ def read_curves(path: Path, pattern: str | None = None) -> list[Curve]:
     sweep = _Sweep(path)
     names = matching(sweep.workloads, pattern) if pattern else list(sweep.workloads)
     if not names:
-        why = f"no workload is named {quoted(pattern or '')}; it has {some_of(sweep.workloads)}"
-        raise sweep.sheet.error([(sweep.sheet.heading_line, why)])
+        raise sweep.table.error(f"no workload is named {quoted(pattern or '')}; it has {some_of(sweep.workloads)}")
     return sweep.curves(names)
 
 
@@ -64,7 +57,8 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 def some_of(names: Iterable[str]) -> str:
     shown = [printable(name, 60) for name in names]
-    return ", ".join(shown[:_MOST_NAMED]) + f" and {len(shown) - _MOST_NAMED} more" * (len(shown) > _MOST_NAMED)
+    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    return ", ".join(shown[:_MOST_NAMED]) + more
 
 
 def _label(row: Row, column: Column) -> str:
@@ -75,46 +69,42 @@ def _label(row: Row, column: Column) -> str:
 
 class _Sweep:
     def __init__(self, path: Path) -> None:
-        self.sheet = sheet = read_sheet(
-            path, _NAMES, required=("cap_w",), max_bytes=2**20, measured=_NAMES.keys() - _LABELS
-        )
-        cap = sheet.column("cap_w")
-        pace = sheet.column("throughput") or sheet.column("normalized_throughput") or sheet.column("time_per_epoch")
-        if not (cap and pace):
-            seen = quoted(sheet.separator.join(column.heading for column in sheet.columns))
-            why = f"no column is headed throughput or time_per_epoch in {seen}; add or correct the heading"
-            raise sheet.error([(sheet.heading_line, why)])
-        self._cap, self._pace, self._draw = cap, pace, sheet.column("draw_w") or cap
-        self._is_time = pace.name == "time_per_epoch"
+        with open_source(path, max_bytes=MB) as source:
+            self.table = table = Table.of(source, _COLUMNS)
+            self._rows = table.rows()
+        cap, speed = table.column("cap_w"), table.column("throughput", "normalized_throughput", "time_per_epoch")
+        if not (cap and speed):
+            raise table.lacks("throughput", "time_per_epoch")
+        self._cap, self._speed_column, self._draw = cap, speed, table.column("draw_w") or cap
+        self._values, self._is_time = ValueReader(table), speed.name == "time_per_epoch"
         self._mistakes: list[tuple[int, str]] = []
-        self.workloads = self._grouped() or {path.stem: sheet.rows}
+        self.workloads = self._grouped() or {Path(path.name.removesuffix(".gz")).stem: self._rows}
         if len(self.workloads) > MAX_WORKLOADS:
-            why = f"it holds {len(self.workloads):,} workloads; keep at most {MAX_WORKLOADS}"
-            raise sheet.error([(sheet.heading_line, why)])
+            raise table.error(f"it holds {len(self.workloads):,} workloads; keep at most {MAX_WORKLOADS}")
 
     def _grouped(self) -> dict[str, list[Row]]:
         """Empty unless the labels tell workloads apart."""
-        columns = [column for name in _LABELS for column in self.sheet.columns if column.name == name]
+        columns = [column for name in _LABELS for column in self.table.columns if column.name == name]
         rows: dict[str, list[Row]] = defaultdict(list)
         spellings: dict[str, str] = {}
         labels = [""] * len(columns)
-        for row in self.sheet.rows:
+        for row in self._rows:
             # A spreadsheet saves merged cells as empty ones below the first.
             labels = [_label(row, column) or above for column, above in zip(columns, labels, strict=True)]
             name = "/".join(filter(None, labels))
             rows[spellings.setdefault(name.casefold(), name)].append(row)
-        names_each_row = len(rows) == len(self.sheet.rows) == len({row.text(self._cap) for row in self.sheet.rows})
+        names_each_row = len(rows) == len(self._rows) == len({row.text(self._cap) for row in self._rows})
         return {} if names_each_row or list(rows) == [""] else {name or "unnamed": rows[name] for name in rows}
 
     def curves(self, names: Sequence[str]) -> list[Curve]:
         curves = [curve for name in names if (curve := self._curve(name))]
         if self._mistakes:
-            raise self.sheet.error(self._mistakes)
+            raise self.table.errors(self._mistakes)
         return curves
 
     def _curve(self, name: str) -> Curve | None:
         rows, is_alone = self.workloads[name], len(self.workloads) == 1
-        line, whose = (self.sheet.heading_line, "") if is_alone else (rows[0].line, f"{quoted(name)}: ")
+        line, whose = (self.table.headings.row.line, "") if is_alone else (rows[0].line, f"{quoted(name)}: ")
         if not 2 <= len(rows) <= MAX_POINTS:
             self._mistakes.append((line, f"{whose}give 2 to {MAX_POINTS} caps, not {len(rows)}"))
             return None
@@ -136,13 +126,15 @@ class _Sweep:
         first_unit = None
         for row in rows:
             try:
-                cap_w = self._scaled(row, self._cap, _W_PER_UNIT, "W")
+                cap_w = self._scaled(row, self._cap, watts_per, "W")
                 if cap_w in points:
                     raise ValueError(f"the cap of {cap_w:g} W is given twice; keep one workload, with one row a cap")
                 speed, unit = self._speed(row)
                 first_unit = unit if first_unit is None else first_unit
                 if unit != first_unit:
-                    raise ValueError(f"{quoted(row.text(self._pace))} is in another unit than the rows above; use one")
+                    raise ValueError(
+                        f"{quoted(row.text(self._speed_column))} is in another unit than the rows above; use one"
+                    )
                 points[cap_w] = speed, self._draw_w(row, cap_w)
             except ValueError as error:
                 self._mistakes.append((row.line, str(error)))
@@ -150,25 +142,25 @@ class _Sweep:
 
     def _speed(self, row: Row) -> tuple[float, str]:
         if self._is_time:
-            return 1 / self._scaled(row, self._pace, _S_PER_UNIT, "s"), ""
-        number, unit = self._positive(row, self._pace)
+            return 1 / self._scaled(row, self._speed_column, lambda unit: S_PER_UNIT.get(unit.lower()), "s"), ""
+        number, unit = self._positive(row, self._speed_column)
         return number, unit.lower()
 
     def _draw_w(self, row: Row, cap_w: float) -> float:
-        if (draw_w := self._scaled(row, self._draw, _W_PER_UNIT, "W")) > 2 * cap_w:
+        if (draw_w := self._scaled(row, self._draw, watts_per, "W")) > 2 * cap_w:
             raise ValueError(f"a draw of {draw_w:g} W is far above the cap of {cap_w:g} W; give that of one GPU")
         return draw_w
 
     def _positive(self, row: Row, column: Column) -> tuple[float, str]:
-        number, unit = self.sheet.quantity(row, column)
+        number, unit = self._values.quantity(row.text(column), column)
         if number <= 0:
             raise ValueError(f"{quoted(column.heading)} is {number:g}; give a number above zero, or remove the row")
         if not 1e-30 < number < 1e30:
             raise ValueError(f"{quoted(row.text(column))} is out of range; check its exponent")
         return number, unit
 
-    def _scaled(self, row: Row, column: Column, factors: Mapping[str, float], base: str) -> float:
+    def _scaled(self, row: Row, column: Column, factor_of: Callable[[str], float | None], base: str) -> float:
         number, unit = self._positive(row, column)
-        if unit.lower() not in factors:
+        if not (factor := factor_of(unit or base)):
             raise ValueError(f"{quoted(column.heading)} is in {quoted(unit)}; give it in {base}")
-        return number * factors[unit.lower()]
+        return number * factor

@@ -1,24 +1,7 @@
-"""CSV files as people and spreadsheets save them."""
+"""Reads the files that users bring, however a program or a spreadsheet saved them.
 
-from slurm_power.inputs.headings import MAX_TITLE_ROWS, SEPARATORS, Headings, find_headings, name_columns
-from slurm_power.inputs.sheet import QUANTITY, Sheet, parse_sheet, read_sheet, readings_of
-from slurm_power.inputs.text import WORKBOOKS, Column, Row, SheetError, tidy, wide_encoding
-
-__all__ = [
-    "MAX_TITLE_ROWS",
-    "QUANTITY",
-    "SEPARATORS",
-    "WORKBOOKS",
-    "Column",
-    "Headings",
-    "Row",
-    "Sheet",
-    "SheetError",
-    "find_headings",
-    "name_columns",
-    "parse_sheet",
-    "read_sheet",
-    "readings_of",
-    "tidy",
-    "wide_encoding",
-]
+`source` unpacks a file and decodes it into lines. `table` finds the headings, names the columns by a `ColumnMap`, and
+divides the lines into cells. `values` reads cells as numbers with units, durations and instants, with `dates` for the
+calendar. `skipped` counts the rows that are left out. On these stand `jobs` (job histories), `series` (watts against
+time), and the readers of curves, panel schedules and fault lists in other packages. `saved_log` reads kernel logs.
+"""

@@ -148,3 +148,7 @@ def test_a_misspelt_heading_shows_beside_the_mistakes_that_it_causes(config_comm
     _, _, err = config_command("import", "Name,Braker (kW)\na,9")
     assert 'f:1: column "Braker (kW)" is ignored; did you mean breaker?' in err
     assert "f:2: a has no limit" in err
+
+
+def test_other_load_that_is_not_available_is_noted(imported):
+    assert 'f:2: "n/a" counts as no other load' in imported("Name,Budget,Other load\na,9kW,n/a\n")[1]

@@ -6,11 +6,11 @@ import pytest
 
 from slurm_power.config.load import parse_config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.series.read import Clock, read_recording
+from slurm_power.inputs.series.read import SeriesOptions, read_recording
 from slurm_power.inputs.series.series import Recording, Series
-from slurm_power.planning.calibration.calibrate import Request, calibrate
+from slurm_power.planning.calibration.calibrate import CalibrationRequest, calibrate
 from slurm_power.planning.calibration.fit import held_out
-from slurm_power.planning.calibration.panel import Gpus
+from slurm_power.planning.calibration.panel import NodeDescription
 from tests.planning.recordings import START, load_w, meter_of, nodes_of, run, saved
 
 TRUE_W = load_w()
@@ -29,7 +29,7 @@ def tree(overhead=2620, budget=30_600, more=""):
 def report(nodes=NODES, meter=METER, config=None, **terms):
     terms.setdefault("devices", ("rpp1",) if config else ())
     terms.setdefault("overhead_from", "supplies")
-    return calibrate(nodes, meter, Request(config=config and parse_config(config), **terms))
+    return calibrate(nodes, meter, CalibrationRequest(config=config and parse_config(config), **terms))
 
 
 def without(recording, name, first_s, end_s):
@@ -90,7 +90,7 @@ def test_other_load_is_told_from_bias_and_counts_once():
 @pytest.mark.parametrize("gpu_w", [450, 520, 550, 580, 600])
 def test_by_default_a_true_overhead_is_not_corrected_again_however_far_the_gpus_stay_below_their_cap(gpu_w):
     true_w = TRUE_W * (8 * gpu_w + 2200) / 7000
-    request = Request(config=parse_config(tree(2200, 28_870)), devices=("rpp1",), cap_w=600)
+    request = CalibrationRequest(config=parse_config(tree(2200, 28_870)), devices=("rpp1",), cap_w=600)
     proposal = calibrate(nodes_of(true_w), meter_of(4 * true_w), request)["proposal"]
     assert proposal["correction"] >= 1
     assert 4 * (8 * proposal["cap_w"] + 2200) <= 0.97 * 28_870
@@ -187,7 +187,9 @@ def test_uneven_sharing_between_two_feeds_is_not_taken_for_a_bias():
     proposal = report(meter=meters, config=config, cap_w=600, devices=("rpp1", "b"))["proposal"]
     assert 0.955 * 30_600 < 4 * (8 * proposal["cap_w"] + 2620) / 1.06 <= 0.97 * 30_600
     assert [device.correction for device in parse_config(proposal["config"]).device] == [proposal["correction"]] * 2
-    assert calibrate(NODES, meters, Request(meter="rpp1,b"))["best"]["bias"] == pytest.approx(0.06, abs=0.003)
+    assert calibrate(NODES, meters, CalibrationRequest(meter="rpp1,b"))["best"]["bias"] == pytest.approx(
+        0.06, abs=0.003
+    )
 
 
 def test_a_meter_or_a_node_is_never_counted_twice():
@@ -222,19 +224,19 @@ def test_other_load_that_was_not_there_is_not_taken_for_a_bias():
 def test_with_no_config_a_budget_holds_for_a_hungrier_job_and_other_load():
     """The GPUs drew about 500 W of their 700 W."""
     true_w = load_w(low=0.5) * 6000 / 7420
-    found = report(nodes_of(true_w), meter_of(4 * true_w + 3000), gpus=Gpus(8, 700, 31_000, 2000), cap_w=700)
+    found = report(nodes_of(true_w), meter_of(4 * true_w + 3000), gpus=NodeDescription(8, 700, 31_000, 2000), cap_w=700)
     assert 0.94 * 31_000 < 4 * (8 * found["proposal"]["cap_w"] + 2000) / 1.06 + 3000 <= 0.97 * 31_000
     assert parse_config(found["proposal"]["config"]).device[0].other_load == pytest.approx(3000, abs=300)
 
 
 def test_with_no_config_the_cap_rises_by_the_bias_up_to_the_maximum():
-    caps_w = [report(gpus=Gpus(8, max_w), cap_w=600)["proposal"]["cap_w"] for max_w in (700, 620)]
+    caps_w = [report(gpus=NodeDescription(8, max_w), cap_w=600)["proposal"]["cap_w"] for max_w in (700, 620)]
     assert (caps_w[0] in range(645, 656), caps_w[1]) == (True, 620)
 
 
 def test_a_meters_phases_add_up_and_several_meters_need_a_choice():
     (whole,) = METER.series
-    phases = Recording("m", [replace(whole, name=f"L{n}", watts=whole.watts / 3) for n in (1, 2, 3)], [])
+    phases = Recording("m", [replace(whole, part=f"L{n}", watts=whole.watts / 3) for n in (1, 2, 3)], [])
     assert report(meter=phases)["statistics"][0]["bias"] == pytest.approx(0.06, abs=0.003)
     two = Recording("m", [replace(whole, name="rpp0", watts=whole.watts / 2), replace(whole, name="RPP1")], [])
     assert report(meter=two, config=tree())["refusal"] is None
@@ -261,7 +263,7 @@ def test_the_command_prints_lines_that_config_check_accepts(tmp_path, capsys):
 @pytest.fixture(scope="module")
 def mlperf(samples):
     """Real samples of 64 nodes, and their sum in each second."""
-    nodes = read_recording(samples / "power/timeseries/mlperf_gpt3_64node_h100_ac.csv", Clock())
+    nodes = read_recording(samples / "power/timeseries/mlperf_gpt3_64node_h100_ac.csv", SeriesOptions())
     seconds = np.arange(3360) + 0.5
     return nodes, sum(np.interp(seconds, series.times_s, series.watts) for series in nodes.series)
 
@@ -276,5 +278,5 @@ def test_a_bias_planted_on_real_training_is_recovered(mlperf, bias, period_s, of
 
 
 def test_five_real_minutes_are_too_few(samples):
-    nodes = read_recording(samples / "power/timeseries/mlperf_llama2_lora_8node_h100_ac.csv", Clock())
+    nodes = read_recording(samples / "power/timeseries/mlperf_llama2_lora_8node_h100_ac.csv", SeriesOptions())
     assert report(nodes)["refusal"]["code"] == "too_short"

@@ -5,24 +5,24 @@ import numpy as np
 import pytest
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.dates import parse_zone
 from slurm_power.inputs.series import read
-from slurm_power.inputs.series.cells import parse_zone
-from slurm_power.inputs.series.read import Clock, read_recording
-from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.read import SeriesOptions, read_recording
+from slurm_power.inputs.series.resample import TimeGrid
 from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.percentiles import percentiles
 from tests.planning.recordings import START
 
 T = START
 TWO_NODES = {"a": [(T, 4500), (T + 2, 4600)], "b": [(T, 1250), (T + 2, 1300)]}
-IN_UTC = Clock(UTC)
+IN_UTC = SeriesOptions(zone=UTC)
 
 
 @pytest.fixture
 def recording(tmp_path):
-    def of(text, clock=IN_UTC, **options):
+    def of(text, options=IN_UTC):
         (tmp_path / "p.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_recording(tmp_path / "p.csv", clock, **options)
+        return read_recording(tmp_path / "p.csv", options)
 
     return of
 
@@ -69,7 +69,7 @@ def test_local_times_that_come_twice_point_to_the_time_zone(tmp_path):
     rows = (f"2026-06-25 02:{minute:02}:00,{watts}\n" for watts in (4000, 5000) for minute in range(60))
     (tmp_path / "p.csv").write_text("time,watts\n" + "".join(rows))
     with pytest.raises(SlurmPowerError, match="if the clocks went back, give --timezone"):
-        read_recording(tmp_path / "p.csv", Clock())
+        read_recording(tmp_path / "p.csv", SeriesOptions())
 
 
 def test_a_column_with_no_readings_is_named(recording):
@@ -77,17 +77,20 @@ def test_a_column_with_no_readings_is_named(recording):
 
 
 def test_a_meter_takes_the_total_and_supplies_stay_apart(recording):
-    assert samples_of(recording("time,L1,L2,Total\n1,1,2,3\n", wants_total=True)) == {"": [(1, 3)]}
+    assert samples_of(recording("time,L1,L2,Total\n1,1,2,3\n", SeriesOptions(wants_total=True))) == {"": [(1, 3)]}
     assert samples_of(recording("node,psu,time,watts\na,0,1,10\na,1,1,20\n")) == {"a0": [(1, 10)], "a1": [(1, 20)]}
 
 
 def test_zones_come_from_the_option_or_the_heading_and_a_repeated_hour_is_dropped(recording):
     rows = "2026-10-25 01:30:00,5\n2026-10-25 02:30:00,6\n2026-10-25 03:30:00,7\n"
-    berlin = Clock(parse_zone("Europe/Berlin"))
-    for found in (recording("time,watts\n" + rows, berlin), recording("time (Europe/Berlin),watts\n" + rows, Clock())):
+    berlin = SeriesOptions(zone=parse_zone("Europe/Berlin"))
+    for found in (
+        recording("time,watts\n" + rows, berlin),
+        recording("time (Europe/Berlin),watts\n" + rows, SeriesOptions()),
+    ):
         assert samples_of(found) == {"": [(1_792_884_600, 5), (1_792_884_600 + 3 * 3600, 7)]}
         assert "the clocks repeat" in found.notes[-1]
-    month_first = Clock(parse_zone("-07:00"), is_day_first=False)
+    month_first = SeriesOptions(zone=parse_zone("-07:00"), is_day_first=False)
     assert samples_of(recording("time,watts\n03/01/2026 1:00 AM,5\n", month_first)) == {"": [(T, 5)]}
 
 
@@ -117,7 +120,7 @@ def test_a_few_bad_rows_are_named_and_left_out(recording):
 )
 def test_bad_input_is_explained(recording, text, words):
     with pytest.raises(SlurmPowerError, match=words):
-        recording(text, Clock())
+        recording(text, SeriesOptions())
 
 
 def test_too_many_samples_are_refused(recording, monkeypatch):
@@ -129,13 +132,13 @@ def test_too_many_samples_are_refused(recording, monkeypatch):
 def test_a_missed_sample_is_bridged_a_gap_is_not_and_fast_samples_are_averaged():
     slow = Series("", "", np.array([0.5, 1.5, 2.5, 4.6, 5.5, 6.5, 12.5]), np.arange(1.0, 8))
     expected = [1, 2, 3, 3, 4, 5, 6, *[np.nan] * 5, 7, np.nan]
-    np.testing.assert_array_equal(Beat(0, 1, 14).sampled(slow), expected)
-    assert Beat(0, 1, 2).sampled(Series("", "", np.arange(8) / 4, np.arange(8.0))).tolist() == [1.5, 5.5]
+    np.testing.assert_array_equal(TimeGrid(0, 1, 14).sampled(slow), expected)
+    assert TimeGrid(0, 1, 2).sampled(Series("", "", np.arange(8) / 4, np.arange(8.0))).tolist() == [1.5, 5.5]
 
 
 def test_a_stray_date_is_refused_quickly():
     with pytest.raises(SlurmPowerError, match="look for a wrong date"):
-        Beat.of(Recording("p", [Series("", "", np.array([0, T, T + 1, T + 2.0]), np.ones(4))], []))
+        TimeGrid.of(Recording("p", [Series("", "", np.array([0, T, T + 1, T + 2.0]), np.ones(4))], []))
 
 
 def test_percentiles_equal_numpys():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.inputs.jobs import sacct_json, sacct_rows
+from slurm_power.inputs.jobs import sacct, sacct_json
 from slurm_power.inputs.jobs.read import read_trace
 
 JOB = {
@@ -162,7 +162,7 @@ def test_an_export_that_a_spreadsheet_saved(read, jobs, quoting):
 )
 def test_the_wrong_export_gets_the_right_command(refusal, text, complaint):
     assert complaint in refusal(text)
-    assert refusal(text).endswith(sacct_rows.EXPORT)
+    assert refusal(text).endswith(sacct.EXPORT)
 
 
 def test_a_site_that_does_not_account_for_gpus_is_told(refusal):
@@ -171,7 +171,7 @@ def test_a_site_that_does_not_account_for_gpus_is_told(refusal):
 
 def test_the_manual_gives_the_commands_of_the_messages():
     page = (Path(__file__).parents[2] / "docs/traces.md").read_text().replace("\\\n    ", "")
-    assert (sacct_rows.EXPORT in page, sacct_json.EXPORT in page) == (True, True)
+    assert (sacct.EXPORT in page, sacct_json.EXPORT in page) == (True, True)
 
 
 def test_production_exports(samples, read, jobs, skips):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from slurm_power.inputs.jobs import json_stream, source
+from slurm_power.inputs.jobs import sacct_json, source
 from slurm_power.inputs.jobs.read import read_trace
 
 T = 1_740_816_000
@@ -120,7 +120,7 @@ def test_other_json_is_refused(refusal, text, complaint):
 
 
 def test_a_job_with_no_end_does_not_fill_the_memory(refusal, monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_JOB_BYTES", 2**20)
+    monkeypatch.setattr(sacct_json, "MAX_JOB_BYTES", 2**20)
     assert "has a job of more than 1 MB" in refusal('{"jobs": [{"name": "' + "x" * 2**21)
 
 

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import os
 import sys
 import tarfile
@@ -12,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.jobs import assemble, source, tally
+from slurm_power.inputs import skipped
+from slurm_power.inputs.jobs import read as job_reader
+from slurm_power.inputs.jobs import source
 from slurm_power.inputs.jobs.read import read_trace
 
 TEXT = "submit,duration,gpus,user\n10,60,1,Zoë\n15,90,8,Zoé\n"
@@ -20,7 +23,10 @@ JOBS = [(0, 60, 1), (5, 90, 8)]
 LONG = "submit,duration,gpus\n" + "".join(f"{n},{n * 7919 % 10_007},1\n" for n in range(9000))
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])])
+@pytest.mark.parametrize(
+    "pack",
+    [bytes, gzip.compress, bz2.compress, lzma.compress, lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])],
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_packing_encoding_and_line_ends_make_no_difference(read, jobs, pack, encoding, line_end):
@@ -60,10 +66,9 @@ def tar():
         (b"\n,,\n", "jobs is empty"),
         (b"submit,duration,gpus\n", "jobs lists no jobs"),
         (b"Dear all,\nthe cluster is down.\n", 'jobs:1: "Dear all," is not a row of headings'),
-        (gzip.compress(LONG.encode())[:-100], "jobs is cut short"),
-        (gzip.compress(TEXT.encode())[:-8] + b"12345678", "jobs is a damaged gzip file"),
+        (gzip.compress(LONG.encode())[:-100], "jobs is damaged or cut short"),
+        (gzip.compress(TEXT.encode())[:-8] + b"12345678", "jobs is damaged or cut short (CRC check failed"),
         (gzip.compress(gzip.compress(b"x")), "gzipped twice"),
-        (bz2.compress(TEXT.encode()), "packed with bzip2"),
         (tar(), "is a tar archive"),
         (b"PK\x03\x04\x14\x00", "is a workbook"),
         (b"\x7fELF\x02\x01\x01" + bytes(99), "is not text"),
@@ -90,7 +95,7 @@ def test_a_gzip_bomb_is_refused_long_before_its_end(refusal):
 
 @pytest.mark.parametrize(
     ("module", "limit", "complaint"),
-    [(source, "MAX_BYTES", "holds more"), (source, "MAX_LINES", "100 lines"), (assemble, "MAX_JOBS", "100 jobs")],
+    [(source, "MAX_LINES", "100 lines"), (job_reader, "MAX_JOBS", "100 jobs")],
 )
 def test_each_limit_is_stated(refusal, monkeypatch, module, limit, complaint):
     monkeypatch.setattr(module, limit, 100)
@@ -98,8 +103,11 @@ def test_each_limit_is_stated(refusal, monkeypatch, module, limit, complaint):
 
 
 def test_a_hopeless_file_is_not_read_to_its_end(refusal, monkeypatch):
-    monkeypatch.setattr(tally, "_HOPELESS_FAULTS", 100)
-    assert "512 of 512 rows have an unusable GPU count" in refusal(LONG.replace(",1\n", ",x\n"))
+    monkeypatch.setattr(skipped, "_HOPELESS_MALFORMED", 100)
+    monkeypatch.setattr(source, "_BLOCK_BYTES", 4099)
+    seen = []
+    assert "rows have an unusable GPU count" in refusal(LONG.replace(",1\n", ",x\n") * 3, progress=seen.append)
+    assert seen[-1] < 0.5
 
 
 SEEDS = [

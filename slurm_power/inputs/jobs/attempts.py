@@ -1,4 +1,4 @@
-"""Every run of every job that sacct lists, with its nodes and how it ended: requeued and running ones too."""
+"""Every run of every job that sacct lists, with its nodes and how it ended. Requeued and running ones count too."""
 
 import functools
 import math
@@ -7,35 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.inputs import Headings
-from slurm_power.inputs.jobs import dates
-from slurm_power.inputs.jobs.batch import Batch, Label, Measure, Numbers, each
-from slurm_power.inputs.jobs.cells import NO_VALUE, Style
-from slurm_power.inputs.jobs.columns import Chunk, read_batches, read_numbers
-from slurm_power.inputs.jobs.read import json_start, refuse_fixed_width
-from slurm_power.inputs.jobs.sacct import WithoutSteps, gpus_in
-from slurm_power.inputs.jobs.sacct_json import read_sacct_json
-from slurm_power.inputs.jobs.sacct_rows import Splitter, first_column, sacct_headings
+from slurm_power.inputs.jobs import sacct
+from slurm_power.inputs.jobs.layouts import without_placeholders
+from slurm_power.inputs.jobs.sacct_json import sacct_json_table
 from slurm_power.inputs.jobs.source import Source
-from slurm_power.inputs.jobs.tally import Tally
+from slurm_power.inputs.table import Chunk
+from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE, MISSING, Floats, ValueReader, each
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 
 FIELDS = "JobID,User,Account,Start,End,ElapsedRaw,State,AllocTRES,NodeList"
 OPTIONS = ("--allocations", "--duplicates", "--parsable2")
 EXPORT = f"sacct --allusers {' '.join(OPTIONS)} --starttime=now-90days --format={FIELDS}"
-_MEASURES: dict[Measure, tuple[str, ...]] = {"start": ("start",), "end": ("end",), "run": ("elapsedraw", "elapsed")}
-_LABELS: dict[Label, tuple[str, ...]] = {
-    "job": ("jobid", "jobidraw"),
-    "cluster": ("cluster",),
-    "user": ("user", "uid"),
-    "account": ("account",),
-    "state": ("state",),
-    "nodes": ("nodelist",),
-    "failed_node": ("failednode",),
-}
-_NO_NODES = NO_VALUE | {"none assigned"}
-_INSTANTS_S = (6e8, 4.2e9)  # 1989 to 2103
+MAX_UNNAMED_NODES = 5_000_000  # summed over the runs of an export with no NodeList
+_LABELS = ("jobid jobidraw", "cluster", "user uid", "account", "state", "nodelist", "failednode")
 
 
 class Attempt(NamedTuple):
@@ -54,81 +39,90 @@ class Attempt(NamedTuple):
 
 class AttemptReader:
     def __init__(self, source: Source) -> None:
-        self._source = source
-        self._style: Style | None = None
-        self._expand = functools.lru_cache(maxsize=2**16)(lambda text: tuple(hostlist.expand(text)))
-        if (start := json_start(source)) is not None:
-            self._batches = read_sacct_json(source, start, with_outcomes=True).batches
-        else:
-            self._batches = self._parsable()
-        self.tally = Tally(source.name, "line" if start is None else "record")
-
-    def _parsable(self) -> Iterator[Batch]:
-        source = self._source
-        refuse_fixed_width(source, EXPORT)
-        if not (headings := sacct_headings(source, is_certain=True)):
+        table = sacct_json_table(source) or sacct.sacct_table(source, EXPORT, is_certain=True)
+        if not table:
             raise source.error(f"has no row of sacct's headings; export with: {EXPORT}")
-        needs = {"JobID": _LABELS["job"], "Start": ("start",), "State": ("state",), "NodeList": ("nodelist",)}
-        needs["End"] = ("end", *_MEASURES["run"])
-        if missing := " or ".join(name for name, names in needs.items() if not first_column(headings, *names)):
-            seen = quoted(headings.separator.join(headings.row.cells))
-            raise source.error(f"there is no {missing} in {seen}; export with: {EXPORT}", headings.row.line)
-        self._style = style = Style(headings.separator, has_dates=True, is_whole=True)
-        read = functools.partial(_batch, headings, style, WithoutSteps(headings))
-        return read_batches(source, Splitter(source, headings).chunks(), read, style, [])
+        needs: dict[str, object] = {
+            "JobID": table.first("jobid", "jobidraw"),
+            "Start": table.first("start"),
+            "State": table.first("state"),
+            "NodeList": table.first("nodelist", "nnodes", "allocnodes", "alloctres"),
+            "End": table.first("end", "elapsedraw", "elapsed"),
+        }
+        sacct.require_fields(table, needs, EXPORT)
+        self._table, self.tally = table, table.skipped
+        self._values = ValueReader(table, has_dates=True, is_whole=True)
+        self._expand = functools.lru_cache(maxsize=2**16)(lambda text: tuple(hostlist.expand(text)))
+        self._has_node_names = table.first("nodelist") is not None
+        self._unnamed_nodes = 0
 
     def attempts(self) -> Iterator[Attempt]:
-        """Rows that make no sense go into `tally`, which refuses the file if they are many."""
-        for batch in self._batches:
-            self.tally.rows += len(batch.places) + len(batch.strays)
-            for stray in batch.strays:
-                self.tally.add(stray.reason, 1, stray.place, stray.text, stray.step and f"export with: {EXPORT}")
-            yield from self._attempts_in(batch)
-            self.tally.check_faults(is_final=False)
-        self.tally.check_faults(is_final=True)
+        """Rows that make no sense are left out, and the file is refused if they are many."""
+        with self._values.stopping_at_ambiguity():
+            for chunk in sacct.without_steps(self._table):
+                self._table.skipped.rows += len(chunk.lines)
+                yield from self._attempts_in(chunk)
+        self._table.skipped.check()
 
-    def _attempts_in(self, batch: Batch) -> Iterator[Attempt]:
-        has_zone = not self._style or self._style.clock != dates.LOCAL
-        start_s, end_s = batch.values("start"), batch.values("end")
-        end_s = np.where(np.isnan(end_s), start_s + batch.values("run"), end_s)
-        gpus = np.clip(np.nan_to_num(batch.values("gpus")), 0, 10**7).astype(np.int64)
-        labels = [batch.labels.get(label, [""] * len(batch.places)) for label in _LABELS]
-        rows = zip(batch.places.tolist(), start_s.tolist(), end_s.tolist(), gpus.tolist(), *labels, strict=True)
-        for row, (place, start, end, count, job, cluster, user, account, state, nodes, failed) in enumerate(rows):
-            if math.isnan(start) or nodes.lower() in _NO_NODES:
+    def notes(self) -> list[str]:
+        """What was left out or assumed, once the attempts have been read."""
+        skipped = self._table.skipped.skipped()
+        notes = [f"Left out: {skip.count:,} rows that {skip.reason}, the first at {skip.first}." for skip in skipped]
+        if not self._has_node_names:
+            notes.append(
+                "The export has no NodeList, so each run counts as having nodes of its own. A node that jobs share "
+                "counts once for each, as does its fault, and no lemon can show. Add NodeList to sacct's --format."
+            )
+        return notes
+
+    def _attempts_in(self, chunk: Chunk) -> Iterator[Attempt]:
+        first, values, size = self._table.first, self._values, len(chunk.lines)
+        times = [column for column in (first("start"), first("end"), first("elapsedraw", "elapsed")) if column]
+        start_s, end_s = values.instants_s(chunk.texts(times[0]), times[0]), np.full(size, MISSING)
+        for column in times[1:]:
+            if column.name == "end":
+                end_s = values.instants_s(chunk.texts(column), column)
+            else:
+                end_s = np.where(np.isnan(end_s), start_s + values.durations_s(chunk.texts(column), column), end_s)
+        gpus = np.zeros(size)
+        for column in filter(None, map(first, ("alloctres", "allocgres", "reqtres"))):
+            gpus = np.where(gpus == 0, each(chunk.texts(column), sacct.gpus_in), gpus)
+        columns = (first(*names.split()) for names in _LABELS)
+        labels = [without_placeholders(chunk.texts(column)) if column else [""] * size for column in columns]
+        figures = start_s.tolist(), end_s.tolist(), np.clip(gpus, 0, 10**7).tolist(), self._node_counts(chunk).tolist()
+        for row, (start, end, gpu_count, node_count, *texts) in enumerate(zip(*figures, *labels, strict=True)):
+            job, cluster, user, account, state, nodelist, failed_node = texts
+            if math.isnan(start) or (nodelist.lower() in ("", "none assigned") and not node_count > 0):
                 continue  # It never started.
-            if not _INSTANTS_S[0] < start < _INSTANTS_S[1] or end < start - 3600 or end > _INSTANTS_S[1]:
-                shown = ", ".join(
-                    batch.numbers[measure].shown(row) for measure in _MEASURES if measure in batch.numbers
+            line = chunk.lines[row]
+            if not EPOCH_S[0] < start < EPOCH_S[1] or end < start - 3600 or end > EPOCH_S[1]:
+                shown = ", ".join(chunk.shown(row, column) for column in times)
+                self._table.skipped.add("have unusable times", 1, line, shown, "write them like 2026-03-01T08:00:05")
+            elif nodes := self._named(line, nodelist) if nodelist else self._unnamed(line, job, node_count):
+                end = start if end < start else end  # Local times can run backwards for an hour, when the clocks do.
+                state, has_zone = state.partition(" ")[0].upper(), values.time_kind != LOCAL_DATE
+                yield Attempt(
+                    job, cluster, user, account, state, nodes, failed_node, int(gpu_count), start, end, has_zone
                 )
-                self.tally.add("have unusable times", 1, place, shown, "write them like 2026-03-01T08:00:05")
-            elif names := self._nodes(place, nodes):
-                # Local times can run backwards for an hour, when the clocks do.
-                end = start if end < start else end
-                state = state.partition(" ")[0].upper()
-                yield Attempt(job, cluster, user, account, state, names, failed, count, start, end, has_zone)
 
-    def _nodes(self, place: int, text: str) -> tuple[str, ...]:
+    def _node_counts(self, chunk: Chunk) -> Floats:
+        """They are needed only for want of the nodes' names."""
+        column = self._table.first("nnodes", "allocnodes", "alloctres")
+        if self._has_node_names or not column:
+            return np.zeros(len(chunk.lines))
+        texts = chunk.texts(column)
+        return each(texts, sacct.nodes_in) if column.name == "alloctres" else self._values.counts(texts, column)
+
+    def _named(self, line: int, nodelist: str) -> tuple[str, ...]:
         try:
-            return self._expand(text)
+            return self._expand(nodelist)
         except ValueError:
-            self.tally.add("have an unusable NodeList", 1, place, quoted(text), f"export with: {EXPORT}")
+            self._table.skipped.add("have an unusable NodeList", 1, line, quoted(nodelist), f"export with: {EXPORT}")
             return ()
 
-
-def _batch(headings: Headings, style: Style, without_steps: WithoutSteps, chunk: Chunk) -> Batch:
-    find = functools.partial(first_column, headings)
-    chunk = without_steps(chunk)
-    numbers = read_numbers(chunk, {m: c for m, names in _MEASURES.items() if (c := find(*names))}, {}, style)
-    if column := find("alloctres", "allocgres", "reqtres"):
-        numbers["gpus"] = Numbers(column.heading, each(texts := chunk.texts(column), gpus_in), texts)
-    nothing = np.zeros(len(chunk.rows), np.bool_)
-    return Batch(
-        places=np.array(chunk.lines, np.int64),
-        numbers=numbers,
-        labels={label: chunk.labels(column) for label, names in _LABELS.items() if (column := find(*names))},
-        pools=[],
-        unstarted=nothing,
-        unfinished=nothing,
-        strays=chunk.strays,
-    )
+    def _unnamed(self, line: int, job: str, count: float) -> tuple[str, ...]:
+        if self._unnamed_nodes + count > MAX_UNNAMED_NODES:
+            why = f"has no NodeList, and its runs have over {MAX_UNNAMED_NODES:,} nodes in all; export with: {EXPORT}"
+            raise self._table.source.error(why)
+        self._unnamed_nodes += int(count)
+        return tuple(f"(node {number + 1} of job {job[:30]}, line {line})" for number in range(int(count)))

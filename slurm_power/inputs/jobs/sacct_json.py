@@ -1,31 +1,43 @@
-"""The output of `sacct --json`, and slurmrestd's like reply, from 21.08 to 25.11."""
+"""The output of `sacct --json` and slurmrestd's like reply, from 21.08 to 25.11, as a table with sacct's fields.
 
-import json
-from collections.abc import Callable, Iterator
+sacct writes several kB for each job, so the jobs are parsed one at a time.
+"""
+
+import re
+from collections.abc import Iterator
 from typing import Any
 
+import ijson
 import msgspec
 import numpy as np
 
-from slurm_power.inputs.jobs.assemble import Reading
-from slurm_power.inputs.jobs.batch import BATCH_ROWS, MISSING, Batch, Measure, Numbers, Stray
-from slurm_power.inputs.jobs.columns import life_stages
-from slurm_power.inputs.jobs.json_stream import JobStream
-from slurm_power.inputs.jobs.sacct import EMPTY_STEP
-from slurm_power.inputs.jobs.source import Source
+from slurm_power.inputs.jobs.source import MB, Source
+from slurm_power.inputs.table import Column, Headings, Record, Row, Table
 from slurm_power.text import printable, quoted
 
 EXPORT = "sacct --allusers --allocations --duplicates --json --starttime=now-90days"
-_UNSET = (0, 0xFFFF_FFFE, 0xFFFF_FFFF)  # with NO_VAL and INFINITE
-_HEADINGS: dict[Measure, str] = {
-    "submit": "time.submission",
-    "eligible": "time.eligible",
-    "start": "time.start",
-    "end": "time.end",
-    "run": "time.elapsed",
-    "limit": "time.limit",
-    "gpus": "gres/gpu",
-    "nodes": "allocation_nodes",
+MAX_JOB_BYTES = 64 * MB  # with all its steps
+MAX_JOB_VALUES = 2_000_000
+MAX_DEPTH = 100
+_START = re.compile(r'(?:\s|sacct: .*\n)*(?=\{\s*["}]|\[\s*[{\]]|[{\[]\s*$)')  # With 2>&1, warnings come first.
+_SLURM_ERROR = re.compile(rb'"errors"\s*:\s*\[\s*(?:\{[^{}]*?"(?:description|error)"\s*:\s*)?"([^"]+)"')
+# Slurm lets control characters through in names, and JSON forbids them.
+_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"?" for c in range(32)))
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_UNSET = (0xFFFF_FFFE, 0xFFFF_FFFF)  # Slurm's NO_VAL and INFINITE
+# By each of sacct's fields, its place in a job and its unit, in the order of `_cells`.
+_FIELDS = {
+    "submit": ("time.submission", "s"),
+    "eligible": ("time.eligible", "s"),
+    "start": ("time.start", "s"),
+    "end": ("time.end", "s"),
+    "elapsedraw": ("time.elapsed", "s"),
+    "timelimitraw": ("time.limit", "min"),
+    "nnodes": ("allocation_nodes", ""),
+    "alloctres": ("tres.allocated", ""),
+    "reqtres": ("tres.requested", ""),
+    **{name: (name, "") for name in ("jobid", "array", "het", "state", "user", "jobname", "partition", "cluster")},
+    **{name: (name, "") for name in ("account", "nodelist", "failednode")},
 }
 
 
@@ -35,15 +47,14 @@ class _Wrapped(msgspec.Struct):
     infinite: bool = False
 
 
-# Numbers are plain up to 22.05. Later releases wrap more and more of them.
-_Number = float | _Wrapped | None
+_Number = float | _Wrapped | None  # Numbers are plain up to 22.05. Later releases wrap more and more of them.
 
 
 class _Times(msgspec.Struct):
     submission: _Number
     start: _Number
     end: _Number
-    elapsed: _Number
+    elapsed: _Number  # 21.08 writes the eligible time as the start, so end minus start would include the wait.
     eligible: _Number = None
     limit: _Number = None
 
@@ -61,9 +72,6 @@ class _Tres(msgspec.Struct):
 
 class _Group(msgspec.Struct):
     job_id: _Number = None
-
-
-class _Array(_Group):
     task_id: _Number = None
 
 
@@ -75,7 +83,7 @@ class _Job(msgspec.Struct):
     time: _Times
     tres: _Tres
     job_id: _Number = None
-    array: _Array | None = None
+    array: _Group | None = None
     het: _Group | None = None
     state: _State | None = None
     allocation_nodes: _Number = None
@@ -88,138 +96,123 @@ class _Job(msgspec.Struct):
     failed_node: str | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Job, strict=False)
+def sacct_json_table(source: Source) -> Table | None:
+    """None unless the file is JSON."""
+    if not (start := _START.match(source.head)):
+        return None
+    source.place_word = "record"
+    columns = [Column(at, heading, name, unit, True) for at, (name, (heading, unit)) in enumerate(_FIELDS.items())]
+    table = Table(source, Headings(",", Row(0, []), columns, 0))
+    table.records = _records(table, start.end())
+    return table
 
 
-def read_sacct_json(source: Source, start: int, *, with_outcomes: bool = False) -> Reading:
-    """The JSON begins at `start`, after any warnings."""
-    batches = _batches(source, JobStream(source, start), _batch_with_outcomes if with_outcomes else _batch)
-    return Reading(
-        layout="sacct-json",
-        batches=batches,
-        place_word="record",
-        empty_step=EMPTY_STEP,
-        no_rows_step="check the period",
-    )
-
-
-def _batches(
-    source: Source, stream: JobStream, batch: Callable[[dict[int, _Job], list[Stray]], Batch]
-) -> Iterator[Batch]:
-    jobs: dict[int, _Job] = {}
-    strays: list[Stray] = []
-    for place, data in enumerate(stream.jobs(), 1):
+def _records(table: Table, start: int) -> Iterator[Record]:
+    for place, item in enumerate(_JobParser(table.source, start).jobs(), 1):
         try:
-            jobs[place] = _decode(data)
-        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-            step = f"export with: {EXPORT}"
-            strays.append(Stray(place, "are not jobs as sacct writes them", printable(str(error), 100), step))
-        if place % BATCH_ROWS == 0:
-            yield batch(jobs, strays)
-            jobs, strays = {}, []
-    for reply in stream.replies():
-        _check_reply(source, reply)
-    yield batch(jobs, strays)
+            yield place, _cells(msgspec.convert(item, _Job, strict=False))
+        except msgspec.ValidationError as error:
+            reason = "are not jobs as sacct writes them"
+            table.skipped.add_undivided(reason, place, printable(str(error), 100), f"export with: {EXPORT}")
 
 
-def _decode(data: bytes) -> _Job:
-    try:
-        return _DECODER.decode(data)
-    except msgspec.DecodeError:
-        # Slurm lets control characters through, and msgspec does not.
-        return msgspec.convert(json.loads(data, strict=False), _Job, strict=False)
-
-
-def _check_reply(source: Source, reply: Any) -> None:
-    if not isinstance(reply, dict) or not reply:
-        return
-    if errors := reply.get("errors"):
-        first = errors[0] if isinstance(errors, list) else errors
-        said = first.get("description") or first.get("error") if isinstance(first, dict) else first
-        raise source.error(f"holds Slurm's error {quoted(str(said))}, so jobs may be missing; export it again")
-    if not isinstance(reply.get("jobs"), list):
-        raise source.error(f"is JSON with no list of jobs; export with: {EXPORT}")
-
-
-def _batch(by_place: dict[int, _Job], strays: list[Stray]) -> Batch:
-    jobs = list(by_place.values())
-    table = np.array([_measures(job) for job in jobs], np.float64).reshape(-1, len(_HEADINGS))
-    numbers = {m: Numbers(heading, v, v.tolist()) for (m, heading), v in zip(_HEADINGS.items(), table.T, strict=True)}
-    unstarted, unfinished = life_stages(numbers, [_state(job) for job in jobs])
-    # Before 22.05, a job that was cancelled while pending has its end as its start.
-    is_unplaced = np.array([not job.tres.allocated for job in jobs], np.bool_) & ~(numbers["run"].values > 0)
-    return Batch(
-        places=np.array(list(by_place), np.int64),
-        numbers=numbers,
-        labels={
-            "user": [str(job.user or "") for job in jobs],
-            "name": [str(job.name or "") for job in jobs],
-            "id": [_id(job, job.job_id) for job in jobs],
-            "array": [_id(job, job.array.job_id) if job.array else "" for job in jobs],
-            "het": [_id(job, job.het.job_id) if job.het else "" for job in jobs],
-        },
-        pools=[[job.partition or "" for job in jobs], [job.cluster or "" for job in jobs]],
-        unstarted=unstarted | is_unplaced,
-        unfinished=unfinished,
-        strays=strays,
-    )
-
-
-def _batch_with_outcomes(by_place: dict[int, _Job], strays: list[Stray]) -> Batch:
-    batch, jobs = _batch(by_place, strays), by_place.values()
-    batch.labels["job"] = list(map(_label, jobs))
-    batch.labels["cluster"] = [job.cluster or "" for job in jobs]
-    batch.labels["account"] = [str(job.account or "") for job in jobs]
-    batch.labels["state"] = [_state(job) or "REQUEUED" for job in jobs]
-    batch.labels["nodes"] = [job.nodes or "" for job in jobs]
-    batch.labels["failed_node"] = [job.failed_node or "" for job in jobs]
-    return batch
-
-
-def _label(job: _Job) -> str:
-    """As sacct's JobID has it, for an array's task."""
-    if job.array and _given(job.array.job_id) > 0 and _plain(job.array.task_id) < _UNSET[1]:
-        return f"{_given(job.array.job_id):.0f}_{_plain(job.array.task_id):.0f}"
-    return f"{_plain(job.job_id):.0f}"
-
-
-def _measures(job: _Job) -> tuple[float, ...]:
-    time = job.time
-    submit_s, eligible_s, start_s, end_s = map(_given, (time.submission, time.eligible, time.start, time.end))
-    # 21.08 writes the eligible time as the start, so end minus start would include the wait.
-    run_s = _plain(time.elapsed)
-    gpus = _gpus(job.tres.allocated) or _gpus(job.tres.requested)
-    return submit_s, eligible_s, start_s, end_s, run_s, _given(time.limit) * 60, gpus, _given(job.allocation_nodes)
-
-
-def _plain(number: _Number) -> float:
-    if isinstance(number, _Wrapped):
-        return number.number if number.set and not number.infinite else MISSING
-    return MISSING if number is None else number
-
-
-def _given(number: _Number) -> float:
-    value = _plain(number)
-    return MISSING if value in _UNSET else value
-
-
-def _gpus(resources: list[_Resource] | None) -> float:
-    """The untyped figure is the total, which includes the typed ones."""
-    typed = total = 0.0
-    for resource in resources or ():
-        if resource.type == "gres" and resource.name == "gpu":
-            total += resource.count or 0
-        elif resource.type == "gres" and (resource.name or "").startswith("gpu:"):
-            typed += resource.count or 0
-    return total or typed
-
-
-def _state(job: _Job) -> str:
-    current = job.state.current if job.state else None
+def _cells(job: _Job) -> list[str]:
+    time, array, het = job.time, job.array or _Group(), job.het or _Group()
+    task = _text(array.task_id, may_be_zero=True)
+    states = job.state.current if job.state and job.state.current else [""]
     # The base state comes first, and flags follow. A run that ended in a requeue has PENDING as its base.
-    return "" if not current or "REQUEUED" in current else current if isinstance(current, str) else current[0]
+    state = "REQUEUED" if "REQUEUED" in states else states if isinstance(states, str) else states[0]
+    labels = job.user, job.name, job.partition, job.cluster, job.account, job.nodes, job.failed_node
+    return [
+        *map(_text, (time.submission, time.eligible, time.start, time.end)),
+        _text(time.elapsed, may_be_zero=True),
+        *map(_text, (time.limit, job.allocation_nodes)),
+        *map(_tres_text, (job.tres.allocated, job.tres.requested)),
+        f"{_text(array.job_id)}_{task}" if _text(array.job_id) and task else _text(job.job_id),
+        *map(_text, (array.job_id, het.job_id)),
+        state,
+        *(str(label or "") for label in labels),
+    ]
 
 
-def _id(job: _Job, number: _Number) -> str:
-    value = _given(number)
-    return f"{value} {job.cluster}" if value > 0 else ""
+def _text(number: _Number, *, may_be_zero: bool = False) -> str:
+    if isinstance(number, _Wrapped):
+        number = number.number if number.set and not number.infinite else None
+    return "" if number is None or number in _UNSET or not (number or may_be_zero) else f"{number:.15g}"
+
+
+def _tres_text(resources: list[_Resource] | None) -> str:
+    """Only the GPUs matter, and whether the job had anything at all."""
+    if not resources:
+        return ""
+    return ",".join(f"gres/{r.name}={r.count or 0:.15g}" for r in resources if r.type == "gres") or "gres/gpu=0"
+
+
+class _JobParser:
+    """Reads replies with a list `jobs`, a bare list of jobs, or one job after another, as jq writes them."""
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self._start = source, start
+        self._prefix = ""
+        if source.head.startswith("[", start):
+            self._prefix = "item"
+        elif re.search(r'"(?:jobs|meta|errors)"\s*:', source.head):
+            self._prefix = "jobs.item"
+        self._job_bytes = self._job_values = self._depth = 0
+        self._open_quote = self._tail = b""
+        self._has_list = self._prefix != "jobs.item"
+
+    def jobs(self) -> Iterator[Any]:
+        parsed = ijson.sendable_list()
+        parser = ijson.items_coro(parsed, self._prefix, multiple_values=True)
+        try:
+            for data in self._pieces():
+                self._check_reply(data)
+                self._check_size(data)
+                parser.send(data)
+                if parsed:
+                    self._job_bytes = self._job_values = 0
+                yield from parsed
+                parsed.clear()
+            parser.close()
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            why = quoted(" ".join(str(error).split()[:12]))
+            raise self._source.error(f"is cut short or is not valid JSON ({why}); copy or export it again") from None
+        if not self._has_list:
+            raise self._source.error(f"is JSON with no list of jobs; export with: {EXPORT}")
+
+    def _pieces(self) -> Iterator[bytes]:
+        """They grow with an unfinished job, since the parser scans an unfinished string again with each."""
+        piece = b""
+        for number, block in enumerate(self._source.blocks()):
+            piece += block[0 if number else self._start :].encode().translate(_WITHOUT_CONTROLS)
+            if len(piece) > self._job_bytes // 8:
+                yield piece
+                piece = b""
+        yield piece + b" "
+
+    def _check_reply(self, data: bytes) -> None:
+        """The parser hands over only the jobs, so the rest of a reply is searched as text."""
+        text, self._tail = self._tail + data, (self._tail + data)[-4096:]
+        if error := _SLURM_ERROR.search(text):
+            said = quoted(error[1].decode(errors="replace"))
+            raise self._source.error(f"holds Slurm's error {said}, so jobs may be missing; export it again")
+        self._has_list = self._has_list or re.search(rb'"jobs"\s*:\s*\[', text) is not None
+
+    def _check_size(self, data: bytes) -> None:
+        """The parser has no limits of its own, and its memory grows with the square of the nesting."""
+        self._job_bytes += len(data)
+        self._job_values += data.count(b",")
+        if self._job_bytes > MAX_JOB_BYTES or self._job_values > MAX_JOB_VALUES:
+            why = f"has a job of more than {MAX_JOB_BYTES // MB} MB or {MAX_JOB_VALUES:,} values, or a stray quote"
+            raise self._source.error(f"{why}; export it with --allocations, which leaves out the steps")
+        if b"\\" in data:
+            data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        pieces = (self._open_quote + data.translate(None, _NOT_STRUCTURE)).replace(b'""', b"").split(b'"')
+        self._open_quote = b"" if len(pieces) % 2 else b'"'
+        brackets = np.frombuffer(b"".join(pieces[::2]), np.uint8)
+        depths = self._depth + np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1))
+        if len(depths):
+            self._depth = int(depths[-1])
+            if depths.max() > MAX_DEPTH:
+                raise self._source.error("is not JSON as sacct writes it; is it the right file?")

@@ -1,156 +1,210 @@
-"""A trace's file as a stream of text, gzipped or not, seekable or not."""
+"""A user's file or pipe as a stream of text: unpacked, decoded, and held to limits on its size."""
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import lzma
 import os
+import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs import WORKBOOKS, wide_encoding
-from slurm_power.text import printable
+from slurm_power.text import encoding_of, printable
 
+MB = 2**20
 MAX_BYTES = 64 * 2**30
 MAX_LINES = 100_000_000
 MAX_LINE_LENGTH = 2**20
-# Real histories shrink 5 to 100 times; gzip's best is about 1,000.
-MAX_RATIO = 400
-RATIO_FROM_BYTES = 16 * 2**20
-SHORTER_PERIOD = "export a shorter period"
-_BLOCK_BYTES = 2**19
-_HEAD_LENGTH = 2**17
-_GZIP = b"\x1f\x8b"
-_OTHER_PACKERS = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"7z\xbc\xaf": "7z"}
+MAX_RATIO = 400  # Real files shrink 5 to 100 times; gzip's best is about 1,000.
+_BLOCK_BYTES = 2**18
+_HEAD_LENGTH = 2**16
+_MAX_XZ_MEMORY_BYTES = 128 * MB  # twice what `xz -9` needs
+_NOT_READ = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a workbook or an archive; save the sheet as CSV, or unpack it",
+    rb"(?s:.{256})\0ustar": "is a tar archive; unpack it, and give the one file that is needed",
+    rb"7z\xbc\xaf": "is packed with 7z; unpack it",
+    rb"\x28\xb5\x2f\xfd": "is packed with zstd; unpack it with zstdcat",
+    rb"\x1f\x8b": "is gzipped twice; gunzip it once",
+}
 
-Progress = Callable[[float], None]
+Progress = Callable[[float], None]  # It gets the fraction of the file that has been read.
 
 
-class TraceError(SlurmPowerError):
+class InputError(SlurmPowerError):
     pass
 
 
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    """A stream cannot start again in another encoding, so each byte that is not UTF-8 is read by itself."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("slurm_power.cp1252", _as_windows_text)
-
-
-class _Counted(io.RawIOBase):
-    """Counts the bytes that pass, and shows the first ones without seeking."""
+class _XzReader:
+    """lzma.open would take as much memory as the file's own header asks for, which may be 4 GB."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.first = self._unread = file.read(len(_GZIP))
+        self._stream = lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY_BYTES)
+
+    def read(self, size: int) -> bytes:
+        data = b""
+        while not data:
+            packed = b""
+            if self._stream.eof:  # Another stream may follow, after some padding.
+                rest = itertools.chain([self._stream.unused_data], iter(lambda: self._file.read(_BLOCK_BYTES), b""))
+                if not (packed := next(filter(None, (part.lstrip(b"\0") for part in rest)), b"")):
+                    return b""
+                self._stream = lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY_BYTES)
+            elif self._stream.needs_input and not (packed := self._file.read(_BLOCK_BYTES)):
+                raise EOFError("its xz data has no end")
+            data = self._stream.decompress(packed, size)
+        return data
+
+
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]": bz2.open,
+    rb"\xfd7zXZ\0": _XzReader,
+}
+
+
+class _CountingReader(io.RawIOBase):
+    """Counts the bytes that pass, since a pipe cannot tell its position."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         self.count = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._unread + self._file.read(len(buffer) - len(self._unread))
-        buffer[: len(data)], self._unread = data, b""
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
         self.count += len(data)
         return len(data)
+
+
+class Unpacked(io.RawIOBase):
+    """A file's bytes, after gzip, bzip2 or xz. Past `ratio_from_bytes`, it must not unpack to over MAX_RATIO times."""
+
+    def __init__(self, file: IO[bytes], name: str, max_bytes: int = MAX_BYTES, ratio_from_bytes: int = 16 * MB) -> None:
+        self._name, self._max_bytes, self._ratio_from_bytes = name, max_bytes, ratio_from_bytes
+        self.packed = _CountingReader(file)
+        self._stream: Any = io.BufferedReader(self.packed)
+        self._count = 0
+        magic = self._stream.peek()
+        for pattern, unpack in _UNPACKERS.items():
+            if re.match(pattern, magic):
+                self._stream = unpack(self._stream)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._stream.read(len(buffer))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if isinstance(error, lzma.LZMAError) and "limit" in str(error):
+                raise self._error("needs over 128 MB to unpack; if you trust it, unpack it with xzcat") from None
+            raise self._error(f"is damaged or cut short ({printable(str(error))}); copy or export it again") from None
+        for pattern, problem in _NOT_READ.items():
+            if not self._count and re.match(pattern, data):
+                raise self._error(problem)
+        self._count += len(data)
+        if self._count > self._max_bytes:
+            raise self._error(f"is larger than {self._max_bytes / MB:,g} MB; cut it down to the rows that are needed")
+        if self._count > max(self._ratio_from_bytes, MAX_RATIO * self.packed.count):
+            raise self._error(f"unpacks to more than {MAX_RATIO} times its size; if you trust it, unpack it first")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"{self._name} {problem}")
+
+
+def blocks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    """A block ends on an ASCII byte, since half a character would make UTF-8 look like another encoding."""
+    while data := stream.read(_BLOCK_BYTES):
+        ending = data[-1:]
+        while ending[-1] >= 0x80 and len(ending) < 4096 and (more := stream.read(2)):
+            ending += more
+        yield data + ending[1:]
+
+
+def decoded(blocks: Iterable[bytes]) -> Iterator[str]:
+    """The first block that is not plain ASCII decides the encoding. Every kind of line end becomes a newline."""
+    encoding, newlines = "ascii", io.IncrementalNewlineDecoder(None, translate=True)
+    for data in itertools.chain(blocks, [b""]):
+        if encoding == "ascii":
+            encoding = encoding_of(data)
+            decoder = codecs.getincrementaldecoder(encoding)("replace")
+        # Files that were joined with cat have a byte-order mark at each joint, and DOS ends a file with Ctrl-Z.
+        text = decoder.decode(data, final=not data).replace("\ufeff", "").replace("\x1a", "")
+        yield newlines.decode(text, final=not data)
 
 
 class Source:
     """Read it once, by `blocks` or by `lines`. `head` is its beginning, in which the layout shows."""
 
-    def __init__(self, file: IO[bytes], name: str, size_bytes: int, progress: Progress | None) -> None:
+    def __init__(
+        self, file: IO[bytes], name: str, size_bytes: int, progress: Progress | None, max_bytes: int = MAX_BYTES
+    ) -> None:
         self.name = name
-        self._blocks = self._decoded(self._unpacked(file, size_bytes, progress))
-        self._first = next(self._blocks, "").lstrip("\ufeff")
-        self.head = self._first[:_HEAD_LENGTH]
+        self.place_word = "line"  # In JSON, messages count records.
+        self._rest = self._text(Unpacked(file, name, max_bytes), size_bytes, progress)
+        self.head = ""
+        for block in self._rest:  # A wide file's headings may be longer than a block.
+            self.head += block
+            if self.head.rfind("\n") > _HEAD_LENGTH or len(self.head) > MAX_LINE_LENGTH:
+                break
 
-    def error(self, why: str, line: int | None = None) -> TraceError:
-        return TraceError(f"{self.name}:{line}: {why}" if line else f"{self.name} {why}")
+    def error(self, why: str, place: int | None = None) -> InputError:
+        if not place:
+            return InputError(f"{self.name} {why}")
+        if self.place_word == "line":
+            return InputError(f"{self.name}:{place}: {why}")
+        return InputError(f"{self.name}: {self.place_word} {place}: {why}")
 
     def blocks(self) -> Iterator[str]:
-        return itertools.chain([self._first], self._blocks)
+        return itertools.chain([self.head], self._rest)
 
     def lines(self, after: int = 0) -> Iterator[tuple[int, list[str]]]:
-        """Runs of whole lines without their ends, each run with the number of its first."""
+        """Runs of whole lines without their ends, each run with the number of its first line."""
         number, rest = 1, ""
         for block in itertools.chain(self.blocks(), ["\n"]):
-            # Files that were joined with cat have a byte-order mark at each joint.
-            *lines, rest = (rest + block.replace("\ufeff", "").replace("\x1a", "")).split("\n")
+            *lines, rest = (rest + block).split("\n")
             if len(rest) > MAX_LINE_LENGTH:
                 why = f"the line is longer than {MAX_LINE_LENGTH:,} characters; is it the right file?"
                 raise self.error(why, number + len(lines))
             if number > MAX_LINES:
-                raise self.error(f"has more than {MAX_LINES:,} lines; {SHORTER_PERIOD}")
+                raise self.error(f"has more than {MAX_LINES:,} lines; export a shorter period")
             passed = max(0, after + 1 - number)
-            if lines[passed:]:
+            if passed < len(lines):
                 yield number + passed, lines[passed:]
             number += len(lines)
 
-    def _unpacked(self, file: IO[bytes], size_bytes: int, progress: Progress | None) -> Iterator[bytes]:
-        try:
-            counted, total = _Counted(file), 0
-            buffered = io.BufferedReader(counted)
-            stream = gzip.GzipFile(fileobj=buffered) if counted.first == _GZIP else buffered
-            while data := stream.read(_BLOCK_BYTES):
-                total += len(data)
-                self._check_size(total, counted.count)
-                if progress and size_bytes:
-                    progress(min(1.0, counted.count / size_bytes))
-                yield data
-        except EOFError:
-            raise self.error("is cut short: its gzip data has no end; copy or export it again") from None
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise self.error(f"is a damaged gzip file ({printable(str(error))}); copy or export it again") from None
-        except OSError as error:
-            raise self.error(f"cannot be read: {error.strerror}; check that path") from None
-
-    def _check_size(self, unpacked_bytes: int, packed_bytes: int) -> None:
-        if unpacked_bytes > MAX_BYTES:
-            raise self.error(f"holds more than {MAX_BYTES / 2**30:g} GB; {SHORTER_PERIOD}")
-        if unpacked_bytes > max(RATIO_FROM_BYTES, MAX_RATIO * packed_bytes):
-            raise self.error(f"unpacks to more than {MAX_RATIO} times its size; if it is a real history, gunzip it")
-
-    def _decoded(self, blocks: Iterator[bytes]) -> Iterator[str]:
-        first = next(blocks, b"")
-        self._check_kind(first)
-        wide = wide_encoding(first)
-        characters = codecs.getincrementaldecoder(wide or "utf-8")("replace" if wide else "slurm_power.cp1252")
-        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-        for data in itertools.chain([first], blocks, [b""]):
-            text = decoder.decode(data, final=not data)
+    def _text(self, unpacked: Unpacked, size_bytes: int, progress: Progress | None) -> Iterator[str]:
+        for text in decoded(blocks_of(io.BufferedReader(unpacked))):
             if "\0" in text:
                 raise self.error("is not text (it has NUL bytes); save it as plain text in UTF-8")
+            if progress and size_bytes:
+                progress(min(1.0, unpacked.packed.count / size_bytes))
             yield text
-
-    def _check_kind(self, first: bytes) -> None:
-        if first.startswith(WORKBOOKS):
-            raise self.error("is a workbook or an archive; open it, and save the sheet as CSV")
-        if first[257:262] == b"ustar" and b"\0" in first[:257]:
-            raise self.error("is a tar archive; unpack it, and give the one file that has the rows")
-        if first.startswith(_GZIP):
-            raise self.error("is gzipped twice; gunzip it once")
-        for magic, packer in _OTHER_PACKERS.items():
-            if first.startswith(magic):
-                raise self.error(f"is packed with {packer}; unpack it, or pack it with gzip")
 
 
 @contextlib.contextmanager
-def open_source(path: Path, progress: Progress | None) -> Iterator[Source]:
-    """`-` is standard input."""
+def open_source(path: Path, progress: Progress | None = None, max_bytes: int = MAX_BYTES) -> Iterator[Source]:
+    """The path `-` is standard input."""
     if str(path) == "-":
-        yield Source(sys.stdin.buffer, "standard input", 0, progress)
+        yield Source(sys.stdin.buffer, "standard input", 0, progress, max_bytes)
         return
     name = printable(str(path))
     try:
         file = path.open("rb")
     except OSError as error:
-        raise TraceError(f"cannot read {name}: {error.strerror}; check that path") from None
+        raise InputError(f"cannot read {name}: {error.strerror}; check that path") from None
     with file:
-        yield Source(file, name, os.fstat(file.fileno()).st_size if file.seekable() else 0, progress)
+        yield Source(file, name, os.fstat(file.fileno()).st_size if file.seekable() else 0, progress, max_bytes)

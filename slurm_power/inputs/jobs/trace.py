@@ -5,17 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from slurm_power.inputs.skipped import Skipped as Skipped
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """Rows that were left out for one reason."""
-
-    reason: str  # completes "12 rows ...", as in "never started"
-    count: int
-    first: str  # where the first one is, with its value if that is the fault: `line 7: duration "x"`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,203 +1,246 @@
 """Reads a CSV file of watts against time, long or wide, as a stream."""
 
+import itertools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from datetime import tzinfo
-from itertools import count
+from datetime import UTC, tzinfo
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.inputs import Column
-from slurm_power.inputs.jobs import dates
-from slurm_power.inputs.jobs.batch import UNREADABLE
-from slurm_power.inputs.jobs.cells import S_PER_UNIT, may_be_serial_days
-from slurm_power.inputs.jobs.columns import Chunk, named, read_batches
-from slurm_power.inputs.jobs.csv_rows import figure_chunks
-from slurm_power.inputs.jobs.source import SHORTER_PERIOD, Progress, Source, open_source
-from slurm_power.inputs.jobs.tally import Tally
-from slurm_power.inputs.series.cells import PowerStyle, in_zone, parse_zone
-from slurm_power.inputs.series.layout import Layout, find_layout, w_per
-from slurm_power.inputs.series.names import listed
-from slurm_power.inputs.series.series import CLASHES, Array, Recording, Series, tidied
+from slurm_power.inputs.dates import in_zone, parse_zone
+from slurm_power.inputs.jobs.source import Progress, open_source
+from slurm_power.inputs.series.columns import SeriesColumns
+from slurm_power.inputs.series.labels import Label, is_other_unit, listed, parse_label, part_of
+from slurm_power.inputs.series.series import Array, Recording, Series
+from slurm_power.inputs.series.sources import CLASHES, Key, Samples, SeriesBuilder, SourceId, identify
+from slurm_power.inputs.table import Chunk, Column
+from slurm_power.inputs.values import (
+    LOCAL_DATE,
+    S_PER_UNIT,
+    SPREADSHEET_EPOCH_DAYS,
+    TIME_FORMAT,
+    UNREADABLE,
+    ValueReader,
+    may_be_serial_days,
+    watts_per,
+)
 from slurm_power.text import printable, quoted
 
 MAX_SAMPLES = 50_000_000
-MAX_SERIES = 50_000
+MAX_SERIES = 200_000
 _MAX_W = 1e10
-_LAST_S = 7.3e9  # the year 2200
+_YEAR_2200_S = 7.3e9
 _MAX_CLASH_SHARE = 0.2
-_SPREADSHEET_EPOCH_DAYS = 25_569
-_NAME_EVERY_ROW = "name the node in every row"
 
 
-@dataclass(frozen=True)
-class Clock:
-    """What a file's dates may leave unsaid."""
-
-    zone: tzinfo | None = None  # None for this host's
+@dataclass(frozen=True, kw_only=True)
+class SeriesOptions:
+    zone: tzinfo | None = None  # of dates that name none; None for this host's
     is_day_first: bool | None = None
+    known_names: Collection[str] = ()  # the config's devices and nodes
+    wants_total: bool = False  # Of a file with named series and their total, a meter wants the total.
+    # For a load's shape, volt-amps do as well as watts, 0 W and spikes are readings, and times may be negative.
+    is_shape_only: bool = False
 
 
-class _Batch(NamedTuple):
-    chunk: Chunk
-    times_s: Array
-    watts: Array  # a row for each column of them
-
-
-def read_recording(
-    path: Path, clock: Clock, *, wants_total: bool = False, progress: Progress | None = None
-) -> Recording:
+def read_recording(path: Path, options: SeriesOptions, progress: Progress | None = None) -> Recording:
     with open_source(path, progress) as source:
-        return _Reader(source, find_layout(source, wants_total=wants_total), clock).read()
+        columns = SeriesColumns(source, options.known_names, allows_va=options.is_shape_only)
+        return _SampleReader(columns, options).read()
 
 
-class _Reader:
-    def __init__(self, source: Source, layout: Layout, clock: Clock) -> None:
-        self._source, self._layout = source, layout
-        self._style = PowerStyle(layout.headings.separator, clock.is_day_first)
-        self._zone = clock.zone or self._zone_of_heading()
-        self._tally = Tally(source.name, "line")
-        self._ids: dict[str, int] = defaultdict(count().__next__)  # by name and part, with a line break between
-        self._kept: tuple[list[Array], list[Array], list[Array]] = [], [], []  # ids, times and watts
-        self._samples = 0
+class _SampleReader:
+    def __init__(self, columns: SeriesColumns, options: SeriesOptions) -> None:
+        self._columns, self._options, self._table = columns, options, columns.table
+        self._zone = options.zone or self._zone_of_heading()
+        self._values = ValueReader(columns.table, is_day_first=options.is_day_first, is_utc=self._zone == UTC)
+        # Each set of labelling cells gets a number when it first appears, and a key for each column of watts.
+        self._row_numbers: dict[object, int] = defaultdict(itertools.count().__next__)
+        self._keys: list[Key] = []
+        self._w_per_unit = np.zeros(0)  # by key
+        self._kept: list[list[Array]] = [[] for _ in Samples._fields]
         self._dropped: Counter[str] = Counter()
+        self._has_unitless = False
 
     def read(self) -> Recording:
-        source, tally = self._source, self._tally
-        figures = [column.position for column in (self._layout.time, *self._layout.watts.values())]
-        chunks = figure_chunks(source, self._layout.headings, figures)
-        for batch in read_batches(source, chunks, self._batch, self._style, []):
-            self._keep(batch)
-            tally.check_faults(is_final=False)
-            if self._samples > MAX_SAMPLES:
-                raise source.error(f"has more than {MAX_SAMPLES:,} samples; {SHORTER_PERIOD}, or fewer nodes")
-            if len(self._ids) > MAX_SERIES:
-                raise source.error(f"names more than {MAX_SERIES:,} nodes; is the column of names the right one?")
-        tally.check_faults(is_final=True)
-        if not self._samples:
-            why = "; ".join(f"{skip.count:,} {skip.reason} ({skip.first})" for skip in tally.skipped())
-            raise source.error(f"has no readings of power{f' ({why})' if why else ''}; is it the right file?")
-        series = list(self._series())
-        if self._dropped[CLASHES] > _MAX_CLASH_SHARE * self._samples:
-            step = "give times to the second, and tell sources apart in a column headed node or psu"
-            step += "; if the clocks went back, give --timezone" * (self._style.clock == dates.LOCAL and not self._zone)
+        source, options, count = self._table.source, self._options, 0
+        with self._values.stopping_at_ambiguity(
+            "" if options.is_shape_only else ", or give --dates dmy or --dates mdy"
+        ):
+            for chunk in self._table.chunks():
+                for kept, values in zip(self._kept, self._samples(chunk), strict=True):
+                    kept.append(values)
+                if (count := count + len(values)) > MAX_SAMPLES:
+                    raise source.error(
+                        f"has more than {MAX_SAMPLES:,} samples; export a shorter period, or fewer nodes"
+                    )
+        self._table.skipped.check()
+        sources = identify(self._keys, self._columns, options.known_names)
+        builder = SeriesBuilder(self._columns, self._keys, self._dropped, is_shape_only=options.is_shape_only)
+        found: dict[SourceId, Series] = {}
+        if count:
+            found = {
+                own: series for own, samples in self._by_source(sources) if (series := builder.series(own, samples))
+            }
+        if not found:
+            seen = listed(key.typed for key in self._keys)
+            raise self._table.skipped.nothing_left(f"has no readings of power under {seen}", "is it the right file?")
+        if self._dropped[CLASHES] > _MAX_CLASH_SHARE * count:
+            step = "give times to the second, and tell sources apart in a column headed node, gpu or psu"
+            if self._is_in_host_zone:
+                step += "; if the clocks went back, give --timezone"
             raise source.error(f"has {self._dropped[CLASHES]:,} times with two different readings; {step}")
-        return Recording(source.name, series, [f"{source.name}: {note}" for note in self._notes(series)])
+        addends, breakdown, notes = builder.add_up(found, wants_total=options.wants_total)
+        notes = [f"{source.name}: {note}" for note in (*notes, *self._notes(sources, found))]
+        return Recording(source.name, addends, notes, breakdown)
+
+    @property
+    def _is_in_host_zone(self) -> bool:
+        return self._values.time_kind == LOCAL_DATE and not self._zone
 
     def _zone_of_heading(self) -> tzinfo | None:
+        heading, unit = self._columns.time.heading, self._columns.time.unit
+        if re.search(r"(?<![a-z])(?:utc|gmt)(?![a-z+-])", heading.lower()):
+            return UTC
+        if not unit or unit.lower() in S_PER_UNIT or TIME_FORMAT.fullmatch(unit):
+            return None
         try:
-            return parse_zone(self._layout.zone) if self._layout.zone else None
+            return parse_zone(unit)
         except ValueError:
-            why = f"{quoted(self._layout.zone)} in {quoted(self._layout.time.heading)} is no unit of time and no zone"
-            step = "write ms, s or a zone like Europe/Berlin there, or give --timezone"
-            raise self._source.error(f"{why}; {step}", self._layout.headings.row.line) from None
+            why = f"{quoted(unit)} in {quoted(heading)} is no unit of time and no zone"
+            raise self._table.error(
+                f"{why}; write ms, s or a zone like Europe/Berlin there, or give --timezone"
+            ) from None
 
-    def _time_texts(self, chunk: Chunk) -> list[str]:
-        texts = chunk.texts(self._layout.time)
-        # Beside a whole timestamp, a column of dates adds nothing.
-        if self._layout.date and any(":" in text[:3] for text in texts[:10]):
-            return [f"{date} {time}".strip() for date, time in zip(chunk.texts(self._layout.date), texts, strict=True)]
-        return texts
-
-    def _batch(self, chunk: Chunk) -> _Batch:
-        layout, style = self._layout, self._style
-        unit_s, columns = S_PER_UNIT.get(layout.time.unit.lower()), list(layout.watts.values())
-        if (times_s := style.read_instants_s(chunk, layout.time, unit_s)) is None:
-            times_s = style.instants_s(self._time_texts(chunk), unit_s)
-        if len(read := [n for c in columns if (n := style.numbers(chunk, c)) is not None]) == len(columns):
-            return _Batch(chunk, times_s, np.array(read) * [[w_per(column.unit) or 1] for column in columns])
-        if len({column.unit for column in columns}) > 1 or len(columns) == 1:
-            watts = [style.watts(chunk.texts(column), w_per(column.unit) or 1) for column in columns]
-            return _Batch(chunk, times_s, np.array(watts))
-        # Thousands of short columns are read faster as one.
-        texts = [text for column in columns for text in chunk.texts(column)]
-        return _Batch(chunk, times_s, style.watts(texts, w_per(columns[0].unit) or 1).reshape(len(columns), -1))
-
-    def _keep(self, batch: _Batch) -> None:
-        chunk, times_s, watts = batch
-        self._tally.rows += watts.size + len(chunk.strays)
-        for stray in chunk.strays:
-            self._tally.add(stray.reason, 1, stray.place, stray.text, stray.step)
-        columns = list(self._layout.watts.values())
+    def _samples(self, chunk: Chunk) -> Samples:
+        """The arrays here have a row for each of the chunk's, and a column for each column of watts."""
+        columns, keys = list(self._columns.watts), self._keys_of(chunk)
+        watts, times_s = self._watts(chunk, keys), self._times_s(chunk)[:, None]
+        self._table.skipped.rows += watts.size
         is_bad = (watts == UNREADABLE) | (watts > _MAX_W)
-        self._fault(chunk, is_bad, columns, "have no number of watts", "write it like 4590 or 4.59 kW")
-        # A sensor that has failed answers 0 or -1, and an unknown reading is never zero.
-        self._dropped["are zero or less, and count as gaps"] += int(((watts <= 0) & ~is_bad).sum())
-        is_good = (watts > 0) & ~is_bad
-        has_time = (times_s >= 0) & (times_s < _LAST_S)
-        step = f"write seconds, or {dates.YEAR_FIRST.removeprefix('write ')}"
-        self._fault(chunk, is_good & ~has_time, [self._layout.time] * len(columns), "have no usable time", step)
+        self._skip(chunk, is_bad, columns, "have no number of watts", "write it like 4590 or 4.59 kW")
+        self._dropped["are zero or less, and count as gaps"] += int(((watts < 0) & ~is_bad).sum())
+        is_good = (watts >= 0) & ~is_bad
+        has_time = (np.abs(times_s) < _YEAR_2200_S) & ((times_s >= 0) | self._options.is_shape_only)
+        step = "write seconds, or the year first, like 2026-03-01 08:00:05"
+        self._skip(chunk, is_good & ~has_time, [self._columns.time] * len(columns), "have no usable time", step)
         is_good &= has_time
-        ids = self._ids_of(chunk, is_good)
-        times_s = self._placed(np.where(has_time, times_s, 0))
-        self._dropped["are in an hour that the clocks repeat or skip"] += int((is_good & np.isnan(times_s)).sum())
-        is_good &= ~np.isnan(times_s)
-        for kept, values in zip(self._kept, (ids, times_s, watts.astype(np.float32)), strict=True):
-            kept.append(np.broadcast_to(values, watts.shape)[is_good])
-        self._samples += len(self._kept[0][-1])
-
-    def _placed(self, times_s: Array) -> Array:
-        return in_zone(times_s, self._zone) if self._style.clock == dates.LOCAL else times_s
-
-    def _ids_of(self, chunk: Chunk, is_good: Array) -> Array:
-        """Each sample's series. Samples of none are struck from `is_good`."""
-        layout = self._layout
-        names = chunk.texts(layout.name) if layout.name else [""] * len(chunk.lines)
-        if layout.name and "" in names:
-            is_nameless = is_good & np.array([not name for name in names])
-            self._fault(chunk, is_nameless, [layout.name], "have no name", _NAME_EVERY_ROW)
+        if (name := self._columns.name) and "" in (names := chunk.texts(name)):
+            is_nameless = is_good & (np.array(names, object) == "")[:, None]
+            self._skip(chunk, is_nameless, [name] * len(columns), "have no name", "name the node in every row")
             is_good &= ~is_nameless
-        if not layout.name and not layout.part:
-            return np.array([[self._ids[name]] for name in layout.watts], np.uint16)
-        if layout.part:
-            names = list(map("\n".join, zip(names, chunk.texts(layout.part), strict=True)))
-        rows = [[column + name for name in names] if column else names for column in layout.watts]
-        # Past MAX_SERIES the file is refused, so an id that wraps round does no harm.
-        return np.array([np.fromiter(map(self._ids.__getitem__, row), np.int64, len(row)) for row in rows], np.uint16)
+        if self._values.time_kind == LOCAL_DATE:
+            times_s = in_zone(np.where(has_time, times_s, 0)[:, 0], self._zone)[:, None]
+            self._dropped["are in an hour that the clocks repeat or skip"] += int((is_good & np.isnan(times_s)).sum())
+            is_good &= ~np.isnan(times_s)
+        hashes = np.zeros((len(watts), len(self._columns.unknown)), np.uint16)
+        for position, column in enumerate(self._columns.unknown):
+            hashes[:, position] = np.fromiter(map(hash, chunk.texts(column)), np.int64, len(watts))
+        rows = np.nonzero(is_good)[0]
+        return Samples(keys[is_good], times_s[rows, 0], watts[is_good].astype(np.float32), hashes[rows])
 
-    def _fault(self, chunk: Chunk, is_bad: Array, columns: list[Column], reason: str, step: str) -> None:
+    def _skip(self, chunk: Chunk, is_bad: Array, columns: list[Column], reason: str, step: str) -> None:
         if is_bad.any():
-            row, at = np.argwhere(is_bad.T)[0]
-            shown = f"{named(columns[at])} {quoted(chunk.texts(columns[at])[row])}"
-            self._tally.add(reason, int(is_bad.sum()), chunk.lines[row], shown, step)
+            row, position = np.argwhere(is_bad)[0]
+            shown = chunk.shown(row, columns[position])
+            self._table.skipped.add(reason, int(is_bad.sum()), chunk.lines[row], shown, step)
 
-    def _series(self) -> Iterator[Series]:
-        ids = np.concatenate(self._kept[0])
-        order, sizes = np.argsort(ids, kind="stable"), np.bincount(ids, minlength=len(self._ids))
-        times_s, watts = (_gathered(kept)[order] for kept in self._kept[1:])
-        if self._has_serial_days(times_s):
-            times_s = in_zone(np.round((times_s - _SPREADSHEET_EPOCH_DAYS) * 86_400, 1), self._zone)
-        for key, size, end in zip(self._ids, sizes.tolist(), np.cumsum(sizes).tolist(), strict=True):
-            name, _, part = key.partition("\n")
-            own_s, own_w = times_s[end - size : end], watts[end - size : end]
-            if (is_unplaced := np.isnan(own_s)).any():
-                own_s, own_w = own_s[~is_unplaced], own_w[~is_unplaced]
-            if len(own_s):
-                yield tidied(printable(name, 255), printable(part, 60), own_s, own_w, self._dropped)
+    def _times_s(self, chunk: Chunk) -> Array:
+        texts = chunk.texts(self._columns.time)
+        # Beside a whole timestamp, a column of dates adds nothing.
+        if self._columns.date and any(":" in text[:3] for text in texts[:10]):
+            texts = [
+                f"{date} {time}".strip() for date, time in zip(chunk.texts(self._columns.date), texts, strict=True)
+            ]
+        return self._values.instants_s(texts, self._columns.time)
+
+    def _watts(self, chunk: Chunk, keys: Array) -> Array:
+        """Thousands of short columns are read faster as one, so the cells are grouped only by their unit."""
+        columns = list(self._columns.watts)
+        texts = list(itertools.chain.from_iterable(map(chunk.texts, columns)))
+        factors = self._w_per_unit[keys.T.ravel()]
+        watts = np.full(len(texts), np.nan)
+        for factor in np.unique(factors[~np.isnan(factors)]).tolist():
+            has_factor = factors == factor
+            chosen = texts if has_factor.all() else list(itertools.compress(texts, has_factor.tolist()))
+            watts[has_factor] = self._values.scaled(chosen, columns[0], watts_per, factor)
+        return watts.reshape(len(columns), -1).T
+
+    def _keys_of(self, chunk: Chunk) -> Array:
+        labelling, width, known = self._columns.labelling, len(self._columns.watts), len(self._row_numbers)
+        texts = [chunk.texts(column) for column in labelling] or [[""] * len(chunk.lines)]
+        rows = texts[0] if len(texts) == 1 else zip(*texts, strict=True)
+        numbers = np.fromiter(map(self._row_numbers.__getitem__, rows), np.uint32, len(chunk.lines))
+        if len(self._row_numbers) * width > MAX_SERIES:
+            raise self._table.source.error(
+                f"has more than {MAX_SERIES:,} series; is the column of names the right one?"
+            )
+        if len(self._row_numbers) > known:
+            distinct, firsts = np.unique(numbers, return_index=True)
+            for row in firsts[distinct >= known].tolist():
+                cells = {column: own[row] for column, own in zip(labelling, texts, strict=False)}
+                self._keys += [self._key(cells, *watts, chunk.lines[row]) for watts in self._columns.watts.items()]
+            self._w_per_unit = np.append(self._w_per_unit, [key.w_per_unit for key in self._keys[known * width :]])
+        keys: Array = numbers[:, None] * np.uint32(width) + np.arange(width, dtype=np.uint32)
+        return keys
+
+    def _key(self, cells: dict[Column, str], column: Column, heading: Label, line: int) -> Key:
+        columns, label, typed = self._columns, heading, column.heading
+        if columns.metrics and not heading.name:
+            typed = " ".join(cells[metric] for metric in columns.metrics)
+            label = parse_label(typed)
+        unit = (cells[columns.unit] if columns.unit else "") or label.unit or heading.unit
+        factor = watts_per(unit) if unit else 1
+        if label.kind == "other" or is_other_unit(unit):
+            factor, typed = np.nan, typed if label.kind == "other" else f"{typed} in {unit}"
+        elif not factor and not columns.metrics:
+            raise self._table.source.error(f"{quoted(unit)} is not a unit of real power; use W, kW or MW", line)
+        self._has_unitless |= not unit and factor == 1
+        parts = tuple(part_of(kind, cells[part]) for part, kind in columns.parts.items())
+        name = cells[columns.name][:255] if columns.name else ""
+        return Key(
+            name, parts, label._replace(says_power=label.says_power or bool(watts_per(unit))), typed, factor or np.nan
+        )
+
+    def _by_source(self, sources: list[SourceId | None]) -> Iterator[tuple[SourceId, Samples]]:
+        numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
+        by_key = np.array([numbers[source] for source in sources], np.min_scalar_type(len(numbers)))
+        by_sample = np.concatenate([by_key[keys] for keys in self._kept[0]])
+        order, ends = np.argsort(by_sample, kind="stable"), np.cumsum(np.bincount(by_sample, minlength=len(numbers)))
+        samples = Samples(*(_gathered(pieces)[order] for pieces in self._kept))
+        del order, by_sample
+        if self._has_serial_days(samples.times_s):
+            times_s = in_zone(np.round((samples.times_s - SPREADSHEET_EPOCH_DAYS) * 86_400, 1), self._zone)
+            samples = samples._replace(times_s=times_s)
+        for source, (start, end) in zip(numbers, itertools.pairwise([0, *ends.tolist()]), strict=True):
+            own = Samples(*(values[start:end] for values in samples))
+            if (is_unplaced := np.isnan(own.times_s)).any():
+                own = Samples(*(values[~is_unplaced] for values in own))
+            if source:
+                yield source, own
 
     def _has_serial_days(self, times_s: Array) -> bool:
         """A spreadsheet saves dates as days since 1900. As seconds, they would be samples a millisecond apart."""
-        if self._layout.time.unit.lower() in S_PER_UNIT or not may_be_serial_days(times_s):
+        if self._columns.time.unit.lower() in S_PER_UNIT or not may_be_serial_days(times_s):
             return False
         return len(steps := np.diff(np.unique(times_s[:1000]))) > 0 and float(np.median(steps)) < 0.05
 
-    def _notes(self, series: list[Series]) -> list[str]:
-        notes = list(self._layout.notes)
-        named_here = {printable(key.partition("\n")[0], 255) for key in self._ids if key}
-        if silent := named_here - {own.name for own in series}:
-            notes.append(f"{listed(silent)} has no readings, and is left out.")
-        bare = [c for c in self._layout.watts.values() if not c.unit]
-        if bare and not self._style.has_units:
-            notes.append("Powers with no unit are taken as watts.")
-        if self._style.clock == dates.LOCAL and not self._zone:
-            notes.append("Its dates have no time zone, and are taken to be in this host's; see --timezone.")
-        notes += [
-            f"{skip.count:,} rows {skip.reason}, and are left out ({skip.first})." for skip in self._tally.skipped()
-        ]
-        return notes + [f"{number:,} samples {reason}." for reason, number in self._dropped.items() if number]
+    def _notes(self, sources: list[SourceId | None], found: Collection[SourceId]) -> Iterator[str]:
+        yield from self._columns.notes
+        if others := {key.typed for key, source in zip(self._keys, sources, strict=True) if not source}:
+            yield f"Left out, as no power: {printable(', '.join(sorted(others)), 300)}."
+        if silent := {own.shown for own in sources if own and (own.name or own.part) and own not in found}:
+            yield f"{listed(silent)} has no readings, and is left out."
+        if self._has_unitless and not self._values.has_cell_units and not self._options.is_shape_only:
+            yield "Powers with no unit are taken as watts."
+        if self._is_in_host_zone:
+            yield "Its dates have no time zone, and are taken to be in this host's; see --timezone."
+        for skip in self._table.skipped.skipped():
+            yield f"{skip.count:,} rows {skip.reason}, and are left out ({skip.first})."
+        yield from (f"{count:,} samples {reason}." for reason, count in self._dropped.items() if count)
 
 
 def _gathered(pieces: list[Array]) -> Array:

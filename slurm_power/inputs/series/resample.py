@@ -1,4 +1,4 @@
-"""Series of different rates and instants, brought onto one beat. No I/O."""
+"""Series of different rates and instants, brought onto one time grid. No I/O."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _PIECE = 2**20  # cells worked on at once, which bounds the memory
 
 
 @dataclass(frozen=True)
-class Beat:
+class TimeGrid:
     """Cells of `step_s`, in whole minutes."""
 
     start_s: float
@@ -25,7 +25,7 @@ class Beat:
     cells: int
 
     @classmethod
-    def of(cls, recording: Recording, span_s: tuple[float, float] | None = None) -> "Beat":
+    def of(cls, recording: Recording, span_s: tuple[float, float] | None = None) -> "TimeGrid":
         """As fine as the fastest series, unless that would be too many cells."""
         first_s, last_s = span_s or recording.span_s
         start_s, minutes = first_s // 60 * 60, int(last_s // 60 - first_s // 60) + 1
@@ -36,7 +36,7 @@ class Beat:
             if step_s >= finest_s and cells <= min(MAX_CELLS, MAX_WORK // len(recording.series)):
                 return cls(start_s, step_s, cells)
         step = "look for a wrong date, put the times' unit in the heading as in t_ms, or export a shorter period"
-        raise SlurmPowerError(f"{recording.covers()}, which is too long; {step}")
+        raise SlurmPowerError(f"{recording.describe_span()}, which is too long; {step}")
 
     def centres_s(self, first: int, end: int) -> Array:
         return self.start_s + (np.arange(first, end) + 0.5) * self.step_s

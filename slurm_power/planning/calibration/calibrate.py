@@ -6,19 +6,26 @@ from typing import Any, Literal
 
 from slurm_power.config.schema import Config
 from slurm_power.inputs.series.series import Recording
-from slurm_power.planning.calibration.choose import check_all_cords, nodes_of, one_meter, some_nodes
 from slurm_power.planning.calibration.compare import Comparison, compare
 from slurm_power.planning.calibration.fit import Fit, held_out
-from slurm_power.planning.calibration.panel import Gpus, Panel, described_panel
+from slurm_power.planning.calibration.panel import (
+    NodeDescription,
+    Panel,
+    check_all_cords,
+    described_panel,
+    nodes_of,
+    one_meter,
+    some_nodes,
+)
 from slurm_power.planning.calibration.proposal import Proposal, propose, propose_correction
-from slurm_power.planning.calibration.refusal import UnsupportedError
+from slurm_power.planning.calibration.refusal import CalibrationRefusedError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    config: Config | None = None  # It has `devices`.
+class CalibrationRequest:
+    config: Config | None = None  # needed if `devices` are to be looked up
     devices: tuple[str, ...] = ()  # one for each feed
-    gpus: Gpus | None = None  # It needs `cap_w`.
+    gpus: NodeDescription | None = None  # in place of a config; needs `cap_w`
     cap_w: float | None = None
     meter: str | None = None
     only: Collection[str] | None = None
@@ -28,7 +35,7 @@ class Request:
     overhead_from: Literal["meter", "supplies"] = "meter"
 
 
-def calibrate(nodes: Recording, meter: Recording, request: Request) -> dict[str, Any]:
+def calibrate(nodes: Recording, meter: Recording, request: CalibrationRequest) -> dict[str, Any]:
     nodes, meter = some_nodes(nodes, request.only, request.excluded), one_meter(meter, request.meter, request.devices)
     panel = None
     if request.config and request.devices:
@@ -54,24 +61,24 @@ def calibrate(nodes: Recording, meter: Recording, request: Request) -> dict[str,
         if panel:
             check_all_cords(panel.config.tree, panel.names)
         comparison = compare(nodes, meter, request.offset_s, request.other_w)
-        report |= _findings(comparison)
+        report |= _comparison_fields(comparison)
         report["notes"] += comparison.notes
         report["proposal"] = asdict(_proposal(comparison, panel, request, len(nodes.names)))
         report["proposal"]["margin"] = round(report["proposal"]["margin"], 5)
         report["notes"] += report["proposal"].pop("notes")
-    except UnsupportedError as error:
+    except CalibrationRefusedError as error:
         report["refusal"] = {"code": error.code, "message": str(error)}
     return report
 
 
-def _proposal(comparison: Comparison, panel: Panel | None, request: Request, nodes: int) -> Proposal:
+def _proposal(comparison: Comparison, panel: Panel | None, request: CalibrationRequest, nodes: int) -> Proposal:
     if not panel and (gpus := request.gpus) and request.cap_w:
         name, is_supplies = next(iter(request.devices), "panel"), request.overhead_from == "supplies"
         panel = described_panel(comparison, name, nodes, gpus, request.cap_w, has_supplies_overhead=is_supplies)
     return propose(comparison, panel) if panel else propose_correction(comparison, "the panel")
 
 
-def _findings(comparison: Comparison) -> dict[str, Any]:
+def _comparison_fields(comparison: Comparison) -> dict[str, Any]:
     offset, minutes = comparison.offset, comparison.minutes
     return {
         "offset_s": round(offset.seconds, 1) + 0.0,

@@ -8,22 +8,29 @@ import numpy as np
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
 from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.planning.calibration.fit import Fit, best_of, fit_all
-from slurm_power.planning.calibration.minutes import INSTANT, STATISTICS, Minutes, pair_up, window_s
+from slurm_power.planning.calibration.minutes import (
+    INSTANT,
+    STATISTICS,
+    NodeSum,
+    PairedMinutes,
+    add_up,
+    pair_up,
+    window_s,
+)
 from slurm_power.planning.calibration.offset import MAX_OFFSET_S, MIN_CORRELATION, Offset, estimate_offset
-from slurm_power.planning.calibration.refusal import UnsupportedError
-from slurm_power.planning.calibration.total import Total, add_up
+from slurm_power.planning.calibration.refusal import CalibrationRefusedError
 from slurm_power.units import format_duration, format_power
 
 MIN_MINUTES = 30
 MAX_ERROR = 0.03
-MIN_SWING = 0.005  # the standard deviation of the nodes' load, as a share of its mean
+MIN_VARIATION = 0.005  # the standard deviation of the nodes' load, as a share of its mean
 _BUSIEST_PERCENT = 75
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     offset: Offset
-    minutes: Minutes
+    minutes: PairedMinutes
     fits: list[Fit]
     notes: list[str]
 
@@ -39,25 +46,27 @@ class Comparison:
     def factor(self, declared_other_w: float, *, with_margin: bool) -> float:
         """True watts per watt that the nodes report on average, in their busiest minutes.
 
-        Other load that the config does not declare is laid on the nodes, or nothing would count it.
+        Other load that the config does not declare is attributed to the nodes, since otherwise nothing would count it.
         """
         minutes, fit = self.minutes, self.best
         is_busy = minutes.mean_w >= np.percentile(minutes.mean_w, _BUSIEST_PERCENT)
-        true_w = float(fit.meter_w(minutes)[is_busy].mean()) * (1 + with_margin * fit.shortfall)
-        # Instants fall into dips by chance, so they are set against instants.
+        true_w = float(fit.meter_w(minutes)[is_busy].mean())
+        if with_margin:
+            true_w *= 1 + fit.shortfall
+        # Instants fall into dips by chance, so they are compared with instants.
         reported_w = minutes.nodes_w[-1] if fit.statistic == INSTANT else minutes.mean_w
         return (true_w - min(max(0, fit.fixed_w), declared_other_w)) / float(reported_w[is_busy].mean())
 
 
 def compare(nodes: Recording, meter: Recording, offset_s: float | None, other_w: float | None) -> Comparison:
-    """`meter` has one series. Raises UnsupportedError."""
+    """`meter` has one series. Raises CalibrationRefusedError."""
     (reference,) = meter.series
     for recording in (nodes, meter):
         _check_length(recording, window_s(reference))
     total = add_up(nodes)
     if total.known_s < MIN_MINUTES * window_s(reference):
         raise _gaps(total, f"all nodes report together for only {format_duration(total.known_s)}")
-    _check_swings(total, reference)
+    _check_variation(total, reference)
     if offset_s is None:
         # Times that count from a start of their own say nothing about where to look.
         reach_s = MAX_OFFSET_S if nodes.is_dated == meter.is_dated else math.inf
@@ -76,11 +85,11 @@ def compare(nodes: Recording, meter: Recording, offset_s: float | None, other_w:
     return comparison
 
 
-def _estimated(nodes: Recording, meter: Recording, total: Total, reach_s: float) -> Offset:
+def _estimated(nodes: Recording, meter: Recording, total: NodeSum, reach_s: float) -> Offset:
     (reference,) = meter.series
     try:
         return estimate_offset(total, reference, max_offset_s=reach_s, tolerance_s=window_s(reference))
-    except UnsupportedError:
+    except CalibrationRefusedError:
         _check_overlap(nodes, meter, 0, 0 if nodes.is_dated == meter.is_dated else reach_s)  # the likelier cause
         raise
 
@@ -89,26 +98,26 @@ def _check_length(recording: Recording, length_s: float) -> None:
     first_s, last_s = recording.span_s
     if last_s - first_s + length_s < MIN_MINUTES * length_s:
         why = f" with a meter reading every {format_duration(length_s)}" if length_s > 90 else ""
-        raise UnsupportedError(
+        raise CalibrationRefusedError(
             "too_short",
             f"{recording.source} covers {format_duration(last_s - first_s)}, and "
             f"{format_duration(MIN_MINUTES * length_s)} are needed{why}; record for longer",
         )
 
 
-def _swing(watts: Array) -> float:
+def _variation(watts: Array) -> float:
     return float(np.nanstd(watts) / np.nanmean(watts))
 
 
-def _check_swings(total: Total, meter: Series) -> None:
-    if (swing := _swing(total.watts[:: max(1, len(total.watts) // 2**20) | 1])) < MIN_SWING:
-        raise UnsupportedError(
+def _check_variation(total: NodeSum, meter: Series) -> None:
+    if (variation := _variation(total.watts[:: max(1, len(total.watts) // 2**20) | 1])) < MIN_VARIATION:
+        raise CalibrationRefusedError(
             "flat_load",
-            f"the nodes' load varies by only {swing:.2%}, so nothing shows that the meter sees these nodes; "
+            f"the nodes' load varies by only {variation:.2%}, so nothing shows that the meter sees these nodes; "
             "record while jobs start and end",
         )
     if meter.watts.min() == meter.watts.max():
-        raise UnsupportedError(
+        raise CalibrationRefusedError(
             "flat_meter",
             f"the meter reads {format_power(float(meter.watts[0]))} throughout; check that it is not frozen",
         )
@@ -118,26 +127,27 @@ def _check_overlap(nodes: Recording, meter: Recording, offset_s: float, reach_s:
     times_s = meter.series[0].times_s
     low, high = np.searchsorted(times_s, np.add(nodes.span_s, (offset_s - reach_s, offset_s + reach_s)))
     if high - low < 2:
-        raise UnsupportedError(
+        raise CalibrationRefusedError(
             "no_overlap",
-            f"{nodes.covers()}, but {meter.covers()}; export the same period, or check --timezone and --offset",
+            f"{nodes.describe_span()}, but {meter.describe_span()}; "
+            "export the same period, or check --timezone and --offset",
         )
 
 
-def _gaps(total: Total, what: str) -> UnsupportedError:
-    if total.patchy:
-        step = f"{total.blame()} dropped out, so leave that out with --exclude, or record for longer"
-        return UnsupportedError("gaps", f"{what}; {step}")
-    return UnsupportedError("gaps", f"{what}; record for longer, with fewer gaps")
+def _gaps(total: NodeSum, what: str) -> CalibrationRefusedError:
+    if total.incomplete_nodes:
+        step = f"{total.dropouts()} dropped out, so leave that out with --exclude, or record for longer"
+        return CalibrationRefusedError("gaps", f"{what}; {step}")
+    return CalibrationRefusedError("gaps", f"{what}; record for longer, with fewer gaps")
 
 
-def _check_minutes(minutes: Minutes, total: Total) -> None:
+def _check_minutes(minutes: PairedMinutes, total: NodeSum) -> None:
     if len(minutes) < MIN_MINUTES:
         unit = "minutes" if minutes.length_s < 90 else "of the meter's intervals"
         what = f"the nodes and the meter have only {len(minutes)} {unit} in common, and {MIN_MINUTES} are needed"
         if minutes.possible >= MIN_MINUTES:
             raise _gaps(total, what)
-        raise UnsupportedError("too_short", f"{what}; record both for longer, over the same period")
+        raise CalibrationRefusedError("too_short", f"{what}; record both for longer, over the same period")
 
 
 def _check_fit(comparison: Comparison) -> None:
@@ -146,25 +156,27 @@ def _check_fit(comparison: Comparison) -> None:
     step = "check that the samples have every node on the meter and no others"
     if correlation < MIN_CORRELATION:
         why = f"the meter does not follow the nodes at that offset (correlation {correlation:.2f})"
-        raise UnsupportedError("poor_fit", f"{why}; leave --offset out, or {step}")
+        raise CalibrationRefusedError("poor_fit", f"{why}; leave --offset out, or {step}")
     if best.error > MAX_ERROR:
         why = (
             f"even {best.statistic}, the best, is off by {best.error:.1%} on held-out minutes (at most {MAX_ERROR:.0%})"
         )
-        raise UnsupportedError("poor_fit", f"{why}; {step}, and that its other load is steady")
+        raise CalibrationRefusedError("poor_fit", f"{why}; {step}, and that its other load is steady")
     if not LEAST_CORRECTION <= comparison.factor(math.inf, with_margin=False) <= MOST_CORRECTION:
         meter, nodes = (format_power(float(watts.mean())) for watts in (minutes.meter_w, minutes.mean_w))
         why = f"the meter averages {meter} and the nodes {nodes}, too far apart for a sensor's bias"
-        raise UnsupportedError("implausible", f"{why}; check the units in the headings, give --other-load, or {step}")
+        raise CalibrationRefusedError(
+            "implausible", f"{why}; check the units in the headings, give --other-load, or {step}"
+        )
 
 
-def _notes(nodes: Recording, meter: Recording, total: Total, offset: Offset, minutes: Minutes) -> list[str]:
+def _notes(nodes: Recording, meter: Recording, total: NodeSum, offset: Offset, minutes: PairedMinutes) -> list[str]:
     notes, period_s = [], meter.series[0].period_s
     if lost := minutes.possible - len(minutes):
-        blame = f" {total.blame()} dropped out for over a tenth of the time." if total.patchy else ""
-        notes.append(f"{lost:,} of {minutes.possible:,} minutes are left out for gaps in the nodes' samples.{blame}")
-    elif total.patchy:
-        notes.append(f"{total.blame()} dropped out for over a tenth of the time.")
+        dropouts = f" {total.dropouts()} dropped out for over a tenth of the time." if total.incomplete_nodes else ""
+        notes.append(f"{lost:,} of {minutes.possible:,} minutes are left out for gaps in the nodes' samples.{dropouts}")
+    elif total.incomplete_nodes:
+        notes.append(f"{total.dropouts()} dropped out for over a tenth of the time.")
     if offset.uncertainty_s is not None and nodes.is_dated and meter.is_dated:
         halves = round(offset.seconds / 1800)
         if halves and abs(offset.seconds - 1800 * halves) < 300:

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.special import stdtrit
 
 from slurm_power.inputs.series.series import Array
-from slurm_power.planning.calibration.minutes import STATISTICS, Minutes
+from slurm_power.planning.calibration.minutes import STATISTICS, PairedMinutes
 
 # Neighbouring minutes are alike, so whole blocks are held out: the third, sixth and ninth of nine.
 _BLOCKS, _EVERY = 9, 3
-# A steady load beside the nodes can be told from a bias only if theirs varies by this share, and if it shows clearly.
+# Steady other load can be distinguished from a bias only if the nodes' load varies by this share, and it shows clearly.
 _SPREAD_FOR_FIXED = 0.1
 _FIXED_MUST_LEAVE = 0.7  # of the error
 _BOUND_PERCENT = 99
@@ -32,7 +32,7 @@ class Fit:
     error: float
     shortfall: float  # how far the meter was above the fit, at the 99th percentile, as a share of the fit
 
-    def meter_w(self, minutes: Minutes) -> Array:
+    def meter_w(self, minutes: PairedMinutes) -> Array:
         fitted_w: Array = self.scale * minutes.nodes_w[STATISTICS.index(self.statistic)].astype(float) + self.fixed_w
         return fitted_w
 
@@ -42,7 +42,7 @@ def held_out(count: int) -> Array:
     return is_held
 
 
-def fit_all(minutes: Minutes, other_w: float | None) -> list[Fit]:
+def fit_all(minutes: PairedMinutes, other_w: float | None) -> list[Fit]:
     """`other_w` is what the meter is said to see beside the nodes. Too much of it would pass for a bias."""
     is_held = held_out(len(minutes))
     low_w, high_w = np.percentile(minutes.mean_w[~is_held], (5, 95))
@@ -52,18 +52,18 @@ def fit_all(minutes: Minutes, other_w: float | None) -> list[Fit]:
         for name, nodes_w in zip(STATISTICS, minutes.nodes_w, strict=True)
     ]
     if may_find_fixed:
-        freer = [
+        with_fixed_load = [
             _fit(name, nodes_w.astype(float), minutes.meter_w, is_held, None)
             for name, nodes_w in zip(STATISTICS, minutes.nodes_w, strict=True)
         ]
-        is_clear = best_of(freer).training_error < _FIXED_MUST_LEAVE * best_of(fits).training_error - 1e-5
-        if is_clear and (other_w is None or best_of(freer).fixed_w < other_w):
-            return freer
+        is_clear = best_of(with_fixed_load).training_error < _FIXED_MUST_LEAVE * best_of(fits).training_error - 1e-5
+        if is_clear and (other_w is None or best_of(with_fixed_load).fixed_w < other_w):
+            return with_fixed_load
     return fits
 
 
 def best_of(fits: list[Fit]) -> Fit:
-    """By the training minutes alone. Of equals the first, which is the mean."""
+    """The fit with the least error on the training minutes. A tie goes to the first, which is the mean."""
     return min(fits, key=lambda fit: round(fit.training_error, 6))
 
 

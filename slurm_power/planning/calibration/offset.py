@@ -10,8 +10,8 @@ import numpy as np
 from scipy import fft, ndimage
 
 from slurm_power.inputs.series.series import Array, Series
-from slurm_power.planning.calibration.refusal import UnsupportedError
-from slurm_power.planning.calibration.total import Total
+from slurm_power.planning.calibration.minutes import NodeSum
+from slurm_power.planning.calibration.refusal import CalibrationRefusedError
 
 MAX_OFFSET_S = 26 * 3600  # between the farthest time zones
 MIN_CORRELATION = 0.5
@@ -20,7 +20,7 @@ _MIN_PAIRS = 10
 _STRETCH_CELLS = 2**18
 _STRETCH_READINGS = 30_000
 _PEAKS = 30
-_LUCK = 6  # three standard errors of the logarithm of a variance ratio, times the root of the pairs
+_CHANCE_PENALTY = 6  # three standard errors of the logarithm of a variance ratio, times the root of the pairs
 _FINE_STEPS = np.linspace(-0.75, 0.75, 13)
 _SLOW_S = 30  # A meter this slow may report a percentile or the peak of its interval.
 
@@ -32,68 +32,68 @@ class Offset:
     correlation: float | None = None
 
 
-class _Trials(NamedTuple):
+class _OffsetScores(NamedTuple):
     offsets_s: Array
     correlations: Array
     pairs: Array
 
     def unexplained(self) -> Array:
-        """The share of the meter's variance. A shift that leaves fewer pairs may fit well by luck, and pays for it."""
-        luck = np.exp(_LUCK * (self.pairs**-0.5 - self.pairs.max() ** -0.5))
-        shares: Array = (1 - np.clip(self.correlations, 0, 1) ** 2) * luck
+        """The share of the meter's variance. A shift with fewer pairs may fit by chance, so it is penalized."""
+        penalty = np.exp(_CHANCE_PENALTY * (self.pairs**-0.5 - self.pairs.max() ** -0.5))
+        shares: Array = (1 - np.clip(self.correlations, 0, 1) ** 2) * penalty
         return shares
 
 
-def estimate_offset(total: Total, meter: Series, *, max_offset_s: float, tolerance_s: float) -> Offset:
+def estimate_offset(total: NodeSum, meter: Series, *, max_offset_s: float, tolerance_s: float) -> Offset:
     trials = min(_trials(total, meter, max_offset_s), key=lambda trials: float(trials.unexplained().min()))
     (offsets_s, correlations, pairs), unexplained = trials, trials.unexplained()
     best = int(np.argmin(unexplained))
     if correlations[best] < MIN_CORRELATION:
-        raise UnsupportedError(
+        raise CalibrationRefusedError(
             "poor_fit",
             f"the meter does not follow the nodes at any clock offset (correlation {max(0, correlations[best]):.2f} "
             f"at best, and {MIN_CORRELATION} is needed); check that it is their panel's meter, on the same day",
         )
-    # A rival leaves hardly more of the meter unexplained than the best does. With few readings, chance does more.
-    rivals_s = offsets_s[unexplained <= unexplained[best] * (1 + max(0.1, 15 / pairs[best])) + 1e-6]
+    # These offsets fit almost as well as the best. With few readings the margin is wider, to allow for chance.
+    near_best_s = offsets_s[unexplained <= unexplained[best] * (1 + max(0.1, 15 / pairs[best])) + 1e-6]
     best_s = float(offsets_s[best])
-    farthest_s = float(rivals_s[np.argmax(np.abs(rivals_s - best_s))])
+    farthest_s = float(near_best_s[np.argmax(np.abs(near_best_s - best_s))])
     if abs(farthest_s - best_s) > tolerance_s:
-        raise UnsupportedError(
+        raise CalibrationRefusedError(
             "offset_unknown",
             f"clock offsets of {best_s:+z,.0f} s and {farthest_s:+z,.0f} s fit about as well, since the load repeats "
             "itself or changes too slowly; record a job's start or end, or give --offset (0 if both clocks follow NTP)",
         )
     return Offset(
-        best_s, max(math.ceil(abs(farthest_s - best_s)), total.beat.step_s), min(1, float(correlations[best]))
+        best_s, max(math.ceil(abs(farthest_s - best_s)), total.grid.step_s), min(1, float(correlations[best]))
     )
 
 
-def _trials(total: Total, meter: Series, max_offset_s: float) -> Iterator[_Trials]:
+def _trials(total: NodeSum, meter: Series, max_offset_s: float) -> Iterator[_OffsetScores]:
     """For each shape: every whole step, and the peaks again more finely.
 
     Training repeats itself every few steps, and at whole steps alone a repeat may well beat the true offset.
     """
-    beat, stretch = total.beat, _stretch(meter, total, max_offset_s)
-    cells = np.rint((stretch.times_s - stretch.times_s[0]) / beat.step_s).astype(int)
+    grid, stretch = total.grid, _stretch(meter, total, max_offset_s)
+    cells = np.rint((stretch.times_s - stretch.times_s[0]) / grid.step_s).astype(int)
     counts = np.bincount(cells)
     meter_w = np.bincount(cells, stretch.watts) / np.where(counts, counts, np.nan)
     # Readings need not lie evenly about their cells' centres.
-    meter_start_s = float(np.mean(stretch.times_s - (cells + 0.5) * beat.step_s))
-    reach = int(min(max_offset_s / beat.step_s, 2 * _STRETCH_CELLS))
-    first = 0 if np.isinf(max_offset_s) else max(0, int((meter_start_s - beat.start_s) // beat.step_s) - reach)
+    meter_start_s = float(np.mean(stretch.times_s - (cells + 0.5) * grid.step_s))
+    reach = int(min(max_offset_s / grid.step_s, 2 * _STRETCH_CELLS))
+    first = 0 if np.isinf(max_offset_s) else max(0, int((meter_start_s - grid.start_s) // grid.step_s) - reach)
     nodes_w = total.watts[first : first + len(meter_w) + 2 * reach].astype(float)
-    centres_s = beat.centres_s(first, first + len(nodes_w))
-    offsets_s = meter_start_s - beat.start_s - (first + np.arange(1 - len(meter_w), len(nodes_w))) * beat.step_s
-    slider = _Slider(meter_w, np.abs(offsets_s) <= max_offset_s)
-    for shape_w in _shapes(nodes_w, meter.period_s, beat.step_s):
-        correlations, pairs = slider.correlations(shape_w)
+    centres_s = grid.centres_s(first, first + len(nodes_w))
+    offsets_s = meter_start_s - grid.start_s - (first + np.arange(1 - len(meter_w), len(nodes_w))) * grid.step_s
+    sliding = _SlidingCorrelation(meter_w, np.abs(offsets_s) <= max_offset_s)
+    for shape_w in _shapes(nodes_w, meter.period_s, grid.step_s):
+        correlations, pairs = sliding.correlations(shape_w)
         peaks = np.flatnonzero(correlations == ndimage.maximum_filter1d(correlations, 3))
         peaks = peaks[np.argsort(-correlations[peaks])[:_PEAKS]]
         peaks = peaks[correlations[peaks] > 0]
-        fine_s = np.add.outer(offsets_s[peaks], _FINE_STEPS * beat.step_s).ravel()
+        fine_s = np.add.outer(offsets_s[peaks], _FINE_STEPS * grid.step_s).ravel()
         fine = [_correlation(stretch, offset_s, centres_s, shape_w) for offset_s in fine_s.tolist()]
-        yield _Trials(
+        yield _OffsetScores(
             np.append(offsets_s, fine_s),
             np.append(correlations, fine),
             np.append(pairs, pairs[peaks].repeat(len(_FINE_STEPS))),
@@ -110,16 +110,16 @@ def _correlation(meter: Series, offset_s: float, centres_s: Array, nodes_w: Arra
     return float((x * y).sum()) / spread if spread else -1
 
 
-def _stretch(meter: Series, total: Total, max_offset_s: float) -> Series:
-    """Its liveliest part, by preference from when the nodes were sampled."""
-    beat, times_s = total.beat, meter.times_s
-    span_s = np.array([beat.start_s, beat.start_s + beat.cells * beat.step_s])
-    length_s = min(_STRETCH_CELLS * beat.step_s, max(_STRETCH_READINGS * meter.period_s, 3600))
+def _stretch(meter: Series, total: NodeSum, max_offset_s: float) -> Series:
+    """The part of the meter's series that varies most, by preference from when the nodes were sampled."""
+    grid, times_s = total.grid, meter.times_s
+    span_s = np.array([grid.start_s, grid.start_s + grid.cells * grid.step_s])
+    length_s = min(_STRETCH_CELLS * grid.step_s, max(_STRETCH_READINGS * meter.period_s, 3600))
     low, high = np.searchsorted(times_s, span_s)
     if (high - low) * meter.period_s < length_s:
         low, high = np.searchsorted(times_s, np.add(span_s, (-max_offset_s, max_offset_s)))
-    if (high - low) * meter.period_s < _STRETCH_CELLS * beat.step_s and np.ptp(span_s) < 2 * length_s:
-        length_s = _STRETCH_CELLS * beat.step_s  # Any part of it may be the one that the nodes cover.
+    if (high - low) * meter.period_s < _STRETCH_CELLS * grid.step_s and np.ptp(span_s) < 2 * length_s:
+        length_s = _STRETCH_CELLS * grid.step_s  # Any part of it may be the one that the nodes cover.
     starts_s = np.arange(times_s[low], times_s[high - 1] + length_s + 1, length_s)
     edges = np.unique(np.minimum(high, np.searchsorted(times_s, starts_s)))
     low, high = max(pairwise(edges), key=lambda at: (at[1] - at[0]) * float(meter.watts[at[0] : at[1]].std()))
@@ -133,11 +133,12 @@ def _shapes(nodes_w: Array, period_s: float, step_s: int) -> Iterator[Array]:
         is_gap = ndimage.maximum_filter1d(np.isnan(nodes_w), size, mode="constant", cval=True)
         filled_w = np.nan_to_num(nodes_w)
         yield np.where(is_gap, np.nan, ndimage.uniform_filter1d(filled_w, size))
-        for percent in (30, 50, 70, 90, 100) if period_s >= _SLOW_S else ():
-            yield np.where(is_gap, np.nan, ndimage.percentile_filter(filled_w, percent, size))
+        if period_s >= _SLOW_S:
+            for percent in (30, 50, 70, 90, 100):
+                yield np.where(is_gap, np.nan, ndimage.percentile_filter(filled_w, percent, size))
 
 
-class _Slider:
+class _SlidingCorrelation:
     """Pearson's correlation at every shift of the meter along the nodes, over the cells that both know."""
 
     def __init__(self, meter_w: Array, is_allowed: Array) -> None:
@@ -152,14 +153,14 @@ class _Slider:
         return [fft.rfft(values, self._size) for values in (is_known.astype(float), scores, scores**2)]
 
     def correlations(self, nodes_w: Array) -> tuple[Array, Array]:
-        """And the number of pairs behind each. Shifts that leave little overlap get -1."""
+        """The correlations, and the number of pairs behind each. Shifts that leave little overlap get -1."""
         nodes = self._spectra(nodes_w)
 
         def total(nodes_power: int, meter_power: int) -> Array:
             sums: Array = fft.irfft(nodes[nodes_power] * self._meter[meter_power], self._size)
             return sums[: len(self._is_allowed)]
 
-        pairs = np.rint(total(0, 0)) * self._is_allowed
+        pairs = np.where(self._is_allowed, np.rint(total(0, 0)), 0)
         count, sum_x, sum_y = np.maximum(1, pairs), total(1, 0), total(0, 1)
         spread_x, spread_y = total(2, 0) - sum_x**2 / count, total(0, 2) - sum_y**2 / count
         is_fair = (pairs >= max(_MIN_PAIRS, pairs.max() / 2)) & (np.minimum(spread_x, spread_y) > 1e-6 * count)

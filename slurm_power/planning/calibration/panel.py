@@ -1,15 +1,25 @@
-"""What the meter is on: devices of the config, or a panel that the options describe. No I/O."""
+"""What is compared: the meter's series, the panel that it is on, and the samples of that panel's nodes. No I/O."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from slurm_power.config.power import Device, Hardware
 from slurm_power.config.schema import Config
+from slurm_power.config.tree import PowerTree
+from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.labels import listed, matched, spelled_twice
+from slurm_power.inputs.series.resample import TimeGrid
+from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.planning.calibration.compare import Comparison
+from slurm_power.planning.calibration.refusal import CalibrationRefusedError
+from slurm_power.text import quoted
 
 
-class Gpus(NamedTuple):
+class NodeDescription(NamedTuple):
     """For a site that has no config yet."""
 
     per_node: int
@@ -24,7 +34,7 @@ class Panel:
     names: tuple[str, ...]  # one for each feed
     sampled: list[str]  # those of its nodes that have samples
     cap_w: float | None  # in force while they were taken; None for the safe cap
-    described: Gpus | None = None  # if the config is made up
+    described: NodeDescription | None = None  # if the config is made up
     has_supplies_overhead: bool = False  # The config's overhead came from the supplies that were sampled.
     found_w: int = 0  # other load that the meter showed, and that has been added to the config
 
@@ -34,7 +44,7 @@ class Panel:
 
 
 def described_panel(
-    comparison: Comparison, name: str, nodes: int, gpus: Gpus, cap_w: float, *, has_supplies_overhead: bool
+    comparison: Comparison, name: str, nodes: int, gpus: NodeDescription, cap_w: float, *, has_supplies_overhead: bool
 ) -> Panel:
     """If no budget is given, today's cap is taken to fill it by the nodes' own figures."""
     names, gpus_w = [f"n{number}" for number in range(nodes)], gpus.per_node * cap_w
@@ -56,3 +66,87 @@ def described_panel(
         gpus,
         has_supplies_overhead or gpus.host_w is None,
     )
+
+
+def one_meter(recording: Recording, name: str | None, devices: Sequence[str]) -> Recording:
+    """Its phases or other parts are added up, and so are the meters of several devices."""
+    names, chosen = recording.names, recording.series
+    if name or len(names) > 1:
+        folded = {own.casefold() for own in names}
+        asked = devices
+        if name:
+            asked = [name] if name.casefold() in folded else name.split(",")
+        wanted = {own.strip().casefold() for own in asked}
+        if not wanted or wanted - folded:
+            has = f"has no series {quoted(name)}, only" if name else "has several series:"
+            step = "choose one with --meter"
+            if len(devices) > 1:
+                step += " for each device, with commas between"
+            raise SlurmPowerError(f"{recording.source} {has} {listed(names)}; {step}")
+        chosen = [series for series in chosen if series.name.casefold() in wanted]
+    if len(chosen) > 1:
+        grid = TimeGrid.of(replace(recording, series=chosen))
+        # At the first part's own instants, so that a slow meter stays a slow one.
+        times_s = chosen[0].times_s
+        watts = grid.summed(chosen)[((times_s - grid.start_s) // grid.step_s).astype(int)]
+        if (is_known := ~np.isnan(watts)).sum() < 2:
+            raise SlurmPowerError(f"{recording.source} never has all parts of the meter at once; export their total")
+        chosen = [Series(chosen[0].name, "", times_s[is_known], watts[is_known])]
+    return replace(recording, series=chosen)
+
+
+def some_nodes(recording: Recording, only: Collection[str] | None, excluded: Collection[str]) -> Recording:
+    names = set(recording.names)
+    for option, wanted in (("--nodelist", only or ()), ("--exclude", excluded)):
+        if absent := set(wanted) - set(matched(names, wanted).values()):
+            why = f"{recording.source} has no samples of {listed(absent)}, only of {listed(names)}"
+            raise SlurmPowerError(f"{option}: {why}; correct the list")
+    kept = (set(matched(names, only)) if only else names) - set(matched(names, excluded))
+    if not kept:
+        raise SlurmPowerError(f"--exclude leaves no node of {recording.source}; shorten it")
+    return replace(recording, series=[series for series in recording.series if series.name in kept])
+
+
+def nodes_of(recording: Recording, tree: PowerTree, devices: Sequence[str]) -> tuple[Recording, list[str]]:
+    """The samples of the devices' nodes, and which of the tree's nodes they cover."""
+    nodes, names, notes = nodes_on(tree, devices), recording.names, list(recording.notes)
+    shown, known = ",".join(devices), matched(names, tree.hardware)
+    if not known and len(names) in (1, len(nodes)):
+        notes.append(f"The samples name no node of the config, and are taken to be those of all {shown}'s nodes.")
+        return replace(recording, notes=notes), nodes
+    on_devices = set(nodes)
+    if not (kept := {name: node for name, node in known.items() if node in on_devices}):
+        why = f"{recording.source} has {listed(names)}, but {shown} has {listed(nodes)}"
+        raise SlurmPowerError(f"{why}; use Slurm's names in the file, or name another --device")
+    sampled = list(set(kept.values()))
+    # Counted twice, a node would seem to read high.
+    if twice := spelled_twice(kept):
+        raise SlurmPowerError(f"{recording.source} has one node under several names: {listed(twice)}; keep to one")
+    if elsewhere := set(names) - set(kept):
+        notes.append(f"Left out, as not on {shown}: {listed(elsewhere)}.")
+    if absent := on_devices - set(sampled):
+        notes.append(
+            f"{listed(absent)} has no samples and counts as other load, so the bias may seem lower than it is."
+        )
+    return Recording(recording.source, [s for s in recording.series if s.name in kept], notes), sampled
+
+
+def nodes_on(tree: PowerTree, devices: Sequence[str]) -> list[str]:
+    if bare := [device for device in devices if not tree.nodes_under[device]]:
+        raise SlurmPowerError(f"{bare[0]} has no nodes in the config; name the panel that the meter is on")
+    return list(dict.fromkeys(node for device in devices for node in tree.nodes_under[device]))
+
+
+def check_all_cords(tree: PowerTree, devices: Sequence[str]) -> None:
+    """Supplies share a node's load unevenly. On the lighter side, that would pass for nodes that read high."""
+    paths = {path for node in nodes_on(tree, devices) for path in tree.paths[node]}
+    for path in paths:
+        if len(both := [name for name in path if name in devices]) > 1:
+            raise SlurmPowerError(f"{both[0]} is below {both[1]}, whose meter sees it too; name only one of them")
+    if others := sorted({path[0] for path in paths if set(path).isdisjoint(devices)}):
+        raise CalibrationRefusedError(
+            "one_feed",
+            f"the nodes of {','.join(devices)} also draw through {listed(others)}, and one side's meter cannot tell "
+            "a bias from uneven sharing; put every side's readings in the meter's file, and name them all, "
+            "as in --device rpp1a,rpp1b",
+        )

@@ -1,19 +1,21 @@
 """The correction and the cap that a comparison justifies. No I/O."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+
+import tomlkit
 
 from slurm_power.config.corrections import device_corrections
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
 from slurm_power.config.safe_caps import SafeCap, safe_caps
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import PowerTree, Rating
-from slurm_power.planning.calibration.choose import nodes_on
 from slurm_power.planning.calibration.compare import Comparison
-from slurm_power.planning.calibration.panel import Panel
-from slurm_power.planning.calibration.refusal import UnsupportedError
+from slurm_power.planning.calibration.panel import Panel, nodes_on
+from slurm_power.planning.calibration.refusal import CalibrationRefusedError
 from slurm_power.planning.uncapped_warnings import loopholes
 from slurm_power.units import format_power
 
@@ -37,12 +39,14 @@ def propose_correction(comparison: Comparison, name: str) -> Proposal:
     """For a panel of which nothing else is known."""
     correction = _bounded(comparison.factor(math.inf, with_margin=True))
     note = "For a cap, name the panel with --device, or describe its nodes with --cap, --gpus-per-node and --gpu-max."
-    lines = f"# In the [[device]] table of {name}, and only if its nodes' overhead came from these supplies:\n"
-    lines += f"# correction = {correction}\n"
+    lines = tomlkit.document()
+    where = f"In the [[device]] table of {name}"
+    lines.add(tomlkit.comment(f"{where}, and only if its nodes' overhead came from these supplies:"))
+    lines.add(tomlkit.comment(f"correction = {correction}"))
     if (other_w := comparison.best.fixed_w) >= 1:
-        lines += f'# other_load = "{other_w:.0f}W"    # or more; the correction leaves it out\n'
-    lines += "version = 1\n"
-    return Proposal(correction, comparison.best.shortfall, lines, [note])
+        lines.add(tomlkit.comment(f'other_load = "{other_w:.0f}W"    # or more; the correction leaves it out'))
+    lines["version"] = 1
+    return Proposal(correction, comparison.best.shortfall, tomlkit.dumps(lines), [note])
 
 
 def propose(comparison: Comparison, panel: Panel) -> Proposal:
@@ -65,13 +69,13 @@ def propose(comparison: Comparison, panel: Panel) -> Proposal:
     after = _lowest(caps, nodes)
     if after.cap_w < max(1, *(tree.hardware[node].gpu_min for node in nodes)):
         notes.append(f"No cap that the GPUs can take keeps {panel.name} within its budget; run `config check`.")
-        return Proposal(correction, comparison.best.shortfall, _lines(panel, correction, None, None), notes)
+        return Proposal(correction, comparison.best.shortfall, _config_toml(panel, correction, None, None), notes)
     lowest = _lowest(caps, list(caps))
     notes += [f"{text[0].upper()}{text[1:]}." for text in loopholes(config, nodes, after.cap_w)]
     return Proposal(
         correction,
         comparison.best.shortfall,
-        _lines(panel, correction, after, lowest),
+        _config_toml(panel, correction, after, lowest),
         notes,
         cap_before_w=before.cap_w,
         cap_w=after.cap_w,
@@ -80,7 +84,7 @@ def propose(comparison: Comparison, panel: Panel) -> Proposal:
 
 
 def _with_found_load(comparison: Comparison, panel: Panel) -> Panel:
-    """Laid on the nodes, an undeclared load would shrink with them in a curtailment, and miss the safe caps."""
+    """Counted as the nodes', an undeclared load would shrink in a curtailment, and be missing from the safe caps."""
     tree = panel.config.tree
     unsampled = [tree.hardware[node] for node in set(nodes_on(tree, panel.names)) - set(panel.sampled)]
     declared_w = sum(kind.gpus * kind.gpu_max + kind.overhead for kind in unsampled)
@@ -114,16 +118,18 @@ def _correction(comparison: Comparison, panel: Panel, safe_cap_w: int) -> tuple[
     load = comparison.peak_w / most_w(panel.sampled, full_cap_w)
     if load < MIN_LOAD_SHARE and factor < 1:
         why = f"{peak}, only {load:.0%} of the {against(full_cap_w)}"
-        raise UnsupportedError("light_load", f"{why}; record under full load, at about that cap")
+        raise CalibrationRefusedError("light_load", f"{why}; record under full load, at about that cap")
     if (excess := comparison.peak_w / allowed_w - 1) > 0.001:
         # As when the overhead was measured with a true meter: the bias is then out of it already.
         notes.append(f"The correction is raised by {excess:.1%}, since {peak}, more than the {against(cap_then_w)}.")
-        notes += [] if panel.cap_w else ["If the GPUs ran above the safe cap, give their cap with --cap."]
+        if not panel.cap_w:
+            notes.append("If the GPUs ran above the safe cap, give their cap with --cap.")
     factor *= 1 + max(0, excess)
     if factor < 1 and load < 1:
         # The error may be so many watts and not a share, so only the watts that were seen count.
         factor = 1 - (1 - factor) * load
-        notes += [f"The load reached {load:.0%} of full, so only that much of the bias is credited."] * (load < 0.98)
+        if load < 0.98:
+            notes.append(f"The load reached {load:.0%} of full, so only that much of the bias is credited.")
     return _bounded(factor), notes
 
 
@@ -143,7 +149,7 @@ def _bounded(factor: float) -> float:
     """Rounded up, to the safe side."""
     if factor > MOST_CORRECTION:
         why = f"the panel draws {factor:.2f} times what its nodes account for, more than a correction may make up"
-        raise UnsupportedError("implausible", f"{why}; check --cap, and the config's overhead and other_load")
+        raise CalibrationRefusedError("implausible", f"{why}; check --cap, and the config's overhead and other_load")
     return max(LEAST_CORRECTION, math.ceil(round(factor * 1000, 2)) / 1000)
 
 
@@ -165,7 +171,7 @@ def _static_caps(config: Config, tree: PowerTree, *, is_corrected: bool) -> dict
 
 
 def _lowest(caps: dict[str, SafeCap], nodes: list[str]) -> SafeCap:
-    """Of those that a device binds, if any: a small model of GPU at its maximum holds no other back."""
+    """The lowest cap that a device binds, if any does. A small GPU at its maximum does not limit the others."""
     bound = [caps[node] for node in nodes if caps[node].bound_by]
     return min(bound, key=lambda cap: cap.cap_w) if bound else max((caps[n] for n in nodes), key=lambda cap: cap.cap_w)
 
@@ -179,31 +185,33 @@ def _too_high(panel: Panel, correction: float) -> str:
     return f"{words}, so no higher cap is justified."
 
 
-def _device_lines(panel: Panel, name: str, correction: float) -> Iterator[str]:
+def _device_toml(panel: Panel, name: str, correction: float) -> str:
     device = panel.config.tree.devices[name]
     if panel.described:
-        yield (
-            "# Add its nodes." if panel.described.budget_w else "# Add its nodes, and its true budget; this is a guess."
+        advice = (
+            "Add its nodes." if panel.described.budget_w else "Add its nodes, and its true budget; this is a guess."
         )
     elif panel.found_w:
-        yield f"# Put the last two lines in the table that {name} has, in place of any with their keys."
+        advice = f"Put the last two lines in the table that {name} has, in place of any with their keys."
     elif device.correction:
-        yield f"# Put the last line in place of the correction that {name} has."
+        advice = f"Put the last line in place of the correction that {name} has."
     else:
-        yield f"# Add the last line to the table that {name} has."
-    yield from ("[[device]]", f'name = "{name}"', f'budget = "{device.budget:.0f}W"')
+        advice = f"Add the last line to the table that {name} has."
+    table: dict[str, object] = {"name": name, "budget": f"{device.budget:.0f}W"}
     if (panel.described or panel.found_w) and device.other_load:
-        yield f'other_load = "{device.other_load:.0f}W"'
-    yield f"correction = {correction}"
+        table["other_load"] = f"{device.other_load:.0f}W"
+    return f"# {advice}\n" + tomlkit.dumps({"device": [table | {"correction": correction}]})
 
 
-def _lines(panel: Panel, correction: float, cap: SafeCap | None, lowest: SafeCap | None) -> str:
-    lines = [line for name in panel.names for line in ("", *_device_lines(panel, name, correction))][1:]
+def _config_toml(panel: Panel, correction: float, cap: SafeCap | None, lowest: SafeCap | None) -> str:
+    blocks = [_device_toml(panel, name, correction) for name in panel.names]
     if cap and lowest:
-        lines += ["", "# For a static cap. Where dimmerd enforces, it lends these watts by itself; leave this out."]
-        table = ["[caps]", f'max = "{cap.cap_w}W"', f'default = "{cap.cap_w}W"']
+        advice = "# For a static cap. Where dimmerd enforces, it lends these watts by itself; leave this out.\n"
+        caps = {"max": f"{cap.cap_w}W", "default": f"{cap.cap_w}W"}
         if lowest.cap_w < cap.cap_w and lowest.bound_by:
-            lines.append(f"# Not for the whole cluster, since {lowest.bound_by.name} allows only {lowest.cap_w} W.")
-            table = ["# [[caps.rule]]", f'# partition = "the one on {panel.name}"', *(f"# {row}" for row in table[1:])]
-        lines += table
-    return "\n".join(lines) + "\n"
+            advice += f"# Not for the whole cluster, since {lowest.bound_by.name} allows only {lowest.cap_w} W.\n"
+            rule = tomlkit.dumps({"caps": {"rule": [{"partition": f"the one on {panel.name}", **caps}]}})
+            blocks.append(advice + textwrap.indent(rule, "# "))
+        else:
+            blocks.append(advice + tomlkit.dumps({"caps": caps}))
+    return "\n".join(blocks)

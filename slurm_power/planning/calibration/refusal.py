@@ -1,10 +1,10 @@
-"""The data cannot support an answer."""
+"""The error for data that cannot support a calibration, with the code that `--json` gives."""
 
 from typing import Literal
 
 from slurm_power.errors import SlurmPowerError
 
-Code = Literal[
+RefusalCode = Literal[
     "one_feed",
     "too_short",
     "no_overlap",
@@ -18,7 +18,7 @@ Code = Literal[
 ]
 
 
-class UnsupportedError(SlurmPowerError):
-    def __init__(self, code: Code, message: str) -> None:
+class CalibrationRefusedError(SlurmPowerError):
+    def __init__(self, code: RefusalCode, message: str) -> None:
         super().__init__(message)
         self.code = code

@@ -1,7 +1,6 @@
 """The ratings' minutes from a file's series, which may be those of devices, phases or nodes. No I/O."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -12,11 +11,11 @@ from slurm_power.config.power import LINES, Device
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import Path, PowerTree, Rating
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.series.names import listed, matched
-from slurm_power.inputs.series.resample import Beat
+from slurm_power.inputs.series.labels import listed, matched, spelled_twice
+from slurm_power.inputs.series.resample import TimeGrid
 from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.percentiles import percentiles
-from slurm_power.planning.headroom.draws import Draws
+from slurm_power.planning.headroom.devices import MinuteDraws
 from slurm_power.units import format_power
 
 # Up to this share of a rating may be missing, and counts at its most. With more, the rating is unknown.
@@ -25,42 +24,45 @@ _LEAST_PEAK_SHARE = 0.005  # Below this, the figures are surely in kW.
 
 
 @dataclass
-class _Recipe:
+class _WeightedSum:
     """A rating as a weighted sum of series."""
 
     weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     fixed_w: float = 0
-    unseen_w: float = 0  # nodes that no series covers, at their most
+    unsampled_w: float = 0  # nodes that no series covers, at their most
 
 
 def with_own_budgets(recording: Recording, budget_w: float) -> tuple[Recording, Config]:
     """For a site with no config: each series is a device with this budget."""
-    safe = {name: re.sub(r"[^A-Za-z0-9_.+-]+", "-", name).strip("-.+") or "total" for name in recording.names}
-    if len(set(safe.values())) < len(safe):
-        raise SlurmPowerError(f"{recording.source} has names that differ only in spaces or signs; rename them")
-    devices = tuple(Device.model_validate({"name": name, "budget": round(budget_w)}) for name in safe.values())
-    return replace(recording, series=[replace(s, name=safe[s.name]) for s in recording.series]), Config(device=devices)
+    series, breakdown = (
+        [replace(s, name=s.name or "total") for s in own] for own in (recording.series, recording.breakdown)
+    )
+    recording = replace(recording, series=series, breakdown=breakdown)
+    # Not validated, since these names are only shown, and may be in any script.
+    devices = tuple(Device.model_construct(name=name, budget=float(round(budget_w))) for name in recording.names)
+    return recording, Config.model_construct(device=devices)
 
 
-def draws_of(recording: Recording, tree: PowerTree, since: float | None, until: float | None) -> Draws:
+def draws_of(recording: Recording, tree: PowerTree, since: float | None, until: float | None) -> MinuteDraws:
     first_s, last_s = recording.span_s
     first_s, last_s = max(first_s, since or first_s), min(last_s, math.inf if until is None else until - 1e-3)
     if first_s > last_s:
-        raise SlurmPowerError(f"{recording.covers()}, outside -S and -E; change them")
+        raise SlurmPowerError(f"{recording.describe_span()}, outside -S and -E; change them")
     parts, notes = _by_name(recording, tree)
-    beat, cookbook = Beat.of(recording, (first_s, last_s)), _Cookbook(tree, parts)
-    if all(sum(s.watts.max() for s in own) < _LEAST_PEAK_SHARE * cookbook.most_w(name) for name, own in parts.items()):
+    grid, formulas = TimeGrid.of(recording, (first_s, last_s)), _Formulas(tree, parts)
+    if all(sum(s.watts.max() for s in own) < _LEAST_PEAK_SHARE * formulas.most_w(name) for name, own in parts.items()):
         peak = format_power(max(float(series.watts.max()) for series in recording.series))
         raise SlurmPowerError(f"{recording.source} never passes {peak}; if that is in kW, write (kW) in the heading")
-    draws = Draws.blank(recording.source, len(tree.ratings), beat.cells * beat.step_s // 60)
-    draws.times_s[:] = beat.start_s + 60 * np.arange(len(draws.times_s))
-    sampled = {name: beat.summed(own) for name, own in parts.items()}
+    draws = MinuteDraws.blank(recording.source, len(tree.ratings), grid.cells * grid.step_s // 60)
+    draws.times_s[:] = grid.start_s + 60 * np.arange(len(draws.times_s))
+    sampled = {name: grid.summed(own) for name, own in parts.items()}
     for row, rating in enumerate(tree.ratings):
         # A phase may have no nodes, while its device has.
-        if (recipe := cookbook.recipe(rating)).weights or (tree.nodes_under[rating.device.name] and not rating.shares):
-            minutes_w = _cooked(recipe, sampled, cookbook).reshape(len(draws.times_s), -1)
+        if (formula := formulas.of(rating)).weights or (tree.nodes_under[rating.device.name] and not rating.shares):
+            minutes_w = _evaluate(formula, sampled, formulas).reshape(len(draws.times_s), -1)
             draws.p70_w[row], draws.peak_w[row] = percentiles(minutes_w, (70, 100)).T
-            draws.estimated[row] = (rating.name not in parts) * np.count_nonzero(~np.isnan(draws.peak_w[row]))
+            if rating.name not in parts:
+                draws.estimated[row] = np.count_nonzero(~np.isnan(draws.peak_w[row]))
     draws.notes.extend([*recording.notes, *notes])
     if (slowest_s := max(series.period_s for series in recording.series)) > 15:
         draws.notes.append(f"With up to {slowest_s:.0f} s between samples, short peaks are missed.")
@@ -68,7 +70,7 @@ def draws_of(recording: Recording, tree: PowerTree, since: float | None, until: 
 
 
 def _metered_name(rating: Rating) -> str:
-    """What a meter shows of it, with every feed up."""
+    """The name of the series that measures this rating while every feed is up."""
     return rating.device.name if rating.line is None else f"{rating.device.name} {LINES[rating.line]}"
 
 
@@ -82,37 +84,41 @@ def _by_name(recording: Recording, tree: PowerTree) -> tuple[dict[str, list[Seri
     if not meant:
         why = f"{recording.source} names no device or node of the config, only {listed(recording.names)}"
         raise SlurmPowerError(f"{why}; head its columns with the config's names, or give --budget")
-    if len(set(meant.values())) < len(meant):
-        twice = [name for name, own in meant.items() if list(meant.values()).count(own) > 1]
+    if twice := spelled_twice(meant):
         raise SlurmPowerError(f"{recording.source} has one name in several spellings: {listed(twice)}; keep to one")
     parts: dict[str, list[Series]] = defaultdict(list)
     for series in recording.series:
         if name := meant.get(series.name):
             parts[name].append(series)
-            if (phase := f"{name} {series.part.upper()}") in known:
-                parts[phase].append(series)
+    for series in (*recording.series, *recording.breakdown):
+        for phase in {f"{meant.get(series.name)} {part}" for part in series.part.split("/")} & known:
+            parts[phase].append(series)
     for name in set(tree.devices) - set(parts):
         phases = [f"{name} {line}" for line in LINES]
         if all(phase in parts for phase in phases):
             parts[name] = [series for phase in phases for series in parts[phase]]
-    strangers = set(recording.names) - set(meant)
-    return dict(parts), [f"Left out, as not in the config: {listed(strangers)}."] if strangers else []
+    unmatched = set(recording.names) - set(meant)
+    return dict(parts), [f"Left out, as not in the config: {listed(unmatched)}."] if unmatched else []
 
 
-def _cooked(recipe: _Recipe, sampled: dict[str, Array], cookbook: "_Cookbook") -> Array:
+def _evaluate(formula: _WeightedSum, sampled: dict[str, Array], formulas: "_Formulas") -> Array:
     cells = len(next(iter(sampled.values())))
-    watts, missing_w = np.full(cells, recipe.fixed_w, np.float32), np.full(cells, recipe.unseen_w, np.float32)
-    whole_w = recipe.unseen_w
-    for name, weight in recipe.weights.items():
-        is_missing, most_w = np.isnan(sampled[name]), weight * cookbook.most_w(name)
+    watts, missing_w = np.full(cells, formula.fixed_w, np.float32), np.full(cells, formula.unsampled_w, np.float32)
+    whole_w = formula.unsampled_w
+    for name, weight in formula.weights.items():
+        is_missing, most_w = np.isnan(sampled[name]), weight * formulas.most_w(name)
         np.add(watts, np.float32(weight) * sampled[name], out=watts, where=~is_missing)
         np.add(missing_w, most_w, out=missing_w, where=is_missing)
         whole_w += most_w
     return np.where(missing_w > MAX_MISSING_SHARE * whole_w, np.nan, watts + missing_w)
 
 
-class _Cookbook:
-    """A node's draw comes from the highest device with a series between it and the rating, or else from its own."""
+class _Formulas:
+    """Works out each rating's weighted sum.
+
+    A node's draw is taken from the highest device between it and the rating that has a series, or else from the
+    node's own series.
+    """
 
     def __init__(self, tree: PowerTree, parts: dict[str, list[Series]]) -> None:
         self._tree, self._given = tree, set(parts)
@@ -133,36 +139,38 @@ class _Cookbook:
             return max(self._tree.devices[name].budget, self._usual_w.get(name, 0))
         return self._budgets_w.get(name) or self._node_w[name]
 
-    def recipe(self, rating: Rating) -> _Recipe:
-        recipe, name = _Recipe(), rating.device.name
+    def of(self, rating: Rating) -> _WeightedSum:
+        formula, name = _WeightedSum(), rating.device.name
         if (own := _metered_name(rating)) in self._given:
-            recipe.weights[own] = 1
+            formula.weights[own] = 1
             for node, share in rating.moved.items():
-                self._add(recipe, node, share, self._other_sides(rating, node) or [own])
-            return recipe
-        self._add_other_load(recipe, name, 1 if rating.line is None else 1 / len(LINES))
+                self._add(formula, node, share, self._other_sides(rating, node) or [own])
+            return formula
+        self._add_other_load(formula, name, 1 if rating.line is None else 1 / len(LINES))
         for node, share in rating.shares.items():
             cords = [path[: path.index(name) + 1] for path in self._tree.paths[node] if name in path]
             if sources := self._highest_given(cords):
                 moved = rating.moved.get(node, 0)
-                self._add(recipe, node, share - moved, sources)
-                self._add(recipe, node, moved, self._other_sides(rating, node) or sources)
+                self._add(formula, node, share - moved, sources)
+                self._add(formula, node, moved, self._other_sides(rating, node) or sources)
             elif node in self._given:
-                recipe.weights[node] += share * self._factors[node]
+                formula.weights[node] += share * self._factors[node]
             else:
-                recipe.unseen_w += share * self._node_w[node]
-        return recipe
+                formula.unsampled_w += share * self._node_w[node]
+        return formula
 
-    def _add(self, recipe: _Recipe, node: str, share: float, sources: list[str]) -> None:
-        for source in sources if share else ():
-            recipe.weights[source] += share * self._node_w[node] / self._usual_w[source] / len(sources)
+    def _add(self, formula: _WeightedSum, node: str, share: float, sources: list[str]) -> None:
+        if not share:
+            return
+        for source in sources:
+            formula.weights[source] += share * self._node_w[node] / self._usual_w[source] / len(sources)
 
     def _highest_given(self, cords: list[Path]) -> list[str]:
         found = (next((above for above in reversed(cord) if above in self._usual_w), None) for cord in cords)
         return list(filter(None, found))
 
     def _other_sides(self, rating: Rating, node: str) -> list[str]:
-        """Supplies share unevenly, so what a lost feed brings is best told by that feed's own series."""
+        """Supplies share unevenly, so what a lost feed brings is best measured by that feed's own series."""
         paths, name = self._tree.paths[node], rating.device.name
         shared = {above for path in paths if name in path for above in path}
         cords = [[above for above in path if above not in shared] for path in paths if name not in path]
@@ -170,11 +178,11 @@ class _Cookbook:
         line = _metered_name(rating).removeprefix(name)
         return [side + line if self._usual_w.get(side + line) else side for side in sides]
 
-    def _add_other_load(self, recipe: _Recipe, name: str, share: float) -> None:
-        """A device's series includes its own."""
+    def _add_other_load(self, formula: _WeightedSum, name: str, share: float) -> None:
+        """A device's series includes its other load already."""
         if name not in self._usual_w:
-            recipe.fixed_w += share * self._tree.devices[name].other_load
+            formula.fixed_w += share * self._tree.devices[name].other_load
             for child in self._children[name]:
-                self._add_other_load(recipe, child, share)
+                self._add_other_load(formula, child, share)
         elif not self._usual_w[name]:
-            recipe.weights[name] += share
+            formula.weights[name] += share

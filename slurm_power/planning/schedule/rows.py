@@ -1,4 +1,4 @@
-"""What one row of a panel schedule says."""
+"""Reads one row of a panel schedule into names, hostlists and figures with units."""
 
 import re
 import unicodedata
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from slurm_power.config.power import LINES
 from slurm_power.config.types import check_name
-from slurm_power.inputs import Column, Row, Sheet
+from slurm_power.inputs.table import Column, ColumnMap, Row
+from slurm_power.inputs.values import ValueReader
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
 
-HEADINGS = {
-    name: spellings.split(",")
-    for name, spellings in {
+COLUMNS = ColumnMap(
+    {
         "name": "device,device name,panel,panel name,panel id,equipment,equipment id,tag",
         "parent": "fed from,fed by,supplied from,supplied by,source,upstream",
         "feed": "side,power feed",
@@ -33,8 +33,9 @@ HEADINGS = {
         "gpu_min": "gpu minimum,gpu min power",
         "overhead": "node overhead,overhead per node",
         "notes": "note,comment,comments,description,remarks",
-    }.items()
-}
+    },
+    required=["name"],
+)
 _NOTHING = {"", "-", "--", "\u2014", "n/a", "none"}
 _UNITS = {
     **{prefix + unit.lower(): (unit, 1000**i) for i, prefix in enumerate(("", "k", "m")) for unit in ("W", "VA")},
@@ -54,11 +55,12 @@ class Figure(NamedTuple):
 
 
 @dataclass
-class Entry:
+class ScheduleRow:
     line: int
     values: dict[str, Any] = field(default_factory=dict)  # by column; a limit's also by its unit, as `rating A`
     texts: dict[str, str] = field(default_factory=dict)  # the same, as typed
     mistakes: dict[str, str] = field(default_factory=dict)  # by column
+    notes: list[str] = field(default_factory=list)
 
 
 def as_name(text: str) -> str:
@@ -104,17 +106,18 @@ def _poles(text: str) -> tuple[str, Any]:
 
 
 class _Cell(NamedTuple):
-    sheet: Sheet
-    row: Row
+    values: ValueReader
+    text: str
     column: Column
 
-    @property
-    def text(self) -> str:
-        return self.row.text(self.column)
+    def quantity(self) -> tuple[float, str]:
+        return self.values.quantity(self.text, self.column)
 
     def figure(self, *units: str, may_be_zero: bool = False) -> Figure:
-        number, typed = self.sheet.quantity(self.row, self.column)
-        unit, factor = _UNITS.get(typed.lower() or "v" * (units == ("V",)), ("", 1))
+        number, typed = self.quantity()
+        if not typed and units == ("V",):
+            typed = "V"
+        unit, factor = _UNITS.get(typed.lower(), ("", 1))
         if number == 0 and may_be_zero:
             return Figure(0, units[0])
         if unit not in units:
@@ -126,13 +129,13 @@ class _Cell(NamedTuple):
         return Figure(round(number * factor, 6), unit)
 
     def share(self) -> float:
-        number, unit = self.sheet.quantity(self.row, self.column)
+        number, unit = self.quantity()
         if unit not in ("", "%"):
             raise ValueError(f"{quoted(self.text)} is in {quoted(unit)}; write it like 80% or 0.8")
         return parse_share(number, self.text.endswith("%"))
 
     def limit(self) -> tuple[str, Any]:
-        if self.column.name == "budget" and self.sheet.quantity(self.row, self.column)[1] == "%":
+        if self.column.name == "budget" and self.quantity()[1] == "%":
             return "derating", self.share()
         figure = self.figure("W", "VA", "A")
         return f"{self.column.name} {figure.unit}", figure.value
@@ -144,13 +147,13 @@ class _Cell(NamedTuple):
         return (self.figure("V").value,)
 
     def power_factor(self) -> float:
-        number, unit = self.sheet.quantity(self.row, self.column)
+        number, unit = self.quantity()
         if unit not in ("", "%") or not 0 < (factor := number / 100 if unit else number) <= 1:
             raise ValueError(f"{quoted(self.text)} is not a power factor; write it like 0.95")
         return factor
 
     def gpus(self) -> int:
-        number, _ = self.sheet.quantity(self.row, self.column)
+        number, _ = self.quantity()
         if not number.is_integer() or not 0 < number < 1000:
             step = "give the GPUs of one node; enter nodes that have none as other load"
             raise ValueError(f"{quoted(self.text)} is out of range; {step}")
@@ -191,14 +194,16 @@ def _read(cell: _Cell) -> tuple[str, Any]:
     return cell.column.name, _READERS[cell.column.name](cell)
 
 
-def read_entry(sheet: Sheet, row: Row, columns: list[Column]) -> Entry:
-    entry = Entry(row.line)
+def read_row(values: ValueReader, row: Row, columns: list[Column]) -> ScheduleRow:
+    entry = ScheduleRow(row.line)
     for column in columns:
         if (text := row.text(column)).lower() in _NOTHING:
+            if column.name == "other_load" and text.lower() == "n/a":  # It may mean "not available".
+                entry.notes.append(f"{quoted(text)} counts as no other load; if there is some, fill in its most")
             continue
         heading = printable(" ".join(column.heading.split()), 40)
         try:
-            key, value = _read(_Cell(sheet, row, column))
+            key, value = _read(_Cell(values, text, column))
         except ValueError as error:
             entry.mistakes[column.name], entry.texts[column.name] = f"{heading}: {error}", text
             continue

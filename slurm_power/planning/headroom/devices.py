@@ -1,4 +1,4 @@
-"""Each device's room, and what keeps it from being used. No I/O.
+"""Each device's headroom, and what keeps it from being used. No I/O.
 
 A job spans panels and its GPUs share one cap, so load grows about evenly. It stops when the first device is full, and
 what the others have left then is stranded.
@@ -10,15 +10,38 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slurm_power.config.tree import PowerTree, Rating
+from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.series.series import Array
 from slurm_power.percentiles import percentiles
-from slurm_power.planning.headroom.draws import Draws
+
+MAX_FIGURES = 140_000_000  # ratings times minutes, at 8 bytes each
+
+
+@dataclass(frozen=True, eq=False)
+class MinuteDraws:
+    """A row for each of the tree's ratings and a column for each minute, with NaN where nothing is known."""
+
+    source: str
+    times_s: Array
+    p70_w: Array
+    peak_w: Array
+    estimated: Array  # by rating, how many of its minutes are not from a meter of its own
+    notes: list[str]
+
+    @classmethod
+    def blank(cls, source: str, ratings: int, minutes: int) -> "MinuteDraws":
+        if ratings * minutes > MAX_FIGURES:
+            days = MAX_FIGURES / ratings / 1440
+            raise SlurmPowerError(f"with {ratings:,} ratings, at most {days:.1f} days fit in memory; give a later -S")
+        p70_w, peak_w = np.full((2, ratings, minutes), np.nan, np.float32)
+        return cls(source, np.zeros(minutes), p70_w, peak_w, np.zeros(ratings, int), [])
+
 
 _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class DeviceHeadroom:
     """The figures are None if nothing is known of the device's draw."""
 
     device: str
@@ -37,7 +60,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteHeadroom:
     binds: str
     growth: float  # how far all load could rise before that rating is full
     budget_w: int
@@ -50,7 +73,9 @@ def peaks_w(peak_w: Array) -> Array:
     return found_w
 
 
-class Survey:
+class TreeIndex:
+    """The power tree, with each device's ratings, children and ancestors looked up once."""
+
     def __init__(self, tree: PowerTree) -> None:
         self.tree = tree
         self.limits_w = np.array([rating.budget_w({}) for rating in tree.ratings])
@@ -67,7 +92,7 @@ class Survey:
             self.paths[name] = (name, *self.paths.get(tree.devices[name].parent or "", ()))
             waiting += self.children[name][::-1]
 
-    def rooms(self, draws: Draws) -> list[Room]:
+    def headrooms(self, draws: MinuteDraws) -> list[DeviceHeadroom]:
         highest_w = peaks_w(draws.peak_w)
         loads = np.nan_to_num(highest_w / self.limits_w, nan=-1)
         own = {name: max(rows, key=loads.__getitem__) for name, rows in self.rows.items()}
@@ -81,13 +106,13 @@ class Survey:
         usual_w = np.concatenate(
             [percentiles(draws.p70_w[shown[i : i + _ROWS_AT_ONCE]], [70]) for i in range(0, len(shown), _ROWS_AT_ONCE)]
         )
-        rooms = []
+        headrooms = []
         for (name, path), row, (p70_w,) in zip(self.paths.items(), shown, usual_w.tolist(), strict=True):
             device, peak_w = self.tree.devices[name], float(highest_w[row])
-            room = Room(device=name, parent=device.parent, depth=len(path) - 1, budget_w=device.budget)
+            headroom = DeviceHeadroom(device=name, parent=device.parent, depth=len(path) - 1, budget_w=device.budget)
             if not math.isnan(peak_w):
-                room = replace(
-                    room,
+                headroom = replace(
+                    headroom,
                     minutes=int(np.count_nonzero(~np.isnan(draws.peak_w[row]))),
                     estimated_minutes=int(draws.estimated[row]),
                     p70_w=round(peak_w if math.isnan(p70_w) else p70_w),
@@ -98,11 +123,11 @@ class Survey:
                     binds=self.tree.ratings[fullest[name]].name,
                     load=round(float(loads[own[name]]), 4),
                 )
-            rooms.append(room)
-        return rooms
+            headrooms.append(headroom)
+        return headrooms
 
-    def site(self, highest_w: Array) -> Site | None:
-        """Over the highest devices whose draw is known."""
+    def site(self, highest_w: Array) -> SiteHeadroom | None:
+        """The whole site's figures, summed over the topmost devices whose draw is known."""
         loads = np.nan_to_num(highest_w / self.limits_w, nan=-1)
         if (load := float(loads.max())) <= 0:
             return None
@@ -113,10 +138,12 @@ class Survey:
                 budget_w, peak_w = self.limits_w[row], highest_w[row]
                 figures_w = np.array([budget_w, peak_w, _stranded_w(budget_w, peak_w, load)])
                 totals_w += _usual_share(self.tree.ratings[row]) * figures_w
-        return Site(self.tree.ratings[int(loads.argmax())].name, round(1 / load - 1, 4), *map(round, totals_w.tolist()))
+        return SiteHeadroom(
+            self.tree.ratings[int(loads.argmax())].name, round(1 / load - 1, 4), *map(round, totals_w.tolist())
+        )
 
     def _power_row(self, name: str, highest_w: Array) -> int:
-        """Its watts, after the worst loss of a feed."""
+        """The row of the device's rating in watts, not of a phase, that is highest after the loss of a feed."""
         rows = [row for row in self.rows[name] if self.tree.ratings[row].line is None]
         return max(rows, key=lambda row: -1 if math.isnan(highest_w[row]) else highest_w[row])
 

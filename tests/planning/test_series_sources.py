@@ -1,0 +1,161 @@
+"""Files with rows or columns for each GPU, supply, outlet, feed or phase, and headings as exporters write them."""
+
+import pytest
+
+from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.read import SeriesOptions, read_recording
+from tests.planning.recordings import START, run
+
+CONFIG = """[[hardware]]
+nodes = "n[1-2]"
+gpus = 8
+gpu_max = 700
+overhead = 400
+[[device]]
+name = "rack"
+budget = 14000
+nodes = "n[1-2]"
+amps = 20
+volts = 415
+power_factor = 1
+"""
+
+
+def table(headings, *rows, stagger_s=0.0):
+    """The rows, twelve times over, with `@` for the time."""
+    lines = [
+        row.replace("@", f"{START + 10 * step + stagger_s * position:.3f}").replace("$", str(step))
+        for step in range(12)
+        for position, row in enumerate(rows)
+    ]
+    return "\n".join([headings, *lines]) + "\n"
+
+
+def wide(*headings):
+    """Its columns hold 100, 200, 300 W and so on."""
+    cells = ['"' + heading.replace('"', '""') + '"' for heading in headings]
+    return table(",".join(["Time", *cells]), ",".join(["@", *(str(100 * n) for n in range(1, len(headings) + 1))]))
+
+
+def nvidia_smi(field, *ids, unit=" W"):
+    rows = (f"@, {gpu}, NVIDIA H100 80GB HBM3, 6$, {100 * n}.00{unit}, 700.00{unit}" for n, gpu in enumerate(ids, 1))
+    return table(f"timestamp, {field}, name, temperature.gpu, power.draw [W], power.limit [W]", *rows, stagger_s=0.007)
+
+
+@pytest.fixture
+def draws(tmp_path):
+    def of(text, **options):
+        (tmp_path / "p.csv").write_text(text)
+        found = {}
+        for series in read_recording(tmp_path / "p.csv", SeriesOptions(**options)).series:
+            found[series.name] = found.get(series.name, 0) + round(float(series.watts.max()))
+        return found
+
+    return of
+
+
+ONE, TWO = {"": 600}, {"n1": 300, "n2": 700}
+DCGM = "DCGM_FI_DEV_POWER_USAGE"
+CASES = {
+    "index": (nvidia_smi("index", 0, 1, 2), ONE),
+    "uuid": (nvidia_smi("uuid", "GPU-a1", "GPU-b2", "GPU-c3", unit=""), ONE),
+    "bus": (nvidia_smi("pci.bus_id", "00000000:18:00.0", "00000000:2A:00.0", "00000000:3A:00.0"), ONE),
+    "hosts": (table("host,timestamp,index,power.draw", "n1,@,0,100", "n1,@,1,200", "n2,@,0,300", "n2,@,1,400"), TWO),
+    "dcgm": (table(f"timestamp,gpu_id,{DCGM},DCGM_FI_DEV_GPU_UTIL", "@,0,250,9$", "@,1,350,8$", stagger_s=0.01), ONE),
+    "exporter": (
+        table(
+            "__name__,Hostname,instance,device,modelName,timestamp,value",
+            *(f"{DCGM},n{1 + n // 2},10.0.0.{n // 2}:9400,nvidia{n % 2},H100,@,{100 * n + 100}" for n in range(4)),
+            "DCGM_FI_DEV_GPU_TEMP,n1,10.0.0.0:9400,nvidia0,H100,@,61",
+            "DCGM_FI_DEV_POWER_MGMT_LIMIT,n1,10.0.0.0:9400,nvidia0,H100,@,700",
+        ),
+        TWO,
+    ),
+    "labels": (wide(*(f'{DCGM}{{gpu="{n % 2}", Hostname="n{1 + n // 2}", job="x"}}' for n in range(4))), TWO),
+    "instances": (wide('{instance="a:9290"}', '{instance="b:9290"}'), {"a:9290": 100, "b:9290": 200}),
+    "milliwatts": (table('Time,"gpu_power_milliwatts{host=""a""}"', "@,600000"), {"a": 600}),
+    "sum": (wide("sum(node_watts)"), {"": 100}),
+    "sum by": (wide('sum by (rack) (rate(x{job=~"a|b"}[5m]))'), {"": 100}),
+    "two sums": (wide("sum(a)", "sum(b)"), {"sum(a)": 100, "sum(b)": 200}),
+    "value": (wide("Value"), {"": 100}),
+    "metric alone": (wide("ipmi_dcmi_power_consumption_watts"), {"": 100}),
+    "series to rows": (table("Time,Metric,Value", "@,n1,300", "@,n2,700"), TWO),
+    "phases": (wide("L1 (W)", "L2 (W)", "L3 (W)"), ONE),
+    "letters": (wide("A", "B", "C"), ONE),
+    "phase words": (wide("Active Power Phase A", "Active Power Phase B", "Active Power Phase C", "Voltage L1"), ONE),
+    "phase total": (wide("L1", "L2", "L3", "Total"), {"": 400}),
+    "phases of two": (wide(*(f"{pdu} L{n}" for pdu in ("p1", "p2") for n in (1, 2, 3))), {"p1": 600, "p2": 1500}),
+    "phase rows": (table("time,phase,kW", "@,A,0.1", "@,B,0.2", "@,C,0.3", "@,Total,0.6"), ONE),
+    "phase as meter": (table("time,meter,watts", "@,L1,100", "@,L2,200", "@,L3,300"), ONE),
+    "unit first": (wide("kW A", "kW B", "kW C", "kVA Total"), {"": 600_000}),
+    "unit alone": (wide("kW"), {"": 100_000}),
+    "amps beside": (wide("L1 kW", "L1 A"), {"": 100_000}),
+    "supplies": (wide("n1 PSU1", "n1 PSU2", "n2 PSU1", "n2 PSU2"), TWO),
+    "supply columns": (table("host,time,psu1_w,psu2_w", "n1,@,100,200", "n2,@,700,0"), TWO),
+    "sensors": (
+        table("time,host,sensor,value", "@,a,PS1 Input Power,100", "@,a,PS2 Input Power,200", "@,a,Fan1,9"),
+        {"a": 300},
+    ),
+    "outlets": (table("time,pdu,outlet,watts", "@,n1,1,100", "@,n1,2,200", "@,n1,3,0", "@,n2,1,700"), TWO),
+    "feeds": (wide("n1 Feed A", "n1 Feed B", "n2 Feed A", "n2 Feed B"), TWO),
+    "gpu columns": (wide("GPU0", "GPU1", "GPU2"), ONE),
+    "units": (table("time,node,value,unit", "@,n1,0.3,kW", "@,n2,700,W", "@,n2,230,V"), TWO),
+    "nodes called gpu": (wide("gpu01", "gpu02"), {"gpu01": 100, "gpu02": 200}),
+    "racks": (wide("Rack A", "Rack B", "Rack C"), {"Rack A": 100, "Rack B": 200, "Rack C": 300}),
+    "scripts": (wide("Стойка 1 (Вт)", "机柜二", "Süd (north)"), {"Стойка 1": 100, "机柜二": 200, "Süd (north)": 300}),
+    "row numbers": (table("index,time,watts,job", "$,@,600,train"), ONE),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_parts_add_up_and_sources_stay_apart(draws, case):
+    text, expected = CASES[case]
+    assert draws(text) == expected
+
+
+def test_the_configs_names_are_never_taken_for_parts(draws):
+    assert draws(wide("gpu0", "gpu1"), known_names=["gpu0", "gpu1"]) == {"gpu0": 100, "gpu1": 200}
+    assert draws(wide("A", "B", "C"), known_names=["a", "b", "c"]) == {"A": 100, "B": 200, "C": 300}
+    feeds = table("time,rack,feed,watts", "@,r1,A,100", "@,r1,B,200")
+    assert draws(feeds, known_names=["r1-A", "r1-B"]) == {"r1-A": 100, "r1-B": 200}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (table("time,card,watts", "@,0,100", "@,1,100"), 'column "card" tells apart'),
+        (table("time,card,watts", "@,0,100", "@,1,200", stagger_s=5), 'column "card" tells apart'),
+        (table("time,host,rack,watts", "@,poller,r1,100", "@,poller,r2,200"), 'column "rack" tells apart'),
+        (table("timestamp,name,power.draw", "@,NVIDIA A40,100", "@,NVIDIA A40,200", stagger_s=0.007), "query index"),
+        (table("time,watts", "@,100") + table("time,watts", "@,200").replace(".000", ".900"), "same period several"),
+        (table("time,host,metric,value", "@,a,cpu_power,100", "@,a,node_power,900"), "two powers at once"),
+        (wide('x{host="a",rail="1"}', 'x{host="a",rail="2"}'), "two powers at once"),
+        (table("time,outlet,phase,watts", "@,1,,100", "@,,L1,100"), "one may include the other"),
+        (table("time,value,unit", "@,5,kVA"), "no readings of power"),
+        (table("time,value,unit", "@,5,horses"), '"horses" is not a unit of real power'),
+        (wide('DCGM_FI_DEV_GPU_TEMP{gpu="0"}'), "no column is headed watts"),
+        ("time,phase,watts\n0,warmup,1\n10,warmup,1\n100,train,2\n", "at different times only"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_what_could_change_the_meaning_is_never_ignored(draws, text, words):
+    with pytest.raises(SlurmPowerError, match=words):
+        draws(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (CASES["index"][0], ("--budget", "1kW"), [("total", 600, 0.6)]),
+        (wide("机柜一", "Стойка 2"), ("--budget", "1kW"), [("机柜一", 100, 0.1), ("Стойка 2", 200, 0.2)]),
+        (wide('{instance="n1:9290"}', '{instance="n2:9290"}'), (), [("rack", 300, 0.0209)]),
+        (table("time,L1,L2,L3,Total", "@,1000,1000,4000,6000"), (), [("rack", 6000, 0.8347)]),
+    ],
+    ids=["gpus", "scripts", "grafana", "phases"],
+)
+def test_headroom_reads_them(tmp_path, capsys, text, options, expected):
+    (tmp_path / "p.csv").write_text(text)
+    (tmp_path / "site.toml").write_text(CONFIG.replace("14000", "14376"))
+    options = options or ("--config", tmp_path / "site.toml")
+    _, report, errors = run(capsys, "headroom", "--csv", tmp_path / "p.csv", *options, "--json")
+    assert [(row["device"], row["peak_w"], row["load"]) for row in report["devices"]] == expected, errors
