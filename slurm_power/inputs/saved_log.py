@@ -83,7 +83,7 @@ class SavedLog:
             if line_bytes > MAX_SKIPPED_BYTES:
                 raise InputError(f"{self._name} has a line of over {MAX_SKIPPED_BYTES // MB} MB; is it the right file?")
             # A crash leaves runs of NULs in a file, which would make it look like UTF-16.
-            if data := _NUL_RUN.sub(b"", data) if b"\0" in data else data:
+            if data := _NUL_RUN.sub(b"", data):
                 yield data
 
     def _from_json(self, line: str) -> str:

@@ -144,33 +144,44 @@ class Headings(NamedTuple):
 
 
 def find_headings(source: Source, column_map: ColumnMap) -> Headings:
-    """They are the row near the top that, with some separator, names the most columns of the map."""
+    """The headings are the row near the top that, with some separator, names the most columns of the map."""
     text, separators = source.head, SEPARATORS
     if declared := _DECLARED_SEPARATOR.match(text):
         text, separators = text[declared.end() :], declared[1]
     if not text.strip(SEPARATORS + '\n "'):
         raise source.error("is empty; is it the right file?")
 
-    def rank(separator: str, row: Row) -> tuple[bool, int, bool, int, int]:
-        words = [cell for cell in row.cells if not cell[:1].isdigit()]
-        known = {column.name for column in column_map.columns(words) if column.is_known}
-        return bool(known) and known >= set(column_map.required), len(known), len(words) > 1, -row.line, len(row.cells)
-
     rows = {separator: _first_rows(text, separator) for separator in separators + " "}
-    ranked = [(rank(separator, row), separator, row) for separator in rows for row in rows[separator]]
+    ranked = [(_rank(row, column_map), separator, row) for separator in rows for row in rows[separator]]
     if not ranked:
         raise source.error('the first cell does not end; close its quote ("), or is it the right file?', 1)
+    rank, separator, row = max((found for found in ranked if found[1] != " "), default=ranked[0])
     # Spaces separate cells only if nothing else does, since a title is full of them.
-    best = max((found for found in ranked if found[1] != " "), default=ranked[0])
-    (is_complete, _, has_several, _, _), separator, row = best
-    if not (is_complete and has_several) and max(ranked)[0][:3] > best[0][:3] and max(ranked)[0][0]:
-        _, separator, row = max(ranked)
+    if not (rank.has_required and rank.has_several) and (best := max(ranked))[0].has_required and best[0] > rank:
+        _, separator, row = best
     titles = [title.line for title in rows[separator] if title.line < row.line]
     below = next((other for other in rows[separator] if other.line > row.line and other.cells != row.cells), None)
     if below and (cells := _with_units(row.cells, below.cells, column_map)):
         return Headings(separator, row, column_map.columns(cells), below.line, titles)
     last_line = row.line + "".join(row.cells).count("\n")
     return Headings(separator, row, column_map.columns(row.cells), last_line, titles)
+
+
+class _Rank(NamedTuple):
+    """How likely a row is to be the headings. Earlier fields count first."""
+
+    has_required: bool
+    known: int
+    has_several: bool
+    earliness: int
+    width: int
+
+
+def _rank(row: Row, column_map: ColumnMap) -> _Rank:
+    words = [cell for cell in row.cells if not cell[:1].isdigit()]
+    known = {column.name for column in column_map.columns(words) if column.is_known}
+    has_required = bool(known) and known >= set(column_map.required)
+    return _Rank(has_required, len(known), len(words) > 1, -row.line, len(row.cells))
 
 
 def _first_rows(text: str, separator: str) -> list[Row]:

@@ -98,7 +98,9 @@ class AttemptReader:
             if not EPOCH_S[0] < start < EPOCH_S[1] or end < start - 3600 or end > EPOCH_S[1]:
                 shown = ", ".join(chunk.shown(row, column) for column in times)
                 self._table.skipped.add("have unusable times", 1, line, shown, "write them like 2026-03-01T08:00:05")
-            elif nodes := self._named(line, nodelist) if nodelist else self._unnamed(line, job, node_count):
+                continue
+            nodes = self._named(line, nodelist) if nodelist else self._unnamed(line, job, node_count)
+            if nodes:
                 end = start if end < start else end  # Local times can run backwards for an hour, when the clocks do.
                 state, has_zone = state.partition(" ")[0].upper(), values.time_kind != LOCAL_DATE
                 yield Attempt(

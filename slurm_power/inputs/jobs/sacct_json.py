@@ -22,7 +22,7 @@ MAX_DEPTH = 100
 _START = re.compile(r'(?:\s|sacct: .*\n)*(?=\{\s*["}]|\[\s*[{\]]|[{\[]\s*$)')  # With 2>&1, warnings come first.
 _SLURM_ERROR = re.compile(rb'"errors"\s*:\s*\[\s*(?:\{[^{}]*?"(?:description|error)"\s*:\s*)?"([^"]+)"')
 # Slurm lets control characters through in names, and JSON forbids them.
-_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"?" for c in range(32)))
+_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"_" for c in range(32)))
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _UNSET = (0xFFFF_FFFE, 0xFFFF_FFFF)  # Slurm's NO_VAL and INFINITE
 # By each of sacct's fields, its place in a job and its unit, in the order of `_cells`.
@@ -119,9 +119,6 @@ def _records(table: Table, start: int) -> Iterator[Record]:
 def _cells(job: _Job) -> list[str]:
     time, array, het = job.time, job.array or _Group(), job.het or _Group()
     task = _text(array.task_id, may_be_zero=True)
-    states = job.state.current if job.state and job.state.current else [""]
-    # The base state comes first, and flags follow. A run that ended in a requeue has PENDING as its base.
-    state = "REQUEUED" if "REQUEUED" in states else states if isinstance(states, str) else states[0]
     labels = job.user, job.name, job.partition, job.cluster, job.account, job.nodes, job.failed_node
     return [
         *map(_text, (time.submission, time.eligible, time.start, time.end)),
@@ -130,9 +127,18 @@ def _cells(job: _Job) -> list[str]:
         *map(_tres_text, (job.tres.allocated, job.tres.requested)),
         f"{_text(array.job_id)}_{task}" if _text(array.job_id) and task else _text(job.job_id),
         *map(_text, (array.job_id, het.job_id)),
-        state,
+        _state(job),
         *(str(label or "") for label in labels),
     ]
+
+
+def _state(job: _Job) -> str:
+    """The base state comes first, and flags follow. A run that ended in a requeue has PENDING as its base."""
+    if not job.state or not (current := job.state.current):
+        return ""
+    if "REQUEUED" in current:
+        return "REQUEUED"
+    return current if isinstance(current, str) else current[0]
 
 
 def _text(number: _Number, *, may_be_zero: bool = False) -> str:

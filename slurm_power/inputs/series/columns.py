@@ -115,11 +115,10 @@ class SeriesColumns:
         if column.name in ("index", "serial"):  # An index may as well number the rows.
             repeats = column.name == "index" and 0 < len(set(cells)) <= min(_MAX_GPUS, len(cells) / 2)
             return "gpu" if self._is_nvidia_smi or repeats else None
-        # In `time,cpu,gpu`, the last column holds watts.
-        is_watts = column.name in ("gpu", "psu") and any(
-            c.replace(".", "").isdigit() and float(c[:9].split(".")[0] or 0) > _MAX_GPUS for c in cells
-        )
-        return None if is_watts else column.name
+        numbers = (float(cell) for cell in cells if re.fullmatch(r"[0-9]+(?:\.[0-9]*)?", cell))
+        if column.name in ("gpu", "psu") and max(numbers, default=0) > _MAX_GPUS:  # as in `time,cpu,gpu`, in watts
+            return None
+        return column.name
 
     def _choose_watts(self, labels: dict[Column, Label], known: Collection[str]) -> dict[Column, Label]:
         def of_kind(kind: str) -> dict[Column, Label]:

@@ -194,16 +194,18 @@ class _SampleReader:
             label = parse_label(typed)
         unit = (cells[columns.unit] if columns.unit else "") or label.unit or heading.unit
         factor = watts_per(unit) if unit else 1
-        if label.kind == "other" or is_other_unit(unit):
-            factor, typed = np.nan, typed if label.kind == "other" else f"{typed} in {unit}"
+        if label.kind == "other":
+            factor = None
+        elif is_other_unit(unit):
+            typed = f"{typed} in {unit}"
         elif not factor and not columns.metrics:
             raise self._table.source.error(f"{quoted(unit)} is not a unit of real power; use W, kW or MW", line)
         self._has_unitless |= not unit and factor == 1
         parts = tuple(part_of(kind, cells[part]) for part, kind in columns.parts.items())
         name = cells[columns.name][:255] if columns.name else ""
-        return Key(
-            name, parts, label._replace(says_power=label.says_power or bool(watts_per(unit))), typed, factor or np.nan
-        )
+        if watts_per(unit):
+            label = label._replace(says_power=True)
+        return Key(name, parts, label, typed, factor or np.nan)
 
     def _by_source(self, sources: list[SourceId | None]) -> Iterator[tuple[SourceId, Samples]]:
         numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}

@@ -1,4 +1,4 @@
-"""Series of different rates and instants, brought onto one time grid. No I/O."""
+"""Brings series of different rates and instants onto one time grid. No I/O."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _PIECE = 2**20  # cells worked on at once, which bounds the memory
 
 @dataclass(frozen=True)
 class TimeGrid:
-    """Cells of `step_s`, in whole minutes."""
+    """Cells of `step_s` seconds, which together cover whole minutes."""
 
     start_s: float
     step_s: int
@@ -42,7 +42,7 @@ class TimeGrid:
         return self.start_s + (np.arange(first, end) + 0.5) * self.step_s
 
     def sampled(self, series: Series) -> Array:
-        """Its watts in each cell, and NaN in its gaps."""
+        """The series' watts in each cell, and NaN in its gaps."""
         watts = np.full(self.cells, np.nan, np.float32)
         reach_s = max(series.period_s, self.step_s) * _MISSED_SAMPLES / 2
         first = max(0, math.floor((series.times_s[0] - reach_s - self.start_s) / self.step_s))
@@ -71,7 +71,7 @@ class TimeGrid:
         return found
 
     def summed(self, parts: Sequence[Series]) -> Array:
-        """NaN where any part is missing."""
+        """The sum of these series in each cell, and NaN where any is missing."""
         watts = self.sampled(parts[0])
         for part in parts[1:]:
             watts += self.sampled(part)
