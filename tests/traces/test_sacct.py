@@ -137,6 +137,10 @@ def test_a_row_that_divides_in_two_ways_or_is_cut_short_is_counted(read, skips):
     assert skips(trace)["have more cells than headings"][0] == 1
 
 
+def test_a_job_that_gained_a_point_is_no_step(read):
+    assert len(read(export({"JobID": "1.0"}, {"JobID": "1.0", "User": ""}, {"JobID": "2.0"}))) == 2
+
+
 def test_steps_that_lost_their_point_are_known_throughout_a_long_file(read):
     rows = ({"JobID": str(n // 3), "User": "" if n % 3 else "ana", "Elapsed": f"00:00:0{n % 3}"} for n in range(1800))
     trace = read(export(*rows))

@@ -76,11 +76,14 @@ def without_steps(table: Table) -> Iterator[Chunk]:
     for chunk in table.chunks():
         ids = chunk.texts(id_column) if id_column else [""] * len(chunk.lines)
         is_job = ["." not in job.partition("[")[0] for job in ids]
-        # A spreadsheet turns step 12.0 into 12, but a step has no user and no partition.
-        if owner_column and table.source.place_word == "line" and "" in (owners := chunk.texts(owner_column)):
+        # A spreadsheet turns step 12.0 into 12, and pandas turns job 12 into 12.0. But a step has no user or partition.
+        if owner_column and table.source.place_word == "line":
+            owners = chunk.texts(owner_column)
             known = {last_job, *itertools.compress(ids, owners)}
-            rows = zip(is_job, ids, owners, strict=True)
-            is_job = [kept and bool(owner or job not in known) for kept, job, owner in rows]
+            is_job = [
+                (is_whole or job.endswith(".0")) if owner else (is_whole and job not in known)
+                for is_whole, job, owner in zip(is_job, ids, owners, strict=True)
+            ]
         last_job = next(itertools.compress(ids[::-1], is_job[::-1]), last_job)
         if any(is_job):
             yield chunk.only(is_job)

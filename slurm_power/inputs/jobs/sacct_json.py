@@ -19,7 +19,8 @@ EXPORT = "sacct --allusers --allocations --duplicates --json --starttime=now-90d
 MAX_JOB_BYTES = 64 * MB  # with all its steps
 MAX_JOB_VALUES = 2_000_000
 MAX_DEPTH = 100
-_START = re.compile(r'(?:\s|sacct: .*\n)*(?=\{\s*["}]|\[\s*[{\]]|[{\[]\s*$)')  # With 2>&1, warnings come first.
+# With 2>&1, warnings come first.
+_START = re.compile(r'(?:\s|(?:sacct: |//|```).*\n)*(?=\{\s*["}]|\[\s*[{\]]|[{\[]\s*$)')
 _SLURM_ERROR = re.compile(rb'"errors"\s*:\s*\[\s*(?:\{[^{}]*?"(?:description|error)"\s*:\s*)?"([^"]+)"')
 # Slurm lets control characters through in names, and JSON forbids them.
 _WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"_" for c in range(32)))

@@ -61,6 +61,10 @@ class SeriesColumns:
         self.parts = {column: kind for column in table.columns if (kind := self._part_kind(column))}
         names = (column for name in NAME_SPELLINGS for column in table.columns if column.name == name)
         self.name = next(filter(self._holds_names, names), None)
+        if self.name and self.name.heading.lower().startswith("rack"):  # Its PDUs add up.
+            self.parts |= {
+                c: "pdu" for c in table.columns if c.name == "device" and c.heading.lower().startswith("pdu")
+            }
         rest = [column for column in table.columns if column not in (self.time, self.date, *self.labelling)]
         labels = {column: _heading_label(column, allows_va) for column in rest}
         in_config = matched((column.heading for column in rest), known)
@@ -130,6 +134,8 @@ class SeriesColumns:
         generic = _saying_power(generic) or generic
         if not generic and not named:
             generic = of_kind("statistic")
+            if self._is_nvidia_smi:  # Its average is over one second, so either that or its instant will do.
+                generic = dict(list(generic.items())[:1])
         if len(generic) > 1:
             first, second = (quoted(column.heading) for column in list(generic)[:2])
             raise self.table.error(f"{first} and {second} both head the column watts; remove or rename one")

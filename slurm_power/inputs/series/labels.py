@@ -25,16 +25,17 @@ NAME_SPELLINGS = {
 }
 # Those that name a part of a source. A source's parts add up.
 PART_SPELLINGS = {
-    "gpu": "gpu id, gpu index, gpu idx, gpu uuid, uuid, pci bus id, gpu bus id, bus id, minor number",
+    "gpu": "gpu id, gpu index, gpu idx, gpu number, gpu uuid, uuid, pci bus id, gpu bus id, bus id, "
+    "minor number, entity, entity id",
     "psu": "psu id, psu name, supply, power supply",
     "outlet": "outlet id, outlet name, outlet number, outlet index, receptacle",
     "feed": "feed id, side, inlet",
-    "phase": "phase id, phase name",
+    "phase": "phase id, phase name, line",
 }
 OTHER_UNITS = {"va", "kva", "var", "kvar", "wh", "kwh", "mwh", "kvah", "j", "joules", "amp", "amps", "amperes", "v"}
 OTHER_UNITS |= {"volts", "hz", "mhz", "%", "percent", "rpm", "°c", "°f", "celsius", "degc", "mib", "bytes", "hp"}
 _OTHER_UNITS_IN_BRACKETS = {"a", "ma", "c", "f", "btu/h", "btu/hr", "s", "ms"}
-_POWER_WORDS = {"power", "pwr", "watts", "watt", "draw", "load", "demand", "reference", "leistung", "功率"}
+_POWER_WORDS = {"power", "pwr", "watts", "watt", "draw", "load", "demand", "reference", "leistung", "功率", "有功功率"}
 _QUALIFIERS = {
     "active",
     "real",
@@ -48,7 +49,7 @@ _QUALIFIERS = {
     "value",
     "reading",
 }
-_GENERIC_WORDS = {*_POWER_WORDS, *_QUALIFIERS, "node", "psu", "meter", "system", "dcgm", "fi", "dev"}
+_GENERIC_WORDS = {*_POWER_WORDS, *_QUALIFIERS, "p", "node", "psu", "meter", "system", "dcgm", "fi", "dev"}
 _STATISTICS = {"average", "avg", "mean", "min", "max", "minimum", "maximum", "peak", "instant"}
 _NOT_A_DRAW = re.compile(r"limit|cap|capacity|budget|rating|threshold|apparent|reactive|factor|energy|violation")
 _OTHER_MEASURE = re.compile(
@@ -60,7 +61,7 @@ _QUERY = re.compile(r"(?:sum|avg|max|min|[a-z]*rate|topk|scalar|[a-z]+_over_time
 _PART_IN_NAME = {
     kind: re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
     for kind, pattern in {
-        "": "(?:3[ -]?phase )?(total|sum|overall|gesamt|summe)",
+        "": "(?:3[ -]?phase )?(total|tot|sum|overall|gesamt|summe|总|合计|合計)",
         "phase": "(?:phase[ _-]?)?L([123])(?:-?N)?|(?:phase|ph|line)[ _-]?([abc123])|"
         "([abc])[ _-]?(?:phase|相)|P([abc])",
         "gpu": "gpu[ _#]*([0-9]{1,2})",
@@ -186,7 +187,7 @@ def split_parts(names: Iterable[str], known: Collection[str]) -> dict[str, tuple
 
 
 def _split_name(name: str) -> tuple[str, Parts]:
-    parts = []
+    parts, name = [], re.sub("(?<=[相总])(?=(?:有功)?功率)", " ", name)  # Chinese puts no space before "power".
     for kind, pattern in _PART_IN_NAME.items():
         if match := pattern.search(name):
             parts.append(part_of(kind, match[match.lastindex or 0]) if kind else (kind, TOTAL))
@@ -194,9 +195,11 @@ def _split_name(name: str) -> tuple[str, Parts]:
     source = _without_power_words(name)
     if parts:
         return "" if _words(source) <= _GENERIC_WORDS else source, tuple(parts)
-    if match := re.fullmatch(r"(?:(.*)[ _-])?([A-Za-z])", source):
+    if match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z])|P([123]))", source):
         before = match[1] or ""
-        return "" if _words(before) <= _GENERIC_WORDS else before, (("letter", match[2].upper()),)
+        return "" if _words(before) <= _GENERIC_WORDS else before, (
+            ("letter", match[2].upper() if match[2] else "ABC"[int(match[3]) - 1]),
+        )
     return source or name, ()
 
 

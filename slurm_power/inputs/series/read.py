@@ -86,8 +86,8 @@ class _SampleReader:
                 own: series for own, samples in self._by_source(sources) if (series := builder.series(own, samples))
             }
         if not found:
-            seen = listed(key.typed for key in self._keys)
-            raise self._table.skipped.nothing_left(f"has no readings of power under {seen}", "is it the right file?")
+            under = f" under {listed(key.typed for key in self._keys)}" if self._keys else ""
+            raise self._table.skipped.nothing_left(f"has no readings of power{under}", "is it the right file?")
         if self._dropped[CLASHES] > _MAX_CLASH_SHARE * count:
             step = "give times to the second, and tell sources apart in a column headed node, gpu or psu"
             if self._is_in_host_zone:

@@ -1,5 +1,6 @@
 """Sorts a file's samples into series that can be added up, and refuses samples of several sources in one series."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -64,6 +65,8 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
     # A node's name is never taken apart: dgx-l1 is no phase.
     splits_names = columns.name is not None and columns.name.name != "node"
     names = {key.label.name for key in powers if not key.label.is_placeholder or "(" not in key.label.name}
+    if columns.name and columns.name.name == "device":  # Under such a heading, A, B and C are devices.
+        known = {*known, *(key.name for key in powers if re.fullmatch(r"(?:.*[0-9][ _-])?[A-Za-z]|P[123]", key.name))}
     split = split_parts(names | {key.name for key in powers if splits_names}, known)
     found = {}
     is_alone = len({key.label.name for key in powers}) == 1
@@ -74,6 +77,8 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
         if columns.name:
             name, own_parts = split[key.name] if splits_names else (key.name, ())
             parts += own_parts
+            if name.casefold() == TOTAL:  # a row that adds up the nodes
+                name, parts = "", (*parts, ("", TOTAL))
         found[key] = SourceId(name, key.parts + key.label.parts + parts)
     # The config has a device for each feed of a rack.
     sides = {own: f"{own.name}-{dict(own.parts)['feed']}".lstrip("-") for own in found.values() if "feed" in own.kinds}
@@ -90,10 +95,13 @@ class SeriesBuilder:
     ) -> None:
         """`dropped` gets the samples that are left out or merged, by reason."""
         self._columns, self._keys, self._dropped, self._is_shape_only = columns, keys, dropped, is_shape_only
+        self._unread_phases: list[SourceId] = []
         self._error = columns.table.source.error
 
     def series(self, source: SourceId, samples: Samples) -> Series | None:
         """`samples` are in the file's order."""
+        if not len(samples.watts) and source.kinds == {"phase"} and source.part:
+            self._unread_phases.append(source)
         # A sensor that has failed answers 0. But an outlet that is off, or a supply on standby, does draw nothing.
         if not self._is_shape_only and not source.kinds & {"psu", "outlet", "feed"} and not samples.watts.all():
             self._dropped["are zero or less, and count as gaps"] += int((samples.watts == 0).sum())
@@ -152,6 +160,10 @@ class SeriesBuilder:
             addends = list(_without_included(sources))
             self._check_addends(name, {own: found[own] for own in addends})
             counted |= {own: found[own] for own in addends}
+        summed_by_phase = {own.name for own in counted if own.part and "phase" in own.kinds}
+        if unread := next((own for own in self._unread_phases if own.name in summed_by_phase), None):
+            why = f"has no reading of {unread.shown}, so the other phases would pass for the whole"
+            raise self._error(f"{why}; fill it in, or remove it if that phase is not in use")
         if parts := [own for own in counted if own.part]:
             kinds = " and ".join(sorted({kind for own in parts for kind in own.kinds if kind}))
             notes.append(f"The readings of each {kinds} are added up: {listed(own.part for own in parts)}.")

@@ -18,7 +18,7 @@ def headroom_report(config: Config, draws: MinuteDraws, moves: int, only: str | 
     index = TreeIndex(config.tree)
     if not (site := index.site(peaks_w(draws.peak_w))):
         step = "check that its names are the config's, and that it has all the nodes of some device at the same time"
-        raise SlurmPowerError(f"{draws.source} gives the draw of no device; {step}")
+        raise SlurmPowerError("\n".join([*draws.notes, f"{draws.source} gives the draw of no device; {step}"]))
     devices, notes = index.headrooms(draws), list(draws.notes)
     minutes = max(row.minutes for row in devices)
     if unknown := [row.device for row in devices if not row.minutes and config.tree.nodes_under[row.device]]:
