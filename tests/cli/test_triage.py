@@ -99,13 +99,13 @@ def test_it_says_what_happened_and_what_to_do_with_log_text_escaped(triage):
     assert r"name=\x1b]0;x\x07" in text
 
 
-def test_the_sites_table_is_used_despite_a_slip_elsewhere(triage, tmp_path):
+def test_the_sites_table_is_used_despite_a_mistake_elsewhere(triage, tmp_path):
     (tmp_path / "site.toml").write_text('mode = "on"\n[kernel_log.actions]\nxid48 = "drain"\n')
     answer = triage(SAVED["dmesg"], "--json")
     assert (answer["action"], answer["findings"][0]["is_overridden"]) == ("drain", True)
 
 
-def test_a_slip_in_the_sites_table_is_reported(triage, tmp_path):
+def test_a_mistake_in_the_sites_table_is_reported(triage, tmp_path):
     (tmp_path / "site.toml").write_text('[kernel_log.actions]\nxid48 = "dran"\n')
     assert 'site.toml:2: kernel_log.actions.xid48: "dran"' in triage(SAVED["dmesg"], status=1)
 

@@ -121,7 +121,7 @@ def test_no_name_changes_a_job_unreported(read, jobs, skips, names, fields):
 
 @pytest.mark.parametrize("name", ["a|b|c", "a\nb", "a\n\nb\n", "a|gres/gpu=99\nb", '"a'])
 @pytest.mark.parametrize("position", [0, 1, 10, 11])
-def test_a_row_is_mended_around_its_name(read, jobs, name, position):
+def test_a_row_is_rejoined_around_its_name(read, jobs, name, position):
     fields = [field for field in JOB if field != "JobName"]
     fields.insert(position, "JobName")
     trace = read(export({"JobName": name}, {"JobID": "2"}, fields=fields))
@@ -169,7 +169,7 @@ def test_the_wrong_export_gets_the_right_command(refusal, text, complaint):
     assert refusal(text).endswith(sacct.EXPORT)
 
 
-def test_a_site_that_does_not_account_for_gpus_is_told(refusal):
+def test_a_site_that_does_not_account_for_gpus_gets_the_setting(refusal):
     assert "AccountingStorageTRES" in refusal(export({"AllocTRES": "cpu=8,node=1"}))
 
 

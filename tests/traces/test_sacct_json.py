@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from slurm_power.inputs.jobs import sacct_json, source
+import slurm_power.inputs.jobs.source as source
+from slurm_power.inputs.jobs import sacct_json
 from slurm_power.inputs.jobs.read import read_trace
 
 T = 1_740_816_000

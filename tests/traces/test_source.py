@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import slurm_power.inputs.jobs.source as source
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs import skipped
 from slurm_power.inputs.jobs import read as job_reader
-from slurm_power.inputs.jobs import source
 from slurm_power.inputs.jobs.read import read_trace
 
 TEXT = "submit,duration,gpus,user\n10,60,1,Zoë\n15,90,8,Zoé\n"

@@ -158,7 +158,7 @@ def test_a_spreadsheets_count_of_days_is_read_where_dates_belong(read):
     ],
     ids=lambda value: "" if "\n" in value else value,
 )
-def test_doubt_stops_the_reading(refusal, text, complaint):
+def test_an_ambiguous_table_is_refused(refusal, text, complaint):
     assert complaint in refusal(text)
 
 

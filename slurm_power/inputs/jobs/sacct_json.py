@@ -21,7 +21,9 @@ MAX_JOB_VALUES = 2_000_000
 MAX_DEPTH = 100
 # With 2>&1, warnings come first.
 _START = re.compile(r'(?:\s|(?:sacct: |//|```).*\n)*(?=\{\s*["}]|\[\s*[{\]]|[{\[]\s*$)')
-_SLURM_ERROR = re.compile(rb'"errors"\s*:\s*\[\s*(?:\{[^{}]*?"(?:description|error)"\s*:\s*)?"([^"]+)"')
+_SLURM_ERROR = re.compile(
+    rb'"errors"\s*:\s*\[\s*(?:\{[^{}]*?"(?:description|error)"\s*:\s*"([^"]+)"|(\{[^{}]*\}|"[^"]+"))'
+)
 # Slurm lets control characters through in names, and JSON forbids them.
 _WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"_" for c in range(32)))
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
@@ -202,7 +204,7 @@ class _JobParser:
         """The parser hands over only the jobs, so the rest of a reply is searched as text."""
         text, self._tail = self._tail + data, (self._tail + data)[-4096:]
         if error := _SLURM_ERROR.search(text):
-            said = quoted(error[1].decode(errors="replace"))
+            said = quoted((error[1] or error[2]).decode(errors="replace"))
             raise self._source.error(f"holds Slurm's error {said}, so jobs may be missing; export it again")
         self._has_list = self._has_list or re.search(rb'"jobs"\s*:\s*\[', text) is not None
 
