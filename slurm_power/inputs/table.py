@@ -112,8 +112,15 @@ class Chunk(NamedTuple):
     cells: list[str]
     width: int
 
-    def texts(self, column: Column) -> list[str]:
-        texts = self.cells[column.position :: self.width]
+    def texts(self, column: Column, *others: Column) -> list[str]:
+        """The trimmed cells of these columns, row by row."""
+        if others:
+            is_wanted = [False] * self.width
+            for wanted in (column, *others):
+                is_wanted[wanted.position] = True
+            texts = list(itertools.compress(self.cells, itertools.cycle(is_wanted)))
+        else:
+            texts = self.cells[column.position :: self.width]
         joined = "".join(texts)
         if not joined.isascii():
             return list(map(tidy, texts))

@@ -65,7 +65,8 @@ class SeriesColumns:
             self.parts |= {
                 c: "pdu" for c in table.columns if c.name == "device" and c.heading.lower().startswith("pdu")
             }
-        rest = [column for column in table.columns if column not in (self.time, self.date, *self.labelling)]
+        taken = {self.time, self.date, *self.labelling}
+        rest = [column for column in table.columns if column not in taken]
         labels = {column: _heading_label(column, allows_va) for column in rest}
         in_config = matched((column.heading for column in rest), known)
         labels |= {c: Label(c.heading) for c in rest if c.heading in in_config and labels[c].kind != "named"}
@@ -152,7 +153,7 @@ class SeriesColumns:
         self._check_watts(chosen, of_kind("other"))
         if len(chosen) == 1 and any(value == TOTAL for label in parts.values() for _, value in split[label.name][1]):
             return {column: label._replace(name="") for column, label in chosen.items()}
-        return chosen
+        return dict(sorted(chosen.items(), key=lambda item: item[0].position))
 
     def _check_watts(self, chosen: dict[Column, Label], others: dict[Column, Label]) -> None:
         """With nothing chosen, a column such as `Power (kVA)` is the likely cause."""

@@ -160,14 +160,14 @@ class _SampleReader:
     def _watts(self, chunk: Chunk, keys: Array) -> Array:
         """Thousands of short columns are read faster as one, so the cells are grouped only by their unit."""
         columns = list(self._columns.watts)
-        texts = list(itertools.chain.from_iterable(map(chunk.texts, columns)))
-        factors = self._w_per_unit[keys.T.ravel()]
+        texts = chunk.texts(*columns)
+        factors = self._w_per_unit[keys.ravel()]
         watts = np.full(len(texts), np.nan)
         for factor in np.unique(factors[~np.isnan(factors)]).tolist():
             has_factor = factors == factor
             chosen = texts if has_factor.all() else list(itertools.compress(texts, has_factor.tolist()))
             watts[has_factor] = self._values.scaled(chosen, columns[0], watts_per, factor)
-        return watts.reshape(len(columns), -1).T
+        return watts.reshape(keys.shape)
 
     def _keys_of(self, chunk: Chunk) -> Array:
         labelling, width, known = self._columns.labelling, len(self._columns.watts), len(self._row_numbers)
