@@ -68,8 +68,8 @@ def _unit_s(word: str) -> int | None:
     return next((s for name, s in _SECONDS_PER_UNIT.items() if name.startswith(word)), None)
 
 
-def _within_reach(seconds: float, text: str) -> float:
-    """Far enough beyond this, a date cannot be printed and a sleep fails."""
+def _checked_span_s(seconds: float, text: str) -> float:
+    """Refuses an absurd span, with which a date could not be printed and a sleep would fail."""
     if abs(seconds) > _MAX_YEARS * 365 * 86_400:
         raise ValueError(f"{quoted(text)} is over {_MAX_YEARS} years; check its number and its unit")
     return seconds
@@ -81,12 +81,12 @@ def parse_duration_s(text: str) -> float:
     if re.fullmatch(rf"(?:{_NUMBER}[a-zA-Z]+)+", text):
         parts = [(float(n), _unit_s(word)) for n, word in re.findall(_NUMBER + "([a-zA-Z]+)", text)]
         if all(unit_s for _, unit_s in parts):
-            return _within_reach(sum(n * (unit_s or 0) for n, unit_s in parts), text)
+            return _checked_span_s(sum(n * (unit_s or 0) for n, unit_s in parts), text)
     if match := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,2}){0,2})", text):
         fields = [int(field) for field in match[2].split(":")]
         units_s = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
         seconds = int(match[1] or 0) * 86_400 + sum(n * s for n, s in zip(fields, units_s, strict=False))
-        return _within_reach(seconds, text)
+        return _checked_span_s(seconds, text)
     raise ValueError(f"{quoted(text)} is not a duration; write it like 90s, 5m, 2h or 1:30:00")
 
 
@@ -103,10 +103,13 @@ def _short_instant(word: str, midnight: datetime) -> datetime | None:
     day, hour = midnight, int(match["hour"] or 0)
     if match["month"]:
         month = int(match["month"])
-        year = 2000 + int(match["year"]) if match["year"] else midnight.year - (month > midnight.month)
+        latest_year = midnight.year - 1 if month > midnight.month else midnight.year
+        year = 2000 + int(match["year"]) if match["year"] else latest_year
         day = datetime(year, month, int(match["day"]))
     if match["half"]:
-        hour = datetime.strptime(str(hour), "%I").hour + 12 * (match["half"] == "pm")
+        hour = datetime.strptime(str(hour), "%I").hour
+        if match["half"] == "pm":
+            hour += 12
     return day.replace(hour=hour, minute=int(match["minute"] or 0), second=int(match["second"] or 0))
 
 
@@ -118,7 +121,7 @@ def parse_instant(text: str, now: float) -> float:
         return (midnight + timedelta(hours=_HOURS_AFTER_MIDNIGHT[word])).timestamp()
     match = re.fullmatch(r"now(?:([-+][0-9]{1,9})([a-z]*))?", word)
     if match and (unit_s := _unit_s(match[2] or "s")):
-        return now + _within_reach(int(match[1] or 0) * unit_s, text)
+        return now + _checked_span_s(int(match[1] or 0) * unit_s, text)
     try:
         # Through local time, so that what passes can be printed.
         return (_short_instant(word, midnight) or datetime.fromisoformat(word.upper())).astimezone().timestamp()

@@ -82,7 +82,8 @@ def load_mix(names: Sequence[str], scale_to_w: float | None = None) -> tuple[Mix
             names_found = some_of(curve.name for curve in found)
             notes.append(f"the {len(found)} workloads of {printable(source)} get equal shares: {names_found}")
         curves += found
-        shares += [((1 - given) / unshared if share is None else share) / len(found)] * len(found)
+        whole_share = (1 - given) / unshared if share is None else share
+        shares += [whole_share / len(found) for _ in found]
     notes += [f"built-in curves measured by {credit}" for credit in dict.fromkeys(map(CREDITS.get, curves)) if credit]
     if scale_to_w:
         curves = [curve.scaled_to(scale_to_w) for curve in curves]
