@@ -19,8 +19,31 @@ from slurm_power.wire.limits import MAX_EVENTS
 
 if TYPE_CHECKING:
     from slurm_power.config.schema import Config
+    from slurm_power.wire.messages import ReleaseRequest, WatchdogQuestion
 
 _EVENTS_SHOWN = 10
+
+
+def _ask_watchdog(config: "Config", request: "WatchdogQuestion") -> dict[str, Any]:
+    """Ask each controller in turn, until one's watchdog is not a standby."""
+    from slurm_power.wire.rpc import ask
+
+    controller = config.controller
+    for first in range(len(controller.hosts)):
+        response = ask("the watchdog", controller.hosts[first:], controller.control_port, config, request)
+        if not response.get("is_standby"):
+            return response
+    raise SlurmPowerError("every watchdog that answers is a standby; see `scontrol ping`, and try again")
+
+
+def _ask_release(config: "Config", request: "ReleaseRequest") -> dict[str, Any]:
+    """Try twice: the watchdog needs one of Slurm's timeouts to find slurmctld gone, and we may not wait so long."""
+    from slurm_power.wire.rpc import BusyError, NoAnswerError
+
+    try:
+        return _ask_watchdog(config, request)
+    except (NoAnswerError, BusyError):
+        return _ask_watchdog(config, request)
 
 
 def _events(config: "Config", name: str, limit: int) -> list[dict[str, Any]]:
@@ -51,8 +74,8 @@ def _incident_lines(incident: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Also", "; ".join(incident["also"])
     yield "After it", _stages(incident["stages"])
     for job in incident["jobs"]:
-        fate = f"{job['fate']} on {job['nodes']}" if job["nodes"] else job["fate"]
-        yield "Job", "; ".join(filter(None, (f"{job['job']} {fate}", job["why"], _stages(job))))
+        outcome = f"{job['fate']} on {job['nodes']}" if job["nodes"] else job["fate"]
+        yield "Job", "; ".join(filter(None, (f"{job['job']} {outcome}", job["why"], _stages(job))))
     yield "Advice", incident["advice"]
     yield "Next", incident["next"]
     yield "Way back", incident["way_back"]
@@ -73,14 +96,15 @@ def _lines(view: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield from _incident_lines(view["incident"])
 
 
-def _write_bundle(view: dict[str, Any], dossiers: list[dict[str, Any]]) -> Path:
+def _write_bundle(view: dict[str, Any], collections: list[dict[str, Any]]) -> Path:
     import tarfile
 
     files = {"node.json": json.dumps({"schema": JSON_SCHEMA, **view}, indent=1)}
     files["summary.txt"] = "".join(f"{label}: {printable(str(text))}\n" for label, text in _lines(view) if text)
-    for dossier in dossiers:
-        folder = format_instant(dossier["time"]).replace(":", "")
-        files |= {f"{folder}/{name.replace('/', '_').lstrip('.')}": text for name, text in dossier["files"].items()}
+    for diagnostics in collections:
+        folder = format_instant(diagnostics["time"]).replace(":", "")
+        for name, text in diagnostics["files"].items():
+            files[f"{folder}/{name.replace('/', '_').lstrip('.')}"] = text
     stem = f"{view['node']}-{format_instant(time.time()).replace(':', '')}"
     path = Path(f"{stem}.tar.gz")
     # Root's alone, since a kernel log names other people's processes.
@@ -96,15 +120,14 @@ def _write_bundle(view: dict[str, Any], dossiers: list[dict[str, Any]]) -> Path:
 
 
 def _view(config: "Config", name: str, bundle: bool) -> dict[str, Any]:
-    from slurm_power.watchdog.client import ask_watchdog
     from slurm_power.wire.messages import NodeQuery
 
-    view = ask_watchdog(config, NodeQuery(node=name, with_evidence=bundle))
-    dossiers = view.pop("dossiers", [])
+    view = _ask_watchdog(config, NodeQuery(node=name, with_evidence=bundle))
+    diagnostics = view.pop("dossiers", [])
     view["events"] = _events(config, name, MAX_EVENTS if bundle else _EVENTS_SHOWN)
     if bundle:
-        view["bundle"] = str(_write_bundle(view, dossiers).resolve())
-        if not dossiers:
+        view["bundle"] = str(_write_bundle(view, diagnostics).resolve())
+        if not diagnostics:
             click.echo(f"slurm-power: {name}'s agent has sent no logs, since it has found no fault", err=True)
     return view
 
@@ -140,8 +163,17 @@ def node(nodes: list[str], bundle: bool, as_json: bool) -> None:
         if bundle:
             click.echo(f"Wrote {view['bundle']}. Its logs may name users' processes, so read it before you send it.")
         else:
-            click.echo(nl=number > 0)
+            if number > 0:
+                click.echo()
             _print_view(view)
+
+
+def _print_release(result: dict[str, Any]) -> None:
+    state = "is back in service" if result["is_returned"] else "had no drain of the watchdog's"
+    if result.get("is_waiting"):
+        state = "returns to service once Slurm answers and the watchdog is not paused"
+    baseline = " It gets a new baseline." if result["is_new_baseline"] else ""
+    click.echo(f"{result['node']} {state}. Drains wiped from its record: {result['strikes']}.{baseline}")
 
 
 @click.command()
@@ -153,24 +185,21 @@ def node(nodes: list[str], bundle: bool, as_json: bool) -> None:
 def release(nodes: list[str], force: bool, new_baseline: bool, as_json: bool) -> None:
     """Return nodes that the watchdog drained to service, and wipe their record of drains."""
     from slurm_power.config.load import load_contact
-    from slurm_power.watchdog.client import ask_release
     from slurm_power.wire.messages import ReleaseRequest
 
-    config, released, refusals = load_contact(given_config()), [], []
+    config = load_contact(given_config())
+    released, refusals = [], []
     for name in nodes:
         try:
-            released.append(ask_release(config, ReleaseRequest(node=name, force=force, new_baseline=new_baseline)))
+            released.append(_ask_release(config, ReleaseRequest(node=name, force=force, new_baseline=new_baseline)))
         except SlurmPowerError as error:
             if str(error) in refusals:
                 break  # It is not about one node.
             refusals.append(str(error))
     if as_json:
         print_json({"nodes": released})
-    for done in () if as_json else released:
-        state = "is back in service" if done["is_returned"] else "had no drain of the watchdog's"
-        if done.get("is_waiting"):
-            state = "returns to service once Slurm answers and the watchdog is not paused"
-        baseline = " It gets a new baseline." * done["is_new_baseline"]
-        click.echo(f"{done['node']} {state}. Drains wiped from its record: {done['strikes']}.{baseline}")
+    else:
+        for result in released:
+            _print_release(result)
     if refusals:
         raise SlurmPowerError("\n".join(refusals))

@@ -1,153 +1,139 @@
-"""What the watchdog can ask of Slurm. Each may be repeated without harm, but for a reboot."""
+"""What the watchdog can ask of Slurm. `apply` carries these out. All but Reboot may be repeated without harm."""
 
-from dataclasses import dataclass
 from typing import get_args
+
+from msgspec import Struct
 
 from slurm_power.slurm.records import JobStatus
 
-Parts = tuple[tuple[int, str], ...]  # each with its raw id, and the id that squeue shows
 
-
-@dataclass(frozen=True)
-class Drain:
+class Drain(Struct, frozen=True):
     node: str
     reason: str
 
 
-@dataclass(frozen=True)
-class KeepNodes:
+class SetDown(Struct, frozen=True):
+    node: str
+    reason: str
+
+
+class ResumeNode(Struct, frozen=True):
+    node: str
+
+
+class Reboot(Struct, frozen=True):
+    node: str
+
+
+class Requeue(Struct, frozen=True):
+    job: JobStatus
+    is_held: bool = False
+
+
+class UndoRequeue(Struct, frozen=True):
+    """Cancel a failed job that we have just requeued."""
+
+    label: str
+
+
+class Hold(Struct, frozen=True):
+    """Hold a job in the way that its user may undo."""
+
+    job: JobStatus
+
+
+class HoldArray(Struct, frozen=True):
+    array_id: int
+
+
+class ClearDelay(Struct, frozen=True):
+    """Let a requeued job start now, and not after Slurm's delay of two minutes."""
+
+    job: JobStatus
+
+
+class Postpone(Struct, frozen=True):
+    """Keep a requeued job from starting for as long as Slurm's own delay would."""
+
+    job: JobStatus
+
+
+class Notify(Struct, frozen=True):
+    """Write a line to a job's error output."""
+
+    job_id: int
+    text: str
+
+
+class ReserveNodes(Struct, frozen=True):
     reservation: str
     nodes: tuple[str, ...]
     uid: int
     minutes: int
 
 
-@dataclass(frozen=True)
-class Requeue:
-    job: JobStatus
-    is_held: bool = False
-
-
-@dataclass(frozen=True)
-class Hold:
-    """In the way that the job's user may undo."""
-
-    job: JobStatus
-
-
-@dataclass(frozen=True)
-class HoldArray:
-    array_id: int
-
-
-@dataclass(frozen=True)
-class UndoRequeue:
-    """Cancel a job that had failed, and that waits again."""
-
-    label: str
-
-
-@dataclass(frozen=True)
-class Postpone:
-    """Keep a requeued job from starting for as long as Slurm's own delay would."""
-
-    job: JobStatus
-
-
-@dataclass(frozen=True)
-class SetDown:
-    node: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Renew:
-    """Cancel requeued jobs and requeue them at once, while their dependents wait for something else."""
-
-    requeues: tuple[Requeue, ...]
-    dependents: tuple[tuple[int, str], ...]  # each by raw id, with the job that it waits for
-    between: tuple[SetDown, ...] = ()  # for the nodes on which they are still COMPLETING
-
-
-@dataclass(frozen=True)
-class RestoreDependencies:
-    dependencies: tuple[tuple[int, str], ...]  # by raw id
-
-
-@dataclass(frozen=True)
-class ReviveDependents:
-    ids: tuple[str, ...]  # by which other jobs depend on one that had failed
-
-
-@dataclass(frozen=True)
-class Place:
+class Boost(Struct, frozen=True):
     """Put a pending job in its reservation and at the head of the queue."""
 
-    jobs: Parts
+    parts: tuple[tuple[int, str], ...]  # each with its raw id, and the id that squeue shows
     reservation: str | None
     nice: int
 
 
-@dataclass(frozen=True)
-class ClearDelay:
-    job: JobStatus
-
-
-@dataclass(frozen=True)
-class SetNice:
+class SetNice(Struct, frozen=True):
     job: JobStatus
     nice: int
 
 
-@dataclass(frozen=True)
-class LeaveReservation:
+class LeaveReservation(Struct, frozen=True):
     job: JobStatus
 
 
-@dataclass(frozen=True)
-class DeleteReservation:
-    """Whatever jobs are in it are taken out first."""
+class DeleteReservation(Struct, frozen=True):
+    """Take any jobs out of a reservation, and delete it."""
 
     reservation: str
 
 
-@dataclass(frozen=True)
-class Notify:
-    job_id: int
-    text: str
+class RecheckDependents(Struct, frozen=True):
+    """Make Slurm look again at the dependencies that it gave up on when these jobs failed."""
+
+    ids: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Return:
-    node: str
+class CancelAndRequeue(Struct, frozen=True):
+    """Requeue jobs a second time, while their dependents wait for something else. See jobs/slurm_workarounds.py."""
+
+    requeues: tuple[Requeue, ...]
+    dependents: tuple[tuple[int, str], ...]  # each by raw id, with the job that it waits for
+    downs: tuple[SetDown, ...] = ()  # sent between the two steps, for the nodes on which the jobs are COMPLETING
 
 
-@dataclass(frozen=True)
-class Reboot:
-    node: str
+class RestoreDependencies(Struct, frozen=True):
+    dependencies: tuple[tuple[int, str], ...]  # by raw id
 
 
-# In their order within a cycle. A reservation must exist before its nodes come free, a renewal may have to begin
-# before DOWN, and a favour must have ended before its job can start.
+# In the order in which a cycle sends them. A reservation must exist before its nodes come free, a second requeue may
+# have to begin before DOWN, and an old boost or reservation must have ended before its job can start.
 Command = (
     Drain
     | SetNice
     | LeaveReservation
     | DeleteReservation
-    | KeepNodes
+    | ReserveNodes
     | Requeue
     | Hold
     | HoldArray
     | UndoRequeue
     | Postpone
-    | Renew
+    | CancelAndRequeue
     | SetDown
     | RestoreDependencies
-    | ReviveDependents
-    | Place
+    | RecheckDependents
+    | Boost
     | ClearDelay
     | Notify
-    | Return
+    | ResumeNode
     | Reboot
 )
 ORDER = get_args(Command)

@@ -1,9 +1,9 @@
-"""One decision's inputs, and the plan that it builds. No I/O."""
+"""What the deciding functions share: the snapshot that they read, the plan that they build, and helpers. No I/O."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event
@@ -11,58 +11,69 @@ from slurm_power.service.pause import Pause
 from slurm_power.slurm.moves import Dependent, Eligibility, JobDetail, Submission
 from slurm_power.slurm.records import JobStatus, Node
 from slurm_power.watchdog.commands import Command
-from slurm_power.watchdog.journal import Incident, Journal, Recovery
+from slurm_power.watchdog.journal import DEAD, Incident, Journal
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import Heard, Silence
 from slurm_power.wire.messages import Finding, Heartbeat
 
-BUSY_S = 0.25
-WATCHFUL_S = 1.0
-QUIET_S = 5.0
+# How soon to decide again.
+FAST_POLL_S = 0.25
+POLL_S = 1.0
+SLOW_POLL_S = 5.0
+
+
+class SlurmSetup(NamedTuple):
+    """Facts about the cluster that seldom change."""
+
+    version: tuple[int, int]
+    node_count: int
+    kill_wait_s: float = 30
+    message_timeout_s: float = 10
+    can_boost: bool = True
+    prolog_makes_container: bool = False
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All that one decision knows. `observe` leaves out whatever this decision cannot need. Jobs are by raw id."""
+
+    slurm: SlurmSetup
     nodes: Mapping[str, Node]  # those that are in trouble, if Slurm knows them
     jobs: Mapping[int, JobStatus]
-    findings: Sequence[Finding] = ()
-    details: Mapping[int, JobDetail] = field(default_factory=dict)  # of the jobs that are in play
-    heartbeats: Mapping[str, Heard] = field(default_factory=dict)  # of the agents that are alive
-    silences: Mapping[str, Silence] = field(default_factory=dict)
+    details: Mapping[int, JobDetail]  # of the jobs that may have to be moved or changed
+    findings: Sequence[Finding]
+    silences: Mapping[str, Silence]  # by node
+    reservations: Mapping[str, Collection[int]]  # ours, with the jobs in each
+    preemptible: Collection[str]  # the partitions whose jobs can be preempted
+    has_core_reservation: bool  # The site has reserved parts of nodes.
+    submissions: Mapping[int, Submission]  # of the jobs that may have caused a finding
+    dependents: Sequence[Dependent]  # only during a second requeue, or while a failed job is still ending
+    eligibilities: Mapping[int, Mapping[int, Eligibility]]  # by the uid of a failed job
+    slurmctld_started_at: float  # 0 unless a recent drain has gone, or a job may be requeued
+    heartbeats: Mapping[str, Heard] = field(default_factory=dict)  # by node, of the agents that are alive
     pause: Pause | None = None
-    done: Collection[Command] = ()  # those of the last plan that succeeded
-    refused: Collection[Command] = ()
+    done: Collection[Command] = ()  # the last plan's commands that succeeded
+    refused: Collection[Command] = ()  # and those that failed
     fences: Mapping[str, FenceState] = field(default_factory=dict)  # by node, those under way or lately ended
-    reservations: Mapping[str, Collection[int]] = field(default_factory=dict)  # ours, with the jobs in each
-    preemptible: Collection[str] = ()  # the partitions whose jobs may have to give way
-    has_core_reservation: bool = False  # one of the site's, of parts of nodes
-    submissions: Mapping[int, Submission] = field(default_factory=dict)  # of the jobs that may have caused a finding
-    dependents: Sequence[Dependent] = ()  # only during a renewal, or while a failed job is still ending
-    eligibilities: Mapping[int, Mapping[int, Eligibility]] = field(default_factory=dict)  # by a failed job's user
     has_all_findings: bool = True  # False just after a takeover or an outage, until the agents have sent theirs again
     host: str = ""
-    kill_wait_s: float = 30
-    message_timeout_s: float = 10
-    fleet_size: int = 0
-    release: tuple[int, int] = (99, 0)  # Slurm's
-    can_boost: bool = True
-    prolog_makes_container: bool = False
-    slurmctld_started_at: float = 0  # only where a fresh drain has gone, or a job may be requeued
 
 
 @dataclass
 class Plan:
+    """What one decision wants done. The daemon saves `journal` before it does the rest."""
+
     journal: Journal
     commands: list[Command] = field(default_factory=list)
-    fences: list[str] = field(default_factory=list)  # the nodes to power off
-    resets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # by node: an id, and GPUs
-    stranded: dict[str, dict[int, float]] = field(default_factory=dict)  # by node: each job, and when it was requeued
-    recalled: list[str] = field(default_factory=list)  # the nodes whose drain or DOWN slurmctld has lost in a crash
     events: list[Event] = field(default_factory=list)
-    wake_s: float = math.inf
+    to_fence: list[str] = field(default_factory=list)  # the nodes to power off
+    to_probe_again: list[str] = field(default_factory=list)  # the nodes whose drain or DOWN slurmctld lost in a crash
+    resets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # by node: a request id, and GPUs
+    stranded: dict[str, dict[int, float]] = field(default_factory=dict)  # by node: each job, and when it was requeued
+    wake_s: float = math.inf  # until the next decision
 
 
-def is_taken_out(node: Node) -> bool:
+def is_out_of_service(node: Node) -> bool:
     # Slurm lifts its own "Not responding" by itself, so that does not keep jobs off a broken node.
     is_down = "DOWN" in node.states and not node.reason.lower().startswith("not responding")
     return node.is_drained or "FAIL" in node.states or is_down
@@ -72,16 +83,32 @@ def is_empty(node: Node) -> bool:
     return not node.states & {"ALLOCATED", "MIXED", "COMPLETING"}
 
 
+def is_rebooting(node: Node) -> bool:
+    return any(state.startswith("REBOOT") for state in node.states)
+
+
+def leader_id(job: JobStatus) -> int:
+    """The job's raw id, or its leader's if it is a part of a heterogeneous job."""
+    return job.id.het_id or job.id.raw
+
+
+def label_of(job: JobStatus) -> str:
+    """The id by which Slurm's commands reach the whole job."""
+    return str(job.id.het_id or job.id)
+
+
 class Cycle:
+    """One decision in the making. Its journal is a copy, which the deciding functions change in place."""
+
     def __init__(self, journal: Journal, snapshot: Snapshot, config: Config, now: float) -> None:
         self.journal = journal
         self.snapshot = snapshot
         self.config = config
-        self.limits = config.watchdog
+        self.settings = config.watchdog
         self.now = now
         self.plan = Plan(journal)
-        self.open = {incident.node: incident for incident in journal.incidents.values() if incident.is_open}
-        self.recoveries: dict[int, Recovery] = {recovery.job_id: recovery for _, recovery in journal.recoveries}
+        self.open_incidents = {incident.node: incident for incident in journal.open_incidents}
+        self.recoveries = {recovery.job_id: recovery for _, recovery in journal.recoveries}
 
     def mode(self, node: Node) -> str:
         return self.config.mode_of("watchdog", node.name, node.partitions)
@@ -90,54 +117,61 @@ class Cycle:
         node = self.snapshot.nodes.get(name)
         return node is not None and self.mode(node) == "enforce" and not self.snapshot.pause
 
-    def heartbeat_since(self, incident: Incident, after_s: float = 0) -> Heartbeat | None:
-        """One from before the last finding knows nothing of it, and one from before a fence's end is void."""
-        heard, fence = self.snapshot.heartbeats.get(incident.node), self.snapshot.fences.get(incident.node)
-        if not heard or (fence and fence.ended_at is None):
-            return None
-        return heard.heartbeat if heard.at > max(incident.heard_at + after_s, incident.proof_at) else None
-
-    def parts_of(self, raw_ids: Collection[int]) -> list[JobStatus]:
+    def jobs_among(self, raw_ids: Collection[int]) -> list[JobStatus]:
         return [job for raw_id in raw_ids if (job := self.snapshot.jobs.get(raw_id))]
+
+    def detail(self, job: JobStatus) -> JobDetail | None:
+        return self.snapshot.details.get(job.id.raw)
+
+    def fresh_heartbeat(self, incident: Incident, after_s: float = 0) -> Heartbeat | None:
+        """The node's heartbeat, unless it came before the last finding or before the end of a fence."""
+        received = self.snapshot.heartbeats.get(incident.node)
+        fence = self.snapshot.fences.get(incident.node)
+        if not received or (fence and fence.ended_at is None):
+            return None
+        return received.heartbeat if received.at > max(incident.last_finding_at + after_s, incident.proof_at) else None
+
+    def is_still_dead(self, incident: Incident) -> bool:
+        return incident.is_open and DEAD in incident.causes and not self.fresh_heartbeat(incident)
 
     def open_incident(self, finding: Finding) -> Incident:
         self.journal.last_number += 1
         incident = Incident(number=self.journal.last_number, finding=finding, opened_at=self.now, phase_at=self.now)
-        self.journal.incidents[incident.number] = self.open[finding.node] = incident
+        self.journal.incidents[incident.number] = self.open_incidents[finding.node] = incident
         return incident
 
-    def close(self, incident: Incident) -> None:
+    def close_incident(self, incident: Incident) -> None:
         incident.enter("closed", self.now)
-        incident.unmoved = []
-        del self.open[incident.node]
+        incident.pending_findings = []
+        del self.open_incidents[incident.node]
 
-    def note_missed(self, node: str, raw_ids: Collection[int]) -> None:
-        """Slurm does not tell a node that is DOWN of a job's end, and slurmd would skip that job's next prolog."""
+    def add_missed_jobs(self, node: str, raw_ids: Collection[int]) -> None:
+        """Slurm does not tell a DOWN node that a job has ended, and slurmd would skip that job's next prolog."""
         if raw_ids:
             self.journal.missed_jobs[node] = sorted({*self.journal.missed_jobs.get(node, ()), *raw_ids})
 
-    def do(self, command: Command) -> None:
+    def issue(self, command: Command) -> None:
         if command not in self.plan.commands:
             self.plan.commands.append(command)
-        self.wake_in(WATCHFUL_S)  # in case it fails
+        self.wake_in(POLL_S)  # in case it fails
 
-    def was_tried(self, command: Command) -> bool:
-        """For a command whose effect Slurm does not show, and that a job can do without. It is issued if not."""
+    def try_once(self, command: Command) -> bool:
+        """Issue an optional command whose effect Slurm does not show. Return True once it has succeeded or failed."""
         if command in self.snapshot.done or command in self.snapshot.refused:
             return True
-        self.do(command)
+        self.issue(command)
         return False
 
     def wake_in(self, seconds: float) -> None:
         self.plan.wake_s = min(self.plan.wake_s, max(seconds, 0.01))
 
-    def say(self, kind: str, summary: str, **fields: Any) -> None:
+    def emit(self, kind: str, summary: str, **fields: Any) -> None:
         self.plan.events.append(Event(kind=kind, time=self.now, summary=summary, **fields))
 
-    def tell(self, kind: str, incident: Incident, summary: str, job_id: int | None = None, **details: Any) -> None:
-        """Once in an incident. A watchdog that is killed before it saves that sends the same id again."""
+    def emit_once(self, kind: str, incident: Incident, summary: str, job_id: int | None = None, **details: Any) -> None:
+        """Emit an event once per incident. Its id is fixed, so the recorder drops a repeat after a crash of ours."""
         name = f"{kind}-{job_id or ''}-" + "-".join(str(details.get(key, "")) for key in ("attempt", "cause", "remedy"))
-        if name not in incident.told:
-            incident.told.append(name)
+        if name not in incident.emitted_events:
+            incident.emitted_events.append(name)
             where = {"node": incident.node, "incident": incident.number, "job_id": job_id}
-            self.say(kind, summary, details=details, id=f"{incident.finding.id}-{name}", **where)
+            self.emit(kind, summary, details=details, id=f"{incident.finding.id}-{name}", **where)

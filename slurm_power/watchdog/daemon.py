@@ -1,4 +1,4 @@
-"""The watchdog's loop."""
+"""The watchdog's loop: receive, observe, decide, save the journal, apply."""
 
 import math
 import time
@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,20 @@ from slurm_power.service.leader import Leadership
 from slurm_power.service.metrics import Metric
 from slurm_power.service.pause import answer_pause, pause_of
 from slurm_power.slurm.parse import SlurmError
-from slurm_power.watchdog import metrics, rpc
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Command, Drain
-from slurm_power.watchdog.cycle import BUSY_S, Plan
+from slurm_power.watchdog.cycle import FAST_POLL_S, Plan, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, journal_file
 from slurm_power.watchdog.listener import Listener
-from slurm_power.watchdog.nodes.dead import dead_finding, is_excused
+from slurm_power.watchdog.metrics import figures
+from slurm_power.watchdog.nodes.dead import dead_finding, needs_no_watching
 from slurm_power.watchdog.nodes.fence import Fences
-from slurm_power.watchdog.observe import Observer
+from slurm_power.watchdog.nodes.liveness import Silence
+from slurm_power.watchdog.observe import Observer, SlurmWait
 from slurm_power.watchdog.report import notice
 from slurm_power.watchdog.restarts import Restarts
-from slurm_power.watchdog.slurm_wait import SlurmWait
+from slurm_power.watchdog.rpc import NodeRequests
 from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.messages import (
     Finding,
@@ -47,12 +47,11 @@ from slurm_power.wire.rpc import Answerer, Caller, RpcServer
 from slurm_power.wire.spooled_sender import RESEND_S, Envelope
 from slurm_power.wire.status import HealthStatus
 
-# Enough to drain, to requeue, and to see both done.
-_DECISIONS_IN_A_ROW = 4
+_DECISIONS_IN_A_ROW = 4  # enough to drain, to requeue, and to see both done
 # With nothing urgent, a slow slurmctld is kept busy for at most a tenth of the time.
 _REST_FACTOR = 10
 _MAX_REST_S = 30.0
-_BULLETIN_EVERY_S = 1.0
+_STATUS_EVERY_S = 1.0
 _MAX_UNSPOOLED = 1000
 _FINDINGS_COME_AGAIN_S = RESEND_S + 1
 
@@ -62,15 +61,17 @@ class Watchdog:
         self._daemon = Daemon("watchdog", config_path)
         self._observer = Observer()
         self._fences = Fences()
-        self._restarts = Restarts()
+        self._self_requeues = Restarts()
         self._slurm_wait = SlurmWait(self._daemon)
-        self._is_acting = self._is_swept = self._has_all_findings = False
-        self._passed_over_s = -math.inf  # when we last may have left a finding for its agent to send again
-        self._unspooled: deque[Envelope] = deque(maxlen=_MAX_UNSPOOLED)  # Their agents cannot send these again.
-        self._is_saved = True
+        self._is_leader = False
+        self._has_swept = False
+        self._is_journal_saved = True
+        self._has_all_findings = False
+        self._dropped_findings_s = -math.inf  # when we last may have left a finding for its agent to send again
+        self._unspooled: deque[Envelope] = deque(maxlen=_MAX_UNSPOOLED)  # findings that agents cannot send again
         self._done: set[Command] = set()
         self._refused: set[Command] = set()
-        self._due_s = self._announced_s = -math.inf
+        self._decision_due_s = self._status_sent_s = -math.inf
 
     def run(self) -> None:
         daemon, config = self._daemon, self._daemon.config
@@ -78,59 +79,70 @@ class Watchdog:
             self._leadership = Leadership(daemon)
             self._access = Access(config.slurm.client())
             self._listener = Listener(daemon)
+            self._node_requests = NodeRequests(daemon, self._access, self._listener, self._slurm_wait)
             at_once: dict[object, Answerer] = {
                 RelayQuestion: JobRelay(daemon, self._access).answer,
-                RestartRequest: self._note_restart,
+                RestartRequest: self._answer_self_requeue,
             }
-            self._desk = RpcServer(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
-            daemon.loop(Exporter(daemon, self._figures).around(self._cycle), [self._listener.inbox, self._desk])
+            self._rpc = RpcServer(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
+            daemon.loop(Exporter(daemon, self._metrics).around(self._turn), [self._listener.inbox, self._rpc])
 
-    def _figures(self) -> Iterator[Metric] | None:
-        if not self._is_acting:
-            return None
-        return metrics.figures(self._journal, len(self._listener.alive()), self._daemon.config, time.time())
-
-    def _cycle(self) -> float:
+    def _turn(self) -> float:
+        """One turn of the loop. Return the seconds until the next is due."""
         if not self._leadership.is_ours:
-            self._is_acting = False
-        elif not self._is_acting:
+            self._is_leader = False
+        elif not self._is_leader:
             self._take_over()
         listener, config = self._listener, self._daemon.config
-        self._has_all_findings = time.monotonic() - self._passed_over_s >= _FINDINGS_COME_AGAIN_S
-        parcels = listener.collect(is_acting=self._is_acting)
-        self._desk.serve(self._answer)
-        self._daemon.attempt(self._announce)
-        if not self._is_acting:
+        self._has_all_findings = time.monotonic() - self._dropped_findings_s >= _FINDINGS_COME_AGAIN_S
+        envelopes = listener.receive(is_leader=self._is_leader)
+        self._rpc.serve(self._answer)
+        self._daemon.attempt(self._send_status)
+        if not self._is_leader:
             self._fences.follow(config, ())
             return math.inf
 
-        mild = [parcel for parcel in parcels if parcel.message.action == "ignore"]
-        for finding in (parcel.message for parcel in mild):
+        harmless = [envelope for envelope in envelopes if envelope.message.action == "ignore"]
+        for finding in (envelope.message for envelope in harmless):
             if "off" not in (config.mode_of("watchdog", finding.node), config.checks.mode_of(finding.check)):
                 for event in notice(finding):
                     self._daemon.record(event)
-        listener.inbox.confirm(mild)
-        due_in_s = self._attend([parcel for parcel in parcels if parcel.message.action != "ignore"])
+        listener.inbox.confirm(harmless)
+        due_in_s = self._work_with_slurm([envelope for envelope in envelopes if envelope.message.action != "ignore"])
         return 0 if listener.unread else due_in_s
 
-    def _attend(self, serious: list[Envelope]) -> float:
+    def _take_over(self) -> None:
+        self._journal_file = journal_file(self._daemon.config.paths.shared_dir)
+        self._journal = self._journal_file.load()
+        self._listener.take_over()
+        self._dropped_findings_s = time.monotonic()
+        self._has_swept = False
+        self._done = set()
+        self._decision_due_s = -math.inf
+        self._is_leader = True
+
+    def _work_with_slurm(self, serious: list[Envelope]) -> float:
         """Do what needs Slurm, and return the seconds until more is due."""
-        if serious or self._has_news():
-            self._due_s = -math.inf
+        if serious or self._has_new_evidence():
+            self._decision_due_s = -math.inf
         if self._slurm_wait.is_waiting:
-            self._passed_over_s = time.monotonic()
-            self._unspooled += (parcel for parcel in serious if not parcel.name)
+            self._dropped_findings_s = time.monotonic()
+            self._unspooled += (envelope for envelope in serious if not envelope.name)
             return math.inf
         serious = [*self._unspooled, *serious]
         self._unspooled.clear()
         with self._asking_slurm():
-            if time.monotonic() >= self._due_s:
-                self._work([parcel.message for parcel in serious])
-            # Only now. If Slurm did not answer, the agents send their findings again. And an epilog waits for this
-            # receipt, which keeps a crashed job COMPLETING, and its dependents waiting, until it is requeued.
-            if self._is_saved:  # Otherwise only the agents could tell a new watchdog why a node is drained.
+            if time.monotonic() >= self._decision_due_s:
+                self._decide_while_progressing([envelope.message for envelope in serious])
+                self._sweep_once()
+            # Confirm only now. If Slurm did not answer, the agents send their findings again. And an epilog waits for
+            # this receipt, which keeps a crashed job COMPLETING, and its dependents waiting, until it is requeued.
+            if self._is_journal_saved:  # Otherwise only the agents could tell a new watchdog why a node is drained.
                 self._listener.inbox.confirm(serious)
-            return min(self._hasten_restarts(), self._due_s - time.monotonic())
+            due_in_s = math.inf
+            if self._self_requeues.has_work():
+                due_in_s = self._self_requeues.attend(self._daemon.config.slurm.commands(), time.time())
+            return min(due_in_s, self._decision_due_s - time.monotonic())
 
     @contextmanager
     def _asking_slurm(self) -> Iterator[None]:
@@ -138,150 +150,155 @@ class Watchdog:
         try:
             yield
         except SlurmError:
-            self._passed_over_s = time.monotonic()
+            self._dropped_findings_s = time.monotonic()
             self._slurm_wait.begin()
             raise
 
-    def _announce(self) -> float:
-        daemon = self._daemon
-        if time.monotonic() - self._announced_s >= _BULLETIN_EVERY_S:
-            self._announced_s = time.monotonic()
-            if self._is_acting:
-                heartbeats = self._listener.alive() if self._journal.noted_at else {}
-                daemon.announce(health_bulletin(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
-            else:
-                daemon.announce(HealthStatus(host=daemon.host, is_standby=True))
-        return 0
-
-    def _hasten_restarts(self) -> float:
-        if not self._restarts.has_work():
-            return math.inf
-        return self._restarts.attend(self._daemon.config.slurm.commands(), time.time())
-
-    def _take_over(self) -> None:
-        self._file = journal_file(self._daemon.config.paths.shared_dir)
-        self._journal = self._file.load()
-        self._listener.take_over()
-        self._passed_over_s = time.monotonic()
-        self._is_acting, self._is_swept, self._done, self._due_s = True, False, set(), -math.inf
-
-    def _has_news(self) -> bool:
+    def _has_new_evidence(self) -> bool:
         journal, listener = self._journal, self._listener
-        changed, listener.changed = listener.changed, set()
-        cared_for = chain(
-            journal.silent, journal.waived, journal.missed_jobs, (i.node for i in journal.incidents.values())
-        )
-        return listener.knock() or self._fences.has_news() or bool(changed and not changed.isdisjoint(cared_for))
+        changed, listener.changed_nodes = listener.changed_nodes, set()
+        if listener.probe_silent_nodes() or self._fences.has_news():
+            return True
+        if not changed:
+            return False
+        with_incident = (incident.node for incident in journal.incidents.values())
+        return not changed.isdisjoint([*journal.silent_agents, *journal.waived, *journal.missed_jobs, *with_incident])
 
-    def _work(self, findings: list[Finding]) -> None:
-        self._due_s = time.monotonic() + 1  # in case Slurm does not answer
+    def _decide_while_progressing(self, findings: list[Finding]) -> None:
+        self._decision_due_s = time.monotonic() + 1  # in case Slurm does not answer
         for _ in range(_DECISIONS_IN_A_ROW):
             began_s, done_before = time.monotonic(), self._done
-            plan = self._decide(findings)
-            rest_s = (time.monotonic() - began_s) * (1 if plan.wake_s <= BUSY_S else _REST_FACTOR)
-            self._due_s, findings = time.monotonic() + max(plan.wake_s, min(rest_s, _MAX_REST_S)), []
+            plan = self._decide_and_apply(findings)
+            findings = []
+            rest_s = time.monotonic() - began_s
+            if plan.wake_s > FAST_POLL_S:
+                rest_s *= _REST_FACTOR
+            self._decision_due_s = time.monotonic() + max(plan.wake_s, min(rest_s, _MAX_REST_S))
             if self._done <= done_before:  # Slurm may accept a command and ignore it.
                 break
-            self._due_s = -math.inf  # The next step follows at once.
-        if not self._is_swept and self._daemon.config.ever_acts("watchdog"):
-            self._due_s, due_s = time.monotonic() + 1, self._due_s
-            Applier(self._daemon.config.slurm).sweep(self._journal)
-            if orphans := self._orphans():
-                self._decide(orphans)
-            self._is_swept, self._due_s = True, -math.inf if orphans else due_s
+            self._decision_due_s = -math.inf  # The next step follows at once.
 
-    def _orphans(self) -> list[Finding]:
-        """The nodes drained as dead while the journal could not be written. Of other faults, agents tell again."""
+    def _sweep_once(self) -> None:
+        """After a takeover, deal with our reservations and drains that the journal does not know."""
+        if self._has_swept or not self._daemon.config.ever_acts("watchdog"):
+            return
+        due_s = self._decision_due_s
+        self._decision_due_s = time.monotonic() + 1  # in case Slurm does not answer
+        Applier(self._daemon.config.slurm).delete_unknown_reservations(self._journal)
+        if findings := self._unjournalled_dead_nodes():
+            self._decide_and_apply(findings)
+            due_s = -math.inf
+        self._has_swept, self._decision_due_s = True, due_s
+
+    def _unjournalled_dead_nodes(self) -> list[Finding]:
+        """The nodes drained as dead while the journal could not be written. Agents send other findings again."""
         known = {incident.node for incident in self._journal.incidents.values()}
-        ours = f"{REASON_PREFIX}{DEAD} "
         nodes = self._daemon.config.slurm.client().nodes().values()
-        names = [node.name for node in nodes if node.is_drained and node.reason.startswith(ours)]
+        names = [node.name for node in nodes if node.is_drained and node.reason.startswith(f"{REASON_PREFIX}{DEAD} ")]
         return [dead_finding(name, time.time()) for name in names if name not in known]
 
-    def _decide(self, findings: list[Finding]) -> Plan:
-        config, journal, listener = self._daemon.config, self._journal, self._listener
-        silences = listener.silences()
-        if not (findings or silences or journal.has_work):
-            self._done = set()
-            return Plan(journal)
+    def _observe(self, findings: list[Finding], silences: dict[str, Silence]) -> Snapshot:
+        config, listener = self._daemon.config, self._listener
         fences = self._fences.states()
-        seen = self._observer.look(config.slurm, journal, findings, silences)
+        snapshot = self._observer.snapshot(config.slurm, self._journal, findings, silences)
         for name in silences:
-            if name not in seen.nodes or is_excused(seen.nodes[name]):
-                listener.forget(name)  # until its agent speaks again
-        pause = pause_of(config, "watchdog", time.time())
-        seen = replace(seen, heartbeats=listener.alive(), pause=pause, done=self._done, refused=self._refused)
-        mended = {incident.node for incident in journal.incidents.values() if incident.is_mended}
-        # Slurm may have taken seconds to answer.
-        has_all_findings = self._has_all_findings and not (mended and mended & listener.nodes_with_new_findings())
-        seen = replace(seen, fences=fences, host=self._daemon.host, has_all_findings=has_all_findings)
-        plan = decide(journal, seen, config, time.time())
-        self._check_lead()
+            if name not in snapshot.nodes or needs_no_watching(snapshot.nodes[name]):
+                listener.liveness.stop_watching(name)
+        pause, heartbeats = pause_of(config, "watchdog", time.time()), listener.heartbeats()
+        # Slurm may have taken seconds to answer, in which a node that is about to return may have failed again.
+        has_all_findings = self._has_all_findings
+        repaired = {incident.node for incident in self._journal.incidents.values() if incident.is_mended}
+        if has_all_findings and repaired:
+            has_all_findings = repaired.isdisjoint(listener.nodes_with_new_findings())
+        return replace(
+            snapshot,
+            heartbeats=heartbeats,
+            pause=pause,
+            done=self._done,
+            refused=self._refused,
+            fences=fences,
+            has_all_findings=has_all_findings,
+            host=self._daemon.host,
+        )
+
+    def _decide_and_apply(self, findings: list[Finding]) -> Plan:
+        config, silences = self._daemon.config, self._listener.silences()
+        if not (findings or silences or self._journal.has_work):
+            self._done = set()
+            return Plan(self._journal)
+        plan = decide(self._journal, self._observe(findings, silences), config, time.time())
+        self._check_leadership()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.
         for event in plan.events:
             self._daemon.record(event, is_news=not event.revision)
-        self._journal, listener.resets, listener.stranded = plan.journal, plan.resets, plan.stranded
-        listener.missed_jobs = {node: tuple(raw_ids) for node, raw_ids in plan.journal.missed_jobs.items()}
-        for name in plan.recalled:
-            listener.recall(name)  # Only a fresh verdict marks it DOWN again.
-        self._is_saved = self._file.save(plan.journal)
-        self._fences.follow(config, plan.fences if self._is_saved else ())
-        # What is not on disk could be done twice, or never undone. A drain is harmless either way.
-        self._apply([command for command in plan.commands if self._is_saved or isinstance(command, Drain)])
+        self._journal = plan.journal
+        self._listener.adopt(plan)
+        self._is_journal_saved = self._journal_file.save(plan.journal)
+        if self._is_journal_saved:
+            self._fences.follow(config, plan.to_fence)
+            self._apply(plan.commands)
+        else:  # What is not on disk could be done twice, or never undone. A drain is harmless either way.
+            self._fences.follow(config, ())
+            self._apply([command for command in plan.commands if isinstance(command, Drain)])
         return plan
 
-    def _check_lead(self) -> None:
+    def _check_leadership(self) -> None:
         if not self._leadership.is_ours:
-            self._is_acting = False
+            self._is_leader = False
             raise SlurmPowerError("another controller is taking over, and carries on from the journal")
 
     def _apply(self, commands: list[Command]) -> None:
-        applier, self._done, self._refused = Applier(self._daemon.config.slurm), set(), set()
+        applier = Applier(self._daemon.config.slurm)
+        self._done, self._refused = set(), set()
         for command in commands:
-            self._check_lead()
+            self._check_leadership()
             try:
                 applier.run(command)
                 self._done.add(command)
             except SlurmError as error:  # One that fails does not hold up the others.
                 self._refused.add(command)
                 self._daemon.complain(error)
-                self._slurm_wait.ask()  # If it is away, each of the others would take a timeout too.
+                self._slurm_wait.ping()  # If Slurm is away, each of the others would take a timeout too.
 
-    def _note_restart(self, asker: Caller, request: RestartRequest) -> dict[str, Any]:
+    def _metrics(self) -> Iterator[Metric] | None:
+        if not self._is_leader:
+            return None
+        return figures(self._journal, len(self._listener.heartbeats()), self._daemon.config, time.time())
+
+    def _send_status(self) -> float:
+        daemon = self._daemon
+        if time.monotonic() - self._status_sent_s >= _STATUS_EVERY_S:
+            self._status_sent_s = time.monotonic()
+            if self._is_leader:
+                heartbeats = self._listener.heartbeats() if self._journal.observed_at else {}
+                daemon.announce(health_bulletin(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
+            else:
+                daemon.announce(HealthStatus(host=daemon.host, is_standby=True))
+        return 0
+
+    def _answer_self_requeue(self, caller: Caller, request: RestartRequest) -> dict[str, Any]:
         config = self._daemon.config
-        if not self._is_acting:
+        if not self._is_leader:
             return {"is_standby": True}
         if config.mode_of("watchdog") != "enforce" or pause_of(config, "watchdog", time.time()):
             raise SlurmPowerError("the watchdog is paused or does not enforce, so Slurm's delay stands")
-        self._restarts.add(asker, request, time.time())
+        self._self_requeues.add(caller, request, time.time())
         return {}
 
-    def _answer(self, asker: Caller, question: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
-        config = self._daemon.config
-        if isinstance(question, PauseRequest):
-            self._due_s = -math.inf
-            return answer_pause(config, self._access, asker, question, self._daemon.record)
-        if not self._is_acting:
+    def _answer(self, caller: Caller, request: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
+        if isinstance(request, PauseRequest):
+            self._decision_due_s = -math.inf
+            return answer_pause(self._daemon.config, self._access, caller, request, self._daemon.record)
+        if not self._is_leader:
             return {"is_standby": True}
         with self._asking_slurm():
-            return self._answer_about_node(asker, question)
-
-    def _answer_about_node(self, asker: Caller, question: NodeQuery | ReleaseRequest) -> dict[str, Any]:
-        config, records = self._daemon.config, self._listener.records
-        heard, is_admin = self._listener.alive().get(question.node), self._access.is_admin(asker.uid)
-        if isinstance(question, NodeQuery):
-            if self._access.hides("nodes", asker.uid) or (question.with_evidence and not is_admin):
-                raise SlurmPowerError(f"{asker.name} may not see that; run this as root")
-            node = rpc.find_node(config, question.node, self._slurm_wait, asker)
-            view = rpc.node_view(config, self._journal, records, node, heard, time.time())
-            if view["incident"] and not is_admin:
-                view["incident"] |= {"evidence": None} | ({"jobs": []} if self._access.hides("jobs", asker.uid) else {})
-            return view | ({"dossiers": rpc.dossiers_view(records, node.name)} if question.with_evidence else {})
-        if not is_admin:
-            raise SlurmPowerError(f"{asker.name} may not release a node; run this as root or the Slurm user")
-        done = rpc.release(config, self._journal, records, question, heard, self._slurm_wait, asker)
-        self._file.save(self._journal)
-        summary = f"{asker.name} released {question.node}" + " with a new baseline" * question.new_baseline
-        self._daemon.record(Event(kind="release", node=question.node, summary=summary, details=done))
-        self._due_s = -math.inf
-        return done
+            if isinstance(request, NodeQuery):
+                return self._node_requests.show(caller, request, self._journal)
+            result = self._node_requests.release(caller, request, self._journal)
+        self._journal_file.save(self._journal)
+        summary = f"{caller.name} released {request.node}"
+        if request.new_baseline:
+            summary += " with a new baseline"
+        self._daemon.record(Event(kind="release", node=request.node, summary=summary, details=result))
+        self._decision_due_s = -math.inf
+        return result

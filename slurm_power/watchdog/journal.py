@@ -1,4 +1,8 @@
-"""What the watchdog has taken on, and what it must undo. It is on disk before any command goes to Slurm."""
+"""The watchdog's state: its incidents, its recoveries, and what it must undo. It is saved before Slurm is changed.
+
+A job's "raw id" is the number that Slurm gives each array task and each part of a heterogeneous job. Its "attempt" is
+its restart count, and names one run. Times that end in `_at` are on the wall clock.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -12,14 +16,39 @@ from slurm_power.watchdog.journal_upgrade import from_version_1
 from slurm_power.wire.messages import Finding
 
 REASON_PREFIX = "pwr:"
-DEAD = "dead"  # the code of a node from which neither agent nor slurmd answers
+DEAD = "dead"  # the fault code of a node from which neither agent nor slurmd answers
+
+# The fields that have another name in the file.
+_STORED_AS = {
+    "drain_age_s": "drain_stood_s",
+    "emitted_events": "told",
+    "event_digest": "report",
+    "event_revision": "revision",
+    "fault_text": "what",
+    "first_received_at": "first_heard_at",
+    "found_as": "found",
+    "has_successor": "has_given_way",
+    "is_user_notified": "is_user_told",
+    "job_faults": "hits",
+    "late_runs": "latecomers",
+    "log_lines": "lines",
+    "observed_at": "noted_at",
+    "pending_findings": "unmoved",
+    "received_at": "heard_at",
+    "rechecks": "revivals",
+    "second_requeues": "renewals",
+    "seen_findings": "findings",
+    "silent_agents": "silent",
+    "tripped_limits": "brakes",
+    "unfenced_groups": "unfenced",
+}
 
 IncidentPhase = Literal[
     "due",  # We mean to drain the node.
-    "withheld",  # A pause or a brake keeps it in service.
+    "withheld",  # A pause or a rate limit keeps it in service.
     "drained",
-    "probation",  # It shows a repair.
-    "returning",
+    "probation",  # It looks repaired, and must stay well for a while.
+    "returning",  # We mean to resume it.
     "theirs",  # It is out of service for somebody else's reason.
     "lifted",  # That somebody has resumed it.
     "closed",
@@ -33,10 +62,10 @@ _DRAIN_STATES: dict[IncidentPhase, DrainState] = {
 }
 
 RecoveryPhase = Literal[
-    "waiting",  # for proof that the old run cannot write
+    "waiting",  # until a requeue is safe
     "stays",  # on the node, and a person has been told why
-    "requeue",
-    "stopping",
+    "requeue",  # We mean to requeue the job.
+    "stopping",  # Slurm is ending the old run.
     "delayed",  # pending, with Slurm's delay after a requeue
     "pending",
     "held",
@@ -45,44 +74,51 @@ RecoveryPhase = Literal[
     "ended",  # with no restart of ours
     "closed",
 ]
-# The run as we found it. Slurm itself has requeued one whose launch was lost. A lost requeue has ended its run,
-# although slurmctld has forgotten that in a crash.
-Found = Literal["running", "crashed", "launch_timed_out", "launch_lost", "requeue_lost"]
+FoundAs = Literal[
+    "running",
+    "crashed",
+    "launch_timed_out",  # Its srun gave up on a silent node.
+    "launch_lost",  # The node missed its launch, and Slurm itself has requeued it.
+    "requeue_lost",  # Our requeue ended the run, but slurmctld has forgotten that in a crash.
+]
+JobOutcome = Literal["moving", "requeued", "restarted", "held", "stays", "ended"]  # the phase, as people see it
 PlacementPhase = Literal["reserve", "reserved", "given", "undo", "undone"]
-Outcome = Literal["moving", "requeued", "restarted", "held", "stays", "ended"]
+LimitName = Literal["drains", "dead-nodes"]
 
 
 def _not_after(at: float | None, now: float) -> float | None:
     return None if at is None else min(at, now)
 
 
-class Cause(Struct):
+class Cause(Struct, rename=_STORED_AS):
+    """One of an incident's faults."""
+
     finding: Finding  # the newest with its key
-    heard_at: float
-    blamed_job: str = ""  # It has logged this on many nodes, so the GPU may be sound.
-    first_heard_at: float = 0.0  # of any finding with its key
+    received_at: float
+    blamed_job: str = ""  # a job that has met this fault on many nodes, so that the GPU may be sound
+    first_received_at: float = 0.0  # of any finding with its key
 
 
-class Recovery(Struct, kw_only=True):
-    """One job on its way to other nodes. For a heterogeneous job, its leader."""
+class Recovery(Struct, kw_only=True, rename=_STORED_AS):
+    """One job on its way to other nodes. A heterogeneous job has one, under its leader's id."""
 
     job_id: int
-    label: str
-    parts: dict[int, str]  # raw id to the id that squeue shows
+    label: str  # the id that squeue shows
+    parts: dict[int, str]  # each part's raw id and label
     uid: int
-    attempt: int  # the restart count of the run that was hit; no later run is ever requeued
+    attempt: int  # of the run that the fault affected; no later run is ever requeued
     next_attempt: int  # of the run that takes its place
-    cause: str
-    what: str
+    cause: str  # the fault's code
+    fault_text: str
     fault_at: float
     began_at: float
-    found: Found = "running"
+    found_as: FoundAs = "running"
     node_count: int = 0
     old_nodes: list[str] = []  # Of a run that is ending, Slurm shows only those that it waits for.
     failed_at: float | None = None  # when Slurm saw the run fail, if that came before the requeue
     dependents: list[int] = []  # the jobs that were then seen to wait for it by its id
-    has_given_way: bool = False  # to a job that its failure has let go ahead
-    hold: Literal["", "suspect", "max_requeues"] = ""  # the brake that keeps it from running again
+    has_successor: bool = False  # Its failure has let another job go ahead, so it must not run again.
+    hold: Literal["", "suspect", "max_requeues"] = ""  # the limit that keeps it from running again
     phase: RecoveryPhase = "waiting"
     phase_at: float
     why: str = ""  # it stays, is held or has ended
@@ -91,7 +127,7 @@ class Recovery(Struct, kw_only=True):
     stopped_at: float | None = None
     restarted_at: float | None = None
     nodes: str = ""  # where it runs again
-    is_user_told: bool = False
+    is_user_notified: bool = False
 
     def enter(self, phase: RecoveryPhase, now: float) -> None:
         if phase != self.phase:
@@ -100,53 +136,56 @@ class Recovery(Struct, kw_only=True):
             self.phase, self.phase_at = phase, now
 
     @property
-    def is_under_way(self) -> bool:
-        return self.outcome not in ("restarted", "ended")
-
-    @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> JobOutcome:
         if self.restarted_at is not None:
             return "restarted"
         if self.phase in ("ended", "closed"):
             return "ended"
-        if self.phase in ("stays", "held"):
-            return "stays" if self.phase == "stays" else "held"
+        if self.phase == "stays" or self.phase == "held":
+            return self.phase
         return "moving" if self.requeued_at is None else "requeued"
 
+    @property
+    def is_under_way(self) -> bool:
+        return self.outcome not in ("restarted", "ended")
 
-class Incident(Struct, kw_only=True):
+    def is_stuck(self, stuck_s: float, now: float) -> bool:
+        return self.outcome in ("moving", "requeued") and now - self.began_at > stuck_s
+
+
+class Incident(Struct, kw_only=True, rename=_STORED_AS):
     """One node's trouble, from the first finding until the node is back in service and its jobs are settled."""
 
-    number: int
+    number: int  # People see it as "event 41".
     finding: Finding  # the worst so far
     opened_at: float
     phase: IncidentPhase = "due"
     phase_at: float
-    causes: dict[str, Cause] = {}  # by key
-    lines: int = 0
+    causes: dict[str, Cause] = {}  # by the finding's key
+    log_lines: int = 0
     group: int = 0  # Nodes that died together share the number of the first one's incident.
     died_with_others: bool = False
-    reasons: list[str] = []  # all that we have asked Slurm to show
-    their_reason: str | None = None  # if it was out of service before we came
-    is_taken_over: bool = False  # Somebody has put a reason of their own in the place of ours.
+    reasons: list[str] = []  # every drain reason that we have asked Slurm to show
+    their_reason: str | None = None  # if the node was out of service before we came
+    is_taken_over: bool = False  # Somebody has replaced our reason with their own.
     detected_s: float = 0.0  # after the fault
     drained_at: float | None = None
-    drain_stood_s: float = 0.0  # as far as we have seen, and up to SLURM_SAVES_S
-    is_rebooting: bool = False  # by Slurm's order, when we last saw it out of service
-    admitted_at: float | None = None  # when the brakes let it through, and began to count it
-    # Why a dead node's old runs cannot write. An earlier release marked nodes DOWN on an assumption.
+    drain_age_s: float = 0.0  # for how long we have seen the drain, up to SLURM_SAVES_S
+    is_rebooting: bool = False  # by Slurm's order, when we last saw the node out of service
+    admitted_at: float | None = None  # when the rate limits let it through, and began to count it
+    # Why a dead node's old runs cannot write. Only a journal of version 1 can say "assumed".
     proof: Literal["", "fenced", "isolated", "assumed"] = ""
     proof_at: float = 0.0
-    old_runs: list[int] = []  # the raw ids of the jobs that it had while it was dead
-    # The findings whose jobs are still to be moved. That waits for the drain, or they could land here again.
-    unmoved: list[Finding] = []
-    latecomers: dict[int, int] = {}  # the runs that only heartbeats have put on a failed GPU: raw id to restart count
+    old_runs: list[int] = []  # the raw ids of the jobs that the node had while it was dead
+    # The findings whose jobs have no recovery yet. That waits for the drain, or they could land here again.
+    pending_findings: list[Finding] = []
+    late_runs: dict[int, int] = {}  # raw id to attempt, for the runs that only heartbeats have put on a failed GPU
     recoveries: list[Recovery] = []
-    remedies_at: dict[str, float] = {}
-    returned_by: str = ""
-    told: list[str] = []  # the events that are said once
-    report: str = ""  # a digest of the drain event as it was last sent
-    revision: int = 0
+    remedies_at: dict[str, float] = {}  # when a reset or a reboot was first tried
+    returned_by: str = ""  # who has decided to return the node to service
+    emitted_events: list[str] = []  # for Cycle.emit_once
+    event_digest: str = ""  # of the drain event as it was last sent
+    event_revision: int = 0
 
     def enter(self, phase: IncidentPhase, now: float) -> None:
         if phase != self.phase:
@@ -169,8 +208,8 @@ class Incident(Struct, kw_only=True):
         return self.phase in ("probation", "returning")
 
     @property
-    def heard_at(self) -> float:
-        return max((cause.heard_at for cause in self.causes.values()), default=self.opened_at)
+    def last_finding_at(self) -> float:
+        return max((cause.received_at for cause in self.causes.values()), default=self.opened_at)
 
 
 class Placement(Struct, kw_only=True):
@@ -179,83 +218,106 @@ class Placement(Struct, kw_only=True):
     attempt: int  # the recovery's
     parts: dict[int, str]
     uid: int
-    sizes: dict[int, JobSize]  # of each part, in the run that was hit
+    sizes: dict[int, JobSize]  # of each part, in the old run
     nice: int  # the job's own
     nodes: list[str]  # to reserve
     phase: PlacementPhase = "reserve"
     phase_at: float
 
+    def enter(self, phase: PlacementPhase, now: float) -> None:
+        if phase != self.phase:
+            self.phase, self.phase_at = phase, now
 
-class Hit(Struct, array_like=True):
-    """A fault under a job."""
+
+class JobFault(Struct, array_like=True):
+    """A fault that a job has met. jobs/blame.py counts these."""
 
     time: float
     code: str
     node: str
-    # The job's or array's runs at that time: raw id and restart count. Empty if it is the same event as an earlier hit.
+    # The job's or array's runs at that time, by raw id and attempt. Empty if it is the same event as an earlier fault.
     runs: list[tuple[int, int]]
-    origin: str = ""  # the job's user and name, if the fault can be a job's doing
+    submitter: str = ""  # the job's uid and name, if a job can cause this fault
 
 
-class Renewal(Struct):
-    """See jobs/renewal.py."""
+class SecondRequeue(Struct):
+    """A job whose requeue an old Slurm may leave unfinished. See jobs/slurm_workarounds.py."""
 
     attempt: int  # that the job waits to begin
     at: float
-    phase: Literal["stopping", "renew", "renewed", "restore"] = "stopping"
+    phase: Literal[
+        "stopping",  # We wait to see whether Slurm finishes the requeue.
+        "renew",  # We mean to cancel the job and requeue it again.
+        "renewed",  # That is done.
+        "restore",  # It was not needed, or not possible. Only its dependents may have to be put back.
+    ] = "stopping"
     is_held: bool = False  # in the way that its user may undo
     parts: list[int] = []  # the raw ids, if the job is heterogeneous
-    dependencies: dict[int, str] = {}  # of the jobs that wait for it, by raw id
+    dependencies: dict[int, str] = {}  # the real ones of the jobs that wait for it, by raw id
 
     @property
     def is_under_way(self) -> bool:
         return self.phase in ("stopping", "renew")
 
 
-class Revival(Struct):
-    """See jobs/dependents.py."""
+class DependencyRecheck(Struct):
+    """A failed job that we have requeued, whose dependents Slurm may have given up on. See jobs/dependents.py."""
 
-    ids: tuple[str, ...]  # by which other jobs may depend on this one
+    ids: tuple[str, ...]  # by which other jobs may depend on it
     began_at: float
     due_at: float
     was_done: bool = False
 
 
-class Journal(Struct, kw_only=True):
+class Journal(Struct, kw_only=True, rename=_STORED_AS):
     last_number: int = 0
     host: str = ""  # whose watchdog wrote it
     failover_at: float = 0.0  # when that last changed
     incidents: dict[int, Incident] = {}  # by number
     placements: dict[int, Placement] = {}  # by raw job id
-    renewals: dict[int, Renewal] = {}  # by raw job id
-    revivals: dict[int, Revival] = {}  # by raw job id
+    second_requeues: dict[int, SecondRequeue] = {}  # by raw job id
+    rechecks: dict[int, DependencyRecheck] = {}  # by raw job id
     outages: dict[str, tuple[float, float]] = {}  # by node: when it fell silent, and when it was last seen so
     missed_jobs: dict[str, list[int]] = {}  # by node: those that ended while it was DOWN, until slurmd knows
-    findings: dict[str, tuple[float, int]] = {}  # by id: when it last came, and its count
-    noted_at: dict[str, float] = {}  # what observe mode has said
-    requeued_at: dict[int, dict[int, float]] = {}  # by raw job id and restart count
-    hits: dict[int, list[Hit]] = {}  # by the id of the job, array or heterogeneous job
-    strikes: dict[str, list[float]] = {}  # by node
-    waived: dict[str, list[str]] = {}  # by node: the standing faults with which an admin resumed it
+    seen_findings: dict[str, tuple[float, int]] = {}  # by id: when it last came, and its count
+    observed_at: dict[str, float] = {}  # by node and key: when observe mode last got a fault that it has reported
+    requeued_at: dict[int, dict[int, float]] = {}  # by raw job id and attempt
+    job_faults: dict[int, list[JobFault]] = {}  # by the id of the job, array or heterogeneous job
+    strikes: dict[str, list[float]] = {}  # by node: the times of its drains
+    waived: dict[str, list[str]] = {}  # by node: the keys of the probed faults with which an admin resumed it
     arrays_to_hold: dict[int, str] = {}  # with the reason
     # The open alerts.
-    brakes: list[Literal["drains", "dead-nodes"]] = []
-    unfenced: list[int] = []  # the groups of dead nodes whose jobs are left to Slurm
-    silent: list[str] = []  # the nodes whose agents are
+    tripped_limits: list[LimitName] = []
+    unfenced_groups: list[int] = []  # of dead nodes whose jobs are left to Slurm
+    silent_agents: list[str] = []
+
+    @property
+    def renewals(self) -> dict[int, SecondRequeue]:
+        """For setup/uninstall.py."""
+        return self.second_requeues
+
+    @property
+    def open_incidents(self) -> list[Incident]:
+        """A node has at most one."""
+        return [incident for incident in self.incidents.values() if incident.is_open]
 
     @property
     def recoveries(self) -> list[tuple[Incident, Recovery]]:
-        """Those that are still followed. A job has at most one."""
+        """Those that are not closed. A job has at most one."""
         return [
             (i, recovery) for i in self.incidents.values() for recovery in i.recoveries if recovery.phase != "closed"
         ]
 
     @property
     def has_work(self) -> bool:
-        to_do = (self.incidents, self.placements, self.renewals, self.outages, self.arrays_to_hold, self.waived)
-        return any((*to_do, self.revivals, self.missed_jobs, self.brakes, self.unfenced, self.silent))
+        for_nodes = self.incidents or self.outages or self.waived or self.missed_jobs
+        for_jobs = self.placements or self.second_requeues or self.rechecks or self.arrays_to_hold
+        return bool(for_nodes or for_jobs or self.tripped_limits or self.unfenced_groups or self.silent_agents)
 
-    def rewind(self, now: float) -> None:
+    def strike_count(self, node: str) -> int:
+        return len(self.strikes.get(node, ()))
+
+    def clamp_times(self, now: float) -> None:
         """After the clock has been set back, nothing may wait for it to catch up with a time in here."""
         for incident in self.incidents.values():
             incident.opened_at, incident.phase_at = min(incident.opened_at, now), min(incident.phase_at, now)
@@ -263,16 +325,17 @@ class Journal(Struct, kw_only=True):
             incident.admitted_at = _not_after(incident.admitted_at, now)
             incident.remedies_at = {remedy: min(at, now) for remedy, at in incident.remedies_at.items()}
             for cause in incident.causes.values():
-                cause.heard_at, cause.first_heard_at = min(cause.heard_at, now), min(cause.first_heard_at, now)
+                cause.received_at = min(cause.received_at, now)
+                cause.first_received_at = min(cause.first_received_at, now)
         for _, recovery in self.recoveries:
             recovery.began_at, recovery.phase_at = min(recovery.began_at, now), min(recovery.phase_at, now)
             recovery.stopped_at, recovery.fault_at = _not_after(recovery.stopped_at, now), min(recovery.fault_at, now)
         for placement in self.placements.values():
             placement.phase_at = min(placement.phase_at, now)
-        for renewal in self.renewals.values():
-            renewal.at = min(renewal.at, now)
-        for revival in self.revivals.values():
-            revival.began_at, revival.due_at = min(revival.began_at, now), min(revival.due_at, now + SLURM_SAVES_S)
+        for second_requeue in self.second_requeues.values():
+            second_requeue.at = min(second_requeue.at, now)
+        for recheck in self.rechecks.values():
+            recheck.began_at, recheck.due_at = min(recheck.began_at, now), min(recheck.due_at, now + SLURM_SAVES_S)
         self.failover_at = min(self.failover_at, now)
         self.outages = {node: (min(since, now), min(at, now)) for node, (since, at) in self.outages.items()}
         self.strikes = {node: [min(at, now) for at in times] for node, times in self.strikes.items()}

@@ -1,4 +1,7 @@
-"""Reads the journal of version 1, which had flags where there are now phases. No I/O."""
+"""Reads the journal of version 1, which had flags where there are now phases. No I/O.
+
+It works on JSON, so the names here are those in the file. `journal._STORED_AS` maps them to the names in the code.
+"""
 
 from typing import Any
 
@@ -19,7 +22,7 @@ def from_version_1(old: Json) -> Json:
         job_id: renewal | {"phase": "renew" if renewal["has_begun"] else "stopping"}
         for job_id, renewal in old["renewals"].items()
     }
-    # It did not note which runs it had requeued, so these get counts that no run can have.
+    # Version 1 did not note which runs it had requeued, so these get counts that no run can have.
     new["requeued_at"] = {job_id: dict(enumerate(times, -len(times))) for job_id, times in old["requeued_at"].items()}
     brakes = {"drains": old["braked_at"] is not None, "dead-nodes": old["is_network_doubted"]}
     return new | {"brakes": [name for name, is_on in brakes.items() if is_on]}
@@ -45,7 +48,7 @@ def _incident(old: Json, recoveries: Json) -> Json:
         "drain_stood_s": 60 if old["is_drain_saved"] else 0,
         "admitted_at": counted_at if old["is_counted"] else None,
         "proof": "assumed" if has_moved_off_dead else "",
-        "old_runs": [fate["job_id"] for fate in old["fates"] if has_moved_off_dead],
+        "old_runs": [fate["job_id"] for fate in old["fates"]] if has_moved_off_dead else [],
         "recoveries": [_recovery(old, fate, recoveries.get(str(fate["job_id"]))) for fate in old["fates"]],
     }
 
@@ -72,20 +75,27 @@ def _recovery(incident: Json, fate: Json, old: Json | None) -> Json:
     if not old:
         return new
     new |= {key: old[key] for key in ("parts", "uid", "cause", "what", "began_at", "is_user_told")}
-    new["found"] = "launch_lost" if old["is_launch_lost"] else "crashed" if old["has_crashed"] else "running"
+    if old["is_launch_lost"]:
+        new["found"] = "launch_lost"
+    elif old["has_crashed"]:
+        new["found"] = "crashed"
     if old["way"] == "hold":
         new["hold"] = "suspect" if old["is_job_suspect"] else "max_requeues"
     # The next look at Slurm moves it on from any phase that is too early.
-    requeued = "pending" if old["is_delay_cleared"] else "delayed" if old["pending_at"] else "stopping"
-    phases = {"moving": "waiting", "requeued": requeued, "restarted": "starting"}
+    phases = {"moving": "waiting", "requeued": "stopping", "restarted": "starting"}
+    if old["is_delay_cleared"]:
+        phases["requeued"] = "pending"
+    elif old["pending_at"]:
+        phases["requeued"] = "delayed"
     return new | {"phase": phases.get(fate["fate"], fate["fate"])}
 
 
 def _placement(old: Json) -> Json:
+    phase = "reserved" if old["is_kept"] else "reserve"
     return {key: old[key] for key in ("attempt", "parts", "uid")} | {
         "sizes": {},
         "nice": old["nice"] or 0,
         "nodes": old["keeps"],
-        "phase": "given" if old["is_placed"] else "reserved" if old["is_kept"] else "reserve",
+        "phase": "given" if old["is_placed"] else phase,
         "phase_at": old["began_at"],
     }

@@ -1,103 +1,169 @@
-"""Reads from Slurm what a decision needs, and no more."""
+"""Reads from Slurm what a decision needs and no more, and waits for slurmctld while that is away."""
 
 import math
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
 from slurm_power.config.schema import SlurmAccess
 from slurm_power.faults.rules import can_be_a_jobs_doing
-from slurm_power.slurm.moves import Moves
+from slurm_power.service.daemon import Daemon
+from slurm_power.slurm.moves import JobDetail, Moves
+from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
-from slurm_power.watchdog.cycle import Snapshot, is_taken_out
-from slurm_power.watchdog.jobs.affected import candidates
-from slurm_power.watchdog.jobs.container_prolog import PROLOG_FIXED_IN
-from slurm_power.watchdog.jobs.evidence import has_failed
+from slurm_power.watchdog.cycle import SlurmSetup, Snapshot, is_out_of_service
+from slurm_power.watchdog.jobs import evidence
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE
+from slurm_power.watchdog.jobs.slurm_workarounds import can_lose_container
 from slurm_power.watchdog.journal import DEAD, Journal
 from slurm_power.watchdog.nodes.dead import dead_finding
 from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.wire.messages import Finding
 
-_ASK_AGAIN_S = 600
+_READ_SETUP_EVERY_S = 600
+_SLURM_ANSWERS_IN_S = 2.0  # if it is there
+_RETRY_S = 0.5
 
 
 class Observer:
     def __init__(self) -> None:
-        self._kill_wait_s, self._fleet_size, self._asked_s = 0, 0, -math.inf
-        self._message_timeout_s = 0
-        self._release, self._can_boost, self._prolog_makes_container = (0, 0), False, False
+        self._setup: SlurmSetup | None = None
+        self._setup_read_s = -math.inf
 
-    def look(
+    def _read_setup(self, access: SlurmAccess) -> SlurmSetup:
+        if not self._setup or time.monotonic() - self._setup_read_s > _READ_SETUP_EVERY_S:
+            moves = Moves(access.commands())
+            self._setup = SlurmSetup(
+                kill_wait_s=moves.kill_wait_s(),
+                node_count=len(access.commands().node_states()),
+                message_timeout_s=moves.message_timeout_s(),
+                can_boost=moves.can_boost(),
+                prolog_makes_container=moves.prolog_makes_container(),
+                version=access.commands().version(),
+            )
+            self._setup_read_s = time.monotonic()
+        return self._setup
+
+    def snapshot(
         self, access: SlurmAccess, journal: Journal, findings: Sequence[Finding], silences: Mapping[str, Silence]
     ) -> Snapshot:
-        slurm, moves = access.client(), Moves(access.commands())
-        if time.monotonic() - self._asked_s > _ASK_AGAIN_S:
-            self._kill_wait_s, self._fleet_size = moves.kill_wait_s(), len(access.commands().node_states())
-            self._message_timeout_s = moves.message_timeout_s()
-            self._can_boost, self._prolog_makes_container = moves.can_boost(), moves.prolog_makes_container()
-            self._release, self._asked_s = access.commands().version(), time.monotonic()
+        slurm, moves, setup = access.client(), Moves(access.commands()), self._read_setup(access)
         troubled = {finding.node for finding in findings} | {incident.node for incident in journal.incidents.values()}
-        nodes = slurm.nodes({*troubled, *silences, *journal.silent, *journal.outages})
-        incidents = [incident for incident in journal.incidents.values() if incident.is_open and incident.node in nodes]
+        nodes = slurm.nodes({*troubled, *silences, *journal.silent_agents, *journal.outages})
+        incidents = [incident for incident in journal.open_incidents if incident.node in nodes]
+        recoveries = [recovery for _, recovery in journal.recoveries]
 
+        # Every started job, but only if this decision may have to find out which ones are on a node.
         dead = [dead_finding(name, silence.since) for name, silence in silences.items() if silence.verdict == "dead"]
-        # A flood of findings is mostly held back by the brake, so jobs are looked at once their node is out of service.
-        due = [f for f in (*findings, *dead, *(f for i in incidents for f in i.unmoved)) if _is_out(nodes, f.node)]
+        pending = [finding for incident in incidents for finding in incident.pending_findings]
+        # The rate limit holds back most of a flood of findings, so jobs are looked at once their node is drained.
+        due = [finding for finding in (*findings, *dead, *pending) if _is_out(nodes, finding.node)]
         may_mark_down = any(DEAD in i.causes and "DOWN" not in nodes[i.node].states for i in incidents)
-        may_restart = self._release < PROLOG_FIXED_IN and self._prolog_makes_container and journal.recoveries
-        jobs = slurm.started() if findings or dead or due or may_mark_down or may_restart or journal.outages else {}
+        may_lose_container = recoveries and can_lose_container(setup)
+        needs_all_jobs = findings or dead or due or may_mark_down or may_lose_container or journal.outages
+        jobs = slurm.started() if needs_all_jobs else {}
 
+        # The jobs that the journal, the findings or our reservations name, whatever their state.
         reservations = moves.reservations() if journal.placements else {}
-        moving = {raw_id for _, recovery in journal.recoveries for raw_id in recovery.parts}
-        moving |= {raw_id for leader, renewal in journal.renewals.items() for raw_id in (leader, *renewal.parts)}
+        moving = {raw_id for recovery in recoveries for raw_id in recovery.parts}
+        moving |= {raw_id for leader, second in journal.second_requeues.items() for raw_id in (leader, *second.parts)}
         placed = {raw_id for placement in journal.placements.values() for raw_id in placement.parts}
         named = {raw_id for finding in findings for raw_id in finding.attempts}
-        inside = {raw_id for raw_ids in reservations.values() for raw_id in raw_ids}
-        jobs |= slurm.statuses((moving | placed | named | inside) - jobs.keys())
+        in_reservations = {raw_id for raw_ids in reservations.values() for raw_id in raw_ids}
+        jobs |= slurm.statuses((moving | placed | named | in_reservations) - jobs.keys())
 
-        hit = [job for finding in due for job in candidates(jobs, finding)]
-        hit += [job for job in jobs.values() if job.state not in HOLDS_NODES and journal.outages.keys() & job.nodes]
-        in_play = moving | _with_kin(jobs, hit) | {raw for raw in placed & jobs.keys() if jobs[raw].state in CAN_CHANGE}
-        details = {raw: detail for raw in in_play & jobs.keys() if (detail := moves.detail(raw))}
+        # Details take a call for each job.
+        affected = [job for finding in due for job in evidence.candidates(jobs, finding)]
+        affected += [
+            job for job in jobs.values() if job.state not in HOLDS_NODES and journal.outages.keys() & job.nodes
+        ]
+        changeable = {raw_id for raw_id in placed & jobs.keys() if jobs[raw_id].state in CAN_CHANGE}
+        needs_detail = moving | _with_all_parts(jobs, affected) | changeable
+        details = {raw_id: detail for raw_id in needs_detail & jobs.keys() if (detail := moves.detail(raw_id))}
 
         suspects = {raw_id for finding in findings if can_be_a_jobs_doing(finding.code) for raw_id in finding.attempts}
-        may_requeue = hit or any(recovery.requeued_at is None for _, recovery in journal.recoveries)
-        may_renew = any(renewal.phase == "stopping" or renewal.dependencies for renewal in journal.renewals.values())
-        unmoved = {raw_id for _, r in journal.recoveries if r.is_under_way and not r.requeued_at for raw_id in r.parts}
-        watched = (unmoved | {job.id.raw for job in hit}) & details.keys()
-        failed = [jobs[raw_id] for raw_id in watched if has_failed(jobs[raw_id], details[raw_id])]
-        failed_users = {job.uid for job in failed}
-        failed_users |= {r.uid for _, r in journal.recoveries if r.failed_at and r.phase == "requeue"}
-        is_drain_gone = any(
-            i.drained_at and i.drain_stood_s < SLURM_SAVES_S and not _is_out(nodes, i.node) for i in incidents
+        may_requeue = bool(affected) or any(recovery.requeued_at is None for recovery in recoveries)
+        failed = _failed_before_requeue(journal, jobs, details, affected)
+        failed_uids = {job.uid for job in failed} | {r.uid for r in recoveries if r.failed_at and r.phase == "requeue"}
+        needs_dependents = any(job.state == "COMPLETING" for job in failed) or any(
+            second.phase == "stopping" or second.dependencies for second in journal.second_requeues.values()
+        )
+        is_recent_drain_gone = any(
+            i.drained_at and i.drain_age_s < SLURM_SAVES_S and not _is_out(nodes, i.node) for i in incidents
         )
         return Snapshot(
-            nodes,
-            jobs,
-            findings,
-            details,
+            slurm=setup,
+            nodes=nodes,
+            jobs=jobs,
+            details=details,
+            findings=findings,
             silences=silences,
             reservations=reservations,
             preemptible=moves.preemptible_partitions() if may_requeue else (),
-            has_core_reservation=bool(may_requeue) and moves.has_core_reservation(),
-            submissions={raw_id: one for raw_id in suspects & jobs.keys() if (one := moves.submission(raw_id))},
-            dependents=moves.dependents() if may_renew or any(job.state == "COMPLETING" for job in failed) else (),
-            eligibilities={uid: moves.eligibilities(uid) for uid in failed_users},
-            kill_wait_s=self._kill_wait_s,
-            message_timeout_s=self._message_timeout_s,
-            fleet_size=self._fleet_size,
-            release=self._release,
-            can_boost=self._can_boost,
-            prolog_makes_container=self._prolog_makes_container,
-            slurmctld_started_at=moves.slurmctld_started_at() if is_drain_gone or may_requeue else 0,
+            has_core_reservation=may_requeue and moves.has_core_reservation(),
+            submissions={raw_id: found for raw_id in suspects & jobs.keys() if (found := moves.submission(raw_id))},
+            dependents=moves.dependents() if needs_dependents else (),
+            eligibilities={uid: moves.eligibilities(uid) for uid in failed_uids},
+            slurmctld_started_at=moves.slurmctld_started_at() if is_recent_drain_gone or may_requeue else 0,
         )
 
 
 def _is_out(nodes: Mapping[str, Node], name: str) -> bool:
-    return name in nodes and is_taken_out(nodes[name])
+    return name in nodes and is_out_of_service(nodes[name])
 
 
-def _with_kin(jobs: Mapping[int, JobStatus], some: Sequence[JobStatus]) -> set[int]:
-    """With the other parts of those that are heterogeneous."""
+def _with_all_parts(jobs: Mapping[int, JobStatus], some: Sequence[JobStatus]) -> set[int]:
+    """The raw ids of some jobs, and of the other parts of those that are heterogeneous."""
     leaders = {job.id.het_id for job in some if job.id.het_id}
     return {job.id.raw for job in some} | {raw_id for raw_id, job in jobs.items() if job.id.het_id in leaders}
+
+
+def _failed_before_requeue(
+    journal: Journal, jobs: Mapping[int, JobStatus], details: Mapping[int, JobDetail], affected: Sequence[JobStatus]
+) -> list[JobStatus]:
+    raw_ids = {job.id.raw for job in affected}
+    for _, recovery in journal.recoveries:
+        if recovery.is_under_way and not recovery.requeued_at:
+            raw_ids.update(recovery.parts)
+    return [jobs[raw_id] for raw_id in raw_ids & details.keys() if evidence.has_failed(jobs[raw_id], details[raw_id])]
+
+
+class SlurmWait:
+    """Waits for slurmctld to answer on a thread of its own, so that the loop stays free for agents and admins."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._has_answered = threading.Event()
+        self._has_answered.set()
+        self._began_s = -math.inf
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._has_answered.is_set()
+
+    def begin(self) -> None:
+        if not self.is_waiting:
+            self._has_answered.clear()
+            self._began_s = time.monotonic()
+            threading.Thread(target=self._ping_until_answered, name="slurm-wait", daemon=True).start()
+
+    def is_slurm_away(self, deadline_s: float) -> bool:
+        """Whether the wait outlasts a normal answer. It blocks for at most half of the time until the deadline."""
+        now_s = time.monotonic()
+        return not self._has_answered.wait(min(self._began_s + _SLURM_ANSWERS_IN_S - now_s, (deadline_s - now_s) / 2))
+
+    def ping(self) -> None:
+        """Raise SlurmError unless Slurm answers."""
+        self._daemon.config.slurm.commands().run("sinfo", "--all", "--noheader", "--format=%R")
+
+    def _ping_until_answered(self) -> None:
+        try:
+            while True:
+                try:
+                    self.ping()
+                    return
+                except SlurmError as error:
+                    self._daemon.complain(error)
+                    time.sleep(_RETRY_S)
+        finally:
+            self._has_answered.set()

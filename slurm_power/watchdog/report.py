@@ -1,4 +1,4 @@
-"""The drain reason and the drain event. No I/O."""
+"""Puts findings and incidents into words: the drain reason, the drain event, and the events of faults. No I/O."""
 
 import hashlib
 from collections import Counter
@@ -12,9 +12,14 @@ from slurm_power.watchdog.cycle import Cycle
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Recovery
 from slurm_power.wire.messages import Finding
 
-_EVIDENCE = ("check", "code", "meaning", "action", "evidence", "remedy", "advice", "count")
-_WORDS = {"stays": "left on the node", "ended": "not restarted"}
-_WHERE = ("gpu_index", "gpu_uuid", "gpu_serial", "pci", "subject")
+_WHAT_FIELDS = ("check", "code", "meaning", "action", "evidence", "remedy", "advice", "count")
+_WHERE_FIELDS = ("gpu_index", "gpu_uuid", "gpu_serial", "pci", "subject")
+_OUTCOME_TEXTS = {"stays": "left on the node", "ended": "not restarted"}
+_FOUND_AS_TEXTS = {
+    "crashed": "it had crashed",
+    "launch_timed_out": "it had crashed",
+    "launch_lost": "its launch was lost",
+}
 
 
 def describe(finding: Finding) -> str:
@@ -28,14 +33,16 @@ def drain_reason(incident: Incident) -> str:
     return REASON_PREFIX + "; ".join(filter(None, parts)).replace('"', "'")
 
 
-def evidence_of(finding: Finding) -> dict[str, Any]:
-    return {name: getattr(finding, name) for name in (*_EVIDENCE, *_WHERE)}
+def finding_details(finding: Finding) -> dict[str, Any]:
+    return {name: getattr(finding, name) for name in (*_WHAT_FIELDS, *_WHERE_FIELDS)}
 
 
-def notice(finding: Finding, outcome: str = "that is no reason to drain the node") -> list[Event]:
-    """The events of a finding that leads to no action. A storm's later counts replace the first."""
-    # Every user may read a summary, and only admins the evidence, which can hold a command's output.
-    hint = "; for the cause, as root: slurm-power events --json" * (finding.code in ("inconclusive", "check-warned"))
+def notice(finding: Finding, why: str = "that is no reason to drain the node") -> list[Event]:
+    """The events of a finding that leads to no action. Those of its later, higher counts replace the first."""
+    summary = f"{describe(finding)}{_line_count(finding.count)}; {why}, so nothing was done"
+    if finding.code in ("inconclusive", "check-warned"):
+        # Every user may read a summary, and only admins the evidence, which can hold a command's output.
+        summary += "; for the cause, as root: slurm-power events --json"
     return [
         Event(
             id=f"{finding.id}-{job_id}",
@@ -44,18 +51,19 @@ def notice(finding: Finding, outcome: str = "that is no reason to drain the node
             kind="fault",
             node=finding.node,
             job_id=job_id,
-            summary=f"{describe(finding)}{_times(finding.count)}; {outcome}, so nothing was done{hint}",
-            details=evidence_of(finding),
+            summary=summary,
+            details=finding_details(finding),
         )
         for job_id in finding.attempts or (None,)
     ]
 
 
-def _times(count: int) -> str:
+def _line_count(count: int) -> str:
     return f" ({count:,} lines)" if count > 1 else ""
 
 
 def next_command(incident: Incident) -> str:
+    """What on-call should run."""
     finding, node = incident.finding, incident.node
     if finding.remedy.startswith("reset") and finding.gpu_index is not None:
         return f"ssh {node} slurm-power reset {finding.gpu_index}"
@@ -63,23 +71,22 @@ def next_command(incident: Incident) -> str:
         return f"ssh {node} slurm-power reset all"
     if finding.remedy == "reboot":
         return f"scontrol reboot {node}"
-    return f"slurm-power node {node}" + " --bundle" * ("replace" in finding.remedy)
+    if "replace" in finding.remedy:
+        return f"slurm-power node {node} --bundle"
+    return f"slurm-power node {node}"
 
 
 def _after_s(at: float | None, fault_at: float) -> float | None:
     return None if at is None else round(max(0, at - fault_at), 1)
 
 
-def _job_story(recovery: Recovery) -> dict[str, Any]:
-    found = {"running": "", "requeue_lost": "", "launch_lost": "its launch was lost"}.get(
-        recovery.found, "it had crashed"
-    )
+def _job_details(recovery: Recovery) -> dict[str, Any]:
     return {
         "job": recovery.label,
         "job_id": recovery.job_id,
         "attempt": recovery.attempt,
         "fate": recovery.outcome,
-        "why": recovery.why or found,
+        "why": recovery.why or _FOUND_AS_TEXTS.get(recovery.found_as, ""),
         "requeued_s": _after_s(recovery.requeued_at, recovery.fault_at),
         "stopped_s": _after_s(recovery.stopped_at, recovery.fault_at),
         "restarted_s": _after_s(recovery.restarted_at, recovery.fault_at),
@@ -88,19 +95,19 @@ def _job_story(recovery: Recovery) -> dict[str, Any]:
 
 
 def job_outcomes(incident: Incident) -> dict[str, int]:
-    """A job that has moved twice counts once."""
+    """The number of jobs with each outcome. A job that has moved twice counts once."""
     return dict(Counter({recovery.job_id: recovery.outcome for recovery in incident.recoveries}.values()))
 
 
-def story(incident: Incident) -> dict[str, Any]:
-    """Stages are in seconds after the fault, each for the slowest job."""
-    finding, jobs = incident.finding, [_job_story(recovery) for recovery in incident.recoveries]
+def incident_details(incident: Incident) -> dict[str, Any]:
+    """The drain event's `details`. Stages are in seconds after the fault, each for the slowest job."""
+    finding, jobs = incident.finding, [_job_details(recovery) for recovery in incident.recoveries]
     drained_s = _after_s(incident.drained_at, finding.time)
     stages = {"detected_s": incident.detected_s, "drained_s": drained_s}
     for stage in ("requeued_s", "stopped_s", "restarted_s"):
         stages[stage] = max((job[stage] for job in jobs if job[stage] is not None), default=None)
-    return evidence_of(finding) | {
-        "count": incident.lines,
+    return finding_details(finding) | {
+        "count": incident.log_lines,
         "seconds": drained_s,
         "stages": stages,
         "jobs": jobs,
@@ -111,34 +118,34 @@ def story(incident: Incident) -> dict[str, Any]:
     }
 
 
-def publish(cycle: Cycle, incident: Incident) -> None:
-    """One event holds the whole incident, and is brought up to date as its jobs move."""
+def emit_drain_event(cycle: Cycle, incident: Incident) -> None:
+    """One event holds the whole incident. A new revision of it goes out whenever its content has changed."""
     if incident.drained_at is None:
         return
-    finding, details = incident.finding, story(incident)
+    finding, details = incident.finding, incident_details(incident)
     digest = hashlib.sha256(msgspec.json.encode([finding.id, incident.their_reason, details])).hexdigest()[:16]
-    if digest == incident.report:
+    if digest == incident.event_digest:
         return
     serial = f" (serial {printable(finding.gpu_serial)})" if finding.gpu_serial else ""
-    what = f"{describe(finding)}{serial}{_times(incident.lines)}"
+    fault = f"{describe(finding)}{serial}{_line_count(incident.log_lines)}"
     # The summary counts the jobs and does not name them, since PrivateData may hide them from its reader.
-    counts = ", ".join(f"{count} {_WORDS.get(outcome, outcome)}" for outcome, count in job_outcomes(incident).items())
-    jobs = f"jobs: {counts}" if counts else "no job moved"
+    counts = [f"{count} {_OUTCOME_TEXTS.get(outcome, outcome)}" for outcome, count in job_outcomes(incident).items()]
+    jobs = f"jobs: {', '.join(counts)}" if counts else "no job moved"
     if incident.their_reason is None:
-        kind, summary = "drain", f"{incident.node} drained: {what}; {jobs}; next: {details['next']}"
+        kind, summary = "drain", f"{incident.node} drained: {fault}; {jobs}; next: {details['next']}"
     else:
-        kept = f'{incident.node} is out of service already ("{printable(incident.their_reason, 80)}")'
-        kind, summary = "fault", f"{what}; {kept}, and keeps that reason; {jobs}; next: {details['next']}"
-    cycle.plan.events.append(
-        Event(
-            id=f"{finding.id}-{kind}-report",
-            revision=incident.revision,
-            kind=kind,
-            time=incident.drained_at,
-            node=incident.node,
-            incident=incident.number,
-            summary=summary,
-            details=details,
-        )
+        theirs = f'{incident.node} is out of service already ("{printable(incident.their_reason, 80)}")'
+        kind, summary = "fault", f"{fault}; {theirs}, and keeps that reason; {jobs}; next: {details['next']}"
+    event = Event(
+        id=f"{finding.id}-{kind}-report",
+        revision=incident.event_revision,
+        kind=kind,
+        time=incident.drained_at,
+        node=incident.node,
+        incident=incident.number,
+        summary=summary,
+        details=details,
     )
-    incident.report, incident.revision = digest, incident.revision + 1
+    cycle.plan.events.append(event)
+    incident.event_digest = digest
+    incident.event_revision += 1

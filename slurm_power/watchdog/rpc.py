@@ -1,4 +1,4 @@
-"""`slurm-power node` and `release`, on the watchdog's side."""
+"""The watchdog's answers to `slurm-power node` and `slurm-power release`."""
 
 import time
 from typing import Any
@@ -7,31 +7,33 @@ import msgspec
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.service.access import Access
+from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.hostlist import check_name
 from slurm_power.slurm.records import Node
 from slurm_power.text import printable, quoted
 from slurm_power.watchdog.apply import Applier
-from slurm_power.watchdog.commands import Return
-from slurm_power.watchdog.cycle import is_taken_out
+from slurm_power.watchdog.commands import ResumeNode
+from slurm_power.watchdog.cycle import is_out_of_service
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Journal
-from slurm_power.watchdog.nodes.incident import has_our_drain
-from slurm_power.watchdog.nodes.inventory import NodeRecords
-from slurm_power.watchdog.nodes.liveness import Heard
-from slurm_power.watchdog.nodes.return_to_service import is_mended, probation_s, registration_advice
-from slurm_power.watchdog.report import describe, story
-from slurm_power.watchdog.slurm_wait import SlurmWait
-from slurm_power.wire.messages import ReleaseRequest
+from slurm_power.watchdog.listener import Listener
+from slurm_power.watchdog.nodes.incident import has_our_reason
+from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired, probation_s, registration_advice
+from slurm_power.watchdog.observe import SlurmWait
+from slurm_power.watchdog.report import describe, incident_details
+from slurm_power.wire.messages import Heartbeat, NodeQuery, ReleaseRequest
 from slurm_power.wire.rpc import Caller
 
-_FROM_BASELINE = ("gpu-missing", "nvlink-down", "pcie-narrow", "ib-down", "ib-slow", "memory-missing")
+# These faults only say that a node has less than its baseline.
+_BELOW_BASELINE = ("gpu-missing", "nvlink-down", "pcie-narrow", "ib-down", "ib-slow", "memory-missing")
 
 
-def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Caller) -> Node:
+def find_node(config: Config, name: str, slurm_wait: SlurmWait, caller: Caller) -> Node:
     try:  # It may come from any user, and sinfo would take it for a hostlist.
         check_name(name)
     except ValueError as error:
         raise SlurmPowerError(str(error)) from None
-    if slurm_wait.is_away(asker.gives_up_s):
+    if slurm_wait.is_slurm_away(caller.gives_up_s):
         raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
     node = config.slurm.client().nodes([name]).get(name)
     if not node:
@@ -40,117 +42,139 @@ def find_node(config: Config, name: str, slurm_wait: SlurmWait, asker: Caller) -
 
 
 def _open_incident(journal: Journal, node: str) -> Incident | None:
-    return next(
-        (incident for incident in journal.incidents.values() if incident.is_open and incident.node == node), None
-    )
+    return next((incident for incident in journal.open_incidents if incident.node == node), None)
 
 
-def _way_back(config: Config, journal: Journal, incident: Incident, node: Node, heard: Heard | None, now: float) -> str:
-    limits, release = config.watchdog, f"slurm-power release {incident.node}"
-    strikes = len(journal.strikes.get(incident.node, ()))
+class NodeRequests:
+    def __init__(self, daemon: Daemon, access: Access, listener: Listener, slurm_wait: SlurmWait) -> None:
+        self._daemon, self._access, self._listener, self._slurm_wait = daemon, access, listener, slurm_wait
+
+    def show(self, caller: Caller, query: NodeQuery, journal: Journal) -> dict[str, Any]:
+        config, records = self._daemon.config, self._listener.records
+        is_admin = self._access.is_admin(caller.uid)
+        if self._access.hides("nodes", caller.uid) or (query.with_evidence and not is_admin):
+            raise SlurmPowerError(f"{caller.name} may not see that; run this as root")
+        node = find_node(config, query.node, self._slurm_wait, caller)
+        received = self._listener.heartbeats().get(node.name)
+        heartbeat = received.heartbeat if received else None
+        details = None
+        if incident := _open_incident(journal, node.name):
+            details = incident_details(incident) | {
+                "event": incident.number,
+                "time": incident.finding.time,
+                "summary": describe(incident.finding),
+                "drain": incident.drain,
+                "way_back": _way_back(config, journal, incident, node, heartbeat),
+            }
+            if not is_admin:
+                details["evidence"] = None
+                if self._access.hides("jobs", caller.uid):
+                    details["jobs"] = []
+        view: dict[str, Any] = {
+            "node": node.name,
+            "states": sorted(node.states),
+            "reason": node.reason or None,
+            "mode": config.mode_of("watchdog", node.name, node.partitions),
+            "agent_age_s": round(max(0, time.time() - received.at), 1) if received else None,
+            "is_checked": heartbeat.is_checked if heartbeat else None,
+            "faults": list(heartbeat.faults) if heartbeat else None,
+            "waived": journal.waived.get(node.name, []),
+            "strikes": journal.strike_count(node.name),
+            "baseline": records.baseline(node.name).inventory,
+            "incident": details,
+        }
+        if query.with_evidence:
+            view["dossiers"] = [msgspec.structs.asdict(diagnostics) for diagnostics in records.diagnostics(node.name)]
+        return view
+
+    def release(self, caller: Caller, request: ReleaseRequest, journal: Journal) -> dict[str, Any]:
+        """Return a node with no evidence of a repair and no probation, and wipe its strikes."""
+        if not self._access.is_admin(caller.uid):
+            raise SlurmPowerError(f"{caller.name} may not release a node; run this as root or the Slurm user")
+        incident = _open_incident(journal, request.node)
+        received = self._listener.heartbeats().get(request.node)
+        faults = received.heartbeat.faults if received else ()
+        # Only a healthy node's release can wait for Slurm: a failing check's next report would undo any other.
+        can_wait = received is not None and not faults and not request.new_baseline
+        is_returned = is_waiting = False
+        if incident and incident.drain == "ours" and can_wait and self._is_slurm_away(caller):
+            incident.enter("returning", time.time())
+            is_waiting = True
+        else:
+            is_returned = self._resume(caller, request, incident, faults)
+        if incident and (is_returned or is_waiting or incident.drain == "withheld"):
+            incident.returned_by = caller.name
+        return {
+            "node": request.node,
+            "is_returned": is_returned,
+            "is_waiting": is_waiting,
+            "strikes": len(journal.strikes.pop(request.node, ())),
+            "is_new_baseline": request.new_baseline,
+        }
+
+    def _is_slurm_away(self, caller: Caller) -> bool:
+        self._slurm_wait.begin()
+        return self._slurm_wait.is_slurm_away(caller.gives_up_s)
+
+    def _resume(
+        self, caller: Caller, request: ReleaseRequest, incident: Incident | None, faults: tuple[str, ...]
+    ) -> bool:
+        """Return whether the node had a drain of ours to lift."""
+        config = self._daemon.config
+        node = find_node(config, request.node, self._slurm_wait, caller)
+        is_out = is_out_of_service(node)
+        is_ours = node.reason.startswith(REASON_PREFIX) or (incident is not None and has_our_reason(node, incident))
+        if is_out and not is_ours and not request.new_baseline:
+            raise SlurmPowerError(
+                f'{node.name} is out of service for somebody else\'s reason ("{printable(node.reason, 80)}"); '
+                f"if that is settled: scontrol update NodeName={node.name} State=RESUME"
+            )
+        if not request.force:
+            _check_no_faults(request, faults)
+        has_our_drain = is_out and is_ours
+        if has_our_drain and (advice := registration_advice(node)):
+            raise SlurmPowerError(f"{node.name} cannot return yet: {advice}")
+        if request.new_baseline:
+            self._listener.records.forget_baseline(node.name)
+        if has_our_drain:
+            Applier(config.slurm).run(ResumeNode(node.name))
+        return has_our_drain
+
+
+def _check_no_faults(request: ReleaseRequest, faults: tuple[str, ...]) -> None:
+    left = [fault for fault in faults if not (request.new_baseline and fault.startswith(_BELOW_BASELINE))]
+    if left:
+        message = f"{request.node} still shows {printable(', '.join(left))}; repair that, or add --force"
+        if all(fault.startswith(_BELOW_BASELINE) for fault in left):
+            message += ", or --new-baseline if a part was taken out on purpose"
+        raise SlurmPowerError(message)
+
+
+def _way_back(config: Config, journal: Journal, incident: Incident, node: Node, heartbeat: Heartbeat | None) -> str:
+    """Say what the node's return to service is waiting for."""
+    settings, release = config.watchdog, f"slurm-power release {node.name}"
     if incident.drain != "ours":
         return {
             "theirs": "it has somebody else's reason; if that is lifted before a repair, the watchdog drains it",
             "withheld": "it is still in service: a pause or a brake holds its drain back",
-        }.get(incident.drain, "its drain has not yet reached Slurm; see the watchdog's log")
-    if incident.phase == "returning" and not (heard and heard.heartbeat.is_checked):
+            "due": "its drain has not yet reached Slurm; see the watchdog's log",
+        }[incident.drain]
+    if incident.phase == "returning" and not (heartbeat and heartbeat.is_checked):
         return f"it returns once its agent has run its checks; to return it anyway: {release}"
-    if strikes >= limits.max_strikes:
+    if (strikes := journal.strike_count(node.name)) >= settings.max_strikes:
         return f"it was drained {strikes} times in 30 days, and stays out until: {release}"
-    if not limits.auto_return:
-        return f"auto_return is off; once it is mended: {release}"
+    if not settings.auto_return:
+        return f"auto_return is off; once it is repaired: {release}"
     if incident.is_mended and (advice := registration_advice(node)):
         return f"it shows a repair, but {advice}"
     if incident.is_mended:
-        left_s = incident.phase_at + probation_s(journal, incident.node, limits.probation_s) - now
+        left_s = incident.phase_at + probation_s(journal, node.name, settings.probation_s) - time.time()
         return f"it shows a repair, and returns in {max(0, left_s):.0f} s if it stays well"
-    if not heard and incident.proof == "fenced":
+    if not heartbeat and incident.proof == "fenced":
         return "it was powered off, and returns once you have powered it on and it shows a repair"
-    if not heard:
+    if not heartbeat:
         return f"it returns once its agent is back and shows a repair, or with: {release}"
     findings = [cause.finding for cause in incident.causes.values() if not cause.blamed_job]
-    faults = [describe(f) for f in findings if not is_mended(f, heard.heartbeat)] or heard.heartbeat.faults
+    faults = [describe(f) for f in findings if not is_fault_repaired(f, heartbeat)] or heartbeat.faults
     waits_for = f"a repair of {', '.join(faults)}" if faults else "its checks to finish"
     return f"it waits for {waits_for}; to return it anyway: {release}"
-
-
-def node_view(
-    config: Config, journal: Journal, records: NodeRecords, node: Node, heard: Heard | None, now: float
-) -> dict[str, Any]:
-    incident = _open_incident(journal, node.name)
-    return {
-        "node": node.name,
-        "states": sorted(node.states),
-        "reason": node.reason or None,
-        "mode": config.mode_of("watchdog", node.name, node.partitions),
-        "agent_age_s": round(max(0, now - heard.at), 1) if heard else None,
-        "is_checked": heard.heartbeat.is_checked if heard else None,
-        "faults": list(heard.heartbeat.faults) if heard else None,
-        "waived": journal.waived.get(node.name, []),
-        "strikes": len(journal.strikes.get(node.name, ())),
-        "baseline": records.baseline(node.name).shape,
-        "incident": incident
-        and story(incident)
-        | {
-            "event": incident.number,
-            "time": incident.finding.time,
-            "summary": describe(incident.finding),
-            "drain": incident.drain,
-            "way_back": _way_back(config, journal, incident, node, heard, now),
-        },
-    }
-
-
-def dossiers_view(records: NodeRecords, node: str) -> list[dict[str, Any]]:
-    return [msgspec.structs.asdict(dossier) for dossier in records.dossiers(node)]
-
-
-def release(
-    config: Config,
-    journal: Journal,
-    records: NodeRecords,
-    request: ReleaseRequest,
-    heard: Heard | None,
-    slurm_wait: SlurmWait,
-    by: Caller,
-) -> dict[str, Any]:
-    """An admin's word stands in for evidence and probation, and wipes the node's strikes."""
-    incident = _open_incident(journal, request.node)
-    # To overrule a failing check takes Slurm's answer at once, or the check's next report would undo it.
-    is_plain = heard and not heard.heartbeat.faults and not request.new_baseline
-    if incident and incident.drain == "ours" and is_plain:
-        slurm_wait.begin()
-        if slurm_wait.is_away(by.gives_up_s):
-            incident.enter("returning", time.time())
-            incident.returned_by = by.name
-            return _released(journal, request, is_returned=False, is_waiting=True)
-    node = find_node(config, request.node, slurm_wait, by)
-    is_out = is_taken_out(node)
-    is_ours = node.reason.startswith(REASON_PREFIX) or (incident is not None and has_our_drain(node, incident))
-    if is_out and not is_ours and not request.new_baseline:
-        raise SlurmPowerError(
-            f'{node.name} is out of service for somebody else\'s reason ("{printable(node.reason, 80)}"); '
-            f"if that is settled: scontrol update NodeName={node.name} State=RESUME"
-        )
-    faults = heard.heartbeat.faults if heard and not request.force else ()
-    shortfalls = [fault for fault in faults if fault.startswith(_FROM_BASELINE)]
-    if left := [fault for fault in faults if not (request.new_baseline and fault in shortfalls)]:
-        or_else = ", or --new-baseline if a part was taken out on purpose" * (left == shortfalls)
-        raise SlurmPowerError(
-            f"{node.name} still shows {printable(', '.join(left))}; mend that, or add --force{or_else}"
-        )
-    is_returned = is_out and is_ours
-    if is_returned and (advice := registration_advice(node)):
-        raise SlurmPowerError(f"{node.name} cannot return yet: {advice}")
-    if request.new_baseline:
-        records.forget_baseline(node.name)
-    if is_returned:
-        Applier(config.slurm).run(Return(node.name))
-    if incident and (is_returned or incident.drain == "withheld"):
-        incident.returned_by = by.name
-    return _released(journal, request, is_returned=is_returned, is_waiting=False)
-
-
-def _released(journal: Journal, request: ReleaseRequest, **outcome: bool) -> dict[str, Any]:
-    strikes = len(journal.strikes.pop(request.node, ()))
-    return {"node": request.node, **outcome, "strikes": strikes, "is_new_baseline": request.new_baseline}

@@ -230,7 +230,7 @@ def test_a_task_that_is_cancelled_after_its_requeue_on_a_dead_node_stays_cancell
     site.run("scancel", str(array))
     assert moves.detail(array).ended_at <= time.time()
     site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
-    site.until("the watchdog to let go", lambda: array not in site.journal().renewals)
+    site.until("the watchdog to let go", lambda: array not in site.journal().second_requeues)
     assert (site.status(array).state, site.status(array).attempt) == ("CANCELLED", 1)
 
 
@@ -250,7 +250,7 @@ def test_a_renewal_keeps_an_admins_hold_and_the_dependencies_of_each_task(site, 
     site.run("scontrol", "requeue", str(job))
     site.run("scontrol", "hold", str(job))
     site.wait_state(job, "PENDING", attempt=2 if site.slurm.version() < (23, 11) else 1)
-    site.until("the watchdog to let go", lambda: job not in site.journal().renewals)
+    site.until("the watchdog to let go", lambda: job not in site.journal().second_requeues)
     assert (moves.detail(job).reason, len(before), sorted(moves.dependents())) == ("JobHeldAdmin", 2, before)
 
 

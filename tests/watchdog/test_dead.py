@@ -20,13 +20,13 @@ def test_a_dead_nodes_job_keeps_its_other_nodes_and_slurm_does_the_requeue():
     world.run_job(7, "n1", "n2")
     world.fall_silent("n1")
     world.settle()
-    assert world.deeds == ["Drain", "KeepNodes", "SetDown", "Place", "ClearDelay"]
+    assert world.command_names == ["Drain", "ReserveNodes", "SetDown", "Boost", "ClearDelay"]
     assert world.nodes["n1"].reason.startswith("pwr:dead")
     assert (world.fenced, world.event("drain").details["proof"]) == (["n1"], "fenced")
     world.heartbeat(boot_id="second", cleared_jobs=(7,))
     world.wait(1)
     world.wait(300)
-    assert world.did(c.Return) == [c.Return("n1")]
+    assert world.did(c.ResumeNode) == [c.ResumeNode("n1")]
 
 
 @pytest.mark.parametrize("verdict", ["answers", "unknown"])
@@ -66,12 +66,12 @@ def test_with_no_proof_a_dead_node_is_drained_and_pages_and_its_job_goes_on_when
     world.settle()
     world.wait(200)
     page = world.event("not_fenced")
-    assert (world.deeds, rule_of(page.kind).severity) == (["Drain"], "critical")
+    assert (world.command_names, rule_of(page.kind).severity) == (["Drain"], "critical")
     assert world.event("drain").details["jobs"][0]["fate"] == "stays"
     assert ("fence_failed" in world.kinds, "State=DOWN" in page.summary) == (has_fence, True)
     world.heartbeat()
     world.settle()
-    assert (world.deeds, world.jobs[7].attempt) == (["Drain"], 0)
+    assert (world.command_names, world.jobs[7].attempt) == (["Drain"], 0)
     assert resolved_keys(world.event("not_fenced_ended")) == [dedup_key(page)]
 
 
@@ -80,10 +80,10 @@ def test_the_word_of_its_peers_is_proof_where_there_is_no_fence_or_it_has_failed
     world = dead_under_a_job(has_fence=has_fence, awaits_peers=True)
     world.fence_error = "its BMC gives no answer"
     world.settle()
-    assert (world.deeds, "not_fenced" in world.kinds) == (["Drain"], False)
+    assert (world.command_names, "not_fenced" in world.kinds) == (["Drain"], False)
     world.silences["n1"] = world.silences["n1"]._replace(is_isolated=True, awaits_peers=False)
     world.settle()
-    assert world.deeds == ["Drain", "KeepNodes", "SetDown", "Place", "ClearDelay"]
+    assert world.command_names == ["Drain", "ReserveNodes", "SetDown", "Boost", "ClearDelay"]
 
 
 def test_a_job_that_slurms_own_timeout_requeues_keeps_slurms_delay_until_the_node_is_back():
@@ -91,10 +91,14 @@ def test_a_job_that_slurms_own_timeout_requeues_keeps_slurms_delay_until_the_nod
     world.settle()
     world._obey(c.SetDown("n1", world.nodes["n1"].reason))
     world.settle()
-    assert (world.deeds, "not_fenced_ended" in world.kinds, world.journal.missed_jobs) == (["Drain"], True, {"n1": [7]})
+    assert (world.command_names, "not_fenced_ended" in world.kinds, world.journal.missed_jobs) == (
+        ["Drain"],
+        True,
+        {"n1": [7]},
+    )
     world.heartbeat()
     world.settle()
-    assert world.deeds == ["Drain", "ClearDelay"]
+    assert world.command_names == ["Drain", "ClearDelay"]
 
 
 def test_a_job_that_crashes_as_its_dead_node_wakes_is_requeued_once_it_has_ended():
@@ -128,7 +132,7 @@ def test_a_pause_or_an_empty_node_calls_for_no_fence():
     world.end_job(7, "COMPLETED")
     world.pause = None
     world.settle()
-    assert (world.fenced, world.deeds) == ([], ["Drain", "SetDown"])
+    assert (world.fenced, world.command_names) == ([], ["Drain", "SetDown"])
 
 
 def test_a_node_returns_only_once_its_slurmd_knows_of_the_jobs_that_ended_without_it():
@@ -172,7 +176,7 @@ def test_a_rack_with_no_proof_pages_once_and_comes_straight_back():
 
 def test_most_of_the_cluster_is_never_powered_off():
     world = rack("n1", "n2", "n3", nodes=4)
-    assert (world.fenced, world.deeds, world.kinds.count("brake")) == ([], ["Drain"] * 3, 1)
+    assert (world.fenced, world.command_names, world.kinds.count("brake")) == ([], ["Drain"] * 3, 1)
     world.heartbeat("n2")
     world.heartbeat("n3")
     world.settle()
@@ -238,46 +242,46 @@ def test_killing_a_job_for_good_is_opt_in(may_kill):
     assert (len(world.did(c.SetDown)), world.fenced) == (1, ["n1"] if may_kill else [])
 
 
-def verdicts(roll, *answers):
+def verdicts(liveness, *answers):
     found = []
     for number, answer in enumerate(answers):
-        roll.note_probe("n1", answer, began_s=20 + 10 * number)
-        found.append(roll.silences(since_s=10)["n1"].verdict)
+        liveness.note_probe("n1", answer, began_s=20 + 10 * number)
+        found.append(liveness.silences(cutoff_s=10)["n1"].verdict)
     return found
 
 
 def test_two_probes_in_a_row_must_fail():
-    roll = Liveness()
-    roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 0)
+    liveness = Liveness()
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id=""), "", 0, 0)
     expected = ["suspect", "answers", "suspect", "unknown", "suspect", "dead"]
-    assert verdicts(roll, "silent", "answers", "refused", "unknown", "silent", "refused") == expected
+    assert verdicts(liveness, "silent", "answers", "refused", "unknown", "silent", "refused") == expected
 
 
 def test_a_refusal_does_not_count_against_a_node_whose_goodbye_may_have_been_missed():
-    roll = Liveness()
-    roll.inherit({"n1": 0}, 0, 0)
-    assert verdicts(roll, "refused", "refused", "silent", "silent") == ["unknown", "unknown", "suspect", "dead"]
+    liveness = Liveness()
+    liveness.inherit({"n1": 0}, 0, 0, {})
+    assert verdicts(liveness, "refused", "refused", "silent", "silent") == ["unknown", "unknown", "suspect", "dead"]
 
 
 def test_a_death_dates_from_the_last_sign_of_life_that_any_watchdog_had():
     first, second, third = Liveness(), Liveness(), Liveness()
     for node, at in (("n1", 1000), ("n2", 1000), ("ahead", 5000)):
-        first.hear(Heartbeat(node=node, boot_id=""), "", 0, at)
-    second.inherit(first.alive_at(), 0, 1020)
-    third.inherit(second.alive_at(), 0, 1040)
-    assert not third.silences(since_s=-1)
+        first.note_heartbeat(Heartbeat(node=node, boot_id=""), "", 0, at)
+    second.inherit(first.alive_at(), 0, 1020, {})
+    third.inherit(second.alive_at(), 0, 1040, {})
+    assert not third.silences(cutoff_s=-1)
     third.note_probe("n2", "answers", 15)
-    assert {node: s.since for node, s in third.silences(since_s=1).items()} == {"n1": 1000, "n2": 1055, "ahead": 1020}
+    assert {node: s.since for node, s in third.silences(cutoff_s=1).items()} == {"n1": 1000, "n2": 1055, "ahead": 1020}
 
 
 def test_nothing_follows_a_goodbye_or_our_own_stall():
-    roll = Liveness()
+    liveness = Liveness()
     for node in ("n1", "n2"):
-        roll.hear(Heartbeat(node=node, boot_id=""), "", 0, 0)
-    roll.hear(Heartbeat(node="n1", boot_id="", is_goodbye=True), "", 1, 1)
-    assert list(roll.silences(since_s=50)) == ["n2"]
-    roll.excuse(60)
-    assert not roll.silences(since_s=50)
+        liveness.note_heartbeat(Heartbeat(node=node, boot_id=""), "", 0, 0)
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", is_goodbye=True), "", 1, 1)
+    assert list(liveness.silences(cutoff_s=50)) == ["n2"]
+    liveness.allow_for_stall(60)
+    assert not liveness.silences(cutoff_s=50)
 
 
 def test_a_probe_tells_a_live_server_from_a_frozen_and_a_stopped_one():
@@ -291,10 +295,10 @@ def test_a_probe_tells_a_live_server_from_a_frozen_and_a_stopped_one():
 
 
 def test_a_node_dies_when_its_slurmd_last_answers_and_not_when_its_agent_does():
-    roll = Liveness()
-    roll.hear(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
-    verdicts(roll, "answers", "answers", "silent", "silent")
-    assert roll.silences(since_s=10)["n1"][:2] == ("dead", 5030)
+    liveness = Liveness()
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id=""), "", 0, 5000)
+    verdicts(liveness, "answers", "answers", "silent", "silent")
+    assert liveness.silences(cutoff_s=10)["n1"][:2] == ("dead", 5030)
 
 
 def test_a_node_that_answers_again_ends_its_recoveries_and_hides_no_other_fault():

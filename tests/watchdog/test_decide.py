@@ -20,10 +20,10 @@ def test_one_drain_then_one_requeue_whichever_step_is_lost(lost_step, lost):
         if step == 12:
             world.restart(7, "n2", "n3")
         world.step(fault, **{lost: step != lost_step})
-    steps = ["Drain", "KeepNodes", "Requeue", "Place", "ClearDelay", "SetNice", "DeleteReservation"]
-    assert list(dict.fromkeys(world.deeds))[:7] == steps
-    assert (world.deeds.count("Drain"), world.deeds.count("Requeue")) == (1, 1)
-    assert world.deeds.count("Notify") in ((1, 2) if lost == "saves" else (1,))
+    steps = ["Drain", "ReserveNodes", "Requeue", "Boost", "ClearDelay", "SetNice", "DeleteReservation"]
+    assert list(dict.fromkeys(world.command_names))[:7] == steps
+    assert (world.command_names.count("Drain"), world.command_names.count("Requeue")) == (1, 1)
+    assert world.command_names.count("Notify") in ((1, 2) if lost == "saves" else (1,))
     assert sorted(world.kinds) == ["drain", "requeue", "restart"]
     world.wait(15)
     assert (world.journal.recoveries, world.journal.placements) == ([], {})
@@ -44,14 +44,14 @@ def test_a_job_on_two_failing_nodes_is_requeued_once():
     world.run_job(7, "n1", "n2", "n3")
     world.settle(world.finding("n1", is_node_wide=True), world.finding("n2", is_node_wide=True))
     assert (world.drained, len(world.did(c.Requeue))) == (["n1", "n2"], 1)
-    assert [keep.nodes for keep in world.did(c.KeepNodes)] == [("n1", "n2", "n3")]
+    assert [keep.nodes for keep in world.did(c.ReserveNodes)] == [("n1", "n2", "n3")]
 
 
 def test_a_job_in_the_sites_reservation_stays_in_it():
     world = World()
     world.run_job(7, "n1", "n2", reservation="project")
     world.settle(world.finding(is_node_wide=True))
-    assert (world.did(c.KeepNodes), world.did(c.Place)[0].reservation) == ([], None)
+    assert (world.did(c.ReserveNodes), world.did(c.Boost)[0].reservation) == ([], None)
 
 
 def test_a_second_fault_just_after_a_restart_keeps_the_jobs_own_nice():
@@ -107,7 +107,7 @@ def test_a_process_that_outlives_sigkill_does_not_hold_its_job_if_it_was_sent_th
     world.wait(25)
     assert not world.did(c.SetDown), "a job may take all of KillWait to save its state"
     world.wait(15)
-    assert world.deeds[3:] == ([] if doubt else ["SetDown", "Place", "ClearDelay"])
+    assert world.command_names[3:] == ([] if doubt else ["SetDown", "Boost", "ClearDelay"])
 
 
 def test_a_worse_fault_replaces_our_own_reason():
@@ -141,7 +141,7 @@ def test_an_admins_drain_is_neither_reworded_nor_lifted_but_its_jobs_move(state)
     world.heartbeat(boot_id="second")
     world.wait(1)
     world.wait(86_400)
-    assert (world.jobs[7].attempt, world.nodes["n1"].reason, world.did(c.Drain, c.Return)) == (1, "ticket 12", [])
+    assert (world.jobs[7].attempt, world.nodes["n1"].reason, world.did(c.Drain, c.ResumeNode)) == (1, "ticket 12", [])
 
 
 @pytest.mark.parametrize("states", [("MIXED", "PLANNED"), ("ALLOCATED", "COMPLETING"), ("A_STATE_OF_2030",)])
@@ -216,7 +216,7 @@ def test_a_pause_stops_a_recovery_before_its_requeue():
     world.step(world.finding(is_node_wide=True))
     world.pause = Pause(set_by="root", set_at=0)
     world.wait(3600)
-    assert world.deeds == ["Drain"]
+    assert world.command_names == ["Drain"]
     world.pause = None
     world.settle()
     assert world.jobs[7].attempt == 1

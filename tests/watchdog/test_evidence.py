@@ -155,11 +155,11 @@ def suspended():
 def test_a_suspended_job_pages_and_moves_once_it_is_resumed():
     world = suspended()
     world.settle(world.finding(attempts={7: 0}))
-    assert (world.deeds, "scontrol resume 7" in world.event("not_requeued").summary) == (["Drain"], True)
+    assert (world.command_names, "scontrol resume 7" in world.event("not_requeued").summary) == (["Drain"], True)
     world.set_state(7, "RUNNING")
     world.change(7, has_no_priority=False)
     world.settle()
-    assert (world.jobs[7].attempt, world.deeds[-1]) == (1, "ClearDelay")
+    assert (world.jobs[7].attempt, world.command_names[-1]) == (1, "ClearDelay")
 
 
 def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
@@ -196,7 +196,7 @@ def test_a_crashed_jobs_dependents_are_revived_whichever_step_is_lost(lost_step)
     finding = world.finding(attempts={7: 0})
     for step in range(16):
         world.step(finding, obeys=step != lost_step)
-    assert world.deeds == ["Drain", "Requeue", "ReviveDependents", "Place", "ClearDelay"]
+    assert world.command_names == ["Drain", "Requeue", "RecheckDependents", "Boost", "ClearDelay"]
 
 
 @pytest.mark.parametrize(("gpu", "is_reset", "moves"), [(0, False, True), (1, False, False), (0, True, False)])
@@ -320,15 +320,15 @@ def test_dependents_are_revived_until_slurm_has_taken_and_saved_that():
     world = World()
     world.run_job(7, "n1")
     world.end_job(7, "FAILED")
-    world.refuses = (c.ReviveDependents,)
+    world.refuses = (c.RecheckDependents,)
     world.settle(world.finding(attempts={7: 0}))
     world.restart(7, "n2")
     world.wait(600)
-    assert (world.did(c.ReviveDependents), world.jobs[7].attempt) == ([], 1)
+    assert (world.did(c.RecheckDependents), world.jobs[7].attempt) == ([], 1)
     world.refuses = ()
     for _ in range(3):
         world.wait(15)
-    assert (world.did(c.ReviveDependents), world.journal.revivals) == ([c.ReviveDependents(("7",))] * 2, {})
+    assert (world.did(c.RecheckDependents), world.journal.rechecks) == ([c.RecheckDependents(("7",))] * 2, {})
 
 
 @pytest.mark.parametrize(("ended", "moves"), [([(7,)], False), ([(), (7,)], True)])

@@ -9,7 +9,7 @@ import pytest
 from slurm_power.slurm.boost import boosted
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.journal import journal_file
-from slurm_power.watchdog.report import story
+from slurm_power.watchdog.report import incident_details
 from tests.watchdog.world import World
 
 OLD = Path(__file__).with_name("journal-v1.json")
@@ -33,8 +33,8 @@ def test_it_opens_whole_and_is_saved_as_version_2(file):
         "withheld",
     ]
     for number, incident in old["incidents"].items():
-        assert story(journal.incidents[int(number)])["jobs"] == incident["fates"]
-    assert (journal.strikes, journal.silent, journal.brakes) == (old["strikes"], ["n8"], ["drains"])
+        assert incident_details(journal.incidents[int(number)])["jobs"] == incident["fates"]
+    assert (journal.strikes, journal.silent_agents, journal.tripped_limits) == (old["strikes"], ["n8"], ["drains"])
     assert {str(job): list(runs.values()) for job, runs in journal.requeued_at.items()} == old["requeued_at"]
     assert file.save(journal)
     assert (json.loads(file.path.read_text())["version"], journal_file(file.path.parents[1]).load()) == (2, journal)

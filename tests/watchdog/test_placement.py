@@ -30,7 +30,7 @@ def test_a_boost_on_a_job_that_has_ended_is_taken_back_when_its_user_requeues_it
     assert world.details[7].nice == 5
     world.step()
     world.wait(15)
-    assert (world.details[7].nice, world.deeds[-1], world.journal.placements) == (5, "SetNice", {})
+    assert (world.details[7].nice, world.command_names[-1], world.journal.placements) == (5, "SetNice", {})
 
 
 def test_a_boost_is_forgotten_once_slurm_forgets_the_job():
@@ -46,7 +46,7 @@ def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_sec
     world.commands = []
     world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
     world.settle()
-    assert world.deeds == ["SetNice", "DeleteReservation"]
+    assert world.command_names == ["SetNice", "DeleteReservation"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_job_that_could_be_preempted_gets_no_reservation():
     world.preemptible = {"scavenger"}
     world.run_job(7, "n1", "n2", partition="scavenger")
     world.settle(world.finding(attempts={7: 0}))
-    assert world.deeds == ["Drain", "Requeue", "Place", "ClearDelay"]
+    assert world.command_names == ["Drain", "Requeue", "Boost", "ClearDelay"]
 
 
 def test_the_reservation_ends_when_its_job_leaves_it():
@@ -149,4 +149,4 @@ def test_a_job_gets_no_reservation_from_which_it_could_take_others_cores():
     world.has_core_reservation = True
     world.run_job(7, "n1", "n2")
     world.settle(world.finding(is_node_wide=True))
-    assert (world.did(c.KeepNodes), world.details[7].nice < 0) == ([], True)
+    assert (world.did(c.ReserveNodes), world.details[7].nice < 0) == ([], True)

@@ -13,7 +13,7 @@ def test_the_fleet_limit_holds_drains_and_their_requeues_back_for_its_window():
     world = World("max_drains = 2\nmax_drained_percent = 100")
     world.run_job(7, "n3")
     world.settle(*(world.finding(node, is_node_wide=True, **DOUBTFUL) for node in world.nodes))
-    assert (world.deeds, world.kinds.count("brake")) == (["Drain", "Drain"], 1)
+    assert (world.command_names, world.kinds.count("brake")) == (["Drain", "Drain"], 1)
     world.heartbeat("n4", boot_id="second")
     world.wait(600)
     assert world.drained == ["n1", "n2", "n3"], "https://github.com/NVIDIA/NVSentinel/issues/450"
@@ -43,7 +43,7 @@ def test_a_dead_node_does_not_wait_for_the_limit_on_drains():
     world = World("max_drains = 0")
     world.fall_silent("n1")
     world.settle()
-    assert world.deeds == ["Drain", "SetDown"]
+    assert world.command_names == ["Drain", "SetDown"]
 
 
 def test_a_fault_on_half_the_fleet_pages_once_and_takes_no_more_nodes_as_hours_pass():

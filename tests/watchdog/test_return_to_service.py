@@ -64,7 +64,7 @@ def test_a_kept_release_waits_while_the_node_is_not_known_to_be_well(lapse):
     world = released_in_an_outage()
     world.heartbeat(**lapse) if lapse else world.heartbeats.clear()
     world.wait(60)
-    assert not world.did(c.Return)
+    assert not world.did(c.ResumeNode)
     world.heartbeat()
     world.wait(1)
     assert world.event("undrain").summary == "n1 was returned to service by root"
@@ -79,7 +79,7 @@ def test_a_return_waits_for_the_findings_that_an_outage_or_a_takeover_has_held_u
     world.settle()
     world.has_all_findings, boot_id = True, world.heartbeats["n1"].boot_id
     world.settle(*([world.finding(time=world.now - fault_age_s, boot_id=boot_id)] if fault_age_s else []))
-    assert bool(world.did(c.Return)) == (not fault_age_s)
+    assert bool(world.did(c.ResumeNode)) == (not fault_age_s)
 
 
 @pytest.mark.parametrize("lapse", [{"faults": ("xid48",)}, None])
@@ -149,7 +149,7 @@ def test_remedies_wait_for_an_empty_node_and_each_is_tried_once():
 def test_no_remedy_is_tried_unasked_or_where_it_cannot_help(settings, remedy):
     world = drained(settings, remedy=remedy)
     world.wait(1000)
-    assert (world.resets, world.deeds) == ({}, ["Drain"])
+    assert (world.resets, world.command_names) == ({}, ["Drain"])
 
 
 def test_a_fault_that_names_no_gpu_ends_when_all_have_been_reset():
@@ -160,7 +160,7 @@ def test_a_fault_that_names_no_gpu_ends_when_all_have_been_reset():
     for count in (1, 2):
         world.heartbeat(gpu_uuids=uuids, reset_at=dict.fromkeys(uuids[:count], world.now + 1))
         world.wait(10)
-        assert bool(world.did(c.Return)) == (count == 2)
+        assert bool(world.did(c.ResumeNode)) == (count == 2)
 
 
 def test_a_node_that_was_drained_while_the_clock_was_ahead_still_returns():
@@ -171,7 +171,7 @@ def test_a_node_that_was_drained_while_the_clock_was_ahead_still_returns():
     world.now -= 86_400
     world.heartbeat(boot_id="second")
     world.settle()
-    assert len(world.did(c.Return)) == 1
+    assert len(world.did(c.ResumeNode)) == 1
 
 
 def test_a_reboot_follows_a_failed_reset_though_the_clock_was_set_back():
@@ -191,7 +191,7 @@ def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_a
     world.settle(finding)
     for _ in range(700):
         world.step()
-    assert (len(world.did(c.Drain)), len(world.did(c.Return))) == (1, 1)
+    assert (len(world.did(c.Drain)), len(world.did(c.ResumeNode))) == (1, 1)
 
 
 @pytest.mark.parametrize(("states", "drained"), [(("REBOOT_ISSUED",), ["n1"]), ((), [])])

@@ -32,10 +32,10 @@ def test_a_lost_drain_and_requeue_are_made_again_and_counted_once(is_dead):
     if is_dead:
         world.fall_silent("n1")
     world.settle(*[] if is_dead else [world.finding(attempts={7: 0})])
-    first, world.commands = world.deeds, []
+    first, world.commands = world.command_names, []
     crash(world)
     world.settle()
-    assert sorted(world.deeds) == sorted([*first, "ReviveDependents"])
+    assert sorted(world.command_names) == sorted([*first, "RecheckDependents"])
     assert (world.drained, world.jobs[7].attempt, len(world.journal.strikes["n1"])) == (["n1"], 1, 1)
     assert [kind for kind in world.kinds if kind != "fenced"] == ["drain", "requeue"]
     assert len(world.journal.requeued_at[7]) == 1
@@ -64,11 +64,11 @@ def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_us
 @pytest.mark.parametrize("was_seen", [False, True])
 def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed(was_seen):
     world = World()
-    world.release = (22, 5)
+    world.slurm_version = (22, 5)
     lose_a_requeue(world, was_seen)
     world.leaves_requeues_unfinished = True
     world.settle()
-    assert (len(world.did(c.Renew)), world.deeds[-1]) == (1, "ClearDelay")
+    assert (len(world.did(c.CancelAndRequeue)), world.command_names[-1]) == (1, "ClearDelay")
 
 
 @pytest.mark.parametrize("has_ended", [False, True])
@@ -77,7 +77,7 @@ def test_a_job_that_may_have_ended_while_slurmctld_was_away_gets_time_to_say_so(
     world.run_job(7, "n1", started_at=900)
     world.slurmctld_started_at = int(world.now)
     world.settle(world.finding(attempts={7: 0}))
-    assert world.deeds == ["Drain"]
+    assert world.command_names == ["Drain"]
     if has_ended:
         world.end_job(7, "COMPLETED")
     world.wait(15)
@@ -92,7 +92,7 @@ def test_a_lost_return_to_service_is_made_again():
     world.settle()
     world.nodes["n1"] = drained
     world.wait(120)
-    assert (len(world.did(c.Return)), world.drained) == (2, [])
+    assert (len(world.did(c.ResumeNode)), world.drained) == (2, [])
 
 
 def test_a_drain_that_a_failover_loses_is_made_again():
@@ -138,22 +138,22 @@ def test_a_watchdog_that_was_away_does_not_drain_again_for_a_mended_or_old_fault
     world.heartbeat(boot_id=boot_id)
     crash(world)
     world.settle()
-    assert (world.deeds, world.jobs[7].attempt) == (["Drain"], 0)
+    assert (world.command_names, world.jobs[7].attempt) == (["Drain"], 0)
 
 
 @pytest.mark.parametrize(("has_left", "verdicts"), [(False, {"n1": "suspect"}), (True, {})])
 def test_a_recalled_node_must_be_found_dead_anew_unless_its_agent_has_spoken_since(has_left, verdicts):
-    roll = Liveness()
-    roll.hear(Heartbeat(node="n1", boot_id="first"), "", 0, 0)
-    roll.hear(Heartbeat(node="n2", boot_id="first"), "", 50, 50)
+    liveness = Liveness()
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="first"), "", 0, 0)
+    liveness.note_heartbeat(Heartbeat(node="n2", boot_id="first"), "", 50, 50)
     for at_s in (20, 25):
-        roll.note_probe("n1", "refused", at_s)
-    assert roll.silences(40)["n1"].verdict == "dead"
-    roll.forget("n1")
+        liveness.note_probe("n1", "refused", at_s)
+    assert liveness.silences(40)["n1"].verdict == "dead"
+    liveness.stop_watching("n1")
     if has_left:
-        roll.hear(Heartbeat(node="n1", boot_id="first", is_goodbye=True), "", 30, 30)
-    roll.recall("n1")
-    assert {node: silence.verdict for node, silence in roll.silences(40).items()} == verdicts
+        liveness.note_heartbeat(Heartbeat(node="n1", boot_id="first", is_goodbye=True), "", 30, 30)
+    liveness.watch_again("n1")
+    assert {node: silence.verdict for node, silence in liveness.silences(40).items()} == verdicts
 
 
 def test_a_lost_down_is_made_again_on_a_fresh_word_of_the_peers_and_is_no_restart():
@@ -165,7 +165,7 @@ def test_a_lost_down_is_made_again_on_a_fresh_word_of_the_peers_and_is_no_restar
     world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
     world.set_state(7, "COMPLETING", nodes=("n1",))
     world.step()
-    assert (world.recalled, len(world.did(c.SetDown)), "restart" in world.kinds) == (["n1"], 1, False)
+    assert (world.to_probe_again, len(world.did(c.SetDown)), "restart" in world.kinds) == (["n1"], 1, False)
     world.fall_silent("n1", is_isolated=True)
     world.settle()
     assert (len(world.did(c.SetDown)), world.jobs[7].state) == (2, "PENDING")

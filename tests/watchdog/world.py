@@ -8,7 +8,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.slurm.moves import JobDetail, JobSize
 from slurm_power.slurm.records import HOLDS_NODES, JobId, JobStatus, Node
 from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.cycle import Snapshot
+from slurm_power.watchdog.cycle import SlurmSetup, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes.fence import FenceState
@@ -88,28 +88,35 @@ class World:
         return [raw for raw, detail in self.details.items() if detail.reservation == name]
 
     def step(self, *findings, obeys=True, saves=True):
-        heard = {node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()}
-        seen = Snapshot(self.nodes, self.jobs, findings, self.details, heard, self.silences, self.pause, self.done)
-        seen = replace(
-            seen,
-            has_all_findings=self.has_all_findings,
-            refused=self.refused,
-            fences=self.fences,
+        snapshot = Snapshot(
+            slurm=SlurmSetup(
+                self.slurm_version,
+                len(self.nodes),
+                can_boost=self.can_boost,
+                prolog_makes_container=self.prolog_makes_container,
+            ),
+            nodes=self.nodes,
+            jobs=self.jobs,
+            details=self.details,
+            findings=findings,
+            silences=self.silences,
             reservations={name: self._in_reservation(name) for name in self.reservations},
             preemptible=self.preemptible,
-            dependents=self.dependents,
             has_core_reservation=self.has_core_reservation,
             submissions=self.submissions,
+            dependents=self.dependents,
             eligibilities={1: self.eligibilities},
-            host=self.host,
-            fleet_size=len(self.nodes),
-            release=self.release,
-            can_boost=self.can_boost,
-            prolog_makes_container=self.prolog_makes_container,
             slurmctld_started_at=self.slurmctld_started_at,
+            heartbeats={node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()},
+            pause=self.pause,
+            done=self.done,
+            refused=self.refused,
+            fences=self.fences,
+            has_all_findings=self.has_all_findings,
+            host=self.host,
         )
-        plan = decide(self.journal, seen, self.config, self.now)
-        for node in set(plan.fences) - self.fences.keys():
+        plan = decide(self.journal, snapshot, self.config, self.now)
+        for node in set(plan.to_fence) - self.fences.keys():
             self.fenced.append(node)
             self.fences[node] = FenceState(self.now, self.fence_error)
         if saves:
@@ -120,13 +127,13 @@ class World:
         tried, self.resets = plan.commands if obeys and saves else [], plan.resets
         self.refused = [command for command in tried if isinstance(command, self.refuses)]
         self.done = [command for command in tried if command not in self.refused]
-        self.stranded, self.recalled = plan.stranded, plan.recalled
+        self.stranded, self.to_probe_again = plan.stranded, plan.to_probe_again
         for command in self.done:
             self.commands.append(command)
             self._obey(command)
         self.now += STEP_S
 
-    release = (24, 11)
+    slurm_version = (24, 11)
     slurmctld_started_at, leaves_requeues_unfinished = 0, False
     prolog_makes_container, can_boost, has_all_findings = False, True, True
 
@@ -163,7 +170,7 @@ class World:
                         self.end_job(job.id.raw, "NODE_FAIL")
             case c.RestoreDependencies(dependencies):
                 self._set_dependencies(dict(dependencies))
-            case c.Renew(requeues, dependents):
+            case c.CancelAndRequeue(requeues, dependents):
                 self._set_dependencies({raw: f"after:{parent}+99999" for raw, parent in dependents})
                 for requeue in requeues:
                     self._obey(requeue)
@@ -174,9 +181,9 @@ class World:
                 self.end_job(int(label), "CANCELLED")
             case c.Hold(job):
                 self.change(job.id.raw, reason="JobHeldUser")
-            case c.KeepNodes(name):
+            case c.ReserveNodes(name):
                 self.reservations.add(name)
-            case c.Place(jobs, reservation, nice):
+            case c.Boost(jobs, reservation, nice):
                 for raw, _ in jobs:
                     self.change(raw, nice=nice, reservation=reservation or self.details[raw].reservation)
             case c.SetNice(job, nice):
@@ -189,7 +196,7 @@ class World:
                     self.change(raw, reservation="")
             case c.ClearDelay(job):
                 self.jobs[job.id.raw] = replace(job, eligible_at=self.now)
-            case c.Return(node):
+            case c.ResumeNode(node):
                 self.set_node(node, "IDLE")
 
     def settle(self, *findings):
@@ -205,7 +212,7 @@ class World:
         return [command for command in self.commands if isinstance(command, kinds)]
 
     @property
-    def deeds(self):
+    def command_names(self):
         return [type(command).__name__ for command in self.commands]
 
     @property

@@ -1,24 +1,25 @@
-"""The jobs that waited for one that has failed, whether Slurm has freed them or given up on them. No I/O."""
+"""Looks after the jobs that depend on one which has failed from a fault. No I/O.
+
+If the failure has let one of them go ahead, that is a *successor*, and the failed job must not run again beside it.
+If Slurm has given up on them, it must look at their dependencies again once the failed job is requeued.
+"""
 
 from slurm_power.slurm.records import SLURM_SAVES_S, JobStatus
-from slurm_power.watchdog.commands import ReviveDependents
-from slurm_power.watchdog.cycle import QUIET_S, Cycle
-from slurm_power.watchdog.journal import Recovery, Revival
+from slurm_power.watchdog.commands import RecheckDependents
+from slurm_power.watchdog.cycle import SLOW_POLL_S, Cycle
+from slurm_power.watchdog.journal import DependencyRecheck, Recovery
 
-_TRIES_FOR_S = 86_400  # It has no effect while the dependent's partition is down.
+_RETRY_FOR_S = 86_400  # A recheck has no effect while the dependent's partition is down.
 
 
 def note_failure(cycle: Cycle, recovery: Recovery, part: JobStatus, failed_at: float) -> None:
-    """While the job is still ending, Slurm still shows who waits for it."""
+    """Slurm shows who waits for the job only while that is still ending."""
     waiting = {dependent.job_id for dependent in cycle.snapshot.dependents if dependent.names(part)}
     recovery.failed_at, recovery.dependents = failed_at, sorted({*recovery.dependents, *waiting})
 
 
-def successor(cycle: Cycle, recovery: Recovery) -> int | None:
-    """A job of its user's that the failure has let go ahead, and that would run beside a restart.
-
-    Slurm frees a `singleton` before we can have seen it wait, so a job of the same name counts too.
-    """
+def find_successor(cycle: Cycle, recovery: Recovery) -> int | None:
+    """Slurm frees a `singleton` before we can have seen it wait, so the user's job of the same name counts too."""
     jobs = cycle.snapshot.eligibilities.get(recovery.uid, {})
     failed, failed_at = jobs.get(recovery.job_id), recovery.failed_at
     if not (failed and failed_at):
@@ -32,26 +33,26 @@ def successor(cycle: Cycle, recovery: Recovery) -> int | None:
     return None
 
 
-def note_requeue(cycle: Cycle, job: JobStatus, label: str) -> None:
+def schedule_recheck(cycle: Cycle, job: JobStatus, label: str) -> None:
     ids = label, str(job.id.array_id or job.id.raw)
-    cycle.journal.revivals[job.id.raw] = Revival(ids, began_at=cycle.now, due_at=cycle.now)
+    cycle.journal.rechecks[job.id.raw] = DependencyRecheck(ids, began_at=cycle.now, due_at=cycle.now)
 
 
-def revive(cycle: Cycle) -> None:
-    """Twice for each job, since a crash of slurmctld can undo the first time."""
-    revivals = cycle.journal.revivals
-    due = {raw_id: revival for raw_id, revival in revivals.items() if revival.due_at <= cycle.now}
-    command = ReviveDependents(tuple(sorted({name for revival in due.values() for name in revival.ids})))
-    for raw_id, revival in due.items():
-        is_done = command in cycle.snapshot.done
-        if (is_done and revival.was_done) or cycle.now - revival.began_at > _TRIES_FOR_S:
-            del revivals[raw_id]
+def recheck(cycle: Cycle) -> None:
+    """Do each recheck twice, since a crash of slurmctld can undo the first."""
+    rechecks = cycle.journal.rechecks
+    due = {raw_id: entry for raw_id, entry in rechecks.items() if entry.due_at <= cycle.now}
+    command = RecheckDependents(tuple(sorted({name for entry in due.values() for name in entry.ids})))
+    is_done = command in cycle.snapshot.done
+    for raw_id, entry in due.items():
+        if (is_done and entry.was_done) or cycle.now - entry.began_at > _RETRY_FOR_S:
+            del rechecks[raw_id]
         elif is_done:
-            revival.was_done, revival.due_at = True, cycle.now + SLURM_SAVES_S
+            entry.was_done, entry.due_at = True, cycle.now + SLURM_SAVES_S
         elif command in cycle.snapshot.refused:
-            revival.was_done, revival.due_at = False, cycle.now + QUIET_S
+            entry.was_done, entry.due_at = False, cycle.now + SLOW_POLL_S
         else:
-            cycle.do(command)
-    for revival in revivals.values():
-        if revival.due_at > cycle.now:
-            cycle.wake_in(revival.due_at - cycle.now)
+            cycle.issue(command)
+    for entry in rechecks.values():
+        if entry.due_at > cycle.now:
+            cycle.wake_in(entry.due_at - cycle.now)

@@ -1,28 +1,34 @@
-"""Silent agents, dead nodes, and the proof that a dead node's old runs cannot write. No I/O."""
+"""Decides about silent nodes: when one counts as dead, and when it may be marked DOWN. No I/O.
+
+DOWN makes Slurm restart the node's jobs elsewhere. That needs proof that their old runs cannot write any more: the
+node is *fenced* (powered off), or it is *isolated* (its peers cannot reach it, so it is off or has suspended its jobs).
+"""
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import HOLDS_NODES, REQUEUE_FIXED_IN, JobStatus, Node
+from slurm_power.slurm.records import HOLDS_NODES, JobStatus, Node
 from slurm_power.watchdog.commands import SetDown
-from slurm_power.watchdog.cycle import WATCHFUL_S, Cycle, is_empty, is_taken_out
+from slurm_power.watchdog.cycle import POLL_S, Cycle, is_empty, is_out_of_service
+from slurm_power.watchdog.jobs.slurm_workarounds import manual_down_command
 from slurm_power.watchdog.journal import DEAD, Incident
 from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.watchdog.rate_limits import DeadNodeLimit
 from slurm_power.wire.messages import Finding
 
-_EXCUSED_STATES = ("POWER", "REBOOT", "MAINT", "FUTURE", "DOWN")
+_SILENT_STATES = ("POWER", "REBOOT", "MAINT", "FUTURE", "DOWN")
 # Heartbeats are out of step with each other, and a rack's nodes may not lose their power in the same instant.
-_TOGETHER_S = 20
-_LAUNCH_TAKES_S, _LAUNCH_SLACK_S = 30, 2  # slurmctld tries for at most this long, or for MessageTimeout.
+_SAME_FAILURE_S = 20
+_LAUNCH_TIMEOUT_S = 30  # slurmctld tries a launch for at most this long, or for MessageTimeout.
+_LAUNCH_SLACK_S = 2
 
 
 def _is_expected_silent(node: Node) -> bool:
-    return any(state.startswith(_EXCUSED_STATES) for state in node.states)
+    return any(state.startswith(_SILENT_STATES) for state in node.states)
 
 
-def is_excused(node: Node) -> bool:
-    """Slurm or an admin expects no answer from it."""
-    return _is_expected_silent(node) or (is_taken_out(node) and is_empty(node))
+def needs_no_watching(node: Node) -> bool:
+    """Whether Slurm or an admin expects no answer from it."""
+    return _is_expected_silent(node) or (is_out_of_service(node) and is_empty(node))
 
 
 def dead_finding(node: str, since: float, boot_id: str = "") -> Finding:
@@ -48,60 +54,60 @@ def watched_silences(cycle: Cycle) -> dict[str, Silence]:
     return {
         name: silence
         for name, silence in cycle.snapshot.silences.items()
-        if name in nodes and not is_excused(nodes[name]) and cycle.mode(nodes[name]) != "off"
+        if name in nodes and not needs_no_watching(nodes[name]) and cycle.mode(nodes[name]) != "off"
     }
 
 
-def find_dead(cycle: Cycle) -> list[Finding]:
+def find_dead_nodes(cycle: Cycle) -> list[Finding]:
+    """Return a finding for each dead node. A node of which only the agent is silent just gets an alert."""
     silences = watched_silences(cycle)
-    _tell_of_silent_agents(cycle, silences)
+    _alert_on_silent_agents(cycle, silences)
     return [dead_finding(name, s.since, s.boot_id) for name, s in silences.items() if s.verdict == "dead"]
 
 
-def _tell_of_silent_agents(cycle: Cycle, silences: dict[str, Silence]) -> None:
+def _alert_on_silent_agents(cycle: Cycle, silences: dict[str, Silence]) -> None:
     journal, snapshot = cycle.journal, cycle.snapshot
-    for name in [name for name in journal.silent if name in snapshot.heartbeats or name not in snapshot.nodes]:
-        journal.silent.remove(name)
-        cycle.say("agent_back", f"the agent on {name} is back", node=name)
-    told = set(journal.silent)
+    for name in list(journal.silent_agents):
+        if name in snapshot.heartbeats or name not in snapshot.nodes:
+            journal.silent_agents.remove(name)
+            cycle.emit("agent_back", f"the agent on {name} is back", node=name)
+    alerted = set(journal.silent_agents)
     for name, silence in silences.items():
-        if silence.verdict in ("answers", "unknown") and name not in told:
-            journal.silent.append(name)
+        if silence.verdict in ("answers", "unknown") and name not in alerted:
+            journal.silent_agents.append(name)
             slurmd = "slurmd answers" if silence.verdict == "answers" else "a probe of slurmd proves nothing"
             summary = (
                 f"the agent on {name} is silent, but {slurmd}, so nothing was done; its GPUs are not watched. "
                 f"On {name}: systemctl status slurm-power-agent"
             )
-            cycle.say("agent_silent", summary, node=name, id=f"silent-{name}-{silence.since:.0f}")
+            cycle.emit("agent_silent", summary, node=name, id=f"silent-{name}-{silence.since:.0f}")
 
 
 def note_death(cycle: Cycle, incident: Incident, since: float) -> None:
-    incident.group, incident.proof, incident.died_with_others = incident.number, "", False
-    for other in cycle.open.values():
+    """Drop any proof from an earlier death, and group the node with those that died at about the same time."""
+    incident.proof = ""
+    incident.group, incident.died_with_others = incident.number, False
+    for other in cycle.open_incidents.values():
         cause = other.causes.get(DEAD)
-        if cause and other is not incident and abs(cause.finding.time - since) < _TOGETHER_S:
-            incident.group, incident.died_with_others, other.died_with_others = other.group, True, True
+        if cause and other is not incident and abs(cause.finding.time - since) < _SAME_FAILURE_S:
+            incident.group = other.group
+            incident.died_with_others = other.died_with_others = True
             return
 
 
-def is_away(cycle: Cycle, incident: Incident) -> bool:
-    """It was found dead, and has not been heard since."""
-    return incident.is_open and DEAD in incident.causes and not cycle.heartbeat_since(incident)
-
-
 def has_rebooted_under(cycle: Cycle, incident: Incident, started_at: float) -> bool:
-    """Whether the node is back from a boot that has ended its part of a run, which Slurm may not notice."""
-    cause, heartbeat = incident.causes.get(DEAD), cycle.heartbeat_since(incident)
+    """Whether the dead node is back from a reboot that ended a run which began then. Slurm may not notice that."""
+    cause, heartbeat = incident.causes.get(DEAD), cycle.fresh_heartbeat(incident)
     if not (cause and heartbeat) or cause.finding.boot_id in ("", heartbeat.boot_id):
         return False
-    return started_at <= cause.finding.time + cycle.limits.pulse_s
+    return started_at <= cause.finding.time + cycle.settings.pulse_s
 
 
 def may_still_write(cycle: Cycle, raw_ids: set[int]) -> bool:
-    """Whether an old run of that job may be alive on a dead node."""
+    """Whether an old run of these jobs may be alive on a dead node."""
     return any(
-        not incident.proof and not raw_ids.isdisjoint(incident.old_runs) and is_away(cycle, incident)
-        for incident in cycle.open.values()
+        not incident.proof and not raw_ids.isdisjoint(incident.old_runs) and cycle.is_still_dead(incident)
+        for incident in cycle.open_incidents.values()
     )
 
 
@@ -109,122 +115,118 @@ def _jobs_on(cycle: Cycle, name: str) -> list[JobStatus]:
     return [job for job in cycle.snapshot.jobs.values() if job.is_on(name)]
 
 
-def stop_old_runs(cycle: Cycle) -> None:
+def mark_dead_nodes_down(cycle: Cycle) -> None:
     """Only DOWN makes Slurm stop waiting for a dead node to end its jobs, and only proof allows that."""
-    limit, unfenced = DeadNodeLimit(cycle, watched_silences(cycle)), {}
-    for incident in cycle.open.values():
-        _note_fence(cycle, incident)
+    limit = DeadNodeLimit(cycle, watched_silences(cycle))
+    unproven = {}  # by node: why there is no proof
+    for incident in cycle.open_incidents.values():
+        _note_fence_result(cycle, incident)
+        if not cycle.is_still_dead(incident):
+            continue
         node = cycle.snapshot.nodes[incident.node]
-        if "DOWN" in node.states and is_away(cycle, incident):
-            cycle.note_missed(node.name, incident.old_runs)
-        if not is_away(cycle, incident) or _is_expected_silent(node):
+        if "DOWN" in node.states:
+            cycle.add_missed_jobs(node.name, incident.old_runs)
+        if _is_expected_silent(node):
             continue
         jobs = _jobs_on(cycle, node.name)
         incident.old_runs = sorted({*incident.old_runs, *(job.id.raw for job in jobs)})
         would_kill = any(job.state in HOLDS_NODES and not job.can_requeue for job in jobs)
-        if would_kill and not cycle.limits.down_may_kill:
+        if would_kill and not cycle.settings.down_may_kill:
             continue
-        is_out = incident.phase in ("drained", "theirs")
-        if is_out and cycle.may_act(node.name) and (why := _mark_down(cycle, incident, limit, has_jobs=bool(jobs))):
-            unfenced[node.name] = why
+        if incident.phase not in ("drained", "theirs") or not cycle.may_act(node.name):
+            continue
+        if why := _seek_proof(cycle, incident, limit, has_jobs=bool(jobs)):
+            unproven[node.name] = why
     limit.finish()
-    _tell_of_unfenced(cycle, unfenced)
+    _alert_on_unfenced(cycle, unproven)
 
 
-def _note_fence(cycle: Cycle, incident: Incident) -> None:
+def _note_fence_result(cycle: Cycle, incident: Incident) -> None:
     fence, cause = cycle.snapshot.fences.get(incident.node), incident.causes.get(DEAD)
-    heartbeat = cycle.heartbeat_since(incident)
+    heartbeat = cycle.fresh_heartbeat(incident)
     if cause and heartbeat and incident.proof == "fenced" and heartbeat.boot_id == cause.finding.boot_id:
         summary = (
             f"{incident.node} is back with no reboot, although its fence said that it was off, so its jobs may have "
             "run twice, and another machine may be off; correct its [[fence]]"
         )
-        cycle.tell("fence_failed", incident, summary, cause="no reboot")
+        cycle.emit_once("fence_failed", incident, summary, cause="no reboot")
     if not (fence and cause) or fence.ended_at is None or fence.ended_at < cause.finding.time:
         return
     if fence.error:
-        cycle.tell("fence_failed", incident, f"{incident.node} could not be powered off: {fence.error}")
+        cycle.emit_once("fence_failed", incident, f"{incident.node} could not be powered off: {fence.error}")
     elif incident.proof != "fenced":
         incident.proof, incident.proof_at = "fenced", cycle.now
         summary = (
             f"{incident.node} was powered off, so that its jobs' old runs cannot write; power it on once it is well"
         )
-        cycle.tell("fenced", incident, summary)
+        cycle.emit_once("fenced", incident, summary)
 
 
-def _has_launch_under_way(cycle: Cycle, incident: Incident) -> bool:
-    """When slurmctld gives up on a launch, it requeues that job, even if it has been restarted elsewhere meanwhile."""
-    snapshot, silent_since = cycle.snapshot, int(incident.causes[DEAD].finding.time)
-    earliest = max(silent_since, cycle.now - max(_LAUNCH_TAKES_S, snapshot.message_timeout_s) - _LAUNCH_SLACK_S)
-    details = (snapshot.details.get(job.id.raw) for job in _jobs_on(cycle, incident.node) if job.state == "RUNNING")
-    return any(d and d.batch_host == incident.node and (d.started_at or 0) >= earliest for d in details)
-
-
-def _set_down(cycle: Cycle, incident: Incident, node: Node) -> None:
-    if _has_launch_under_way(cycle, incident):
-        cycle.wake_in(WATCHFUL_S)
-        return
-    cycle.note_missed(node.name, incident.old_runs)
-    cycle.do(SetDown(node.name, node.reason))
-
-
-def _mark_down(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_jobs: bool) -> str:
-    """Return why its jobs are left to Slurm for want of proof, if they are."""
-    node, silence = cycle.snapshot.nodes[incident.node], cycle.snapshot.silences.get(incident.node)
+def _seek_proof(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_jobs: bool) -> str:
+    """Mark the node DOWN if there is proof, or else fence it. Return why no proof can be had, if none can."""
+    name = incident.node
+    silence = cycle.snapshot.silences.get(name)
     if incident.proof == "fenced":
-        _set_down(cycle, incident, node)
+        _set_down(cycle, incident)
         return ""
     if incident.proof and has_jobs and not silence:  # A crash of slurmctld has undone our DOWN.
-        cycle.plan.recalled.append(node.name)
-    if not silence or silence.verdict != "dead" or not limit.admits(incident, silence):
+        cycle.plan.to_probe_again.append(name)
+    if not silence or silence.verdict != "dead" or not limit.admit(incident, silence):
         return ""
-    fence, has_fence = cycle.snapshot.fences.get(node.name), cycle.config.fence_of(node.name) is not None
-    has_failed = fence is not None and bool(fence.error)
-    cycle.wake_in(WATCHFUL_S)
-    if silence.is_isolated or not has_jobs:
-        if has_jobs:
-            incident.proof, incident.proof_at = "isolated", cycle.now
-        _set_down(cycle, incident, node)
-    elif silence.awaits_peers and limit.is_many:
+    fence, has_fence = cycle.snapshot.fences.get(name), cycle.config.fence_of(name) is not None
+    cycle.wake_in(POLL_S)
+    if not has_jobs:
+        _set_down(cycle, incident)
+    elif silence.is_isolated:
+        incident.proof, incident.proof_at = "isolated", cycle.now
+        _set_down(cycle, incident)
+    elif silence.awaits_peers and limit.are_many_silent:
         pass  # A rack whose switch is rebooting comes back by itself, unless it has been powered off.
-    elif has_fence and not has_failed:
-        cycle.plan.fences.append(node.name)
+    elif has_fence and not (fence and fence.error):
+        cycle.plan.to_fence.append(name)
     elif not silence.awaits_peers:
         return "its fence has failed" if has_fence else "it has no fence"
     return ""
 
 
-def _down_by_hand(cycle: Cycle, names: list[str]) -> str:
-    """An old Slurm breaks a job whose nodes go DOWN at once, unless the watchdog has seen it in between."""
-    nodes = hostlist.fold(names)
-    if len(names) < 2 or cycle.snapshot.release >= REQUEUE_FIXED_IN:
-        return f"scontrol update NodeName={nodes} State=DOWN Reason=dead"
-    one = "scontrol update NodeName=$n State=DOWN Reason=dead"
-    return f"for n in $(scontrol show hostnames {nodes}); do {one}; sleep 3; done"
+def _set_down(cycle: Cycle, incident: Incident) -> None:
+    if _has_launch_under_way(cycle, incident):
+        cycle.wake_in(POLL_S)
+        return
+    cycle.add_missed_jobs(incident.node, incident.old_runs)
+    cycle.issue(SetDown(incident.node, cycle.snapshot.nodes[incident.node].reason))
 
 
-def _tell_of_unfenced(cycle: Cycle, unfenced: dict[str, str]) -> None:
-    """One page for the nodes that died together. It ends once none of them holds a job's old run."""
-    journal = cycle.journal
-    for name, why in unfenced.items():
-        incident = cycle.open[name]
-        if incident.group not in journal.unfenced:
-            journal.unfenced.append(incident.group)
-            names = [other.node for other in cycle.open.values() if other.group == incident.group]
+def _has_launch_under_way(cycle: Cycle, incident: Incident) -> bool:
+    """When slurmctld gives up on a launch, it requeues that job, even if it has been restarted elsewhere meanwhile."""
+    timeout_s = max(_LAUNCH_TIMEOUT_S, cycle.snapshot.slurm.message_timeout_s)
+    earliest = max(int(incident.causes[DEAD].finding.time), cycle.now - timeout_s - _LAUNCH_SLACK_S)
+    details = (cycle.detail(job) for job in _jobs_on(cycle, incident.node) if job.state == "RUNNING")
+    return any(d and d.batch_host == incident.node and (d.started_at or 0) >= earliest for d in details)
+
+
+def _alert_on_unfenced(cycle: Cycle, unproven: dict[str, str]) -> None:
+    """Page once for the nodes that died together. The alert ends once none of them can hold an old run."""
+    journal, incidents = cycle.journal, cycle.open_incidents
+    for name, why in unproven.items():
+        incident = incidents[name]
+        if incident.group not in journal.unfenced_groups:
+            journal.unfenced_groups.append(incident.group)
+            names = [other.node for other in incidents.values() if other.group == incident.group]
             nodes = hostlist.fold(names)
             summary = (
                 f"no answer from {nodes}, where jobs may still be writing, and {why}; they wait for Slurm's timeout. "
-                f"To move them sooner, power off, and then: {_down_by_hand(cycle, names)}"
+                f"To move them sooner, power off, and then: {manual_down_command(cycle.snapshot.slurm, names)}"
             )
             details = {"group": incident.group, "nodes": nodes}
-            cycle.say("not_fenced", summary, node=name, incident=incident.number, details=details)
-    waiting = {incident.group for incident in cycle.open.values() if holds_old_runs(cycle, incident)}
-    for group in [group for group in journal.unfenced if group not in waiting]:
-        journal.unfenced.remove(group)
-        cycle.say(
-            "not_fenced_ended", f"no job waits any more for the dead node of event {group}", details={"group": group}
-        )
-
-
-def holds_old_runs(cycle: Cycle, incident: Incident) -> bool:
-    return is_away(cycle, incident) and not incident.proof and not is_excused(cycle.snapshot.nodes[incident.node])
+            cycle.emit("not_fenced", summary, node=name, incident=incident.number, details=details)
+    waiting = {
+        incident.group
+        for name, incident in incidents.items()
+        if cycle.is_still_dead(incident) and not incident.proof and not needs_no_watching(cycle.snapshot.nodes[name])
+    }
+    for group in list(journal.unfenced_groups):
+        if group not in waiting:
+            journal.unfenced_groups.remove(group)
+            summary = f"no job waits any more for the dead node of event {group}"
+            cycle.emit("not_fenced_ended", summary, details={"group": group})

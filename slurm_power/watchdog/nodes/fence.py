@@ -1,4 +1,4 @@
-"""Runs fences off the watchdog's own thread, and keeps their results."""
+"""Powers dead nodes off on other threads than the watchdog's loop, and keeps the results."""
 
 import threading
 import time
@@ -14,37 +14,37 @@ from slurm_power.slurm.moves import Moves
 from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.probe import probe
 
-_AT_ONCE = 32
-_LAST_PROBE_S = 0.5
+_MAX_AT_ONCE = 32
+_LAST_PROBE_TIMEOUT_S = 0.5
 # A fence that failed is tried again after this long, and a success is no proof for longer.
 _RESULT_LASTS_S = 30.0
 
 
 class FenceState(NamedTuple):
-    ended_at: float | None = None
+    ended_at: float | None = None  # None while it is under way
     error: str = ""
 
 
-class _Run(NamedTuple):
-    error: Future[str]
-    called_off: threading.Event
+class _RunningFence(NamedTuple):
+    error: Future[str]  # empty on success
+    cancelled: threading.Event
 
 
 def _has_woken(config: Config, node: str) -> bool:
-    """The verdict is seconds old, and Slurm may have given the node new jobs since."""
+    """Probe once more: the verdict is seconds old, and Slurm may have given the node new jobs since."""
     with suppress(SlurmError):
-        if place := Moves(config.slurm.commands()).slurmd_addresses([node]).get(node):
-            return probe(*place, _LAST_PROBE_S) == "answers"
+        if address := Moves(config.slurm.commands()).slurmd_addresses([node]).get(node):
+            return probe(*address, _LAST_PROBE_TIMEOUT_S) == "answers"
     return False
 
 
-def _fence(config: Config, node: str, called_off: threading.Event) -> str:
+def _fence(config: Config, node: str, cancelled: threading.Event) -> str:
     if _has_woken(config, node):
-        called_off.set()
-    if called_off.is_set():
+        cancelled.set()
+    if cancelled.is_set():
         return "it was called off"
     try:
-        power_off(config, node, called_off)
+        power_off(config, node, cancelled)
     except SlurmPowerError as error:
         return str(error)
     return ""
@@ -52,29 +52,32 @@ def _fence(config: Config, node: str, called_off: threading.Event) -> str:
 
 class Fences:
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_AT_ONCE)
-        self._running: dict[str, _Run] = {}
-        self._ended: dict[str, tuple[FenceState, float]] = {}
+        self._pool = ThreadPoolExecutor(_MAX_AT_ONCE)
+        self._running: dict[str, _RunningFence] = {}
+        self._ended: dict[str, tuple[FenceState, float]] = {}  # with the monotonic time of the end
 
     def follow(self, config: Config, nodes: Collection[str]) -> None:
-        """Fence these, and call off any others: a BMC that was out of reach often comes back with its node."""
+        """Fence these nodes, and cancel all other fences: a BMC that was out of reach often returns with its node."""
         for node in self._running.keys() - set(nodes):
-            self._running[node].called_off.set()
+            self._running[node].cancelled.set()
             if self._running[node].error.cancel():
                 del self._running[node]
         for node in nodes:
             if node not in self._running and node not in self._ended:
-                called_off = threading.Event()
-                self._running[node] = _Run(self._pool.submit(_fence, config, node, called_off), called_off)
+                cancelled = threading.Event()
+                self._running[node] = _RunningFence(self._pool.submit(_fence, config, node, cancelled), cancelled)
 
     def has_news(self) -> bool:
-        return any(run.error.done() for run in self._running.values())
+        """Whether a fence has ended since the last call of `states`."""
+        return any(fence.error.done() for fence in self._running.values())
 
     def states(self) -> dict[str, FenceState]:
         now_s = time.monotonic()
-        self._ended = {node: ended for node, ended in self._ended.items() if now_s - ended[1] < _RESULT_LASTS_S}
-        for node in [node for node, run in self._running.items() if run.error.done()]:
-            run = self._running.pop(node)
-            if not (run.error.result() and run.called_off.is_set()):
-                self._ended[node] = FenceState(time.time(), run.error.result()), now_s
+        self._ended = {n: (state, at_s) for n, (state, at_s) in self._ended.items() if now_s - at_s < _RESULT_LASTS_S}
+        for node, fence in list(self._running.items()):
+            if fence.error.done():
+                del self._running[node]
+                error = fence.error.result()
+                if not (error and fence.cancelled.is_set()):
+                    self._ended[node] = FenceState(time.time(), error), now_s
         return {node: state for node, (state, _) in self._ended.items()} | dict.fromkeys(self._running, FenceState())

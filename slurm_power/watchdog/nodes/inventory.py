@@ -1,8 +1,8 @@
-"""What the watchdog keeps for each node, beside its journal: the baseline, and the evidence for the vendor."""
+"""Stores each node's hardware baseline, and the diagnostics that its agent collected for the vendor."""
 
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurm_power.config.types import check_name
 from slurm_power.errors import SlurmPowerError
@@ -10,24 +10,26 @@ from slurm_power.files import StateFile
 from slurm_power.history.records import new_id
 from slurm_power.wire.messages import Diagnostics, Heartbeat, Inventory
 
-_DOSSIERS_KEPT = 3
+_DIAGNOSTICS_KEPT = 3
 
 
-class Baseline(Struct):
+class HardwareBaseline(Struct):
+    """The most that a node has ever had of each part."""
+
     revision: str
-    shape: Inventory = {}
+    inventory: Inventory = field(default_factory=dict, name="shape")
 
 
-def _fresh() -> Baseline:
-    return Baseline(new_id())
+def _empty_baseline() -> HardwareBaseline:
+    return HardwareBaseline(new_id())
 
 
 class NodeRecords:
-    """A file for each node, or a fleet's first heartbeats would rewrite one large file thousands of times."""
+    """Each node has its own files, or a fleet's first heartbeats would rewrite one large file thousands of times."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._baselines: dict[str, Baseline] = {}
+        self._baselines: dict[str, HardwareBaseline] = {}
 
     def _path(self, kind: str, node: str) -> Path:
         try:
@@ -35,34 +37,33 @@ class NodeRecords:
         except ValueError as error:
             raise SlurmPowerError(str(error)) from None
 
-    def _baseline_file(self, node: str) -> StateFile[Baseline]:
-        return StateFile(self._path("baselines", node), Baseline, _fresh, durable=False)
+    def _baseline_file(self, node: str) -> StateFile[HardwareBaseline]:
+        return StateFile(self._path("baselines", node), HardwareBaseline, _empty_baseline, durable=False)
 
-    def baseline(self, node: str) -> Baseline:
+    def baseline(self, node: str) -> HardwareBaseline:
         return self._baselines.get(node) or self._baseline_file(node).load()
 
-    def learn(self, heartbeat: Heartbeat) -> Baseline:
-        """A baseline only grows, so a part that dies while its node is off is missed at the next boot."""
-        known = self._baselines[heartbeat.node] = self.baseline(heartbeat.node)
-        if more := {
-            part: count for part, count in (heartbeat.shape or {}).items() if count > known.shape.get(part, -1)
-        }:
-            known = self._baselines[heartbeat.node] = Baseline(new_id(), known.shape | more)
-            self._baseline_file(heartbeat.node).save(known)
-        return known
+    def grow_baseline(self, heartbeat: Heartbeat) -> HardwareBaseline:
+        """A baseline never shrinks, so a part that dies while its node is off shows as missing at the next boot."""
+        node, reported = heartbeat.node, heartbeat.shape or {}
+        baseline = self._baselines[node] = self.baseline(node)
+        if more := {part: count for part, count in reported.items() if count > baseline.inventory.get(part, -1)}:
+            baseline = self._baselines[node] = HardwareBaseline(new_id(), baseline.inventory | more)
+            self._baseline_file(node).save(baseline)
+        return baseline
 
     def forget_baseline(self, node: str) -> None:
-        file = self._baseline_file(node)
-        if not file.save(fresh := _fresh()):
+        file, empty = self._baseline_file(node), _empty_baseline()
+        if not file.save(empty):
             raise SlurmPowerError(f"cannot write {file.path}; free some space there")
-        self._baselines[node] = fresh
+        self._baselines[node] = empty
 
-    def _dossier_file(self, node: str) -> StateFile[list[Diagnostics]]:
+    def _diagnostics_file(self, node: str) -> StateFile[list[Diagnostics]]:
         return StateFile(self._path("evidence", node), list[Diagnostics], list, durable=False)
 
-    def dossiers(self, node: str) -> list[Diagnostics]:
-        return self._dossier_file(node).load()
+    def diagnostics(self, node: str) -> list[Diagnostics]:
+        return self._diagnostics_file(node).load()
 
-    def keep(self, dossier: Diagnostics) -> None:
-        earlier = [other for other in self.dossiers(dossier.node) if other.time != dossier.time]
-        self._dossier_file(dossier.node).save([*earlier, dossier][-_DOSSIERS_KEPT:])
+    def add_diagnostics(self, new: Diagnostics) -> None:
+        earlier = [other for other in self.diagnostics(new.node) if other.time != new.time]
+        self._diagnostics_file(new.node).save([*earlier, new][-_DIAGNOSTICS_KEPT:])

@@ -65,9 +65,9 @@ def _ended():
 
 def _has_gpu():
     """A GPU's fault hits every job on the node."""
-    from slurm_power.watchdog.jobs.evidence import may_be_hit
+    from slurm_power.watchdog.jobs.evidence import may_be_affected
 
-    _replace("watchdog.jobs.evidence.is_hit", lambda job, _, finding: may_be_hit(job, finding))
+    _replace("watchdog.jobs.evidence.is_affected", lambda job, _, finding: may_be_affected(job, finding))
 
 
 def _probe():
@@ -75,7 +75,7 @@ def _probe():
     from slurm_power.watchdog.nodes.liveness import Liveness
 
     note = Liveness.note_probe
-    Liveness.note_probe = lambda roll, node, _, began_s: note(roll, node, "silent", began_s)
+    Liveness.note_probe = lambda liveness, node, _, began_s: note(liveness, node, "silent", began_s)
     _replace("watchdog.nodes.fence._has_woken", _nothing)
 
 
@@ -91,13 +91,13 @@ def _suspend():
 
 def _drain():
     """A brake keeps in service a node that has lost a GPU."""
-    _replace("watchdog.rate_limits.DrainLimit.admits", _nothing)
+    _replace("watchdog.rate_limits.DrainLimit.admit", _nothing)
     _replace("watchdog.nodes.incident.is_certainly_broken", _nothing)
 
 
 def _return():
     """The watchdog never lifts its drain."""
-    _replace("watchdog.nodes.return_to_service.bring_back", _nothing)
+    _replace("watchdog.nodes.return_to_service.advance", _nothing)
 
 
 def _tidy():

@@ -9,7 +9,7 @@ from tests.watchdog.world import World
 )
 def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_container(release, contains, apart_s):
     world = World()
-    world.release, world.prolog_makes_container = release, contains
+    world.slurm_version, world.prolog_makes_container = release, contains
     for raw in (7, 8):
         world.run_job(raw, "n1", "n2")
     world.settle(world.finding(is_node_wide=True))
@@ -20,7 +20,7 @@ def test_jobs_that_shared_their_nodes_restart_apart_where_slurmd_would_skip_a_co
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_another(is_shared):
     world = World()
-    world.release, world.prolog_makes_container = (22, 5), True
+    world.slurm_version, world.prolog_makes_container = (22, 5), True
     world.run_job(7, "n1", "n2")
     world.run_job(8, "n2" if is_shared else "n3")
     world.settle(world.finding(is_node_wide=True))

@@ -10,7 +10,7 @@ from tests.watchdog.world import World
 
 def completing_on_a_dead_node(release, *, nodes=("n1",), can_requeue=True):
     world = World()
-    world.release = release
+    world.slurm_version = release
     for node in nodes:
         world.set_node(node, "COMPLETING")
     world.run_job(7, *nodes, attempt=1, can_requeue=can_requeue)
@@ -30,7 +30,7 @@ def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_renewed_once(release, 
     world.jobs[7] = replace(world.jobs[7], state=state)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (renewals, {})
 
 
 @pytest.mark.parametrize("away_s", [0, 3600])
@@ -45,26 +45,26 @@ def test_a_renewal_that_was_cut_short_after_the_cancellation_is_finished(away_s)
 def test_a_job_that_slurm_would_not_let_us_requeue_is_not_cancelled():
     world = completing_on_a_dead_node((22, 5), can_requeue=False)
     world.settle()
-    assert world.did(c.Renew) == []
+    assert world.did(c.CancelAndRequeue) == []
 
 
 def test_a_job_whose_last_two_nodes_go_down_together_is_renewed():
     world = completing_on_a_dead_node((22, 5), nodes=("n1", "n2"))
     world.settle()
-    assert len(world.did(c.Renew)) == 1
+    assert len(world.did(c.CancelAndRequeue)) == 1
 
 
 def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed():
     world = World()
-    world.release, world.kills_hang = (22, 5), True
+    world.slurm_version, world.kills_hang = (22, 5), True
     world.set_node("n1", "COMPLETING")
     world.run_job(7, "n1")
     world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.fall_silent("n1")
     world.settle()
-    order = [c.Requeue, c.Postpone, c.SetDown, c.Renew]
+    order = [c.Requeue, c.Postpone, c.SetDown, c.CancelAndRequeue]
     assert [type(command) for command in world.did(*order)] == order
-    assert (world.jobs[7].attempt, world.deeds[-1]) == (2, "ClearDelay")
+    assert (world.jobs[7].attempt, world.command_names[-1]) == (2, "ClearDelay")
 
 
 def test_a_cancellation_that_came_just_before_ours_stands():
@@ -72,12 +72,12 @@ def test_a_cancellation_that_came_just_before_ours_stands():
     world.step()
     world.set_state(7, "CANCELLED", attempt=1)  # The renewal found it so, and left it.
     world.settle()
-    assert (world.jobs[7].state, len(world.did(c.Renew))) == ("CANCELLED", 1)
+    assert (world.jobs[7].state, len(world.did(c.CancelAndRequeue))) == ("CANCELLED", 1)
 
 
 def requeued_task_on_a_dead_node(*, has_fence=True, **detail):
     world = World(has_fence=has_fence)
-    world.release = (22, 5)
+    world.slurm_version = (22, 5)
     world.set_node("n1", "COMPLETING")
     world.run_job(7, "n1", attempt=1, array_id=5, **detail)
     world.set_state(7, "COMPLETING")
@@ -91,15 +91,15 @@ def requeued_task_on_a_dead_node(*, has_fence=True, **detail):
 def test_an_arrays_task_is_cancelled_before_its_node_goes_down(ended_at, reason):
     world = requeued_task_on_a_dead_node(ended_at=ended_at, reason=reason)
     world.settle()
-    (renew,) = world.did(c.Renew)
+    (renew,) = world.did(c.CancelAndRequeue)
     assert [(one.job.state, one.is_held) for one in renew.requeues] == [("COMPLETING", bool(reason))]
     assert renew.dependents == ((8, "5_7"),)
-    assert (world.deeds.index("Renew") < world.deeds.index("SetDown"), renew.between) == (
+    assert (world.command_names.index("CancelAndRequeue") < world.command_names.index("SetDown"), renew.downs) == (
         True,
         (*world.did(c.SetDown),),
     )
     world.wait(SLURM_SAVES_S)
-    assert (world.jobs[7].attempt, world.journal.renewals, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
+    assert (world.jobs[7].attempt, world.journal.second_requeues, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
 
 
 def test_all_the_tasks_of_a_node_are_cancelled_before_it_goes_down():
@@ -107,8 +107,8 @@ def test_all_the_tasks_of_a_node_are_cancelled_before_it_goes_down():
     world.run_job(9, "n1", attempt=1, array_id=5)
     world.set_state(9, "COMPLETING")
     world.settle()
-    (renew,) = world.did(c.Renew)
-    assert ([one.job.id.raw for one in renew.requeues], len(renew.between)) == ([7, 9], 1)
+    (renew,) = world.did(c.CancelAndRequeue)
+    assert ([one.job.id.raw for one in renew.requeues], len(renew.downs)) == ([7, 9], 1)
 
 
 def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
@@ -119,9 +119,9 @@ def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
     world.set_state(7, "COMPLETING")
     world.refuses = ()
     world.step()
-    assert (len(world.did(c.Postpone)), world.did(c.Renew, c.SetDown)) == (1, [])
+    assert (len(world.did(c.Postpone)), world.did(c.CancelAndRequeue, c.SetDown)) == (1, [])
     world.step()
-    assert [type(command) for command in world.did(c.Renew, c.SetDown)] == [c.Renew, c.SetDown]
+    assert [type(command) for command in world.did(c.CancelAndRequeue, c.SetDown)] == [c.CancelAndRequeue, c.SetDown]
 
 
 def test_a_task_that_has_ended_on_a_dead_node_is_not_renewed():
@@ -131,13 +131,13 @@ def test_a_task_that_has_ended_on_a_dead_node_is_not_renewed():
         assert world.now < 2000
     world.set_state(7, "CANCELLED")
     world.settle()
-    assert (world.did(c.Renew), world.journal.renewals) == ([], {})
+    assert (world.did(c.CancelAndRequeue), world.journal.second_requeues) == ([], {})
 
 
 @pytest.mark.parametrize("away_s", [0, 90, 3600])
 def test_a_task_that_we_have_cancelled_is_requeued_however_late_its_node_goes_down(away_s):
     world = requeued_task_on_a_dead_node()
-    world.refuses = (c.Renew, c.SetDown)
+    world.refuses = (c.CancelAndRequeue, c.SetDown)
     world.settle()
     world.change(7, ended_at=990)
     world.wait(away_s)
@@ -154,7 +154,7 @@ def test_after_anothers_down_an_arrays_task_is_left_to_slurm():
     world.set_state(7, "PENDING", nodes=())
     world.change(7, batch_host="n1")
     world.settle()
-    assert (world.did(c.Renew), world.journal.renewals) == ([], {})
+    assert (world.did(c.CancelAndRequeue), world.journal.second_requeues) == ([], {})
 
 
 @pytest.mark.parametrize(("reason", "is_users"), [("JobHeldAdmin", False), ("JobHeldUser", True)])
@@ -162,14 +162,14 @@ def test_an_admins_hold_does_not_become_one_that_its_user_may_undo(reason, is_us
     world = completing_on_a_dead_node((22, 5))
     world.change(7, reason=reason)
     world.settle()
-    assert [one.is_held for one in world.did(c.Renew)[0].requeues] == [is_users]
+    assert [one.is_held for one in world.did(c.CancelAndRequeue)[0].requeues] == [is_users]
 
 
 @pytest.mark.parametrize("array_id", [None, 5])
 @pytest.mark.parametrize("nodes", [("n1", "n2"), ("n1", "n2", "n3")])
 def test_the_last_dead_node_of_a_running_job_goes_down_once_the_job_is_watched(nodes, array_id):
     world = World(nodes=20)
-    world.release, world.refuses = (22, 5), c.SetDown
+    world.slurm_version, world.refuses = (22, 5), c.SetDown
     world.run_job(7, *nodes, array_id=array_id)
     world.fall_silent(*nodes)
     world.settle()
@@ -179,14 +179,14 @@ def test_the_last_dead_node_of_a_running_job_goes_down_once_the_job_is_watched(n
     world.set_state(7, "COMPLETING", attempt=1, nodes=nodes[-1:])
     world.refuses = ()
     world.settle()
-    assert world.deeds.index("Postpone") < world.deeds.index("SetDown")
-    assert (world.jobs[7].attempt, len(world.did(c.Renew)), world.deeds[-1]) == (2, 1, "ClearDelay")
+    assert world.command_names.index("Postpone") < world.command_names.index("SetDown")
+    assert (world.jobs[7].attempt, len(world.did(c.CancelAndRequeue)), world.command_names[-1]) == (2, 1, "ClearDelay")
 
 
 @pytest.mark.parametrize(("release", "is_one_by_one"), [((22, 5), True), ((23, 11), False)])
 def test_the_page_has_an_old_slurms_nodes_marked_down_one_by_one(release, is_one_by_one):
     world = World(has_fence=False)
-    world.release = release
+    world.slurm_version = release
     for node in ("n1", "n2"):
         world.set_node(node, "ALLOCATED")
     world.run_job(7, "n1", "n2")
@@ -206,7 +206,7 @@ def test_a_renewal_that_a_crash_of_slurmctld_has_undone_is_made_again(state):
         world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
     world.dependents = [Dependent(8, 1, "after:7+99999")]
     world.wait(60)
-    assert (world.jobs[7].state, world.jobs[7].attempt, len(world.did(c.Renew))) == ("PENDING", 2, 2)
+    assert (world.jobs[7].state, world.jobs[7].attempt, len(world.did(c.CancelAndRequeue))) == ("PENDING", 2, 2)
     assert world.dependents == [Dependent(8, 1, "afterok:7")]
 
 
@@ -224,7 +224,7 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     waits = {8: "afterany:7", 9: "afterok:3:7,after:4", 10: "singleton", 11: "afterany:77", 12: "afterany:7_2"}
     world.dependents = [Dependent(raw, 1, text) for raw, text in waits.items()]
     world.settle()
-    assert world.did(c.Renew)[0].dependents == ((8, "7"), (9, "7"), (10, "7"))
+    assert world.did(c.CancelAndRequeue)[0].dependents == ((8, "7"), (9, "7"), (10, "7"))
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
 
 
@@ -233,7 +233,7 @@ def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its
     batch_host, renewals
 ):
     world = World(has_fence=False)
-    world.release = (22, 5)
+    world.slurm_version = (22, 5)
     world.set_node("n1", "COMPLETING")
     world.run_job(7, "n1", "n2", attempt=1)
     world.set_state(7, "COMPLETING")
@@ -246,7 +246,7 @@ def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its
     world.change(7, batch_host=batch_host)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.Renew)), world.journal.renewals) == (renewals, {})
+    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (renewals, {})
 
 
 @pytest.mark.parametrize(

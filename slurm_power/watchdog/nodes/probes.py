@@ -1,0 +1,204 @@
+"""Gathers the evidence on silent nodes for `liveness`, without holding up the watchdog's loop.
+
+`Prober` tries a silent node's slurmd from this host. `Peers` gives each node three other nodes: it probes them to tell
+whether it is cut off, and they probe it when it falls silent.
+"""
+
+import math
+import random
+import re
+import time
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from slurm_power.config.checks import DEAD_NODE
+from slurm_power.config.schema import Config
+from slurm_power.service.hosts import first_label, names_this_host, place_among
+from slurm_power.service.pause import pause_of
+from slurm_power.slurm.moves import Moves
+from slurm_power.slurm.probe import Answer, probe_first
+from slurm_power.watchdog.nodes.liveness import Liveness
+from slurm_power.wire.messages import Endpoint
+
+_PROBE_TIMEOUT_S = 3.0
+_PROBES_AT_ONCE = 256  # A hall's worth of racks can go at once, and each node's probe must stay fresh.
+_CONTROL_NODES = 3
+_UPDATE_EVERY_S = 0.5
+_PEERS = 3
+_NAMES_PER_CALL = 2000  # Names that do not fold must still fit in one argument.
+_MIN_LOOKUP_GAP_S, _MAX_LOOKUP_GAP_S = 2.0, 300.0
+
+
+def _probe_round(moves: Moves, silent: Mapping[str, str], alive: Sequence[str]) -> dict[str, Answer]:
+    controls = random.sample(alive, min(len(alive), _CONTROL_NODES))
+    addresses = moves.slurmd_addresses([*silent, *controls])
+
+    def probe(node: str) -> Answer:
+        if node not in addresses:
+            return "unknown"
+        address, port = addresses[node]
+        # Where names follow hosts, as in containers and clouds, a dead node's name is gone too.
+        return probe_first((address, silent.get(node, "")), port, _PROBE_TIMEOUT_S)
+
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        answers = dict(zip(silent, pool.map(probe, silent), strict=True))
+        # Unless some slurmd answers the same probe, the fault may be on our side.
+        if "answers" in answers.values() or "answers" in pool.map(probe, controls):
+            return answers
+    return dict.fromkeys(silent, "unknown")
+
+
+class Prober:
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness = liveness
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._round: Future[dict[str, Answer]] | None = None
+        self._began_s = -math.inf
+
+    def update(self, config: Config, now_s: float) -> bool:
+        """Take in a finished round of probes and return True, or start one if it is due."""
+        if self._round and self._round.done():
+            finished, self._round = self._round, None
+            for node, answer in finished.result().items():
+                self._liveness.note_probe(node, answer, self._began_s)
+            return True
+        if not self._round and now_s >= self._began_s + _UPDATE_EVERY_S:
+            self._began_s = now_s
+            cutoff_s = now_s - config.watchdog.silent_s
+            if silent := self._liveness.to_probe(cutoff_s, now_s, _PROBES_AT_ONCE):
+                alive = list(self._liveness.heartbeats(cutoff_s))
+                self._round = self._thread.submit(_probe_round, Moves(config.slurm.commands()), silent, alive)
+        return False
+
+
+class PeerChooser:
+    """Chooses peers that are far apart in the order of the nodes' names, and so likely in other racks. No I/O."""
+
+    def __init__(self, nodes: Collection[str]) -> None:
+        self._nodes = sorted(nodes, key=lambda node: re.sub(r"\d+", lambda digits: digits[0].zfill(20), node))
+        self._indices = {node: index for index, node in enumerate(self._nodes)}
+        self._eligible: Sequence[int] = ()
+
+    def choose_among(self, nodes: Collection[str]) -> None:
+        self._eligible = [index for index, node in enumerate(self._nodes) if node in nodes]
+
+    def peers_of(self, node: str) -> list[str]:
+        """Those a quarter, a half and three quarters of the way round the list, or the next that are eligible."""
+        own, eligible = self._indices[node], self._eligible
+        chosen = [own]
+        for number in range(1, _PEERS + 1):
+            first = bisect_left(eligible, (own + number * len(self._nodes) // (_PEERS + 1)) % len(self._nodes))
+            for position in range(first, first + min(len(eligible), _PEERS + 1)):
+                if (index := eligible[position % len(eligible)]) not in chosen:
+                    chosen.append(index)
+                    break
+        return [self._nodes[index] for index in chosen[1:]]
+
+
+class _Directory(NamedTuple):
+    """The facts about the nodes that take Slurm or a name server to find out."""
+
+    config: Config
+    looked_up: frozenset[str]
+    watchdog: Endpoint
+    slurmds: dict[str, Endpoint]
+    enforced: frozenset[str]
+    controllers: frozenset[str]
+    chooser: PeerChooser
+
+
+def _nodes_on_controllers(hosts: Sequence[str], slurmds: Collection[Endpoint]) -> Iterator[str]:
+    """These cannot be peers, since they would be lost together with the watchdog's host."""
+    labels = {first_label(host) for host in hosts}
+    for slurmd in slurmds:
+        address = slurmd.hosts[0]
+        shares_address = address in hosts and not address.startswith("127.")
+        if shares_address or first_label(slurmd.name) in labels or names_this_host(slurmd.name):
+            yield slurmd.name
+
+
+def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
+    slurm, hosts = config.slurm.commands(), config.controller.hosts
+    host = hosts[place_among(hosts) or 0] if len(hosts) > 1 else hosts[0]
+    names = sorted(nodes)
+    slurmds: dict[str, Endpoint] = {}
+    for first in range(0, len(names), _NAMES_PER_CALL):
+        addresses = Moves(slurm).slurmd_addresses(set(names[first : first + _NAMES_PER_CALL]))
+        slurmds |= {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
+    partitions: dict[str, tuple[str, ...]] = {}
+    if any(override.partitions for override in config.override):
+        partitions = {name: node.partitions for name, node in slurm.nodes(slurmds).items()}
+    enforced = frozenset(n for n in slurmds if config.mode_of("watchdog", n, partitions.get(n, ())) == "enforce")
+    watchdog = Endpoint(host, (host,), config.controller.watchdog_port)
+    controllers = frozenset(_nodes_on_controllers(hosts, slurmds.values()))
+    return _Directory(config, nodes, watchdog, slurmds, enforced, controllers, PeerChooser(slurmds))
+
+
+class Peers:
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness = liveness
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._lookup: Future[_Directory] | None = None
+        self._directory: _Directory | None = None
+        self._alive: Collection[str] = ()
+        self._may_move_jobs = False
+        self._chosen: dict[str, tuple[Endpoint, ...]] = {}
+        self._suspects: dict[str, dict[str, Endpoint]] = {}  # by the peer that is to probe them
+        self._updated_s = self._looked_up_s = -math.inf
+
+    @property
+    def watchdog(self) -> Endpoint | None:
+        return self._directory.watchdog if self._directory else None
+
+    def of(self, node: str) -> tuple[Endpoint, ...]:
+        """A node whose jobs would not be moved gets no peers, so that it never suspends them for nothing."""
+        directory = self._directory
+        if not (directory and self._may_move_jobs and node in directory.enforced):
+            return ()
+        if node not in self._chosen:
+            self._chosen[node] = tuple(directory.slurmds[peer] for peer in directory.chooser.peers_of(node))
+        return self._chosen[node]
+
+    def suspects_for(self, node: str) -> dict[str, Endpoint]:
+        return self._suspects.get(node, {})
+
+    def update(self, config: Config, cutoff_s: float, now_s: float) -> None:
+        if now_s - self._updated_s < _UPDATE_EVERY_S:
+            return
+        self._updated_s = now_s
+        alive = self._liveness.not_silent(cutoff_s)
+        is_enforced = config.ever_acts("watchdog") and config.checks.mode_of(DEAD_NODE) == "enforce"
+        self._may_move_jobs = is_enforced and not pause_of(config, "watchdog", time.time())
+        self._refresh_directory(config, alive, cutoff_s, now_s)
+        if not (directory := self._directory):
+            return
+        if alive != self._alive:
+            directory.chooser.choose_among(set(alive) - directory.controllers)
+            self._alive, self._chosen = alive, {}
+        self._suspects = {}
+        for suspect in self._liveness.suspects(cutoff_s):
+            if slurmd := directory.slurmds.get(suspect.node):
+                endpoint = replace(slurmd, hosts=(*slurmd.hosts, suspect.address))  # in case its name is gone
+                for peer in suspect.peers:
+                    self._suspects.setdefault(peer, {})[suspect.key] = endpoint
+
+    def _refresh_directory(self, config: Config, alive: Collection[str], cutoff_s: float, now_s: float) -> None:
+        if self._lookup and self._lookup.done():
+            lookup, self._lookup = self._lookup, None
+            self._directory, self._alive = lookup.result(), ()
+        age_s = now_s - self._looked_up_s
+        if self._lookup or not alive or not config.ever_acts("watchdog") or age_s < _MIN_LOOKUP_GAP_S:
+            return
+        directory = self._directory
+        is_current = directory and directory.config is config and directory.looked_up.issuperset(alive)
+        if not is_current or age_s >= _MAX_LOOKUP_GAP_S:
+            # A node keeps its position in the list while it is away, so that the others keep their peers.
+            nodes = {*alive, *self._liveness.silences(cutoff_s)}
+            if directory:
+                nodes.update(directory.slurmds)
+            self._looked_up_s = now_s
+            self._lookup = self._thread.submit(_look_up, config, frozenset(nodes))
