@@ -1,4 +1,4 @@
-"""Which site factors to set. No I/O."""
+"""Turns scores into site factors, and decides which to write. An admin's factor is never replaced. No I/O."""
 
 import heapq
 from collections import Counter
@@ -14,9 +14,9 @@ from slurm_power.prioritizer.ranking import Ranking
 from slurm_power.prioritizer.scale import Scale
 from slurm_power.slurm.records import Job
 
-# By a job's id as squeue shows it, or its array's: the values that we may have left there.
+# The site factors that we may have left on each job or array, by `_ledger_key`.
 Owned = dict[str, list[int]]
-_MAX_LISTED = 1000  # characters of an array's tasks in one update
+_MAX_TASK_LIST = 1000  # characters of an array's tasks in one update
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Plan:
     updates: dict[str, int]  # by `address_of`, the most urgent first; 0 gives a job back to Slurm
     owned: Owned
     would_update: dict[str, int]  # in observe mode
-    others: set[int]  # the raw ids of those whose factor is not ours to change
+    not_ours: set[int]  # the raw ids of those whose factor is not ours to change
 
 
-def _unit(job: Job) -> str:
-    """A task inherits its factor from its array's record, so all of an array's are journalled together."""
+def _ledger_key(job: Job) -> str:
+    """A task inherits its factor from its array's record, so the ledger has one entry for a whole array."""
     return str(job.id.array_id or (job.id if job.id.het_id else job.id.raw))
 
 
@@ -46,9 +46,9 @@ def address_of(job: Job) -> str:
     """What `scontrol update` takes for this record alone, or the array's id if its tasks are too many to list."""
     if not job.waiting_tasks:
         return str(job.id)
-    if sum(1 if tasks.step == 1 else len(tasks) for tasks in job.waiting_tasks) <= _MAX_LISTED:
+    if sum(1 if tasks.step == 1 else len(tasks) for tasks in job.waiting_tasks) <= _MAX_TASK_LIST:
         parts = (f"{t[0]}-{t[-1]}" if t.step == 1 and len(t) > 1 else ",".join(map(str, t)) for t in job.waiting_tasks)
-        if len(listed := ",".join(parts)) <= _MAX_LISTED:
+        if len(listed := ",".join(parts)) <= _MAX_TASK_LIST:
             return f"{job.id.array_id}_[{listed}]"
     return str(job.id.array_id)
 
@@ -56,18 +56,18 @@ def address_of(job: Job) -> str:
 def wanted_factors(rankings: Iterable[Ranking], strength: int) -> dict[int, int]:
     """By raw id. The parts of a heterogeneous job all get the lowest among them."""
     wanted: dict[int, int] = {}
-    wholes: dict[int, list[int]] = {}
+    parts_by_leader: dict[int, list[int]] = {}
     for ranking in rankings:
         for job, factor in zip(ranking.jobs, Scale(strength).factors(ranking.scores), strict=True):
             wanted[job.id.raw] = factor
             if job.id.het_id:
-                wholes.setdefault(job.id.het_id, []).append(job.id.raw)
-    for parts in wholes.values():
+                parts_by_leader.setdefault(job.id.het_id, []).append(job.id.raw)
+    for parts in parts_by_leader.values():
         wanted |= dict.fromkeys(parts, min(map(wanted.__getitem__, parts)))
     return wanted
 
 
-def _out_of_reach(jobs: Sequence[Job]) -> set[int]:
+def _unaddressable(jobs: Sequence[Job]) -> set[int]:
     """The records that only an update of their whole array would reach, along with other waiting tasks."""
     records = Counter(job.id.array_id for job in jobs if job.id.array_id and job.state == "PENDING")
     shared = (job for job in jobs if job.waiting_tasks and records[job.id.array_id or 0] > 1)
@@ -75,57 +75,66 @@ def _out_of_reach(jobs: Sequence[Job]) -> set[int]:
 
 
 def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
-    """What is ours by now, and the raw ids of the jobs whose factor an admin or the site's own plugin has set."""
-    # A running or ended job keeps its factor, and has it still if it is requeued.
-    remembered = map(_unit, snapshot.jobs) if snapshot.owned else ()
-    owned = {unit: snapshot.owned[unit] for unit in remembered if unit in snapshot.owned}
+    """The factors that are ours by now, and the raw ids of the jobs whose factor an admin or the site has set."""
+    owned: Owned = {}
+    if snapshot.owned:  # A running or ended job keeps its factor, and has it still if it is requeued.
+        owned = {key: snapshot.owned[key] for key in map(_ledger_key, snapshot.jobs) if key in snapshot.owned}
     from_filter = {factor for strength in snapshot.offered for factor in Scale(strength).marked_factors()}
-    notes, factors, others, noted = snapshot.notes, snapshot.factors, set(), []
+    notes, factors = snapshot.notes, snapshot.factors
+    not_ours, overwritten = set(), {}
     for job in snapshot.jobs:
         if not (factor := factors.get(job.id.raw)):
             continue
-        unit = _unit(job)
+        key = _ledger_key(job)
         if notes.values and notes.is_anothers(job, factor):
-            noted.append(job)
-        elif unit not in snapshot.owned and factor in from_filter:
-            owned[unit] = sorted({factor, *owned.get(unit, ())})
-        elif factor not in owned.get(unit, ()):
-            others.add(job.id.raw)
-    # A standby may have no notes.
-    lost = {_unit(job): factors[job.id.raw] for job in noted if job.id.array_task is None}
-    owned |= {unit: [ours for ours in owned.get(unit, ()) if ours != factor] for unit, factor in lost.items()}
-    return owned, others | {job.id.raw for job in noted}
+            not_ours.add(job.id.raw)
+            if job.id.array_task is None:
+                overwritten[key] = factor
+        elif key not in snapshot.owned and factor in from_filter:
+            owned[key] = sorted({factor, *owned.get(key, ())})
+        elif factor not in owned.get(key, ()):
+            not_ours.add(job.id.raw)
+    # The ledger must show it too, since a standby may have no notes.
+    for key, factor in overwritten.items():
+        owned[key] = [ours for ours in owned.get(key, ()) if ours != factor]
+    return owned, not_ours
 
 
-def _plan(snapshot: Snapshot, wish: Callable[[Job], tuple[int, int]], slack: int, max_updates: int) -> Plan:
-    """`wish` gives a job's factor, and the one that it would get if it is only observed."""
-    owned, others = _ownership(snapshot)
-    taken = {(job.id.array_id, snapshot.factors[job.id.raw]) for job in snapshot.jobs if job.id.raw in others}
-    changes, would_update, others = [], {}, others | _out_of_reach(snapshot.jobs)
+def _plan(
+    snapshot: Snapshot, wanted: Mapping[int, int], mode_of: Callable[[Job], ModeName], slack: int, max_updates: int
+) -> Plan:
+    """A factor that should fall by no more than `slack` stays as it is."""
+    owned, not_ours = _ownership(snapshot)
+    taken = {(job.id.array_id, snapshot.factors[job.id.raw]) for job in snapshot.jobs if job.id.raw in not_ours}
+    not_ours |= _unaddressable(snapshot.jobs)
+    changes, would_update = [], {}
     for job in snapshot.jobs:
-        if job.state != "PENDING" or (present := snapshot.factors.get(raw := job.id.raw)) is None:
+        raw_id = job.id.raw
+        if job.state != "PENDING" or (present := snapshot.factors.get(raw_id)) is None:
             continue
-        if raw in others or raw in snapshot.fixed:
-            others.add(raw)
+        if raw_id in not_ours or raw_id in snapshot.fixed:
+            not_ours.add(raw_id)
             continue
-        wanted, observed = wish(job)
+        mode, factor = mode_of(job), wanted.get(raw_id, 0)
+        if mode == "observe" and factor:
+            would_update[str(job.id)] = factor
+        if mode != "enforce":
+            factor = 0
         # Ours must differ from another's factor in the same array, and from those that the site's filter gives.
-        while wanted and (
-            (job.id.array_id and (job.id.array_id, wanted) in taken) or snapshot.notes.is_sites(job, wanted)
+        while factor and (
+            (job.id.array_id and (job.id.array_id, factor) in taken) or snapshot.notes.is_sites(job, factor)
         ):
-            wanted -= 1
-        if observed:
-            would_update[str(job.id)] = observed
-        # A fall of one step waits, or a backlog that hovers at a step's edge would rewrite the queue at each pass.
-        if wanted > present or present - wanted > (slack if wanted else 0):
-            changes.append((abs(wanted - present), job, wanted, present))
+            factor -= 1
+        if factor > present or present - factor > (slack if factor else 0):
+            changes.append((abs(factor - present), job, factor, present))
     updates = {}
-    for _, job, wanted, present in heapq.nlargest(max_updates, changes, key=itemgetter(0)):
-        updates[address_of(job)], unit = wanted, _unit(job)
+    for _, job, factor, present in heapq.nlargest(max_updates, changes, key=itemgetter(0)):
+        updates[address_of(job)] = factor
+        key = _ledger_key(job)
         # An admin's Priority makes any factor read as 0, and the update then fails.
-        earlier = owned.get(unit, ()) if job.id.array_id or not present else ()
-        owned[unit] = sorted({present, wanted, *earlier} - {0})
-    return Plan(updates, owned, would_update, others)
+        earlier = owned.get(key, ()) if job.id.array_id or not present else ()
+        owned[key] = sorted({present, factor, *earlier} - {0})
+    return Plan(updates, owned, would_update, not_ours)
 
 
 def decide(snapshot: Snapshot, wanted: Mapping[int, int], config: Config, *, is_paused: bool = False) -> Plan:
@@ -133,14 +142,12 @@ def decide(snapshot: Snapshot, wanted: Mapping[int, int], config: Config, *, is_
     def mode_in(partitions: tuple[str, ...]) -> ModeName:
         return config.mode_of("prioritizer", None, partitions)
 
-    def wish(job: Job) -> tuple[int, int]:
-        mode, factor = mode_in(job.partitions), wanted.get(job.id.raw, 0)
-        return factor * (mode == "enforce"), factor * (mode == "observe")
-
-    plan = _plan(snapshot, wish, Scale(config.prioritizer.strength).step, config.prioritizer.max_updates)
+    # A fall of one step waits, or a backlog that hovers at a step's edge would rewrite the queue at each pass.
+    slack = Scale(config.prioritizer.strength).step
+    plan = _plan(snapshot, wanted, lambda job: mode_in(job.partitions), slack, config.prioritizer.max_updates)
     return replace(plan, updates={}, would_update={}) if is_paused else plan
 
 
 def take_back(snapshot: Snapshot) -> dict[str, int]:
     """The updates that clear all of our factors."""
-    return _plan(snapshot, lambda _: (0, 0), 0, len(snapshot.jobs)).updates
+    return _plan(snapshot, {}, lambda _: "off", 0, len(snapshot.jobs)).updates

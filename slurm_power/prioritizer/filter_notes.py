@@ -1,4 +1,4 @@
-"""What the job-submit filter has seen of updates to jobs, and Slurm does not show. spank/filter.lua writes it."""
+"""Reads the notes in which spank/filter.lua records what it sees of updates to jobs, and Slurm does not show."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class FilterNotes(NamedTuple):
         return bool(self.values) and f"user:{job.uid}:{factor}" in self.values
 
     def is_anothers(self, job: Job, present: int) -> bool:
-        """A job's note has its site factor from before the updates that were not ours."""
+        """Whether somebody else set the present factor. A job's note has its factor from before their updates."""
         if self.is_sites(job, present):
             return True
         before = self.values.get(str(job.id.raw))

@@ -1,7 +1,7 @@
-"""The table from which the job-submit filter gives a new job its first site factor.
+"""Writes the table from which the job-submit filter gives a new job its first site factor.
 
-The filter has no formula of its own, and the table runs out: with no prioritizer to age them, first factors
-would starve the large jobs.
+The filter has no formula of its own. The table expires, since first factors that no prioritizer ages would starve the
+large jobs.
 """
 
 from collections.abc import Iterable

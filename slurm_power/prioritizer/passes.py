@@ -1,34 +1,153 @@
-"""One pass over the queue: observe, decide, apply, and say what came of it."""
+"""One pass over the queue: observe, decide, write the site factors, and publish the result."""
 
 import contextlib
+import logging
 import math
+import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
-from slurm_power.config.schema import Config, Paths
+from slurm_power.config.schema import Config, Paths, SlurmAccess
 from slurm_power.files import make_folder, write_atomically
 from slurm_power.prioritizer import filter_notes, first_factors
-from slurm_power.prioritizer.decide import Plan, Snapshot, decide, take_back, wanted_factors
-from slurm_power.prioritizer.explain import Explanation, pool_standings, setter
+from slurm_power.prioritizer.decide import Plan, Snapshot, address_of, decide, take_back, wanted_factors
 from slurm_power.prioritizer.ledger import Ledger
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.prioritizer.pools import Partition, partitions_of, with_all_gpus
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import Met, backlogs_met, rank
+from slurm_power.prioritizer.ranking import Ranking, first_backlogs, rank
 from slurm_power.prioritizer.run_times import RunTimes
 from slurm_power.prioritizer.scale import Scale
-from slurm_power.prioritizer.site_factors import set_factors
-from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePositions, standings_path
+from slurm_power.prioritizer.status import pending_jobs
+from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePositions, Setter, standings_path
 from slurm_power.service.shared import pack
 from slurm_power.slurm.backend import Backend
+from slurm_power.slurm.commands import Slurm
 from slurm_power.slurm.node_kinds import read_node_kinds
+from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import Job
 
-_NODES_EVERY_S = 60.0
-_TRY_AGAIN_S = 60.0
+log = logging.getLogger(__name__)
+
+_READ_NODES_EVERY_S = 60.0
+_RETRY_UNCHANGED_S = 60.0
 # A pass reads every job, so with nothing to set, it is made more rarely: but well within Slurm's usual MinJobAge.
 _OBSERVING_FACTOR, _MAX_OBSERVING_S = 6, 60.0
+_UNGUARDED_BATCH = 100
+
+
+class Passes:
+    """Makes the passes, and keeps what one needs from the last. Make a new one whenever another host may have led."""
+
+    def __init__(self, paths: Paths, is_leader: Callable[[], bool], clock: Callable[[], float] = time.time) -> None:
+        self._is_leader, self._clock = is_leader, clock
+        self._ledger = Ledger(paths)
+        with contextlib.suppress(OSError):  # Where the Slurm user is not ours, install has made it.
+            make_folder(filter_notes.notes_path(paths).parent)
+        self.run_times = RunTimes(paths)
+        self.positions: QueuePositions | None = None  # from the last pass that worked
+        self._partitions: dict[str, Partition] = {}
+        self._first_backlogs_s: dict[int, float] = {}
+        self._nodes_read_s = self._last_pass_s = -math.inf
+        self._offered_s = time.monotonic() if self._ledger.offered else -math.inf  # when the filter last had a table
+        self._is_busy = True
+        self._unchanged: dict[int, tuple[int, float]] = {}  # by raw id: its priority, and when it took no factor
+
+    @property
+    def may_own_factors(self) -> bool:
+        """First factors are in the ledger only once a pass has seen them."""
+        return bool(self._ledger.owned) or self._last_pass_s < self._offered_s + first_factors.FILTER_LAG_S
+
+    def _enforced_partitions(self, config: Config) -> list[str]:
+        return [name for name in self._partitions if config.mode_of("prioritizer", None, [name]) == "enforce"]
+
+    def interval_s(self, config: Config) -> float:
+        """From the last pass to the next."""
+        interval_s = config.prioritizer.interval_s
+        if self._is_busy or self._enforced_partitions(config):
+            return interval_s
+        return max(interval_s, min(_OBSERVING_FACTOR * interval_s, _MAX_OBSERVING_S))
+
+    def run(self, config: Config, *, is_paused: bool = False) -> Plan | None:
+        """During a pause it still learns and publishes, but changes nothing. Return None if it had to give up."""
+        slurm, settings, began_s = config.slurm.client(), config.prioritizer, time.monotonic()
+        self._is_busy = True  # in case it fails
+        if began_s - self._nodes_read_s >= _READ_NODES_EVERY_S:
+            kinds = read_node_kinds(config.slurm.commands())
+            self._partitions, self._nodes_read_s = partitions_of(slurm.nodes().values(), kinds), began_s
+        enforced = self._enforced_partitions(config)
+        gives_first_factors = enforced and not is_paused and Scale(settings.strength).is_marked
+        if not gives_first_factors and first_factors.withdraw(config.paths):
+            self._offered_s = began_s
+        snapshot, now, policy = self._observe(slurm), self._clock(), POLICIES[settings.policy]
+        self.run_times.learn(with_all_gpus(job, self._partitions) if job.ended_at else job for job in snapshot.jobs)
+        predictor = self.run_times.predictor if settings.predict else Predictor()
+
+        jobs, eligible = snapshot.jobs, snapshot.factors
+        rankings = rank(jobs, eligible, self._partitions, policy, predictor, now, self._first_backlogs_s)
+        self._first_backlogs_s = first_backlogs(rankings)
+        plan = decide(snapshot, wanted_factors(rankings, settings.strength), config, is_paused=is_paused)
+
+        # Slurm may have been slow, so the leadership is checked again.
+        if not self._is_leader() or (new_factors := self._apply(config, snapshot, plan, began_s)) is None:
+            return None
+        self._last_pass_s, self._is_busy = began_s, bool(plan.updates)
+        if gives_first_factors:  # Only after a pass that worked: factors that nobody ages would starve large jobs.
+            self._offer_first_factors(config, enforced)
+
+        def setter_of(job: Job) -> Setter:
+            if job.id.raw in plan.not_ours:
+                return "another"
+            if is_paused:
+                return "paused"
+            mode = config.mode_of("prioritizer", None, job.partitions)
+            return "prioritizer" if mode == "enforce" else mode
+
+        self._publish(config, now, rankings, pending_jobs(snapshot, rankings, predictor, new_factors, setter_of))
+        return plan
+
+    def _observe(self, slurm: Backend) -> Snapshot:
+        """Slurm does not show that an admin has set a job's Priority. It only goes on showing no factor."""
+        snapshot, cutoff_s = self._ledger.snapshot(slurm), time.monotonic() - _RETRY_UNCHANGED_S
+        self._unchanged = {
+            job.id.raw: known
+            for job in snapshot.jobs
+            if (known := self._unchanged.get(job.id.raw)) and known[0] == job.priority and known[1] > cutoff_s
+        }
+        return replace(snapshot, fixed=self._unchanged.keys())
+
+    def _apply(self, config: Config, snapshot: Snapshot, plan: Plan, began_s: float) -> Mapping[int, int] | None:
+        """Return the factors afterwards, or None if the ledger could not be written."""
+        is_saved, factors = self._ledger.save(plan.owned), snapshot.factors
+        # After a restart, a factor that we had not recorded would pass for an admin's.
+        if updates := {job: factor for job, factor in plan.updates.items() if is_saved or not factor}:
+            factors, unchanged = _set_factors(config.slurm, snapshot, updates)
+            self._unchanged |= {job.id.raw: (job.priority, began_s) for job in unchanged}
+        return factors if is_saved else None
+
+    def _valid_until(self, config: Config) -> float:
+        return time.time() + self.interval_s(config) + 2 * config.prioritizer.interval_s + config.slurm.timeout_s
+
+    def _offer_first_factors(self, config: Config, partitions: list[str]) -> None:
+        settings = config.prioritizer
+        if self._ledger.note_offer(settings.strength):
+            self._offered_s, policy = time.monotonic(), POLICIES[settings.policy]
+            text = first_factors.table(policy, Scale(settings.strength), partitions, self._valid_until(config))
+            first_factors.offer(config.paths, text)
+
+    def _publish(self, config: Config, now: float, rankings: list[Ranking], jobs: list[PendingJob]) -> None:
+        settings, path = config.prioritizer, standings_path(config.paths)
+        self.positions = QueuePositions(
+            time=now,
+            valid_until=self._valid_until(config),
+            policy=settings.policy,
+            rule=POLICIES[settings.policy].summary,
+            strength=settings.strength,
+            pools=[PoolQueue(partitions=ranking.pool.partitions, jobs=len(ranking.jobs)) for ranking in rankings],
+            jobs=jobs,
+        )
+        write_atomically(make_folder(path.parent) / path.name, pack(self.positions))
 
 
 def clear(config: Config, *, dry_run: bool = False) -> int:
@@ -36,115 +155,50 @@ def clear(config: Config, *, dry_run: bool = False) -> int:
     slurm, ledger = config.slurm.commands(), Ledger(config.paths)
     if not (ledger.owned or ledger.offered):
         return 0
-    if not dry_run:
-        first_factors.withdraw(config.paths)
+    if dry_run:
+        return len(take_back(ledger.snapshot(slurm)))
+    first_factors.withdraw(config.paths)
     snapshot = ledger.snapshot(slurm)
-    updates = list(take_back(snapshot).items())
-    batch = config.prioritizer.max_updates
-    for start in range(0, 0 if dry_run else len(updates), batch):
-        set_factors(config.slurm, snapshot, dict(updates[start : start + batch]))
+    updates, batch = list(take_back(snapshot).items()), config.prioritizer.max_updates
+    for start in range(0, len(updates), batch):
+        _set_factors(config.slurm, snapshot, dict(updates[start : start + batch]))
     return len(updates)
 
 
-class Passes:
-    """Make a new one whenever another host may have been in charge."""
+def _set_factors(
+    access: SlurmAccess, snapshot: Snapshot, updates: Mapping[str, int]
+) -> tuple[dict[int, int], list[Job]]:
+    """Write each factor only over the value that we read, which the job-submit filter checks under Slurm's lock.
 
-    def __init__(self, paths: Paths, is_in_charge: Callable[[], bool], clock: Callable[[], float] = time.time) -> None:
-        self._is_in_charge, self._clock = is_in_charge, clock
-        self._ledger = Ledger(paths)
-        with contextlib.suppress(OSError):  # Where the Slurm user is not ours, install has made it.
-            make_folder(filter_notes.notes_path(paths).parent)
-        self.run_times = RunTimes(paths)
-        self._partitions: dict[str, Partition] = {}
-        self.standings: QueuePositions | None = None
-        self._met_s: Met = {}
-        self._nodes_read_s = -math.inf
-        self._offered_s = time.monotonic() if self._ledger.offered else -math.inf
-        self._looked_s = -math.inf
-        self._is_busy = True
-        self._unmoved: dict[int, tuple[int, float]] = {}  # by raw id: its priority, and when it took no factor
-
-    @property
-    def has_factors_out(self) -> bool:
-        """First factors are in the ledger only once a pass has seen them."""
-        return bool(self._ledger.owned) or self._looked_s < self._offered_s + first_factors.FILTER_LAG_S
-
-    def interval_s(self, config: Config) -> float:
-        """From the last pass to the next."""
-        interval_s = config.prioritizer.interval_s
-        if self._is_busy or any(config.mode_of("prioritizer", None, [name]) == "enforce" for name in self._partitions):
-            return interval_s
-        return max(interval_s, min(_OBSERVING_FACTOR * interval_s, _MAX_OBSERVING_S))
-
-    def run(self, config: Config, *, is_paused: bool = False) -> Plan | None:
-        """During a pause it still learns and explains, but changes nothing. None if it had to give up."""
-        slurm, settings, began_s = config.slurm.client(), config.prioritizer, time.monotonic()
-        self._is_busy = True  # in case it fails
-        if began_s - self._nodes_read_s >= _NODES_EVERY_S:
-            kinds = read_node_kinds(config.slurm.commands())
-            self._partitions, self._nodes_read_s = partitions_of(slurm.nodes().values(), kinds), began_s
-        offering = [] if is_paused else _with_first_factors(self._partitions, config)
-        if not offering and first_factors.withdraw(config.paths):
-            self._offered_s = began_s
-        snapshot, now, policy = self._observe(slurm), self._clock(), POLICIES[settings.policy]
-        self.run_times.learn(with_all_gpus(job, self._partitions) if job.ended_at else job for job in snapshot.jobs)
-        predictor = self.run_times.predictor if settings.predict else Predictor()
-
-        rankings = rank(snapshot.jobs, snapshot.factors, self._partitions, policy, predictor, now, self._met_s)
-        self._met_s = backlogs_met(rankings)
-        plan = decide(snapshot, wanted_factors(rankings, settings.strength), config, is_paused=is_paused)
-
-        # Slurm may have been slow, so the lead is checked again.
-        if not self._is_in_charge() or (after := self._apply(config, snapshot, plan, began_s)) is None:
-            return None
-        self._looked_s, self._is_busy = began_s, bool(plan.updates)
-        if offering:  # Only after a pass that worked, since first factors that nobody ages would starve large jobs.
-            self._offer(config, offering)
-        explanation = Explanation(snapshot, plan, after, partial(setter, config, is_paused))
-        self._publish(config, now, pool_standings(rankings), explanation.jobs(rankings, predictor))
-        return plan
-
-    def _apply(self, config: Config, snapshot: Snapshot, plan: Plan, began_s: float) -> Mapping[int, int] | None:
-        """Return the factors afterwards, or None if the ledger could not be written."""
-        is_saved, after = self._ledger.save(plan.owned), snapshot.factors
-        # After a restart, a factor that we had not recorded would pass for an admin's.
-        if updates := {job: factor for job, factor in plan.updates.items() if is_saved or not factor}:
-            after, unmoved = set_factors(config.slurm, snapshot, updates)
-            self._unmoved |= {job.id.raw: (job.priority, began_s) for job in unmoved}
-        return after if is_saved else None
-
-    def _valid_until(self, config: Config) -> float:
-        return time.time() + self.interval_s(config) + 2 * config.prioritizer.interval_s + config.slurm.timeout_s
-
-    def _offer(self, config: Config, partitions: list[str]) -> None:
-        settings = config.prioritizer
-        if self._ledger.note_offer(settings.strength):
-            self._offered_s, policy = time.monotonic(), POLICIES[settings.policy]
-            text = first_factors.table(policy, Scale(settings.strength), partitions, self._valid_until(config))
-            first_factors.offer(config.paths, text)
-
-    def _publish(self, config: Config, now: float, pools: list[PoolQueue], jobs: list[PendingJob]) -> None:
-        settings, path = config.prioritizer, standings_path(config.paths)
-        self.standings = QueuePositions(
-            time=now,
-            valid_until=self._valid_until(config),
-            policy=settings.policy,
-            rule=POLICIES[settings.policy].summary,
-            strength=settings.strength,
-            pools=pools,
-            jobs=jobs,
+    Return the factors afterwards, and the jobs that kept the one that they had.
+    """
+    slurm, before = access.commands(), snapshot.factors
+    eligible = (job for job in snapshot.jobs if job.state == "PENDING" and job.id.raw in before)
+    jobs = {address: job for job in eligible if (address := address_of(job)) in updates}
+    after = access.client().set_site_factors(updates, {address: before[jobs[address].id.raw] for address in updates})
+    log.debug("set %d site factors", len(updates))
+    unchanged = {address: job for address, job in jobs.items() if after.get(job.id.raw) == before[job.id.raw]}
+    if not unchanged:
+        return after, []
+    first = next(iter(unchanged))
+    if os.geteuid() not in (0, slurm.settings().slurm_uid):
+        raise SlurmError(f"job {first} did not take its site factor; run this as root or the Slurm user")
+    if not slurm.lacks_filter(first):
+        return after, list(unchanged.values())
+    to_clear = [(address, job.id.raw) for address, job in unchanged.items() if not updates[address]]
+    after = _clear_without_filter(slurm, to_clear, before)
+    if any(updates.values()):
+        raise SlurmError(
+            "no site factors are set, since only the job-submit filter can keep them from overwriting an admin's, "
+            "and slurmctld does not call it; run `slurm-power doctor`"
         )
-        write_atomically(make_folder(path.parent) / path.name, pack(self.standings))
-
-    def _observe(self, slurm: Backend) -> Snapshot:
-        """Slurm does not show that an admin has set a job's Priority. It only goes on showing no factor."""
-        snapshot, since_s = self._ledger.snapshot(slurm), time.monotonic() - _TRY_AGAIN_S
-        jobs = (job for job in snapshot.jobs if job.id.raw in self._unmoved)
-        known = ((job, *self._unmoved[job.id.raw]) for job in jobs)
-        self._unmoved = {job.id.raw: (was, at_s) for job, was, at_s in known if was == job.priority and at_s > since_s}
-        return replace(snapshot, fixed=self._unmoved.keys())
+    return after, []
 
 
-def _with_first_factors(partitions: Iterable[str], config: Config) -> list[str]:
-    enforced = [name for name in partitions if config.mode_of("prioritizer", None, [name]) == "enforce"]
-    return enforced if Scale(config.prioritizer.strength).is_marked else []
+def _clear_without_filter(slurm: Slurm, jobs: list[tuple[str, int]], before: Mapping[int, int]) -> dict[int, int]:
+    """Uninstall removes the filter first. Without it, the best guard is a fresh reading before each small batch."""
+    present = slurm.site_factors()
+    for start in range(0, len(jobs), _UNGUARDED_BATCH):
+        batch = jobs[start : start + _UNGUARDED_BATCH]
+        present = slurm.set_site_factors({address: 0 for address, raw in batch if present.get(raw) == before[raw]})
+    return present

@@ -12,7 +12,7 @@ from slurm_power.prioritizer.queue import Cluster, Floats, Queue
 
 _HOUR_S = 3600
 # Costs span many powers of ten, and on a linear scale all large jobs would get the same site factor.
-_SPREAD = 5
+_COST_ROOT = 5
 
 _AGING_FROM_S, _AGING_UNTIL_S = 300, 1800
 # The study asks for 0.1 iterations per GPU-second, of jobs that average 5,000 iterations.
@@ -26,7 +26,7 @@ _HEAD_START_S = 60
 
 def _least_first(cost: Floats, middle: float) -> Floats:
     """From 1 for no cost, through a half at `middle`, towards 0."""
-    return 1 / (1 + (cost / middle) ** (1 / _SPREAD))
+    return 1 / (1 + (cost / middle) ** (1 / _COST_ROOT))
 
 
 def arrival(queue: Queue, _cluster: Cluster) -> Floats:
@@ -95,8 +95,8 @@ def balanced(queue: Queue, _cluster: Cluster) -> Floats:
     That is measured against the backlog and not the clock. So a burst that keeps everyone waiting for days is
     still served small jobs first, and on a quiet day no large job is passed over for long.
     """
-    patience = np.exp(-_URGENCY * queue.waited_s / queue.backlog_s)
-    return _least_first(queue.gpus * queue.run_s * patience / (_HEAD_START_S + queue.waited_s), 10)
+    discount = np.exp(-_URGENCY * queue.waited_s / queue.backlog_s)
+    return _least_first(queue.gpus * queue.run_s * discount / (_HEAD_START_S + queue.waited_s), 10)
 
 
 class Policy(NamedTuple):

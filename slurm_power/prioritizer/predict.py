@@ -1,4 +1,4 @@
-"""How long a job will run, from how long its user's finished ones did. No I/O."""
+"""Predicts how long a job will run from running means of its user's finished jobs. No I/O."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import numpy as np
 from slurm_power.prioritizer.queue import Floats, Ints
 
 # The newest job's share of a mean. Users change what they run, so about the last few count.
-_NEWEST = 0.25
-_LEAST = 0.01  # of the time limit
+_NEWEST_WEIGHT = 0.25
+_MIN_SHARE = 0.01  # of the time limit
 
 
 class Kind(NamedTuple):
@@ -18,10 +18,11 @@ class Kind(NamedTuple):
     limit_s: int
     user: int
     gpus: int
-    stem: str | None  # None for any name
+    stem: str | None  # the letters of the job's name, or None for any name
 
     @property
     def wider(self) -> "Kind":
+        """The same with any name."""
         return Kind(self.limit_s, self.user, self.gpus, None)
 
 
@@ -46,7 +47,7 @@ class Predictor:
         return [(self._kinds[number], self._mean_s.item(number)) for number in self._learned]
 
     def number(self, kind: Kind) -> int:
-        """What the other methods know a kind by."""
+        """The kind's index in the arrays, which the other methods take in its place."""
         if (number := self._numbers.get(kind)) is None:
             wider = None if kind.stem is None else self.number(kind.wider)
             number = self._numbers[kind] = len(self._kinds)
@@ -54,7 +55,10 @@ class Predictor:
             if number == len(self._mean_s):
                 self._mean_s = np.resize(self._mean_s, 2 * number + 64)
                 self._wider = np.resize(self._wider, 2 * number + 64)
-            self._mean_s[number], self._wider[number] = (kind.limit_s, number) if wider is None else (np.nan, wider)
+            if wider is None:
+                self._mean_s[number], self._wider[number] = kind.limit_s, number
+            else:
+                self._mean_s[number], self._wider[number] = np.nan, wider
         return number
 
     def learn(self, number: int, run_s: float) -> None:
@@ -62,14 +66,14 @@ class Predictor:
         wider = self._wider.item(number)
         for known in (number, wider):
             mean_s = self._mean_s.item(known if known in self._learned else wider)
-            self._mean_s[known] = mean_s + max(_NEWEST * (run_s - mean_s), -run_s)
+            self._mean_s[known] = mean_s + max(_NEWEST_WEIGHT * (run_s - mean_s), -run_s)
             self._learned.pop(known, None)
             self._learned[known] = None
 
     def run_s(self, numbers: Ints, limit_s: Floats) -> Floats:
         own_s = self._mean_s[numbers]
         mean_s = np.where(np.isnan(own_s), self._mean_s[self._wider[numbers]], own_s)
-        return np.maximum(np.minimum(mean_s, limit_s), np.maximum(_LEAST * limit_s, 1))
+        return np.maximum(np.minimum(mean_s, limit_s), np.maximum(_MIN_SHARE * limit_s, 1))
 
     def left_s(self, numbers: Ints, limit_s: Floats, ran_s: Floats) -> Floats:
         """A job that is past half of its prediction is given as long again as it has run, within its limit."""
@@ -77,6 +81,7 @@ class Predictor:
         return np.maximum(np.minimum(left_s, limit_s - ran_s), 0)
 
     def basis(self, number: int) -> str:
+        """What a prediction rests on, for users."""
         if number in self._learned:
             return "similar jobs"
         return "the user's jobs" if self._wider.item(number) in self._learned else "time limit"

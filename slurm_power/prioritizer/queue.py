@@ -10,14 +10,14 @@ Ints = NDArray[np.int64]
 
 
 class Queue(NamedTuple):
-    """The waiting jobs that compete for the same GPUs, one entry each."""
+    """The waiting jobs that compete for the same GPUs, one entry each. No policy knows a true duration."""
 
     gpus: Floats  # 1 or more
     run_s: Floats  # as predicted; 1 or more
     waited_s: Floats
     tasks: Floats  # how many of it could start: more for a job array, and none while a limit holds it back
     family: Ints  # the same number for similar jobs
-    backlog_s: Floats  # that its wait is measured against; see backlog.py
+    backlog_s: Floats  # that its wait is measured against; see `backlogs_s`
 
 
 class Cluster(NamedTuple):

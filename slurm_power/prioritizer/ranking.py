@@ -1,4 +1,4 @@
-"""Slurm's jobs as a policy sees them, and their scores. No I/O."""
+"""Turns Slurm's jobs into the arrays that a policy scores. No I/O."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -19,37 +19,36 @@ UNLIMITED_S = 30 * 86_400
 # With any other reason, such as a QOS's limit, free GPUs would not help the job, so it is no part of the backlog.
 _WAITS_FOR_GPUS = frozenset({"", "None", "Priority", "Resources", "ReqNodeNotAvail", "SchedDefer"})
 
-Met = dict[int, float]  # by raw id: the backlog that a job met when it became eligible
-
 
 class Ranking(NamedTuple):
     """One pool's eligible jobs. All but `pool` have an entry for each."""
 
     pool: Pool
     jobs: list[Job]
-    kinds: Ints
-    met_s: Floats
+    kinds: Ints  # by `Predictor.number`
+    first_backlog_s: Floats  # when the job became eligible
     queue: Queue
     scores: Floats
 
 
-class _Rivals(NamedTuple):
+class _PoolJobs(NamedTuple):
     running: list[Job]
-    # Each partition and QOS has a backlog of its own, or a scavenger's endless work would stop the others' aging.
-    lanes: dict[tuple[str, str], list[Job]]
+    # Each lane has a backlog of its oldest_first, or a scavenger's endless work would stop the others' aging.
+    lanes: dict[tuple[str, str], list[Job]]  # the waiting jobs, by partition and QOS
 
 
-def _fields(job: Job) -> tuple[int, int, int, str]:
+def _kind_fields(job: Job) -> tuple[int, int, int, str]:
     return job.time_limit_s or UNLIMITED_S, job.uid, job.gpus, name_stem(job.name)
 
 
 def kind_of(job: Job) -> Kind:
-    return Kind(*_fields(job))
+    return Kind(*_kind_fields(job))
 
 
 def _kinds(jobs: Sequence[Job], predictor: Predictor) -> tuple[Ints, Floats]:
+    """Each job's kind and time limit."""
     number = cache(lambda *fields: predictor.number(Kind(*fields)))
-    numbers = np.fromiter(starmap(number, map(_fields, jobs)), np.int64, len(jobs))
+    numbers = np.fromiter(starmap(number, map(_kind_fields, jobs)), np.int64, len(jobs))
     return numbers, np.array([job.time_limit_s or UNLIMITED_S for job in jobs], float)
 
 
@@ -73,43 +72,53 @@ def _sizes(jobs: Sequence[Job]) -> tuple[Floats, Floats]:
     return gpus, tasks
 
 
-def _ranking(pool: Pool, rivals: _Rivals, policy: Policy, predictor: Predictor, now: float, met: Met) -> Ranking:
-    cluster = _cluster(pool, rivals.running, predictor, now)
-    jobs = [job for lane in rivals.lanes.values() for job in lane]
-    (kinds, limit_s), (gpus, tasks) = _kinds(jobs, predictor), _sizes(jobs)
+def _ranking(
+    pool: Pool, pool_jobs: _PoolJobs, policy: Policy, predictor: Predictor, now: float, earlier_s: Mapping[int, float]
+) -> Ranking:
+    cluster = _cluster(pool, pool_jobs.running, predictor, now)
+    jobs = [job for lane in pool_jobs.lanes.values() for job in lane]
+    kinds, limit_s = _kinds(jobs, predictor)
+    gpus, tasks = _sizes(jobs)
     run_s = predictor.run_s(kinds, limit_s)
     waited_s = np.maximum(now - np.array([job.eligible_at or job.submitted_at or now for job in jobs], float), 0)
-    met_s = np.array([met.get(job.id.raw, np.nan) for job in jobs], float)
+    first_s = np.array([earlier_s.get(job.id.raw, np.nan) for job in jobs], float)
     backlog_s, first = np.empty(len(jobs)), 0
-    for lane in rivals.lanes.values():
-        own = first + np.argsort(-waited_s[first : first + len(lane)], kind="stable")
-        backlog_s[own], met_s[own] = backlogs_s(gpus[own] * run_s[own] * tasks[own], met_s[own], cluster)
+    for lane in pool_jobs.lanes.values():
+        oldest_first = first + np.argsort(-waited_s[first : first + len(lane)], kind="stable")
+        backlog_s[oldest_first], first_s[oldest_first] = backlogs_s(
+            gpus[oldest_first] * run_s[oldest_first] * tasks[oldest_first], first_s[oldest_first], cluster
+        )
         first += len(lane)
     arrays = np.array([job.id.array_id or 0 for job in jobs], np.int64)
     backlog_s = np.maximum(backlog_s, gpus * run_s / cluster.gpus)
     queue = Queue(gpus, run_s, waited_s, tasks, np.where(arrays, -arrays, kinds), backlog_s)
-    return Ranking(pool, jobs, kinds, met_s, queue, policy.score(queue, cluster))
+    return Ranking(pool, jobs, kinds, first_s, queue, policy.score(queue, cluster))
 
 
-def _rivals(jobs: Sequence[Job], eligible: Container[int], partitions: Mapping[str, Partition]) -> dict[Pool, _Rivals]:
+def _jobs_by_pool(
+    jobs: Sequence[Job], eligible: Container[int], partitions: Mapping[str, Partition]
+) -> dict[Pool, _PoolJobs]:
     """A job that may run in several partitions is ranked in the one where the most jobs wait."""
     waiting = [job for job in jobs if job.state == "PENDING" and job.id.raw in eligible]
-    crowds: Counter[str] = Counter()
+    waiting_in: Counter[str] = Counter()
     for names, count in Counter(job.partitions for job in waiting).items():
-        crowds.update(dict.fromkeys(names, count))
-    found: dict[Pool, _Rivals] = defaultdict(lambda: _Rivals([], defaultdict(list)))
+        waiting_in.update(dict.fromkeys(names, count))
+    found: dict[Pool, _PoolJobs] = defaultdict(lambda: _PoolJobs([], defaultdict(list)))
 
     @cache
-    def home(names: tuple[str, ...]) -> tuple[str, _Rivals, _Rivals]:
-        name = max(sorted(names), key=crowds.__getitem__)
+    def pools_for(names: tuple[str, ...]) -> tuple[str, _PoolJobs, _PoolJobs]:
+        name = max(sorted(names), key=waiting_in.__getitem__)
         pool = partitions[name].pool if name in partitions else Pool((name,), 0)
         return name, found[pool], found[Pool(pool.partitions, 0)]
 
     for job in (*waiting, *(job for job in jobs if job.state in HOLDS_NODES)):
-        name, with_gpus, without = home(job.partitions)
+        name, with_gpus, without = pools_for(job.partitions)
         job = with_all_gpus(job, partitions)
-        rivals = with_gpus if job.gpus else without
-        (rivals.lanes[name, job.qos] if job.state == "PENDING" else rivals.running).append(job)
+        pool_jobs = with_gpus if job.gpus else without
+        if job.state == "PENDING":
+            pool_jobs.lanes[name, job.qos].append(job)
+        else:
+            pool_jobs.running.append(job)
     return found
 
 
@@ -120,12 +129,16 @@ def rank(
     policy: Policy,
     predictor: Predictor,
     now: float,
-    met: Met | None = None,
+    first_backlogs_s: Mapping[int, float] | None = None,
 ) -> list[Ranking]:
-    """`met` is what `backlogs_met` made of the last pass."""
-    found = _rivals(jobs, eligible, partitions).items()
-    return [_ranking(pool, rivals, policy, predictor, now, met or {}) for pool, rivals in found if rivals.lanes]
+    """Score the eligible jobs of each pool. `first_backlogs_s` comes from `first_backlogs` of the last pass."""
+    earlier_s = first_backlogs_s or {}
+    found = _jobs_by_pool(jobs, eligible, partitions).items()
+    return [
+        _ranking(pool, pool_jobs, policy, predictor, now, earlier_s) for pool, pool_jobs in found if pool_jobs.lanes
+    ]
 
 
-def backlogs_met(rankings: Iterable[Ranking]) -> Met:
-    return {job.id.raw: met_s for r in rankings for job, met_s in zip(r.jobs, r.met_s.tolist(), strict=True)}
+def first_backlogs(rankings: Iterable[Ranking]) -> dict[int, float]:
+    """By raw id."""
+    return {job.id.raw: s for r in rankings for job, s in zip(r.jobs, r.first_backlog_s.tolist(), strict=True)}

@@ -17,13 +17,13 @@ MAX_KINDS = 20_000
 _SAVE_EVERY_S = 60.0
 
 
-class Stored(Struct):
+class _SavedRunTimes(Struct):
     means_s: list[tuple[Kind, float]] = []
     counted: list[int] = []  # the ended jobs that Slurm still showed
 
 
 def _with_wider_means(means_s: list[tuple[Kind, float]]) -> list[tuple[Kind, float]]:
-    """An earlier release kept one mean for a user's GPU jobs of all sizes, as if each had one GPU."""
+    """The last release kept one mean for a user's GPU jobs of all sizes, as if each had one GPU."""
     known_s: dict[Kind, float] = dict(means_s)
     for kind, _ in means_s:
         if (for_all_sizes := kind.wider._replace(gpus=min(kind.gpus, 1))) in known_s:
@@ -32,8 +32,12 @@ def _with_wider_means(means_s: list[tuple[Kind, float]]) -> list[tuple[Kind, flo
 
 
 class RunTimes:
+    """Feeds the predictor, and keeps its means across restarts."""
+
     def __init__(self, paths: Paths) -> None:
-        self._file = StateFile(paths.shared_dir / "prioritizer/run-times.json", Stored, Stored, durable=False)
+        self._file = StateFile(
+            paths.shared_dir / "prioritizer/run-times.json", _SavedRunTimes, _SavedRunTimes, durable=False
+        )
         stored = self._file.load()
         self.predictor = Predictor(_with_wider_means(stored.means_s))
         self._counted = set(stored.counted)
@@ -57,4 +61,6 @@ class RunTimes:
     def save(self) -> None:
         if self._is_changed:
             self._saved_s = time.monotonic()
-            self._is_changed = not self._file.save(Stored(self.predictor.means_s()[-MAX_KINDS:], sorted(self._counted)))
+            self._is_changed = not self._file.save(
+                _SavedRunTimes(self.predictor.means_s()[-MAX_KINDS:], sorted(self._counted))
+            )

@@ -13,6 +13,8 @@ _MARKED_FROM = 1000
 
 
 class Scale(NamedTuple):
+    """Maps scores from 0 to 1 onto site factors up to `strength`."""
+
     strength: int
 
     @property
@@ -32,4 +34,4 @@ class Scale(NamedTuple):
         return factors
 
     def marked_factors(self) -> range:
-        return range(_MARK, self.strength + 1 if self.is_marked else 0, self.step)
+        return range(_MARK, self.strength + 1, self.step) if self.is_marked else range(0)

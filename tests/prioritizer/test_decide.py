@@ -68,12 +68,12 @@ def test_each_record_of_an_array_is_updated_alone():
 def test_tasks_that_are_too_many_to_list_get_the_whole_arrays_update_unless_that_reaches_others():
     scattered = job(1, ids={"array_id": 1}, waiting_tasks=(range(1, 10**6, 2),))
     assert list(plan([scattered], {1: 0}).updates) == ["1"]
-    assert (plan([scattered, ARRAY[1]], {1: 0}).updates, plan([scattered, ARRAY[1]], {1: 0}).others) == ({}, {1})
+    assert (plan([scattered, ARRAY[1]], {1: 0}).updates, plan([scattered, ARRAY[1]], {1: 0}).not_ours) == ({}, {1})
 
 
 def test_a_requeued_task_comes_back_with_an_old_factor_that_is_still_ours():
     owned = plan(ARRAY[:1], {1: 87}, {"1": [47, 87]}).owned
-    assert plan(ARRAY, {1: 87, 2: 47}, owned).others == set()
+    assert plan(ARRAY, {1: 87, 2: 47}, owned).not_ours == set()
 
 
 def test_the_parts_of_a_heterogeneous_job_rank_by_their_sum():
@@ -88,20 +88,20 @@ def test_ownership_lasts_as_long_as_slurm_remembers_the_job():
 
 def test_a_first_factor_is_ours_but_only_on_a_job_that_is_new_to_us():
     assert list(plan([job(1)], {1: 47}, offered=[10_000]).updates) == ["1"]
-    assert plan([job(1)], {1: 47}).others == {1}, "the filter has given none"
-    assert plan([job(1)], {1: 50}, offered=[10_000]).others == {1}
-    assert plan([job(1)], {1: 47}, {"1": [87]}, offered=[10_000]).others == {1}
+    assert plan([job(1)], {1: 47}).not_ours == {1}, "the filter has given none"
+    assert plan([job(1)], {1: 50}, offered=[10_000]).not_ours == {1}
+    assert plan([job(1)], {1: 47}, {"1": [87]}, offered=[10_000]).not_ours == {1}
 
 
 def test_a_factor_that_the_filter_saw_another_give_is_not_ours_whatever_its_value():
     for notes in ({"1": 0}, {"1": 87}, {"user:0:47": 47}):
         for owned in ({}, {"1": [47]}):
             result = plan([job(1)], {1: 47}, owned, [10_000], notes=notes)
-            assert (result.others, result.updates) == ({1}, {})
-            assert plan([job(1)], {1: 47}, result.owned, [10_000]).others == {1}, "nor a standby's"
-    assert plan([job(1)], {1: 47}, offered=[10_000], notes={"1": 47}).others == set()
-    assert plan(ARRAY, {1: 87, 2: 47}, offered=[10_000], notes={"2": 87}).others == {2}
-    assert plan(ARRAY, {1: 47, 2: 47}, offered=[10_000], notes={"1": 87}).others == {1, 2}, "split off since"
+            assert (result.not_ours, result.updates) == ({1}, {})
+            assert plan([job(1)], {1: 47}, result.owned, [10_000]).not_ours == {1}, "nor a standby's"
+    assert plan([job(1)], {1: 47}, offered=[10_000], notes={"1": 47}).not_ours == set()
+    assert plan(ARRAY, {1: 87, 2: 47}, offered=[10_000], notes={"2": 87}).not_ours == {2}
+    assert plan(ARRAY, {1: 47, 2: 47}, offered=[10_000], notes={"1": 87}).not_ours == {1, 2}, "split off since"
 
 
 def test_we_never_give_a_job_a_factor_that_would_pass_for_anothers():

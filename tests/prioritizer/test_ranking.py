@@ -1,19 +1,19 @@
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.prioritizer.pools import Partition, Pool, partitions_of, with_all_gpus
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import backlogs_met, rank
+from slurm_power.prioritizer.ranking import first_backlogs, rank
 from slurm_power.slurm.records import Node
 from tests.prioritizer.jobs import NOW, job
 
 PARTITIONS = {**dict.fromkeys("pq", Partition(Pool(("p", "q"), 8), 4)), "idle": Partition(Pool(("idle",), 8))}
 
 
-def rankings(*jobs, name="balanced", met=None):
-    return rank(jobs, {job.id.raw for job in jobs}, PARTITIONS, POLICIES[name], Predictor(), NOW, met)
+def rankings(*jobs, name="balanced", first_s=None):
+    return rank(jobs, {job.id.raw for job in jobs}, PARTITIONS, POLICIES[name], Predictor(), NOW, first_s)
 
 
-def backlogs_s(*jobs, met=None):
-    found = ((r.jobs, r.queue.backlog_s) for r in rankings(*jobs, met=met))
+def backlogs_s(*jobs, first_s=None):
+    found = ((r.jobs, r.queue.backlog_s) for r in rankings(*jobs, first_s=first_s))
     return {job.id.raw: backlog_s for pair in found for job, backlog_s in zip(*pair, strict=True)}
 
 
@@ -39,7 +39,7 @@ def test_the_backlog_is_the_work_that_waits_for_the_same_gpus():
 
 def test_a_flood_of_work_does_not_stop_other_jobs_aging():
     old, flood = job(1, gpus=8, eligible_at=NOW - 9), {"gpus": 8, "waiting_tasks": (range(1000),)}
-    assert backlogs_s(old, job(2, **flood), met=backlogs_met(rankings(old)))[1] == 2 * 3600
+    assert backlogs_s(old, job(2, **flood), first_s=first_backlogs(rankings(old)))[1] == 2 * 3600
     for scavenger in ({"partitions": ("q",)}, {"qos": "scavenge"}):
         assert backlogs_s(old, job(2, eligible_at=1, **flood, **scavenger))[1] == 3600
 
