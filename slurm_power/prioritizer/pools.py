@@ -1,6 +1,7 @@
-"""Works out which jobs compete for the same GPUs, and how many GPUs a waiting job would get. No I/O.
+"""Turns Slurm's nodes and jobs into the arrays that a policy scores. No I/O.
 
-A *pool* is a set of partitions that share nodes, and so GPUs.
+Jobs compete within a *pool*: a set of partitions that share nodes, and so GPUs. `partitions_of` finds the pools,
+`with_all_gpus` works out how many GPUs a job would get, and `rank` scores each pool's eligible jobs.
 """
 
 import math

@@ -4,5 +4,6 @@
 one that causes its own faults or has restarted too often. `recovery` requeues the job and follows it until it runs,
 while `placement` reserves its healthy nodes and boosts it, and `dependents` looks after the jobs that wait for it.
 
-`slurm_workarounds` has all that only old Slurm releases need.
+`slurm_workarounds` has all that only old Slurm releases need. `self_requeues` stands apart from faults: it spares a
+job that requeues itself Slurm's delay.
 """
