@@ -130,10 +130,20 @@ class JobJudge:
         if is_dead and attempt.ending == "crashed" and self._frees_dependents(job.name, attempt, now_s):
             attempt.is_left |= self._has_successor(job.name)
         dead_s = self._stopwatches.lasted_s(job.name, is_dead, now_s)
-        if min(dead_s, self._deeds.able_s(attempt.gpus, now_s)) > RESCUED_S:
+        is_overdue = min(dead_s, self._deeds.able_s(attempt.gpus, now_s)) > RESCUED_S
+        if is_overdue or (is_dead and self._should_never_show_failure(job.name, attempt, now_s)):
             self._breaches.add(now_s, "lost", job.name, f"is {job.state} ({job.reason})")
         if order.parent:
             self._check_dependent(job.name, order, now_s)
+
+    def _should_never_show_failure(self, name, attempt, now_s):
+        """The epilog of a run that a GPU's fault has crashed waits for the requeue, if the watchdog can act."""
+        if attempt.ending != "crashed" or attempt.began_s is None:
+            return False
+        faults = self._faults_under(name, attempt, attempt.ended_s)
+        was_able = self._deeds.able_s(attempt.gpus, now_s) > now_s - attempt.began_s + _READY_S
+        # No epilog waits in an outage, nor for a fault that the watchdog had confirmed before the run began.
+        return was_able and bool(faults) and all(not f.is_outage and f.from_s > attempt.began_s for f in faults)
 
     def _has_successor(self, name):
         """Whether Slurm has freed its afterany dependent, beside which it must not run again."""
@@ -200,7 +210,7 @@ class JobJudge:
             self._breaches.add(now_s, "requeue", name, text)
 
     def _is_no_run(self, name, restarts, now_s):
-        """Whether Slurm counted a launch that failed, or the mending of a requeue."""
+        """Whether Slurm counted a launch that failed, or the watchdog's second requeue."""
         attempts = self.attempts[name]
         if attempts[restarts].began_s is not None:
             return False
@@ -208,9 +218,12 @@ class JobJudge:
         if self._release < _REQUEUE_FIXED_IN and placed:
             faults = self._faults_under(name, placed[-1], now_s)
             may_have_lost_requeue = self._deeds.calm_s(["slurmctld"], now_s) < now_s - placed[-1].placed_s
-            if self._use(name, [fault for fault in faults if fault.is_outage or may_have_lost_requeue], "mending"):
+            if self._use(
+                name, [fault for fault in faults if fault.is_outage or may_have_lost_requeue], "second requeue"
+            ):
                 return True
-        if attempts[restarts].gpus:  # Slurm may send a job to a node again that it does not know to be out.
+        # Slurm may send a job again to a node that it does not know to be out. test_stock_slurm.py shows both cases.
+        if attempts[restarts].gpus:
             return any(fault.is_outage for fault in self._faults_under(name, attempts[restarts], now_s))
         # It was given nodes and lost them between two looks.
         anywhere = Attempt(dict.fromkeys(fault.node for fault in self._deeds.faults), self._looked_s)

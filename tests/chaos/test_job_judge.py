@@ -75,7 +75,7 @@ def test_only_a_fault_that_harms_the_job_explains_its_restart(kind, gpu, has_gpu
     assert story.broken == broken
 
 
-def test_a_fault_that_was_mended_before_the_run_explains_nothing():
+def test_a_fault_that_was_repaired_before_the_run_explains_nothing():
     story = Story()
     story.fault("freeze", until_s=story.now_s + 3)
     story.show("PENDING", for_s=3)
@@ -103,7 +103,7 @@ def test_a_requeue_that_slurm_forgot_counts_once_with_its_repeat():
         (True, True, "xid79", 2, ["requeue"]),
     ],
 )
-def test_only_the_mending_of_a_requeue_counts_once_more_with_no_run(is_old_slurm, has_gpus, kind, restarts, broken):
+def test_only_a_second_requeue_counts_once_more_with_no_run(is_old_slurm, has_gpus, kind, restarts, broken):
     story = Story(is_old_slurm=is_old_slurm, has_gpus=has_gpus)
     story.run()
     story.fault(kind)
@@ -197,12 +197,26 @@ def test_a_victim_may_look_dead_only_while_the_watchdog_cannot_act_and_for_its_d
     assert story.broken == ["lost"]
 
 
-@pytest.mark.parametrize(("is_mended_in_the_pause", "broken"), [(True, []), (False, ["lost"])])
-def test_a_crash_is_final_as_under_stock_slurm_if_the_node_is_mended_in_a_pause(is_mended_in_the_pause, broken):
+@pytest.mark.parametrize(
+    ("kind", "away", "broken"), [("xid79", None, ["lost"]), ("xid79", "watchdog", []), ("freeze", None, [])]
+)
+def test_a_gpus_victim_may_not_look_dead_at_all_while_the_watchdog_can_act(kind, away, broken):
+    story = Story()
+    story.run()
+    story.fault(kind)
+    if away:
+        story.deeds.touch(away, story.now_s)
+    story.write("end", 1)
+    story.show("FAILED")
+    assert story.broken == broken
+
+
+@pytest.mark.parametrize(("is_repaired_in_the_pause", "broken"), [(True, []), (False, ["lost"])])
+def test_a_crash_is_final_as_under_stock_slurm_if_the_node_is_repaired_in_a_pause(is_repaired_in_the_pause, broken):
     story = Story()
     story.run()
     story.deeds.disturb("pause")
-    story.fault(until_s=story.now_s + (5 if is_mended_in_the_pause else 20))
+    story.fault(until_s=story.now_s + (5 if is_repaired_in_the_pause else 20))
     story.write("end", 1)
     story.show("FAILED", for_s=10)
     story.deeds.leave_alone("pause", story.now_s)

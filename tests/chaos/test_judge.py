@@ -103,7 +103,7 @@ def test_a_job_may_start_there_in_a_pause_or_before_the_fault_is_certain(judge, 
     ("state", "broken"),
     [("RUNNING", ["boost left", "reservation left"]), ("PENDING", []), ("CANCELLED", ["reservation left"])],
 )
-def test_favours_end_once_the_job_no_longer_waits(judge, state, broken):
+def test_boost_and_reservation_end_once_the_job_no_longer_waits(judge, state, broken):
     judge.deeds.orders["a"].cancelled_s = 1000
     boosted, reserved = [RUNNING._replace(state=state, nice=-1_000_000_000)], ("slurm-power-job-7",)
     assert look(judge, range(TIDIED_S + 1), boosted, reservations=reserved) == []

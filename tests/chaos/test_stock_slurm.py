@@ -39,6 +39,17 @@ def test_so_does_one_that_was_cancelled_after_slurm_had_requeued_it(stock):
     assert "launch_failed_requeued_held" in stock.run("scontrol", "show", "job", str(job))
 
 
+def test_before_23_11_one_requeue_is_not_enough_for_a_job_that_is_ending_on_a_node_that_goes_down(stock):
+    """This is why the watchdog requeues such a job a second time, and why the checker allows that restart."""
+    job = stock.start("--gres=gpu:4", script='[ "$SLURM_RESTART_COUNT" ] && exec srun true; sleep 600')
+    (node,) = stock.status(job).nodes
+    stock.cli("lab", "fault", node, "freeze")
+    stock.run("scontrol", "requeue", str(job))
+    stock.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # An earlier start has its credential revoked.
+    stock.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=dead")
+    stock.wait_state(job, "FAILED" if stock.slurm.version() < (23, 11) else "COMPLETED", attempt=1)
+
+
 def test_a_job_that_is_sent_to_a_node_in_a_short_outage_has_no_prolog_there(stock):
     prolog = stock.lab.etc / "slurm-power/prolog"
     prolog.write_text(f"#!/bin/sh\n: > {stock.folder}/prolog.$SLURMD_NODENAME\n")

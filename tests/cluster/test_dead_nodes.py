@@ -215,8 +215,7 @@ def test_an_array_whose_tasks_were_requeued_just_as_their_node_died_counts_as_a_
             and all(site.status(task).state == "COMPLETED" for task in tasks)
         ),
     )
-    site.until("a verdict", lambda: "unfulfilled" not in site.run("scontrol", "show", "job", str(follower)))
-    assert "(failed)" not in site.run("scontrol", "show", "job", str(follower))
+    site.wait_state(follower, "COMPLETED")
 
 
 @pytest.mark.slow
@@ -236,7 +235,7 @@ def test_a_task_that_is_cancelled_after_its_requeue_on_a_dead_node_stays_cancell
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("--array=1",)])
-def test_a_renewal_keeps_an_admins_hold_and_the_dependencies_of_each_task(site, options):
+def test_a_second_requeue_keeps_an_admins_hold_and_the_dependencies_of_each_task(site, options):
     job = site.submit(*options, "--gres=gpu:1", "--wrap", "sleep 600")
     site.wait_state(job, "RUNNING")
     never = site.submit("--hold", "--wrap", "true")

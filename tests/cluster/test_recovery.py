@@ -208,7 +208,7 @@ def test_one_jobs_xids_on_every_node_hold_the_job_and_the_nodes_come_back(site):
 
 
 @pytest.mark.slow
-def test_nodes_that_have_lost_a_gpu_take_no_job_whatever_the_brake_says(site):
+def test_nodes_that_have_lost_a_gpu_take_no_job_whatever_the_rate_limit_says(site):
     site.configure(site.first_config.replace("max_drains = 100", "max_drains = 1"))
     jobs = [site.start(*WHOLE, script='[ "$SLURM_RESTART_COUNT" ] || sleep 600') for _ in range(3)]
     site.cli("lab", "fault", "n[1-3]", "xid79")
@@ -226,7 +226,7 @@ def test_a_job_that_is_cancelled_after_it_was_read_is_not_requeued(site):
         assert site.status(job).state == "CANCELLED"
 
 
-def test_a_renewal_knows_its_own_cancellation_from_the_users(site):
+def test_a_second_requeue_knows_its_own_cancellation_from_the_users(site):
     job = site.submit("--hold", "--wrap", "true")
     assert [Moves(site.slurm).cancel_waiting(str(job)) for _ in range(2)] == [True, False]
 

@@ -76,7 +76,7 @@ def test_with_no_proof_a_dead_node_is_drained_and_pages_and_its_job_goes_on_when
 
 
 @pytest.mark.parametrize("has_fence", [False, True])
-def test_the_word_of_its_peers_is_proof_where_there_is_no_fence_or_it_has_failed(has_fence):
+def test_its_peers_reports_are_proof_where_there_is_no_fence_or_it_has_failed(has_fence):
     world = dead_under_a_job(has_fence=has_fence, awaits_peers=True)
     world.fence_error = "its BMC gives no answer"
     world.settle()
@@ -218,7 +218,7 @@ def test_nodes_that_die_one_by_one_meet_the_limit_but_take_no_new_job():
     assert (world.drained, len(world.did(c.SetDown)), world.kinds.count("brake")) == (["n1", "n2", "n3"], 2, 1)
 
 
-def test_a_node_that_dies_again_and_again_trips_no_brake():
+def test_a_node_that_dies_again_and_again_trips_no_rate_limit():
     world = World("probation_s = 1\nmax_strikes = 9")
     for _ in range(4):
         world.fall_silent("n1")

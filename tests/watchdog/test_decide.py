@@ -222,16 +222,16 @@ def test_a_pause_stops_a_recovery_before_its_requeue():
     assert world.jobs[7].attempt == 1
 
 
-@pytest.mark.parametrize("is_mended", [False, True])
-def test_a_node_whose_other_drain_is_lifted_gets_ours_unless_it_is_mended(is_mended):
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_node_whose_other_drain_is_lifted_gets_ours_unless_it_is_repaired(is_repaired):
     world = World()
     world.set_node("n1", "DRAIN", reason="NHC: /tmp is full")
     world.settle(world.finding())
     world.set_node("n1", "IDLE")
     world.step()
-    world.heartbeat(boot_id="second" if is_mended else "first")
+    world.heartbeat(boot_id="second" if is_repaired else "first")
     world.settle()
-    assert (world.drained, world.kinds) == (([], ["fault"]) if is_mended else (["n1"], ["fault", "drain"]))
+    assert (world.drained, world.kinds) == (([], ["fault"]) if is_repaired else (["n1"], ["fault", "drain"]))
 
 
 @pytest.mark.parametrize(

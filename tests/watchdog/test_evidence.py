@@ -189,7 +189,7 @@ def test_a_job_that_its_user_stops_in_an_outage_stays_stopped(ending):
 
 
 @pytest.mark.parametrize("lost_step", range(6))
-def test_a_crashed_jobs_dependents_are_revived_whichever_step_is_lost(lost_step):
+def test_a_crashed_jobs_dependents_are_rechecked_whichever_step_is_lost(lost_step):
     world = World()
     world.run_job(7, "n1")
     world.end_job(7, "FAILED")
@@ -316,7 +316,7 @@ def test_a_later_finding_does_not_hide_a_crash_that_came_after_the_first():
     assert world.jobs[7].attempt == 1
 
 
-def test_dependents_are_revived_until_slurm_has_taken_and_saved_that():
+def test_dependents_are_rechecked_until_slurm_has_taken_and_saved_that():
     world = World()
     world.run_job(7, "n1")
     world.end_job(7, "FAILED")

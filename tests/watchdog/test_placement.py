@@ -41,7 +41,7 @@ def test_a_boost_is_forgotten_once_slurm_forgets_the_job():
     assert (world.journal.placements, world.reservations) == ({}, set())
 
 
-def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_second_favour():
+def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_second_boost():
     world = placed()
     world.commands = []
     world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
@@ -58,7 +58,7 @@ def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_sec
         (JobSize(1, 1, "gpu:1"), True),
     ],
 )
-def test_a_job_that_grows_loses_its_favours(size, keeps):
+def test_a_job_that_grows_loses_its_boost_and_reservation(size, keeps):
     world = placed()
     world.change(7, size=size)
     world.settle()

@@ -67,7 +67,7 @@ def test_faults_that_come_slowly_cannot_take_the_whole_fleet():
     assert len(world.drained) == 10
 
 
-def test_raising_the_limit_releases_the_brake():
+def test_raising_the_limit_resets_it():
     world = World("max_drains = 1")
     world.settle(world.finding("n1", **DOUBTFUL), world.finding("n2", **DOUBTFUL))
     world.configure("max_drains = 2")
@@ -75,7 +75,7 @@ def test_raising_the_limit_releases_the_brake():
     assert world.drained == ["n1", "n2"]
 
 
-def test_a_drain_by_hand_moves_the_jobs_that_the_brake_held_back():
+def test_a_drain_by_hand_moves_the_jobs_that_the_rate_limit_held_back():
     world = World("max_drains = 0")
     world.run_job(7, "n1")
     world.settle(world.finding(is_node_wide=True, **DOUBTFUL))
@@ -154,7 +154,7 @@ def test_an_array_that_logs_a_fault_wherever_it_runs_is_held_and_drains_no_more_
 
 
 @pytest.mark.parametrize("code", ["xid79", "gpu-lost", "xid48", "sxid12028"])
-def test_a_node_that_is_certainly_broken_takes_no_new_job_whatever_the_brake_says(code):
+def test_a_node_that_is_certainly_broken_takes_no_new_job_whatever_the_rate_limit_says(code):
     world = World(nodes=8)
     broken = [f"n{number}" for number in range(1, 8)]
     for raw, node in enumerate(broken, start=1):
@@ -164,7 +164,7 @@ def test_a_node_that_is_certainly_broken_takes_no_new_job_whatever_the_brake_say
     assert world.kinds.count("brake") == 1
 
 
-def test_past_the_limit_jobs_on_the_other_gpus_run_on_until_they_crash_or_the_brake_ends():
+def test_past_the_limit_jobs_on_the_other_gpus_run_on_until_they_crash_or_the_rate_limit_ends():
     world = World("max_drains = 0")
     for raw in (7, 8, 9):
         world.run_job(raw, "n1")
@@ -185,7 +185,7 @@ def test_a_pause_stops_even_a_certain_drain():
     assert not world.commands
 
 
-def test_the_limit_does_not_count_nodes_that_are_mended():
+def test_the_limit_does_not_count_nodes_that_are_repaired():
     world = World("max_drains = 1\nmax_drained_percent = 100")
     world.settle(world.finding("n1", **DOUBTFUL))
     world.heartbeat(boot_id="second")

@@ -23,18 +23,19 @@ def completing_on_a_dead_node(release, *, nodes=("n1",), can_requeue=True):
 
 
 @pytest.mark.parametrize(
-    ("release", "state", "renewals"), [((23, 2), "PENDING", 1), ((23, 11), "PENDING", 0), ((23, 2), "CANCELLED", 0)]
+    ("release", "state", "second_requeues"),
+    [((23, 2), "PENDING", 1), ((23, 11), "PENDING", 0), ((23, 2), "CANCELLED", 0)],
 )
-def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_renewed_once(release, state, renewals):
+def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_made_again_once(release, state, second_requeues):
     world = completing_on_a_dead_node(release)
     world.jobs[7] = replace(world.jobs[7], state=state)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (renewals, {})
+    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (second_requeues, {})
 
 
 @pytest.mark.parametrize("away_s", [0, 3600])
-def test_a_renewal_that_was_cut_short_after_the_cancellation_is_finished(away_s):
+def test_a_second_requeue_that_was_cut_short_after_the_cancellation_is_finished(away_s):
     world = completing_on_a_dead_node((22, 5))
     world.step(obeys=False)
     world.jobs[7] = replace(world.jobs[7], state="CANCELLED")
@@ -48,13 +49,13 @@ def test_a_job_that_slurm_would_not_let_us_requeue_is_not_cancelled():
     assert world.did(c.CancelAndRequeue) == []
 
 
-def test_a_job_whose_last_two_nodes_go_down_together_is_renewed():
+def test_a_job_whose_last_two_nodes_go_down_together_is_requeued_twice():
     world = completing_on_a_dead_node((22, 5), nodes=("n1", "n2"))
     world.settle()
     assert len(world.did(c.CancelAndRequeue)) == 1
 
 
-def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed():
+def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_requeued_twice():
     world = World()
     world.slurm_version, world.kills_hang = (22, 5), True
     world.set_node("n1", "COMPLETING")
@@ -70,7 +71,7 @@ def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_renewed():
 def test_a_cancellation_that_came_just_before_ours_stands():
     world = completing_on_a_dead_node((22, 5))
     world.step()
-    world.set_state(7, "CANCELLED", attempt=1)  # The renewal found it so, and left it.
+    world.set_state(7, "CANCELLED", attempt=1)  # The second requeue found it so, and left it.
     world.settle()
     assert (world.jobs[7].state, len(world.did(c.CancelAndRequeue))) == ("CANCELLED", 1)
 
@@ -124,7 +125,7 @@ def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
     assert [type(command) for command in world.did(c.CancelAndRequeue, c.SetDown)] == [c.CancelAndRequeue, c.SetDown]
 
 
-def test_a_task_that_has_ended_on_a_dead_node_is_not_renewed():
+def test_a_task_that_has_ended_on_a_dead_node_is_not_requeued_again():
     world = requeued_task_on_a_dead_node(ended_at=990)
     while not world.did(c.SetDown):
         world.step()
@@ -196,7 +197,7 @@ def test_the_page_has_an_old_slurms_nodes_marked_down_one_by_one(release, is_one
 
 
 @pytest.mark.parametrize("state", ["COMPLETING", "PENDING", "CANCELLED"])
-def test_a_renewal_that_a_crash_of_slurmctld_has_undone_is_made_again(state):
+def test_a_second_requeue_that_a_crash_of_slurmctld_has_undone_is_made_again(state):
     world = completing_on_a_dead_node((22, 5))
     world.dependents = [Dependent(8, 1, "afterok:7")]
     world.settle()
@@ -228,9 +229,9 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
 
 
-@pytest.mark.parametrize(("batch_host", "renewals"), [("n2", 1), ("", 0)])
-def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its_requeue_unfinished(
-    batch_host, renewals
+@pytest.mark.parametrize(("batch_host", "second_requeues"), [("n2", 1), ("", 0)])
+def test_whoever_marks_the_node_down_a_job_is_requeued_again_just_if_slurm_has_left_its_requeue_unfinished(
+    batch_host, second_requeues
 ):
     world = World(has_fence=False)
     world.slurm_version = (22, 5)
@@ -246,7 +247,7 @@ def test_whoever_marks_the_node_down_a_job_is_renewed_just_if_slurm_has_left_its
     world.change(7, batch_host=batch_host)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (renewals, {})
+    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (second_requeues, {})
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_job_that_our_lost_requeue_has_killed_is_not_taken_for_one_that_its_us
 
 
 @pytest.mark.parametrize("was_seen", [False, True])
-def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_renewed(was_seen):
+def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_made_again(was_seen):
     world = World()
     world.slurm_version = (22, 5)
     lose_a_requeue(world, was_seen)
@@ -131,7 +131,7 @@ def test_a_job_is_moved_again_however_soon_after_its_restart_the_crash_comes(ste
 
 
 @pytest.mark.parametrize(("away_s", "boot_id"), [(300, "second"), (86_400, "first")])
-def test_a_watchdog_that_was_away_does_not_drain_again_for_a_mended_or_old_fault(away_s, boot_id):
+def test_a_watchdog_that_was_away_does_not_drain_again_for_a_repaired_or_old_fault(away_s, boot_id):
     world = World()
     world.settle(world.finding(is_node_wide=True))
     world.now += away_s
@@ -156,7 +156,7 @@ def test_a_recalled_node_must_be_found_dead_anew_unless_its_agent_has_spoken_sin
     assert {node: silence.verdict for node, silence in liveness.silences(40).items()} == verdicts
 
 
-def test_a_lost_down_is_made_again_on_a_fresh_word_of_the_peers_and_is_no_restart():
+def test_a_lost_down_is_made_again_on_fresh_reports_of_the_peers_and_is_no_restart():
     world = World(has_fence=False)
     world.run_job(7, "n1")
     world.fall_silent("n1", is_isolated=True)

@@ -64,7 +64,7 @@ def _ended():
 
 
 def _has_gpu():
-    """A GPU's fault hits every job on the node."""
+    """A GPU's fault affects every job on the node."""
     from slurm_power.watchdog.jobs.evidence import may_be_affected
 
     _replace("watchdog.jobs.evidence.is_affected", lambda job, _, finding: may_be_affected(job, finding))
@@ -90,7 +90,7 @@ def _suspend():
 
 
 def _drain():
-    """A brake keeps in service a node that has lost a GPU."""
+    """A rate limit keeps in service a node that has lost a GPU."""
     _replace("watchdog.rate_limits.DrainLimit.admit", _nothing)
     _replace("watchdog.nodes.incident.is_certainly_broken", _nothing)
 

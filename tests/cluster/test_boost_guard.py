@@ -22,7 +22,7 @@ RESHAPING = ("MinMemoryNode=1000", "MinMemoryCPU=100", "Features=", "Licenses=",
 
 @pytest.fixture
 def site(site):
-    """Nothing starts, and no watchdog takes a favour back."""
+    """Nothing starts, and no watchdog takes a boost back."""
     site.cli("lab", "kill", "watchdog")
     site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
     yield site
@@ -99,7 +99,7 @@ def test_all_parts_of_a_heterogeneous_job_enter_its_reservation(site):
         assert update(site, part, f"Reservation={ours}", who=()) == ""
 
 
-def test_a_job_in_its_reservation_changes_only_once_it_has_given_its_favours_up(site):
+def test_a_job_in_its_reservation_changes_only_once_it_has_given_its_boost_up(site):
     job = boost(site, restart(site, submit(site)))
     ours = place(site, job)
     for change in (*ENLARGING, *RESHAPING):
