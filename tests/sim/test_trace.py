@@ -70,6 +70,8 @@ def test_real_traces_keep_their_length_and_their_dips(samples, name, seconds, lo
 @pytest.mark.parametrize(
     "text",
     [
+        "time,power_mw\n0,4\n4,2\n10,3",
+        "time,power\n0,4 kVA\n4,2000 VA\n10,3 kVA",
         "time,n1,n2\n0,600,400\n4,100,400\n10,1,1",
         "time,L1 (kVA),L2 (kVA),L3 (kVA),Total (kVA)\n0,1,1,2,4\n4,1,1,0,2\n10,1,1,1,3",
         "t,gpu,watts\n0,0,600\n0,1,400\n4,0,100\n4,1,400\n10,0,1\n10,1,1",

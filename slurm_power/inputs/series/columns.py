@@ -22,7 +22,8 @@ from slurm_power.text import printable, quoted
 
 MAX_UNKNOWN_COLUMNS = 40
 _MAX_GPUS = 128  # of one node
-_APPARENT_UNITS = {"va": "W", "kva": "kW"}
+# For a load's shape alone, apparent power will do, and it does not matter whether mw is milli or mega.
+_SHAPE_UNITS = {"va": "W", "kva": "kW", "mw": "MW"}
 _COLUMNS = ColumnMap(
     {
         "time": "t, ts, timestamp, date time, time utc, timestamp utc, utc time, local time, time local, epoch, "
@@ -46,7 +47,7 @@ _GPU_MODEL = re.compile(r"(?i)(?:nvidia|tesla|geforce|quadro|rtx|amd|instinct)\b
 class SeriesColumns:
     """A long file names its series in cells, a wide one in its headings, and some files do both."""
 
-    def __init__(self, source: Source, known: Collection[str], *, allows_va: bool) -> None:
+    def __init__(self, source: Source, known: Collection[str], *, is_shape_only: bool) -> None:
         """`known` has the config's names, which are never mistaken for anything else."""
         headings = find_headings(source, _COLUMNS)
         self.table = table = Table(source, headings._replace(columns=list(map(_without_false_role, headings.columns))))
@@ -67,7 +68,7 @@ class SeriesColumns:
             }
         taken = {self.time, self.date, *self.labelling}
         rest = [column for column in table.columns if column not in taken]
-        labels = {column: _heading_label(column, allows_va) for column in rest}
+        labels = {column: _heading_label(column, is_shape_only) for column in rest}
         in_config = matched((column.heading for column in rest), known)
         labels |= {c: Label(c.heading) for c in rest if c.heading in in_config and labels[c].kind != "named"}
         self.notes: list[str] = []
@@ -178,8 +179,12 @@ def _without_false_role(column: Column) -> Column:
     return replace(column, name="watts") if column.is_known and is_measure else column
 
 
-def _heading_label(column: Column, allows_va: bool) -> Label:
-    if allows_va and (unit := _APPARENT_UNITS.get(column.unit.lower())):
+def shape_unit(unit: str) -> str:
+    return unit if watts_per(unit) else _SHAPE_UNITS.get(unit.lower(), unit)
+
+
+def _heading_label(column: Column, is_shape_only: bool) -> Label:
+    if is_shape_only and (unit := shape_unit(column.unit)) != column.unit:
         return parse_label(unit.join(column.heading.rsplit(column.unit, 1)))
     # `L1 A` and `I L1` are that phase's amps.
     if re.fullmatch(r"(?i)L[123][ _][aiu]|[iuv][ _]?L[123]", column.heading):

@@ -12,7 +12,7 @@ import numpy as np
 
 from slurm_power.inputs.dates import in_zone, parse_zone
 from slurm_power.inputs.jobs.source import Progress, open_source
-from slurm_power.inputs.series.columns import SeriesColumns
+from slurm_power.inputs.series.columns import SeriesColumns, shape_unit
 from slurm_power.inputs.series.labels import Label, is_other_unit, listed, parse_label, part_of
 from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.inputs.series.sources import CLASHES, Key, Samples, SeriesBuilder, SourceId, identify
@@ -48,7 +48,7 @@ class SeriesOptions:
 
 def read_recording(path: Path, options: SeriesOptions, progress: Progress | None = None) -> Recording:
     with open_source(path, progress) as source:
-        columns = SeriesColumns(source, options.known_names, allows_va=options.is_shape_only)
+        columns = SeriesColumns(source, options.known_names, is_shape_only=options.is_shape_only)
         return _SampleReader(columns, options).read()
 
 
@@ -166,8 +166,11 @@ class _SampleReader:
         for factor in np.unique(factors[~np.isnan(factors)]).tolist():
             has_factor = factors == factor
             chosen = texts if has_factor.all() else list(itertools.compress(texts, has_factor.tolist()))
-            watts[has_factor] = self._values.scaled(chosen, columns[0], watts_per, factor)
+            watts[has_factor] = self._values.scaled(chosen, columns[0], self._watts_per, factor)
         return watts.reshape(keys.shape)
+
+    def _watts_per(self, unit: str) -> float | None:
+        return watts_per(shape_unit(unit) if self._options.is_shape_only else unit)
 
     def _keys_of(self, chunk: Chunk) -> Array:
         labelling, width, known = self._columns.labelling, len(self._columns.watts), len(self._row_numbers)
