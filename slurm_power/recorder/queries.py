@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import time
 from pathlib import Path
@@ -58,8 +59,9 @@ class PositionReader:
         status = path.stat()
         if (stamp := (status.st_ino, status.st_mtime_ns)) != self._file_stamp:
             positions = unpack(path.read_bytes(), QueuePositions)
+            jobs = list(positions.jobs) if positions else []
             # Last in the queue first, so that an array's id ends up with its first task.
-            jobs = sorted(positions.jobs if positions else (), key=lambda job: -job.place.place if job.place else -1e9)
+            jobs.sort(key=lambda job: job.place.place if job.place else math.inf, reverse=True)
             self._by_label = {label: job for job in jobs for label in job.labels}
             self._by_array = {job.labels[-1]: job for job in jobs if job.tasks}
             self._file_stamp, self._positions = stamp, positions

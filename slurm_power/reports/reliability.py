@@ -10,19 +10,8 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from slurm_power.reports import ettr
+from slurm_power.reports import failure_statistics as stats
 from slurm_power.reports.evidence import DAY_S, Evidence, Fault, timeline_steps
-from slurm_power.reports.failure_statistics import (
-    CONFIDENCE,
-    MeanTime,
-    busy_seconds,
-    count_interruptions,
-    down_seconds,
-    find_lemons,
-    mean_time,
-    outages,
-    quantile,
-    survival,
-)
 
 DEFAULT_SIZES_GPUS = (8, 64, 256, 1024, 4096, 16_384)
 DEFAULT_GPUS_PER_NODE = 8
@@ -42,10 +31,10 @@ class ReliabilityOptions:
 
 def reliability(data: Evidence, options: ReliabilityOptions) -> dict[str, Any]:
     faults, period_s = data.faults, data.until - data.since
-    busy_s = busy_seconds(data.runs(), data.since, data.until)
+    busy_s = stats.busy_seconds(data.runs(), data.since, data.until)
     observed_days = (sum(busy_s.values()) if data.fleet is None else data.fleet * period_s) / DAY_S
-    mtbf = mean_time(observed_days, len(faults))
-    down_days = sum(down_seconds(data).values()) / DAY_S
+    mtbf = stats.mean_time(observed_days, len(faults))
+    down_days = sum(stats.down_seconds(data).values()) / DAY_S
     mttf = _mttf(data, busy_s, observed_days - down_days)
     jobs = [ettr.job_row(job, options.assumed, options.peak_flops) for job in data.jobs or ()]
     options = replace(options, gpus_per_node=options.gpus_per_node or _most_gpus_per_node(data))
@@ -59,18 +48,18 @@ def reliability(data: Evidence, options: ReliabilityOptions) -> dict[str, Any]:
         "node_days": observed_days,
         "failures": len(faults),
         "failures_per_1000_node_days": 1000 * len(faults) / observed_days if observed_days else None,
-        "confidence": CONFIDENCE,
+        "confidence": stats.CONFIDENCE,
         **_interval_fields("node_mtbf", "days", mtbf),
         "down_share": down_days / observed_days if knows_repairs and observed_days else None,
         "mttf": mttf,
-        **_projection(mean_time(mttf["node_days"], mttf["failures"]), options),
+        **_projection(stats.mean_time(mttf["node_days"], mttf["failures"]), options),
         **ettr.overall(jobs),
         "jobs": sorted(jobs, key=itemgetter("wasted_gpu_s"), reverse=True),
         "endings": _endings(data),
         **_recovery(data),
         "categories": _group_faults([f for f in faults if f.category], "category", attrgetter("category"), data),
         "causes": _group_faults(faults, "cause", attrgetter("cause"), data),
-        **find_lemons(data, busy_s),
+        **stats.find_lemons(data, busy_s),
         **_timeline(data),
         "notes": data.notes + _caveats(faults, jobs, options),
     }
@@ -78,35 +67,35 @@ def reliability(data: Evidence, options: ReliabilityOptions) -> dict[str, Any]:
 
 def from_rate(failures_per_1000_node_days: float, options: ReliabilityOptions) -> dict[str, Any]:
     """The projection alone, for a cluster that is known only by its failure rate."""
-    mtbf = MeanTime(1000 / failures_per_1000_node_days, None, None)
+    mtbf = stats.MeanTime(1000 / failures_per_1000_node_days, None, None)
     nothing = reliability(Evidence(source="a given failure rate", since=0, until=0, faults=[], is_dated=False), options)
     unknown = dict.fromkeys(("days", "node_days", "failures", "mttf", "wasted_gpu_s"))
     rate = {"failures_per_1000_node_days": failures_per_1000_node_days, "timeline": []}
     return nothing | unknown | rate | _interval_fields("node_mtbf", "days", mtbf) | _projection(mtbf, options)
 
 
-def _interval_fields(name: str, unit: str, time: MeanTime) -> dict[str, float | None]:
+def _interval_fields(name: str, unit: str, time: stats.MeanTime) -> dict[str, float | None]:
     return {f"{name}_{unit}": time.mean, f"{name}_low_{unit}": time.low, f"{name}_high_{unit}": time.high}
 
 
 def _mttf(data: Evidence, busy_s: Mapping[str, float], up_days: float) -> dict[str, Any]:
     """The MTTF over the time under jobs. A fault trace knows no jobs, so there every outage counts."""
     if data.jobs is None:
-        basis, node_days, failures = "up-time", up_days, len(outages(data))
+        basis, node_days, failures = "up-time", up_days, len(stats.outages(data))
         runs = censored = None
     else:
-        basis, node_days, failures = "jobs", sum(busy_s.values()) / DAY_S, count_interruptions(data.faults)
+        basis, node_days, failures = "jobs", sum(busy_s.values()) / DAY_S, stats.count_interruptions(data.faults)
         runs = sum(len(job.runs) for job in data.jobs)
         censored = runs - len({id(run) for fault in data.faults for run in fault.runs})
     counts = {"basis": basis, "node_days": node_days, "failures": failures, "runs": runs, "censored_runs": censored}
-    return counts | _interval_fields("node_mttf", "days", mean_time(node_days, failures))
+    return counts | _interval_fields("node_mttf", "days", stats.mean_time(node_days, failures))
 
 
 def _most_gpus_per_node(data: Evidence) -> int | None:
     return max((math.ceil(run.gpus / len(run.nodes)) for run in data.runs()), default=0) or None
 
 
-def _projection(node_days: MeanTime, options: ReliabilityOptions) -> dict[str, Any]:
+def _projection(node_days: stats.MeanTime, options: ReliabilityOptions) -> dict[str, Any]:
     """A synchronous job stops when any of its nodes does, so its MTTF is a node's divided by their number."""
     assumed, gpus_per_node = options.assumed, options.gpus_per_node or DEFAULT_GPUS_PER_NODE
     rows = []
@@ -153,11 +142,17 @@ def _recovery(data: Evidence) -> dict[str, Any]:
     rows = []
     for stage, (ended_s, unfinished_s) in stages.items():
         if ended_s or unfinished_s:
-            curve = survival(ended_s, unfinished_s)
+            curve = stats.survival(ended_s, unfinished_s)
             counts = {"stage": stage, "count": len(ended_s), "unfinished": len(unfinished_s)}
-            quantiles = {"median_s": quantile(curve, 0.5), "p90_s": quantile(curve, 0.9), "max_s": quantile(curve, 1)}
+            quantiles = {
+                "median_s": stats.quantile(curve, 0.5),
+                "p90_s": stats.quantile(curve, 0.9),
+                "max_s": stats.quantile(curve, 1),
+            }
             rows.append(counts | quantiles)
-    points = [{"after_s": float(s), "share_out": float(out)} for s, out in zip(*survival(*repairs_s), strict=True)]
+    points = [
+        {"after_s": float(s), "share_out": float(out)} for s, out in zip(*stats.survival(*repairs_s), strict=True)
+    ]
     stride = len(points) // _CURVE_POINTS + 1
     return {"recovery": rows, "repair_curve": points[(len(points) - 1) % stride :: stride]}  # with the last point
 

@@ -17,9 +17,9 @@ NODES_EVERY_S = 5.0  # Slurm is asked this often while somebody looks.
 DeviceLevel = Literal["short", "over", "limiting", "near", "ok", "unknown"]
 MeterState = Literal["ok", "lost", "none", "unknown"]
 # Worst first. faulty: it has a fault, and is still in service. drained: by us. out: drained by somebody else.
-# silent: its agent has gone quiet. held: no power for a new job. unwatched: no agent was ever heard there.
+# silent: its agent has gone quiet. held: no power for a new job. unwatched: no agent ever reported there.
 Health = Literal["faulty", "down", "drained", "silent", "out", "held", "unknown", "unwatched", "asleep", "ok"]
-# awaited: the recorder has just started. absent: never heard. off: by the config.
+# awaited: the recorder has just started. absent: it never reported. off: by the config.
 DaemonState = Literal["up", "standby", "silent", "awaited", "absent", "off"]
 Hidden = Literal["jobs", "nodes", "events"]
 
