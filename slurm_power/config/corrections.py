@@ -1,10 +1,10 @@
-"""Which correction of the nodes' own telemetry holds for which node and device."""
+"""Works out which `correction` of the nodes' own readings applies to each node and device."""
 
 from slurm_power.config.tree import PowerTree
 
 
 def node_corrections(tree: PowerTree) -> dict[str, float]:
-    """That of the nearest device above the node which has one. Of several feeds, the most cautious."""
+    """Each node takes the `correction` of the nearest device above it that has one; of several feeds, the highest."""
 
     def along(path: tuple[str, ...]) -> float:
         return next((factor for name in path if (factor := tree.devices[name].correction)), 1.0)
@@ -14,7 +14,7 @@ def node_corrections(tree: PowerTree) -> dict[str, float]:
 
 
 def device_corrections(tree: PowerTree) -> dict[str, float]:
-    """Its own, or else the most cautious of its nodes'."""
+    """Each device takes its own `correction`, or else the highest of its nodes'."""
     if not any(device.correction for device in tree.devices.values()):
         return dict.fromkeys(tree.devices, 1.0)
     by_node = node_corrections(tree)

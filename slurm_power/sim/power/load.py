@@ -1,7 +1,4 @@
-"""A job's load: second by second, the share of the time in which its GPUs compute.
-
-The figures follow the MLPerf Training power logs; docs/simulate.md says which comes from where.
-"""
+"""Patterns of a job's load over time."""
 
 from typing import Protocol
 
@@ -11,11 +8,15 @@ from slurm_power.curves.curve import Floats
 
 
 class LoadPattern(Protocol):
+    """Gives a job's load: for each second, the share of the time in which its GPUs compute."""
+
     def __call__(self, rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
         """`idle_share` is what the job's nodes draw when idle, over what they draw at full load with no cap."""
 
 
 def training_load(rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
+    """The figures follow the MLPerf Training power logs; docs/simulate.md says which comes from where."""
+
     def dip(every_s: tuple[float, float], for_s: tuple[float, float], depth: tuple[float, float]) -> Floats:
         period_s, length_s = rng.uniform(*every_s), rng.uniform(*for_s)
         rounds, into_s = np.divmod(np.arange(seconds) + rng.uniform(0, period_s), period_s)

@@ -1,4 +1,4 @@
-"""What the power smoother gains and costs: each strategy with it, against the same strategy without."""
+"""Summarizes the runs with the power smoother."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -20,10 +20,11 @@ def swing_w(power_w: Floats) -> float:
 
 
 def smoother_rows(runs: Sequence[SeedResult]) -> list[dict[str, Any]]:
-    return [_row(name, floor, runs) for name, floor in runs[0].smoothed]
+    """What the power smoother gains and costs: each strategy with it, against the same strategy without."""
+    return [_smoother_row(name, floor, runs) for name, floor in runs[0].smoothed]
 
 
-def _row(name: str, floor: Amount, runs: Sequence[SeedResult]) -> dict[str, Any]:
+def _smoother_row(name: str, floor: Amount, runs: Sequence[SeedResult]) -> dict[str, Any]:
     results = [run.smoothed[name, floor] for run in runs]
     swing_before_w, energy_before_j, work_before = _totals([run.results[name] for run in runs])
     swing_after_w, energy_j, work = _totals(results)

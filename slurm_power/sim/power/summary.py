@@ -1,11 +1,11 @@
-"""The figures of several seeds, as `simulate power --json` prints them."""
+"""Summarizes the results of several seeds, as `simulate power --json` prints them."""
 
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from slurm_power.sim.power import smoothing
 from slurm_power.sim.power.hall import Hall
+from slurm_power.sim.power.smoothing import smoother_rows
 from slurm_power.sim.power.twin import SeedResult
 
 
@@ -17,12 +17,12 @@ def summarize(hall: Hall, runs: Sequence[SeedResult]) -> dict[str, Any]:
         "duration_s": len(runs[0].optimum_gpu_s),
         "seeds": [run.seed for run in runs],
         "jobs": sum(run.jobs for run in runs),
-        "strategies": [_strategy(name, runs) for name in runs[0].results],
-        "smoother": smoothing.smoother_rows(runs),
+        "strategies": [_strategy_row(name, runs) for name in runs[0].results],
+        "smoother": smoother_rows(runs),
     }
 
 
-def _strategy(name: str, runs: Sequence[SeedResult]) -> dict[str, Any]:
+def _strategy_row(name: str, runs: Sequence[SeedResult]) -> dict[str, Any]:
     shares = [run.share_of_optimum(name) for run in runs]
     results = {run.seed: run.results[name] for run in runs}
     seed = max(results, key=lambda seed: results[seed].overload.seconds)
