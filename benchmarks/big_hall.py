@@ -13,12 +13,12 @@ LEVELS = (("msb", 768, 0.78, 0.86), ("sb", 192, 0.80, 0.90), ("rpp", 24, 0.78, 0
 
 
 def tree_toml(nodes: int, meter: str = "") -> str:
-    chance = random.Random(1)
+    rng = random.Random(1)
     tables = [f'[[hardware]]\nnodes = "n[0-{nodes - 1}]"\ngpus = {GPUS}\ngpu_max = {GPU_MAX_W}\noverhead = {NODE_W}']
     for depth, (kind, size, low, high) in enumerate(LEVELS):
         for first in range(0, nodes, size):
             count = min(size, nodes - first)
-            budget_w = round(count * (GPUS * GPU_MAX_W + NODE_W) * chance.uniform(low, high))
+            budget_w = round(count * (GPUS * GPU_MAX_W + NODE_W) * rng.uniform(low, high))
             lines = ["[[device]]", f'name = "{kind}{first // size}"', f"budget = {budget_w}"]
             if depth:
                 lines.append(f'parent = "{LEVELS[depth - 1][0]}{first // LEVELS[depth - 1][1]}"')
@@ -40,12 +40,12 @@ class Node:
     has_lease: bool = False
     orders: Curtailments = Curtailments()  # noqa: RUF009 (it is frozen)
 
-    _said: tuple[object, tuple[GpuReport, ...]] = (None, ())
+    _cached: tuple[object, tuple[GpuReport, ...]] = (None, ())
 
     def report(self, now_s: float) -> Report:
-        if (state := (self.job_id, self.limit_w, self.has_lease)) != self._said[0]:
-            self._said = state, self._gpus()
-        return Report(node=self.name, sent_s=now_s, gpus=self._said[1], orders=self.orders)
+        if (state := (self.job_id, self.limit_w, self.has_lease)) != self._cached[0]:
+            self._cached = state, self._gpus()
+        return Report(node=self.name, sent_s=now_s, gpus=self._cached[1], orders=self.orders)
 
     def _gpus(self) -> tuple[GpuReport, ...]:
         return tuple(
@@ -72,22 +72,22 @@ class Node:
         self.orders = max(self.orders, lease.orders, key=lambda orders: orders.revision)
 
 
-def start_job(job_id: int, nodes: list[Node], chance: random.Random) -> None:
-    tier, wants_w = chance.choices(TIERS, (2, 7, 1))[0], chance.choice((450, 600, GPU_MAX_W, GPU_MAX_W))
+def start_job(job_id: int, nodes: list[Node], rng: random.Random) -> None:
+    tier, wants_w = rng.choices(TIERS, (2, 7, 1))[0], rng.choice((450, 600, GPU_MAX_W, GPU_MAX_W))
     for node in nodes:
         node.job_id, node.tier, node.wants_w = job_id, tier, wants_w
 
 
-def place_jobs(nodes: list[Node], jobs: int, chance: random.Random) -> list[list[Node]]:
+def place_jobs(nodes: list[Node], jobs: int, rng: random.Random) -> list[list[Node]]:
     """Many small jobs and a few large ones on 95% of the nodes. A third of the nodes are dealt out at random."""
     sizes = [1] * jobs
-    for job in chance.choices(range(jobs), [1 / rank for rank in range(1, jobs + 1)], k=len(nodes) * 95 // 100 - jobs):
+    for job in rng.choices(range(jobs), [1 / rank for rank in range(1, jobs + 1)], k=len(nodes) * 95 // 100 - jobs):
         sizes[job] += 1
-    chance.shuffle(sizes)
-    free, moved = nodes.copy(), chance.sample(range(len(nodes)), len(nodes) // 3)
+    rng.shuffle(sizes)
+    free, moved = nodes.copy(), rng.sample(range(len(nodes)), len(nodes) // 3)
     for here, there in zip(sorted(moved), moved, strict=True):
         free[here] = nodes[there]
     placed = [[free.pop() for _ in range(size)] for size in sizes]
     for job_id, held in enumerate(placed, 1):
-        start_job(job_id, held, chance)
+        start_job(job_id, held, rng)
     return placed

@@ -89,10 +89,10 @@ class Agents:
         self._last_job += 1
         start_job(self._last_job, self._chance.choice(self._jobs), self._chance)
 
-    def order(self, orders: Curtailments) -> None:
+    def curtail(self, curtailments: Curtailments) -> None:
         """dimmerd takes newer curtailments from any agent, which spares this benchmark a MUNGE."""
         first = next(iter(self._links))
-        self._nodes[first].orders = orders
+        self._nodes[first].orders = curtailments
         self.report(first)
 
     def report(self, i: int) -> None:
@@ -119,7 +119,7 @@ def play(path: Path, count: int, jobs: int, own: range, began_s: float) -> Tally
     config = load_config(path)
     agents = Agents(config, count, jobs, own)
     msbs = [device for device in config.device if not device.parent]
-    orders = {
+    curtailments = {
         CURTAIL_AT_S: Curtailments(
             1, tuple(Curtailment(device=d.name, to_w=0.75 * d.budget, starts_at=0) for d in msbs)
         ),
@@ -128,8 +128,8 @@ def play(path: Path, count: int, jobs: int, own: range, began_s: float) -> Tally
     for second in range(END_AT_S):
         if math.inf in agents.expires_s.values():
             agents.tally.joined_s = second + 1
-        if second in orders:
-            agents.order(orders[second])
+        if second in curtailments:
+            agents.curtail(curtailments[second])
         agents.replace_a_job()
         agents.run_until(began_s + second + 1)
     agents.tally.lost += sum(not time.monotonic() < at_s < math.inf for at_s in agents.expires_s.values())

@@ -66,10 +66,10 @@ def plain_requeue(user: User) -> None:
 def curtailment(user: User) -> None:
     job_id = training(user, "-N4")
     began_s = time.monotonic()
-    (order,) = json.loads(user.run("slurm-power", "curtail", "rpp1", "--to", "75%", "--json"))["curtailments"]
+    (curtailment,) = json.loads(user.run("slurm-power", "curtail", "rpp1", "--to", "75%", "--json"))["curtailments"]
 
     def is_met() -> bool:
-        return panel_draw_w(user.lab, "rpp1") <= order["to_w"] and len(set(user.limits_w())) == 1
+        return panel_draw_w(user.lab, "rpp1") <= curtailment["to_w"] and len(set(user.limits_w())) == 1
 
     wait_for("the panel under budget, and one cap under both panels", is_met, 60, every_s=0.05)
     times_s["curtailed to under budget"].append(time.monotonic() - began_s)
@@ -78,12 +78,12 @@ def curtailment(user: User) -> None:
 
 
 def fail_safe(user: User) -> None:
-    (order,) = json.loads(user.run("slurm-power", "curtail", "rpp2", "--to", "70%", "--json"))["curtailments"]
+    (curtailment,) = json.loads(user.run("slurm-power", "curtail", "rpp2", "--to", "70%", "--json"))["curtailments"]
     training(user, "-wn4")
     wait_for("lent watts", lambda: min(user.limits_w("n4")) == 700, 60)
     began_s = time.monotonic()
     user.run("slurm-power", "lab", "kill", "dimmerd")
-    wait_for("the safe cap", lambda: max(user.limits_w("n4")) == order["safe_cap_w"], 60, every_s=0.05)
+    wait_for("the safe cap", lambda: max(user.limits_w("n4")) == curtailment["safe_cap_w"], 60, every_s=0.05)
     times_s["dimmerd killed to safe cap"].append(time.monotonic() - began_s)
 
 

@@ -2,7 +2,7 @@
 
 All curtailments travel together under one revision. Every lease carries them to an agent and every report carries
 them back, so that a dimmerd which has missed some learns of them. `amend` makes a change, `budgets_w` applies them,
-and `tell` turns a change into events.
+and the rest turns changes into events.
 """
 
 import difflib

@@ -21,8 +21,8 @@ def prove_meters(site):
 
 
 def curtail(site, to="70%", *more):
-    (order,) = site.json("curtail", "rpp1", "--to", to, *more)["curtailments"]
-    return order
+    (curtailment,) = site.json("curtail", "rpp1", "--to", to, *more)["curtailments"]
+    return curtailment
 
 
 def even_cap_w(site, *nodes):

@@ -20,10 +20,10 @@ def test_a_full_panel_is_not_dimmed_until_it_is_curtailed(site):
 
 def test_a_job_under_both_panels_is_dimmed_evenly_and_restored_in_steps(site):
     job_id = training(site, "-N3")
-    order = curtail(site, "75%")
+    curtailment = curtail(site, "75%")
     cap_w = site.until("one cap on all three nodes", lambda: even_cap_w(site, "n1", "n2", "n3"))
     site.until(
-        "the panel just under its trigger", lambda: 0.94 < panel_draw_w(site.lab, "rpp1") / order["to_w"] <= 0.97
+        "the panel just under its trigger", lambda: 0.94 < panel_draw_w(site.lab, "rpp1") / curtailment["to_w"] <= 0.97
     )
     assert site.limits_w("n4") == [700] * 4
     assert site.wait_event("dim", job_id=job_id)["details"]["device"] == "rpp1"
@@ -50,13 +50,13 @@ def test_the_configs_curves_decide_who_gives_and_a_bad_one_changes_nothing(site)
     job_ids = [site.start("--gres=gpu:4", *where, script=TRAIN) for where in (["-wn1"], ["-wn2", "-Aserving"])]
     for job_id in job_ids:
         site.wait_output(job_id, "step 10:")
-    order = curtail(site, "75%")
+    curtailment = curtail(site, "75%")
 
     def has_traded():
         return min(site.limits_w("n1")) > max(site.limits_w("n2")) + 150
 
     site.until("the steep job well above the flat one", has_traded)
-    assert panel_draw_w(site.lab, "rpp1") <= order["to_w"]
+    assert panel_draw_w(site.lab, "rpp1") <= curtailment["to_w"]
     event = site.until(
         "the event", lambda: [e for e in site.new_events("dim", job_id=job_ids[1]) if "flat" in e["summary"]]
     )[0]
@@ -92,11 +92,11 @@ def test_a_half_idle_panel_lends_its_watts_until_dimmerd_dies(site):
 @pytest.mark.slow
 def test_a_curtailment_follows_a_renamed_panel_and_pages_if_it_cannot(site):
     training(site, "-wn[1-2]")
-    order = curtail(site)
+    curtailment = curtail(site)
     renamed = site.first_config.replace('name = "rpp1"', 'name = "panel1"')
     site.configure(renamed)
     site.until("the new name", lambda: [o["device"] for o in site.json("curtail")["curtailments"]] == ["panel1"])
-    site.until("the budget", lambda: panel_draw_w(site.lab, "rpp1") <= order["to_w"])
+    site.until("the budget", lambda: panel_draw_w(site.lab, "rpp1") <= curtailment["to_w"])
     site.until("the same on the screen", lambda: "panel1 is curtailed" in site.attempt("slurm-power", "status").stdout)
     assert not site.new_events("uncurtail")
 
@@ -113,14 +113,14 @@ def test_a_curtailment_follows_a_renamed_panel_and_pages_if_it_cannot(site):
 
 @pytest.mark.slow
 def test_a_clear_that_failed_at_a_frozen_dimmerd_is_not_carried_out_when_it_wakes(site):
-    order, dimmerd = curtail(site), processes(site.lab)["dimmerd"]
+    curtailment, dimmerd = curtail(site), processes(site.lab)["dimmerd"]
     dimmerd.suspend()
     try:
         assert "does not answer" in site.attempt("slurm-power", "curtail", "--clear").stderr
     finally:
         dimmerd.resume()
     site.cli("curtail", "rpp2", "--to", "99%")
-    assert site.json("curtail")["curtailments"][0]["to_w"] == order["to_w"]
+    assert site.json("curtail")["curtailments"][0]["to_w"] == curtailment["to_w"]
 
 
 def test_an_agent_that_ends_falls_to_the_safe_cap_and_does_not_blame_dimmerd(site):
@@ -138,7 +138,7 @@ def test_an_agent_that_ends_falls_to_the_safe_cap_and_does_not_blame_dimmerd(sit
 def test_a_node_that_boots_on_a_broken_config_gets_its_safe_cap_and_its_jobs_caps(site):
     safe_w = curtail(site)["safe_cap_w"]
     job_id = training(site, "-wn1")
-    site.wait_limits("n1", [700] * 4)  # The lease has told the node of the curtailment.
+    site.wait_limits("n1", [700] * 4)  # The lease has carried the curtailment to the node.
     site.cli("lab", "kill", "agent:n1")
     (site.lab.run_dir / "slurm-power/node/n1/last-good.toml").unlink()  # as a reboot does
     site.lab.config_path.write_text(site.first_config + "\n[caps\n")
@@ -217,7 +217,7 @@ def test_a_higher_curtailment_lifts_no_lower_one_and_says_so(site):
     curtail(site, "70%")
     done = site.attempt("slurm-power", "curtail", "rpp1", "--to", "90%")
     assert (done.returncode, "curtailment to 4480 W still holds in place of 5760 W" in done.stderr) == (0, True)
-    assert [order["held_lower_to_w"] for order in site.json("curtail")["curtailments"]] == [None, 4480]
+    assert [curtailment["held_lower_to_w"] for curtailment in site.json("curtail")["curtailments"]] == [None, 4480]
 
 
 def test_a_curtailment_ends_by_itself(site):

@@ -38,7 +38,7 @@ for target in sys.argv[1:]:
     except ConnectionRefusedError:
         print("refused")
 """
-# It tells the file that it is named whether a line comes back from the other node, several times a second.
+# It writes to the file in its arguments whether a line comes back from the other node, several times a second.
 TALK = """
 import os, socket, sys, time
 address, port, report = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -52,12 +52,12 @@ line.settimeout(0.2)
 while True:
     try:
         line.send(b"x")
-        heard = "heard" if line.recv(99) else "closed"
+        state = "heard" if line.recv(99) else "closed"
     except TimeoutError:
-        heard = "quiet"
+        state = "quiet"
     except OSError:
-        heard = "closed"
-    print(heard, file=open(report, "a"))
+        state = "closed"
+    print(state, file=open(report, "a"))
     time.sleep(0.05)
 """
 

@@ -414,3 +414,13 @@ def test_a_node_that_loses_its_power_casts_no_doubt_on_the_meter(wants_w, phase_
     hall.silent, hall.extra_w["a"] = set(), 0
     hall.run(60)
     assert [event.summary for event in hall.events_of("meter_lost")] == []
+
+
+def test_a_load_that_a_meter_showed_just_before_it_failed_still_counts():
+    hall = panel(6000)
+    hall.start(1, "n1", "n2")
+    hall.run(60)
+    hall.extra_w["a"] = 1500
+    hall.run(30)  # too short for it to be remembered as the meter's highest level
+    hall.meters["a"] = lambda watts: None
+    assert max(hall.run(120, lambda: hall.draw_w("a"))) <= 6001

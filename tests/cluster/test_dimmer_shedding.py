@@ -17,7 +17,7 @@ SPEC = {"first_job_id": 700_000}
 def test_when_floors_are_not_enough_nodes_are_held_and_flexible_jobs_requeued(site):
     site.configure(site.first_config.replace("[dimmer]", "[dimmer]\nrequeue_flexible = true"))
     normal, flexible = training(site, "-wn1"), training(site, "-wn2", "--power-tier=flexible")
-    order = curtail(site, "1700W")
+    curtailment = curtail(site, "1700W")
     assert site.wait_event("hold")["details"]["nodes"] == "n[1-2]"
     assert "dimmerd keeps new jobs off n[1-2]" in site.attempt("slurm-power", "doctor").stdout
     assert "rpp1" in site.wait_event("over_budget")["summary"]
@@ -25,7 +25,7 @@ def test_when_floors_are_not_enough_nodes_are_held_and_flexible_jobs_requeued(si
 
     site.wait_event("requeue", job_id=flexible)
     site.wait_state(flexible, "PENDING", 1)
-    site.until("the panel within its budget", lambda: panel_draw_w(site.lab, "rpp1") < order["to_w"])
+    site.until("the panel within its budget", lambda: panel_draw_w(site.lab, "rpp1") < curtailment["to_w"])
     assert (site.status(normal).state, site.status(normal).attempt) == ("RUNNING", 0)
     assert "no power on rpp1" in site.cli("job", flexible)
 

@@ -29,9 +29,9 @@ def settled_cap_w(site, budget_w):
 
 def dimmed(site):
     """To a cap above the safe one and below the job's own, so that a jump either way would show."""
-    order = curtail(site)
-    cap_w = settled_cap_w(site, order["to_w"])
-    assert cap_w > order["safe_cap_w"]
+    curtailment = curtail(site)
+    cap_w = settled_cap_w(site, curtailment["to_w"])
+    assert cap_w > curtailment["safe_cap_w"]
     return cap_w
 
 
@@ -89,13 +89,13 @@ def test_a_standby_guards_the_panel_while_the_first_dimmerd_is_frozen_and_when_i
             site.wait_event("takeover")
             # Both wait at the frozen one, and go on to the standby.
             site.cli("curtail", "rpp1", "--clear")
-            order = curtail(site, "60%")
-            site.until("the lower budget", lambda: panel_draw_w(site.lab, "rpp1") <= order["to_w"])
+            curtailment = curtail(site, "60%")
+            site.until("the lower budget", lambda: panel_draw_w(site.lab, "rpp1") <= curtailment["to_w"])
         finally:
             first.resume()
         highest_w = max(limits_during(site, job_id, 12, "n1", "n2"))
-        assert 8 * highest_w + 2 * NODE_DRAW_W <= order["to_w"]
-        assert [kept["to_w"] for kept in site.json("curtail")["curtailments"]] == [order["to_w"]]
+        assert 8 * highest_w + 2 * NODE_DRAW_W <= curtailment["to_w"]
+        assert [kept["to_w"] for kept in site.json("curtail")["curtailments"]] == [curtailment["to_w"]]
 
 
 def test_sighup_takes_a_new_budget_and_a_bad_file_keeps_the_old(site):
@@ -114,17 +114,17 @@ def test_sighup_takes_a_new_budget_and_a_bad_file_keeps_the_old(site):
 def test_others_make_room_for_a_gpu_that_draws_past_its_limit(site):
     training(site, "-N2", "-wn[1-2]")
     site.cli("lab", "fault", "n1", "overdraws")
-    order = curtail(site)
+    curtailment = curtail(site)
     assert "gpu0 draws 700 W under a limit of" in site.wait_event("cap_ignored", node="n1")["summary"]
-    site.until("the panel at its trigger", lambda: 0.95 < panel_draw_w(site.lab, "rpp1") / order["to_w"] <= 0.97)
+    site.until("the panel at its trigger", lambda: 0.95 < panel_draw_w(site.lab, "rpp1") / curtailment["to_w"] <= 0.97)
 
 
 def test_nodes_keep_a_planned_curtailment_with_no_dimmerd(site):
-    order = curtail(site, "70%", "--at", "now+14", "--for", "4s")
-    assert not order["is_in_force"]
+    curtailment = curtail(site, "70%", "--at", "now+14", "--for", "4s")
+    assert not curtailment["is_in_force"]
     standing = site.lab.folder / "state/slurm-power/node/n1/standing.json"
-    site.until("the node to hear of it", lambda: "rpp1" in standing.read_text())
+    site.until("the node to learn of it", lambda: "rpp1" in standing.read_text())
     site.cli("lab", "kill", "dimmerd")
     assert site.limits_w("n1") == [700] * 4
-    site.wait_limits("n1", [order["safe_cap_w"]] * 4)
+    site.wait_limits("n1", [curtailment["safe_cap_w"]] * 4)
     site.wait_limits("n1", [700] * 4)
