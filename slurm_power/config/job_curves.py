@@ -38,16 +38,29 @@ _Powers = Annotated[tuple[Annotated[PositiveWatts, BeforeValidator(_rounded)], .
 
 
 class JobCurve(JobSelector):
-    """[A curve](dimmerd.md#curves) for jobs that match all of the first three keys that it has. The last one wins."""
+    """[A curve](dimmerd.md#curves) of throughput against cap, for the jobs that it matches.
 
-    name: Name = Field(max_length=MAX_NAME, description="What events call it.")
-    nodes: HostSet | None = Field(None, description="Nodes that it applies to, where two GPU models share a maximum.")
-    gpu_max: PositiveWatts | None = Field(
-        None, description="It applies only to GPUs with this maximum. Unset: the highest of `cap_w`."
+    A job must match each of `partition`, `qos` and `account` that is given. If several curves match, the last is used.
+    """
+
+    name: Name = Field(max_length=MAX_NAME, description="The curve's name, which events use.")
+    nodes: HostSet | None = Field(
+        None, description="The nodes that the curve applies to. Use this where two GPU models have the same maximum."
     )
-    cap_w: _Powers = Field(description="The caps that were measured.")
-    throughput: Annotated[tuple[Number, ...], _Figures] = Field(description="At each cap: a rate, in any unit.")
-    draw_w: _Powers | None = Field(None, description="At each cap: what one GPU drew on average. Unset: the whole cap.")
+    gpu_max: PositiveWatts | None = Field(
+        None,
+        description="The curve applies only to GPUs with this maximum limit. The default is the highest value in "
+        "`cap_w`.",
+    )
+    cap_w: _Powers = Field(description="The caps at which the job was measured, in watts.")
+    throughput: Annotated[tuple[Number, ...], _Figures] = Field(
+        description="The job's throughput at each cap, as a rate in any unit."
+    )
+    draw_w: _Powers | None = Field(
+        None,
+        description="The average draw of one GPU at each cap, in watts. Without it, a GPU is taken to draw its whole "
+        "cap.",
+    )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -44,28 +44,47 @@ def phase_w(amps: float, volts: float, power_factor: float) -> float:
 
 
 class Device(Section):
-    """A panel, switchboard or rack: anything with a power budget. See [the power tree](power-tree.md)."""
+    """A panel, switchboard, rack or anything else that has a power budget. See [the power tree](power-tree.md)."""
 
-    name: Name = Field(description="What events and `curtail` call it.")
-    budget: PositiveWatts = Field(description="The most that it may carry continuously. `amps` can stand in for it.")
-    parent: Name | None = Field(None, description="The device that feeds it.")
-    nodes: Hosts = Field((), description="The nodes that hang directly on it.")
-    other_load: Watts = Field(0, description="The most that its loads other than nodes and child devices draw.")
-    feed: Name | None = Field(
-        None, description="Such as `A` or `B`; its children inherit it. A node may hang on one device of each feed."
+    name: Name = Field(description="The device's name, which events and `slurm-power curtail` use.")
+    budget: PositiveWatts = Field(
+        description="The most power that the device may carry continuously. If you give `amps` and `volts`, you may "
+        "leave this out."
     )
-    amps: Number | None = Field(None, description="The most that each of its three phases may carry continuously.")
-    volts: Number | None = Field(None, description="With `amps`: the voltage between two lines, such as 208 or 415.")
-    power_factor: Number = Field(POWER_FACTOR, le=1, description="With `amps`: watts per volt-amp.")
+    parent: Name | None = Field(None, description="The name of the device that feeds this one.")
+    nodes: Hosts = Field((), description="The nodes that are plugged directly into this device, as a hostlist.")
+    other_load: Watts = Field(
+        0,
+        description="The most power that this device supplies to anything other than its nodes and its child devices.",
+    )
+    feed: Name | None = Field(
+        None,
+        description="The feed that the device is on, such as `A` or `B`. Its child devices inherit it. A node may be "
+        "listed under one device of each feed.",
+    )
+    amps: Number | None = Field(
+        None, description="The most current that each of the device's three phases may carry continuously."
+    )
+    volts: Number | None = Field(
+        None, description="The voltage between two lines, such as 208 or 415. It is required with `amps`."
+    )
+    power_factor: Number = Field(
+        POWER_FACTOR, le=1, description="The watts per volt-amp with which `amps` is converted to power."
+    )
     phases: dict[Wiring, Hosts] = Field(
-        {}, description='Those of its `nodes` that are not balanced: `{ L1 = "n[1-4]", L2-L3 = "n5" }`.'
+        {},
+        description="The wiring of those of its `nodes` that are not balanced over all three phases, such as `{ L1 = "
+        '"n[1-4]", L2-L3 = "n5" }`.',
     )
     correction: Number | None = Field(
         None,
-        description="True watts per watt that its nodes report, from 0.8 to 1.25; see [calibration](calibration.md).",
+        description="The true watts for each watt that the device's nodes report, from 0.8 to 1.25. "
+        "[Calibration](calibration.md) measures it.",
     )
     meter_sums_nodes: bool = Field(
-        False, description="Its meter only adds up the nodes' power supplies, so `correction` and `other_load` apply."
+        False,
+        description="Set this if the meter only adds up the nodes' own power supply readings. `correction` and "
+        "`other_load` are then applied to what it reads.",
     )
     meter: Meter | None = None
 
@@ -113,13 +132,15 @@ class Device(Section):
 
 
 class Hardware(Section):
-    """What the nodes of the power tree can draw. Safe caps are worked out from it."""
+    """What one kind of node can draw. Safe caps are worked out from it, so every node in the power tree needs one."""
 
-    nodes: Hosts = Field(description="The nodes of this kind.")
-    gpus: Count = Field(description="GPUs per node.")
-    gpu_max: PositiveWatts = Field(description="The highest limit of one GPU.")
-    gpu_min: Watts = Field(0, description="The lowest limit of one GPU, as `nvidia-smi -q -d POWER` shows it.")
-    overhead: Watts = Field(description="The most that one node draws apart from its GPUs.")
+    nodes: Hosts = Field(description="The nodes of this kind, as a hostlist.")
+    gpus: Count = Field(description="The number of GPUs in each node.")
+    gpu_max: PositiveWatts = Field(description="The highest power limit that one GPU accepts.")
+    gpu_min: Watts = Field(
+        0, description="The lowest power limit that one GPU accepts, as `nvidia-smi -q -d POWER` shows it."
+    )
+    overhead: Watts = Field(description="The most power that one node draws for everything except its GPUs.")
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:
@@ -129,33 +150,66 @@ class Hardware(Section):
 
 
 class Dimmer(Section):
-    """dimmerd. It has work only where the config has a `[[device]]`."""
+    """The settings of dimmerd. It does nothing unless the config has a `[[device]]`."""
 
-    interval_s: Seconds = Field(3, description="Time between decisions.")
-    window_s: Seconds = Field(7, description="A device's draw is averaged over this long.")
-    trigger_percent: Number = Field(97, le=100, description="The share of a budget at which dimming starts.")
-    lease_s: Seconds = Field(9, description="How long a node trusts a cap from dimmerd.")
-    floor: WattsOrPercent = Field(
-        Amount(200), description="No job is dimmed below this: watts, or a share of the GPU's maximum."
+    interval_s: Seconds = Field(3, description="The time between dimmerd's regular decisions.")
+    window_s: Seconds = Field(
+        7, description="The time over which a device's draw is averaged. It must be at least `interval_s`."
     )
-    normal_floor: WattsOrPercent | None = Field(None, description="A higher floor for `normal` and `critical` jobs.")
-    critical_floor: WattsOrPercent | None = Field(None, description="A higher floor for `critical` jobs.")
+    trigger_percent: Number = Field(
+        97,
+        le=100,
+        description="dimmerd starts to lower caps when a device's average draw reaches this percentage of its budget.",
+    )
+    lease_s: Seconds = Field(
+        9,
+        description="How long a node keeps a cap from dimmerd before it falls back to its safe cap. It must be at "
+        "least three times `interval_s`.",
+    )
+    floor: WattsOrPercent = Field(
+        Amount(200),
+        description="The lowest cap that dimmerd gives a job, in watts or as a percentage of the GPU's maximum.",
+    )
+    normal_floor: WattsOrPercent | None = Field(
+        None, description="A higher floor for jobs in the `normal` and `critical` tiers."
+    )
+    critical_floor: WattsOrPercent | None = Field(None, description="A higher floor for jobs in the `critical` tier.")
     critical_from_gpus: PositiveCount | None = Field(
-        None, description="A `normal` job with at least this many GPUs is dimmed as `critical`."
+        None, description="A `normal` job with at least this many GPUs is dimmed as if it were `critical`."
     )
     flexible_up_to_gpus: PositiveCount | None = Field(
-        None, description="A `normal` job with at most this many GPUs is dimmed as `flexible`."
+        None, description="A `normal` job with at most this many GPUs is dimmed as if it were `flexible`."
     )
-    raise_w_per_s: Number = Field(10, description="How fast a dimmed job's cap comes back.")
-    memory_s: Seconds = Field(30, description="A job counts at its peak draw over this long.")
+    raise_w_per_s: Number = Field(
+        10, description="How fast a dimmed job's cap rises again, in watts per second for each GPU."
+    )
+    memory_s: Seconds = Field(
+        30,
+        description="dimmerd reserves each job's peak draw, and remembers a peak for between one and two times this "
+        "long.",
+    )
     dip_s: Seconds = Field(
-        180, description="A job that is loading or writing a checkpoint keeps its watts for this long."
+        180,
+        description="A job draws less while it starts or writes a checkpoint. dimmerd reserves its usual power for up"
+        " to this long.",
     )
-    below_floors: bool = Field(False, description="When the floors are not enough, go down to the GPUs' minimum.")
-    requeue_flexible: bool = Field(False, description="When caps are not enough, requeue `flexible` jobs.")
-    max_requeues_per_minute: PositiveCount = Field(5, description="The brake on `requeue_flexible`.")
+    below_floors: bool = Field(
+        False,
+        description="If a device is over its budget with every job at its floor, dimmerd lowers caps further, as far "
+        "as the GPUs' minimum.",
+    )
+    requeue_flexible: bool = Field(
+        False,
+        description="If a device stays over its budget with every cap as low as it may go, dimmerd requeues its "
+        "newest `flexible` jobs.",
+    )
+    max_requeues_per_minute: PositiveCount = Field(
+        5, description="The most jobs that `requeue_flexible` requeues in one minute."
+    )
     curve_floor_percent: Number = Field(
-        75, le=100, description="A job with a curve keeps at least this much of the cap that it would get without."
+        75,
+        le=100,
+        description="A job with a curve keeps at least this percentage of the cap that it would get without one.",
     )
     curve: JobCurves = ()
 

@@ -45,14 +45,25 @@ _THIS_HOST = frozenset({"localhost", "127.0.0.1"})
 
 
 class Override(Section):
-    """Another mode for some parts, partitions or nodes. All its keys must match; the last match wins."""
+    """Sets another mode for some parts, partitions or nodes.
 
-    mode: Mode = Field(description="`off`, `observe` or `enforce`.")
+    An override applies where all of its keys match. If several apply, the last one is used.
+    """
+
+    mode: Mode = Field(description="The mode to use: `off`, `observe` or `enforce`.")
     parts: Annotated[tuple[Part, ...], Listed, Field(min_length=1)] | None = Field(
-        None, description="Any of `caps`, `dimmer`, `watchdog` and `prioritizer`."
+        None, description="The parts that it applies to: any of `caps`, `dimmer`, `watchdog` and `prioritizer`."
     )
-    partitions: Names | None = Field(None, description="The job's partition; for the watchdog, the node's.")
-    nodes: HostSet | None = Field(None, description="A hostlist. The filter and the prioritizer ignore these.")
+    partitions: Names | None = Field(
+        None,
+        description="The partitions that it applies to. The watchdog goes by the node's partitions, and the other "
+        "parts by the job's.",
+    )
+    nodes: HostSet | None = Field(
+        None,
+        description="The nodes that it applies to, as a hostlist. The submit filter and the prioritizer ignore an "
+        "override that has this key.",
+    )
 
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
@@ -69,20 +80,30 @@ class Override(Section):
 
 
 class Controller(Section):
-    """Where the daemons run."""
+    """The hosts and ports of the daemons."""
 
     hosts: Hosts = Field(
-        ("localhost",), description="The first runs every daemon; each later one, a standby of all but the recorder."
+        ("localhost",),
+        description="The hosts that run the daemons. The first runs them all. Each later host runs a standby of every"
+        " daemon except the recorder.",
     )
     listen: IPvAnyAddress | None = Field(
-        None, description="The address to listen on. Unset: loopback if `hosts` is `localhost`, else all."
+        None,
+        description="The address that the daemons listen on. The default is loopback if `hosts` is `localhost`, and "
+        "otherwise every address.",
     )
-    dimmerd_port: Port = Field(6831, description="Agents to dimmerd.")
-    watchdog_port: Port = Field(6832, description="Agents to the watchdog.")
-    recorder_port: Port = Field(6833, description="Agents and daemons to the recorder.")
-    query_port: Port = Field(6834, description="People to the recorder: `status`, `job`, `events`.")
-    curtail_port: Port = Field(6835, description="People to dimmerd: `curtail`.")
-    control_port: Port = Field(6836, description="People to the watchdog: `node`, `release`, `pause`.")
+    dimmerd_port: Port = Field(6831, description="The port on which dimmerd listens for agents.")
+    watchdog_port: Port = Field(6832, description="The port on which the watchdog listens for agents.")
+    recorder_port: Port = Field(
+        6833, description="The port on which the recorder listens for agents and the other daemons."
+    )
+    query_port: Port = Field(
+        6834, description="The port on which the recorder answers commands such as `status`, `job` and `events`."
+    )
+    curtail_port: Port = Field(6835, description="The port on which dimmerd answers the `curtail` command.")
+    control_port: Port = Field(
+        6836, description="The port on which the watchdog answers commands such as `node`, `release` and `pause`."
+    )
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
@@ -99,13 +120,23 @@ class Controller(Section):
 
 
 class Paths(Section):
-    """Files on every host."""
+    """Where slurm-power keeps its files on every host."""
 
-    key: AbsolutePath = Field(Path("/etc/slurm/slurm-power.key"), description="The cluster key; root only.")
-    state: AbsolutePath = Field(Path("/var/lib/slurm-power"), description="What must outlive a reboot.")
-    run: AbsolutePath = Field(Path("/run/slurm-power"), description="Sockets, locks and the jobs' claims.")
+    key: AbsolutePath = Field(
+        Path("/etc/slurm/slurm-power.key"),
+        description="The file with the cluster key. Only root may be able to read it.",
+    )
+    state: AbsolutePath = Field(
+        Path("/var/lib/slurm-power"), description="The folder for the state that must survive a reboot."
+    )
+    run: AbsolutePath = Field(
+        Path("/run/slurm-power"),
+        description="The folder for sockets, locks and the record of which job has which GPUs.",
+    )
     shared: AbsolutePath | None = Field(
-        None, description="A folder that all controllers mount, for what must survive a takeover. Unset: `state`."
+        None,
+        description="A folder that all controllers mount, for the state that a standby needs when it takes over. The "
+        "default is the `state` folder.",
     )
 
     @property
@@ -114,14 +145,21 @@ class Paths(Section):
 
 
 class SlurmAccess(Section):
-    """How to reach Slurm."""
+    """How slurm-power reaches Slurm."""
 
-    conf: AbsolutePath | None = Field(None, description="slurm.conf. Unset: `SLURM_CONF`, else Slurm's usual.")
-    bin: AbsolutePath | None = Field(None, description="The folder of Slurm's commands. Unset: `PATH`.")
-    munge_socket: AbsolutePath | None = Field(None, description="As `AuthInfo=socket=` in slurm.conf.")
+    conf: AbsolutePath | None = Field(
+        None, description="The path of slurm.conf. The default is `SLURM_CONF`, or else Slurm's own default."
+    )
+    bin: AbsolutePath | None = Field(
+        None, description="The folder that holds Slurm's commands. By default they are looked up in `PATH`."
+    )
+    munge_socket: AbsolutePath | None = Field(
+        None, description="The path of MUNGE's socket, if slurm.conf sets one with `AuthInfo=socket=`."
+    )
     timeout_s: Seconds = Field(10, description="How long one Slurm command may take.")
     backend: Annotated[BackendName, CaseBlind] = Field(
-        "commands", description="How the daemons call Slurm: `commands`, or [`pyslurm`](pyslurm.md)."
+        "commands",
+        description="How the daemons call Slurm: through its `commands`, or through [`pyslurm`](pyslurm.md).",
     )
 
     def client(self) -> Backend:
@@ -133,58 +171,97 @@ class SlurmAccess(Section):
 
 
 class Agent(Section):
-    """The agent and the hooks. In its paths, `%n` stands for the node's name."""
+    """The settings of the agent and the hooks on each node. In these paths, `%n` stands for the node's name."""
 
-    interval_s: Seconds = Field(1, description="Time between checks of every GPU's limit and health.")
-    usage_interval_s: Seconds = Field(30, description="Time between signs of life, and reports of a job's energy.")
-    sweep_interval_s: Seconds = Field(60, description="Time between searches for jobs that missed the epilog.")
-    nvml_timeout_s: Seconds = Field(
-        3, description="How long a caller waits for NVML. A call that takes longer is left to finish."
+    interval_s: Seconds = Field(1, description="The time between checks of every GPU's limit and health.")
+    usage_interval_s: Seconds = Field(
+        30,
+        description="The time between reports of each job's energy, and between the messages by which agents and "
+        "daemons show the recorder that they are alive.",
     )
-    nvml_library: AbsolutePath | None = Field(None, description="libnvidia-ml.so.1, if the loader misses it.")
-    kernel_log: AbsolutePath = Field(Path("/dev/kmsg"), description="The kernel log, or a file that grows.")
+    sweep_interval_s: Seconds = Field(
+        60, description="The time between searches for jobs that ended without running the epilog."
+    )
+    nvml_timeout_s: Seconds = Field(
+        3, description="How long the agent or a hook waits for NVML. A call that takes longer is left to finish."
+    )
+    nvml_library: AbsolutePath | None = Field(
+        None, description="The path of libnvidia-ml.so.1. It is needed only if the dynamic loader does not find it."
+    )
+    kernel_log: AbsolutePath = Field(
+        Path("/dev/kmsg"),
+        description="The kernel log that the agent reads. It may also be an ordinary file that grows.",
+    )
     boot_id_file: AbsolutePath = Field(
-        Path("/proc/sys/kernel/random/boot_id"), description="A file whose content changes with each boot."
+        Path("/proc/sys/kernel/random/boot_id"),
+        description="A file whose content changes with each boot. The agent uses it to notice a reboot.",
     )
 
 
 class Prioritizer(Section):
-    """The order of the pending queue."""
+    """The settings of the prioritizer, which orders the pending jobs."""
 
     policy: Annotated[PolicyName, CaseBlind] = Field(
-        "balanced", description="`balanced`, `hps`, `pbs`, `sbs`, or one of their baselines."
+        "balanced",
+        description="The policy by which jobs are ordered: `balanced`, `hps`, `pbs` or `sbs`, or one of the baselines"
+        " `fifo`, `backfill`, `sjf`, `shortest` and `shortest-gpu`.",
     )
-    interval_s: Seconds = Field(10, description="Time between passes over the queue.")
-    strength: PositiveCount = Field(10_000, description="The highest site factor; compare your `PriorityWeight*`.")
-    predict: bool = Field(True, description="Rank by run times predicted from finished jobs; else by time limits.")
-    max_updates: PositiveCount = Field(2000, description="The most jobs that one pass updates.")
+    interval_s: Seconds = Field(10, description="The time between passes over the queue.")
+    strength: PositiveCount = Field(
+        10_000,
+        description="The highest site factor that the prioritizer gives a job. Choose it in relation to the "
+        "`PriorityWeight*` values in slurm.conf.",
+    )
+    predict: bool = Field(
+        True,
+        description="If true, jobs are ranked by run times that are predicted from finished jobs. If false, they are "
+        "ranked by their time limits.",
+    )
+    max_updates: PositiveCount = Field(2000, description="The most jobs whose site factor is changed in one pass.")
 
 
 class Recorder(Section):
-    """The history, and the jobs' summaries in `sacct`."""
+    """The settings of the recorder, which keeps the history and writes each job's summary for `sacct`."""
 
-    keep_days: PositiveCount = Field(400, description="Older events and job records are deleted.")
+    keep_days: PositiveCount = Field(400, description="Events and job records are deleted after this many days.")
     keep_power_days: PositiveCount = Field(
-        35, description="The same for the devices' minutes, which `headroom` reads. They are also cut to 512 MB."
+        35,
+        description="The devices' power history, which `headroom` reads, is deleted after this many days, or sooner "
+        "if it passes 512 MB.",
     )
-    keep_gb: PositiveCount = Field(20, description="Past this size, the oldest events and job records go early.")
+    keep_gb: PositiveCount = Field(
+        20, description="If the history grows past this many GB, the oldest events and job records are deleted early."
+    )
     sacct_summary: Annotated[Literal["enforce", "always", "never"], CaseBlind] = Field(
-        "enforce", description="Which jobs get a line in `sacct`: those run in `enforce` mode, `always` or `never`."
+        "enforce",
+        description="Which jobs get a summary in `sacct`: `enforce` for the jobs that ran in enforce mode, `always` "
+        "for all, or `never` for none.",
     )
     sacct_field: CommentField = Field(
-        "AdminComment", description="Or `SystemComment`, which also takes the line where the other is not plain text."
+        "AdminComment",
+        description="The field that gets the summary: `AdminComment` or `SystemComment`. If a job's `AdminComment` is"
+        " not plain text, its summary goes to `SystemComment`.",
     )
-    sacct_delay_s: Seconds = Field(120, description="Time after a job's end, for other tools to write first.")
-    sacct_per_minute: PositiveCount = Field(120, description="The most summaries in a minute.")
+    sacct_delay_s: Seconds = Field(
+        120,
+        description="How long the recorder waits after a job's end before it writes the summary, so that other tools "
+        "can write first.",
+    )
+    sacct_per_minute: PositiveCount = Field(120, description="The most summaries that are written in one minute.")
 
 
 class Config(Section):
-    """The whole cluster."""
+    """The settings for the whole cluster."""
 
     version: Count = Field(CONFIG_VERSION, description="The version of this file's format.")
-    mode: Mode = Field("observe", description="`off`, `observe` or `enforce`. `off` outranks every override.")
+    mode: Mode = Field(
+        "observe",
+        description="With `observe`, slurm-power decides and records but changes nothing. With `enforce`, it acts. "
+        "With `off`, it does neither, whatever any override says.",
+    )
     include: str | tuple[str, ...] = Field(
-        (), description="A file, or a list of files, with [more of the power tree](power-tree.md#a-generated-tree)."
+        (),
+        description="A file, or a list of files, that holds [more of the power tree](power-tree.md#a-generated-tree).",
     )
     override: tuple[Override, ...] = ()
     controller: Controller = Controller()
