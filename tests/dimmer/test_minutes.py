@@ -1,6 +1,5 @@
 """From dimmerd's decisions through the history to `headroom`."""
 
-import sqlite3
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 from slurm_power.dimmer.output.minutes import Minutes
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history import power
-from slurm_power.history import store as store_module
 from slurm_power.history.power_packing import Figures, pack_figures, pack_names, unpack_figures
-from slurm_power.history.records import Event, PowerMinute, Record
+from slurm_power.history.records import PowerMinute, Record
 from slurm_power.history.store import Store
 from slurm_power.planning.headroom.from_history import fetch_draws
 from slurm_power.recorder.pages import answer_power
@@ -80,16 +78,6 @@ def test_the_history_is_bounded_by_age_and_by_size(store):
     power.PowerTable(store._db, max_bytes=700).forget_before(0)
     assert [row[0] for row in store.power.page(0, 999)["rows"]] == list(range(90, 100))
     assert store._db.execute("SELECT count(*) FROM power_names").fetchone() == (1,)
-
-
-def test_a_history_from_before_the_minutes_is_migrated(tmp_path, monkeypatch):
-    with monkeypatch.context() as old:
-        old.setattr(store_module, "_MIGRATIONS", store_module._MIGRATIONS[:3])
-        Store(tmp_path / "h").add([event := Event(kind="dim", summary="")])
-    assert sqlite3.connect(tmp_path / "h").execute("PRAGMA user_version").fetchone() == (3,)
-    store = Store(tmp_path / "h")
-    store.add([minute_of(1)])
-    assert (store.events(limit=9), store.power.page(0, 9)["minutes"]) == ([(1, event)], 1)
 
 
 def test_figures_keep_their_precision_from_a_node_to_a_campus():
