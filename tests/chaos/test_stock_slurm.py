@@ -47,7 +47,9 @@ def test_before_23_11_one_requeue_is_not_enough_for_a_job_that_is_ending_on_a_no
     stock.run("scontrol", "requeue", str(job))
     stock.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # An earlier start has its credential revoked.
     stock.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=dead")
-    stock.wait_state(job, "FAILED" if stock.slurm.version() < (23, 11) else "COMPLETED", attempt=1)
+    has_bug = stock.slurm.version() < (23, 11)
+    stock.wait_state(job, "FAILED" if has_bug else "COMPLETED", attempt=1)
+    assert ("Invalid generic resource" in stock.output(job)) == has_bug
 
 
 def test_a_job_that_is_sent_to_a_node_in_a_short_outage_has_no_prolog_there(stock):
