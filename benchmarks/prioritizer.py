@@ -22,7 +22,7 @@ from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.prioritizer.pools import Partition, Pool
 from slurm_power.prioritizer.predict import Predictor
 from slurm_power.prioritizer.ranking import rank
-from slurm_power.slurm.records import Job, JobId
+from slurm_power.slurm.records import JobId, JobRequest
 
 RANKED, RANK_S = 100_000, 1.0
 PENDING, AGE_S, PASSES, PASS_S, NEW_EACH_PASS = 10_000, 7200, 6, 3.0, 20
@@ -37,9 +37,9 @@ def timed_s(work: Callable[[], object]) -> float:
     return time.perf_counter() - began_s
 
 
-def made_up_job(raw: int, rng: random.Random) -> Job:
+def made_up_job(raw: int, rng: random.Random) -> JobRequest:
     at = rng.uniform(0, 86_400)
-    return Job(
+    return JobRequest(
         id=JobId(raw=raw),
         name=f"{rng.choice(WORDS)}-{raw}",
         state="PENDING" if raw <= RANKED else "RUNNING",

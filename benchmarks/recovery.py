@@ -23,7 +23,7 @@ from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.services import service_names
 from slurm_power.lab.user import User
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.records import Job
 
 RUNS, STOCK_RUNS, IN_A_ROW = 10, 3, 50
 WORST_S = 90
@@ -119,7 +119,7 @@ def mend(user: User, node: str) -> None:
     )
 
 
-def running(user: User, job_id: int) -> JobStatus | None:
+def running(user: User, job_id: int) -> Job | None:
     job = user.status(job_id)
     has_step = job.state == "RUNNING" and f"{job_id}.0" in user.run("squeue", "--steps", "--noheader", "--format=%i")
     return job if has_step else None

@@ -25,9 +25,8 @@ from slurm_power.lab import cluster, faults
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.user import User
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import Job, SlurmError
 
 WINDOW_S, UNWATCHED_AFTER_S = 60, 65
 DAEMONS = ("agent", "dimmerd", "watchdog", "prioritizer", "recorder")
@@ -140,10 +139,8 @@ def measure_jobs(user: User, title: str, jobs: int, *, is_wrapped: bool) -> tupl
             return all(job.attempt or job.state not in ("RUNNING", "PENDING", "COMPLETING") for job in tasks())
         return False
 
-    def tasks() -> list[JobStatus]:
-        return [
-            job for job in Slurm(user.lab.slurm_conf, timeout_s=120).statuses().values() if job.id.array_id == array
-        ]
+    def tasks() -> list[Job]:
+        return [job for job in Slurm(user.lab.slurm_conf, timeout_s=120).jobs().values() if job.id.array_id == array]
 
     user.run("sdiag", "--reset")
     start, person = log.stat().st_size, threading.Thread(target=use_slurm)

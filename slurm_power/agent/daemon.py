@@ -28,7 +28,7 @@ from slurm_power.agent.steps import NodeSteps
 from slurm_power.config.schema import Config
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.plugin_watch import watch_plugin
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import SlurmError
 from slurm_power.wire.messages import Lease, decode, encode
 from slurm_power.wire.sockets import Link, Wakeup, wait
 

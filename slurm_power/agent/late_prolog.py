@@ -20,10 +20,9 @@ from typing import TypeVar
 
 from slurm_power.agent import last_good, run_notes
 from slurm_power.errors import SlurmPowerError
-from slurm_power.slurm import parse, slurmd
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm import parse_json, slurmd
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, Job, SlurmError
 from slurm_power.text import printable
 
 T = TypeVar("T")
@@ -82,8 +81,8 @@ class LateProlog:
         self._variables = {name: value for name, value in at_epilog.items() if name.startswith(_KEPT_PREFIXES)}
         if self._job:
             shown = slurm.run("squeue", "--all", f"--jobs={job_id}", "--json")
-            self._variables |= parse.prolog_variables(shown, job_id) | _CONTEXT
-            self._variables |= gpu_variables(at_epilog, parse.gpu_positions(shown, job_id).get(node, []))
+            self._variables |= parse_json.prolog_variables(shown, job_id) | _CONTEXT
+            self._variables |= gpu_variables(at_epilog, parse_json.gpu_positions(shown, job_id).get(node, []))
 
     def run(self) -> bool:
         """Return whether the job's tasks may start."""
@@ -103,8 +102,8 @@ class LateProlog:
                 return False
         return True
 
-    def _run_here(self) -> JobStatus | None:
-        job = self._slurm.statuses([self._job_id]).get(self._job_id)
+    def _run_here(self) -> Job | None:
+        job = self._slurm.jobs([self._job_id]).get(self._job_id)
         return job if job and job.state in HOLDS_NODES and self._node in job.nodes else None
 
     def _is_over(self) -> bool:
@@ -141,7 +140,7 @@ class LateProlog:
             output.seek(0)
             return f"ended with status {child.returncode}: {printable(output.read(500).decode(errors='replace'), 500)}"
 
-    def _give_up(self, job: JobStatus) -> None:
+    def _give_up(self, job: Job) -> None:
         """As slurmd does after a prolog that fails."""
 
         def drain_and_requeue() -> None:

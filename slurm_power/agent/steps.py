@@ -14,8 +14,8 @@ from typing import NamedTuple
 import psutil
 
 from slurm_power.files import StateFile
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 from slurm_power.slurm.slurmd import read_settings
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")

@@ -211,7 +211,7 @@ def filter_() -> None:
     loaded, layout = load_config(given_config()), Places()
     if "controller" not in layout.load_manifest().roles:
         raise SlurmPowerError("the filter is not installed on this host; run `slurm-power install` on the controller")
-    job_submit = loaded.slurm.commands().conf.with_name("job_submit.lua")
+    job_submit = loaded.slurm.client().conf.with_name("job_submit.lua")
     click.echo("The filter is new." if refresh_filter(loaded, layout.lib, job_submit) else "Nothing changed.")
 
 

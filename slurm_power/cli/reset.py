@@ -29,7 +29,7 @@ def _own_node(folder: Path) -> str:
 def _takes_jobs(access: "SlurmAccess", name: str) -> bool:
     """A slurmctld that does not answer starts no job either."""
     try:
-        node = access.commands().nodes([name]).get(name)
+        node = access.client().nodes([name]).get(name)
     except SlurmPowerError:
         return False
     return node is not None and not node.states & {"DRAIN", "DOWN", "FAIL"}

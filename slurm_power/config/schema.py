@@ -36,9 +36,8 @@ from slurm_power.config.types import (
     Section,
 )
 from slurm_power.config.watchdog import Watchdog
-from slurm_power.slurm.backend import Backend, BackendName, connect
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.comments import CommentField
+from slurm_power.slurm.accounting import CommentField
+from slurm_power.slurm.client import BackendName, Slurm
 
 CONFIG_VERSION = 1
 _THIS_HOST = frozenset({"localhost", "127.0.0.1"})
@@ -162,12 +161,9 @@ class SlurmAccess(Section):
         description="How the daemons call Slurm: through its `commands`, or through [`pyslurm`](pyslurm.md).",
     )
 
-    def client(self) -> Backend:
-        return connect(self.backend, self.conf, self.bin, self.timeout_s)
-
-    def commands(self) -> Slurm:
-        """For what must work whichever back end is chosen."""
-        return Slurm(self.conf, self.bin, self.timeout_s)
+    def client(self, *, may_use_pyslurm: bool = False) -> Slurm:
+        """Only the controller's daemons may follow `backend`, since no other host needs to have pyslurm."""
+        return Slurm(self.conf, self.bin, self.timeout_s, self.backend if may_use_pyslurm else "commands")
 
 
 class Agent(Section):

@@ -62,7 +62,7 @@ class Dimmerd:
             self._set_curtailments(self._saved)
             self._controller.restore(self._state_file.load())
             self._events_until = time.time()
-            self._access = Access(config.slurm.client())
+            self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._slurm = SlurmThread(daemon)
             self._slurm.start()
             self._hub = Hub(address, config.controller.dimmerd_port, daemon.key, _QUEUE)

@@ -14,10 +14,9 @@ from slurm_power.dimmer.load_shedding import Requeue
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.pause import pause_of
-from slurm_power.slurm import hostlist
-from slurm_power.slurm.commands import POWER_HOLD
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S
+from slurm_power.slurm import hostlist, reservations
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, SlurmError
+from slurm_power.slurm.reservations import POWER_HOLD
 
 # The reservation is renewed while it is needed, so a dimmerd that dies leaves no node held for long.
 _HOLD_MINUTES = 10
@@ -70,11 +69,11 @@ class SlurmThread:
     def _find_asleep(self) -> float:
         now_s = time.monotonic()
         if self.has_silent_nodes and now_s - self._asleep[0] >= _ASK_S:
-            self._asleep = now_s, self._daemon.config.slurm.commands().powered_down()
+            self._asleep = now_s, self._daemon.config.slurm.client().powered_down()
         return 0
 
     def _hold(self) -> float:
-        wanted, slurm, now_s = self.nodes_to_hold, self._daemon.config.slurm.commands(), time.monotonic()
+        wanted, slurm, now_s = self.nodes_to_hold, self._daemon.config.slurm.client(), time.monotonic()
         if wanted is None:
             self._held = None
             return 0
@@ -83,13 +82,13 @@ class SlurmThread:
         every_s = _RENEW_S if is_saved else _ASK_S  # Even with no node to hold: a standby may have held some.
         if wanted == self._held and now_s - self._renewed_s < every_s:
             return 0
-        before = slurm.reserved_nodes(POWER_HOLD)
+        before = reservations.nodes_of(slurm, POWER_HOLD)
         # Slurm refuses the whole list for one node that it does not know.
         after = wanted.intersection(slurm.node_states()) if wanted else wanted
         if after:
-            slurm.reserve(POWER_HOLD, after, _HOLD_MINUTES)
+            reservations.hold_nodes(slurm, POWER_HOLD, after, _HOLD_MINUTES)
         elif before:
-            slurm.delete_reservation(POWER_HOLD)
+            reservations.delete(slurm, POWER_HOLD)
         self._held, self._renewed_s = wanted, now_s
         if after != before:
             self._changed_s = time.monotonic()
@@ -101,8 +100,8 @@ class SlurmThread:
         return 0
 
     def _requeue(self, requeue: Requeue) -> float:
-        slurm, job_id = self._daemon.config.slurm.client(), requeue.job_id
-        job = slurm.statuses([job_id]).get(job_id)
+        slurm, job_id = self._daemon.config.slurm.client(may_use_pyslurm=True), requeue.job_id
+        job = slurm.jobs([job_id]).get(job_id)
         self._read_pause()  # A slow slurmctld may have kept this waiting since before a pause.
         if self.is_paused or not job or job.state not in HOLDS_NODES:
             return 0

@@ -11,7 +11,7 @@ from slurm_power.config.schema import Config, is_same_host
 from slurm_power.errors import SlurmPowerError
 from slurm_power.fence.commands import AgentSwitch, CommandSwitch
 from slurm_power.fence.redfish import RedfishSwitch
-from slurm_power.slurm.commands import find_conf
+from slurm_power.slurm.client import find_conf
 from slurm_power.text import printable
 
 _SLURMCTLD_HOST = re.compile(r'(?im)^[^#\n]*\b(?:SlurmctldHost|ControlMachine|BackupController)\s*=\s*"?([^\s#("]+)')

@@ -14,7 +14,7 @@ from slurm_power.files import make_folder
 from slurm_power.history.period import Period
 from slurm_power.history.power import PowerTable
 from slurm_power.history.records import Event, PowerMinute, Record, RunSummary, Usage
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.records import Job
 
 SCHEMA_VERSION = 7  # The first release has this one. A change needs a new version, and a migration in `_prepare`.
 _SCHEMA = """
@@ -203,7 +203,7 @@ class Store:
         rows = self._db.execute("SELECT record FROM usage WHERE open_since < ?", (since,))
         return [msgspec.json.decode(record, type=Usage) for (record,) in rows]
 
-    def add_jobs(self, jobs: Iterable[JobStatus], now: float) -> None:
+    def add_jobs(self, jobs: Iterable[Job], now: float) -> None:
         """Remember whose each job is, and the id that its user knows it by."""
         rows = [(j.id.raw, str(j.id), j.id.array_id or j.id.het_id, j.uid, now) for j in jobs]
         with self._db:

@@ -16,8 +16,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import RunSummary
 from slurm_power.job.environment import JobEnvironment
 from slurm_power.job.log import log
-from slurm_power.slurm.job_state import JobState
-from slurm_power.slurm.own_job import OwnJob
+from slurm_power.slurm.own_job import JobState, OwnJob
 from slurm_power.wire.messages import JobQuery, JobStateQuery, Question, RateQuery, RequeueRequest, RestartRequest
 from slurm_power.wire.rpc import BusyError, ask
 from slurm_power.wire.tokens import CredentialError

@@ -14,7 +14,7 @@ from slurm_power.job.policy import ENDING_SIGNALS, UNFINISHED, AttemptOutcome, C
 from slurm_power.job.readings import broken_nodes
 from slurm_power.job.supervisor import Supervisor
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import SlurmError
 from slurm_power.units import format_duration
 from slurm_power.wire.limits import ORDER_LASTS_S
 

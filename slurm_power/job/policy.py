@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from slurm_power.job.environment import RunOptions
 from slurm_power.job.folder import Progress
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.job_state import JobState
+from slurm_power.slurm.own_job import JobState
 from slurm_power.text import printable
 from slurm_power.units import format_duration
 

@@ -24,7 +24,7 @@ from slurm_power.job.api import FOLDER_VARIABLE, STACKS_PREFIX, STACKS_SIGNAL
 from slurm_power.job.environment import Component, JobEnvironment, has_gpus, read_environment
 from slurm_power.job.readings import GpuReading, Reading, StackPiece, choose_gpus
 from slurm_power.slurm.own_job import OwnJob
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import SlurmError
 
 _PROBE_TIMEOUT_S = 20.0
 _NVML_TIMEOUT_S = 3.0

@@ -16,7 +16,7 @@ from slurm_power.job.folder import RunFolder, folders_in, program_name
 from slurm_power.job.log import log
 
 if TYPE_CHECKING:
-    from slurm_power.slurm.job_state import JobState
+    from slurm_power.slurm.own_job import JobState
 
 _HEAD_START_S = 0.1  # The command has the processor to itself for this long.
 _LEADER_FOLDER_TIMEOUT_S = 6.0

@@ -18,10 +18,9 @@ from typing import Self
 from slurm_power.job.client import DaemonClient, RelayedState, load_site_config
 from slurm_power.job.environment import JobEnvironment, RunOptions
 from slurm_power.job.log import log
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.job_state import JobState
-from slurm_power.slurm.own_job import OwnJob
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.own_job import JobState, OwnJob
+from slurm_power.slurm.records import SlurmError
 
 POLL_TIMEOUT_S = 45.0
 _COMMAND_TIMEOUT_S = 20.0
@@ -231,7 +230,7 @@ class SlurmLink:
     def _ask_slurm(self, *, with_nodes: bool, uid: int | None = None, may_retry: bool = True) -> None:
         began_s = time.monotonic()
         try:
-            state = self.job.standing(with_nodes=with_nodes, uid=uid)
+            state = self.job.state(with_nodes=with_nodes, uid=uid)
         except SlurmError as error:
             if may_retry and time.monotonic() - began_s < _QUICK_FAILURE_S:  # A signal to the job ends our squeue too.
                 self._ask_slurm(with_nodes=with_nodes, uid=uid, may_retry=False)

@@ -27,8 +27,8 @@ from slurm_power.job.log import log
 from slurm_power.job.policy import AttemptOutcome, CheckpointRequest
 from slurm_power.job.probe import Sampler
 from slurm_power.job.readings import is_dimmed
-from slurm_power.slurm.job_state import JobState
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.own_job import JobState
+from slurm_power.slurm.records import SlurmError
 from slurm_power.units import format_duration
 
 if TYPE_CHECKING:

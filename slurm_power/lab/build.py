@@ -24,7 +24,7 @@ from slurm_power.setup.compiler import build_library
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import Item, put
 from slurm_power.setup.slurm_files import job_submit_script
-from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.client import Slurm
 from slurm_power.wire.key import create_key
 
 # Below the kernel's range for outgoing connections, which could take a port before its daemon does.

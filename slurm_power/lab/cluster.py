@@ -30,9 +30,9 @@ from slurm_power.lab.services import (
     with_descendants,
 )
 from slurm_power.setup.places import check_plain_path
-from slurm_power.slurm import parse
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import parse_text
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 from slurm_power.text import printable
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def _exit_message(lab: Lab, name: str) -> str:
 def _is_serving(lab: Lab, name: str) -> bool:
     with contextlib.suppress(SlurmPowerError):
         if name.startswith("slurmctld"):
-            pings = parse.pings(Slurm(lab.slurm_conf, timeout_s=2).run("scontrol", "ping", check=False))
+            pings = parse_text.pings(Slurm(lab.slurm_conf, timeout_s=2).text("scontrol", "ping", check=False))
             return any(is_up for host, is_up in pings.items() if (host == BACKUP_HOST) == (name in BACKUP_SERVICES))
         return name in tell_keeper(lab, "probe", name)
     return False

@@ -128,7 +128,7 @@ class Demo:
         self._run("scancel", str(blocker_id))
         for job_id in (short_id, long_id):
             self._user.wait_state(job_id, "COMPLETED")
-        jobs = [job for job in slurm.jobs() if job.id.raw in (long_id, short_id)]
+        jobs = [job for job in slurm.job_requests() if job.id.raw in (long_id, short_id)]
         for job in sorted(jobs, key=lambda job: job.started_at or 0):
             submitted, started = (format_instant(at or 0)[-8:] for at in (job.submitted_at, job.started_at))
             minutes = (job.time_limit_s or 0) // 60

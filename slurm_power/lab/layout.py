@@ -13,7 +13,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.lab.needs import search_path
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.commands import find_conf
+from slurm_power.slurm.client import find_conf
 from slurm_power.text import quoted
 
 MAX_NODES = 32

@@ -13,8 +13,8 @@ from slurm_power.lab.cluster import start, tell_keeper, wait_for
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.services import service_names
 from slurm_power.recorder.client import ask_events
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import Job
 from slurm_power.wire.messages import EventsQuery
 
 _SLURM_INPUTS = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SPRIO_")
@@ -50,11 +50,11 @@ class User:
     def submit(self, *arguments: str | Path) -> int:
         return int(self.run("sbatch", "--parsable", *arguments))
 
-    def status(self, job_id: int) -> JobStatus:
-        return self.slurm.statuses([job_id])[job_id]
+    def status(self, job_id: int) -> Job:
+        return self.slurm.jobs([job_id])[job_id]
 
-    def wait_state(self, job_id: int, state: str, attempt: int = 0, timeout_s: float = 60) -> JobStatus:
-        def reached() -> JobStatus | None:
+    def wait_state(self, job_id: int, state: str, attempt: int = 0, timeout_s: float = 60) -> Job:
+        def reached() -> Job | None:
             job = self.status(job_id)
             return job if (job.state, job.attempt) == (state, attempt) else None
 

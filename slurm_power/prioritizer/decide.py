@@ -12,7 +12,7 @@ from slurm_power.config.types import ModeName
 from slurm_power.prioritizer.filter_notes import FilterNotes
 from slurm_power.prioritizer.ranking import Ranking
 from slurm_power.prioritizer.scale import Scale
-from slurm_power.slurm.records import Job
+from slurm_power.slurm.records import JobRequest
 
 # The site factors that we may have left on each job or array, by `_ledger_key`.
 Owned = dict[str, list[int]]
@@ -21,7 +21,7 @@ _MAX_TASK_LIST = 1000  # characters of an array's tasks in one update
 
 @dataclass(frozen=True)
 class Snapshot:
-    jobs: Sequence[Job]
+    jobs: Sequence[JobRequest]
     factors: Mapping[int, int]  # Slurm's present values by raw id, for the jobs that are eligible
     owned: Owned
     offered: Sequence[int] = ()  # each strength at which the filter may have given first factors
@@ -37,12 +37,12 @@ class Plan:
     not_ours: set[int]  # the raw ids of those whose factor is not ours to change
 
 
-def _ledger_key(job: Job) -> str:
+def _ledger_key(job: JobRequest) -> str:
     """A task inherits its factor from its array's record, so the ledger has one entry for a whole array."""
     return str(job.id.array_id or (job.id if job.id.het_id else job.id.raw))
 
 
-def address_of(job: Job) -> str:
+def address_of(job: JobRequest) -> str:
     """What `scontrol update` takes for this record alone, or the array's id if its tasks are too many to list."""
     if not job.waiting_tasks:
         return str(job.id)
@@ -67,7 +67,7 @@ def wanted_factors(rankings: Iterable[Ranking], strength: int) -> dict[int, int]
     return wanted
 
 
-def _unaddressable(jobs: Sequence[Job]) -> set[int]:
+def _unaddressable(jobs: Sequence[JobRequest]) -> set[int]:
     """The records that only an update of their whole array would reach, along with other waiting tasks."""
     records = Counter(job.id.array_id for job in jobs if job.id.array_id and job.state == "PENDING")
     shared = (job for job in jobs if job.waiting_tasks and records[job.id.array_id or 0] > 1)
@@ -101,7 +101,11 @@ def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
 
 
 def _plan(
-    snapshot: Snapshot, wanted: Mapping[int, int], mode_of: Callable[[Job], ModeName], slack: int, max_updates: int
+    snapshot: Snapshot,
+    wanted: Mapping[int, int],
+    mode_of: Callable[[JobRequest], ModeName],
+    slack: int,
+    max_updates: int,
 ) -> Plan:
     """A factor that should fall by no more than `slack` stays as it is."""
     owned, not_ours = _ownership(snapshot)

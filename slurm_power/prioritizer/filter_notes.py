@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_power.config.schema import Paths
-from slurm_power.slurm.records import Job
+from slurm_power.slurm.records import JobRequest
 
 FOLDER = "filter"  # in the state folder, and the Slurm user's
 _HAD_OURS, _HAD_ANOTHERS = 0, 1
@@ -20,18 +20,18 @@ def notes_path(paths: Paths) -> Path:
 class FilterNotes(NamedTuple):
     values: Mapping[str, int] = {}
 
-    def is_sites(self, job: Job, factor: int) -> bool:
+    def is_sites(self, job: JobRequest, factor: int) -> bool:
         """Whether the site's own filter gives this site factor to the user's jobs."""
         return bool(self.values) and f"user:{job.uid}:{factor}" in self.values
 
-    def is_anothers(self, job: Job, present: int) -> bool:
+    def is_anothers(self, job: JobRequest, present: int) -> bool:
         """Whether somebody else set the present factor. A job's note has its factor from before their updates."""
         if self.is_sites(job, present):
             return True
         before = self.values.get(str(job.id.raw))
         return self._has_inherited_anothers(job, present) if before is None else before != present
 
-    def _has_inherited_anothers(self, job: Job, present: int) -> bool:
+    def _has_inherited_anothers(self, job: JobRequest, present: int) -> bool:
         """The same steps as has_inherited_anothers in spank/filter.lua."""
         if job.id.array_id in (None, job.id.raw) or f"written:{job.id.raw}" in self.values:
             return False
@@ -39,11 +39,11 @@ class FilterNotes(NamedTuple):
         had = self.values.get(f"had:{present}:{job.id.array_id}")
         return before == 0 or had == _HAD_ANOTHERS or (had != _HAD_OURS and before != present)
 
-    def with_first_size(self, job: Job) -> Job:
+    def with_first_size(self, job: JobRequest) -> JobRequest:
         """Slurm 22.05 leaves a job all the GPUs that --ntasks-per-gpu came to, when an update takes tasks away."""
         if not job.has_hidden_gpus:
             return job
-        cpus = self.values.get(f"cpus:{job.id.array_id or job.id.raw}", 0)
+        cpus = self.values.get(f"cpus:{job.id.array_or_raw}", 0)
         return replace(job, most_gpus=max(job.most_gpus, cpus))
 
 

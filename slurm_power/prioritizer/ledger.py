@@ -4,7 +4,7 @@ from slurm_power.config.schema import Paths
 from slurm_power.files import StateFile
 from slurm_power.prioritizer.decide import Owned, Snapshot
 from slurm_power.prioritizer.filter_notes import read_notes
-from slurm_power.slurm.backend import Backend
+from slurm_power.slurm.client import Slurm
 
 _LEDGER_FILE = "prioritizer/site-factors.json"
 
@@ -24,8 +24,8 @@ class Ledger:
             self.owned = StateFile(self._old_path, Owned, dict).load()
             self._is_from_old_path = bool(self.owned)
 
-    def snapshot(self, slurm: Backend) -> Snapshot:
-        jobs = slurm.jobs()
+    def snapshot(self, slurm: Slurm) -> Snapshot:
+        jobs = slurm.job_requests()
         factors = slurm.site_factors() if any(job.state == "PENDING" for job in jobs) else {}
         notes = read_notes(self._paths)  # last, so that it covers every factor that we have read
         return Snapshot(list(map(notes.with_first_size, jobs)), factors, self.owned, self.offered, notes=notes)

@@ -22,11 +22,9 @@ from slurm_power.prioritizer.scale import Scale
 from slurm_power.prioritizer.status import pending_jobs
 from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePositions, Setter, standings_path
 from slurm_power.service.shared import pack
-from slurm_power.slurm.backend import Backend
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.node_kinds import read_node_kinds
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import Job
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.node_summaries import read_node_kinds
+from slurm_power.slurm.records import JobRequest, SlurmError
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +69,10 @@ class Passes:
 
     def run(self, config: Config, *, is_paused: bool = False) -> Plan | None:
         """During a pause it still learns and publishes, but changes nothing. Return None if it had to give up."""
-        slurm, settings, began_s = config.slurm.client(), config.prioritizer, time.monotonic()
+        slurm, settings, began_s = config.slurm.client(may_use_pyslurm=True), config.prioritizer, time.monotonic()
         self._is_busy = True  # in case it fails
         if began_s - self._nodes_read_s >= _READ_NODES_EVERY_S:
-            kinds = read_node_kinds(config.slurm.commands())
+            kinds = read_node_kinds(config.slurm.client())
             self._partitions, self._nodes_read_s = partitions_of(slurm.nodes().values(), kinds), began_s
         enforced = self._enforced_partitions(config)
         gives_first_factors = enforced and not is_paused and Scale(settings.strength).is_marked
@@ -96,7 +94,7 @@ class Passes:
         if gives_first_factors:  # Only after a pass that worked: factors that nobody ages would starve large jobs.
             self._offer_first_factors(config, enforced)
 
-        def setter_of(job: Job) -> Setter:
+        def setter_of(job: JobRequest) -> Setter:
             if job.id.raw in plan.not_ours:
                 return "another"
             if is_paused:
@@ -107,7 +105,7 @@ class Passes:
         self._publish(config, now, rankings, pending_jobs(snapshot, rankings, predictor, new_factors, setter_of))
         return plan
 
-    def _observe(self, slurm: Backend) -> Snapshot:
+    def _observe(self, slurm: Slurm) -> Snapshot:
         """Slurm does not show that an admin has set a job's Priority. It only goes on showing no factor."""
         snapshot, cutoff_s = self._ledger.snapshot(slurm), time.monotonic() - _RETRY_UNCHANGED_S
         self._unchanged = {
@@ -152,7 +150,7 @@ class Passes:
 
 def clear(config: Config, *, dry_run: bool = False) -> int:
     """Take back all of our site factors, and return on how many jobs."""
-    slurm, ledger = config.slurm.commands(), Ledger(config.paths)
+    slurm, ledger = config.slurm.client(), Ledger(config.paths)
     if not (ledger.owned or ledger.offered):
         return 0
     if dry_run:
@@ -167,15 +165,17 @@ def clear(config: Config, *, dry_run: bool = False) -> int:
 
 def _set_factors(
     access: SlurmAccess, snapshot: Snapshot, updates: Mapping[str, int]
-) -> tuple[dict[int, int], list[Job]]:
+) -> tuple[dict[int, int], list[JobRequest]]:
     """Write each factor only over the value that we read, which the job-submit filter checks under Slurm's lock.
 
     Return the factors afterwards, and the jobs that kept the one that they had.
     """
-    slurm, before = access.commands(), snapshot.factors
+    slurm, before = access.client(), snapshot.factors
     eligible = (job for job in snapshot.jobs if job.state == "PENDING" and job.id.raw in before)
     jobs = {address: job for job in eligible if (address := address_of(job)) in updates}
-    after = access.client().set_site_factors(updates, {address: before[jobs[address].id.raw] for address in updates})
+    after = access.client(may_use_pyslurm=True).set_site_factors(
+        updates, {address: before[jobs[address].id.raw] for address in updates}
+    )
     log.debug("set %d site factors", len(updates))
     unchanged = {address: job for address, job in jobs.items() if after.get(job.id.raw) == before[job.id.raw]}
     if not unchanged:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from slurm_power.slurm.node_kinds import NodeKind
-from slurm_power.slurm.records import Job, Needs, Node
+from slurm_power.slurm.node_summaries import NodeKind
+from slurm_power.slurm.records import JobRequest, Needs, Node
 
 _UNUSABLE = frozenset({"DOWN", "DRAIN", "FAIL", "FUTURE", "NOT_RESPONDING"})
 
@@ -102,14 +102,14 @@ def _spread_gpus(needs: Needs, kinds: frozenset[NodeKind], gpus_per_shard: float
     return math.ceil(max(counts, default=0))
 
 
-def _most_gpus(job: Job, partition: Partition) -> int:
+def _most_gpus(job: JobRequest, partition: Partition) -> int:
     _, node_gpus, gpus_per_shard, kinds = partition
     spread = _spread_gpus(job.needs, kinds, gpus_per_shard, is_exclusive=bool(job.whole_nodes)) if job.needs else 0
     whole_nodes = max(job.whole_nodes, math.ceil(job.gpus / (node_gpus or 1))) if job.whole_nodes else 0
     return max(job.most_gpus, whole_nodes * node_gpus, spread, math.ceil(job.shards * gpus_per_shard))
 
 
-def with_all_gpus(job: Job, partitions: Mapping[str, Partition]) -> Job:
+def with_all_gpus(job: JobRequest, partitions: Mapping[str, Partition]) -> JobRequest:
     """Where its GPUs depend on the nodes that it gets, it counts the most that its partitions could give."""
     if not (job.whole_nodes or job.most_gpus or job.shards or job.needs):
         return job

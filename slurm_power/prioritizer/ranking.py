@@ -13,7 +13,7 @@ from slurm_power.prioritizer.policies import Policy
 from slurm_power.prioritizer.pools import Partition, Pool, with_all_gpus
 from slurm_power.prioritizer.predict import Kind, Predictor
 from slurm_power.prioritizer.queue import Cluster, Floats, Ints, Queue
-from slurm_power.slurm.records import HOLDS_NODES, Job, name_stem
+from slurm_power.slurm.records import HOLDS_NODES, JobRequest, name_stem
 
 UNLIMITED_S = 30 * 86_400
 # With any other reason, such as a QOS's limit, free GPUs would not help the job, so it is no part of the backlog.
@@ -24,7 +24,7 @@ class Ranking(NamedTuple):
     """One pool's eligible jobs. All but `pool` have an entry for each."""
 
     pool: Pool
-    jobs: list[Job]
+    jobs: list[JobRequest]
     kinds: Ints  # by `Predictor.number`
     first_backlog_s: Floats  # when the job became eligible
     queue: Queue
@@ -32,34 +32,34 @@ class Ranking(NamedTuple):
 
 
 class _PoolJobs(NamedTuple):
-    running: list[Job]
+    running: list[JobRequest]
     # Each lane has a backlog of its oldest_first, or a scavenger's endless work would stop the others' aging.
-    lanes: dict[tuple[str, str], list[Job]]  # the waiting jobs, by partition and QOS
+    lanes: dict[tuple[str, str], list[JobRequest]]  # the waiting jobs, by partition and QOS
 
 
-def _kind_fields(job: Job) -> tuple[int, int, int, str]:
+def _kind_fields(job: JobRequest) -> tuple[int, int, int, str]:
     return job.time_limit_s or UNLIMITED_S, job.uid, job.gpus, name_stem(job.name)
 
 
-def kind_of(job: Job) -> Kind:
+def kind_of(job: JobRequest) -> Kind:
     return Kind(*_kind_fields(job))
 
 
-def _kinds(jobs: Sequence[Job], predictor: Predictor) -> tuple[Ints, Floats]:
+def _kinds(jobs: Sequence[JobRequest], predictor: Predictor) -> tuple[Ints, Floats]:
     """Each job's kind and time limit."""
     number = cache(lambda *fields: predictor.number(Kind(*fields)))
     numbers = np.fromiter(starmap(number, map(_kind_fields, jobs)), np.int64, len(jobs))
     return numbers, np.array([job.time_limit_s or UNLIMITED_S for job in jobs], float)
 
 
-def _cluster(pool: Pool, running: Sequence[Job], predictor: Predictor, now: float) -> Cluster:
+def _cluster(pool: Pool, running: Sequence[JobRequest], predictor: Predictor, now: float) -> Cluster:
     """Jobs without GPUs count as one each, of as many as are running."""
     held = np.array([job.gpus or 1 for job in running], float)
     ran_s = np.array([max(0, now - (job.started_at or now)) for job in running], float)
     return Cluster(max(pool.gpus, held.sum(), 1), held, predictor.left_s(*_kinds(running, predictor), ran_s))
 
 
-def _sizes(jobs: Sequence[Job]) -> tuple[Floats, Floats]:
+def _sizes(jobs: Sequence[JobRequest]) -> tuple[Floats, Floats]:
     """Each entry's GPUs and tasks."""
     gpus = np.array([job.gpus or 1 for job in jobs], float)
     tasks = np.array([job.tasks if job.reason in _WAITS_FOR_GPUS else 0 for job in jobs], float)
@@ -96,7 +96,7 @@ def _ranking(
 
 
 def _jobs_by_pool(
-    jobs: Sequence[Job], eligible: Container[int], partitions: Mapping[str, Partition]
+    jobs: Sequence[JobRequest], eligible: Container[int], partitions: Mapping[str, Partition]
 ) -> dict[Pool, _PoolJobs]:
     """A job that may run in several partitions is ranked in the one where the most jobs wait."""
     waiting = [job for job in jobs if job.state == "PENDING" and job.id.raw in eligible]
@@ -123,7 +123,7 @@ def _jobs_by_pool(
 
 
 def rank(
-    jobs: Sequence[Job],
+    jobs: Sequence[JobRequest],
     eligible: Container[int],
     partitions: Mapping[str, Partition],
     policy: Policy,

@@ -10,7 +10,7 @@ from slurm_power.config.schema import Paths
 from slurm_power.files import StateFile
 from slurm_power.prioritizer.predict import Kind, Predictor
 from slurm_power.prioritizer.ranking import kind_of
-from slurm_power.slurm.records import Job
+from slurm_power.slurm.records import JobRequest
 
 # Users choose their jobs' names, and so the number of kinds.
 MAX_KINDS = 20_000
@@ -44,7 +44,7 @@ class RunTimes:
         self._is_changed = False
         self._saved_s = -math.inf
 
-    def learn(self, jobs: Iterable[Job]) -> None:
+    def learn(self, jobs: Iterable[JobRequest]) -> None:
         """From every job that Slurm remembers."""
         jobs = list(jobs)
         ended = sorted((job for job in jobs if job.ended_at), key=lambda job: job.ended_at or 0)

@@ -13,7 +13,7 @@ from slurm_power.prioritizer.queue import Floats
 from slurm_power.prioritizer.ranking import Ranking
 from slurm_power.service.metrics import Metric, by, one
 from slurm_power.service.queue_positions import PendingJob, QueuePosition, QueuePositions, Setter
-from slurm_power.slurm.records import Job
+from slurm_power.slurm.records import JobRequest
 
 
 def _positions(values: Floats, waited_s: Floats) -> list[int]:
@@ -22,7 +22,7 @@ def _positions(values: Floats, waited_s: Floats) -> list[int]:
     return positions
 
 
-def _labels(job: Job) -> tuple[str, ...]:
+def _labels(job: JobRequest) -> tuple[str, ...]:
     whole = job.id.array_id or job.id.het_id
     return (str(job.id), str(whole)) if whole else (str(job.id),)
 
@@ -32,7 +32,7 @@ def pending_jobs(
     rankings: Sequence[Ranking],
     predictor: Predictor,
     new_factors: Mapping[int, int],
-    setter_of: Callable[[Job], Setter],
+    setter_of: Callable[[JobRequest], Setter],
 ) -> list[PendingJob]:
     """Each pending job as it stands after the pass's updates. Only an eligible one has a position."""
     old_factors, by_id = snapshot.factors, {}

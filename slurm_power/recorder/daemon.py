@@ -45,7 +45,7 @@ class Recorder:
         daemon.explain = partial(explain_error, history)
         with daemon.running(), explaining_errors(history), closing(Store(history)) as self._store:
             self._senders = Senders(outbox_folder(config), history, daemon.complain)
-            self._access = Access(config.slurm.client())
+            self._access = Access(config.slurm.client(may_use_pyslurm=True))
             poller = SlurmPoller(daemon)
             poller.start()
             status = StatusCache(daemon, self._store, poller)

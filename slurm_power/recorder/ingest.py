@@ -13,8 +13,7 @@ from slurm_power.recorder.notify.senders import Senders
 from slurm_power.recorder.sacct_comments import CommentWriter
 from slurm_power.recorder.status.cache import StatusCache
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.records import Job, SlurmError
 from slurm_power.wire.spooled_sender import Inbox
 
 # The slower slurmctld answers, the less often it is asked, but always before it forgets a finished job (MinJobAge).
@@ -26,7 +25,7 @@ _LOOKUP_POLL_S = 0.05
 class _Lookup(NamedTuple):
     raw_ids: set[int]
     began_s: float
-    jobs: Future[dict[int, JobStatus]]
+    jobs: Future[dict[int, Job]]
 
 
 def _needs_lookup(usage: Usage) -> bool:
@@ -91,10 +90,10 @@ class Ingest:
                 self._daemon.complain(error)
         if self._to_look_up and not self._lookup and time.monotonic() >= self._lookup_due_s:
             raw_ids, self._to_look_up = self._to_look_up, set()
-            future = self._executor.submit(self._daemon.config.slurm.client().statuses, raw_ids)
+            future = self._executor.submit(self._daemon.config.slurm.client(may_use_pyslurm=True).jobs, raw_ids)
             self._lookup = _Lookup(raw_ids, time.monotonic(), future)
 
-    def _close_silent_usage(self, looked_up: set[int], jobs: dict[int, JobStatus]) -> None:
+    def _close_silent_usage(self, looked_up: set[int], jobs: dict[int, Job]) -> None:
         """A node that died or rebooted sends no last record. If one comes after all, it replaces this one."""
         closed: list[Record] = []
         for usage in self._silent_usage:

@@ -17,8 +17,10 @@ from slurm_power.config.schema import Config, Recorder
 from slurm_power.history.records import Record, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder.job_report import job_report, latest_job
-from slurm_power.slurm.comments import Accounted, CommentField, Comments, NoAccountingError
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import accounting
+from slurm_power.slurm.accounting import AccountedJob, CommentField, NoAccountingError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 
 log = logging.getLogger(__name__)
 
@@ -107,8 +109,8 @@ class CommentWriter:
         summaries = {raw_id: summary for raw_id in taken if (summary := self._summarize(raw_id, config))}
         self._store.pending_comments.remove({raw_id: at for raw_id, at in taken.items() if raw_id not in summaries})
         if summaries:
-            comments = Comments(config.slurm.commands())
-            self._batch = taken, self._executor.submit(self._write_batch, comments, summaries, config.recorder)
+            slurm = config.slurm.client()
+            self._batch = taken, self._executor.submit(self._write_batch, slurm, summaries, config.recorder)
         return _EVERY_S
 
     def _summarize(self, raw_id: int, config: Config) -> _JobSummary | None:
@@ -119,10 +121,13 @@ class CommentWriter:
         line = _summary_line(job_report(label, records, [], {}))
         return _JobSummary(label, records[0].uid, records[0].started_at, line)
 
-    def _write_batch(self, comments: Comments, summaries: dict[int, _JobSummary], settings: Recorder) -> list[int]:
+    def _write_batch(self, slurm: Slurm, summaries: dict[int, _JobSummary], settings: Recorder) -> list[int]:
         """Return the jobs that need no retry."""
         try:
-            jobs, keeps_case = comments.jobs([summary.label for summary in summaries.values()]), comments.keeps_case()
+            jobs, keeps_case = (
+                accounting.jobs(slurm, [summary.label for summary in summaries.values()]),
+                accounting.keeps_case(slurm),
+            )
         except NoAccountingError:
             return list(summaries)
         done = []
@@ -136,24 +141,24 @@ class CommentWriter:
             if self._stopping.wait(60 / settings.sacct_per_minute):
                 break
             try:
-                _write(comments, job, summary.line, settings.sacct_field, keeps_case)
+                _write(slurm, job, summary.line, settings.sacct_field, keeps_case)
                 done.append(raw_id)
             except SlurmError as error:
                 self._complain(SlurmError(f"a job's summary has not reached sacct, and is tried again: {error}"))
         return done
 
 
-def _write(comments: Comments, job: Accounted, line: str, first: CommentField, keeps_case: bool) -> None:
+def _write(slurm: Slurm, job: AccountedJob, line: str, first: CommentField, keeps_case: bool) -> None:
     """Write to the first field that can take the line, and undo that if another tool wrote there meanwhile."""
     fields: tuple[CommentField, ...] = (first, "SystemComment")
     for field in dict.fromkeys(fields):
-        read_s, before = time.monotonic(), comments.read(job.label, field)
+        read_s, before = time.monotonic(), accounting.read_comment(slurm, job.label, field)
         if after := append_line(before, line, keeps_case=keeps_case):
             if after.lower() != before.lower():
-                comments.write(job.label, field, after)
-                theirs = comments.overwritten(field, after, time.monotonic() - read_s)
+                accounting.write_comment(slurm, job.label, field, after)
+                theirs = accounting.overwritten_comment(slurm, field, after, time.monotonic() - read_s)
                 if theirs is not None and theirs.lower() != before.lower():
-                    comments.write(job.label, field, theirs)
+                    accounting.write_comment(slurm, job.label, field, theirs)
                     raise SlurmError(
                         f"another tool set job {job.label}'s {field} meanwhile, and that has been put back"
                     )

@@ -19,8 +19,8 @@ from slurm_power.inputs.jobs.attempts import EXPORT, FIELDS, OPTIONS, Attempt, A
 from slurm_power.inputs.jobs.source import Source, open_source
 from slurm_power.reports.clocks import as_local
 from slurm_power.reports.evidence import DAY_S, STORM_S, Choice, Evidence, Fault, Job, JobRun
-from slurm_power.slurm import parse
-from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm import parse_text
+from slurm_power.slurm.client import Slurm
 from slurm_power.text import printable
 
 DEFAULT_DAYS = 90
@@ -65,7 +65,7 @@ def run_sacct(config_path: Path | None, selection: Choice) -> Evidence:
     until = min(time.time(), selection.until or math.inf)
     since = until - DEFAULT_DAYS * DAY_S if selection.since is None else selection.since
     fields = FIELDS
-    if parse.version(slurm.run("sacct", "-V")) >= (23, 2):
+    if parse_text.version(slurm.text("sacct", "-V")) >= (23, 2):
         fields += ",FailedNode"
     arguments = [
         *OPTIONS,

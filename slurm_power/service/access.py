@@ -4,9 +4,8 @@ import os
 import threading
 import time
 
-from slurm_power.slurm.backend import Backend
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import Settings
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import Settings, SlurmError
 
 _REFRESH_S = 30.0
 _RETRY_S = 2.0
@@ -15,7 +14,7 @@ _RETRY_S = 2.0
 class Access:
     """Reads Slurm's settings in the background, so that a slow slurmctld delays no response."""
 
-    def __init__(self, slurm: Backend) -> None:
+    def __init__(self, slurm: Slurm) -> None:
         self._slurm = slurm
         self._settings: Settings | None = None
         threading.Thread(target=self._refresh_forever, name="access", daemon=True).start()

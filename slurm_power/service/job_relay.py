@@ -20,11 +20,10 @@ import msgspec
 from slurm_power.errors import SlurmPowerError
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.job_state import NodeStates, TimedJob, job_state_of, read_jobs, read_node_states
-from slurm_power.slurm.moves import Eligibility, Moves
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES, RAN
+from slurm_power.slurm import dependencies
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.own_job import NodeStates, job_state_of, read_node_states
+from slurm_power.slurm.records import HOLDS_NODES, RAN, Job, SlurmError
 from slurm_power.wire.limits import ORDER_LASTS_S
 from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest
 from slurm_power.wire.rpc import Caller
@@ -41,8 +40,8 @@ _MAX_TRIES = 3
 
 class _UserSnapshot(NamedTuple):
     began_s: float
-    jobs: dict[int, TimedJob]  # one user's
-    running: list[TimedJob]
+    jobs: dict[int, Job]  # one user's
+    running: list[Job]
     nodes: NodeStates
     nodes_read_at: int
 
@@ -106,7 +105,7 @@ class JobRelay:
         return {
             "standing": msgspec.to_builtins(job_state_of(job, query.attempt, nodes, snapshot.running)),
             "age_s": age_s,
-            "ended": [raw_id for raw_id in query.others if raw_id not in jobs or jobs[raw_id].status.state in RAN],
+            "ended": [raw_id for raw_id in query.others if raw_id not in jobs or jobs[raw_id].state in RAN],
         }
 
     def _accept_requeue(self, caller: Caller, request: RequeueRequest) -> dict[str, Any]:
@@ -130,7 +129,7 @@ class JobRelay:
             self._has_new_requeue.wait(max(0, sleep_s - _LEAST_REST_S))  # A time limit may be seconds away.
 
     def _round(self) -> None:
-        began_s, slurm = time.monotonic(), self._daemon.config.slurm.commands()
+        began_s, slurm = time.monotonic(), self._daemon.config.slurm.client()
         with self._lock:
             self._has_work.clear()
             self._has_new_requeue.clear()
@@ -157,16 +156,16 @@ class JobRelay:
                 began_at = int(time.time())
                 self._nodes = read_node_states(slurm)
                 self._nodes_read_s, self._nodes_read_at = began_s, began_at
-            jobs = read_jobs(slurm, uids=uids)  # Last, since a requeue would hit whichever attempt runs by then.
+            jobs = slurm.jobs_of_users(uids)  # Last, since a requeue would hit whichever attempt runs by then.
         except SlurmError as error:
             # An error sends wrappers to Slurm itself, which would only make a slow slurmctld slower.
             self._error = "" if re.search("gave no answer|timed out", str(error)) else str(error)
             raise
         snapshots = {uid: _UserSnapshot(began_s, {}, [], self._nodes, self._nodes_read_at) for uid in uids}
         for raw_id, job in jobs.items():
-            if snapshot := snapshots.get(job.status.uid):
+            if snapshot := snapshots.get(job.uid):
                 snapshot.jobs[raw_id] = job
-                if job.status.state in HOLDS_NODES:
+                if job.state in HOLDS_NODES:
                     snapshot.running.append(job)
         with self._lock:
             self._snapshots |= snapshots
@@ -175,16 +174,16 @@ class JobRelay:
 
     def _send_requeues(self, slurm: Slurm, requeues: _Requeues, snapshots: dict[int, _UserSnapshot]) -> None:
         """A requeue counts as done only when a later snapshot shows it."""
-        due: list[tuple[TimedJob, _RequeueProgress]] = []
+        due: list[tuple[Job, _RequeueProgress]] = []
         for (uid, request), progress in _round_robin_by_user(requeues):
             job = snapshots[uid].jobs.get(request.job_id)
             if _is_due(request, job, progress) and job and len(due) < _REQUEUES_PER_CYCLE:
                 progress.is_sent = True
                 due.append((job, progress))
-        running = [job.label for job, _ in due if job.status.state in HOLDS_NODES]
+        running = [job.whole_label for job, _ in due if job.state in HOLDS_NODES]
         if running:
-            slurm.run("scontrol", stdin="".join(f"requeue Incomplete {label}\n" for label in running), check=False)
-        if timed_out := [(job, progress) for job, progress in due if job.status.state == "TIMEOUT"]:
+            slurm.scontrol_script(f"requeue Incomplete {label}" for label in running)
+        if timed_out := [(job, progress) for job, progress in due if job.state == "TIMEOUT"]:
             _requeue_timed_out(slurm, timed_out)
         for _, progress in due:
             progress.tries += 1
@@ -196,46 +195,45 @@ def _round_robin_by_user(requeues: _Requeues) -> list[tuple[tuple[int, RequeueRe
     return sorted(requeues.items(), key=lambda item: next(turns[item[0][0]]))
 
 
-def _is_due(request: RequeueRequest, job: TimedJob | None, progress: _RequeueProgress) -> bool:
+def _is_due(request: RequeueRequest, job: Job | None, progress: _RequeueProgress) -> bool:
     """Return whether to requeue now. If not, record the result in `progress`, unless it is too early to know."""
     if not job:
         progress.error = f"you have no job {request.job_id} on this cluster"
-    elif job.status.attempt != request.attempt:
+    elif job.attempt != request.attempt:
         progress.is_done = progress.is_sent
-    elif job.status.state == "COMPLETING":
+    elif job.state == "COMPLETING":
         pass
-    elif job.status.state not in HOLDS_NODES and job.status.state != "TIMEOUT":
+    elif job.state not in HOLDS_NODES and job.state != "TIMEOUT":
         progress.is_done = False
-    elif job.status.state in HOLDS_NODES and time.monotonic() - progress.requested_s > ORDER_LASTS_S:
+    elif job.state in HOLDS_NODES and time.monotonic() - progress.requested_s > ORDER_LASTS_S:
         pass  # Its wrapper may have let the script go on.
     elif progress.tries >= _MAX_TRIES:
-        progress.error = f"Slurm does not requeue job {job.label}; see slurmctld's log"
+        progress.error = f"Slurm does not requeue job {job.whole_label}; see slurmctld's log"
     else:
         return True
     return False
 
 
-def _has_successor(job: TimedJob, others: dict[int, Eligibility]) -> bool:
+def _has_successor(job: Job, others: dict[int, Job]) -> bool:
     """Whether the job's end may have released another job, or made its trap submit one. The two must not overlap."""
-    array_id, ended_at = job.status.id.array_id or job.status.id.raw, job.ends_at or 0
+    ended_at = job.ends_at or 0
     return any(
-        ended_at <= other.submitted_at or ended_at <= other.eligible_at <= time.time()
+        ended_at <= (other.submitted_at or 0) or ended_at <= (other.eligible_at or 0) <= time.time()
         for other in others.values()
-        if other.array_id != array_id and not other.attempt
+        if other.id.array_or_raw != job.id.array_or_raw and not other.attempt
     )
 
 
-def _requeue_timed_out(slurm: Slurm, jobs: list[tuple[TimedJob, _RequeueProgress]]) -> None:
+def _requeue_timed_out(slurm: Slurm, jobs: list[tuple[Job, _RequeueProgress]]) -> None:
     """The request came in time, but a slow slurmctld reached the time limit first."""
-    moves = Moves(slurm)
-    eligibilities = {uid: moves.eligibilities(uid) for uid in {job.status.uid for job, _ in jobs}}
+    user_jobs = {uid: slurm.named_jobs(uid) for uid in {job.uid for job, _ in jobs}}
     free = []
     for job, progress in jobs:
-        if _has_successor(job, eligibilities[job.status.uid]):
+        if _has_successor(job, user_jobs[job.uid]):
             progress.is_done = False
         else:
             free.append(job)
     if free:
-        slurm.run("scontrol", stdin="".join(f"requeue {job.label}\n" for job in free), check=False)
-        arrays = {str(job.status.id.array_id) for job in free if job.status.id.array_id}
-        moves.revive_dependents({job.label for job in free} | arrays)
+        slurm.scontrol_script(f"requeue {job.whole_label}" for job in free)
+        arrays = {str(job.id.array_id) for job in free if job.id.array_id}
+        dependencies.revive(slurm, {job.whole_label for job in free} | arrays)

@@ -183,7 +183,7 @@ class Leadership:
 
 
 def _is_beside_slurmctld(config: Config) -> bool:
-    controllers, active = config.slurm.commands().controllers()
+    controllers, active = config.slurm.client().controllers()
     is_here = [any(map(names_this_host, names.split(","))) for names in controllers]
     # Where the daemons have hosts of their own, the first one acts.
     return is_here[active] if any(is_here) else place_among(config.controller.hosts) == 0

@@ -6,15 +6,15 @@ from pathlib import Path
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.plugin import find_plugin, plugin_release, release_name
+from slurm_power.slurm.records import SlurmError
 
 _EVERY_S = 30.0
 
 
 def check_plugin(config: Config, host: str, state_dir: Path, record: Callable[[Event], None]) -> bool:
     """Return whether the plugin is outdated. This runs a Slurm command for its version, but never calls slurmctld."""
-    slurm = config.slurm.commands()
+    slurm = config.slurm.client()
     alert_file = state_dir / "plugin-outdated"  # on disk, since the fix may come with a restart
     try:
         built, release = plugin_release(find_plugin(slurm.conf).read_bytes()), slurm.version()

@@ -27,8 +27,8 @@ from slurm_power.setup.places import Manifest, Places, Role, check_plain_path, u
 from slurm_power.setup.plan import HOST_ROOT, Item, is_current, path_under, put
 from slurm_power.setup.site import Site, read_site
 from slurm_power.setup.starter import starter_config
-from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.plugin import plugin_release, release_name
+from slurm_power.slurm.records import SlurmError
 from slurm_power.text import quoted
 from slurm_power.wire.key import new_key
 from slurm_power.wire.tokens import CredentialError
@@ -87,7 +87,7 @@ def existing_config_text(layout: Places) -> str | None:
 def find_site(config_text: str | None, layout: Places) -> Site:
     access = parse_config(config_text or "", str(layout.config)).slurm
     try:
-        return read_site(access.commands(), access.bin)
+        return read_site(access.client(), access.bin)
     except SlurmError as error:
         raise SlurmPowerError(
             f"{error}\ninstall reads the running Slurm's settings; an image can use --bundle"
@@ -104,7 +104,7 @@ def _current_or_saved_site(config_text: str | None, layout: Places) -> tuple[Sit
     except SlurmPowerError:
         with contextlib.suppress(OSError, msgspec.DecodeError, SlurmError):
             site = msgspec.json.decode(layout.saved_site_path.read_bytes(), type=Site)
-            slurm = parse_config(config_text or "", str(layout.config)).slurm.commands()
+            slurm = parse_config(config_text or "", str(layout.config)).slurm.client()
             return msgspec.structs.replace(site, release=slurm.version()), True
         raise
 

@@ -9,8 +9,9 @@ from slurm_power.config.schema import Config
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.first_factors import table_path
 from slurm_power.setup.assets import asset
-from slurm_power.slurm.boost import BOOST, BOOST_SPREAD
-from slurm_power.slurm.commands import IF_FACTOR, RESERVATION_PREFIX
+from slurm_power.slurm.client import IF_FACTOR
+from slurm_power.slurm.records import BOOST, BOOST_SPREAD
+from slurm_power.slurm.reservations import RESERVATION_PREFIX
 
 
 def _literal(value: object) -> str:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from slurm_power.config.schema import Config
 from slurm_power.service.hosts import names_this_host
 from slurm_power.setup.places import Role
-from slurm_power.slurm.commands import USUAL_CONFS, Slurm
+from slurm_power.slurm.client import USUAL_CONFS, Slurm
 
 _SETTINGS_USED = (
     *("Prolog", "Epilog", "PrologFlags", "TaskProlog", "HealthCheckProgram", "PlugStackConfig", "JobSubmitPlugins"),

@@ -23,8 +23,9 @@ from slurm_power.setup.install import file_digest, remove_shared_notes
 from slurm_power.setup.places import Places
 from slurm_power.setup.plan import HOST_ROOT, path_under
 from slurm_power.setup.site import Site, read_site
-from slurm_power.slurm.commands import RESERVATION_PREFIX
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import reservations
+from slurm_power.slurm.records import SlurmError
+from slurm_power.slurm.reservations import RESERVATION_PREFIX
 from slurm_power.text import printable
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.journal import REASON_PREFIX, journal_file
@@ -115,7 +116,7 @@ class Uninstaller:
     def _read_site(self, config: Config, *, needs_slurm: bool) -> Site | None:
         with self._forgiven_if_forced():
             try:
-                return read_site(config.slurm.commands())
+                return read_site(config.slurm.client())
             except SlurmError as error:
                 if needs_slurm:
                     raise SlurmPowerError(
@@ -124,7 +125,7 @@ class Uninstaller:
         return None
 
     def _refuse_while_referenced(self, config: Config, site: Site | None, files: set[Path]) -> None:
-        if named := slurm_files.references_to(config.slurm.commands().conf, site, files):
+        if named := slurm_files.references_to(config.slurm.client().conf, site, files):
             lines = "\n".join(f"  {printable(line, 200)}" for line in named)
             raise SlurmPowerError(
                 f"Slurm still names our files, so nothing was removed:\n{lines}\n"
@@ -135,7 +136,7 @@ class Uninstaller:
         self, config: Config, site: Site | None, files: list[Path], scripts: list[Path]
     ) -> list[Path]:
         """With --force: Slurm can do without our own files, but not without a generated script that it names."""
-        conf = config.slurm.commands().conf
+        conf = config.slurm.client().conf
         kept = [
             path
             for path in scripts
@@ -173,17 +174,17 @@ class Uninstaller:
             # Its reservations may be guarding a panel, or holding nodes for a job that is moving.
             self.report("Leaving our site factors and reservations to the first controller, whose daemons still run")
             return
-        slurm = config.slurm.commands()
+        slurm = config.slurm.client()
         if cleared := clear_site_factors(config, dry_run=self.dry_run):
             self._report_action("clear", "Cleared", f"our site factors on {cleared} pending jobs")
         if (journal := journal_file(config.paths.shared_dir).load()).placements or journal.renewals:
             if not self.dry_run:
                 Applier(config.slurm).abandon(journal)
             self._report_action("take", "Took", f"back our boosts of {len(journal.placements)} requeued jobs")
-        for name in slurm.reservation_names():
+        for name in reservations.names(slurm):
             if name.startswith(RESERVATION_PREFIX):
                 if not self.dry_run:
-                    slurm.delete_reservation(name)
+                    reservations.delete(slurm, name)
                 self._report_action("delete", "Deleted", f"the reservation {name}")
         for node in slurm.nodes().values():
             if node.is_drained and node.reason.startswith(REASON_PREFIX):

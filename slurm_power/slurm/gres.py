@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.commands import Slurm
+from slurm_power.slurm.client import Slurm
 
 FULL_FROM = (26, 5)
 _DETECTORS: dict[Path, str] = {}  # by slurm.conf, so that slurmctld is asked once
@@ -43,8 +43,7 @@ def read_as_slurmd(slurm: Slurm, node: str) -> GresGpus:
     if gres.autodetect != "full":
         return gres
     if slurm.conf not in _DETECTORS:
-        shown = slurm.run("scontrol", "show", "config").decode(errors="replace")
-        folders = ":".join(re.findall(r"(?m)^PluginDir *= (.*)$", shown)).split(":")
+        folders = slurm.config().get("PluginDir").split(":")
         built = (kind for kind in ("nvml", "nvidia") for folder in folders if Path(folder, f"gpu_{kind}.so").exists())
         _DETECTORS[slurm.conf] = next(built, "full") if slurm.version() >= FULL_FROM else "full"
     return GresGpus(_DETECTORS[slurm.conf], gres.devices)

@@ -1,16 +1,64 @@
-"""What a job asks of Slurm about itself, with no more rights than its user has."""
+"""What the job wrapper asks of Slurm about its own job, with no more rights than its user has."""
 
 import re
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.job_state import JobState, job_state_of, read_jobs, read_node_states
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import RAN
+from slurm_power.slurm import hostlist
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, RAN, Job, SlurmError
 
 _MAX_INCLUDE_DEPTH = 8
+NodeStates = Mapping[str, Collection[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobState:
+    """The answer to a wrapper's question about one attempt, from Slurm or relayed by a daemon."""
+
+    label: str = ""  # as squeue shows it; of a heterogeneous job, the leader's id
+    attempt: int | None = None  # Slurm's count of restarts; None until Slurm has answered
+    is_running: bool = True  # this attempt
+    is_requeued: bool = False
+    is_paused: bool = False  # by `scancel --signal=STOP` or `scontrol suspend`
+    can_requeue: bool = True
+    started_at: float | None = None
+    ends_at: float | None = None
+    is_preempted: bool = False
+    drained: tuple[str, ...] = ()  # of its nodes
+    down: tuple[str, ...] = ()
+    user_jobs: int = 0  # how many its user has running; 0 if that was not asked
+
+
+def read_node_states(slurm: Slurm, names: Collection[str] = ()) -> NodeStates:
+    """The states of those nodes, or of all. It costs two requests, and is empty where PrivateData hides nodes."""
+    choice = [f"--nodes={hostlist.fold(names)}"] if names else []
+    shown = slurm.text("sinfo", "--all", "--noheader", *choice, "-O", "NodeList:|,StateComplete:|", check=False)
+    rows = re.findall(r"(?m)^([^|\n]+)\|([^|\n]+)\|$", shown)
+    groups = ((nodes, frozenset(states.upper().split("+"))) for nodes, states in rows)
+    return {name: states for nodes, states in groups for name in hostlist.expand(nodes)}
+
+
+def job_state_of(job: Job, attempt: int, nodes: NodeStates, user_jobs: Iterable[Job]) -> JobState:
+    def nodes_in(*states: str) -> tuple[str, ...]:
+        return tuple(name for name in job.nodes if any(state in nodes.get(name, ()) for state in states))
+
+    return JobState(
+        label=job.whole_label,
+        attempt=job.attempt,
+        is_running=job.state in HOLDS_NODES and job.attempt == attempt,
+        is_requeued=job.attempt != attempt,
+        is_paused=job.state in ("STOPPED", "SUSPENDED"),
+        can_requeue=job.can_requeue,
+        started_at=job.started_at,
+        ends_at=job.ends_at,
+        is_preempted=bool(job.preempted_at),
+        drained=nodes_in("DRAIN", "FAIL"),
+        down=nodes_in("DOWN", "NOT_RESPONDING"),
+        user_jobs=sum(other.state in HOLDS_NODES and other.uid == job.uid for other in user_jobs),
+    )
 
 
 def _conf_text(path: Path, depth: int = 0) -> str:
@@ -29,23 +77,23 @@ class OwnJob:
 
     @property
     def address(self) -> str:
-        """What names this job alone. A job that an array's task has submitted inherits that task's variables."""
+        """The id that means this job alone. A job that an array's task has submitted inherits that task's variables."""
         return self.label if self._is_label_known or self.label.startswith(f"{self._raw_id}_") else str(self._raw_id)
 
-    def learn_label(self, standing: JobState) -> None:
-        self.label, self._is_label_known = standing.label, True
+    def learn_label(self, state: JobState) -> None:
+        self.label, self._is_label_known = state.label, True
 
-    def standing(self, *, with_nodes: bool, uid: int | None = None) -> JobState:
+    def state(self, *, with_nodes: bool, uid: int | None = None) -> JobState:
         """Two requests, and two more for the nodes. With its user's id, it counts that user's running jobs too."""
-        jobs = read_jobs(self._slurm, uids=[uid]) if uid is not None else read_jobs(self._slurm, raw_id=self._raw_id)
+        jobs = self._slurm.jobs([self._raw_id]) if uid is None else self._slurm.jobs_of_users([uid])
         if self._raw_id not in jobs:
             raise SlurmError(f"squeue does not list job {self.label}; check SLURM_CONF")
         job = jobs[self._raw_id]
-        states = read_node_states(self._slurm, job.status.nodes) if with_nodes and job.status.nodes else {}
+        states = read_node_states(self._slurm, job.nodes) if with_nodes and job.nodes else {}
         return job_state_of(job, self._attempt, states, jobs.values() if uid is not None else ())
 
     def has_ended(self, raw_ids: Collection[int]) -> list[int]:
-        known = self._slurm.statuses(raw_ids)
+        known = self._slurm.jobs(raw_ids)
         return [raw_id for raw_id in raw_ids if raw_id not in known or known[raw_id].state in RAN]
 
     def _has_setting(self, pattern: str) -> bool:
@@ -55,7 +103,7 @@ class OwnJob:
                 self._settings = _conf_text(self._slurm.conf)
             except OSError:
                 self._settings = ""  # It is asked only once, whatever comes of it.
-                self._settings = self._slurm.run("scontrol", "show", "config").decode(errors="replace")
+                self._settings = self._slurm.text("scontrol", "show", "config")
         return bool(re.search(pattern, self._settings, re.IGNORECASE))
 
     def may_be_preempted(self) -> bool:
@@ -86,7 +134,9 @@ class OwnJob:
     ) -> bytes:
         """One task on each node, beside the job's own steps. Its lines stay whole if they are under 1 kB."""
         shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--cpu-bind=none"]
-        shape += [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else []
-        shape += [] if het_group is None else [f"--het-group={het_group}"]
-        manner = ["--job-name=slurm-power-probe", "--chdir=/", "--mpi=none", "--kill-on-bad-exit=0", "--quiet"]
-        return self._slurm.run("srun", f"--jobid={self._raw_id}", *shape, *manner, *command, check=False)
+        if gpus_per_node:
+            shape.append(f"--gpus-per-node={gpus_per_node}")
+        if het_group is not None:
+            shape.append(f"--het-group={het_group}")
+        options = ["--job-name=slurm-power-probe", "--chdir=/", "--mpi=none", "--kill-on-bad-exit=0", "--quiet"]
+        return self._slurm.run("srun", f"--jobid={self._raw_id}", *shape, *options, *command, check=False)

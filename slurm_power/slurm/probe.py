@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 # `silent`: the host accepts the connection, and nobody serves it. `no route` and `unknown` are our own trouble.
-Answer = Literal["answers", "refused", "silent", "unreachable", "no route", "unknown"]
-REACHED: frozenset[Answer] = frozenset({"answers", "refused", "silent"})
+ProbeResult = Literal["answers", "refused", "silent", "unreachable", "no route", "unknown"]
+REACHED: frozenset[ProbeResult] = frozenset({"answers", "refused", "silent"})
 
-_FAILURES: dict[int | None, Answer] = {
+_FAILURES: dict[int | None, ProbeResult] = {
     errno.ECONNREFUSED: "refused",
     errno.ECONNRESET: "answers",
     **dict.fromkeys((errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT), "unreachable"),
@@ -21,30 +21,30 @@ _FAILURES: dict[int | None, Answer] = {
 }
 
 
-def probe(address: str, port: int, timeout_s: float, *, waits: bool = True) -> Answer:
+def probe(address: str, port: int, timeout_s: float, *, waits: bool = True) -> ProbeResult:
     """With `waits` off it asks only about the host, and any that accepts is `silent`."""
     try:
-        line = socket.create_connection((address, port), timeout_s)
+        connection = socket.create_connection((address, port), timeout_s)
     except TimeoutError:
         return "unreachable"
     except (UnicodeError, socket.gaierror):
         return "unknown"
     except OSError as error:
         return _FAILURES.get(error.errno, "unknown")
-    with line:
+    with connection:
         if not waits:
             return "silent"
         try:
-            line.shutdown(socket.SHUT_WR)
-            line.recv(1)
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
         except OSError as error:
             return "answers" if error.errno in (errno.ECONNRESET, errno.ENOTCONN) else "silent"
     return "answers"
 
 
-def probe_first(addresses: Iterable[str], port: int, timeout_s: float, *, waits: bool = True) -> Answer:
-    """By the first of a host's addresses that says anything about it."""
+def probe_first(addresses: Iterable[str], port: int, timeout_s: float, *, waits: bool = True) -> ProbeResult:
+    """Probe a host's addresses in turn, until one gives a result about the host itself."""
     for address in filter(None, addresses):
-        if (answer := probe(address, port, timeout_s, waits=waits)) not in ("no route", "unknown"):
-            return answer
+        if (result := probe(address, port, timeout_s, waits=waits)) not in ("no route", "unknown"):
+            return result
     return "unknown"

@@ -1,20 +1,36 @@
-"""What we know of Slurm's jobs and nodes, the same on every release."""
+"""Slurm's jobs, nodes and settings, in a form that is the same on every release."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slurm_power.errors import SlurmPowerError
 from slurm_power.text import quoted
 
 # States in which a job holds nodes and has not begun to give them up.
 HOLDS_NODES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"})
 CRASHED = frozenset({"FAILED", "NODE_FAIL"})
-RAN = frozenset({"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY"})  # to an end of its own making
-STARTED = HOLDS_NODES | CRASHED | {"COMPLETING"}  # those in which a node's fault can concern it
-# slurmctld saves its state up to 5 s late, and writing that takes time too. Until then a crash can undo a change.
+RAN = frozenset({"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY"})  # It was not cut short by Slurm.
+STARTED = HOLDS_NODES | CRASHED | {"COMPLETING"}  # the states in which a node's fault can concern a job
+# slurmctld saves its state up to 5 s late, and writing it takes time too. Until then a crash can undo a change.
 SLURM_SAVES_S = 15
-REQUEUE_FIXED_IN = (23, 11)  # Until then, DOWN can leave a requeue unfinished.
+REQUEUE_FIXED_IN = (23, 11)  # Before this release, marking a node DOWN can leave a requeue unfinished.
+# The watchdog puts a requeued job first by lowering its Nice by this much.
+BOOST = 1_000_000_000
+# The job-submit filter must recognize a boost by its value alone, so every boost lies this close to -BOOST.
+BOOST_SPREAD = 1_000_000
 _NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha())
+_WAITS_FOR_A_LIMIT = ("JobArrayTaskLimit", "QOS", "Assoc", "Max", "Licenses", "Dependency", "Partition")
+
+
+class SlurmError(SlurmPowerError):
+    """Any failure of a request to Slurm."""
+
+
+def boosted(own_nice: int) -> int:
+    """The Nice of a boosted job. A job that an admin has put further ahead than any boost stays there."""
+    return min(own_nice, max(-BOOST_SPREAD, min(own_nice, BOOST_SPREAD)) - BOOST)
 
 
 def check_job_label(text: str) -> str:
@@ -40,6 +56,11 @@ class JobId:
     het_id: int | None = None
     het_offset: int | None = None
 
+    @property
+    def array_or_raw(self) -> int:
+        """The same for all tasks of an array, and different for any other job."""
+        return self.array_id or self.raw
+
     def __str__(self) -> str:
         """The id as squeue shows it. The raw id of an array's last task would mean the whole array."""
         if self.array_id and self.array_task is not None:
@@ -48,17 +69,27 @@ class JobId:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobStatus:
-    """The part of a job that is cheap to ask for and that its user cannot forge."""
+class Job:
+    """One job's state. Times are seconds since the epoch, and None where Slurm has none."""
 
     id: JobId
     state: str
-    attempt: int
-    uid: int
-    qos: str
-    nodes: tuple[str, ...]
-    can_requeue: bool
-    eligible_at: float | None
+    attempt: int = 0  # Slurm's count of restarts
+    uid: int = 0
+    qos: str = ""
+    nodes: tuple[str, ...] = ()
+    can_requeue: bool = True
+    submitted_at: float | None = None  # A requeue renews it.
+    eligible_at: float | None = None  # None while it waits for a dependency
+    started_at: float | None = None  # None while it waits
+    ends_at: float | None = None  # when it ended, or when its time limit comes
+    preempted_at: float | None = None
+    name: str = ""  # It is its user's own text, so it is read only by the calls that say so.
+
+    @property
+    def whole_label(self) -> str:
+        """The id by which to requeue it. A heterogeneous job requeues only as a whole, through its leader."""
+        return str(self.id.het_id or self.id)
 
     def is_on(self, node: str) -> bool:
         """Whether it holds the node, or is still ending there."""
@@ -66,7 +97,7 @@ class JobStatus:
 
 
 class Needs(NamedTuple):
-    """All in a request that bears on how many nodes it takes. 0 is for what it leaves open."""
+    """The parts of a request that decide how many nodes it takes. 0 means that the request leaves it open."""
 
     tasks: int = 1
     cpus: int = 1
@@ -87,28 +118,21 @@ class Needs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """A job's request. `name` is the user's own text."""
+class JobRequest(Job):
+    """A job together with what it asks for. Only `squeue --json` shows this, which is slow on a long queue."""
 
-    id: JobId
-    name: str
-    state: str
     partitions: tuple[str, ...]
     gpus: int
     time_limit_s: int | None
-    submitted_at: float | None
-    eligible_at: float | None
-    started_at: float | None
     priority: int
     ended_at: float | None = None  # None unless it has run and ended
-    uid: int = 0
-    qos: str = ""
-    waiting_tasks: tuple[range, ...] = ()  # of an array, those that share this record
-    max_tasks: int | None = None  # that its array may run at once
-    whole_nodes: int = 0  # that it wants to itself
-    most_gpus: int = 0  # if its range of nodes could give it more than `gpus`
+    waiting_tasks: tuple[range, ...] = ()  # the array tasks that share this record
+    max_tasks: int | None = None  # how many tasks its array may run at once
+    whole_nodes: int = 0  # how many nodes it wants to itself
+    most_gpus: int = 0  # set if its range of nodes could give it more than `gpus`
     shards: int = 0
-    needs: Needs | None = None  # while it waits, if its GPUs go by its number of nodes
+    needs: Needs | None = None  # set while it waits, if its GPUs depend on its number of nodes
+
     launched_tasks: int = 0  # its --ntasks
     has_hidden_gpus: bool = False  # Its request is one that Slurm does not show.
     reason: str = ""  # Slurm's word for why it waits
@@ -117,6 +141,63 @@ class Job:
     def tasks(self) -> int:
         """How many jobs of this record could run at once."""
         return min(sum(map(len, self.waiting_tasks)), self.max_tasks or 2**32) if self.waiting_tasks else 1
+
+
+class JobSize(NamedTuple):
+    nodes: int = 0
+    cpus: int = 0
+    gpu_request: str = ""  # as Slurm shows it; empty also where only --ntasks-per-gpu or --exclusive brings GPUs
+
+    def fits_in(self, other: "JobSize") -> bool:
+        return self.nodes <= other.nodes and self.cpus <= other.cpus and self.gpu_request == other.gpu_request
+
+
+_NO_SIZE = JobSize()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobDetail:
+    """The fields of a job that must be read one job at a time, because `reason` can hold free text."""
+
+    nice: int = 0
+    reservation: str = ""
+    partition: str = ""
+    size: JobSize = _NO_SIZE
+    has_no_priority: bool = False  # It is held, or an admin has suspended it.
+    started_at: float | None = None
+    ended_at: float | None = None
+    exit: tuple[int, int] = (0, 0)  # the script's status and signal
+    has_unanswered_launch: bool = False  # srun could not connect to a node, or got no answer from it
+    could_not_connect: bool = False  # If srun could not connect, the order to end the job is lost too.
+    batch_host: str = ""
+    reason: str = ""
+
+    @property
+    def has_crashed(self) -> bool:
+        """While a job is COMPLETING, only its reason tells a crash from an end or a cancellation."""
+        return self.reason.startswith(("NonZeroExitCode", "RaisedSignal", "JobLaunchFailure"))
+
+    @property
+    def is_launching(self) -> bool:
+        """It stays so while a job whose launch has timed out is COMPLETING."""
+        return self.reason == "Prolog"
+
+    @property
+    def is_held(self) -> bool:
+        return "held" in self.reason.lower()
+
+    @property
+    def is_held_by_admin(self) -> bool:
+        return self.reason == "JobHeldAdmin"
+
+    @property
+    def is_kept_back(self) -> bool:
+        """It waits for something other than nodes, such as its array's throttle or a limit of its QOS."""
+        return self.reason.startswith(_WAITS_FOR_A_LIMIT)
+
+    @property
+    def is_held_for_failed_launch(self) -> bool:
+        return self.reason.replace("_", " ") == "launch failed requeued held"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +216,31 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What we need of `scontrol show config`."""
+    """The settings that decide who may read and change what."""
 
     slurm_uid: int
     private_data: frozenset[str]
+
+
+@dataclass(frozen=True)
+class SlurmConfig:
+    """One reading of `scontrol show config`."""
+
+    values: Mapping[str, str]
+
+    def get(self, name: str) -> str:
+        return self.values.get(name, "")
+
+    def number(self, name: str) -> int:
+        if not (found := re.match(r"\d+", self.get(name))):
+            raise SlurmError(f"`scontrol show config` has no {name}; report it with `sinfo -V`")
+        return int(found[0])
+
+    @property
+    def can_boost(self) -> bool:
+        """Under priority/basic a boost would wrap round, and put the job last."""
+        return self.get("PriorityType").startswith("priority/multifactor")
+
+    @property
+    def prolog_makes_container(self) -> bool:
+        return "contain" in self.get("PrologFlags").lower()

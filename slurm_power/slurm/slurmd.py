@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 
 _DEFAULT_CREDENTIAL_S = 120
 _NO_TIMEOUT = 65534
@@ -26,7 +26,7 @@ _TELLS_RUNS_APART_FROM = (25, 11)
 _REQUEST_SIGNAL, _REQUEST_STATE, _STEP_RUNNING = 4, 5, 2
 _STAND_IN_STEP = 0xFFFF_FFF0  # the highest id of an ordinary step, which no job reaches
 _RELOAD_S = 60.0  # From 23.11 slurmd starts anew for a reload, which a slow name server can hold up.
-_CALLER_S = 30.0  # for its next word, on a starved node
+_REQUEST_TIMEOUT_S = 30.0  # long enough for a slurmd on a starved node
 _INT = struct.Struct("i")
 
 
@@ -43,23 +43,21 @@ class SlurmdSettings(NamedTuple):
 
 
 def read_settings(slurm: Slurm, node: str) -> SlurmdSettings:
-    shown = slurm.run("scontrol", "show", "config").decode(errors="replace")
-    if not (spool := re.search(r"(?m)^SlurmdSpoolDir\s*= (/.*)$", shown)):
+    config, release = slurm.config(), slurm.version()
+    if not (spool := config.get("SlurmdSpoolDir")).startswith("/"):
         raise SlurmError("`scontrol show config` has no SlurmdSpoolDir; check that this Slurm is supported")
-    expiry = re.search(r"(?m)^AuthInfo\s*= .*cred_expire=(\d+)", shown)
-    folder = spool[1].replace("%n", node).replace("%h", socket.gethostname().split(".")[0])
-    prolog = re.search(r"(?m)^Prolog\s*= (/.*)$", shown)
-    timeout = re.search(r"(?m)^PrologEpilogTimeout\s*= (\d+)", shown)
-    has_containers = bool(re.search(r"(?m)^(?:JobContainerType|NamespaceType)\s*= (?!\(null\)|\S*none)\S", shown))
-    release = slurm.version()
+    expiry = re.search(r"cred_expire=(\d+)", config.get("AuthInfo"))
+    timeout = re.match(r"\d+", config.get("PrologEpilogTimeout"))
+    container_types = (config.get("JobContainerType"), config.get("NamespaceType"))
+    has_containers = any(re.match(r"(?!\(null\)|\S*none)\S", name) for name in container_types)
     return SlurmdSettings(
-        spool_dir=Path(folder),
+        spool_dir=Path(spool.replace("%n", node).replace("%h", socket.gethostname().split(".")[0])),
         credential_s=int(expiry[1]) if expiry else _DEFAULT_CREDENTIAL_S,
         may_skip_prolog=release < _FORGETS_AT_ONCE_FROM,
-        prolog=prolog[1] if prolog else "",
-        prolog_timeout_s=int(timeout[1]) if timeout and int(timeout[1]) != _NO_TIMEOUT else None,
-        prolog_makes_container=bool(re.search(r"(?m)^PrologFlags\s*= .*Contain", shown)),
-        holds_after_prolog_failure=not re.search(r"(?mi)^SchedulerParameters\s*= .*nohold_on_prolog_fail", shown),
+        prolog=config.get("Prolog") if config.get("Prolog").startswith("/") else "",
+        prolog_timeout_s=int(timeout[0]) if timeout and int(timeout[0]) != _NO_TIMEOUT else None,
+        prolog_makes_container=config.prolog_makes_container,
+        holds_after_prolog_failure="nohold_on_prolog_fail" not in config.get("SchedulerParameters").lower(),
         reload_removes_containers=has_containers and release >= _RELOAD_RESTARTS_FROM,
         tells_runs_apart=release >= _TELLS_RUNS_APART_FROM,
     )
@@ -94,10 +92,13 @@ def reload_and_wait(slurm: Slurm, node: str, process: psutil.Process) -> None:
 def has_steps(spool_dir: Path, node: str, job_id: int | None = None) -> bool:
     """A step's socket outlasts a power cut, but then refuses connections."""
     for path in spool_dir.glob(f"{node}_{job_id or '[0-9]*'}.[0-9]*"):
-        with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
-            line.setblocking(False)
+        with (
+            socket.socket(socket.AF_UNIX) as connection,
+            contextlib.suppress(ConnectionRefusedError, FileNotFoundError),
+        ):
+            connection.setblocking(False)
             with contextlib.suppress(BlockingIOError):
-                line.connect(os.fspath(path))
+                connection.connect(os.fspath(path))
             return True
     return False
 
@@ -141,8 +142,8 @@ class StandInSteps:
         signalled, deadline_s, is_registering = set(), time.monotonic() + _RELOAD_S, False
         while self._job_ids and (left_s := deadline_s - time.monotonic()) > 0:
             for listener in select.select(list(self._job_ids), [], [], left_s)[0]:
-                with listener.accept()[0] as line:
-                    asked = _answer(line)
+                with listener.accept()[0] as connection:
+                    asked = _answer(connection)
                 if _REQUEST_STATE in asked and not is_registering:
                     deadline_s, is_registering = time.monotonic() + timeout_s, True
                 if _REQUEST_SIGNAL in asked:
@@ -155,23 +156,23 @@ class StandInSteps:
             self._path(self._job_ids.pop(listener)).unlink(missing_ok=True)
             listener.setblocking(False)
             while True:  # until nobody is left who had connected already
-                with listener.accept()[0] as line:
-                    _answer(line)
+                with listener.accept()[0] as connection:
+                    _answer(connection)
 
 
-def _answer(line: socket.socket) -> list[int]:
+def _answer(connection: socket.socket) -> list[int]:
     """Agree to the caller's protocol version and say that the step runs. Return its requests.
 
     The caller hangs up first. A reloading slurmd writes to each step before it has a handler for SIGPIPE.
     """
     asked: list[int] = []
-    line.settimeout(_CALLER_S)
-    with contextlib.suppress(OSError, struct.error), line.makefile("rb") as requests:
-        line.sendall(requests.read(_INT.size))
+    connection.settimeout(_REQUEST_TIMEOUT_S)
+    with contextlib.suppress(OSError, struct.error), connection.makefile("rb") as requests:
+        connection.sendall(requests.read(_INT.size))
         asked += _INT.unpack(requests.read(_INT.size))
         while asked[-1] == _REQUEST_STATE:
-            line.sendall(_INT.pack(_STEP_RUNNING))
+            connection.sendall(_INT.pack(_STEP_RUNNING))
             asked += _INT.unpack(requests.read(_INT.size))  # From 25.11 it asks for a SLUID, and does without one.
-        line.shutdown(socket.SHUT_WR)
+        connection.shutdown(socket.SHUT_WR)
         requests.read()
     return asked

@@ -4,7 +4,7 @@ from typing import get_args
 
 from msgspec import Struct
 
-from slurm_power.slurm.records import JobStatus
+from slurm_power.slurm.records import Job
 
 
 class Drain(Struct, frozen=True):
@@ -26,7 +26,7 @@ class Reboot(Struct, frozen=True):
 
 
 class Requeue(Struct, frozen=True):
-    job: JobStatus
+    job: Job
     is_held: bool = False
 
 
@@ -39,7 +39,7 @@ class UndoRequeue(Struct, frozen=True):
 class Hold(Struct, frozen=True):
     """Hold a job in the way that its user may undo."""
 
-    job: JobStatus
+    job: Job
 
 
 class HoldArray(Struct, frozen=True):
@@ -49,13 +49,13 @@ class HoldArray(Struct, frozen=True):
 class ClearDelay(Struct, frozen=True):
     """Let a requeued job start now, and not after Slurm's delay of two minutes."""
 
-    job: JobStatus
+    job: Job
 
 
 class Postpone(Struct, frozen=True):
     """Keep a requeued job from starting for as long as Slurm's own delay would."""
 
-    job: JobStatus
+    job: Job
 
 
 class Notify(Struct, frozen=True):
@@ -81,12 +81,12 @@ class Boost(Struct, frozen=True):
 
 
 class SetNice(Struct, frozen=True):
-    job: JobStatus
+    job: Job
     nice: int
 
 
 class LeaveReservation(Struct, frozen=True):
-    job: JobStatus
+    job: Job
 
 
 class DeleteReservation(Struct, frozen=True):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.moves import Dependent, Eligibility, JobDetail, Submission
-from slurm_power.slurm.records import JobStatus, Node
+from slurm_power.slurm.dependencies import Dependent
+from slurm_power.slurm.records import Job, JobDetail, Node
 from slurm_power.watchdog.commands import Command
 from slurm_power.watchdog.journal import DEAD, Incident, Journal
 from slurm_power.watchdog.nodes.fence import FenceState
@@ -39,16 +39,16 @@ class Snapshot:
 
     slurm: SlurmSetup
     nodes: Mapping[str, Node]  # those that are in trouble, if Slurm knows them
-    jobs: Mapping[int, JobStatus]
+    jobs: Mapping[int, Job]
     details: Mapping[int, JobDetail]  # of the jobs that may have to be moved or changed
     findings: Sequence[Finding]
     silences: Mapping[str, Silence]  # by node
     reservations: Mapping[str, Collection[int]]  # ours, with the jobs in each
     preemptible: Collection[str]  # the partitions whose jobs can be preempted
     has_core_reservation: bool  # The site has reserved parts of nodes.
-    submissions: Mapping[int, Submission]  # of the jobs that may have caused a finding
+    suspects: Mapping[int, Job]  # the jobs that may have caused a finding, with their names
     dependents: Sequence[Dependent]  # only during a second requeue, or while a failed job is still ending
-    eligibilities: Mapping[int, Mapping[int, Eligibility]]  # by the uid of a failed job
+    user_jobs: Mapping[int, Mapping[int, Job]]  # for the uid of each failed job, all that user's jobs with names
     slurmctld_started_at: float  # 0 unless a recent drain has gone, or a job may be requeued
     heartbeats: Mapping[str, Heard] = field(default_factory=dict)  # by node, of the agents that are alive
     pause: Pause | None = None
@@ -87,14 +87,9 @@ def is_rebooting(node: Node) -> bool:
     return any(state.startswith("REBOOT") for state in node.states)
 
 
-def leader_id(job: JobStatus) -> int:
+def leader_id(job: Job) -> int:
     """The job's raw id, or its leader's if it is a part of a heterogeneous job."""
     return job.id.het_id or job.id.raw
-
-
-def label_of(job: JobStatus) -> str:
-    """The id by which Slurm's commands reach the whole job."""
-    return str(job.id.het_id or job.id)
 
 
 class Cycle:
@@ -117,10 +112,10 @@ class Cycle:
         node = self.snapshot.nodes.get(name)
         return node is not None and self.mode(node) == "enforce" and not self.snapshot.pause
 
-    def jobs_among(self, raw_ids: Collection[int]) -> list[JobStatus]:
+    def jobs_among(self, raw_ids: Collection[int]) -> list[Job]:
         return [job for raw_id in raw_ids if (job := self.snapshot.jobs.get(raw_id))]
 
-    def detail(self, job: JobStatus) -> JobDetail | None:
+    def detail(self, job: Job) -> JobDetail | None:
         return self.snapshot.details.get(job.id.raw)
 
     def fresh_heartbeat(self, incident: Incident, after_s: float = 0) -> Heartbeat | None:

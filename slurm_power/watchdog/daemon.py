@@ -18,7 +18,7 @@ from slurm_power.service.job_relay import JobRelay
 from slurm_power.service.leader import Leadership
 from slurm_power.service.metrics import Metric
 from slurm_power.service.pause import answer_pause, pause_of
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.records import SlurmError
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Command, Drain
 from slurm_power.watchdog.cycle import FAST_POLL_S, Plan, Snapshot
@@ -77,7 +77,7 @@ class Watchdog:
         daemon, config = self._daemon, self._daemon.config
         with daemon.running():
             self._leadership = Leadership(daemon)
-            self._access = Access(config.slurm.client())
+            self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._listener = Listener(daemon)
             self._node_requests = NodeRequests(daemon, self._access, self._listener, self._slurm_wait)
             at_once: dict[object, Answerer] = {
@@ -141,7 +141,7 @@ class Watchdog:
                 self._listener.inbox.confirm(serious)
             due_in_s = math.inf
             if self._self_requeues.has_work():
-                due_in_s = self._self_requeues.attend(self._daemon.config.slurm.commands(), time.time())
+                due_in_s = self._self_requeues.attend(self._daemon.config.slurm.client(), time.time())
             return min(due_in_s, self._decision_due_s - time.monotonic())
 
     @contextmanager
@@ -193,7 +193,7 @@ class Watchdog:
     def _unjournalled_dead_nodes(self) -> list[Finding]:
         """The nodes drained as dead while the journal could not be written. Agents send other findings again."""
         known = {incident.node for incident in self._journal.incidents.values()}
-        nodes = self._daemon.config.slurm.client().nodes().values()
+        nodes = self._daemon.config.slurm.client(may_use_pyslurm=True).nodes().values()
         names = [node.name for node in nodes if node.is_drained and node.reason.startswith(f"{REASON_PREFIX}{DEAD} ")]
         return [dead_finding(name, time.time()) for name in names if name not in known]
 

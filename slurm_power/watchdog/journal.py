@@ -10,8 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from slurm_power.files import StateFile
-from slurm_power.slurm.moves import JobSize
-from slurm_power.slurm.records import SLURM_SAVES_S
+from slurm_power.slurm.records import SLURM_SAVES_S, JobSize
 from slurm_power.watchdog.journal_upgrade import from_version_1
 from slurm_power.wire.messages import Finding
 

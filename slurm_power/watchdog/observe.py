@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from slurm_power.config.schema import SlurmAccess
 from slurm_power.faults.rules import can_be_a_jobs_doing
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.moves import JobDetail, Moves
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus, Node
+from slurm_power.slurm import dependencies, reservations
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Job, JobDetail, Node, SlurmError
 from slurm_power.watchdog.cycle import SlurmSetup, Snapshot, is_out_of_service
 from slurm_power.watchdog.jobs import evidence
 from slurm_power.watchdog.jobs.placement import CAN_CHANGE
@@ -32,14 +31,15 @@ class Observer:
 
     def _read_setup(self, access: SlurmAccess) -> SlurmSetup:
         if not self._setup or time.monotonic() - self._setup_read_s > _READ_SETUP_EVERY_S:
-            moves = Moves(access.commands())
+            slurm = access.client()
+            config = slurm.config()
             self._setup = SlurmSetup(
-                kill_wait_s=moves.kill_wait_s(),
-                node_count=len(access.commands().node_states()),
-                message_timeout_s=moves.message_timeout_s(),
-                can_boost=moves.can_boost(),
-                prolog_makes_container=moves.prolog_makes_container(),
-                version=access.commands().version(),
+                kill_wait_s=config.number("KillWait"),
+                node_count=len(slurm.node_states()),
+                message_timeout_s=config.number("MessageTimeout"),
+                can_boost=config.can_boost,
+                prolog_makes_container=config.prolog_makes_container,
+                version=slurm.version(),
             )
             self._setup_read_s = time.monotonic()
         return self._setup
@@ -47,7 +47,7 @@ class Observer:
     def snapshot(
         self, access: SlurmAccess, journal: Journal, findings: Sequence[Finding], silences: Mapping[str, Silence]
     ) -> Snapshot:
-        slurm, moves, setup = access.client(), Moves(access.commands()), self._read_setup(access)
+        slurm, setup = access.client(may_use_pyslurm=True), self._read_setup(access)
         troubled = {finding.node for finding in findings} | {incident.node for incident in journal.incidents.values()}
         nodes = slurm.nodes({*troubled, *silences, *journal.silent_agents, *journal.outages})
         incidents = [incident for incident in journal.open_incidents if incident.node in nodes]
@@ -61,16 +61,16 @@ class Observer:
         may_mark_down = any(DEAD in i.causes and "DOWN" not in nodes[i.node].states for i in incidents)
         may_lose_container = recoveries and can_lose_container(setup)
         needs_all_jobs = findings or dead or due or may_mark_down or may_lose_container or journal.outages
-        jobs = slurm.started() if needs_all_jobs else {}
+        jobs = slurm.started_jobs() if needs_all_jobs else {}
 
         # The jobs that the journal, the findings or our reservations name, whatever their state.
-        reservations = moves.reservations() if journal.placements else {}
+        reserved = reservations.job_reservations(slurm) if journal.placements else {}
         moving = {raw_id for recovery in recoveries for raw_id in recovery.parts}
         moving |= {raw_id for leader, second in journal.second_requeues.items() for raw_id in (leader, *second.parts)}
         placed = {raw_id for placement in journal.placements.values() for raw_id in placement.parts}
         named = {raw_id for finding in findings for raw_id in finding.attempts}
-        in_reservations = {raw_id for raw_ids in reservations.values() for raw_id in raw_ids}
-        jobs |= slurm.statuses((moving | placed | named | in_reservations) - jobs.keys())
+        in_reservations = {raw_id for raw_ids in reserved.values() for raw_id in raw_ids}
+        jobs |= slurm.jobs((moving | placed | named | in_reservations) - jobs.keys())
 
         # Details take a call for each job.
         affected = [job for finding in due for job in evidence.candidates(jobs, finding)]
@@ -79,7 +79,7 @@ class Observer:
         ]
         changeable = {raw_id for raw_id in placed & jobs.keys() if jobs[raw_id].state in CAN_CHANGE}
         needs_detail = moving | _with_all_parts(jobs, affected) | changeable
-        details = {raw_id: detail for raw_id in needs_detail & jobs.keys() if (detail := moves.detail(raw_id))}
+        details = {raw_id: detail for raw_id in needs_detail & jobs.keys() if (detail := slurm.job_detail(raw_id))}
 
         suspects = {raw_id for finding in findings if can_be_a_jobs_doing(finding.code) for raw_id in finding.attempts}
         may_requeue = bool(affected) or any(recovery.requeued_at is None for recovery in recoveries)
@@ -91,6 +91,7 @@ class Observer:
         is_recent_drain_gone = any(
             i.drained_at and i.drain_age_s < SLURM_SAVES_S and not _is_out(nodes, i.node) for i in incidents
         )
+        config = slurm.config() if is_recent_drain_gone or may_requeue else None
         return Snapshot(
             slurm=setup,
             nodes=nodes,
@@ -98,13 +99,13 @@ class Observer:
             details=details,
             findings=findings,
             silences=silences,
-            reservations=reservations,
-            preemptible=moves.preemptible_partitions() if may_requeue else (),
-            has_core_reservation=may_requeue and moves.has_core_reservation(),
-            submissions={raw_id: found for raw_id in suspects & jobs.keys() if (found := moves.submission(raw_id))},
-            dependents=moves.dependents() if needs_dependents else (),
-            eligibilities={uid: moves.eligibilities(uid) for uid in failed_uids},
-            slurmctld_started_at=moves.slurmctld_started_at() if is_recent_drain_gone or may_requeue else 0,
+            reservations=reserved,
+            preemptible=slurm.preemptible_partitions(config) if config and may_requeue else (),
+            has_core_reservation=may_requeue and reservations.any_has_cores(slurm),
+            suspects={raw_id: found for raw_id in suspects & jobs.keys() if (found := slurm.named_job(raw_id))},
+            dependents=dependencies.dependents(slurm) if needs_dependents else (),
+            user_jobs={uid: slurm.named_jobs(uid) for uid in failed_uids},
+            slurmctld_started_at=config.number("BOOT_TIME") if config else 0,
         )
 
 
@@ -112,15 +113,15 @@ def _is_out(nodes: Mapping[str, Node], name: str) -> bool:
     return name in nodes and is_out_of_service(nodes[name])
 
 
-def _with_all_parts(jobs: Mapping[int, JobStatus], some: Sequence[JobStatus]) -> set[int]:
+def _with_all_parts(jobs: Mapping[int, Job], some: Sequence[Job]) -> set[int]:
     """The raw ids of some jobs, and of the other parts of those that are heterogeneous."""
     leaders = {job.id.het_id for job in some if job.id.het_id}
     return {job.id.raw for job in some} | {raw_id for raw_id, job in jobs.items() if job.id.het_id in leaders}
 
 
 def _failed_before_requeue(
-    journal: Journal, jobs: Mapping[int, JobStatus], details: Mapping[int, JobDetail], affected: Sequence[JobStatus]
-) -> list[JobStatus]:
+    journal: Journal, jobs: Mapping[int, Job], details: Mapping[int, JobDetail], affected: Sequence[Job]
+) -> list[Job]:
     raw_ids = {job.id.raw for job in affected}
     for _, recovery in journal.recoveries:
         if recovery.is_under_way and not recovery.requeued_at:
@@ -154,7 +155,7 @@ class SlurmWait:
 
     def ping(self) -> None:
         """Raise SlurmError unless Slurm answers."""
-        self._daemon.config.slurm.commands().run("sinfo", "--all", "--noheader", "--format=%R")
+        self._daemon.config.slurm.client().run("sinfo", "--all", "--noheader", "--format=%R")
 
     def _ping_until_answered(self) -> None:
         try:

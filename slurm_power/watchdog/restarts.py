@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, Job
 from slurm_power.watchdog.jobs.recovery import RESTART_DELAY_S, has_requeue_delay
 from slurm_power.wire.messages import RestartRequest
 from slurm_power.wire.rpc import Caller
@@ -51,8 +51,8 @@ class Restarts:
             if now - request.asked_at >= _GIVE_UP_S:
                 del self._requests[key]
         requests = self._requests.copy()
-        jobs = slurm.statuses({raw_id for _, raw_id, _ in requests})
-        due: list[JobStatus] = []
+        jobs = slurm.jobs({raw_id for _, raw_id, _ in requests})
+        due: list[Job] = []
         for key, request in requests.items():
             uid, raw_id, attempt = key
             job = jobs.get(raw_id)
@@ -70,7 +70,7 @@ class Restarts:
         return _POLL_S
 
 
-def _is_being_requeued(job: JobStatus, attempt: int, waited_s: float) -> bool:
+def _is_being_requeued(job: Job, attempt: int, waited_s: float) -> bool:
     if job.attempt == attempt:  # Its requeue may come just after its time limit.
         return job.state in {*HOLDS_NODES, "COMPLETING", "TIMEOUT"} and waited_s < _REQUEUE_TIMEOUT_S
     return job.attempt == attempt + 1 and job.state in ("COMPLETING", "REQUEUED", "PENDING")

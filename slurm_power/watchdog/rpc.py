@@ -35,7 +35,7 @@ def find_node(config: Config, name: str, slurm_wait: SlurmWait, caller: Caller) 
         raise SlurmPowerError(str(error)) from None
     if slurm_wait.is_slurm_away(caller.gives_up_s):
         raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
-    node = config.slurm.client().nodes([name]).get(name)
+    node = config.slurm.client(may_use_pyslurm=True).nodes([name]).get(name)
     if not node:
         raise SlurmPowerError(f"Slurm has no node {quoted(name)}; `sinfo -N` lists them")
     return node

@@ -13,7 +13,7 @@ import msgspec
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.slurm.commands import USUAL_CONFS, find_conf
+from slurm_power.slurm.client import USUAL_CONFS, find_conf
 from slurm_power.wire.key import load_key
 from slurm_power.wire.tokens import BY_SACK, KeyFile, Sack, Signer, from_base64url, unchecked_claims
 

@@ -8,7 +8,7 @@ from slurm_power.agent.health.old_runs import is_old
 from slurm_power.agent.health.suspension import Suspension, resume_abandoned
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.services import is_alive
-from slurm_power.slurm.records import JobId, JobStatus
+from slurm_power.slurm.records import Job, JobId
 from tests.agent.stepd import stepds
 
 
@@ -88,4 +88,4 @@ def test_a_slurmstepd_that_is_still_starting_is_left_to_answer_slurmd(step, monk
 )
 def test_a_run_is_old_only_if_slurm_has_surely_given_it_up(state, node, expected):
     terms = {"attempt": 1, "uid": 0, "qos": "", "can_requeue": True, "eligible_at": None}
-    assert is_old(JobStatus(id=JobId(raw=7), state=state, nodes=(node,), **terms), "n1") == expected
+    assert is_old(Job(id=JobId(raw=7), state=state, nodes=(node,), **terms), "n1") == expected

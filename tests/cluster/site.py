@@ -16,7 +16,8 @@ from slurm_power.lab.cluster import running, wait_for
 from slurm_power.lab.layout import Lab, Spec
 from slurm_power.lab.services import service_names
 from slurm_power.lab.user import User
-from slurm_power.slurm.commands import RESERVATION_PREFIX
+from slurm_power.slurm import reservations
+from slurm_power.slurm.reservations import RESERVATION_PREFIX
 from slurm_power.watchdog.journal import journal_file
 from tests.metrics.tools import get, values_in
 
@@ -191,9 +192,9 @@ class Site(User):
         self.until("an empty queue", lambda: not self.run("squeue", "--noheader"), DEADLINE_S + _STEP_OUTPUT_WAIT_S)
         if "dimmerd" in stopped:
             self.start_dimmerd()
-        for name in self.slurm.reservation_names():  # One that a failed test has left would fail all the others.
+        for name in reservations.names(self.slurm):  # One that a failed test has left would fail all the others.
             if not name.startswith(RESERVATION_PREFIX):
-                self.slurm.delete_reservation(name)
+                reservations.delete(self.slurm, name)
         self.until("the nodes", self._resume_nodes)
         if self.lab.spec.has_tree and self._may_be_curtailed:  # The command would cost every test half a second.
             self.cli("curtail", "--clear")

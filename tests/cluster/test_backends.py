@@ -11,14 +11,13 @@ from functools import cache, partial
 import pytest
 
 from slurm_power.lab import cluster
-from slurm_power.slurm.backend import connect
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import JobId, JobStatus, Node, Settings
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import Job, JobId, Node, Settings, SlurmError
 
 SPEC = {"nodes": 2, "has_tree": False}
 SLEEP = ("--wrap", 'touch "begun-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}"; sleep 600')
 NOT_UTF8 = os.fsdecode(b"caf\xe9|\nJobId=9")
-UNKNOWN = JobStatus(
+UNKNOWN = Job(
     id=JobId(raw=999_999), state="RUNNING", attempt=0, uid=0, qos="", nodes=(), can_requeue=True, eligible_at=None
 )
 
@@ -70,14 +69,14 @@ def name(request):
 
 @pytest.fixture
 def slurm(name, site):
-    return connect(name, site.lab.slurm_conf, None, 60)
+    return Slurm(site.lab.slurm_conf, None, 60, name)
 
 
 def running(site, slurm, count):
     """By their labels, once their scripts have begun, so that no test ends a job in the middle of its launch."""
 
     def found():
-        jobs = [job for job in slurm.statuses().values() if job.state == "RUNNING"]
+        jobs = [job for job in slurm.jobs().values() if job.state == "RUNNING"]
         have_begun = all(
             (site.folder / f"begun-{job.id.raw}-{job.attempt}").exists() for job in jobs if not job.id.het_offset
         )
@@ -89,7 +88,7 @@ def running(site, slurm, count):
 def restart(site, slurm, job):
     """Clear a requeued job's delay, and see it run again."""
     waiting = site.wait_state(job.id.raw, "PENDING", attempt=1)
-    assert slurm.statuses([job.id.raw]) == {job.id.raw: waiting}
+    assert slurm.jobs([job.id.raw]) == {job.id.raw: waiting}
     # Slurm rejects a credential from the second in which it revoked the last one.
     seen_at = int(time.time())
     site.until("the next second", lambda: int(time.time()) > seen_at)
@@ -143,32 +142,32 @@ def test_a_node_that_is_asked_for_alone_is_empty_once_its_job_has_gone(site, slu
 def test_a_job_from_request_to_end(site, slurm):
     raw = site.submit("--hold", "--nodes=2", "--gres=gpu:3", "--time=90", "--job-name=train", *SLEEP)
     held = dataclasses.replace(UNKNOWN, id=JobId(raw=raw), state="PENDING", uid=os.geteuid(), qos=site.status(raw).qos)
-    assert slurm.statuses([raw]) == {raw: held}
+    assert slurm.jobs([raw]) == {raw: held}
     site.run("scontrol", "release", str(raw))
     running(site, slurm, 1)
     status = site.status(raw)
-    assert slurm.statuses([raw]) == {raw: status}
+    assert slurm.jobs([raw]) == {raw: status}
     assert status.nodes == ("n1", "n2")
     assert ("ALLOCATED" if site.slurm.version() == (23, 2) else "MIXED") in slurm.nodes()["n1"].states
-    (job,) = [job for job in slurm.jobs() if job.id.raw == raw]
+    (job,) = [job for job in slurm.job_requests() if job.id.raw == raw]
     assert (job.name, job.state, job.partitions, job.gpus, job.time_limit_s) == ("train", "RUNNING", ("gpu",), 6, 5400)
     assert job.submitted_at <= job.eligible_at <= job.started_at
     site.cancel(raw)
-    assert slurm.statuses()[raw] == site.status(raw)
+    assert slurm.jobs()[raw] == site.status(raw)
 
 
 def test_gpus_of_waiting_jobs(site, slurm):
     requests = {"": 0, "--gpus=3": 3, "--nodes=2 --gpus-per-node=2": 4, "--ntasks=5 --gpus-per-task=1": 5}
     wanted = {site.submit("--hold", *options.split(), *SLEEP): gpus for options, gpus in requests.items()}
-    assert {job.id.raw: job.gpus for job in slurm.jobs() if job.state == "PENDING"} == wanted
+    assert {job.id.raw: job.gpus for job in slurm.job_requests() if job.state == "PENDING"} == wanted
 
 
 def test_a_name_with_invalid_utf8_hides_nothing(site, slurm):
     raw = site.submit(f"--job-name={NOT_UTF8}", f"--comment={NOT_UTF8}", *SLEEP)
     running(site, slurm, 1)
     status = site.status(raw)
-    assert slurm.statuses([raw])[raw] == slurm.statuses()[raw] == status
-    (job,) = [job for job in slurm.jobs() if job.state == "RUNNING"]
+    assert slurm.jobs([raw])[raw] == slurm.jobs()[raw] == status
+    (job,) = [job for job in slurm.job_requests() if job.state == "RUNNING"]
     assert job.id.raw == raw
     assert job.name.startswith("caf")
     assert job.name.encode()
@@ -176,8 +175,8 @@ def test_a_name_with_invalid_utf8_hides_nothing(site, slurm):
 
 def test_unknown_ids(site, slurm):
     raw = site.submit("--hold", *SLEEP)
-    assert slurm.statuses([]) == slurm.statuses([UNKNOWN.id.raw]) == {}
-    assert list(slurm.statuses([raw, UNKNOWN.id.raw])) == [raw]
+    assert slurm.jobs([]) == slurm.jobs([UNKNOWN.id.raw]) == {}
+    assert list(slurm.jobs([raw, UNKNOWN.id.raw])) == [raw]
     for write in (slurm.requeue, slurm.clear_requeue_delay):
         with pytest.raises(SlurmError, match="Invalid job id"):
             write(UNKNOWN)
@@ -207,7 +206,7 @@ def test_the_last_task_of_an_array_restarts_alone(site, slurm):
     tasks = running(site, slurm, 2)
     first, last = tasks[f"{array}_0"], tasks[f"{array}_1"]
     assert last.id == JobId(raw=array, array_id=array, array_task=1)
-    assert slurm.statuses([array]) == {array: site.status(array)}
+    assert slurm.jobs([array]) == {array: site.status(array)}
     slurm.requeue(last)
     restart(site, slurm, last)
     assert running(site, slurm, 2)[f"{array}_0"] == first
@@ -215,13 +214,13 @@ def test_the_last_task_of_an_array_restarts_alone(site, slurm):
 
 def test_the_waiting_tasks_of_an_array_are_one_record(site, slurm):
     array, lone = site.submit("--array=0-3%1", *SLEEP), site.submit("--array=7", "--hold", *SLEEP)
-    assert str(slurm.statuses([lone])[lone].id) == f"{lone}_7"
+    assert str(slurm.jobs([lone])[lone].id) == f"{lone}_7"
     assert list(running(site, slurm, 1)) == [f"{array}_0"]
-    assert slurm.statuses([array])[array].id == JobId(raw=array, array_id=array)
-    assert slurm.statuses() == site.slurm.statuses()
+    assert slurm.jobs([array])[array].id == JobId(raw=array, array_id=array)
+    assert slurm.jobs() == site.slurm.jobs()
     site.run("scancel", str(array), str(lone))
     site.until("an empty queue", lambda: not site.run("squeue", "--noheader"))
-    assert slurm.statuses() == site.slurm.statuses()
+    assert slurm.jobs() == site.slurm.jobs()
 
 
 def test_a_heterogeneous_job_requeues_whole_through_any_part(site, slurm):
@@ -229,8 +228,8 @@ def test_a_heterogeneous_job_requeues_whole_through_any_part(site, slurm):
     parts = running(site, slurm, 2)
     assert parts[f"{leader}+0"].id == JobId(raw=leader, het_id=leader, het_offset=0)
     for part in parts.values():
-        assert slurm.statuses([part.id.raw]) == {part.id.raw: site.status(part.id.raw)}
-    gpus = {str(job.id): job.gpus for job in slurm.jobs() if job.id.het_id == leader}
+        assert slurm.jobs([part.id.raw]) == {part.id.raw: site.status(part.id.raw)}
+    gpus = {str(job.id): job.gpus for job in slurm.job_requests() if job.id.het_id == leader}
     assert gpus == {f"{leader}+0": 1, f"{leader}+1": 2}
     slurm.requeue(parts[f"{leader}+1"])
     for part in parts.values():
@@ -251,15 +250,15 @@ def test_site_factors(site, slurm):
 
 def test_a_missing_slurm_conf(name, tmp_path):
     with pytest.raises(SlurmError, match="does not exist; set SLURM_CONF"):
-        connect(name, tmp_path / "slurm.conf", None, 60).statuses()
+        Slurm(tmp_path / "slurm.conf", None, 60, name).jobs()
 
 
 def assert_every_call_fails(name, site):
-    slurm = connect(name, site.lab.slurm_conf, None, 1)
-    calls = [slurm.settings, slurm.jobs, slurm.statuses, slurm.nodes, slurm.site_factors]
+    slurm = Slurm(site.lab.slurm_conf, None, 1, name)
+    calls = [slurm.settings, slurm.job_requests, slurm.jobs, slurm.nodes, slurm.site_factors]
     calls += [partial(slurm.drain, "n9", "pwr:test"), partial(slurm.resume, "n9")]
     calls += [partial(slurm.requeue, UNKNOWN), partial(slurm.clear_requeue_delay, UNKNOWN)]
-    calls += [partial(slurm.statuses, [UNKNOWN.id.raw]), partial(slurm.set_site_factors, {str(UNKNOWN.id): 1})]
+    calls += [partial(slurm.jobs, [UNKNOWN.id.raw]), partial(slurm.set_site_factors, {str(UNKNOWN.id): 1})]
     with ThreadPoolExecutor(len(calls)) as threads:
         for future in [threads.submit(call) for call in calls]:
             with pytest.raises(SlurmError, match=r"is slurmctld up\?|Unable to contact"):

@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from slurm_power.slurm.boost import boosted
-from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX
+from slurm_power.slurm import reservations
+from slurm_power.slurm.records import boosted
+from slurm_power.slurm.reservations import JOB_RESERVATION_PREFIX
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")]
 SPEC = {"nodes": 2, "has_tree": False}
@@ -27,8 +28,8 @@ def site(site):
     site.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
     yield site
     site.run("scancel", f"--user={NOBODY}")
-    for name in site.slurm.reservation_names():
-        site.slurm.delete_reservation(name)
+    for name in reservations.names(site.slurm):
+        reservations.delete(site.slurm, name)
 
 
 def submit(site, *options):

@@ -15,7 +15,7 @@ import pytest
 from slurm_power.config.load import load_config
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.keeper import started_file
-from slurm_power.slurm.moves import Moves
+from slurm_power.slurm.dependencies import dependents
 from slurm_power.watchdog.nodes.fence import Fences
 
 SPEC = {"first_job_id": 22_000}
@@ -224,10 +224,9 @@ def test_a_task_that_is_cancelled_after_its_requeue_on_a_dead_node_stays_cancell
     wait_heard(site, dead := site.wait_state(array, "RUNNING").nodes[0])
     site.cli("lab", "fault", dead, "freeze")
     site.run("scontrol", "requeue", str(array))
-    moves = Moves(site.slurm)
-    assert (moves.detail(array).ended_at or math.inf) > time.time()
+    assert (site.slurm.job_detail(array).ended_at or math.inf) > time.time()
     site.run("scancel", str(array))
-    assert moves.detail(array).ended_at <= time.time()
+    assert site.slurm.job_detail(array).ended_at <= time.time()
     site.until("the node to be DOWN", lambda: "DOWN" in site.node(dead).states)
     site.until("the watchdog to let go", lambda: array not in site.journal().second_requeues)
     assert (site.status(array).state, site.status(array).attempt) == ("CANCELLED", 1)
@@ -242,15 +241,18 @@ def test_a_second_requeue_keeps_an_admins_hold_and_the_dependencies_of_each_task
     array = site.submit("--array=1-4", "--hold", "--wrap", "true")  # squeue would show all four in one line.
     for task, parent in ((1, never), (2, job)):
         site.run("scontrol", "update", f"JobId={array}_{task}", f"Dependency=afterok:{parent}")
-    moves = Moves(site.slurm)
-    before = sorted(moves.dependents())
+    before = sorted(dependents(site.slurm))
     wait_heard(site, dead := site.status(job).nodes[0])
     site.cli("lab", "fault", dead, "freeze")
     site.run("scontrol", "requeue", str(job))
     site.run("scontrol", "hold", str(job))
     site.wait_state(job, "PENDING", attempt=2 if site.slurm.version() < (23, 11) else 1)
     site.until("the watchdog to let go", lambda: job not in site.journal().second_requeues)
-    assert (moves.detail(job).reason, len(before), sorted(moves.dependents())) == ("JobHeldAdmin", 2, before)
+    assert (site.slurm.job_detail(job).reason, len(before), sorted(dependents(site.slurm))) == (
+        "JobHeldAdmin",
+        2,
+        before,
+    )
 
 
 @pytest.mark.slow
@@ -426,4 +428,4 @@ def test_a_slurmd_is_found_on_a_port_that_sinfo_would_shorten(site):
         port = next(port for port in range(40 * 1024, 60 * 1024, 1024) if binds(holder, port))
         node = f"NodeName=kilo NodeAddr=127.0.0.1 Port={port} State=DOWN\nPartitionName=kilo Nodes=kilo\n"
         site.edit_slurm_conf(lambda conf: conf + node)
-        assert Moves(site.slurm).slurmd_addresses(["kilo"]) == {"kilo": ("127.0.0.1", port)}
+        assert site.slurm.slurmd_addresses(["kilo"]) == {"kilo": ("127.0.0.1", port)}

@@ -8,7 +8,8 @@ from slurm_power.config.load import load_config
 from slurm_power.lab.cluster import processes
 from slurm_power.lab.meter import panel_draw_w
 from slurm_power.service.pause import pause_file
-from slurm_power.slurm.commands import POWER_HOLD
+from slurm_power.slurm import reservations
+from slurm_power.slurm.reservations import POWER_HOLD
 from tests.cluster.dimming import curtail, training
 
 SPEC = {"first_job_id": 700_000}
@@ -59,11 +60,11 @@ def test_a_hold_is_changed_in_place_and_one_that_was_left_behind_is_swept(site):
     site.start("-wn2", "--gres=gpu:1")
     site.run("scontrol", "create", "ReservationName=admins", "Nodes=n3", "StartTime=now", "Duration=9", "Users=root")
     for nodes in ({"n1"}, {"n2", "n3"}):
-        site.slurm.reserve(POWER_HOLD, nodes, 10)
-        assert site.slurm.reserved_nodes(POWER_HOLD) == nodes
+        reservations.hold_nodes(site.slurm, POWER_HOLD, nodes, 10)
+        assert reservations.nodes_of(site.slurm, POWER_HOLD) == nodes
     site.cli("lab", "start", "dimmerd")
-    site.until("the sweep", lambda: site.slurm.reservation_names() == ["admins"])
-    site.slurm.delete_reservation("admins")
+    site.until("the sweep", lambda: reservations.names(site.slurm) == ["admins"])
+    reservations.delete(site.slurm, "admins")
 
 
 @pytest.mark.slow
@@ -73,8 +74,10 @@ def test_a_hold_that_comes_back_just_after_its_end_is_ended_again(site):
     site.wait_event("hold")
     site.cli("curtail", "--clear")
     site.wait_event("unhold")
-    site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as after a crash of slurmctld before its next save
-    site.until("its second end", lambda: POWER_HOLD not in site.slurm.reservation_names())
+    reservations.hold_nodes(
+        site.slurm, POWER_HOLD, ["n1", "n2"], 10
+    )  # as after a crash of slurmctld before its next save
+    site.until("its second end", lambda: POWER_HOLD not in reservations.names(site.slurm))
 
 
 @pytest.mark.slow
@@ -84,10 +87,10 @@ def test_a_hold_that_was_made_while_dimmerd_was_frozen_ends_after_it_wakes(site)
     dimmerd.suspend()
     try:
         site.wait_event("lease_expired")
-        site.slurm.reserve(POWER_HOLD, ["n1", "n2"], 10)  # as a standby would
+        reservations.hold_nodes(site.slurm, POWER_HOLD, ["n1", "n2"], 10)  # as a standby would
     finally:
         dimmerd.resume()
-    site.until("its end", lambda: POWER_HOLD not in site.slurm.reservation_names())
+    site.until("its end", lambda: POWER_HOLD not in reservations.names(site.slurm))
 
 
 @pytest.mark.slow

@@ -7,8 +7,7 @@ import pytest
 from slurm_power.config.load import load_config
 from slurm_power.prioritizer.ledger import Ledger
 from slurm_power.prioritizer.pools import partitions_of, with_all_gpus
-from slurm_power.slurm.moves import Moves
-from slurm_power.slurm.node_kinds import read_node_kinds
+from slurm_power.slurm.node_summaries import read_node_kinds
 
 pytestmark = pytest.mark.slow
 SPEC = {"nodes": 2, "has_tree": False, "gres_layouts": ("shard",)}
@@ -43,7 +42,7 @@ def submit_waiting(site, options):
 
 
 def given(site, job_id):
-    if Moves(site.slurm).detail(job_id).is_held:
+    if site.slurm.job_detail(job_id).is_held:
         site.run("scontrol", "release", str(job_id))
     else:
         site.slurm.update_job(str(job_id), "StartTime=now")
@@ -69,7 +68,7 @@ def test_a_job_with_tasks_per_gpu_that_loses_tasks_counts_no_less_than_it_gets(s
     assert counted(site, job_id) == (8 if release < (23, 2) else 2)
     if (23, 2) <= release < (25, 11):
         site.slurm.update_job(str(job_id), "StartTime=now")
-        site.until("Slurm to give up on it", lambda: Moves(site.slurm).detail(job_id).reason == "BadConstraints")
+        site.until("Slurm to give up on it", lambda: site.slurm.job_detail(job_id).reason == "BadConstraints")
     else:
         assert given(site, job_id) == (8 if release < (23, 2) else 0)
 

@@ -26,7 +26,8 @@ from slurm_power.setup.install import apply_plan, plan_host
 from slurm_power.setup.places import Places
 from slurm_power.setup.site import Site
 from slurm_power.setup.uninstall import Uninstaller
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import reservations
+from slurm_power.slurm.records import SlurmError
 
 SPEC = {"nodes": 2}
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -313,7 +314,7 @@ def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(si
     def left_by_a_removal():
         apply_plan(plan_host(layout, ["controller"]))
         Uninstaller(layout, print).run()
-        return site.slurm.reservation_names()
+        return reservations.names(site.slurm)
 
     assert left_by_a_removal() == ["slurm-power-7"]
     tell_keeper(site.lab, "kill", "recorder")
@@ -347,8 +348,8 @@ def test_uninstall_takes_back_what_is_ours_and_only_that(site, layout, release_c
     assert site.limits_w("n1") == [700 if release_caps else safe_w] * 4
     assert any("nvidia-smi -i 0 -pl 700" in line for line in printed) != release_caps
     assert (site.slurm.site_factors()[ours], site.slurm.site_factors()[theirs]) == (0, 77777)
-    assert site.slurm.reservation_names() == ["maintenance"]
+    assert reservations.names(site.slurm) == ["maintenance"]
     assert any(line.startswith("n2 stays drained (pwr:xid63") for line in printed)
     assert files_in(Path(layout.lib).parent) == set()
     assert site.lab.config_path.exists()
-    site.slurm.delete_reservation("maintenance")
+    reservations.delete(site.slurm, "maintenance")

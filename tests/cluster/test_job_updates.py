@@ -2,8 +2,7 @@
 
 import pytest
 
-from slurm_power.slurm.boost import boosted
-from slurm_power.slurm.moves import Moves
+from slurm_power.slurm.records import boosted
 
 pytestmark = pytest.mark.slow
 SPEC = {"nodes": 3, "has_tree": False, "first_job_id": 540_000}
@@ -19,7 +18,7 @@ def test_a_site_factor_leaves_a_job_its_tasks(site, array):
     site.until("all to be eligible", lambda: site.slurm.site_factors().keys() == wanted.keys())
     before = {str(job): factor for job, factor in site.slurm.site_factors().items()}
     assert site.slurm.set_site_factors(dict.fromkeys(before, 7), before) == dict.fromkeys(wanted, 7)
-    assert {job.id.raw: job.launched_tasks for job in site.slurm.jobs() if job.state == "PENDING"} == wanted
+    assert {job.id.raw: job.launched_tasks for job in site.slurm.job_requests() if job.state == "PENDING"} == wanted
 
 
 @pytest.mark.parametrize(("words", "tasks"), REQUESTS.items())
@@ -28,8 +27,7 @@ def test_a_restarted_job_has_its_favours_and_then_its_tasks(site, words, tasks):
     bad, _ = site.status(job).nodes
     blocker = site.start("--gres=gpu:4")
     site.cli("lab", "fault", bad, "xid79")
-    moves = Moves(site.slurm)
-    site.until("its favours", lambda: (now := moves.detail(job)).nice == boosted(0) and now.reservation)
+    site.until("its favours", lambda: (now := site.slurm.job_detail(job)).nice == boosted(0) and now.reservation)
     site.cancel(blocker)
     assert f"run 1 has {tasks}." in site.wait_output(job, "run 1 has")
-    site.until("their end", lambda: (now := moves.detail(job)).nice == 0 and not now.reservation)
+    site.until("their end", lambda: (now := site.slurm.job_detail(job)).nice == 0 and not now.reservation)

@@ -155,7 +155,7 @@ def test_hostile_names_and_comments_are_only_text(site):
         site, b"--job-name=\xff\xfe|\n1|x".decode(errors="surrogateescape"), "--comment=a\nJobId=9 Priority=1"
     )
     assert place(site, forged, jobs=1)["site_factor"] > 0
-    assert site.slurm.statuses()[forged].state == "PENDING"
+    assert site.slurm.jobs()[forged].state == "PENDING"
 
 
 def test_an_account_cannot_pass_for_another_line_of_squeue(site):

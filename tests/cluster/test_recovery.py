@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from slurm_power.lab import cluster, faults
-from slurm_power.slurm.moves import Moves
+from slurm_power.slurm import reservations
 
 SPEC = {"first_job_id": 21_000}
 WATCHDOG = "max_drains = 100"
@@ -20,7 +20,7 @@ def field(site, job, name):
 
 
 def wait_tidy(site, job, nice="0"):
-    site.until("no reservation", lambda: not site.slurm.reservation_names())
+    site.until("no reservation", lambda: not reservations.names(site.slurm))
     site.until("the job's own nice", lambda: field(site, job, "Nice") == nice)
     assert field(site, job, "Reservation") == "(null)"
 
@@ -73,8 +73,8 @@ def test_a_maintenance_window_in_the_way_frees_its_nodes_and_pages_until_it_is_c
     assert (site.status(job).state, stuck["severity"]) == ("PENDING", "critical")
     site.cancel(job)
     assert stuck["key"] in site.wait_event("recovery_ended", job_id=job)["resolves"]
-    assert site.slurm.reservation_names() == ["work"]
-    site.slurm.delete_reservation("work")
+    assert reservations.names(site.slurm) == ["work"]
+    reservations.delete(site.slurm, "work")
 
 
 def crashing_job(site, node):
@@ -190,7 +190,7 @@ def test_a_boost_is_taken_back_from_a_job_that_is_cancelled_and_then_requeued(si
     site.until("the boost", lambda: int(field(site, job, "Nice")) < 0)
     site.cancel(job)
     site.wait_event("recovery_ended", job_id=job)
-    site.until("no reservation", lambda: not site.slurm.reservation_names())
+    site.until("no reservation", lambda: not reservations.names(site.slurm))
     site.run("scontrol", "requeue", str(job))
     wait_tidy(site, job, nice="7")
 
@@ -228,18 +228,18 @@ def test_a_job_that_is_cancelled_after_it_was_read_is_not_requeued(site):
 
 def test_a_second_requeue_knows_its_own_cancellation_from_the_users(site):
     job = site.submit("--hold", "--wrap", "true")
-    assert [Moves(site.slurm).cancel_waiting(str(job)) for _ in range(2)] == [True, False]
+    assert [site.slurm.cancel_waiting(str(job)) for _ in range(2)] == [True, False]
 
 
 def test_holding_an_array_leaves_its_running_tasks_and_an_admins_hold_alone(site):
     array = site.submit("--array=1-5%1", *WHOLE, "--wrap", "sleep 600")
 
     def running():
-        return [str(job.id) for job in site.slurm.started().values() if job.state == "RUNNING"]
+        return [str(job.id) for job in site.slurm.started_jobs().values() if job.state == "RUNNING"]
 
     site.until("a task", running)
     site.run("scontrol", "hold", f"{array}_3")
-    Moves(site.slurm).hold_waiting(array)
+    site.slurm.hold_waiting_tasks(array)
     reasons = [field(site, f"{array}_{task}", "Reason") for task in range(2, 6)]
     assert reasons == ["JobHeldUser", "JobHeldAdmin", "JobHeldUser", "JobHeldUser"]
     assert field(site, f"{array}_1", "PriorityLong") != "0"
@@ -360,7 +360,7 @@ def test_an_urgent_job_gets_the_nodes_of_a_requeued_one_that_it_could_have_preem
     site.cli("lab", "fault", "n1", "xid79")
     site.until("the boost", lambda: int(field(site, job, "Nice")) < 0)
     site.start("-phigh", "-N2", *WHOLE)
-    assert not site.slurm.reservation_names()
+    assert not reservations.names(site.slurm)
     site.edit_slurm_conf(lambda text: text.replace(preempt, ""))
 
 

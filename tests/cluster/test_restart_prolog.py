@@ -10,8 +10,8 @@ from slurm_power.agent.health.missed_jobs import MissedJobs
 from slurm_power.config.load import load_config
 from slurm_power.lab import services
 from slurm_power.slurm import slurmd
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 from tests.cluster.hooks import hook_beginning_with, logging_hook
 
 SPEC = {"has_tree": False, "nodes": 1, "first_job_id": 510_000}
@@ -100,7 +100,7 @@ def test_with_the_same_slurmd_still_running(site, hooks, tmp_path, are_steps_los
 
 def let_slurm_abort(site):
     """slurmd registers now, as it would at slurmctld's next ping."""
-    slurmd.find_process(load_config(site.lab.config_path).slurm.commands(), "n1").send_signal(signal.SIGHUP)
+    slurmd.find_process(load_config(site.lab.config_path).slurm.client(), "n1").send_signal(signal.SIGHUP)
     site.until("Slurm to abort the old run", lambda: not services.job_steps(site.lab, ["n1"]))
 
 

@@ -59,10 +59,10 @@ def test_a_fault_of_one_gpu_moves_only_the_array_task_on_it(site):
 
 def test_a_requeued_task_is_seen_among_its_arrays_waiting_ones(site):
     array = site.submit("--array=0-5%1", "--gres=gpu:1", "--wrap", "sleep 600")
-    task = site.until("a task", lambda: [job for job in site.slurm.statuses().values() if job.state == "RUNNING"])[0]
+    task = site.until("a task", lambda: [job for job in site.slurm.jobs().values() if job.state == "RUNNING"])[0]
     site.slurm.requeue(task)
     site.wait_state(task.id.raw, "PENDING", attempt=1)
-    assert str(site.slurm.statuses()[task.id.raw].id) == f"{array}_0"
+    assert str(site.slurm.jobs()[task.id.raw].id) == f"{array}_0"
 
 
 def test_nvml_alone_finds_a_lost_gpu(site):

@@ -156,8 +156,8 @@ def test_a_drill_in_observe_mode_pages_nobody():
 
 def test_the_requeue_limit_counts_dimmerds_own_requeues_in_a_day_and_no_other_restart(monkeypatch):
     job = SimpleNamespace(id=7, state="RUNNING", can_requeue=True, attempt=9)  # It has restarted at its time limits.
-    slurm = SimpleNamespace(statuses=lambda ids: dict.fromkeys(ids, job), requeue=lambda job: None)
-    config = SimpleNamespace(slurm=SimpleNamespace(client=lambda: slurm), watchdog=SimpleNamespace(max_requeues=2))
+    slurm = SimpleNamespace(jobs=lambda ids: dict.fromkeys(ids, job), requeue=lambda job: None)
+    config = SimpleNamespace(slurm=SimpleNamespace(client=lambda **_: slurm), watchdog=SimpleNamespace(max_requeues=2))
     config.dimmer, events = SimpleNamespace(requeue_flexible=True), []
     monkeypatch.setattr(slurm_thread, "pause_of", lambda *_: None)
     thread = slurm_thread.SlurmThread(SimpleNamespace(config=config, record=events.append))

@@ -7,6 +7,7 @@ from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
 from slurm_power.setup.doctor.host import _numbering
 from slurm_power.setup.site import Site, SiteNode
+from slurm_power.slurm import parse_text
 from slurm_power.slurm.gres import read_as_slurmd, read_gres_conf
 
 GPUS = [
@@ -89,7 +90,7 @@ def test_full_detection_is_a_dynamic_nodes_default_and_follows_slurms_build(tmp_
     for plugin in plugins:
         (tmp_path / f"gpu_{plugin}.so").touch()
     slurm = mocker.Mock(conf=tmp_path / "slurm.conf", version=lambda: (26, 5))
-    slurm.run.return_value = f"PluginDir = /absent:{tmp_path}\n".encode()
+    slurm.config.return_value = parse_text.config(f"PluginDir = /absent:{tmp_path}\n")
     assert job_uuids("0", "", GPUS, lambda: read_as_slurmd(slurm, "n2"), slurm.version) == [uuid]
     with pytest.raises(SlurmPowerError, match="no File= or AutoDetect"):
         job_uuids("0", "", GPUS, lambda: read_gres_conf(tmp_path / "gres.conf", "n2", slurm.conf), lambda: (25, 11, 1))
@@ -145,6 +146,6 @@ def test_doctor_tells_of_whole_gpus_that_slurm_only_numbers(tmp_path, mocker, re
     nodes = {"n2": SiteNode("n2", taken)}
     site = Site(release=release, conf=str(tmp_path / "slurm.conf"), bin_dir="", settings={}, nodes=nodes)
     config = mocker.Mock()
-    config.slurm.commands().full_version.return_value = release
+    config.slurm.client().full_version.return_value = release
     found = list(_numbering(SimpleNamespace(site=site, config=config), "n2", gpus))
     assert ["AutoDetect=off" in str(finding) for finding in found] == [True] * faults

@@ -13,7 +13,7 @@ from slurm_power.history.backup import back_up
 from slurm_power.history.records import Event, PowerMinute, RunSummary, Usage
 from slurm_power.history.store import DELETE_STEP_ROWS, Store
 from slurm_power.recorder.retention import Retention
-from slurm_power.slurm.records import JobId, JobStatus
+from slurm_power.slurm.records import Job, JobId
 
 
 def events(times):
@@ -42,7 +42,7 @@ def test_every_table_is_emptied_by_age_in_bounded_steps(store, mocker):
     store.add([Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=5)])
     store.add(PowerMinute(minute=minute, names=b"n", figures=b"f") for minute in range(250))
     store.add_run(RunSummary(job_id=1, attempt=0, started_at=5, seconds=1, ending="finished"), 1)
-    job = JobStatus(id=JobId(raw=1), state="", attempt=0, uid=1, qos="", nodes=(), can_requeue=True, eligible_at=None)
+    job = Job(id=JobId(raw=1), state="", attempt=0, uid=1, qos="", nodes=(), can_requeue=True, eligible_at=None)
     store.add_jobs([job], 5)
     store.pending_comments.add([1], 5, 1)
     before, retention, steps = counts(store), Retention(store), 0

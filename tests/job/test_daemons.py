@@ -12,7 +12,7 @@ from slurm_power.history.rate import DEFAULT_GPU_S_PER_FAILURE
 from slurm_power.history.records import Event, RunSummary, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder import runs
-from slurm_power.slurm.records import JobId, JobStatus
+from slurm_power.slurm.records import Job, JobId
 from slurm_power.watchdog.restarts import Restarts
 from slurm_power.wire.messages import RecorderQuestion, RestartRequest, WireError, decode, encode
 from slurm_power.wire.rpc import Caller
@@ -77,7 +77,7 @@ def test_the_rate_counts_each_fault_that_hit_a_job_once(store):
 
 class OneJob:
     def __init__(self):
-        self.job = JobStatus(
+        self.job = Job(
             id=JobId(raw=7), state="RUNNING", attempt=0, uid=1000, qos="", nodes=(), can_requeue=True, eligible_at=0
         )
         self.cleared = []

@@ -12,7 +12,7 @@ from slurm_power.job.environment import RunOptions, read_environment
 from slurm_power.job.folder import Progress, RunFolder
 from slurm_power.job.leftovers import sweep
 from slurm_power.job.policy import CheckpointRequest, CommandExit
-from slurm_power.slurm.job_state import JobState
+from slurm_power.slurm.own_job import JobState
 
 STEPPING = Progress(steps=9, first_step_at=1030, saves=2, saved_at=1500, saved_at_steps=5, blocked_s=40, at=1600)
 STOPPED = replace(STEPPING, is_stopping=True, saved_at_steps=9)

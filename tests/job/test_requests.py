@@ -18,9 +18,9 @@ from slurm_power.job.slurm_link import SlurmLink
 from slurm_power.lab.cluster import wait_for
 from slurm_power.service import job_relay
 from slurm_power.service.job_relay import JobRelay
-from slurm_power.slurm.job_state import JobState
-from slurm_power.slurm.own_job import OwnJob
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.own_job import JobState, OwnJob
+from slurm_power.slurm.records import SlurmError
 from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest, decode, encode
 from slurm_power.wire.rpc import Caller
 
@@ -28,13 +28,14 @@ OWNER, OTHER = Caller(1000, "owner"), Caller(1001, "other")
 DAY_S, ALLOWANCE_PER_S = 86_400, 2
 
 
-class Controller:
+class Controller(Slurm):
     """Answers the few commands in question for one user's jobs, and notes each."""
 
     def __init__(self, jobs, conf=None):
+        super().__init__()
         self.conf, self.commands, self.failures, self.ends_at = conf, [], [], int(time.time()) + DAY_S
-        self.jobs = dict.fromkeys(range(1, jobs + 1), ("RUNNING", 0))
-        self.eligibilities = ""
+        self.states = dict.fromkeys(range(1, jobs + 1), ("RUNNING", 0))
+        self.other_job = None  # when it was submitted and became eligible
 
     def run(self, command, *arguments, stdin="", check=True):
         self.commands.append(command)
@@ -45,14 +46,18 @@ class Controller:
             return b"n1|mixed+drain|\n"
         if words.endswith("JobID:|,UserID:| "):
             return b"1|1000|\n2|1000|\n3|1001|\n"
+        if "Name:|" in words and self.other_job:
+            return "2|2|N/A|N/A|N/A|PENDING|0|1000|1|1|{}|{}|N/A|N/A|N/A||normal|next|\n".format(
+                *self.other_job
+            ).encode()
         if "EndTime" in words:
-            rows = (f"{job}|{job}|N/A|N/A|N/A|{state}|{attempt}" for job, (state, attempt) in self.jobs.items())
-            return "".join(f"1|{self.ends_at}|N/A|{row}|1000|1|1|1|n1|normal|\n" for row in rows).encode()
+            rows = (f"{job}|{job}|N/A|N/A|N/A|{state}|{attempt}" for job, (state, attempt) in self.states.items())
+            return "".join(f"{row}|1000|1|1|1|1|1|{self.ends_at}|N/A|n1|normal|\n" for row in rows).encode()
         for is_careful, job in re.findall(r"requeue (Incomplete )?(\d+)", words):
-            state, attempt = self.jobs[int(job)]
+            state, attempt = self.states[int(job)]
             if state == "RUNNING" or not is_careful:
-                self.jobs[int(job)] = "PENDING", attempt + 1
-        return self.eligibilities.encode() if "SubmitTime" in words else b""
+                self.states[int(job)] = "PENDING", attempt + 1
+        return b""
 
     @property
     def requests(self):
@@ -64,7 +69,7 @@ def relay_to(monkeypatch):
     monkeypatch.setattr(job_relay, "_LEAST_REST_S", 0.01)
 
     def make(controller, *, mode="observe", hides_nodes=False):
-        config = SimpleNamespace(mode=mode, slurm=SimpleNamespace(commands=lambda: controller))
+        config = SimpleNamespace(mode=mode, slurm=SimpleNamespace(client=lambda: controller))
         daemon = SimpleNamespace(config=config, attempt=lambda cycle: cycle())
         return JobRelay(daemon, SimpleNamespace(hides=lambda *_: hides_nodes))
 
@@ -81,15 +86,15 @@ def answers(relay, caller, questions):
 
 def test_a_daemon_answers_five_hundred_jobs_from_one_reading(relay_to):
     controller = Controller(500)
-    found = answers(relay_to(controller), OWNER, [JobStateQuery(job, 0, 30) for job in controller.jobs])
+    found = answers(relay_to(controller), OWNER, [JobStateQuery(job, 0, 30) for job in controller.states])
     assert {(one["standing"]["user_jobs"], *one["standing"]["drained"]) for one in found} == {(500, "n1")}
     assert controller.requests <= 6  # A question that comes during the first reading brings on a second.
 
 
 def test_a_daemon_requeues_five_hundred_jobs_once_each_in_a_few_commands(relay_to):
     controller = Controller(500)
-    found = answers(relay_to(controller), OWNER, [RequeueRequest(job, 0) for job in controller.jobs])
-    assert (found, set(controller.jobs.values())) == ([{"is_done": True}] * 500, {("PENDING", 1)})
+    found = answers(relay_to(controller), OWNER, [RequeueRequest(job, 0) for job in controller.states])
+    assert (found, set(controller.states.values())) == ([{"is_done": True}] * 500, {("PENDING", 1)})
     assert len(controller.commands) < 40
 
 
@@ -105,27 +110,27 @@ def test_a_daemon_requeues_five_hundred_jobs_once_each_in_a_few_commands(relay_t
 )
 def test_a_late_order_requeues_only_a_job_that_has_timed_out_and_freed_no_other(relay_to, before, has_successor, after):
     controller = Controller(1)
-    controller.jobs[1], controller.ends_at = before, 500
-    controller.eligibilities = f"2|2|100|{501 if has_successor else 100}|0|next|\n"
+    controller.states[1], controller.ends_at = before, 500
+    controller.other_job = 100, 501 if has_successor else 100
     assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": bool(after)}]
-    assert controller.jobs[1] == (after or before)
+    assert controller.states[1] == (after or before)
 
 
 @pytest.mark.parametrize("eligible_at", [501, "N/A"])
 def test_a_job_whose_trap_has_resubmitted_it_at_its_time_limit_is_not_requeued_too(relay_to, eligible_at):
     controller = Controller(1)
-    controller.jobs[1], controller.ends_at = ("TIMEOUT", 0), 500
-    controller.eligibilities = f"2|2|501|{eligible_at}|0|chain.sh|\n"
+    controller.states[1], controller.ends_at = ("TIMEOUT", 0), 500
+    controller.other_job = 501, eligible_at
     assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": False}]
-    assert controller.jobs[1] == ("TIMEOUT", 0)
+    assert controller.states[1] == ("TIMEOUT", 0)
 
 
 def test_the_successor_is_seen_though_the_controller_has_no_name_for_its_user(relay_to, mocker):
     """As under AuthInfo=use_client_ids. Asked for such a uid, squeue shows no job and succeeds."""
     mocker.patch("pwd.getpwuid", side_effect=KeyError)
     controller, asked = Controller(1), []
-    controller.jobs[1], controller.ends_at, plain = ("TIMEOUT", 0), 500, controller.run
-    controller.eligibilities = "2|2|501|501|0|chain.sh|\n"
+    controller.states[1], controller.ends_at, plain = ("TIMEOUT", 0), 500, controller.run
+    controller.other_job = 501, 501
 
     def run(*words, **how):
         asked.extend(words)
@@ -133,16 +138,16 @@ def test_the_successor_is_seen_though_the_controller_has_no_name_for_its_user(re
 
     controller.run = run
     assert answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)]) == [{"is_done": False}]
-    assert controller.jobs[1] == ("TIMEOUT", 0)
+    assert controller.states[1] == ("TIMEOUT", 0)
     assert "--jobs=1,2" in asked  # and not the other user's
 
 
 def test_a_late_requeue_of_a_task_revives_those_who_wait_for_its_whole_array(relay_to, mocker):
-    controller, revive = Controller(1), mocker.patch.object(job_relay.Moves, "revive_dependents")
-    controller.jobs[1], plain = ("TIMEOUT", 0), controller.run
-    controller.run = lambda *words, **how: plain(*words, **how).replace(b"|1|1|N/A|", b"|1|1|7|")
+    controller, revive = Controller(1), mocker.patch.object(job_relay.dependencies, "revive")
+    controller.states[1], plain = ("TIMEOUT", 0), controller.run
+    controller.run = lambda *words, **how: plain(*words, **how).replace(b"1|1|N/A|N/A|", b"1|1|7|N/A|")
     answers(relay_to(controller), OWNER, [RequeueRequest(1, 0)])
-    assert set(revive.call_args.args[0]) == {"1_7", "1"}
+    assert set(revive.call_args.args[1]) == {"1_7", "1"}
 
 
 def test_a_requeue_that_a_slow_slurmctld_never_got_to_does_not_count_as_refused(relay_to, mocker):
@@ -158,24 +163,24 @@ def test_a_requeue_that_a_slow_slurmctld_never_got_to_does_not_count_as_refused(
     controller.run = run
     mocker.patch.object(JobRelay, "_run")
     relay = relay_to(controller)
-    for job in controller.jobs:
+    for job in controller.states:
         relay.answer(OWNER, RequeueRequest(job, 0))
     for _ in range(6):
         with contextlib.suppress(SlurmError):
             relay._round()
-    assert [relay.answer(OWNER, RequeueRequest(job, 0)) for job in controller.jobs] == [{"is_done": True}] * 5
+    assert [relay.answer(OWNER, RequeueRequest(job, 0)) for job in controller.states] == [{"is_done": True}] * 5
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "TIMEOUT"])
 def test_an_order_that_is_no_longer_repeated_requeues_only_a_job_that_times_out(relay_to, mocker, state):
     controller = Controller(1)
-    controller.jobs[1] = state, 0
+    controller.states[1] = state, 0
     mocker.patch.object(JobRelay, "_run")
     mocker.patch.object(job_relay, "ORDER_LASTS_S", 0)
     relay = relay_to(controller)
     relay.answer(OWNER, RequeueRequest(1, 0))
     relay._round()
-    assert controller.jobs[1] == (("PENDING", 1) if state == "TIMEOUT" else (state, 0))
+    assert controller.states[1] == (("PENDING", 1) if state == "TIMEOUT" else (state, 0))
 
 
 def test_a_requeue_that_slurm_refuses_is_given_up(relay_to):
@@ -189,8 +194,8 @@ def test_a_job_is_not_told_of_a_drain_that_ended_before_it_began(relay_to):
     controller = Controller(1)
     relay, plain = relay_to(controller), controller.run
     answers(relay, OWNER, [JobStateQuery(1, 0, 30)])
-    start = b"%d|" % time.time()
-    controller.run = lambda *words, **how: re.sub(rb"^1\|", start, plain(*words, **how).replace(b"+drain", b""))
+    start = b"|1|1|1|1|%d|" % time.time()
+    controller.run = lambda *words, **how: plain(*words, **how).replace(b"+drain", b"").replace(b"|1|1|1|1|1|", start)
     began_s = time.monotonic()
     found = wait_for("the answer", lambda: relay.answer(OWNER, JobStateQuery(1, 0, time.monotonic() - began_s)), 30)
     assert not found["standing"]["drained"]
@@ -211,10 +216,10 @@ def test_one_users_crowd_of_orders_does_not_hold_up_that_of_another(relay_to, mo
     controller.run = lambda *words, **how: re.sub(rb"(\|500\|N/A.*)\|1000\|", rb"\1|1001|", plain(*words, **how))
     mocker.patch.object(JobRelay, "_run")  # The test makes the rounds.
     relay = relay_to(controller)
-    for job in controller.jobs:
+    for job in controller.states:
         relay.answer(OTHER if job == 500 else OWNER, RequeueRequest(job, 0))
     relay._round()
-    assert controller.jobs[500] == ("PENDING", 1)
+    assert controller.states[500] == ("PENDING", 1)
 
 
 def test_an_older_wrappers_order_to_signal_is_not_taken_for_a_requeue():
@@ -258,7 +263,7 @@ def links_to(controller, tmp_path, jobs, setting="SlurmctldParameters=rl_enable"
 
 
 def link_without_daemons(controller, job_id):
-    env = JobEnvironment(job_id=job_id, uid=1000, array_size=len(controller.jobs))
+    env = JobEnvironment(job_id=job_id, uid=1000, array_size=len(controller.states))
     job = OwnJob(controller, job_id, str(job_id), 0)
     return SlurmLink(DaemonClient(None, job, env), job, env, 60)
 
@@ -304,17 +309,17 @@ def test_a_job_that_slurm_never_answers_knows_its_limit_and_tries_until_it_is_re
     controller.failures = ["squeue gave no answer in 20 s; is slurmctld up?"] * 30
     clock.now_s = DAY_S - 10
     assert policy.find_request(RunOptions(), link.poll(), None, clock.time()).reason == "time_limit"
-    assert (link.requeue(lambda: False), controller.jobs[1]) == (True, ("PENDING", 1))
+    assert (link.requeue(lambda: False), controller.states[1]) == (True, ("PENDING", 1))
 
 
 def test_an_old_run_that_wakes_does_not_requeue_its_successor(clock, tmp_path):
     controller = Controller(1)
     (link,) = links_to(controller, tmp_path, 1)
     link.poll()
-    clock.now_s, controller.jobs[1] = 1000, ("RUNNING", 1)
+    clock.now_s, controller.states[1] = 1000, ("RUNNING", 1)
     controller.failures = ["Unable to contact slurm controller"] * 5
     link.requeue(lambda: False)
-    assert controller.jobs[1] == ("RUNNING", 1)
+    assert controller.states[1] == ("RUNNING", 1)
 
 
 def test_an_early_stop_keeps_its_whole_margin_for_the_checkpoint():

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from slurm_power.prioritizer.pools import Partition, Pool, with_all_gpus
-from slurm_power.slurm import parse
-from slurm_power.slurm.node_kinds import parse_node_kinds
+from slurm_power.slurm import parse_json
+from slurm_power.slurm.node_summaries import parse_node_kinds
 
 LARGE, SMALL = "p|64|UNLIMITED|2|16|250000|gpu:4(S:0-1)|\n", "p|16|UNLIMITED|1|16|64000|gpu:4|\n"
 GRES, EXCLUSIVE = {"tres_per_node": "gres:gpu:4"}, {"shared": "none"}
@@ -14,8 +14,8 @@ GRES, EXCLUSIVE = {"tres_per_node": "gres:gpu:4"}, {"shared": "none"}
 
 def counted(fields, lines=LARGE, selection="CR_CORE_MEMORY"):
     shown = {"job_id": 1, "job_state": "PENDING", "partition": "p", "node_count": 1, "tasks": 4, "cpus": 4}
-    (job,) = parse.jobs(json.dumps({"jobs": [shown | fields]}).encode())
-    kinds = parse_node_kinds(lines, f"SelectTypeParameters    = {selection}\n")["p"]
+    (job,) = parse_json.jobs(json.dumps({"jobs": [shown | fields]}).encode())
+    kinds = parse_node_kinds(lines, selection)["p"]
     return with_all_gpus(job, {"p": Partition(Pool(("p",), 400), 4, 0.5, kinds)}).gpus
 
 

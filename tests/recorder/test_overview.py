@@ -13,7 +13,7 @@ from slurm_power.recorder.status import cache
 from slurm_power.recorder.status.build import JobIdentity, SlurmNodes, Visibility
 from slurm_power.recorder.status.model import Overview
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.node_groups import parse_groups
+from slurm_power.slurm.node_summaries import parse_groups
 from slurm_power.watchdog.nodes.liveness import Heard
 from slurm_power.watchdog.status import health_bulletin
 from slurm_power.wire.messages import decode, encode

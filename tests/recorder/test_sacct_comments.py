@@ -11,8 +11,8 @@ from slurm_power.history.records import Span, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder import sacct_comments
 from slurm_power.recorder.sacct_comments import append_line
-from slurm_power.slurm.comments import Accounted, NoAccountingError
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.accounting import AccountedJob, NoAccountingError
+from slurm_power.slurm.records import SlurmError
 from tests.meters.servers import until
 
 LINE = "slurm-power(cap=400w energy=1.0wh dimmed=9s held=dimmer/rpp1:9s)"
@@ -41,32 +41,32 @@ def test_a_line_is_added_only_where_the_rest_survives(theirs, on_22_05, later):
 
 class Database:
     def __init__(self):
-        self.job, self.error, self.asked = Accounted("1", 1, ended_at=1000), None, 0
+        self.job, self.error, self.asked = AccountedJob("1", 1, ended_at=1000), None, 0
         self.fields, self.writes = defaultdict(str), 0
 
-    def keeps_case(self):
+    def keeps_case(self, _slurm):
         return True
 
-    def jobs(self, _labels):
+    def jobs(self, _slurm, _labels):
         self.asked += 1
         if self.error:
             raise self.error
         return {1: self.job}
 
-    def read(self, _label, field):
+    def read_comment(self, _slurm, _label, field):
         return self.fields[field]
 
-    def overwritten(self, _field, _ours, _within_s):
+    def overwritten_comment(self, _slurm, _field, _ours, _within_s):
         return None
 
-    def write(self, _label, field, text):
+    def write_comment(self, _slurm, _label, field, text):
         self.fields[field], self.writes = text, self.writes + 1
 
 
 @pytest.fixture
 def database(monkeypatch):
     database = Database()
-    monkeypatch.setattr(sacct_comments, "Comments", lambda _: database)
+    monkeypatch.setattr(sacct_comments, "accounting", database)
     monkeypatch.setattr(sacct_comments, "_EVERY_S", 0)
     return database
 
@@ -111,7 +111,7 @@ def test_it_goes_beside_what_jobstats_wrote(database, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "job", [Accounted("1", 1, None), Accounted("1", 2, 1000), Accounted("1", 1, 5), Accounted("1", 1, 9e9)]
+    "job", [AccountedJob("1", 1, None), AccountedJob("1", 2, 1000), AccountedJob("1", 1, 5), AccountedJob("1", 1, 9e9)]
 )
 def test_it_waits_for_this_jobs_last_end(database, tmp_path, job):
     ended, database.job, recorder = database.job, job, Recorder(tmp_path)

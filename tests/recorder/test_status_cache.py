@@ -14,8 +14,7 @@ from slurm_power.recorder.status import cache
 from slurm_power.recorder.status.build import Visibility
 from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
 from slurm_power.recorder.status.model import Overview
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.names import job_name
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import JobId
 from slurm_power.wire.status import DimmedLine, PowerStatus
 
@@ -26,6 +25,10 @@ def store(tmp_path):
         yield store
 
 
+def squeue_line(raw_id, name):
+    return f"{raw_id}|{raw_id}|N/A|N/A|N/A|RUNNING|0|1|1|1|1|1|1|2|N/A|n1|normal|".encode() + name + b"|\n"
+
+
 def status_cache(store, folder):
     """Its poller is not started, so the test runs its steps."""
     daemon = SimpleNamespace(config=parse_config(f'[paths]\nstate = "{folder}"'), state_dir=folder)
@@ -34,7 +37,7 @@ def status_cache(store, folder):
 
 def test_names_are_asked_once_and_one_job_a_call_and_owners_need_no_call(store, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(Slurm, "run", lambda _, *argv: calls.append(argv[4]) or f"{argv[4][7:]}|llama\n".encode())
+    monkeypatch.setattr(Slurm, "run", lambda _, *argv: calls.append(argv[-3]) or squeue_line(argv[-3][7:], b"llama"))
     monkeypatch.setattr(cache, "_REUSE_FACTOR", 0)
     worst_first = range(15, 0, -1)
     store.add_jobs([SimpleNamespace(id=JobId(raw=n), uid=1000 + n) for n in worst_first], 0)
@@ -48,9 +51,9 @@ def test_names_are_asked_once_and_one_job_a_call_and_owners_need_no_call(store, 
     assert [(job.job, job.name) for job in status.answer(Visibility(1003))["dimmed"]] == [("3", "llama")]
 
 
-def test_a_name_is_its_own_jobs_first_line():
-    slurm = SimpleNamespace(run=lambda *_: b"70|kin\n7|a|b\xff\nmore\n")
-    assert (job_name(slurm, 7), job_name(slurm, 8)) == ("a|b\ufffd", None)
+def test_a_name_is_its_own_jobs_first_line(monkeypatch):
+    monkeypatch.setattr(Slurm, "run", lambda *_: squeue_line(70, b"kin") + squeue_line(7, b"a|b\xff\nmore"))
+    assert (Slurm().named_job(7).name, Slurm().named_job(8)) == ("a|b\ufffd", None)
 
 
 def test_only_those_who_may_see_the_same_share_an_answer(store, tmp_path, monkeypatch):

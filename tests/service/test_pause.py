@@ -19,7 +19,7 @@ ADMIN = Caller(0, "root")
 
 @pytest.fixture(scope="module")
 def access():
-    return Access(Config().slurm.client())
+    return Access(Config().slurm.client(may_use_pyslurm=True))
 
 
 @pytest.fixture

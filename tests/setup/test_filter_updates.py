@@ -7,8 +7,8 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.prioritizer.filter_notes import notes_path, read_notes
 from slurm_power.setup.lua import render_filter
-from slurm_power.slurm.boost import BOOST, BOOST_SPREAD, boosted
-from slurm_power.slurm.commands import IF_FACTOR
+from slurm_power.slurm.client import IF_FACTOR
+from slurm_power.slurm.records import BOOST, BOOST_SPREAD, boosted
 from tests.prioritizer.jobs import job
 
 pytestmark = pytest.mark.parametrize("lua", ["lua5.1", "lua5.2", "lua5.3", "lua5.4"])

@@ -2,10 +2,10 @@
 
 import pytest
 
-from slurm_power.slurm import commands
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.submit import Submitter
+from slurm_power.slurm import client
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
+from slurm_power.slurm.submit import submit
 
 SERVER = "127.0.0.1:1"
 
@@ -13,7 +13,7 @@ SERVER = "127.0.0.1:1"
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """Where a sackd or slurmd would keep slurm.conf."""
-    monkeypatch.setattr(commands, "USUAL_CONFS", (tmp_path / "etc.conf", tmp_path / "cached.conf"))
+    monkeypatch.setattr(client, "USUAL_CONFS", (tmp_path / "etc.conf", tmp_path / "cached.conf"))
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("SLURM_CONF_SERVER", SERVER)
     (tmp_path / "sbatch").write_text('#!/bin/sh\necho "${SLURM_CONF-unset} $SLURM_CONF_SERVER" >&2; exit 1\n')
@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
     "call",
     [
         lambda conf, folder: Slurm(conf, folder).run("sbatch"),
-        lambda conf, folder: Submitter(conf, folder).submit([], {}),
+        lambda conf, folder: submit(Slurm(conf, folder), [], {}),
     ],
     ids=["a query", "a submission"],
 )

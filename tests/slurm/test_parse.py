@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from slurm_power.slurm import parse
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import parse_json, parse_text
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 from slurm_power.slurm.tres import gpu_count
 
 
@@ -17,7 +17,7 @@ def recorded(samples, *patterns):
 
 def test_every_recorded_job_is_read(samples):
     for file in recorded(samples, "rivos/squeue_out.json", "slurm-web/*/slurm-jobs.json", "*/*/slurm-job-gpus-*"):
-        raws, jobs = json.loads(file.read_text())["jobs"], parse.jobs(file.read_bytes())
+        raws, jobs = json.loads(file.read_text())["jobs"], parse_json.jobs(file.read_bytes())
         assert [job.id.raw for job in jobs] == [raw["job_id"] for raw in raws]
         for job, raw in zip(jobs, raws, strict=True):
             assert job.state in str(raw["job_state"])
@@ -29,14 +29,14 @@ def test_the_keys_that_are_skipped_change_nothing(samples):
     for file in recorded(samples, "rivos/squeue_out.json", "slurm-web/*/slurm-jobs.json", "*/*/slurm-job-gpus-*"):
         # Only the lenient reader, which keeps every key, takes a bare control character.
         odd = file.read_bytes().replace(b"{", b'{"\x01": 0, ', 1)
-        assert parse.jobs(odd) == parse.jobs(file.read_bytes())
+        assert parse_json.jobs(odd) == parse_json.jobs(file.read_bytes())
 
 
 def test_a_jobs_gpus_are_read_by_node():
     details = ["gpu:h100:3(IDX:0,2-3)", "nic:1(IDX:5),gpu:a:1(IDX:1),gpu:b:1(IDX:7)", "gpu:(null):1(IDX:4)", ""]
     reply = json.dumps({"jobs": [{"job_id": 6}, {"job_id": 7, "nodes": "n[1-4]", "gres_detail": details}]}).encode()
-    assert parse.gpu_positions(reply, 7) == {"n1": [0, 2, 3], "n2": [1, 7], "n3": [4], "n4": []}
-    assert parse.gpu_positions(reply, 6) == parse.gpu_positions(reply, 8) == {}
+    assert parse_json.gpu_positions(reply, 7) == {"n1": [0, 2, 3], "n2": [1, 7], "n3": [4], "n4": []}
+    assert parse_json.gpu_positions(reply, 6) == parse_json.gpu_positions(reply, 8) == {}
 
 
 @pytest.mark.parametrize(
@@ -51,26 +51,26 @@ def test_a_jobs_gpus_are_read_by_node():
 )
 def test_a_share_of_a_gpu_is_read_as_that_gpu(detail, positions):
     reply = json.dumps({"jobs": [{"job_id": 7, "nodes": "n1", "gres_detail": [detail]}]}).encode()
-    assert parse.gpu_positions(reply, 7) == {"n1": positions}
+    assert parse_json.gpu_positions(reply, 7) == {"n1": positions}
 
 
 def test_a_version_is_read_with_its_bug_fix_release():
-    assert [parse.full_version(text) for text in (b"slurm-wlm 23.02.7\n", b"slurm 26.05")] == [(23, 2, 7), (26, 5, 0)]
+    assert [parse_text.version(text) for text in ("slurm-wlm 23.02.7\n", "slurm 26.05")] == [(23, 2, 7), (26, 5, 0)]
 
 
 def test_a_recorded_request_counts_the_gpus_that_slurm_then_gave(samples):
     for file in recorded(samples, "*/*/slurm-job-gpus-*"):
         reply = json.loads(file.read_text())
-        (given,) = parse.jobs(file.read_bytes())
+        (given,) = parse_json.jobs(file.read_bytes())
         reply["jobs"][0]["gres_detail"] = []
-        asked = parse.jobs(json.dumps(reply).encode())[0].gpus
+        asked = parse_json.jobs(json.dumps(reply).encode())[0].gpus
         # Slurm may use fewer sockets than --sockets-per-node names.
         assert asked == given.gpus or ("per-socket" in file.name and asked == 2 * given.gpus), file
 
 
 def test_every_recorded_node_is_read(samples):
     for file in recorded(samples, "rivos/sinfo_out.json", "*/*/slurm-nodes.json", "*/*/slurm-node-drain.json"):
-        nodes = parse.nodes(file.read_bytes())
+        nodes = parse_json.nodes(file.read_bytes())
         assert [node.name for node in nodes] == [raw["name"] for raw in json.loads(file.read_text())["nodes"]]
         assert all(node.states for node in nodes)
         assert "drain" not in file.name or (nodes[0].is_drained and nodes[0].reason)
@@ -79,7 +79,7 @@ def test_every_recorded_node_is_read(samples):
 def test_a_recorded_error_is_reported(samples):
     for file in recorded(samples, "*/*/slurm-job-unfound.json"):
         with pytest.raises(SlurmError, match="Slurm answered"):
-            parse.jobs(file.read_bytes())
+            parse_json.jobs(file.read_bytes())
 
 
 def test_every_recorded_gres_string_is_read(samples):
@@ -99,13 +99,14 @@ def test_no_time_limit_and_a_name_that_is_not_utf8(limit):
         "tres_per_node": "gres:gpu:2",
         "node_count": 3,
     }
-    (found,) = parse.jobs(json.dumps({"jobs": [job]}).encode().replace(b"NAME", b"\xff"))
+    (found,) = parse_json.jobs(json.dumps({"jobs": [job]}).encode().replace(b"NAME", b"\xff"))
     assert (found.time_limit_s, found.gpus, found.name) == (None, 6, "\ufffd")
 
 
 def test_statuses_name_jobs_as_their_users_do():
-    lines = b"9|9|3|N/A|N/A|RUNNING|1|0|1|1|100|n[1-2]|(null)|\n5|5|N/A|4|1|PENDING|0|7|0|0|N/A||high|\n"
-    task, part = parse.statuses(lines)
+    task = parse_text.job("9|9|3|N/A|N/A|RUNNING|1|0|1|1|90|100|110|200|N/A|n[1-2]|(null)|")
+    part = parse_text.job("5|5|N/A|4|1|PENDING|0|7|0|0|90|N/A|300|400|N/A||high|")
+    assert [(job.started_at, job.ends_at) for job in (task, part)] == [(110, 200), (None, None)]
     assert (str(task.id), task.nodes, task.can_requeue, task.qos) == ("9_3", ("n1", "n2"), True, "")
     assert (str(part.id), part.nodes, part.can_requeue, part.qos) == ("4+1", (), False, "high")
 
@@ -119,7 +120,7 @@ def test_a_command_that_hangs_fails_or_babbles(tmp_path, script, message):
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
     with pytest.raises(SlurmError, match=message):
-        Slurm(tmp_path / "squeue", tmp_path, timeout_s=0.2 if "sleep" in script else 30).jobs()
+        Slurm(tmp_path / "squeue", tmp_path, timeout_s=0.2 if "sleep" in script else 30).job_requests()
 
 
 def test_a_drain_that_did_not_take_is_an_error(tmp_path):
@@ -150,7 +151,7 @@ class Recorded(Slurm):
 )
 def test_exclusive_jobs_are_known_although_newer_json_does_not_tell(release, shared):
     slurm = Recorded(release, {"job_id": 1, "shared": shared}, {"job_id": 2})
-    assert [job.whole_nodes for job in slurm.jobs()] == [1, 0]
+    assert [job.whole_nodes for job in slurm.job_requests()] == [1, 0]
 
 
 @pytest.mark.parametrize(("release", "kept"), [("22.05.8", ""), ("24.11.5", " NumTasks=8"), ("26.05.3", "")])
@@ -167,18 +168,18 @@ def test_an_update_names_the_tasks_that_slurm_would_recount(release, kept):
 def test_a_maximum_of_nodes_that_is_only_implied_is_no_range():
     job = {"job_id": 1, "node_count": 2, "max_nodes": 8, "tres_per_node": "gres/gpu:4"}
     slurm = Recorded("26.05.3", job | {"job_id": 3}, job | {"job_id": 4, "flags": ["JOB_IMPLICIT_MAX_NODES"]})
-    assert [(job.gpus, job.most_gpus) for job in slurm.jobs()] == [(8, 32), (8, 0)]
+    assert [(job.gpus, job.most_gpus) for job in slurm.job_requests()] == [(8, 32), (8, 0)]
 
 
 def test_a_reason_that_stands_in_for_none_is_left_out():
     shown = ("none", "none : Not responding", "nonesuch", "fan : none")
-    assert list(map(parse.node_reason, shown)) == ["", "Not responding", "nonesuch", "fan : none"]
+    assert list(map(parse_text.node_reason, shown)) == ["", "Not responding", "nonesuch", "fan : none"]
 
 
 def test_23_02_without_slurmdbd_is_explained():
     error = {"description": "function 0x7fea5f87a717 returned NULL list", "source": "slurmdb_qos_get"}
     with pytest.raises(SlurmError, match="needs slurmdbd"):
-        parse.jobs(json.dumps({"errors": [error], "jobs": [{"job_id": 1, "qos": None}]}).encode())
+        parse_json.jobs(json.dumps({"errors": [error], "jobs": [{"job_id": 1, "qos": None}]}).encode())
 
 
 def wrapped(number):
@@ -201,5 +202,5 @@ def wrapped(number):
 )
 def test_requests_in_the_json_of_later_releases(fields, sizes):
     record = {"job_id": 1, "job_state": ["PENDING"], "node_count": wrapped(2), **fields}
-    (job,) = parse.jobs(json.dumps({"jobs": [record]}).encode())
+    (job,) = parse_json.jobs(json.dumps({"jobs": [record]}).encode())
     assert (job.gpus, job.most_gpus, job.shards) == sizes

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from slurm_power.lab.cluster import wait_for
-from slurm_power.slurm import pyslurm_calls
-from slurm_power.slurm.backend import connect
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import pyslurm_helper
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 
 OR_COMMANDS = 'or set backend = "commands" under [slurm]'
 # It gives its process id as the Slurm user's, which tells the helpers apart.
@@ -49,7 +49,7 @@ def installed(tmp_path, monkeypatch):
             (tmp_path / "pyslurm.py").write_text(source)
             (info := tmp_path / f"pyslurm-{pyslurm}.dist-info").mkdir()
             (info / "METADATA").write_text(f"Name: pyslurm\nVersion: {pyslurm}\n")
-        return connect("pyslurm", tmp_path / "slurm.conf", tmp_path, timeout_s)
+        return Slurm(tmp_path / "slurm.conf", tmp_path, timeout_s, "pyslurm")
 
     return install
 
@@ -108,7 +108,7 @@ def test_a_bug_in_pyslurm_is_a_slurm_error(installed):
 
 
 def test_connecting_touches_nothing_and_the_caller_never_imports_pyslurm(installed, tmp_path):
-    assert "does not exist; set SLURM_CONF" in complaint(connect("pyslurm", tmp_path / "none.conf", tmp_path, 1))
+    assert "does not exist; set SLURM_CONF" in complaint(Slurm(tmp_path / "none.conf", tmp_path, 1, "pyslurm"))
     assert helper_pid(installed()) != os.getpid()
     assert "pyslurm" not in sys.modules
 
@@ -116,7 +116,7 @@ def test_connecting_touches_nothing_and_the_caller_never_imports_pyslurm(install
 def test_a_helper_is_kept_until_it_dies_or_slurm_conf_changes(installed, tmp_path):
     backend = installed()
     first = helper_pid(backend)
-    assert helper_pid(connect("pyslurm", tmp_path / "slurm.conf", tmp_path, 60)) == first
+    assert helper_pid(Slurm(tmp_path / "slurm.conf", tmp_path, 60, "pyslurm")) == first
     psutil.Process(first).kill()
     wait_for("the helper's end", lambda: has_ended(first), 60)
     second = helper_pid(backend)
@@ -128,7 +128,7 @@ def test_a_call_that_hangs_is_killed_and_the_next_one_works(installed, tmp_path)
     backend = installed()
     first = helper_pid(backend)
     (tmp_path / "hang").touch()
-    hasty = connect("pyslurm", tmp_path / "slurm.conf", tmp_path, 0.2)
+    hasty = Slurm(tmp_path / "slurm.conf", tmp_path, 0.2, "pyslurm")
     assert complaint(hasty) == "pyslurm gave no answer in 0.2 s; is slurmctld up?"
     assert has_ended(first)
     (tmp_path / "hang").unlink()
@@ -151,8 +151,8 @@ def test_a_call_that_hangs_holds_up_no_other_thread(installed, tmp_path):
 def test_a_helper_ends_with_a_killed_daemon(installed, tmp_path):
     installed()
     daemon = (
-        "import os, pathlib; from slurm_power.slurm.backend import connect; here = pathlib.Path.cwd();"
-        "print(connect('pyslurm', here / 'slurm.conf', here, 60).settings().slurm_uid, flush=True);"
+        "import os, pathlib; from slurm_power.slurm.client import Slurm; here = pathlib.Path.cwd();"
+        "print(Slurm(here / 'slurm.conf', here, 60, 'pyslurm').settings().slurm_uid, flush=True);"
         "os.kill(os.getpid(), 9)"
     )
     done = subprocess.run([sys.executable, "-c", daemon], cwd=tmp_path, capture_output=True, timeout=60)
@@ -164,5 +164,5 @@ def test_a_helper_ends_with_a_killed_daemon(installed, tmp_path):
 )
 def test_a_gpu_type_taken_for_a_count_is_left_to_the_commands(gres, gpus):
     node = SimpleNamespace(name="n1", state="IDLE", reason=None, partitions=[], configured_gres=gres)
-    found = pyslurm_calls.read_nodes(SimpleNamespace(Nodes=SimpleNamespace(load=lambda: {"n1": node})), None)
+    found = pyslurm_helper.read_nodes(SimpleNamespace(Nodes=SimpleNamespace(load=lambda: {"n1": node})), None)
     assert (found and found["n1"].gpus) == gpus

@@ -6,7 +6,8 @@ import pytest
 
 from slurm_power.history.alerts import rule_of
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.moves import JobSize, read_detail
+from slurm_power.slurm.parse_text import job_detail
+from slurm_power.slurm.records import JobSize
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.wire.messages import PastRun
@@ -173,7 +174,7 @@ def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
 @pytest.mark.parametrize(("job", "step"), [("35840", "5004"), ("140:0", "0:12"), ("35840", "1001"), ("140:0", "0:105")])
 def test_a_launch_that_timed_out_reads_the_same_on_old_and_new_releases(job, step):
     line = f"7|0|(null)|gpu|1|900|1000|{job}|{step}|n1|cpu=4,mem=1G,node=2|N/A|gres/gpu:2|N/A|N/A|a | b|"
-    detail = read_detail(line)
+    detail = job_detail(line)
     assert (detail.exit, detail.has_unanswered_launch) == ((140, 0), True)
     assert detail.size == JobSize(2, 4, "tres-per-node=gres/gpu:2")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_power.slurm.boost import boosted
+from slurm_power.slurm.records import boosted
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.journal import journal_file
 from slurm_power.watchdog.report import incident_details

@@ -2,8 +2,7 @@
 
 import pytest
 
-from slurm_power.slurm.boost import boosted
-from slurm_power.slurm.moves import JobSize
+from slurm_power.slurm.records import JobSize, boosted
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 

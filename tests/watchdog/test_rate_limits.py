@@ -1,8 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from slurm_power.history.alerts import dedup_key, resolved_keys
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.moves import Submission
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
@@ -140,7 +141,9 @@ def test_a_job_that_is_submitted_again_carries_on_its_count(how, drained):
     for raw, node in enumerate(world.nodes, start=7):
         world.run_job(raw, node)
         name = f"bug{raw}" if how == "under other names" else "bug"
-        world.submissions[raw] = Submission(0 if how == "side by side" else world.now, name)
+        world.suspects[raw] = replace(
+            world.jobs[raw], submitted_at=0 if how == "side by side" else world.now, name=name
+        )
         world.settle(world.finding(node, "drain", "xid109", attempts={raw: 0}))
     assert len(world.drained) == drained
 

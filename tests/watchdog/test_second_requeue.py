@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_power.slurm.moves import Dependent, without_failed
+from slurm_power.slurm.dependencies import Dependent, without_failed
 from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World

@@ -5,8 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from slurm_power.config.load import parse_config
-from slurm_power.slurm.moves import JobDetail, JobSize
-from slurm_power.slurm.records import HOLDS_NODES, JobId, JobStatus, Node
+from slurm_power.slurm.records import HOLDS_NODES, Job, JobDetail, JobId, JobSize, Node
 from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.cycle import SlurmSetup, Snapshot
 from slurm_power.watchdog.decide import decide
@@ -23,7 +22,7 @@ class World:
     def __init__(self, settings="", nodes=4, *, has_fence=True):
         self.has_fence, self.fence_error, self.fences, self.fenced = has_fence, "", {}, []
         self.reservations, self.preemptible, self.dependents, self.host = set(), (), (), "ctl"
-        self.has_core_reservation, self.submissions, self.eligibilities = False, {}, {}
+        self.has_core_reservation, self.suspects, self.user_jobs = False, {}, {}
         self.configure(settings)
         self.nodes = {}
         for number in range(1, nodes + 1):
@@ -41,7 +40,7 @@ class World:
 
     def run_job(self, raw, *nodes, attempt=0, can_requeue=True, array_id=None, has_gpus=True, **detail):
         job_id = JobId(raw=raw, array_id=array_id, array_task=raw if array_id else None)
-        self.jobs[raw] = JobStatus(
+        self.jobs[raw] = Job(
             id=job_id,
             state="RUNNING",
             attempt=attempt,
@@ -103,9 +102,9 @@ class World:
             reservations={name: self._in_reservation(name) for name in self.reservations},
             preemptible=self.preemptible,
             has_core_reservation=self.has_core_reservation,
-            submissions=self.submissions,
+            suspects=self.suspects,
             dependents=self.dependents,
-            eligibilities={1: self.eligibilities},
+            user_jobs={1: self.user_jobs},
             slurmctld_started_at=self.slurmctld_started_at,
             heartbeats={node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()},
             pause=self.pause,

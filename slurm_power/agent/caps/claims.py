@@ -15,8 +15,8 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
 from slurm_power.history.records import Usage
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import SlurmError
 from slurm_power.text import quoted
 
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
@@ -109,7 +109,7 @@ def look_up_qos(claim: Claim, config: Config) -> str | None:
     if claim.qos is not None or not (config.caps.qos_names or any(curve.qos for curve in config.dimmer.curve)):
         return claim.qos
     try:
-        job = slurm_for(claim, config).statuses([claim.usage.job_id]).get(claim.usage.job_id)
+        job = slurm_for(claim, config).jobs([claim.usage.job_id]).get(claim.usage.job_id)
     except SlurmError:
         return None
     return job.qos if job else None
@@ -124,7 +124,7 @@ def finished(claims: Collection[Claim], config: Config) -> list[Claim]:
         if usage.job_id in with_steps:
             continue
         try:
-            job = slurm_for(claim, config).statuses([usage.job_id]).get(usage.job_id)
+            job = slurm_for(claim, config).jobs([usage.job_id]).get(usage.job_id)
         except SlurmError:
             break  # With no answer, a job counts as running.
         if not (job and job.is_on(usage.node)):

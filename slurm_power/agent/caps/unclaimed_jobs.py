@@ -16,8 +16,8 @@ from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.steps import Step, find_steps, jobs_with_steps
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Event, Usage
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, Job
 
 # Marks a job that was running when the agent started. Nothing is amiss if our prolog has not run for it.
 _WAS_RUNNING = "WAS_RUNNING"
@@ -34,7 +34,7 @@ def _options_of(steps: list[Step]) -> dict[str, str]:
     return {}
 
 
-def _claim_by_slurm(slurm: Slurm, job: JobStatus, node: str, options: Mapping[str, str]) -> Claim | None:
+def _claim_by_slurm(slurm: Slurm, job: Job, node: str, options: Mapping[str, str]) -> Claim | None:
     """None if the job has no GPU here. Only its options come from the user, and the node bounds those."""
     if not slurm.may_hold_gpus(job.id.raw):
         return None
@@ -106,8 +106,8 @@ class UnclaimedJobs:
             self._announcements.remove(job_id)
             return False
 
-        slurm = config.slurm.commands()
-        job = slurm.statuses([job_id]).get(job_id)
+        slurm = config.slurm.client()
+        job = slurm.jobs([job_id]).get(job_id)
         if not (job and job.state in HOLDS_NODES and node in job.nodes):
             self._announcements.remove(job_id)  # So that its next run is announced afresh.
             return False

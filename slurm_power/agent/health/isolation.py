@@ -22,7 +22,7 @@ from slurm_power.agent.health.suspension import Suspension
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.probe import REACHED, Answer, probe, probe_first
+from slurm_power.slurm.probe import REACHED, ProbeResult, probe, probe_first
 from slurm_power.wire.isolation import ARMED_S, EVIDENCE_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS, SPAN_S
 from slurm_power.wire.messages import Endpoint, IsolationPromise
 
@@ -148,7 +148,7 @@ class IsolationGuard:
                 "the agent lacks CAP_KILL, so this node's jobs cannot be suspended if it is cut off; "
                 "run `slurm-power install` here again"
             )
-        self._suspension.steps.find_spool(self._daemon.config.slurm.commands())
+        self._suspension.steps.find_spool(self._daemon.config.slurm.client())
         return 0
 
     def _update_promise(self) -> None:
@@ -212,7 +212,7 @@ class IsolationGuard:
         return _IDLE_S
 
 
-def _probe(suspect: Endpoint) -> Answer:
+def _probe(suspect: Endpoint) -> ProbeResult:
     return probe_first(suspect.hosts, suspect.port, PROBE_TIMEOUT_S, waits=False)
 
 

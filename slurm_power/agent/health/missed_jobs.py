@@ -22,9 +22,8 @@ from slurm_power.agent import run_notes
 from slurm_power.config.schema import Config, for_node
 from slurm_power.files import StateFile
 from slurm_power.slurm import slurmd
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import HOLDS_NODES, Job, SlurmError
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ class MissedJobs:
     def learn_settings(self) -> slurmd.SlurmdSettings:
         """Ask slurmctld for slurmd's settings, the first time only."""
         if not self.settings:
-            self.settings = slurmd.read_settings(self._config().slurm.commands(), self._node)
+            self.settings = slurmd.read_settings(self._config().slurm.client(), self._node)
             self._saved.spool_dir = str(self.settings.spool_dir)
             self._file.save(self._saved)
         return self.settings
@@ -97,14 +96,14 @@ class MissedJobs:
         self._aborted_at = {job_id: at for job_id, at in self._aborted_at.items() if job_id in missed}
         self._postponements = {job_id: self._postponements.get(job_id, 0) for job_id in missed}
         if job_ids := set(missed) - self._cleared:
-            self._advance(job_ids, self._config().slurm.commands(), self.learn_settings())
+            self._advance(job_ids, self._config().slurm.client(), self.learn_settings())
         return tuple(sorted(self._cleared))
 
     def _advance(self, job_ids: set[int], slurm: Slurm, settings: slurmd.SlurmdSettings) -> None:
         """Each job goes from known to slurmd, to aborted, to cleared. Until then its next run is put off."""
         process = slurmd.find_process(slurm, self._node)
         self._cleared |= self._never_known_to(process.pid, job_ids)
-        jobs = slurm.statuses(job_ids - self._cleared)
+        jobs = slurm.jobs(job_ids - self._cleared)
         self._cleared |= {i for i, job in jobs.items() if job.state in HOLDS_NODES and self._node in job.nodes}
 
         self._note_aborts(job_ids, settings)
@@ -135,7 +134,7 @@ class MissedJobs:
             if slurmd.has_steps(settings.spool_dir, self._node, job_id):
                 self._aborted_at[job_id] = time.time()  # The epilog starts only when they have ended.
 
-    def _postpone(self, slurm: Slurm, jobs: list[JobStatus]) -> None:
+    def _postpone(self, slurm: Slurm, jobs: list[Job]) -> None:
         """An admin may have resumed the node already, and a new run must meet neither the abort nor its epilog."""
         soon_at = time.time() + _POSTPONE_S - _RENEW_S
         due = [job for job in jobs if job.state == "PENDING" and job.eligible_at and job.eligible_at < soon_at]
@@ -186,7 +185,7 @@ def _jobs_in_epilog(process: psutil.Process) -> set[int]:
 
 
 def _is_abort_over(
-    aborted_at: float, job: JobStatus | None, process: psutil.Process, slurm: Slurm, settings: slurmd.SlurmdSettings
+    aborted_at: float, job: Job | None, process: psutil.Process, slurm: Slurm, settings: slurmd.SlurmdSettings
 ) -> bool:
     since_s = time.time() - aborted_at
     is_remembered = since_s < settings.credential_s + _SETTLE_S  # slurmd keeps an ended job for that long.
@@ -196,7 +195,7 @@ def _is_abort_over(
     return since_s > _MAX_EPILOG_S or (since_s >= _SETTLE_S and not _jobs_in_epilog(process))
 
 
-def _may_lose_container(slurm: Slurm, settings: slurmd.SlurmdSettings, job: JobStatus | None) -> bool:
+def _may_lose_container(slurm: Slurm, settings: slurmd.SlurmdSettings, job: Job | None) -> bool:
     """Only the first job to start is sure of its prolog, and a late one makes no extern step and no container."""
     if not (settings.may_skip_prolog and settings.prolog_makes_container and job and job.state == "PENDING"):
         return False

@@ -10,9 +10,8 @@ from slurm_power.agent.health.suspension import Suspension, is_starting
 from slurm_power.agent.steps import Step, jobs_with_steps
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import CRASHED, RAN, JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import CRASHED, RAN, Job, SlurmError
 from slurm_power.wire.isolation import ALONE_S
 
 _POLL_S = 0.25
@@ -25,14 +24,14 @@ _LEAVING_TIMEOUT_S = 2.0
 _OVER = RAN | CRASHED | {"PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
 
 
-def is_old(job: JobStatus | None, node: str) -> bool:
+def is_old(job: Job | None, node: str) -> bool:
     """A run that is still ending here is Slurm's to end, and a state that we do not know proves nothing."""
     return job is None or node not in job.nodes or job.state in _OVER
 
 
 def _old_jobs(slurm: Slurm, node: str, job_ids: Collection[int]) -> set[int]:
     groups = [[job_id] for job_id in job_ids] if len(job_ids) <= _ONE_BY_ONE else [list(job_ids)]
-    jobs = {job_id: job for group in groups for job_id, job in slurm.statuses(group).items()}
+    jobs = {job_id: job for group in groups for job_id, job in slurm.jobs(group).items()}
     old = {job_id for job_id in job_ids if is_old(jobs.get(job_id), node)}
     if old and node not in slurm.nodes([node]):
         raise SlurmError(f"the Slurm of {slurm.conf} has no node {node}; correct conf under [slurm]")
@@ -82,7 +81,7 @@ class OldRuns:
         ticket, sockets = guard.ticket, self._steps.sockets()
         was_answered = heartbeats.is_answered(ticket)  # Then Slurm shows any DOWN that the watchdog has set.
         try:
-            is_settled = self._end_old_runs(self._daemon.config.slurm.commands())
+            is_settled = self._end_old_runs(self._daemon.config.slurm.client())
         except SlurmError:
             self._slurm_only_since_s, self._ask_s = None, time.monotonic() + self._retry_s
             self._retry_s = _RETRY_S if self._suspension.is_active else min(2 * self._retry_s, _MAX_RETRY_S)

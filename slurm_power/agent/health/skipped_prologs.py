@@ -15,9 +15,8 @@ from slurm_power.agent import run_notes
 from slurm_power.agent.caps import claims
 from slurm_power.agent.steps import jobs_with_steps
 from slurm_power.config.schema import Config
-from slurm_power.slurm.commands import Slurm
-from slurm_power.slurm.parse import SlurmError
-from slurm_power.slurm.records import STARTED, JobStatus
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import STARTED, Job, SlurmError
 from slurm_power.slurm.slurmd import SlurmdSettings
 
 log = logging.getLogger(__name__)
@@ -49,8 +48,8 @@ class SkippedPrologs:
         notes = set(run_notes.ended_at(self._run_dir).items())
         self._settled &= notes
         recent = {note for note in notes - self._settled if note[1] > since or note in self._times_found}
-        slurm, times_found = self._config().slurm.commands(), {}
-        jobs = slurm.statuses([job_id for job_id, _ in recent])
+        slurm, times_found = self._config().slurm.client(), {}
+        jobs = slurm.jobs([job_id for job_id, _ in recent])
         for note in sorted(recent):
             job, earlier = jobs.get(note[0]), self._times_found.get(note, 0)
             if not (job and job.state in _MAY_RUN) or earlier > _MOST_STEPS:
@@ -69,11 +68,11 @@ class SkippedPrologs:
                 times_found[note] = earlier
         self._times_found = times_found
 
-    def _runs_with_no_step(self, job: JobStatus) -> bool:
+    def _runs_with_no_step(self, job: Job) -> bool:
         is_back = job.state == "RUNNING" and job.attempt > 0 and self._node in job.nodes
         return is_back and job.id.raw not in jobs_with_steps(self._node)
 
-    def _run_empty_step(self, job: JobStatus) -> None:
+    def _run_empty_step(self, job: Job) -> None:
         """Slurm takes a step only from the job's owner. With --overlap it counts none of the step's CPUs and memory."""
         at_epilog, config = run_notes.read_variables(f"{self._run_dir}/ended/{job.id.raw}"), self._config().slurm
         if not (group := at_epilog.get("SLURM_JOB_GID")):

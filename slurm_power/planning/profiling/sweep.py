@@ -15,8 +15,8 @@ from slurm_power.planning.profiling.curve import is_by_steps, throughput
 from slurm_power.planning.profiling.options import ProfileOptions
 from slurm_power.planning.profiling.run_store import RunStore
 from slurm_power.planning.profiling.trial import StepSample, Trial, TrialResult
-from slurm_power.slurm.records import CRASHED, RAN, JobStatus
-from slurm_power.slurm.submit import Submitter
+from slurm_power.slurm.records import CRASHED, RAN, Job
+from slurm_power.slurm.submit import filter_refusal, submit
 from slurm_power.units import format_duration
 
 RUN_VARIABLE = "SLURM_POWER_PROFILE_RUN"
@@ -53,7 +53,7 @@ class Sweep:
             step_source,
             log,
         )
-        self._slurm, self._submitter = config.slurm.commands(), Submitter(config.slurm.conf, config.slurm.bin)
+        self._slurm = config.slurm.client()
         self._ended_s: dict[int, float] = {}  # when we first saw that each job had ended
         self._changed_s = time.monotonic()
         self._warnings: set[str] = set()
@@ -107,13 +107,13 @@ class Sweep:
         if not self._waiting:
             return
         for cap_w in {min(self._waiting), max(self._waiting)}:
-            if why := self._submitter.refusal(self._arguments(cap_w)):
+            if why := filter_refusal(self._slurm, self._arguments(cap_w)):
                 raise SlurmPowerError(f"the site would refuse the job: {why}")
 
     def _submit(self, cap_w: int) -> None:
         number = self._store.next_number()
         variables = self._step_source(self._store.folder_of(number)).prepare()
-        job_id = self._submitter.submit(self._arguments(cap_w), variables | {RUN_VARIABLE: f"{cap_w}W-{number}"})
+        job_id = submit(self._slurm, self._arguments(cap_w), variables | {RUN_VARIABLE: f"{cap_w}W-{number}"})
         self._store.trials.append(Trial(cap_w=cap_w, number=number, job_id=job_id))
         self._changed_s = time.monotonic()
         self._save()
@@ -122,7 +122,7 @@ class Sweep:
     def _poll(self) -> None:
         trials = self._open
         try:
-            statuses = self._slurm.statuses([*self._crashed, *(trial.job_id for trial in trials)])
+            statuses = self._slurm.jobs([*self._crashed, *(trial.job_id for trial in trials)])
         except SlurmPowerError as error:
             self._warn_once(f"{error}; trying again")
             return
@@ -137,7 +137,7 @@ class Sweep:
             self._close_if_done(trial)
         self._save()
 
-    def _observe(self, trial: Trial, statuses: dict[int, JobStatus]) -> None:
+    def _observe(self, trial: Trial, statuses: dict[int, Job]) -> None:
         status = statuses.get(trial.job_id)
         if status and (status.id.array_id or status.id.het_id):
             raise SlurmPowerError("a job array or a heterogeneous job has no one pace; profile one task or part of it")

@@ -18,7 +18,7 @@ from slurm_power.recorder.status.model import Freshness, Health, Overview
 from slurm_power.recorder.status.problems import problems
 from slurm_power.service.pause import Pause
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.node_groups import NodeGroup
+from slurm_power.slurm.node_summaries import NodeGroup
 from slurm_power.wire.status import DeviceLine, HealthStatus, PowerStatus
 
 _NEAR_BUDGET = 0.9

@@ -18,9 +18,8 @@ from slurm_power.recorder.status.build import JobIdentity, OverviewBuilder, Slur
 from slurm_power.recorder.status.model import NODES_EVERY_S, Freshness, Overview
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.pause import STOPS, pause_of
-from slurm_power.slurm.names import job_name
-from slurm_power.slurm.node_groups import node_groups
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm.node_summaries import node_groups
+from slurm_power.slurm.records import SlurmError
 from slurm_power.wire.messages import MAX_EVENTS
 from slurm_power.wire.status import DaemonStatus, HealthStatus, PowerStatus
 
@@ -100,18 +99,19 @@ class SlurmPoller:
 
     def _read_nodes(self) -> float:
         try:
-            self.nodes = SlurmNodes(node_groups(self._daemon.config.slurm.commands()), time.monotonic())
+            self.nodes = SlurmNodes(node_groups(self._daemon.config.slurm.client()), time.monotonic())
         except SlurmError as error:
             self.nodes = self.nodes._replace(error=str(error))
         return 0
 
     def _read_names(self) -> float:
-        owners, slurm = self._owners, self._daemon.config.slurm.commands()
+        owners, slurm = self._owners, self._daemon.config.slurm.client()
         self._names = {raw_id: names for raw_id, names in self._names.items() if raw_id in owners}
         missing = [raw_id for raw_id in owners if raw_id not in self._names]
         for raw_id in missing[:_NAMES_PER_POLL]:
+            job = slurm.named_job(raw_id)
             # A new dict each time, since the recorder's loop reads the old one.
-            self._names = self._names | {raw_id: (job_name(slurm, raw_id), _user_name(owners[raw_id][1]))}
+            self._names = self._names | {raw_id: (job.name if job else None, _user_name(owners[raw_id][1]))}
         if len(missing) > _NAMES_PER_POLL:
             self._names_wakeup.set()
         return 0

@@ -14,8 +14,8 @@ from slurm_power.service.hosts import first_label
 from slurm_power.service.pause_client import ask_pause
 from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
 from slurm_power.setup.doctor.slurm import scripts_that_set_limits
-from slurm_power.slurm import hostlist
-from slurm_power.slurm.commands import POWER_HOLD
+from slurm_power.slurm import hostlist, reservations
+from slurm_power.slurm.reservations import POWER_HOLD
 from slurm_power.wire.messages import MAX_EVENTS, EventsQuery, PauseRequest
 from slurm_power.wire.rpc import NoAnswerError
 
@@ -30,10 +30,10 @@ def check_backend(context: CheckContext) -> Iterator[CheckResult]:
         yield skipped("the daemons run on the controller")
         return
     # These are the calls that the watchdog and the prioritizer make. run_checks reports a failure as a fault.
-    slurm = context.config.slurm.client()
+    slurm = context.config.slurm.client(may_use_pyslurm=True)
     slurm.settings()
+    slurm.job_requests()
     slurm.jobs()
-    slurm.statuses()
 
 
 def _running_processes(context: CheckContext) -> tuple[list[dict[str, Any]], bool]:
@@ -91,7 +91,7 @@ def check_takeover(context: CheckContext) -> Iterator[CheckResult]:
 
 def _missing_standbys(context: CheckContext) -> Iterator[CheckResult]:
     config, host_count = context.config, len(context.config.controller.hosts)
-    controllers, active = config.slurm.commands().controllers()
+    controllers, active = config.slurm.client().controllers()
     running, is_certain = _running_processes(context)
     for name in ("watchdog", "prioritizer"):
         hosts = {entry["host"].lower() for entry in running if entry["part"] == name}
@@ -108,7 +108,7 @@ def _missing_standbys(context: CheckContext) -> Iterator[CheckResult]:
 def check_agents(context: CheckContext) -> Iterator[CheckResult]:
     running, is_certain = _running_processes(context)
     agents = {entry["host"] for entry in running if entry["part"] == "agent"}
-    nodes = context.config.slurm.commands().nodes()
+    nodes = context.config.slurm.client().nodes()
     if silent := [
         n for n, node in nodes.items() if node.gpus and n not in agents and not node.states & _OFFLINE_STATES
     ]:
@@ -158,7 +158,7 @@ def check_power(context: CheckContext) -> Iterator[CheckResult]:
     if not config.device or not config.ever_acts("dimmer"):
         yield skipped("dimmerd has no work")
         return
-    if held := config.slurm.commands().reserved_nodes(POWER_HOLD):
+    if held := reservations.nodes_of(config.slurm.client(), POWER_HOLD):
         fix = "see `over_budget` in `slurm-power events`, and `slurm-power curtail`"
         yield warning(f"dimmerd keeps new jobs off {hostlist.fold(held)} for lack of power", fix)
     running, is_certain = _running_processes(context)

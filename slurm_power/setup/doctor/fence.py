@@ -87,5 +87,5 @@ def check_fences(context: CheckContext) -> Iterator[CheckResult]:
     if "controller" not in context.roles or not context.is_privileged:
         yield skipped("root tries the fences, on the controller")
     else:
-        nodes = config.slurm.commands().nodes().values()
+        nodes = config.slurm.client().nodes().values()
         yield from read_fences(config, [node.name for node in nodes if node.states <= {"IDLE", "MIXED", "ALLOCATED"}])

@@ -188,7 +188,7 @@ def _kernel_log_results(config: Config, path: Path) -> Iterator[NamedResult]:
 
 
 def _require_out_of_service(config: Config, name: str) -> None:
-    node = config.slurm.commands().nodes([name]).get(name)
+    node = config.slurm.client().nodes([name]).get(name)
     if not node:
         raise SlurmPowerError(f"Slurm knows no node {name}, so no cap was tried; give its name with --node")
     if not node.states & {"DRAIN", "DOWN", "FAIL"}:

@@ -137,9 +137,7 @@ def _numbering(context: CheckContext, node: str, gpus: list[Gpu]) -> Iterator[Ch
     try:
         if gres().autodetect and any(has_mig) and (all(has_mig) or context.site.release >= (25, 11)):
             return  # Slurm names MIG slices to the prolog by UUID, and from 25.11 whole GPUs too.
-        uuids = job_uuids(
-            ",".join(map(str, range(count))), "", gpus, gres, context.config.slurm.commands().full_version
-        )
+        uuids = job_uuids(",".join(map(str, range(count))), "", gpus, gres, context.config.slurm.client().full_version)
     except SlurmPowerError as error:
         yield fault(*split_fix(f"{node}: {error}"))
         return

@@ -53,7 +53,7 @@ def run_checks(layout: Places) -> Iterator[tuple[str, CheckResult]]:
         config, text = load_with_text(layout.config)
         yield check, CheckResult("ok", f"{layout.config} is valid; mode is {config.mode}")
         check = "slurm"
-        site = read_site(config.slurm.commands(), config.slurm.bin)
+        site = read_site(config.slurm.client(), config.slurm.bin)
         if (line := slurm_files.plugin_line(site)) and (plugin_path := Path(line.text.split()[1])).is_absolute():
             layout = replace(layout, lib=plugin_path.parent)
         manifest = layout.load_manifest()

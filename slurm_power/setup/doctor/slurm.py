@@ -49,7 +49,7 @@ def check_prolog_flags(context: CheckContext) -> Iterator[CheckResult]:
 def check_plugin(context: CheckContext) -> Iterator[CheckResult]:
     yield from _missing_line_faults(context, "plugin")
     # With no plugstack.conf to read, only Slurm's commands can tell.
-    if context.site.is_configless and b"--gpu-power" not in context.config.slurm.commands().run("sbatch", "--help"):
+    if context.site.is_configless and b"--gpu-power" not in context.config.slurm.client().run("sbatch", "--help"):
         yield fault("sbatch does not know --gpu-power", f"{_RUN_INSTALL}, and `slurm-power doctor` on the controller")
     if not (line := slurm_files.plugin_line(context.site)):
         return

@@ -5,8 +5,8 @@ import math
 from msgspec.structs import replace
 
 from slurm_power.config.checks import DEAD_NODE
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus
-from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, Cycle, label_of, leader_id
+from slurm_power.slurm.records import HOLDS_NODES, Job
+from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, Cycle, leader_id
 from slurm_power.watchdog.jobs import blame, evidence
 from slurm_power.watchdog.journal import DEAD, FoundAs, Incident, Recovery
 from slurm_power.watchdog.nodes import dead
@@ -42,7 +42,7 @@ def _handle_finding(cycle: Cycle, incident: Incident, finding: Finding) -> bool:
     return not undecided
 
 
-def _handle_job(cycle: Cycle, incident: Incident, finding: Finding, part: JobStatus) -> bool:
+def _handle_job(cycle: Cycle, incident: Incident, finding: Finding, part: Job) -> bool:
     """Start a recovery if the job needs one. Return False if it is too early to tell.
 
     `part` is what is on the node: a whole job, or one part of a heterogeneous job.
@@ -70,7 +70,7 @@ def _handle_job(cycle: Cycle, incident: Incident, finding: Finding, part: JobSta
     return True
 
 
-def _found_as(cycle: Cycle, incident: Incident, part: JobStatus, finding: Finding) -> FoundAs | None:
+def _found_as(cycle: Cycle, incident: Incident, part: Job, finding: Finding) -> FoundAs | None:
     """The state in which the fault has left the run, or None if it has not affected it."""
     detail = cycle.detail(part)
     if not evidence.is_affected(part, detail, finding):
@@ -88,7 +88,7 @@ def _found_as(cycle: Cycle, incident: Incident, part: JobStatus, finding: Findin
     return "launch_lost" if is_launch_lost and part.attempt and not part.id.het_id else None
 
 
-def _affected_attempt(job: JobStatus, found_as: FoundAs) -> int:
+def _affected_attempt(job: Job, found_as: FoundAs) -> int:
     """Slurm has already counted the restart after a lost launch."""
     return job.attempt - 1 if found_as == "launch_lost" else job.attempt
 
@@ -98,7 +98,7 @@ def _is_drained_past_limit(incident: Incident) -> bool:
     return incident.drain == "ours" and incident.admitted_at is None and is_under_drain_limit(incident)
 
 
-def _is_broken_since_start(cycle: Cycle, part: JobStatus, finding: Finding) -> bool | None:
+def _is_broken_since_start(cycle: Cycle, part: Job, finding: Finding) -> bool | None:
     """By a heartbeat from after the run began, or None. A pause or outage can make a finding older than a repair."""
     received, detail = cycle.snapshot.heartbeats.get(finding.node), cycle.detail(part)
     if not (received and detail) or received.at < (detail.started_at or 0) + 1:
@@ -113,14 +113,14 @@ def _is_still_broken(heartbeat: Heartbeat, finding: Finding) -> bool | None:
     return True if heartbeat.is_checked or heartbeat.faults else None
 
 
-def _start_recovery(cycle: Cycle, incident: Incident, finding: Finding, job: JobStatus, found_as: FoundAs) -> None:
+def _start_recovery(cycle: Cycle, incident: Incident, finding: Finding, job: Job, found_as: FoundAs) -> None:
     parts = [job]
     if job.id.het_id:
         parts = [part for part in cycle.snapshot.jobs.values() if part.id.het_id == job.id.het_id]
     attempt = _affected_attempt(job, found_as)
     recovery = Recovery(
         job_id=job.id.raw,
-        label=label_of(job),
+        label=job.whole_label,
         parts={part.id.raw: str(part.id) for part in parts},
         uid=job.uid,
         attempt=attempt,

@@ -5,8 +5,7 @@ import signal
 from collections.abc import Mapping
 
 from slurm_power.faults.rules import is_gpu_fault
-from slurm_power.slurm.moves import JobDetail
-from slurm_power.slurm.records import STARTED, JobStatus
+from slurm_power.slurm.records import STARTED, Job, JobDetail
 from slurm_power.watchdog.journal import DEAD
 from slurm_power.wire.messages import Finding, crash_lead_s
 
@@ -17,13 +16,13 @@ _SRUN_TIMEOUT_STATUS = 140
 _STOP_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "KILL", "USR1", "USR2", "TERM")}
 
 
-def _is_named(job: JobStatus, finding: Finding) -> bool:
+def _is_named(job: Job, finding: Finding) -> bool:
     """Whether the agent saw this run on the failed GPU, or on any of the node's GPUs if the fault is node-wide."""
     attempts = finding.attempts | finding.node_attempts if finding.is_node_wide else finding.attempts
     return attempts.get(job.id.raw) == job.attempt
 
 
-def may_be_affected(job: JobStatus, finding: Finding) -> bool:
+def may_be_affected(job: Job, finding: Finding) -> bool:
     if finding.action != "requeue":
         return False
     if _is_named(job, finding):
@@ -31,12 +30,12 @@ def may_be_affected(job: JobStatus, finding: Finding) -> bool:
     return finding.is_node_wide and finding.node in job.nodes
 
 
-def candidates(jobs: Mapping[int, JobStatus], finding: Finding) -> list[JobStatus]:
+def candidates(jobs: Mapping[int, Job], finding: Finding) -> list[Job]:
     """The jobs that the fault may have affected, as far as one can tell without their details."""
     return [job for job in jobs.values() if job.state in STARTED and may_be_affected(job, finding)]
 
 
-def is_affected(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:
+def is_affected(job: Job, detail: JobDetail | None, finding: Finding) -> bool:
     """A GPU's fault affects no job that has no GPU."""
     if not may_be_affected(job, finding):
         return False
@@ -44,16 +43,16 @@ def is_affected(job: JobStatus, detail: JobDetail | None, finding: Finding) -> b
     return not is_of_a_gpu or _is_named(job, finding) or bool(detail and detail.size.gpu_request)
 
 
-def had_begun(job: JobStatus, detail: JobDetail | None, finding: Finding) -> bool:
+def had_begun(job: Job, detail: JobDetail | None, finding: Finding) -> bool:
     """Whether the run had begun when the fault was seen."""
     return finding.code == DEAD or _is_named(job, finding) or not detail or (detail.started_at or 0) <= finding.time
 
 
-def has_failed(job: JobStatus, detail: JobDetail) -> bool:
+def has_failed(job: Job, detail: JobDetail) -> bool:
     return job.state == "FAILED" or (job.state == "COMPLETING" and detail.has_crashed)
 
 
-def has_launch_timed_out(job: JobStatus, detail: JobDetail | None, since: float) -> bool:
+def has_launch_timed_out(job: Job, detail: JobDetail | None, since: float) -> bool:
     """Whether the run failed because its srun gave up on a node that fell silent at `since`."""
     if not detail or not has_failed(job, detail):
         return False
@@ -71,7 +70,7 @@ def _was_stopped(detail: JobDetail, fault_at: float) -> bool:
     return script_signal in _STOP_SIGNALS or (status - 128 in _STOP_SIGNALS and not ended_with_fault)
 
 
-def has_crashed_since(job: JobStatus, detail: JobDetail | None, node: str, code: str, fault_at: float) -> bool:
+def has_crashed_since(job: Job, detail: JobDetail | None, node: str, code: str, fault_at: float) -> bool:
     """Whether a run has crashed that is known to have been on the node when the fault came."""
     if not detail or not has_failed(job, detail) or _was_stopped(detail, fault_at):
         return False
@@ -79,7 +78,7 @@ def has_crashed_since(job: JobStatus, detail: JobDetail | None, node: str, code:
     return code != DEAD or detail.batch_host != node
 
 
-def has_crashed_from(job: JobStatus, detail: JobDetail | None, finding: Finding, received_at: float) -> bool:
+def has_crashed_from(job: Job, detail: JobDetail | None, finding: Finding, received_at: float) -> bool:
     """Whether a run has crashed, and late enough for this fault to be the cause."""
     if not detail or not has_crashed_since(job, detail, finding.node, finding.code, finding.time):
         return False

@@ -7,9 +7,8 @@ Both serve one restart of one job at its old size. The job-submit filter refuses
 
 import math
 
-from slurm_power.slurm.boost import boosted
-from slurm_power.slurm.moves import JOB_RESERVATION_PREFIX
-from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Job, boosted
+from slurm_power.slurm.reservations import JOB_RESERVATION_PREFIX
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import Boost, DeleteReservation, LeaveReservation, ReserveNodes, SetNice
 from slurm_power.watchdog.cycle import POLL_S, Cycle
@@ -154,7 +153,7 @@ def _boost(cycle: Cycle, recovery: Recovery, placement: Placement) -> None:
         cycle.issue(boost)
 
 
-def _may_be_boosted(cycle: Cycle, job: JobStatus, placement: Placement) -> bool:
+def _may_be_boosted(cycle: Cycle, job: Job, placement: Placement) -> bool:
     """The snapshot has no details of jobs that have ended, since they may be many and cannot be changed."""
     detail = cycle.detail(job)
     return detail.nice == boosted(placement.nice) if detail else placement.phase != "undone"

@@ -11,8 +11,7 @@ earlier phase like any other.
 from typing import Any
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.moves import JobDetail
-from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, JobStatus
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Job, JobDetail
 from slurm_power.units import format_duration
 from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown, UndoRequeue
 from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, SLOW_POLL_S, Cycle
@@ -34,7 +33,7 @@ _BUSY_PHASES = ("requeue", "stopping", "delayed", "pending", "starting")
 _QUEUED_STATES = ("PENDING", "REQUEUE_HOLD", "EXPEDITING")
 
 
-def has_requeue_delay(job: JobStatus, now: float) -> bool:
+def has_requeue_delay(job: Job, now: float) -> bool:
     """Whether its start time can be Slurm's own wait after a requeue. A later one was set by a person."""
     return 0 < (job.eligible_at or 0) - now < _MAX_REQUEUE_DELAY_S
 
@@ -90,7 +89,7 @@ class RecoveryStep:
 
     # Until the requeue: whether the job needs one, and whether one is safe.
 
-    def _before_requeue(self, job: JobStatus) -> None:
+    def _before_requeue(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
         has_failed = job.can_requeue and self._note_failure()
         if not has_failed and (why := self._why_no_restart_needed(job)):
@@ -126,7 +125,7 @@ class RecoveryStep:
                 return True
         return False
 
-    def _how_failed(self, part: JobStatus, detail: JobDetail) -> FoundAs | None:
+    def _how_failed(self, part: Job, detail: JobDetail) -> FoundAs | None:
         recovery = self._recovery
         if recovery.found_as == "requeue_lost" and evidence.has_failed(part, detail):
             return "requeue_lost"  # Our own requeue has killed it.
@@ -136,7 +135,7 @@ class RecoveryStep:
             return "crashed"
         return None
 
-    def _why_no_restart_needed(self, job: JobStatus) -> str:
+    def _why_no_restart_needed(self, job: Job) -> str:
         """For a run that has not failed from the fault. Empty if it does need a restart."""
         if self._has_lost_its_script(job):
             return ""
@@ -150,7 +149,7 @@ class RecoveryStep:
             return f"{self._node} answers again"
         return ""
 
-    def _has_lost_its_script(self, job: JobStatus) -> bool:
+    def _has_lost_its_script(self, job: Job) -> bool:
         """Under --no-kill, DOWN takes a node from a job and lets it run on, even if that node had its script."""
         is_batch_host_gone = self._detail.batch_host not in ("", *job.nodes)
         return self._is_for_dead_node and job.state in HOLDS_NODES and is_batch_host_gone
@@ -170,7 +169,7 @@ class RecoveryStep:
     def _may_still_write(self) -> bool:
         return dead.may_still_write(self._cycle, set(self._recovery.parts))
 
-    def _must_end_first(self, job: JobStatus) -> bool:
+    def _must_end_first(self, job: Job) -> bool:
         """Whether a requeue now would leave a node `completing` for good.
 
         A requeue makes Slurm wait anew for the nodes that have ended the job. If it must then repeat its order to a
@@ -201,7 +200,7 @@ class RecoveryStep:
         was_running = (self._detail.started_at or restarted_at) < restarted_at
         return was_running and 0 <= self._cycle.now - restarted_at < _END_REACHES_SLURM_S
 
-    def _is_requeued_by_down(self, job: JobStatus) -> bool:
+    def _is_requeued_by_down(self, job: Job) -> bool:
         """Whether to leave the requeue to the node's DOWN. Slurm's delay then leaves time for a hold.
 
         Of a heterogeneous job, DOWN may requeue only one part.
@@ -235,7 +234,7 @@ class RecoveryStep:
         elif self._cycle.may_act(self._node):
             self._cycle.issue(undo)
 
-    def _after_requeue(self, job: JobStatus) -> None:
+    def _after_requeue(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
         # Until it is PENDING, a job that was cancelled in its launch looks like one that Slurm has requeued.
         is_in_doubt = recovery.found_as == "launch_lost" and job.state in ("COMPLETING", "CANCELLED")
@@ -259,7 +258,7 @@ class RecoveryStep:
         else:
             self._end(f"it is {job.state}")
 
-    def _note_requeue(self, job: JobStatus) -> None:
+    def _note_requeue(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
         recovery.requeued_at = cycle.now
         if recovery.found_as in ("crashed", "launch_timed_out", "requeue_lost"):
@@ -274,7 +273,7 @@ class RecoveryStep:
     def _has_outlived_sigkill(self, by_s: float) -> bool:
         return self._cycle.now - self._recovery.phase_at > self._cycle.snapshot.slurm.kill_wait_s + by_s
 
-    def _free_from_unkillable(self, job: JobStatus) -> None:
+    def _free_from_unkillable(self, job: Job) -> None:
         """A process that is stuck in a dead GPU's driver outlives SIGKILL, and Slurm would wait for it for ever.
 
         DOWN ends that wait. The process cannot write, provided that the node has been there to send that signal.
@@ -301,7 +300,7 @@ class RecoveryStep:
                 for node in part.nodes:
                     cycle.plan.stranded.setdefault(node, {})[part.id.raw] = self._recovery.phase_at
 
-    def _wait_in_queue(self, job: JobStatus) -> None:
+    def _wait_in_queue(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
         recovery.stopped_at = recovery.stopped_at or cycle.now
         if self._detail.is_held:
@@ -354,7 +353,7 @@ class RecoveryStep:
             for part in delayed:
                 cycle.issue(ClearDelay(part))
 
-    def _finish(self, job: JobStatus | None) -> None:
+    def _finish(self, job: Job | None) -> None:
         """Notify the user of the restart, and close once a crash of slurmctld can no longer undo the requeue."""
         cycle, recovery = self._cycle, self._recovery
         if recovery.has_successor and cycle.journal.outages:
@@ -387,7 +386,7 @@ class RecoveryStep:
         self._stay(why, next_step)
         self._emit("not_requeued", f"{self._name} stays on {self._node}, since {why}; next: {next_step}")
 
-    def _report_stuck(self, job: JobStatus) -> None:
+    def _report_stuck(self, job: Job) -> None:
         state = f"{job.state} ({self._detail.reason})" if self._detail.reason else job.state
         summary = (
             f"{self._name} is not running again {format_duration(self._since_fault_s())} after {self._recovery.cause} "

@@ -17,9 +17,9 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import CRASHED, HOLDS_NODES, REQUEUE_FIXED_IN, SLURM_SAVES_S, JobStatus
+from slurm_power.slurm.records import CRASHED, HOLDS_NODES, REQUEUE_FIXED_IN, SLURM_SAVES_S, Job
 from slurm_power.watchdog.commands import CancelAndRequeue, ClearDelay, Postpone, Requeue, RestoreDependencies, SetDown
-from slurm_power.watchdog.cycle import POLL_S, SLOW_POLL_S, Cycle, SlurmSetup, label_of, leader_id
+from slurm_power.watchdog.cycle import POLL_S, SLOW_POLL_S, Cycle, SlurmSetup, leader_id
 from slurm_power.watchdog.journal import Incident, Recovery, SecondRequeue
 
 _PROLOG_FIXED_IN = (23, 2)
@@ -76,7 +76,7 @@ def watch_requeues(cycle: Cycle) -> None:
     lost = {name for name, i in cycle.open_incidents.items() if cycle.is_still_dead(i) and cycle.may_act(name)}
     lost |= _planned_downs(cycle).keys()
     requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
-    ending_tasks: list[JobStatus] = []
+    ending_tasks: list[Job] = []
     nodes_of_running: dict[int, set[str]] = defaultdict(set)
     for job in cycle.snapshot.jobs.values():
         raw_id, is_on_lost = leader_id(job), not lost.isdisjoint(job.nodes)
@@ -96,7 +96,7 @@ def watch_requeues(cycle: Cycle) -> None:
     _requeue_tasks_around_down(cycle, ending_tasks)
 
 
-def _watch(cycle: Cycle, job: JobStatus, attempt: int) -> None:
+def _watch(cycle: Cycle, job: Job, attempt: int) -> None:
     """A heterogeneous job has one entry, and is requeued as a whole once each part has ended."""
     raw_id = leader_id(job)
     known = cycle.journal.second_requeues.get(raw_id)
@@ -116,7 +116,7 @@ def _has_lost_requeue(cycle: Cycle, raw_id: int) -> bool:
     return raw_id in cycle.recoveries and cycle.recoveries[raw_id].found_as == "requeue_lost"
 
 
-def _has_ended(cycle: Cycle, job: JobStatus) -> bool:
+def _has_ended(cycle: Cycle, job: Job) -> bool:
     """Only its end time tells a COMPLETING job that has ended from one that is requeued."""
     detail = cycle.detail(job)
     return job.state == "CANCELLED" or not detail or (detail.ended_at is not None and detail.ended_at <= cycle.now)
@@ -126,7 +126,7 @@ def _planned_downs(cycle: Cycle) -> dict[str, SetDown]:
     return {command.node: command for command in cycle.plan.commands if isinstance(command, SetDown)}
 
 
-def _put_off_last_downs(cycle: Cycle, nodes_of_running: Collection[set[str]], ending_tasks: list[JobStatus]) -> None:
+def _put_off_last_downs(cycle: Cycle, nodes_of_running: Collection[set[str]], ending_tasks: list[Job]) -> None:
     """A job's last dead node goes DOWN only once the job is watched, which it will be in the next cycle."""
     downs = _planned_downs(cycle)
     for nodes in nodes_of_running:
@@ -138,7 +138,7 @@ def _put_off_last_downs(cycle: Cycle, nodes_of_running: Collection[set[str]], en
             cycle.plan.commands.remove(downs.pop(max(task.nodes)))
 
 
-def _requeue_tasks_around_down(cycle: Cycle, ending_tasks: list[JobStatus]) -> None:
+def _requeue_tasks_around_down(cycle: Cycle, ending_tasks: list[Job]) -> None:
     """Cancel the array tasks whose last nodes are about to go DOWN before that, and requeue them after it."""
     downs, due = _planned_downs(cycle), []
     for task in ending_tasks:
@@ -195,13 +195,13 @@ def _is_unfinished(cycle: Cycle, raw_ids: Collection[int]) -> bool:
     return any(detail.batch_host for raw_id in raw_ids if (detail := cycle.snapshot.details.get(raw_id)))
 
 
-def _is_left_to_slurm(cycle: Cycle, job: JobStatus) -> bool:
+def _is_left_to_slurm(cycle: Cycle, job: Job) -> bool:
     """A task may need no steps. So we do not make its array fail where Slurm alone would be in the same state."""
     is_our_down = any(i.proof and job.id.raw in i.old_runs for i in cycle.open_incidents.values())
     return job.id.array_id is not None and not (is_our_down or _has_lost_requeue(cycle, job.id.raw))
 
 
-def _note_hold_and_dependents(cycle: Cycle, job: JobStatus, entry: SecondRequeue) -> None:
+def _note_hold_and_dependents(cycle: Cycle, job: Job, entry: SecondRequeue) -> None:
     """Commit to the second requeue, and journal what must be put back after it."""
     detail = cycle.detail(job)
     entry.phase = "renew"
@@ -216,10 +216,10 @@ def _note_hold_and_dependents(cycle: Cycle, job: JobStatus, entry: SecondRequeue
             entry.dependencies[dependent.job_id] = dependent.dependency
 
 
-def _cancel_and_requeue(cycle: Cycle, jobs: list[JobStatus], downs: Collection[SetDown] = ()) -> None:
+def _cancel_and_requeue(cycle: Cycle, jobs: list[Job], downs: Collection[SetDown] = ()) -> None:
     entries = cycle.journal.second_requeues
     requeues = tuple(Requeue(job, entries[job.id.raw].is_held) for job in jobs)
-    dependents = {raw_id: label_of(job) for job in jobs for raw_id in entries[job.id.raw].dependencies}
+    dependents = {raw_id: job.whole_label for job in jobs for raw_id in entries[job.id.raw].dependencies}
     cycle.issue(CancelAndRequeue(requeues, tuple(dependents.items()), tuple(downs)))
 
 

@@ -6,7 +6,7 @@ node is *fenced* (powered off), or it is *isolated* (its peers cannot reach it, 
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import HOLDS_NODES, JobStatus, Node
+from slurm_power.slurm.records import HOLDS_NODES, Job, Node
 from slurm_power.watchdog.commands import SetDown
 from slurm_power.watchdog.cycle import POLL_S, Cycle, is_empty, is_out_of_service
 from slurm_power.watchdog.jobs.slurm_workarounds import manual_down_command
@@ -111,7 +111,7 @@ def may_still_write(cycle: Cycle, raw_ids: set[int]) -> bool:
     )
 
 
-def _jobs_on(cycle: Cycle, name: str) -> list[JobStatus]:
+def _jobs_on(cycle: Cycle, name: str) -> list[Job]:
     return [job for job in cycle.snapshot.jobs.values() if job.is_on(name)]
 
 

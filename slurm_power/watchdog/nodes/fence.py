@@ -10,9 +10,8 @@ from typing import NamedTuple
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.fence.power import power_off
-from slurm_power.slurm.moves import Moves
-from slurm_power.slurm.parse import SlurmError
 from slurm_power.slurm.probe import probe
+from slurm_power.slurm.records import SlurmError
 
 _MAX_AT_ONCE = 32
 _LAST_PROBE_TIMEOUT_S = 0.5
@@ -33,7 +32,7 @@ class _RunningFence(NamedTuple):
 def _has_woken(config: Config, node: str) -> bool:
     """Probe once more: the verdict is seconds old, and Slurm may have given the node new jobs since."""
     with suppress(SlurmError):
-        if address := Moves(config.slurm.commands()).slurmd_addresses([node]).get(node):
+        if address := config.slurm.client().slurmd_addresses([node]).get(node):
             return probe(*address, _LAST_PROBE_TIMEOUT_S) == "answers"
     return False
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from slurm_power.slurm.probe import REACHED, Answer
+from slurm_power.slurm.probe import REACHED, ProbeResult
 from slurm_power.wire.isolation import EVIDENCE_S, FRESH_S
 from slurm_power.wire.messages import Heartbeat, IsolationPromise
 
@@ -187,7 +187,7 @@ class Liveness:
         due = sorted((a.probe_due_s, node, a.address) for node, a in self._silent(cutoff_s) if a.probe_due_s <= now_s)
         return {node: address for _, node, address in due[:limit]}
 
-    def note_probe(self, node: str, answer: Answer, began_s: float) -> None:
+    def note_probe(self, node: str, answer: ProbeResult, began_s: float) -> None:
         agent = self._watched.get(node)
         if not agent or agent.received_s - agent.grace_s > began_s:  # A heartbeat has come since.
             return

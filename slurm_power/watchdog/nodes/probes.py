@@ -19,8 +19,8 @@ from slurm_power.config.checks import DEAD_NODE
 from slurm_power.config.schema import Config
 from slurm_power.service.hosts import first_label, names_this_host, place_among
 from slurm_power.service.pause import pause_of
-from slurm_power.slurm.moves import Moves
-from slurm_power.slurm.probe import Answer, probe_first
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.probe import ProbeResult, probe_first
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Endpoint
 
@@ -33,11 +33,11 @@ _NAMES_PER_CALL = 2000  # Names that do not fold must still fit in one argument.
 _MIN_LOOKUP_GAP_S, _MAX_LOOKUP_GAP_S = 2.0, 300.0
 
 
-def _probe_round(moves: Moves, silent: Mapping[str, str], alive: Sequence[str]) -> dict[str, Answer]:
+def _probe_round(slurm: Slurm, silent: Mapping[str, str], alive: Sequence[str]) -> dict[str, ProbeResult]:
     controls = random.sample(alive, min(len(alive), _CONTROL_NODES))
-    addresses = moves.slurmd_addresses([*silent, *controls])
+    addresses = slurm.slurmd_addresses([*silent, *controls])
 
-    def probe(node: str) -> Answer:
+    def probe(node: str) -> ProbeResult:
         if node not in addresses:
             return "unknown"
         address, port = addresses[node]
@@ -56,7 +56,7 @@ class Prober:
     def __init__(self, liveness: Liveness) -> None:
         self._liveness = liveness
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._round: Future[dict[str, Answer]] | None = None
+        self._round: Future[dict[str, ProbeResult]] | None = None
         self._began_s = -math.inf
 
     def update(self, config: Config, now_s: float) -> bool:
@@ -71,7 +71,7 @@ class Prober:
             cutoff_s = now_s - config.watchdog.silent_s
             if silent := self._liveness.to_probe(cutoff_s, now_s, _PROBES_AT_ONCE):
                 alive = list(self._liveness.heartbeats(cutoff_s))
-                self._round = self._thread.submit(_probe_round, Moves(config.slurm.commands()), silent, alive)
+                self._round = self._thread.submit(_probe_round, config.slurm.client(), silent, alive)
         return False
 
 
@@ -122,12 +122,12 @@ def _nodes_on_controllers(hosts: Sequence[str], slurmds: Collection[Endpoint]) -
 
 
 def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
-    slurm, hosts = config.slurm.commands(), config.controller.hosts
+    slurm, hosts = config.slurm.client(), config.controller.hosts
     host = hosts[place_among(hosts) or 0] if len(hosts) > 1 else hosts[0]
     names = sorted(nodes)
     slurmds: dict[str, Endpoint] = {}
     for first in range(0, len(names), _NAMES_PER_CALL):
-        addresses = Moves(slurm).slurmd_addresses(set(names[first : first + _NAMES_PER_CALL]))
+        addresses = slurm.slurmd_addresses(set(names[first : first + _NAMES_PER_CALL]))
         slurmds |= {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
     partitions: dict[str, tuple[str, ...]] = {}
     if any(override.partitions for override in config.override):

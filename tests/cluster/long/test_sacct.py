@@ -15,8 +15,8 @@ import pytest
 from slurm_power.lab import cluster
 from slurm_power.lab.needs import find
 from slurm_power.recorder import sacct_comments
-from slurm_power.slurm.comments import Comments
-from slurm_power.slurm.parse import SlurmError
+from slurm_power.slurm import accounting
+from slurm_power.slurm.records import SlurmError
 
 SPEC = {"nodes": 2}
 pytestmark = pytest.mark.skipif(not (find("slurmdbd") and find("mariadbd")), reason="needs slurmdbd and mariadb-server")
@@ -127,22 +127,24 @@ def test_what_others_wrote_is_kept_to_the_letter(site, theirs):
 @pytest.mark.parametrize("theirs", ["billed to ml", "js1:short", "a|b, c"])
 def test_a_write_that_comes_between_our_read_and_our_write_is_put_back(site, monkeypatch, theirs):
     job, other = (site.submit("--wrap", "true") for _ in range(2))  # With no GPU, the recorder leaves them alone.
-    database, line = Comments(site.slurm), "slurm-power(dimmed=0s)"
-    site.until("their ends", lambda: sum(bool(j.ended_at) for j in database.jobs([f"{job},{other}"]).values()) == 2)
-    accounted, write = database.jobs([str(job)])[job], database.write
+    slurm, line = site.slurm, "slurm-power(dimmed=0s)"
+    site.until(
+        "their ends", lambda: sum(bool(j.ended_at) for j in accounting.jobs(slurm, [f"{job},{other}"]).values()) == 2
+    )
+    accounted, write = accounting.jobs(slurm, [str(job)])[job], accounting.write_comment
 
-    def interrupted(label, field, text):
+    def interrupted(slurm, label, field, text):
         monkeypatch.undo()
-        write(label, field, theirs)
-        write(str(other), field, "not this one")
-        write(label, field, text)
+        write(slurm, label, field, theirs)
+        write(slurm, str(other), field, "not this one")
+        write(slurm, label, field, text)
 
-    monkeypatch.setattr(database, "write", interrupted)
+    monkeypatch.setattr(accounting, "write_comment", interrupted)
     with pytest.raises(SlurmError, match="has been put back"):
-        sacct_comments._write(database, accounted, line, "AdminComment", keeps_case=False)
-    assert database.read(str(job), "AdminComment") == theirs
-    sacct_comments._write(database, accounted, line, "AdminComment", keeps_case=False)
-    fields = [database.read(str(job), field) for field in ("AdminComment", "SystemComment")]
+        sacct_comments._write(slurm, accounted, line, "AdminComment", keeps_case=False)
+    assert accounting.read_comment(slurm, str(job), "AdminComment") == theirs
+    sacct_comments._write(slurm, accounted, line, "AdminComment", keeps_case=False)
+    fields = [accounting.read_comment(slurm, str(job), field) for field in ("AdminComment", "SystemComment")]
     assert " ".join(fields).strip() == f"{theirs} {line}"
 
 

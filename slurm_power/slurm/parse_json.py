@@ -1,4 +1,4 @@
-"""Slurm's output, from 21.08 to 26.05, into our records."""
+"""Turns the JSON output of Slurm 21.08 to 26.05 into records."""
 
 import itertools
 import json
@@ -9,37 +9,26 @@ from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
-from slurm_power.errors import SlurmPowerError
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import RAN, Job, JobId, JobStatus, Needs, Node, Settings
+from slurm_power.slurm.parse_text import node_reason
+from slurm_power.slurm.records import RAN, JobId, JobRequest, Needs, Node, SlurmError
 from slurm_power.slurm.tres import gpu_count, gres_count, requested
 from slurm_power.text import printable, quoted
 
 Json = dict[str, Any]
 
-# Users cannot put free text in any of these, so the delimiter and the line ends can be trusted.
-STATUS_FIELDS = (
-    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
-    *("State", "RestartCnt", "UserID", "BatchFlag", "Requeue", "EligibleTime", "NodeList", "QOS"),
-)
-NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Gres", "Reason")
-NO_REASON = "none"  # as sinfo shows a node that has none
 _NO_GPU = re.compile(r"\bgpu(:[^:,]+)?:\s*\+?0+[a-zA-Z]{0,3}(,|$)|^gres[:/]$")
 _IMPLIED_MAX_NODES = "JOB_IMPLICIT_MAX_NODES"  # From 26.05, a job that names no nodes shows its tasks as their maximum.
 _TAKES_FEWEST_NODES = {"USE_MIN_NODES", "PREFER_MINIMUM_NODE_COUNT", _IMPLIED_MAX_NODES}
 _NO_VALUE = {0xFFFE, 0xFFFF, 0xFFFF_FFFE, 0xFFFF_FFFF}
 
-
-class SlurmError(SlurmPowerError):
-    pass
-
-
-# All that we read. A job has over a hundred keys, and skipping the rest decodes a long queue five times as fast.
+# The keys that we read. A job has over a hundred, and skipping the rest decodes a long queue five times as fast.
 _JOB_KEYS = (
     *("job_id", "het_job_id", "het_job_offset"),
     *("array_job_id", "array_task_id", "array_task_string", "array_max_tasks"),
     *("name", "user_id", "account", "qos", "partition", "priority", "job_state", "state_reason", "time_limit"),
-    *("submit_time", "eligible_time", "start_time", "end_time"),
+    *("submit_time", "eligible_time", "start_time", "end_time", "preempt_time"),
+    *("restart_cnt", "batch_flag", "requeue"),
     *("nodes", "node_count", "max_nodes", "shared", "sockets_per_node", "gres_detail", "flags"),
     *("tasks", "tasks_per_node", "tasks_per_tres", "cpus", "required_nodes"),
     *("tasks_per_socket", "tasks_per_core", "threads_per_core", "minimum_cpus_per_node", "core_spec", "thread_spec"),
@@ -54,25 +43,25 @@ class _Queue(TypedDict, total=False):
     jobs: list[_QueuedJob]
 
 
-def _leniently(output: bytes) -> Any:
+def _decode_leniently(output: bytes) -> Any:
     """One job name with invalid UTF-8 or a bare control character must not hide the whole queue."""
     return json.loads(output.decode(errors="replace"), strict=False)
 
 
-def _queue(output: bytes) -> Any:
+def _decode_queue(output: bytes) -> Any:
     try:
         return msgspec.json.decode(output, type=_Queue)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return _leniently(output)
+        return _decode_leniently(output)
 
 
-def _records(output: bytes, key: str, decode: Callable[[bytes], Any] = _leniently) -> list[Json]:
+def _records(output: bytes, key: str, decode: Callable[[bytes], Any] = _decode_leniently) -> list[Json]:
     try:
         reply = decode(output)
         errors, records = reply.get("errors"), reply.get(key)
     except (ValueError, AttributeError):
-        said = quoted(output[:1000].decode(errors="replace"))
-        raise SlurmError(f"Slurm's reply is not JSON: {said}; check its JSON plugins") from None
+        shown = quoted(output[:1000].decode(errors="replace"))
+        raise SlurmError(f"Slurm's reply is not JSON: {shown}; check its JSON plugins") from None
     if errors and errors[0].get("source") == "slurmdb_qos_get":  # The list then ends inside its first job.
         raise SlurmError("this Slurm's `squeue --json` needs slurmdbd; start that, or upgrade to Slurm 23.11")
     if errors:
@@ -105,7 +94,9 @@ class _Size(NamedTuple):
 
 
 @lru_cache(maxsize=1024)  # A long queue has few different ones.
-def _asked(requests: tuple[str, ...], nodes: int, most_nodes: int, sockets: int, tasks: int, node_tasks: int) -> _Size:
+def _requested_size(
+    requests: tuple[str, ...], nodes: int, most_nodes: int, sockets: int, tasks: int, node_tasks: int
+) -> _Size:
     def count(name: str, nodes: int) -> int:
         times = (1, nodes, nodes * sockets, max(tasks, nodes * (node_tasks or 1)))
         return requested(zip(requests, times, strict=True), name)
@@ -118,11 +109,11 @@ def _asked(requests: tuple[str, ...], nodes: int, most_nodes: int, sockets: int,
 
 
 @lru_cache(maxsize=1024)
-def _node_count(names: str) -> int:
+def _node_names(names: str) -> tuple[str, ...]:
     try:
-        return len(set(hostlist.expand(names)))
+        return tuple(hostlist.expand(names))
     except ValueError:
-        return 0
+        return ()
 
 
 def _wants_whole_nodes(job: Json, exclusive_ids: Collection[int] | None) -> bool:
@@ -142,7 +133,7 @@ def _node_range(job: Json) -> tuple[int, int]:
         nodes = max(nodes, int(asked[1]))
     # 22.05, whose numbers are plain, does not count them again when an update names more. Later ones pick among them.
     if (named := job.get("required_nodes")) and not isinstance(job.get("node_count"), dict):
-        nodes = max(nodes, _node_count(named))
+        nodes = max(nodes, len(set(_node_names(named))))
     most = _number(job.get("max_nodes")) or 0
     if most <= nodes or _TAKES_FEWEST_NODES & set(_words(job.get("flags"))):
         return nodes, nodes
@@ -154,7 +145,7 @@ def _size(job: Json, nodes: int, most_nodes: int, tasks: int) -> _Size:
         return _Size(allocated, 0, 0)
     requests = tuple(job.get(f"tres_per_{unit}") or "" for unit in ("job", "node", "socket", "task"))
     sockets, node_tasks = _small_number(job.get("sockets_per_node")), _small_number(job.get("tasks_per_node"))
-    asked = _asked(requests, nodes, most_nodes, sockets or 1, tasks, node_tasks or 0)
+    asked = _requested_size(requests, nodes, most_nodes, sockets or 1, tasks, node_tasks or 0)
     tasks_per_gpu = _small_number(job.get("tasks_per_tres"))
     # tres_req_str has GPUs only where the site accounts for them.
     gpus = max(asked.gpus, gpu_count(job.get("tres_req_str")), tasks // tasks_per_gpu if tasks_per_gpu else 0)
@@ -175,7 +166,7 @@ def _needs(job: Json, tasks: int, *, is_exclusive: bool) -> Needs | None:
     if max(cpus, tasks, per_job) <= 1:
         return None
     sockets, tasks_per_gpu = _small_number(job.get("sockets_per_node")) or 1, _small_number(job.get("tasks_per_tres"))
-    on_one_node = _asked(("", per_node, per_socket, ""), 1, 1, sockets, 0, 0)
+    on_one_node = _requested_size(("", per_node, per_socket, ""), 1, 1, sockets, 0, 0)
     return Needs(
         tasks=tasks or 1,
         cpus=cpus,
@@ -199,18 +190,18 @@ def _needs(job: Json, tasks: int, *, is_exclusive: bool) -> Needs | None:
 def _waiting_tasks(job: Json) -> tuple[range, ...]:
     """Slurm writes `1-99:2,200%4`."""
     waiting = (job.get("array_task_string") or "").partition("%")[0]
-    found = re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", waiting) if waiting else ()
+    found = re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", waiting)
     return tuple(range(int(first), int(last or first) + 1, int(step or 1)) for first, last, step in found)
 
 
-def _job(job: Json, exclusive_ids: Collection[int] | None = None) -> Job:
+def _job(job: Json, exclusive_ids: Collection[int] | None = None) -> JobRequest:
     limit_min = _number(job.get("time_limit"))
     states = _words(job["job_state"])
     # One that was cancelled while it waited has a start and an end too, but no nodes.
     has_run = states[0] in RAN and "COMPLETING" not in states and job.get("nodes")
     (nodes, most_nodes), tasks = _node_range(job), _number(job.get("tasks")) or 0
     size, is_exclusive = _size(job, nodes, most_nodes, tasks), _wants_whole_nodes(job, exclusive_ids)
-    return Job(
+    return JobRequest(
         id=JobId(
             raw=job["job_id"],
             array_id=_number(job.get("array_job_id")) or None,
@@ -229,7 +220,12 @@ def _job(job: Json, exclusive_ids: Collection[int] | None = None) -> Job:
         time_limit_s=limit_min * 60 if limit_min else None,
         submitted_at=_number(job.get("submit_time")) or None,
         eligible_at=_number(job.get("eligible_time")) or None,
-        started_at=_number(job.get("start_time")) or None,
+        started_at=(_number(job.get("start_time")) or None) if states[0] != "PENDING" else None,
+        ends_at=_number(job.get("end_time")) or None,
+        preempted_at=_number(job.get("preempt_time")) or None,
+        attempt=job.get("restart_cnt") or 0,
+        nodes=_node_names(job.get("nodes") or ""),
+        can_requeue=bool(job.get("batch_flag") and job.get("requeue")),
         priority=_number(job.get("priority")) or 0,
         ended_at=_number(job.get("end_time")) if has_run else None,
         uid=job.get("user_id") or 0,
@@ -241,14 +237,9 @@ def _job(job: Json, exclusive_ids: Collection[int] | None = None) -> Job:
     )
 
 
-def jobs(output: bytes, exclusive_ids: Collection[int] | None = None) -> list[Job]:
+def jobs(output: bytes, exclusive_ids: Collection[int] | None = None) -> list[JobRequest]:
     """Read `squeue --json`. From 26.05 it does not say which jobs are --exclusive, so their raw ids are given."""
-    return [_job(job, exclusive_ids) for job in _records(output, "jobs", _queue)]
-
-
-def exclusive_ids(output: bytes) -> frozenset[int]:
-    """Read `squeue -O JobID,Exclusive`, with a bar after each."""
-    return frozenset(map(int, re.findall(rb"(?m)^(\d+)\|NODE\|$", output)))
+    return [_job(job, exclusive_ids) for job in _records(output, "jobs", _decode_queue)]
 
 
 def has_tasks_per_unit(job: Json) -> bool:
@@ -260,9 +251,9 @@ def has_implied_max_nodes(job: Json) -> bool:
 
 
 def task_counts(output: bytes, is_chosen: Callable[[Json], bool]) -> dict[str, int]:
-    """Read `squeue --json`: by every id that it goes by, each chosen job's tasks, and 0 for the others."""
+    """Read `squeue --json`. Under each id that a job goes by, give its tasks if it is chosen, and otherwise 0."""
     counts = {}
-    for record in _records(output, "jobs", _queue):
+    for record in _records(output, "jobs", _decode_queue):
         job = _job(record)
         counts[str(job.id)] = job.launched_tasks if is_chosen(record) else 0
         if not job.id.het_id:  # A leader's raw id stands for all parts, whose counts may differ.
@@ -271,7 +262,7 @@ def task_counts(output: bytes, is_chosen: Callable[[Json], bool]) -> dict[str, i
 
 
 def _job_record(output: bytes, raw_id: int) -> Json:
-    return next((job for job in _records(output, "jobs", _queue) if job["job_id"] == raw_id), {})
+    return next((job for job in _records(output, "jobs", _decode_queue) if job["job_id"] == raw_id), {})
 
 
 def partition_and_account(output: bytes, raw_id: int) -> tuple[str, str]:
@@ -294,7 +285,7 @@ def _cpus_per_node(job: Json) -> str | None:
 
 
 def prolog_variables(output: bytes, raw_id: int) -> dict[str, str]:
-    """Read `squeue --json` of 22.05: what its slurmd tells a prolog of the job, as far as runs can differ."""
+    """Read `squeue --json` of 22.05: the prolog's variables that can differ between one job's runs."""
     job = next((job for job in _records(output, "jobs") if job["job_id"] == raw_id), {})
     values = {
         "JOB_ID": raw_id,
@@ -333,11 +324,6 @@ def gpu_positions(output: bytes, raw_id: int) -> dict[str, list[int]]:
     return found
 
 
-def node_reason(shown: str) -> str:
-    """Slurm adds its own reasons to the one that a node has, even if that only stands in for none."""
-    return "" if shown == NO_REASON else shown.removeprefix(f"{NO_REASON} : ")
-
-
 def nodes(output: bytes) -> list[Node]:
     """Read `scontrol --json show nodes`, or `sinfo --json` up to 22.05."""
     return [
@@ -351,93 +337,3 @@ def nodes(output: bytes) -> list[Node]:
         )
         for node in _records(output, "nodes")
     ]
-
-
-def node_lines(output: bytes) -> dict[str, Node] | None:
-    """Read `sinfo --Node -O` of NODE_FIELDS: a line for each partition. None if an admin's reason breaks its line."""
-    found: dict[str, Node] = {}
-    for line in output.decode(errors="replace").split("\n")[:-1]:
-        values = line.removesuffix("|").split("|", len(NODE_FIELDS) - 1)
-        if len(values) < len(NODE_FIELDS) or not line.endswith("|"):
-            return None
-        name, states, partition, gres, reason = values
-        found[name] = Node(
-            name=name,
-            states=frozenset(states.upper().split("+")),
-            reason=node_reason(reason),
-            partitions=(*(found[name].partitions if name in found else ()), partition),
-            gpus=gpu_count(gres),
-            shards=gres_count(gres, "shard"),
-        )
-    return found
-
-
-def _integer(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() else None
-
-
-def _status(line: str) -> JobStatus:
-    values = line.removesuffix("|").split("|", len(STATUS_FIELDS) - 1)
-    field = dict(zip(STATUS_FIELDS, (value.strip() for value in values), strict=True))
-    is_array = field["ArrayTaskID"] != "N/A"
-    return JobStatus(
-        id=JobId(
-            raw=int(field["JobID"]),
-            array_id=_integer(field["ArrayJobID"]) if is_array else None,
-            array_task=_integer(field["ArrayTaskID"]),
-            het_id=_integer(field["HetJobID"]) or None,
-            het_offset=_integer(field["HetJobOffset"]),
-        ),
-        state=field["State"],
-        attempt=int(field["RestartCnt"]),
-        uid=int(field["UserID"]),
-        qos="" if field["QOS"] == "(null)" else field["QOS"],
-        nodes=tuple(hostlist.expand(field["NodeList"])),
-        can_requeue=field["BatchFlag"] != "0" and field["Requeue"] != "0",
-        eligible_at=_integer(field["EligibleTime"]),
-    )
-
-
-def statuses(output: bytes) -> list[JobStatus]:
-    """Read `squeue -O` of STATUS_FIELDS, each followed by a bar, with times as seconds since the epoch."""
-    found = []
-    for line in output.decode(errors="replace").splitlines():
-        try:
-            found.append(_status(line))
-        except ValueError:
-            raise SlurmError(f"cannot read squeue's line {quoted(line)}; report it with `sinfo -V`") from None
-    return found
-
-
-def site_factors(output: bytes) -> dict[int, int]:
-    """Read `sprio -o "%i %S"`."""
-    return {int(raw): int(factor) for raw, factor in re.findall(rb"(?m)^ *(\d+) +(-?\d+) *$", output)}
-
-
-def settings(output: bytes) -> Settings:
-    """Read `scontrol show config`."""
-    values = dict(re.findall(r"(?m)^(\w+) *= (.*)$", output.decode(errors="replace")))
-    user = re.search(r"\((\d+)\)", values.get("SlurmUser", ""))
-    if not user or "PrivateData" not in values:
-        raise SlurmError("`scontrol show config` has no SlurmUser or PrivateData; report it with `sinfo -V`")
-    private_data = frozenset(values["PrivateData"].strip().lower().split(",")) - {"none"}
-    return Settings(slurm_uid=int(user[1]), private_data=private_data)
-
-
-def pings(output: bytes) -> dict[str, bool]:
-    """Read `scontrol ping`: whether each controller is up, the primary first."""
-    found = re.findall(r"(?m)^Slurmctld\(\w+\) at (\S+) is (UP|DOWN)$", output.decode(errors="replace"))
-    return {host: state == "UP" for host, state in found}
-
-
-def version(output: bytes) -> tuple[int, int]:
-    """Read `sinfo -V`."""
-    match = re.search(rb"(\d+)\.(\d+)", output)
-    if not match:
-        raise SlurmError("`sinfo -V` prints no version; check bin under [slurm]")
-    return int(match[1]), int(match[2])
-
-
-def full_version(output: bytes) -> tuple[int, int, int]:
-    match = re.search(rb"\d+\.\d+\.(\d+)", output)
-    return *version(output), int(match[1]) if match else 0

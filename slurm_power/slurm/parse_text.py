@@ -1,0 +1,153 @@
+"""Turns the text output of Slurm's commands into records.
+
+Commands are run with a bar after each field, and with times as seconds since the epoch.
+"""
+
+import re
+
+from slurm_power.slurm import hostlist
+from slurm_power.slurm.records import Job, JobDetail, JobId, JobSize, Node, Settings, SlurmConfig, SlurmError
+from slurm_power.slurm.tres import gpu_count, gres_count
+from slurm_power.text import quoted
+
+# Users cannot put free text in any of these, so the bars and the line ends can be trusted.
+JOB_FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset", "State", "RestartCnt", "UserID", "BatchFlag"),
+    *("Requeue", "SubmitTime", "EligibleTime", "StartTime", "EndTime", "PreemptTime", "NodeList", "QOS"),
+)
+_GPU_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
+DETAIL_FIELDS = (
+    *("JobID", "Nice", "Reservation", "Partition", "PriorityLong", "StartTime", "EndTime", "exit_code", "DerivedEC"),
+    *("BatchHost", "tres-alloc", *_GPU_REQUESTS, "Reason"),
+)
+NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Gres", "Reason")
+NO_REASON = "none"  # as sinfo shows a node that has none
+MAX_NAME_CHARACTERS = 100
+
+# srun gives a step whose launch has timed out Slurm's error number for a wait status: 5004 if the node did not answer,
+# and 1001 if it could not be connected to. Later releases show only its low bits.
+_NO_ANSWER, _NO_CONNECTION = ("5004", "0:12"), ("1001", "0:105")
+
+
+def _integer(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() else None
+
+
+def _unreadable(line: str) -> SlurmError:
+    return SlurmError(f"cannot read squeue's line {quoted(line)}; report it with `sinfo -V`")
+
+
+def job(line: str) -> Job:
+    """Read a line of JOB_FIELDS, which the job's name may follow."""
+    *values, name = line.removesuffix("|").split("|", len(JOB_FIELDS))
+    if len(values) < len(JOB_FIELDS):
+        values, name = [*values, name], ""
+    try:
+        field = dict(zip(JOB_FIELDS, map(str.strip, values), strict=True))
+        return Job(
+            id=JobId(
+                raw=int(field["JobID"]),
+                array_id=None if field["ArrayTaskID"] == "N/A" else _integer(field["ArrayJobID"]),
+                array_task=_integer(field["ArrayTaskID"]),
+                het_id=_integer(field["HetJobID"]) or None,
+                het_offset=_integer(field["HetJobOffset"]),
+            ),
+            state=field["State"],
+            attempt=int(field["RestartCnt"]),
+            uid=int(field["UserID"]),
+            qos="" if field["QOS"] == "(null)" else field["QOS"],
+            nodes=tuple(hostlist.expand(field["NodeList"])),
+            can_requeue=field["BatchFlag"] != "0" and field["Requeue"] != "0",
+            submitted_at=_integer(field["SubmitTime"]),
+            eligible_at=_integer(field["EligibleTime"]),
+            # For a waiting job these two are only the scheduler's guesses.
+            started_at=None if field["State"] == "PENDING" else _integer(field["StartTime"]),
+            ends_at=None if field["State"] == "PENDING" else _integer(field["EndTime"]),
+            preempted_at=_integer(field["PreemptTime"]),
+            name=name,
+        )
+    except ValueError:
+        raise _unreadable(line) from None
+
+
+def _exit(shown: str) -> tuple[int, int]:
+    """22.05 shows a wait status, and later releases the exit status and the signal."""
+    status, colon, signal = shown.partition(":")
+    if colon:
+        return int(status), int(signal)
+    raw = int(shown) if shown.isdigit() else 0
+    return (0, raw & 0x7F) if raw & 0x7F else (raw >> 8 & 0xFF, 0)
+
+
+def job_detail(line: str) -> JobDetail:
+    """Read a line of DETAIL_FIELDS."""
+    try:
+        shown = dict(zip(DETAIL_FIELDS, map(str.strip, line.split("|")[: len(DETAIL_FIELDS)]), strict=True))
+        nice, exit_status = int(shown["Nice"]), _exit(shown["exit_code"])
+    except ValueError:
+        raise _unreadable(line) from None
+    counts = dict(re.findall(r"(?:^|,)(node|cpu)=(\d+)", shown["tres-alloc"]))
+    gpu_request = ",".join(f"{name}={shown[name]}" for name in _GPU_REQUESTS if re.search("gpu|shard|mps", shown[name]))
+    return JobDetail(
+        nice=nice,
+        reservation="" if shown["Reservation"] == "(null)" else shown["Reservation"],
+        partition=shown["Partition"],
+        size=JobSize(int(counts.get("node", 0)), int(counts.get("cpu", 0)), gpu_request),
+        has_no_priority=shown["PriorityLong"] == "0",
+        started_at=_integer(shown["StartTime"]),
+        ended_at=_integer(shown["EndTime"]),
+        exit=exit_status,
+        has_unanswered_launch=shown["DerivedEC"] in (*_NO_ANSWER, *_NO_CONNECTION),
+        could_not_connect=shown["DerivedEC"] in _NO_CONNECTION,
+        batch_host="" if shown["BatchHost"] == "n/a" else shown["BatchHost"],
+        reason=shown["Reason"],
+    )
+
+
+def node_reason(shown: str) -> str:
+    """Slurm appends its own reasons to the one that a node has, even when that is our placeholder, `none`."""
+    return "" if shown == NO_REASON else shown.removeprefix(f"{NO_REASON} : ")
+
+
+def node_lines(output: str) -> dict[str, Node] | None:
+    """Read `sinfo --Node -O` of NODE_FIELDS, which has a line for each partition. None if a reason has a line break."""
+    found: dict[str, Node] = {}
+    for line in output.split("\n")[:-1]:
+        values = line.removesuffix("|").split("|", len(NODE_FIELDS) - 1)
+        if len(values) < len(NODE_FIELDS) or not line.endswith("|"):
+            return None
+        name, states, partition, gres, reason = values
+        found[name] = Node(
+            name=name,
+            states=frozenset(states.upper().split("+")),
+            reason=node_reason(reason),
+            partitions=(*(found[name].partitions if name in found else ()), partition),
+            gpus=gpu_count(gres),
+            shards=gres_count(gres, "shard"),
+        )
+    return found
+
+
+def config(output: str) -> SlurmConfig:
+    """Read `scontrol show config`. Where a plugin's section repeats a name, the first value counts."""
+    return SlurmConfig(dict(reversed(re.findall(r"(?m)^(\w+) *= (.*)$", output))))
+
+
+def settings(shown: SlurmConfig) -> Settings:
+    user = re.search(r"\((\d+)\)", shown.get("SlurmUser"))
+    if not user or "PrivateData" not in shown.values:
+        raise SlurmError("`scontrol show config` has no SlurmUser or PrivateData; report it with `sinfo -V`")
+    private_data = frozenset(shown.get("PrivateData").strip().lower().split(",")) - {"none"}
+    return Settings(slurm_uid=int(user[1]), private_data=private_data)
+
+
+def pings(output: str) -> dict[str, bool]:
+    """Read `scontrol ping`: whether each controller is up, the primary first."""
+    return {host: state == "UP" for host, state in re.findall(r"(?m)^Slurmctld\(\w+\) at (\S+) is (UP|DOWN)$", output)}
+
+
+def version(output: str) -> tuple[int, int, int]:
+    """Read `sinfo -V`."""
+    if not (match := re.search(r"(\d+)\.(\d+)(?:\.(\d+))?", output)):
+        raise SlurmError("`sinfo -V` prints no version; check bin under [slurm]")
+    return int(match[1]), int(match[2]), int(match[3] or 0)
