@@ -75,7 +75,7 @@ chaos: .venv/dev-installed
 soak: .venv/dev-installed
 	SOAK_S=1800 $(BIN)/pytest tests/cluster/test_soak.py
 
-BENCHMARKS := startup history prolog lab recovery agent meters decision dimmer plan triage reports status calibrate metrics wrapper rpcs policies prioritizer replay twin web
+BENCHMARKS := startup inputs history prolog lab recovery agent meters decision dimmer plan triage reports status calibrate metrics wrapper rpcs policies prioritizer replay twin web
 bench: .venv/dev-installed
 	@missed=; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; done; \
 	[ -z "$$missed" ] || { echo "missed a target:$$missed" >&2; exit 1; }

@@ -16,7 +16,7 @@ import psutil
 from big_hall import NODES, tree_toml
 
 from slurm_power.lab import cluster
-from slurm_power.lab.layout import Lab, Spec
+from slurm_power.lab.layout import Lab, LabSpec
 
 SETTLE_S, MEASURE_S = 15, 60
 TARGET_CPU, TARGET_MB = 0.01, 60
@@ -63,13 +63,13 @@ def measure(name: str, process: psutil.Process) -> bool:
 
 def restarted_agent(lab: Lab, config: str) -> psutil.Process:
     lab.config_path.write_text(config)
-    cluster.tell_keeper(lab, "kill", "agent:n1")
+    cluster.ask_service_manager(lab, "kill", "agent:n1")
     cluster.start(lab, "agent:n1")
     return cluster.processes(lab)["agent:n1"]
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), Spec(nodes=1, gpus=8)) as lab:
+    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), LabSpec(nodes=1, gpus=8)) as lab:
         print(f"{'':34}{'PROCESSES':>10}{'CPU':>8}{'MEMORY':>10}{'SUM OF RSS':>12}")
         plain = psutil.Popen([sys.executable, "-c", PLAIN], env={"LD_LIBRARY_PATH": str(lab.node_dir("n1"))})
         try:

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from slurm_power.config.types import TIERS, TierName
-from slurm_power.wire.messages import Curtailments, GpuReport, Lease, Report
+from slurm_power.wire.messages import Curtailments, GpuReport, Lease, PowerReport
 
 NODES, JOBS, GPUS = 10_375, 5_000, 8
 GPU_MAX_W, GPU_IDLE_W, NODE_W = 700, 70, 2_500
@@ -42,10 +42,10 @@ class Node:
 
     _cached: tuple[object, tuple[GpuReport, ...]] = (None, ())
 
-    def report(self, now_s: float) -> Report:
+    def report(self, now_s: float) -> PowerReport:
         if (state := (self.job_id, self.limit_w, self.has_lease)) != self._cached[0]:
             self._cached = state, self._gpus()
-        return Report(node=self.name, sent_s=now_s, gpus=self._cached[1], orders=self.orders)
+        return PowerReport(node=self.name, sent_s=now_s, gpus=self._cached[1], orders=self.orders)
 
     def _gpus(self) -> tuple[GpuReport, ...]:
         return tuple(

@@ -17,13 +17,13 @@ import numpy as np
 from triage import measure
 
 from slurm_power.config.load import parse_config
-from slurm_power.dimmer.output.minutes import Minutes
-from slurm_power.history.power_packing import Figures, pack_figures, pack_names
+from slurm_power.dimmer.output.minutes import MinuteSummarizer
+from slurm_power.history.power_packing import MinuteDraws, pack_draws, pack_names
 from slurm_power.history.records import PowerMinute
 from slurm_power.history.store import Store
 from slurm_power.planning.headroom.from_history import fetch_draws
 from slurm_power.planning.headroom.report import headroom_report
-from slurm_power.wire.messages import Answer, decode, encode
+from slurm_power.wire.messages import RpcResponse, decode, encode
 
 SAMPLES = 10_000_000
 TARGET_S, TARGET_MB = 30, 1000
@@ -107,7 +107,7 @@ def minutes(folder: Path) -> None:
         racks_w = usual_w * rng.uniform(0.8, 1, len(panels))
         return np.concatenate([np.bincount(panels // 10, racks_w), np.bincount(panels, racks_w), racks_w])
 
-    ratings, summer, costs_s = config.tree.ratings, Minutes(), []
+    ratings, summer, costs_s = config.tree.ratings, MinuteSummarizer(), []
     for second in range(0, 600, 3):
         reading = SimpleNamespace(latest_w=(watts := draws_w()), shown_w=watts, is_estimate=watts < 0)
         devices = SimpleNamespace(ratings=ratings, reading=reading)
@@ -117,15 +117,15 @@ def minutes(folder: Path) -> None:
 
     store, names, week = Store(folder / "history.sqlite"), pack_names([rating.name for rating in ratings]), 7 * 1440
     for minute in range(week):
-        figures = pack_figures(Figures(0.97 * (watts := draws_w()), watts, watts < 0))
+        figures = pack_draws(MinuteDraws(0.97 * (watts := draws_w()), watts, watts < 0))
         store.add([PowerMinute(minute=minute, names=names, figures=figures)])
     pruning_s = timed(lambda: store.power.forget_before(0))[1]
-    page_s = timed(lambda: encode(Answer(data=store.power.page(0, week))))[1]
+    page_s = timed(lambda: encode(RpcResponse(data=store.power.page(0, week))))[1]
     size_mb = (folder / "history.sqlite").stat().st_size / 1e6
     print(f"the recorder: {size_mb / 7:.1f} MB a day, {1e3 * page_s:.0f} ms a page, {1e3 * pruning_s:.0f} ms to prune")
 
     def ask(query: Any) -> dict[str, Any]:
-        return decode(encode(Answer(data=store.power.page(query.first, query.end))), Answer).data
+        return decode(encode(RpcResponse(data=store.power.page(query.first, query.end))), RpcResponse).data
 
     report, cpu_s = timed(lambda: headroom_report(config, fetch_draws(ask, config.tree, 0, 60 * week), 5))
     print(f"headroom, a week with {len(report['moves'])} moves: {cpu_s:.1f} s")

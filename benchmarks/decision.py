@@ -17,8 +17,8 @@ from slurm_power.config.load import parse_config
 from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
 from slurm_power.dimmer.controller import Controller
-from slurm_power.dimmer.heap import settle_heap
-from slurm_power.meters.reading import Reading
+from slurm_power.dimmer.daemon import settle_heap
+from slurm_power.meters.reading import MeterReading
 from slurm_power.sim.power.dimmer import for_config
 
 TARGET_MS = 100
@@ -45,7 +45,7 @@ def measure(count: int, jobs: int, curves: Sequence[Curve]) -> list[float]:
             controller.take_report(node.report(now_s), now_s)
         draws_w = {name: NODE_W * 0.9 + GPUS * min(node.wants_w, node.limit_w) for name, node in nodes.items()}
         readings = {
-            device.name: Reading(
+            device.name: MeterReading(
                 sum(map(draws_w.get, config.tree.nodes_under[device.name])) * rng.gauss(1, 0.005), now_s
             )
             for device in config.device

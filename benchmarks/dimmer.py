@@ -71,7 +71,7 @@ class Agents:
         self._nodes, self._chance, self._last_job = [Node(f"n{i}") for i in range(count)], random.Random(2), jobs
         self._jobs = place_jobs(self._nodes, jobs, self._chance)
         self._interval_s, key = config.dimmer.interval_s, load_key(config.paths.key)
-        self._links = {i: Link("127.0.0.1", config.controller.dimmerd_port, key, is_chatty=True) for i in own}
+        self._links = {i: Link("127.0.0.1", config.controller.dimmerd_port, key, sends_often=True) for i in own}
         self._poll, self._by_fd = select.epoll(), {link.handle.FD: i for i, link in self._links.items()}
         for fd in self._by_fd:
             self._poll.register(fd, select.EPOLLIN)

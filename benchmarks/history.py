@@ -13,8 +13,8 @@ from slurm_power.config.load import load_config
 from slurm_power.history.records import Event
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
 from slurm_power.recorder.client import ask_events
 from slurm_power.wire.messages import EventsQuery
 
@@ -59,13 +59,13 @@ def one_delete_s(copy: Path) -> float:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), Spec(nodes=1)) as lab:
+    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), LabSpec(nodes=1)) as lab:
         user, history, copy = (
-            User(lab),
+            LabUser(lab),
             load_config(lab.config_path).paths.state / "recorder/history.sqlite",
             lab.folder / "copy",
         )
-        cluster.tell_keeper(lab, "kill", "recorder")
+        cluster.ask_service_manager(lab, "kill", "recorder")
         fill(history)
         cluster.start(lab, "recorder")
         user.submit("--gres=gpu:1", "--wrap", "sleep 3600")  # Its record is written every second.
@@ -75,7 +75,7 @@ def main() -> None:
         backup.result().check_returncode()
         print(backup.result().stdout, end="")
         lab.config_path.write_text(lab.config_path.read_text() + "\n[recorder]\nkeep_days = 1\n")
-        cluster.tell_keeper(lab, "kill", "recorder")
+        cluster.ask_service_manager(lab, "kill", "recorder")
         cluster.start(lab, "recorder")
         with closing(sqlite3.connect(history)) as db:
             old = f"SELECT 1 FROM events WHERE time < {time.time() - 86_400} LIMIT 1"

@@ -16,8 +16,8 @@ from pathlib import Path
 from slurm_power.lab import cluster
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import Lab
-from slurm_power.lab.meter import panel_draw_w
-from slurm_power.lab.user import User
+from slurm_power.lab.redfish import panel_draw_w
+from slurm_power.lab.user import LabUser
 
 ROUNDS = 5
 TARGETS_S = {
@@ -30,18 +30,18 @@ TARGETS_S = {
 times_s: dict[str, list[float]] = defaultdict(list)
 
 
-def training(user: User, *options: str) -> int:
+def training(user: LabUser, *options: str) -> int:
     job_id = user.submit("--gres=gpu:4", *options, "--wrap", "srun slurm-power lab train")
     wait_for("the first checkpoint", lambda: "checkpoint" in user.output(job_id), 60)
     return job_id
 
 
-def cancel(user: User, job_id: int) -> None:
+def cancel(user: LabUser, job_id: int) -> None:
     user.run("scancel", str(job_id))
     user.wait_state(job_id, "CANCELLED", user.status(job_id).attempt)
 
 
-def recovery(user: User) -> None:
+def recovery(user: LabUser) -> None:
     job_id = training(user, "-N2")
     node = user.status(job_id).nodes[0]
     began_s = time.monotonic()
@@ -53,7 +53,7 @@ def recovery(user: User) -> None:
     cancel(user, job_id)
 
 
-def plain_requeue(user: User) -> None:
+def plain_requeue(user: LabUser) -> None:
     """The baseline: an admin who sees the fault at once, and types `scontrol requeue`."""
     job_id = training(user, "-N2")
     began_s = time.monotonic()
@@ -63,7 +63,7 @@ def plain_requeue(user: User) -> None:
     cancel(user, job_id)
 
 
-def curtailment(user: User) -> None:
+def curtailment(user: LabUser) -> None:
     job_id = training(user, "-N4")
     began_s = time.monotonic()
     (curtailment,) = json.loads(user.run("slurm-power", "curtail", "rpp1", "--to", "75%", "--json"))["curtailments"]
@@ -77,7 +77,7 @@ def curtailment(user: User) -> None:
     user.run("slurm-power", "curtail", "--clear")
 
 
-def fail_safe(user: User) -> None:
+def fail_safe(user: LabUser) -> None:
     (curtailment,) = json.loads(user.run("slurm-power", "curtail", "rpp2", "--to", "70%", "--json"))["curtailments"]
     training(user, "-wn4")
     wait_for("lent watts", lambda: min(user.limits_w("n4")) == 700, 60)
@@ -95,7 +95,7 @@ def main() -> None:
                 up = [sys.executable, "-m", "slurm_power", "lab", "up"]
                 subprocess.run(up, env=os.environ | {"SLURM_POWER_LAB": folder}, check=True, capture_output=True)
                 times_s["lab up"].append(time.monotonic() - began_s)
-                user = User(Lab(Path(folder)))
+                user = LabUser(Lab(Path(folder)))
                 if number == 0:
                     plain_requeue(user)
                 curtailment(user)

@@ -32,7 +32,7 @@ from pydantic import TypeAdapter
 from slurm_power.config.meters import Meter
 from slurm_power.meters.helper import PollResult, poll_forever
 from slurm_power.meters.poller import Poller
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 
 METERS = 1000
 THREADED_METERS = 100  # With 1,000 threads, a run takes over a small machine and may never end.
@@ -50,7 +50,7 @@ class OwnProcess:
     """A baseline: `readings` is filled by threads of the calling process."""
 
     def __init__(self, meters: dict[str, Any], way: str) -> None:
-        self.readings: dict[str, Reading] = {}
+        self.readings: dict[str, MeterReading] = {}
         if way == "loop":
             loop = poll_forever(meters, INTERVAL_S / 2, self._publish)
             threading.Thread(target=asyncio.run, args=(loop,), daemon=True).start()
@@ -59,7 +59,7 @@ class OwnProcess:
                 threading.Thread(target=self._poll_on_thread, args=(device, meter), daemon=True).start()
 
     def _publish(self, device: str, result: PollResult) -> None:
-        if isinstance(result, Reading):
+        if isinstance(result, MeterReading):
             self.readings[device] = result
 
     def _poll_on_thread(self, device: str, meter: Any) -> None:
@@ -68,7 +68,7 @@ class OwnProcess:
             started_s = time.monotonic()
             with contextlib.suppress(httpx.HTTPError):
                 reply = client.get(meter.url, timeout=meter.timeout_s).json()
-                self._publish(device, Reading(reply["PowerWatts"]["Reading"], started_s))
+                self._publish(device, MeterReading(reply["PowerWatts"]["MeterReading"], started_s))
             time.sleep(max(0, started_s + INTERVAL_S / 2 - time.monotonic()))
 
 
@@ -122,7 +122,7 @@ class Answering(asyncio.Protocol):
             data = struct.pack(">f", WATTS / 1000) * (request[11] // 2)
             self.transport.write(request[:4] + struct.pack(">HBBB", len(data) + 3, request[6], 3, len(data)) + data)
             return
-        reply: Any = {"PowerWatts": {"Reading": WATTS}, "Description": "x" * 600}
+        reply: Any = {"PowerWatts": {"MeterReading": WATTS}, "Description": "x" * 600}
         if b"/api/v1/query" in request:
             parts = {"value": WATTS, "scraped0": time.time(), "count0": 1}
             result = [{"metric": {"slurm_power_part": k}, "value": [time.time(), str(v)]} for k, v in parts.items()]

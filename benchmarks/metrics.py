@@ -17,9 +17,9 @@ from decision import METER
 from prometheus_client import generate_latest
 
 from slurm_power.dimmer.controller import Controller
-from slurm_power.dimmer.heap import settle_heap
+from slurm_power.dimmer.daemon import settle_heap
 from slurm_power.dimmer.output.metrics import DimmerMetrics
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
 from slurm_power.wire.key import create_key
@@ -48,7 +48,9 @@ class Hall:
             self.controller.take_report(node.report(self.now_s), self.now_s)
         draws_w = {name: NODE_W * 0.9 + GPUS * min(node.wants_w, node.limit_w) for name, node in self.nodes.items()}
         metered = (device.name for device in config.device if device.meter)
-        self.readings = {d: Reading(sum(map(draws_w.get, config.tree.nodes_under[d])), self.now_s) for d in metered}
+        self.readings = {
+            d: MeterReading(sum(map(draws_w.get, config.tree.nodes_under[d])), self.now_s) for d in metered
+        }
 
     def decide(self) -> float:
         began_s = time.perf_counter()

@@ -14,11 +14,9 @@ import numpy as np
 
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.sim.queue.compare import compare
-from slurm_power.sim.queue.generate import SHAPE, generate
-from slurm_power.sim.queue.metrics import measure
-from slurm_power.sim.queue.replay import Rules, replay
-from slurm_power.sim.queue.workload import Shape, Workload, prepare
+from slurm_power.sim.queue.compare import compare, measure
+from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.workload import SHAPE, ClusterShape, Workload, generate, prepare
 
 FOLDER = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs"
 HELIOS = "helios_venus_2vc_sept_fleetsim.csv"
@@ -34,7 +32,7 @@ SEEDS = 20
 MEAN, P99, LONGEST, JOBS_PER_S = 0.40, 1.0, 1.8, 20_000
 
 
-def waits_s(workload: Workload, name: str, rules: Rules) -> np.ndarray:
+def waits_s(workload: Workload, name: str, rules: SchedulerRules) -> np.ndarray:
     figures = measure(workload, replay(workload, POLICIES[name], rules))
     return np.array([figures[f"wait_{key}_s"] for key in ("mean", "p99", "max")])
 
@@ -45,14 +43,14 @@ def shown(values: np.ndarray, form: str) -> str:
 
 def public_traces() -> Iterator[str]:
     traces = {name: read_trace(FOLDER / file, pools=pools) for name, (file, pools, _) in TRACES.items()}
-    for gpus_per_node, rules in ((1, Rules()), (8, Rules()), (8, Rules(backfill="slurm"))):
+    for gpus_per_node, rules in ((1, SchedulerRules()), (8, SchedulerRules()), (8, SchedulerRules(backfill="slurm"))):
         print(f"\n{gpus_per_node} GPUs to a node, backfill {rules.backfill}. Mean, p99 and longest wait")
         names = ("balanced", "hps", "pbs", "sbs") if gpus_per_node == 1 else ("balanced", "hps")
         itp = []
         for name, trace in traces.items():
             if name == "Philly" and rules.backfill == "slurm":
                 continue  # Its queue is thousands long, and would take an hour.
-            workload = prepare(trace, Shape(TRACES[name][2] * 8 // gpus_per_node, gpus_per_node))
+            workload = prepare(trace, ClusterShape(TRACES[name][2] * 8 // gpus_per_node, gpus_per_node))
             base_s = waits_s(workload, "backfill", rules)
             ratios = {policy: waits_s(workload, policy, rules) / base_s for policy in names}
             cells = (f"{policy} {shown(ratio, '.2f')}" for policy, ratio in ratios.items())
@@ -68,7 +66,7 @@ def generated() -> None:
     traces = [generate(seed) for seed in range(1, SEEDS + 1)]
     for backfill in ("easy", "none"):
         print(f"\nGenerated, {SEEDS} seeds, backfill {backfill}")
-        for row in compare(traces, SHAPE, list(POLICIES), Rules(backfill=backfill), lambda _: None).policies:
+        for row in compare(traces, SHAPE, list(POLICIES), SchedulerRules(backfill=backfill), lambda _: None).policies:
             print(
                 f"{row['name']:14}{row['utilization']:7.1%}{row['jobs_per_hour']:6.1f} jobs/h"
                 f"{row['starved']:6.0f} starved{row['wait_mean_s'] / 60:6.0f} min mean"
@@ -89,13 +87,13 @@ def jobs_per_s(label: str, workload: Workload, name: str) -> float:
 
 def speed() -> Iterator[str]:
     print("\nSpeed; fifo, which neither ranks nor backfills, is the baseline")
-    for shape in (Shape(576, 1), Shape(72, 8)) if FOLDER.is_dir() else ():
+    for shape in (ClusterShape(576, 1), ClusterShape(72, 8)) if FOLDER.is_dir() else ():
         workload = prepare(read_trace(FOLDER / TRACES["ITP 04"][0]), shape)
         for name in ("fifo", "backfill", "balanced"):
             rate = jobs_per_s(f"ITP 04, {shape.gpus_per_node} GPUs to a node", workload, name)
             if name == "backfill" and rate < JOBS_PER_S:
                 yield f"{JOBS_PER_S:,} jobs a second"
-    shape = Shape(64, 8)
+    shape = ClusterShape(64, 8)
     workload = prepare(generate(1, 1_000_000, shape), shape)
     for name in ("backfill", "balanced"):
         jobs_per_s("1,000,000 jobs, 64 nodes of 8", workload, name)

@@ -14,14 +14,13 @@ from pathlib import Path
 from slurm_power.config.load import load_config, parse_config
 from slurm_power.lab import cluster
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
-from slurm_power.prioritizer.decide import Snapshot, decide, wanted_factors
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
+from slurm_power.prioritizer.decide import QueueSnapshot, decide, wanted_factors
+from slurm_power.prioritizer.observe import Partition, Pool, rank
 from slurm_power.prioritizer.passes import Passes
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, Pool
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import rank
 from slurm_power.slurm.records import JobId, JobRequest
 
 RANKED, RANK_S = 100_000, 1.0
@@ -65,29 +64,29 @@ def ranking() -> Iterator[str]:
         began_s = time.perf_counter()
         wanted = wanted_factors(rank(jobs, factors, pools, POLICIES[name], Predictor(), 86_400), 10_000)
         took_s = time.perf_counter() - began_s
-        plan_s = timed_s(lambda wanted=wanted: decide(Snapshot(jobs, factors, {}), wanted, config))
+        plan_s = timed_s(lambda wanted=wanted: decide(QueueSnapshot(jobs, factors, {}), wanted, config))
         print(f"{name:20}{took_s:6.2f} s; then {plan_s:.2f} s to choose the updates", flush=True)
         if took_s >= RANK_S:
             yield f"{name} in {RANK_S:g} s"
 
 
 @contextmanager
-def full_lab(edit: Callable[[str], str]) -> Iterator[User]:
-    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), Spec(has_tree=False)) as lab:
-        user = User(lab)
+def full_lab(edit: Callable[[str], str]) -> Iterator[LabUser]:
+    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), LabSpec(has_tree=False)) as lab:
+        user = LabUser(lab)
         user.edit_slurm_conf(lambda conf: edit(conf).replace("batch_sched_delay=0", "batch_sched_delay=3"))
         wait_for("the nodes", lambda: all(node.states == {"IDLE"} for node in user.slurm.nodes().values()), 60)
         user.wait_state(user.submit("-N4", "--gres=gpu:4", "--time=600", "--wrap", "sleep 36000"), "RUNNING")
         yield user
 
 
-def submit(user: User, number: int) -> None:
+def submit(user: LabUser, number: int) -> None:
     rng = random.Random(number)
     shape = f"-N{rng.choice((1, 1, 2, 4))}", f"--gres=gpu:{rng.choice((1, 2, 4))}", f"--time={rng.choice(LIMITS_MIN)}"
     user.submit(*shape, f"--job-name={rng.choice(WORDS)}-{number}", "--wrap", "true")
 
 
-def time_passes(user: User) -> float:
+def time_passes(user: LabUser) -> float:
     """The daemon's own pass, run here so that it can be timed. Its clock is ahead, for a queue that is hours old."""
     config = load_config(user.lab.config_path)
     passes, plans = Passes(config.paths, lambda: True, lambda: time.time() + AGE_S), []
@@ -110,7 +109,7 @@ def time_passes(user: User) -> float:
 
 def steady_pass() -> Iterator[str]:
     with full_lab(lambda conf: conf + "MaxJobCount=20000\n") as user:
-        cluster.tell_keeper(user.lab, "kill", "prioritizer")
+        cluster.ask_service_manager(user.lab, "kill", "prioritizer")
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(submit, [user] * PENDING, range(PENDING)))
         if time_passes(user) >= PASS_S:

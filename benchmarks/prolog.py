@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from slurm_power.agent.caps.state import Ledger
+from slurm_power.agent.caps.state import BootState
 from slurm_power.files import StateFile
 from slurm_power.lab import cluster
-from slurm_power.lab.board import Board
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
+from slurm_power.lab.gpu_board import GpuBoard
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
 
 ROUNDS = 40
 # By the microseconds that a reading and a write take: what the prolog may add.
@@ -39,7 +39,7 @@ def run_ms(argv: list[str | Path], environment: dict[str, str]) -> float:
 
 
 def expect_limits(lab: Lab, watts: int) -> None:
-    if (found := User(lab).limits_w()) != [watts] * 8:
+    if (found := LabUser(lab).limits_w()) != [watts] * 8:
         sys.exit(f"the limits should all be {watts} W, but are {found}")
 
 
@@ -76,12 +76,12 @@ def time_plain(lab: Lab) -> float:
 @contextmanager
 def node_with(read_us: int, write_us: int, *, has_tree: bool) -> Iterator[tuple[Lab, int]]:
     """With a real job, so that a sweep for missed epilogs finds it running."""
-    spec = Spec(nodes=1, gpus=8, has_tree=has_tree)
+    spec = LabSpec(nodes=1, gpus=8, has_tree=has_tree)
     with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), spec) as lab:
-        with Board(lab.node_dir("n1")).edit() as state:
+        with GpuBoard(lab.node_dir("n1")).edit() as state:
             state.read_us, state.write_us = read_us, write_us
-        job_id = User(lab).submit("--wrap", "sleep 600")
-        User(lab).wait_state(job_id, "RUNNING")
+        job_id = LabUser(lab).submit("--wrap", "sleep 600")
+        LabUser(lab).wait_state(job_id, "RUNNING")
         yield lab, job_id
 
 
@@ -95,7 +95,7 @@ def added_ms(read_us: int, write_us: int) -> float:
             times_ms["empty script"].append(run_ms([sys.executable, "-I", lab.folder / "empty.py"], {}))
             times_ms["plain pynvml script"].append(time_plain(lab))
             times_ms["ours, with the agent"].append(time_ours(lab, job_id))
-        cluster.tell_keeper(lab, "kill", "agent:n1")
+        cluster.ask_service_manager(lab, "kill", "agent:n1")
         times_ms["ours, with no agent"] = [time_ours(lab, job_id) for _ in range(ROUNDS // 4)]
 
     empty_ms = statistics.median(times_ms["empty script"])
@@ -110,7 +110,7 @@ def added_ms(read_us: int, write_us: int) -> float:
 def keeps_leases(read_us: int, write_us: int) -> bool:
     """While prologs and epilogs for all eight GPUs follow each other with no pause."""
     with node_with(read_us, write_us, has_tree=True) as (lab, job_id):
-        ledger = StateFile(lab.run_dir / "slurm-power/node/n1/ledger.json", Ledger, Ledger)
+        ledger = StateFile(lab.run_dir / "slurm-power/node/n1/ledger.json", BootState, BootState)
         cluster.wait_for("a lease", lambda: ledger.load().leases, 60)
         left_s, until_s = [], time.monotonic() + CHURN_S
         while time.monotonic() < until_s:
@@ -118,7 +118,7 @@ def keeps_leases(read_us: int, write_us: int) -> bool:
                 run_ms([lab.etc / "slurm-power" / hook], hook_environment(lab, job_id))
                 (lease,) = ledger.load().leases.values()
                 left_s.append(lease.expires_s - time.monotonic())
-        lapses = len(User(lab).events("lease_expired"))
+        lapses = len(LabUser(lab).events("lease_expired"))
     print(
         f"In {len(left_s)} hooks, a lease of {lease.lease_s:g} s had at least {min(left_s):.1f} s left; {lapses} lapsed"
     )

@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.layout import Lab, Spec
+from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.services import service_names
-from slurm_power.lab.user import User
+from slurm_power.lab.user import LabUser
 from slurm_power.slurm.records import Job
 
 RUNS, STOCK_RUNS, IN_A_ROW = 10, 3, 50
@@ -52,14 +52,16 @@ class Case(NamedTuple):
 
 
 @contextmanager
-def lab_for(way: str, number: int) -> Iterator[User]:
-    spec = Spec(nodes=3, gpus=1, has_tree=False, mode="enforce" if way == "ours" else "off", first_job_id=1000 * number)
+def lab_for(way: str, number: int) -> Iterator[LabUser]:
+    spec = LabSpec(
+        nodes=3, gpus=1, has_tree=False, mode="enforce" if way == "ours" else "off", first_job_id=1000 * number
+    )
     with ExitStack() as stack:
         with starting:
             lab = stack.enter_context(
                 cluster.running(Lab(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec)
             )
-            user = User(lab)
+            user = LabUser(lab)
             if way == "ours":
                 lab.config_path.write_text(
                     lab.config_path.read_text().replace("[watchdog]\n", f"[watchdog]\n{NO_BRAKES}")
@@ -70,11 +72,11 @@ def lab_for(way: str, number: int) -> Iterator[User]:
         yield user
 
 
-def make_stock(user: User, *, is_tuned: bool) -> None:
+def make_stock(user: LabUser, *, is_tuned: bool) -> None:
     lab = user.lab
     for name in service_names(lab):
         if not name.startswith(("slurm", "munge")):
-            cluster.tell_keeper(lab, "kill", name)
+            cluster.ask_service_manager(lab, "kill", name)
     check = lab.etc / "health-check"
     check.write_text(HEALTH_CHECK.format(lab=lab, path=user.environment["PATH"]))
     check.chmod(0o755)
@@ -88,11 +90,11 @@ def make_stock(user: User, *, is_tuned: bool) -> None:
     wait_for("the nodes", lambda: all(node.states == {"IDLE"} for node in user.slurm.nodes().values()), 60)
 
 
-def starts(user: User, job_id: int) -> list[float]:
+def starts(user: LabUser, job_id: int) -> list[float]:
     return [float(at) for at in re.findall(r"(?m)^running ([\d.]+)$", user.output(job_id))]
 
 
-def start_job(user: User, case: Case) -> int:
+def start_job(user: LabUser, case: Case) -> int:
     deaf = "trap '' TERM; " * (case.fault == "ignores SIGTERM")
     task = f"{deaf}[ $SLURM_PROCID = 1 ] && date '+running %s.%N'; sleep 3600"
     job_id = user.submit(*SHAPE, "--time=10:00:00", "--wrap", f"{deaf}srun sh -c {shlex.quote(task)}")
@@ -102,7 +104,7 @@ def start_job(user: User, case: Case) -> int:
     return job_id
 
 
-def strike(user: User, case: Case, job_id: int, run: int) -> tuple[str, float]:
+def strike(user: LabUser, case: Case, job_id: int, run: int) -> tuple[str, float]:
     """Break the node that runs the job's script, or in turn its other. Return it, and the seconds until it runs."""
     node, before, began_at = user.status(job_id).nodes[run % 2], len(starts(user, job_id)), time.time()
     faults.inject(user.lab, node, "freeze" if case.fault == "frozen node" else "xid79")
@@ -110,7 +112,7 @@ def strike(user: User, case: Case, job_id: int, run: int) -> tuple[str, float]:
     return node, again_at - began_at
 
 
-def mend(user: User, node: str) -> None:
+def mend(user: LabUser, node: str) -> None:
     faults.repair(user.lab, node)
     wait_for("its release", lambda: user.attempt("slurm-power", "release", node).returncode == 0, 120, every_s=1)
     wait_for("the node", lambda: not user.slurm.nodes([node])[node].states & {"DOWN", "NOT_RESPONDING"}, 120)
@@ -119,7 +121,7 @@ def mend(user: User, node: str) -> None:
     )
 
 
-def running(user: User, job_id: int) -> Job | None:
+def running(user: LabUser, job_id: int) -> Job | None:
     job = user.status(job_id)
     has_step = job.state == "RUNNING" and f"{job_id}.0" in user.run("squeue", "--steps", "--noheader", "--format=%i")
     return job if has_step else None

@@ -22,15 +22,15 @@ import numpy as np
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.lab import cluster
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.sim.queue.metrics import waits_s
-from slurm_power.sim.queue.replay import Rules, replay
-from slurm_power.sim.queue.workload import Shape, Workload, prepare, usual_limit_s
+from slurm_power.sim.queue.compare import waits_s
+from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.workload import ClusterShape, Workload, prepare, usual_limit_s
 
 TRACE = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs/itp_cluster04.csv.gz"
-FIRST_JOBS, JOBS, SHAPE = (2000, 4000, 6000), 300, Shape(nodes=4, gpus_per_node=8)
+FIRST_JOBS, JOBS, SHAPE = (2000, 4000, 6000), 300, ClusterShape(nodes=4, gpus_per_node=8)
 WORK_S, SPAN_S = 360, 240  # for which the jobs fill the cluster, and within which they come
 TOLERANCE = 0.15
 # Slurm's own clocks are compressed as far as they go.
@@ -50,30 +50,30 @@ def compressed(first: int) -> Workload:
 
 
 @contextmanager
-def lab_for(policy: str) -> Iterator[User]:
-    spec = Spec(nodes=SHAPE.nodes, gpus=SHAPE.gpus_per_node, has_tree=False, first_job_id=next(first_job_ids))
+def lab_for(policy: str) -> Iterator[LabUser]:
+    spec = LabSpec(nodes=SHAPE.nodes, gpus=SHAPE.gpus_per_node, has_tree=False, first_job_id=next(first_job_ids))
     with ExitStack() as stack:
         with starting:
             lab = stack.enter_context(
                 cluster.running(Lab(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec)
             )
-            user = User(lab)
+            user = LabUser(lab)
             lab.config_path.write_text(lab.config_path.read_text() + OFF * (policy == "backfill"))
             user.edit_slurm_conf(lambda conf: conf.replace("SchedulerParameters=", SCHEDULER))
             wait_for("the nodes", lambda: all(node.states == {"IDLE"} for node in user.slurm.nodes().values()), 60)
         yield user
 
 
-def submit(user: User, gpus: int, run_s: float, *options: str) -> int:
+def submit(user: LabUser, gpus: int, run_s: float, *options: str) -> int:
     return user.submit(f"--gres=gpu:{gpus}", *options, "--wrap", f"date +%s.%N; sleep {run_s}")
 
 
-def started_at(user: User, jobs: list[int]) -> list[float]:
+def started_at(user: LabUser, jobs: list[int]) -> list[float]:
     wait_for("an empty queue", lambda: not user.run("squeue", "--noheader"), 10 * SPAN_S, every_s=2)
     return [float(user.output(job).split()[0]) for job in jobs]
 
 
-def overhead_s(user: User) -> float:
+def overhead_s(user: LabUser) -> float:
     """From one job's start to the next's on the same node, less its run time."""
     runs_s = np.linspace(1, 2, 15).tolist()
     jobs = [submit(user, SHAPE.gpus_per_node, run_s, "--time=999", "-wn1") for run_s in runs_s]
@@ -105,7 +105,7 @@ def main() -> None:
     print(f"{'FROM JOB':10}{'POLICY':10}{'OVERHEAD':>10}{'ON SLURM':>10}{'SIMULATED':>11}{'ERROR':>8}")
     errors = []
     for (first, name), (overhead, real_s) in measured.items():
-        schedule = replay(workloads[first], POLICIES[name], Rules(backfill="slurm", overhead_s=overhead))
+        schedule = replay(workloads[first], POLICIES[name], SchedulerRules(backfill="slurm", overhead_s=overhead))
         forecast_s = waits_s(workloads[first], schedule).mean()
         errors.append(forecast_s / real_s - 1)
         print(f"{first:<10}{name:10}{overhead:8.2f} s{real_s:8.1f} s{forecast_s:9.1f} s{errors[-1]:+8.1%}")

@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from slurm_power.config.load import load_config
-from slurm_power.history.records import Event, Record, Span, Usage
+from slurm_power.history.records import Event, LimitSpan, Record, Usage
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
-from slurm_power.recorder.client import ask_roll
-from slurm_power.reports.evidence import DAY_S, Evidence, Fault, Job, JobRun
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
+from slurm_power.recorder.client import ask_liveness
+from slurm_power.reports.model import DAY_S, FailureData, Fault, Job, JobRun
 from slurm_power.reports.reliability import ReliabilityOptions, reliability
 
 MTTF_DAYS = 200
@@ -33,7 +33,7 @@ MOST_YEAR_S = 60
 PLAIN_SQL = "SELECT job_id, sum(json_extract(record, '$.energy_j')) FROM usage GROUP BY job_id"
 
 
-def generated(random: np.random.Generator, days: float) -> Evidence:
+def generated(random: np.random.Generator, days: float) -> FailureData:
     """256 equal nodes in fixed groups. Each group runs one job after another; most end by themselves."""
     jobs, faults, first = [], [], 0
     for size in (1,) * 16 + (16,) * 3 + (64, 128):
@@ -47,10 +47,10 @@ def generated(random: np.random.Generator, days: float) -> Evidence:
             if run.is_interrupted:
                 faults.append(Fault(node=nodes[random.integers(size)], at=fails_at, cause="", runs=[run]))
             at = run.ended_at
-    return Evidence(source="", since=0, until=days * DAY_S, faults=sorted(faults, key=lambda f: f.at), jobs=jobs)
+    return FailureData(source="", since=0, until=days * DAY_S, faults=sorted(faults, key=lambda f: f.at), jobs=jobs)
 
 
-def uncensored_covers(evidence: Evidence) -> bool:
+def uncensored_covers(evidence: FailureData) -> bool:
     """The baseline: the mean length of the runs that failed, with a normal interval."""
     lives = [len(r.nodes) * (r.ended_at - r.started_at) / DAY_S for r in evidence.runs() if r.is_interrupted]
     return bool(lives) and abs(np.mean(lives) - MTTF_DAYS) <= 1.96 * np.mean(lives) / math.sqrt(len(lives))
@@ -81,7 +81,7 @@ def a_year(now: float) -> Iterator[Record]:
     for job_id, (size, start) in enumerate(zip(sizes, starts, strict=True), 1):
         seconds, first = min(random.exponential(20_000), now - start), int(random.integers(NODES))
         nodes = [f"gpu{(first + n) % NODES:04}" for n in range(size)]
-        limits = [Span(700, "site", seconds * 0.97), Span(550, "dimmer", seconds * 0.03, "rpp1")]
+        limits = [LimitSpan(700, "site", seconds * 0.97), LimitSpan(550, "dimmer", seconds * 0.03, "rpp1")]
         about = {"job_id": job_id, "attempt": 0, "uid": 1000 + job_id % 300, "account": f"team{job_id % 20}"}
         use = {"started_at": start, "seconds": seconds, "energy_j": 4000 * seconds, "limits": limits, "gpus": gpus}
         yield from (Usage(node=node, has_ended=True, **about, **use) for node in nodes)
@@ -95,7 +95,7 @@ def a_year(now: float) -> Iterator[Record]:
             yield Event(kind="undrain", time=start + seconds + random.exponential(DAY_S), **where)
 
 
-def measure(user: User, *arguments: str) -> tuple[dict, float, float, float]:
+def measure(user: LabUser, *arguments: str) -> tuple[dict, float, float, float]:
     """The report, its seconds and megabytes, and the longest that another question to the recorder waited meanwhile."""
     config, began_s, waits_s = load_config(user.lab.config_path), time.monotonic(), [0.0]
     argv = [sys.executable, "-m", "slurm_power", "report", *arguments, "--json", "--limit", "1"]
@@ -103,7 +103,7 @@ def measure(user: User, *arguments: str) -> tuple[dict, float, float, float]:
         output = pool.submit(process.stdout.read)
         while not output.done():
             asked_s = time.monotonic()
-            ask_roll(config)
+            ask_liveness(config)
             waits_s.append(time.monotonic() - asked_s)
             time.sleep(0.1)
         peak_mb = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
@@ -113,8 +113,8 @@ def measure(user: User, *arguments: str) -> tuple[dict, float, float, float]:
 def time_a_year(misses: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="slurm-power-bench-") as folder:
         Path(folder).chmod(0o755)
-        with cluster.running(Lab(Path(folder)), Spec(nodes=1)) as lab:
-            cluster.tell_keeper(lab, "kill", "recorder")
+        with cluster.running(Lab(Path(folder)), LabSpec(nodes=1)) as lab:
+            cluster.ask_service_manager(lab, "kill", "recorder")
             with closing(Store(lab.folder / "state/slurm-power/recorder/history.sqlite")) as store:
                 store.add(a_year(time.time()))
                 began_s = time.monotonic()
@@ -125,7 +125,7 @@ def time_a_year(misses: list[str]) -> None:
             cluster.start(lab, "recorder")
             print("REPORT                        TIME    MEMORY  LONGEST_WAIT")
             for arguments in (("energy",), ("reliability",), ("energy", "-S", "now-7days")):
-                report, seconds, peak_mb, wait_s = measure(User(lab), *arguments)
+                report, seconds, peak_mb, wait_s = measure(LabUser(lab), *arguments)
                 print(f"{' '.join(arguments):27}{seconds:5.1f} s{peak_mb:7.0f} MB{wait_s:12.2f} s", flush=True)
                 if arguments == ("energy",) and not math.isclose(report["energy_j"], energy_j):
                     misses.append("the year's energy")

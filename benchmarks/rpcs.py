@@ -23,8 +23,8 @@ from pathlib import Path
 
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import Job, SlurmError
 
@@ -52,13 +52,13 @@ def counts_in(shown: str, heading: str) -> Counter[str]:
 
 
 @contextmanager
-def lab_in(folder: Path, **spec: object) -> Iterator[User]:
+def lab_in(folder: Path, **spec: object) -> Iterator[LabUser]:
     folder.chmod(0o755)
-    with cluster.running(Lab(folder / "lab"), Spec(first_job_id=41_000, **spec)) as lab:
-        yield User(lab)
+    with cluster.running(Lab(folder / "lab"), LabSpec(first_job_id=41_000, **spec)) as lab:
+        yield LabUser(lab)
 
 
-def configure(user: User, old: str, new: str) -> None:
+def configure(user: LabUser, old: str, new: str) -> None:
     log = user.lab.logs / "prioritizer.log"
     before = log.read_text().count("reloaded")
     user.lab.config_path.write_text(user.lab.config_path.read_text().replace(old, new))
@@ -66,7 +66,7 @@ def configure(user: User, old: str, new: str) -> None:
 
 
 @contextmanager
-def counted(user: User, log: Path, title: str) -> Iterator[None]:
+def counted(user: LabUser, log: Path, title: str) -> Iterator[None]:
     log.write_text("\n")
     log.with_name("counting").touch()
     user.run("sinfo", "--version")
@@ -117,12 +117,12 @@ def measure_daemons(folder: Path) -> None:
     os.environ["PATH"] = path
 
 
-def as_nobody(user: User, *argv: str) -> str:
+def as_nobody(user: LabUser, *argv: str) -> str:
     who = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
     return subprocess.check_output(argv, env=user.environment, cwd=user.folder, text=True, **who)
 
 
-def measure_jobs(user: User, title: str, jobs: int, *, is_wrapped: bool) -> tuple[int, int]:
+def measure_jobs(user: LabUser, title: str, jobs: int, *, is_wrapped: bool) -> tuple[int, int]:
     """Return how often the user was told to back off, and how many jobs were not requeued."""
     waits_s, is_over, log = [], threading.Event(), user.lab.logs / "slurmctld.log"
 
@@ -168,9 +168,9 @@ def measure_wrapper(folder: Path, jobs: int) -> bool:
         print(f"{f'{jobs} jobs':32}{'requests':>10}{'refused':>10}{'slowest squeue':>16}{'requeued':>10}")
         measure_jobs(user, "not wrapped", jobs, is_wrapped=False)
         results = [measure_jobs(user, "wrapped", jobs, is_wrapped=True)]
-        cluster.tell_keeper(user.lab, "kill", "recorder")
+        cluster.ask_service_manager(user.lab, "kill", "recorder")
         results.append(measure_jobs(user, "wrapped, no recorder", jobs, is_wrapped=True))
-        cluster.tell_keeper(user.lab, "kill", "watchdog")
+        cluster.ask_service_manager(user.lab, "kill", "watchdog")
         _, lost = measure_jobs(user, "wrapped, no daemon", jobs, is_wrapped=True)
     print("target: with a daemon, nothing is refused; in every case, every wrapped job is requeued")
     return not lost and not any(map(any, results))

@@ -21,16 +21,16 @@ from big_hall import GPUS, JOBS, NODE_W, Node, place_jobs, tree_toml
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
 from slurm_power.dimmer.controller import Controller
-from slurm_power.dimmer.output.status import Bulletins
+from slurm_power.dimmer.output.status import StatusBuilder
 from slurm_power.history.records import Event, Hello
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
-from slurm_power.meters.reading import Reading
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
+from slurm_power.meters.reading import MeterReading
 from slurm_power.recorder.client import ask_overview
 from slurm_power.watchdog.journal import Incident, Journal
-from slurm_power.watchdog.status import health_bulletin
+from slurm_power.watchdog.status import health_status
 from slurm_power.wire.key import load_key
 from slurm_power.wire.messages import Finding, Message, encode
 from slurm_power.wire.sockets import Link
@@ -64,13 +64,18 @@ def history(now: float) -> Iterator[Event]:
 def power_bulletin(config: Config) -> PowerStatus:
     nodes = {f"n{number}": Node(f"n{number}") for number in range(NODES)}
     place_jobs(list(nodes.values()), JOBS, random.Random(2))
-    controller, bulletins, deciding_s, writing_s = Controller(config, -config.dimmer.lease_s), Bulletins("vm"), [], []
+    controller, bulletins, deciding_s, writing_s = (
+        Controller(config, -config.dimmer.lease_s),
+        StatusBuilder("vm"),
+        [],
+        [],
+    )
     for now_s in range(0, 30, 3):
         for node in nodes.values():
             controller.take_report(node.report(now_s), now_s)
         draws_w = {name: NODE_W * 0.9 + GPUS * min(node.wants_w, node.limit_w) for name, node in nodes.items()}
         under = config.tree.nodes_under
-        readings = {d.name: Reading(sum(map(draws_w.get, under[d.name])) + now_s, now_s) for d in config.device}
+        readings = {d.name: MeterReading(sum(map(draws_w.get, under[d.name])) + now_s, now_s) for d in config.device}
         began_s = time.perf_counter()
         outcome = controller.tick(readings, now_s, now_s)
         deciding_s.append((decided_s := time.perf_counter()) - began_s)
@@ -94,7 +99,7 @@ def incidents(config: Config) -> HealthStatus:
         journal.incidents[number] = Incident(
             number=number, finding=finding, opened_at=now, phase="drained", phase_at=now
         )
-    return health_bulletin("vm", journal, {}, config, now)
+    return health_status("vm", journal, {}, config, now)
 
 
 def speak(config: Config, power: Message, health: Message, stop: threading.Event) -> None:
@@ -110,9 +115,9 @@ def speak(config: Config, power: Message, health: Message, stop: threading.Event
 
 
 def prepare(lab: Lab) -> Config:
-    User(lab).edit_slurm_conf(lambda text: text + MORE_NODES)
+    LabUser(lab).edit_slurm_conf(lambda text: text + MORE_NODES)
     for name in ("recorder", "dimmerd", "watchdog", "prioritizer", "agent:n1"):
-        cluster.tell_keeper(lab, "kill", name)
+        cluster.ask_service_manager(lab, "kill", name)
     contact = lab.config_path.read_text().partition("[caps]")[0]
     lab.config_path.write_text(contact + tree_toml(NODES, METER))
     config = load_config(lab.config_path)
@@ -122,7 +127,7 @@ def prepare(lab: Lab) -> Config:
     return config
 
 
-def seconds(user: User, *argv: str) -> tuple[list[float], str]:
+def seconds(user: LabUser, *argv: str) -> tuple[list[float], str]:
     times_s = []
     for _ in range(RUNS):
         time.sleep(2 * ("status" in argv))  # or the recorder could serve its last answer again
@@ -132,7 +137,7 @@ def seconds(user: User, *argv: str) -> tuple[list[float], str]:
     return times_s, output
 
 
-def measure(user: User, config: Config) -> list[str]:
+def measure(user: LabUser, config: Config) -> list[str]:
     replay = (
         "import json, sqlite3, sys; rows = sqlite3.connect(sys.argv[1]).execute('SELECT record FROM events');"
         "print(len({(e['kind'], e['node']) for e in (json.loads(r) for r, in rows)}))"
@@ -165,15 +170,15 @@ def measure(user: User, config: Config) -> list[str]:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="slurm-power-bench-") as folder:
         Path(folder).chmod(0o755)
-        with cluster.running(Lab(Path(folder)), Spec(nodes=1)) as lab:
+        with cluster.running(Lab(Path(folder)), LabSpec(nodes=1)) as lab:
             config, stop = prepare(lab), threading.Event()
             speaker = threading.Thread(target=speak, args=(config, power_bulletin(config), incidents(config), stop))
             cluster.start(lab, "recorder")
             speaker.start()
             try:
                 cluster.wait_for("the agents", lambda: time.sleep(2) or "asleep" not in ask_overview(config).nodes, 120)
-                misses = measure(User(lab), config)
-                print(User(lab).run("slurm-power", "status"))
+                misses = measure(LabUser(lab), config)
+                print(LabUser(lab).run("slurm-power", "status"))
             finally:
                 stop.set()
                 speaker.join()

@@ -12,8 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
-from slurm_power.history.power_series import series
+from slurm_power.history.power_packing import (
+    MinuteDraws,
+    MinuteLimits,
+    device_series,
+    pack_draws,
+    pack_limits,
+    pack_names,
+)
 from slurm_power.history.records import Event, PowerMinute
 from slurm_power.history.store import Store
 from slurm_power.web.page_data import POLL_S
@@ -115,13 +121,13 @@ def history(folder):
     names, budgets_w = pack_names([f"rack{number}" for number in range(3000)]), np.full(3000, 32_000.0)
     for minute in range(1440):
         watts, caps_w = draw.uniform(20_000, 31_000, 3000), draw.uniform(500, 700, 3000)
-        figures, limits = pack_figures(Figures(watts, watts, watts < 0)), pack_limits(Limits(budgets_w, caps_w))
+        figures, limits = pack_draws(MinuteDraws(watts, watts, watts < 0)), pack_limits(MinuteLimits(budgets_w, caps_w))
         store.add([PowerMinute(minute=minute, names=names, figures=figures, limits=limits)])
     store.add(Event(kind="dim", summary="x", time=n, incident=None if n % 50 else n // 200) for n in range(10**6))
     print(f"A minute of 3,000 devices: {len(figures):,} bytes of draw, and {len(limits):,} of limits that all differ")
     for name, ask in {
-        "15 minutes of a device": lambda: series(store.power.minutes(1425, 1440), "rack2999"),
-        "a day of a device": lambda: series(store.power.minutes(0, 1440), "rack2999"),
+        "15 minutes of a device": lambda: device_series(store.power.minutes(1425, 1440), "rack2999"),
+        "a day of a device": lambda: device_series(store.power.minutes(0, 1440), "rack2999"),
         "an incident among 1,000,000 events": lambda: store.events(limit=1000, incident=7),
         "the last 30 incidents": lambda: store.events(limit=1000, last_incidents=30),
     }.items():

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import slurm_power
 from slurm_power.lab import cluster
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.user import User
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.user import LabUser
 
 START_ROUNDS, RUN_ROUNDS, STEPS, STEP_S = 15, 2, 800, 0.025
 START_TARGET_S, RUN_TARGET_PERCENT = 0.3, 0.5
@@ -73,8 +73,10 @@ def in_job() -> None:
 
 def main() -> None:
     compileall.compile_dir(Path(slurm_power.__file__).parent, quiet=1)  # as an installation does
-    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), Spec(nodes=1, gpus=8)) as lab:
-        done = User(lab).attempt("srun", "--gres=gpu:8", sys.executable, Path(__file__).resolve(), "job", timeout_s=600)
+    with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), LabSpec(nodes=1, gpus=8)) as lab:
+        done = LabUser(lab).attempt(
+            "srun", "--gres=gpu:8", sys.executable, Path(__file__).resolve(), "job", timeout_s=600
+        )
     if done.returncode:
         sys.exit(done.stderr)
     start_s, whole_s, our_start_s, our_whole_s, run_s, _, cpu_s, our_run_s, calls_s, our_cpu_s = json.loads(done.stdout)

@@ -74,7 +74,7 @@ def locked(path: Path, timeout_s: float) -> Iterator[None]:
         os.close(descriptor)
 
 
-class Envelope(msgspec.Struct):
+class VersionedJson(msgspec.Struct):
     version: int
     data: msgspec.Raw
 
@@ -108,7 +108,7 @@ class StateFile(Generic[T]):
         try:
             if self._unsaved is None:
                 self._on_disk = self.path.read_bytes()
-            envelope = msgspec.json.decode(self._unsaved or self._on_disk or b"", type=Envelope)
+            envelope = msgspec.json.decode(self._unsaved or self._on_disk or b"", type=VersionedJson)
             if envelope.version > self._version:
                 raise SlurmPowerError(
                     f"{self.path} has format version {envelope.version}, from a newer slurm-power; upgrade this host"
@@ -123,7 +123,7 @@ class StateFile(Generic[T]):
         self._on_disk = None
         return self._empty()
 
-    def _upgraded_json(self, envelope: Envelope) -> bytes:
+    def _upgraded_json(self, envelope: VersionedJson) -> bytes:
         data = bytes(envelope.data)
         for upgrade in self._upgrades[max(0, envelope.version - STATE_VERSION) :]:
             try:
@@ -132,7 +132,7 @@ class StateFile(Generic[T]):
                 raise msgspec.DecodeError(f"it is not of version {envelope.version}: {error!r}") from None
         return data
 
-    def load_or_recall(self) -> T:
+    def load_or_last_saved(self) -> T:
         """Like `load`, but if the disk fails, return the last saved value. Saves then fail until a load works."""
         try:
             value, self._is_unreadable = self.load(), False

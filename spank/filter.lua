@@ -356,7 +356,7 @@ local function user_key(uid, factor)
     return "user:" .. digits(uid) .. ":" .. digits(factor)
 end
 
--- From a strength of 1,000 up, as in slurm_power/prioritizer/scale.py.
+-- From a strength of 1,000 up, as in slurm_power/prioritizer/decide.py.
 local function looks_ours(factor)
     return factor % 10 == 7 and factor <= settings.strength
 end

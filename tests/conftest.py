@@ -1,20 +1,19 @@
+import functools
+import importlib
 import os
+import pkgutil
 import socket
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from hypothesis.internal.conjecture import providers
-from hypothesis.internal.constants_ast import Constants
 
-from slurm_power.lab import board as board_module
-from slurm_power.lab.board import LIBRARY, Board
-from slurm_power.setup.compiler import build_library
+import slurm_power
+from slurm_power.lab import gpu_board as board_module
+from slurm_power.lab.gpu_board import LIBRARY, GpuBoard
+from slurm_power.setup.files import build_library
 from slurm_power.wire.key import create_key, load_key
 
-# Hypothesis also draws the constants of whatever modules are loaded, so examples would depend on the tests before.
-assert callable(providers._get_local_constants)
-providers._get_local_constants = Constants
 settings.register_profile("any", deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("seeded", settings.get_profile("any"), derandomize=True)
 settings.load_profile("seeded")
@@ -23,6 +22,19 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("SLURM")]:
     del os.environ[name]
 os.environ["SLURM_CONF"] = "/nonexistent/slurm.conf"
+
+
+@functools.cache
+def import_every_module():
+    for module in pkgutil.walk_packages(slurm_power.__path__, "slurm_power."):
+        if not any(word in module.name for word in ("__main__", "pytorch", "matrices")):  # the last two need PyTorch
+            importlib.import_module(module.name)
+
+
+def pytest_runtest_setup(item):
+    """Hypothesis also draws constants from our loaded modules. With all loaded, earlier tests cannot change that."""
+    if item.get_closest_marker("hypothesis"):
+        import_every_module()
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +55,7 @@ def nvml_library(tmp_path_factory):
 
 @pytest.fixture
 def board(tmp_path, nvml_library):
-    return Board.create(tmp_path / "n1", nvml_library, minors=[2, 3, 1, 0])
+    return GpuBoard.create(tmp_path / "n1", nvml_library, minors=[2, 3, 1, 0])
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from slurm_power.inputs.jobs.source import InputError, open_source
+from slurm_power.inputs.source import InputError, open_source
 from slurm_power.inputs.table import ColumnMap, Table
 from slurm_power.inputs.values import ValueReader
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from slurm_power.agent.caps.state import Ledger as NodeLedger
+from slurm_power.agent.caps.state import BootState as NodeLedger
 from slurm_power.agent.probes.gpu_history import GpuHistory
 from slurm_power.config.schema import Paths
 from slurm_power.dimmer.controller import SavedState
@@ -19,12 +19,11 @@ from slurm_power.files import StateFile
 from slurm_power.history.spool import Spool
 from slurm_power.job.folder import RunFolder
 from slurm_power.job.leftovers import sweep
-from slurm_power.prioritizer.decide import Snapshot, take_back
-from slurm_power.prioritizer.ledger import Ledger
-from slurm_power.prioritizer.predict import Kind
-from slurm_power.prioritizer.run_times import RunTimes
+from slurm_power.prioritizer.decide import QueueSnapshot, take_back
+from slurm_power.prioritizer.predict import JobKind
+from slurm_power.prioritizer.state import FactorLedger, RunTimes
 from slurm_power.watchdog.listener import _Roster
-from slurm_power.wire.messages import News, decode
+from slurm_power.wire.messages import HealthMessage, decode
 from tests.prioritizer.jobs import job
 
 STORED = Path(__file__).with_name("stored")
@@ -68,19 +67,19 @@ def test_a_spooled_finding_keeps_every_value_and_its_turn(tmp_path):
     spool.put(b"later", is_alert=True)
     assert spool.names()[0] == old.name
     values = msgspec.msgpack.decode(old.read_bytes()[1:])
-    check_is_whole(decode(old.read_bytes(), News), json.loads(json.dumps(values)))
+    check_is_whole(decode(old.read_bytes(), HealthMessage), json.loads(json.dumps(values)))
 
 
 def test_site_factors_from_before_the_filters_notes_are_still_ours(tmp_path):
     put("site-factors.json", tmp_path / "prioritizer/site-factors.json")
-    owned = Ledger(Paths(state=tmp_path)).owned
-    assert take_back(Snapshot([job(5), job(6), job(8)], {5: 4967, 6: 4287, 8: 500}, owned)) == {"5": 0, "6": 0}
+    owned = FactorLedger(Paths(state=tmp_path)).owned
+    assert take_back(QueueSnapshot([job(5), job(6), job(8)], {5: 4967, 6: 4287, 8: 500}, owned)) == {"5": 0, "6": 0}
 
 
 def test_a_users_one_mean_for_all_gpu_jobs_holds_for_the_sizes_that_it_came_from(tmp_path):
     put("run-times.json", tmp_path / "prioritizer/run-times.json")
     predictor = RunTimes(Paths(state=tmp_path)).predictor
-    kinds = [Kind(600, 0, *rest) for rest in ((1, "small"), (2, "big"), (1, "new"), (2, "new"), (64, "new"))]
+    kinds = [JobKind(600, 0, *rest) for rest in ((1, "small"), (2, "big"), (1, "new"), (2, "new"), (64, "new"))]
     run_s = predictor.run_s(np.array([predictor.number(kind) for kind in kinds]), np.full(len(kinds), 600.0))
     assert run_s.tolist() == [450.5, 338.875, 338.875, 338.875, 600]
 

@@ -68,7 +68,7 @@ class _PowerLoop:
         self._daemon = daemon
         self._caps = caps
         self._links = {
-            host: Link(host, controller.dimmerd_port, daemon.key, is_chatty=True) for host in controller.hosts
+            host: Link(host, controller.dimmerd_port, daemon.key, sends_often=True) for host in controller.hosts
         }
         self._reconciled_s = self._usage_sent_s = self._reported_s = -math.inf
         self._reported: object = None
@@ -86,7 +86,7 @@ class _PowerLoop:
         wait([self.job_changed, *self._links.values()], max(0, due_s - time.monotonic()) + 0.001)
         leases = {host: decode(frames[-1], Lease) for host, link in self._links.items() for frames in link.receive()}
         now_s = time.monotonic()
-        self.job_changed.has_rung()
+        self.job_changed.clear_wakeup()
         if (leases or now_s >= due_s) and not self._daemon.stopping.is_set():
             send_usage = now_s - self._usage_sent_s >= config.agent.usage_interval_s
             self._reconciled_s = now_s
@@ -178,7 +178,7 @@ class Agent:
                 self._try(lambda: self._monitor.wait_for_receipts(time.monotonic() + _EPILOG_S))
                 break
             time.sleep(_READY_POLL_S)
-        self._daemon.say_ready()
+        self._daemon.notify_ready()
 
     def _repeat_in_threads(self, *cycles: Callable[[], float], retry_s: float) -> None:
         """Each cycle returns the time to sleep. After a failure, it is run again in `retry_s`."""
@@ -244,7 +244,7 @@ class Agent:
         try:
             work()
         except Exception as error:
-            self._daemon.complain(error)
+            self._daemon.log_error(error)
             return False
         return True
 

@@ -11,14 +11,14 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Record
 from slurm_power.history.spool import Spool
-from slurm_power.service.daemon import recorder_courier
+from slurm_power.service.daemon import sender_to_recorder
 from slurm_power.wire.messages import encode
 
 _FLUSH_TIMEOUT_S = 0.3
 
 
 @contextlib.contextmanager
-def alone(node: str, config: Config) -> Iterator[NodeCaps]:
+def standalone_caps(node: str, config: Config) -> Iterator[NodeCaps]:
     state_dir = config.paths.state / "node" / node
     spool = Spool(state_dir / "spool")
 
@@ -29,16 +29,16 @@ def alone(node: str, config: Config) -> Iterator[NodeCaps]:
         yield caps
     # Caps alone need no key and no recorder. The records then wait in the spool.
     with contextlib.suppress(SlurmPowerError):
-        recorder_courier(config, state_dir).flush(_FLUSH_TIMEOUT_S)
+        sender_to_recorder(config, state_dir).flush(_FLUSH_TIMEOUT_S)
 
 
 def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:
     config = last_good.load_for_hook(Path(config_path), Path(run_dir))
-    with alone(node, config) as caps:
+    with standalone_caps(node, config) as caps:
         caps.run_hook(kind, os.environ)
         caps.sweep()
 
 
 def apply_safe_cap(node: str, config_path: Path) -> None:
-    with alone(node, last_good.load_at_boot(config_path, node)) as caps:
+    with standalone_caps(node, last_good.load_at_boot(config_path, node)) as caps:
         caps.give_up_leases()

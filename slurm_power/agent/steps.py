@@ -55,7 +55,7 @@ class NodeSteps:
     def __init__(self, node: str, run_dir: Path) -> None:
         self.node = node
         self._file = StateFile(run_dir / "spool.json", str, str, durable=False)
-        self._spool = self._file.load_or_recall()  # An agent that starts in a cut cannot ask.
+        self._spool = self._file.load_or_last_saved()  # An agent that starts in a cut cannot ask.
         self._is_current = False
 
     @property

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from slurm_power.cli.options import config_option, given_config, json_option
-from slurm_power.cli.output import print_json
-from slurm_power.cli.progress import showing_progress
+from slurm_power.cli.output import print_json, showing_progress
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.backup import back_up
 from slurm_power.text import printable

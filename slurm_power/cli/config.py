@@ -13,25 +13,25 @@ from pydantic import ValidationError
 
 from slurm_power.cli.options import Parsed, config_option, folded_nodes_type, given_config, json_option
 from slurm_power.cli.output import print_json
-from slurm_power.config.include import Source
+from slurm_power.config.include import ConfigFile
 from slurm_power.config.job_curves import MAX_NAME, JobCurve
 from slurm_power.config.load import ConfigError, config_digest, load_config, load_contact, load_with_text, parse_config
 from slurm_power.config.location import find_config
 from slurm_power.config.mistakes import explain
-from slurm_power.config.review import Problem, Review, curve_problems, takeover_problems
+from slurm_power.config.review import ConfigProblem, TreeReview, curve_problems, takeover_problems
 from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schema import Config
 from slurm_power.config.text import read_config_text
 from slurm_power.curves.sheet import read_curve
-from slurm_power.dimmer.curtail import ORDERS_FILE, SavedCurtailments
+from slurm_power.dimmer.curtail import CURTAILMENTS_FILE, SavedCurtailments
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import Envelope
+from slurm_power.files import VersionedJson
 from slurm_power.planning.schedule.rows import parse_share
 from slurm_power.planning.schedule.tables import WATT_KEYS, import_schedule
-from slurm_power.setup.fetch import Fetched, fetch
+from slurm_power.setup.config_source import Fetched, fetch
+from slurm_power.setup.files import PlannedFile, write_files
 from slurm_power.setup.hooks import refresh_filter
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import Item, put
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
 from slurm_power.wire.key import create_key
@@ -58,7 +58,7 @@ def check(file: Path | None, as_json: bool) -> None:
     path = find_config(file or given_config())
     with _mistakes_as_json(path, as_json):
         loaded = load_config(path)
-    review = Review(loaded)
+    review = TreeReview(loaded)
     problems = [*review.problems(), *takeover_problems(loaded), *curve_problems(loaded), *_lost_curtailments(loaded)]
     caps = review.safe_caps()
     counts = {"overrides": len(loaded.override), "cap_rules": len(loaded.caps.rule), "devices": len(loaded.device)}
@@ -82,18 +82,20 @@ def check(file: Path | None, as_json: bool) -> None:
         click.get_current_context().exit(1)
 
 
-def _lost_curtailments(config: Config) -> list[Problem]:
+def _lost_curtailments(config: Config) -> list[ConfigProblem]:
     """Warn of curtailments whose device is no longer in the config. Only root on dimmerd's host can read them.
 
     StateFile is not used, since it would move a damaged file aside, and a check must change nothing.
     """
     try:
-        envelope = msgspec.json.decode((config.paths.state / "dimmerd" / ORDERS_FILE).read_bytes(), type=Envelope)
+        envelope = msgspec.json.decode(
+            (config.paths.state / "dimmerd" / CURTAILMENTS_FILE).read_bytes(), type=VersionedJson
+        )
         saved = msgspec.json.decode(envelope.data, type=SavedCurtailments)
     except (OSError, msgspec.DecodeError):
         return []
-    lost = saved.at(time.time()).placed_on(config.tree).lost
-    return [Problem("warning", "curtail_lost", *lost_curtailment(device), {"device": device}) for device in lost]
+    lost = saved.at(time.time()).matched_to(config.tree).lost
+    return [ConfigProblem("warning", "curtail_lost", *lost_curtailment(device), {"device": device}) for device in lost]
 
 
 def _group_by_watts(caps: dict[SafeCap, list[str]]) -> Iterator[tuple[int, str, list[str]]]:
@@ -208,7 +210,7 @@ def filter_() -> None:
 
     You need this only without systemd, where nothing does it for you after an edit to the config.
     """
-    loaded, layout = load_config(given_config()), Places()
+    loaded, layout = load_config(given_config()), InstallLayout()
     if "controller" not in layout.load_manifest().roles:
         raise SlurmPowerError("the filter is not installed on this host; run `slurm-power install` on the controller")
     job_submit = loaded.slurm.client().conf.with_name("job_submit.lua")
@@ -235,7 +237,7 @@ def fetch_() -> None:
     A config that has an `include` of its own is not replaced.
     """
     path = find_config(given_config())
-    old, source = read_config_text(path), Source.read(path)
+    old, source = read_config_text(path), ConfigFile.read(path)
     new = _fetch(load_contact(path), with_key=False).config_text
     if new == old or (source.names and _is_same_config(path, new)):
         click.echo("Nothing changed.")
@@ -248,7 +250,7 @@ def fetch_() -> None:
         )
     parse_config(new, "the controller's config")  # It may be from a newer release.
     backup = path.with_name(f"{path.name}.old")
-    put([Item(backup, old.encode()), Item(path.resolve(), new.encode())])
+    write_files([PlannedFile(backup, old.encode()), PlannedFile(path.resolve(), new.encode())])
     click.echo(f"Replaced {path}; the old one is {backup}.")
 
 

@@ -94,7 +94,7 @@ def curtail(
     """Lower a power device's budget, or list what is curtailed."""
     from slurm_power.config.load import load_contact
     from slurm_power.wire.messages import CurtailRequest
-    from slurm_power.wire.rpc import NoAnswerError, ask
+    from slurm_power.wire.rpc import NoResponseError, ask
 
     if clear and (to, starts_at, for_s, ramp_s) != (None,) * 4:
         raise click.UsageError("--clear takes no --to, --at, --for or --ramp")
@@ -109,11 +109,11 @@ def curtail(
     hosts, port = config.controller.hosts, config.controller.curtail_port
     try:
         answer = ask("dimmerd", hosts, port, config, request)
-    except NoAnswerError as error:
+    except NoResponseError as error:
         if not (clear or device):
             raise
         doubt = "Nothing is changed unless it stopped in mid-answer; once it is back, `slurm-power curtail` shows that"
-        raise NoAnswerError(f"{error}. {doubt}") from None
+        raise NoResponseError(f"{error}. {doubt}") from None
     if as_json:
         print_json(answer)
     else:

@@ -14,7 +14,7 @@ import click
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab.demo import run_demo, tour
 from slurm_power.lab.layout import Lab
-from slurm_power.lab.needs import MachineError, check_machine, install_packages, typed_command
+from slurm_power.lab.machine import MachineError, check_machine, install_packages, typed_command
 
 
 def _run_simulation_instead(reason: str) -> None:

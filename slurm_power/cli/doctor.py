@@ -23,9 +23,9 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 def _installation_results() -> Iterator[tuple[str, "CheckResult"]]:
     from slurm_power.setup.doctor.run import run_checks
-    from slurm_power.setup.places import Places
+    from slurm_power.setup.layout import InstallLayout
 
-    return run_checks(Places(config=find_config(given_config())))
+    return run_checks(InstallLayout(config=find_config(given_config())))
 
 
 def _hardware_results(node: str | None, *, try_cap: bool) -> Iterator[tuple[str, "CheckResult"]]:

@@ -16,11 +16,11 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.setup import install as installing
 from slurm_power.setup import systemd
 from slurm_power.setup.bundle import IMAGE_VENV, Bundle, make_bundle
+from slurm_power.setup.config_source import starter_config
 from slurm_power.setup.doctor.credentials import credential_problem
+from slurm_power.setup.files import HOST_ROOT
 from slurm_power.setup.install import InstallPlan, UnfinishedError
-from slurm_power.setup.places import ROLES, Places, Role
-from slurm_power.setup.plan import HOST_ROOT
-from slurm_power.setup.starter import starter_config
+from slurm_power.setup.layout import ROLES, InstallLayout, Role
 from slurm_power.setup.uninstall import Uninstaller
 
 _FOLDER = click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True)
@@ -30,16 +30,16 @@ _root_option = click.option(
 )
 
 
-def _layout(root: Path | None, dry_run: bool) -> Places:
+def _layout(root: Path | None, dry_run: bool) -> InstallLayout:
     if root and root != HOST_ROOT:
-        return Places(config=DEFAULT_PATH, root=root)
+        return InstallLayout(config=DEFAULT_PATH, root=root)
     if os.geteuid() and not dry_run:
         raise SlurmPowerError("this changes system files; run it as root, or try --dry-run")
-    return Places(config=find_config(given_config()))
+    return InstallLayout(config=find_config(given_config()))
 
 
 def _make_bundle(folder: Path) -> None:
-    host = Places(config=find_config(given_config()))
+    host = InstallLayout(config=find_config(given_config()))
     text = installing.existing_config_text(host)
     site = installing.find_site(text, host)
     make_bundle(folder, site, text or starter_config(site), installing.plugin_for(site))

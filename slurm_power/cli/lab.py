@@ -7,10 +7,10 @@ import click
 
 from slurm_power.cli.options import json_option, nodes_argument, noheader_option, parsable_option
 from slurm_power.cli.output import Table, print_json
-from slurm_power.lab.board import read_gpus
+from slurm_power.lab.gpu_board import read_gpus
 from slurm_power.lab.hardware import KINDS, write_log
-from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, Spec
-from slurm_power.lab.needs import typed_command
+from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, LabSpec
+from slurm_power.lab.machine import typed_command
 
 
 @click.group()
@@ -49,7 +49,7 @@ def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree:
     from slurm_power.lab.cluster import running
 
     began_s = time.monotonic()
-    spec = Spec(
+    spec = LabSpec(
         nodes=nodes,
         gpus=gpus,
         mode=mode,
@@ -176,9 +176,9 @@ def kill(name: str) -> None:
 
     NAME is dimmerd, watchdog, prioritizer, recorder, web, slurmctld, munged, agent:NODE or slurmd:NODE.
     """
-    from slurm_power.lab.cluster import tell_keeper
+    from slurm_power.lab.cluster import ask_service_manager
 
-    tell_keeper(Lab(), "kill", name)
+    ask_service_manager(Lab(), "kill", name)
     click.echo(f"{name} is dead.")
 
 

@@ -15,7 +15,7 @@ from click_man.man import ManPage
 from slurm_power import __version__
 from slurm_power.cli.main import COMPLETERS, cli
 from slurm_power.config.location import DEFAULT_PATH
-from slurm_power.setup.plan import Item
+from slurm_power.setup.files import PlannedFile
 from slurm_power.setup.reference import tables
 
 _SCRIPT_PATHS = {
@@ -104,12 +104,12 @@ def completion_script(shell: str) -> str:
     return ShellComplete.source(COMPLETERS[shell](cli, {}, "slurm-power", "_SLURM_POWER_COMPLETE"))
 
 
-def manual_files(share: Path) -> list[Item]:
+def manual_files(share: Path) -> list[PlannedFile]:
     """The man pages and completion scripts, at the paths under `share` where man and each shell look for them."""
     texts = {f"man/man1/{name}.1": text for name, text in command_pages().items()}
     texts["man/man5/slurm-power.toml.5"] = config_page()
     texts |= {path: completion_script(shell) for shell, path in _SCRIPT_PATHS.items()}
-    return [Item(share / path, text.encode()) for path, text in texts.items()]
+    return [PlannedFile(share / path, text.encode()) for path, text in texts.items()]
 
 
 @click.command()

@@ -19,12 +19,12 @@ from slurm_power.wire.limits import MAX_EVENTS
 
 if TYPE_CHECKING:
     from slurm_power.config.schema import Config
-    from slurm_power.wire.messages import ReleaseRequest, WatchdogQuestion
+    from slurm_power.wire.messages import ReleaseRequest, WatchdogRequest
 
 _EVENTS_SHOWN = 10
 
 
-def _ask_watchdog(config: "Config", request: "WatchdogQuestion") -> dict[str, Any]:
+def _ask_watchdog(config: "Config", request: "WatchdogRequest") -> dict[str, Any]:
     """Ask each controller in turn, until one's watchdog is not a standby."""
     from slurm_power.wire.rpc import ask
 
@@ -38,11 +38,11 @@ def _ask_watchdog(config: "Config", request: "WatchdogQuestion") -> dict[str, An
 
 def _ask_release(config: "Config", request: "ReleaseRequest") -> dict[str, Any]:
     """Try twice: the watchdog needs one of Slurm's timeouts to find slurmctld gone, and we may not wait so long."""
-    from slurm_power.wire.rpc import BusyError, NoAnswerError
+    from slurm_power.wire.rpc import BusyError, NoResponseError
 
     try:
         return _ask_watchdog(config, request)
-    except (NoAnswerError, BusyError):
+    except (NoResponseError, BusyError):
         return _ask_watchdog(config, request)
 
 

@@ -15,8 +15,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import RESOLVED_BY_HAND
 from slurm_power.history.records import Event
 from slurm_power.history.spool import Spool
-from slurm_power.recorder.notify.backlog import Backlog
-from slurm_power.recorder.notify.outbox import outbox, outbox_folder
+from slurm_power.recorder.notify.backlog import Backlog, backlog_file, backlog_folder
 from slurm_power.text import quoted
 from slurm_power.units import format_instant
 from slurm_power.wire.messages import encode
@@ -32,7 +31,7 @@ def _chosen(config: Config, names: tuple[str, ...]) -> list[Notify]:
 
 
 def _backlog(config: Config, target: Notify) -> Backlog:
-    file = outbox(outbox_folder(config), target)
+    file = backlog_file(backlog_folder(config), target)
     if not os.access(file.path, os.R_OK):
         raise SlurmPowerError(f"cannot read {file.path}; run this as root, on the host where the recorder runs")
     return file.load()
@@ -56,7 +55,7 @@ def _resolve(config: Config, key: str, as_json: bool) -> None:
     if not any(key in _backlog(config, target).open for target in config.notify):
         raise SlurmPowerError(f"no open alert has the key {quoted(key)}; `slurm-power notify` lists them")
     event = Event(kind=RESOLVED_BY_HAND, summary=f"{key} was resolved by {getpass.getuser()}", details={"key": key})
-    spool = Spool(outbox_folder(config).with_name("spool"))
+    spool = Spool(backlog_folder(config).with_name("spool"))
     if not spool.put(encode(event)):
         raise SlurmPowerError(f"{key} stays open, since {spool.folder} cannot be written; fix that and try again")
     if as_json:

@@ -21,8 +21,7 @@ _part_argument = click.argument(
 
 def _send(as_json: bool, **fields: Any) -> None:
     from slurm_power.config.load import load_contact
-    from slurm_power.service.pause import check_request
-    from slurm_power.service.pause_client import ask_pause
+    from slurm_power.service.pause import ask_pause, check_request
     from slurm_power.wire.messages import PauseRequest
 
     request = PauseRequest(**fields)

@@ -21,7 +21,7 @@ from slurm_power.cli.options import (
 )
 from slurm_power.cli.report_output import ReportOutput
 from slurm_power.reports.ettr import JobAssumptions
-from slurm_power.reports.evidence import DAY_S, Choice, Evidence
+from slurm_power.reports.model import DAY_S, FailureData, Selection
 from slurm_power.text import quoted
 from slurm_power.units import parse_duration_s
 
@@ -89,13 +89,13 @@ def _shared_options(*tables: str) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), command)
 
 
-def _pop_shared_options(options: dict[str, Any]) -> tuple[Choice, ReportOutput]:
+def _pop_shared_options(options: dict[str, Any]) -> tuple[Selection, ReportOutput]:
     since, until, users, accounts = (options.pop(name) for name in ("since", "until", "users", "accounts"))
     if since is not None and since >= (time.time() if until is None else until):
         raise click.UsageError("-S is not before " + ("now; give a past time" if until is None else "-E; swap them"))
     output = ReportOutput(**options)
     output.check()
-    return Choice(since, until, users or (), accounts or ()), output
+    return Selection(since, until, users or (), accounts or ()), output
 
 
 def _recorder() -> "AskPage":
@@ -165,7 +165,12 @@ def reliability(**options: Any) -> None:
 
 
 def _check_source(
-    selection: Choice, faults: Path | None, sacct: str | None, rate: float | None, fleet: int | None, days: float | None
+    selection: Selection,
+    faults: Path | None,
+    sacct: str | None,
+    rate: float | None,
+    fleet: int | None,
+    days: float | None,
 ) -> None:
     bounds = sum(value is not None for value in (selection.since, selection.until, days))
     if sum(map(bool, (faults, sacct, rate))) > 1:
@@ -183,8 +188,8 @@ def _check_source(
 
 
 def _read_source(
-    selection: Choice, faults: Path | None, sacct: str | None, fleet: int | None, days: float | None
-) -> Evidence:
+    selection: Selection, faults: Path | None, sacct: str | None, fleet: int | None, days: float | None
+) -> FailureData:
     from slurm_power.reports import accounting, fault_trace, history
 
     if faults:

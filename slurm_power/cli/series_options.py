@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from slurm_power.cli.options import Parsed
-from slurm_power.cli.progress import showing_progress
+from slurm_power.cli.output import showing_progress
 from slurm_power.text import printable, quoted
 from slurm_power.units import parse_power_w
 

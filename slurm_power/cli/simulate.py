@@ -19,9 +19,8 @@ from slurm_power.sim.pictures import check_can_draw
 from slurm_power.sim.power import plot, twin
 from slurm_power.sim.power.breakers import AVERAGE_S
 from slurm_power.sim.power.hall import Hall, example_config
-from slurm_power.sim.power.load import training_load
-from slurm_power.sim.power.smoothing import TREND_S
-from slurm_power.sim.power.summary import summarize
+from slurm_power.sim.power.jobs import training_load
+from slurm_power.sim.power.summary import TREND_S, summarize
 from slurm_power.sim.power.trace import read_load_trace
 from slurm_power.text import quoted
 from slurm_power.units import Amount, format_duration, parse_duration_s

@@ -10,17 +10,15 @@ import click
 from click.core import ParameterSource
 
 from slurm_power.cli.options import Parsed, json_option, noheader_option, parsable_option
-from slurm_power.cli.output import Table, print_json
-from slurm_power.cli.progress import showing_progress
+from slurm_power.cli.output import Table, print_json, showing_progress
 from slurm_power.inputs.jobs.read import read_trace
-from slurm_power.inputs.jobs.trace import Trace
+from slurm_power.inputs.jobs.trace import JobTrace
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.pictures import check_can_draw
-from slurm_power.sim.queue import generate, plot
-from slurm_power.sim.queue.compare import Comparison, compare
-from slurm_power.sim.queue.metrics import STARVED_S, Metrics
-from slurm_power.sim.queue.replay import Rules
-from slurm_power.sim.queue.workload import Shape
+from slurm_power.sim.queue import plot, workload
+from slurm_power.sim.queue.compare import STARVED_S, Comparison, QueueMetrics, compare
+from slurm_power.sim.queue.replay import SchedulerRules
+from slurm_power.sim.queue.workload import ClusterShape
 from slurm_power.text import printable, quoted
 from slurm_power.units import format_duration, parse_duration_s
 
@@ -65,7 +63,7 @@ def _check_usage(has_trace: bool, nodes: int | None, pools: Sequence[str], gener
         raise click.UsageError(f"--jobs times --seeds is {generated:,}; keep it within {_MAX_GENERATED:,}")
 
 
-def _read(path: Path, pools: Sequence[str]) -> Trace:
+def _read(path: Path, pools: Sequence[str]) -> JobTrace:
     with showing_progress(f"Reading {printable(path.name, 40)}") as show:
         names = [name.strip() for text in pools for name in text.split(",")]
         return read_trace(path, pools=names, progress=show)
@@ -101,7 +99,7 @@ def _counting(total: int) -> Iterator[Callable[[int], None]]:
 @click.option("--no-prediction", is_flag=True, help="Rank by time limits instead of predicted run times.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=1, show_default=True, help="Of the generated jobs.")
 @click.option("--seeds", type=click.IntRange(1, 1000), default=1, help="Average this many seeds, from --seed up.")
-@click.option("--jobs", type=click.IntRange(1), default=generate.JOBS, show_default=True, help="How many to generate.")
+@click.option("--jobs", type=click.IntRange(1), default=workload.JOBS, show_default=True, help="How many to generate.")
 @click.option("--load", type=Parsed("share", _load), default="90%", show_default=True, help="That they ask for.")
 @click.option("--plot", "plot_path", type=click.Path(path_type=Path, dir_okay=False), help="A .png, .svg or .pdf file.")
 @json_option
@@ -133,11 +131,11 @@ def queue(
     _check_usage(trace_path is not None, nodes, pools, jobs * seeds)
     if plot_path:
         check_can_draw(plot_path)
-    shape = Shape(nodes or generate.SHAPE.nodes, gpus_per_node)
+    shape = ClusterShape(nodes or workload.SHAPE.nodes, gpus_per_node)
     names = list(dict.fromkeys(name for some in policies for name in some) or POLICIES)
     traces = [_read(trace_path, pools)] if trace_path else []
-    traces = traces or [generate.generate(number, jobs, shape, load) for number in range(seed, seed + seeds)]
-    rules = Rules(backfill=backfill, predicts=not no_prediction, overhead_s=overhead_s or 0)
+    traces = traces or [workload.generate(number, jobs, shape, load) for number in range(seed, seed + seeds)]
+    rules = SchedulerRules(backfill=backfill, predicts=not no_prediction, overhead_s=overhead_s or 0)
     with _counting(len(names) * sum(map(len, traces))) as count:
         result = compare(traces, shape, names, rules, count)
     title = _title(traces, shape, result, seed)
@@ -156,7 +154,7 @@ def queue(
         plot.draw(result, title, plot_path)
 
 
-def _title(traces: Sequence[Trace], shape: Shape, result: Comparison, seed: int) -> str:
+def _title(traces: Sequence[JobTrace], shape: ClusterShape, result: Comparison, seed: int) -> str:
     source = printable(traces[0].source)
     if traces[0].layout == "generated":
         source += f", seed {seed}" if len(traces) == 1 else f", the mean of {len(traces)} seeds"
@@ -165,7 +163,7 @@ def _title(traces: Sequence[Trace], shape: Shape, result: Comparison, seed: int)
     return f"{source}: {result.policies[0]['jobs']:,} jobs on {cluster} GPUs{load}"
 
 
-def _print(rows: Sequence[Metrics], title: str, *, noheader: bool, parsable: bool) -> None:
+def _print(rows: Sequence[QueueMetrics], title: str, *, noheader: bool, parsable: bool) -> None:
     def wait(seconds: float) -> str:
         return f"{seconds:.1f}" if parsable else format_duration(seconds).replace(" ", "")
 

@@ -22,7 +22,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.client import ask_events, ask_overview
 from slurm_power.recorder.status.model import Overview
 from slurm_power.wire.messages import EventsQuery
-from slurm_power.wire.rpc import NoAnswerError
+from slurm_power.wire.rpc import NoResponseError
 
 _MIN_HEIGHT = 24
 _MAX_EVENTS, _EVENTS_FOR_S = 50, 86_400
@@ -35,7 +35,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal
 def fetch(config: Config) -> Overview:
     try:
         return ask_overview(config)
-    except NoAnswerError:
+    except NoResponseError:
         host, port = config.controller.hosts[0], config.controller.query_port
         raise SlurmPowerError(
             f"the recorder does not answer at {host} port {port}, so the cluster's state is unknown\n"

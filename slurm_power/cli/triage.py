@@ -17,8 +17,8 @@ from slurm_power.text import printable
 
 if TYPE_CHECKING:
     from slurm_power.faults.log_parser import Scan
+    from slurm_power.faults.rules import Actions
     from slurm_power.faults.triage import Fault
-    from slurm_power.faults.verdict import Actions
     from slurm_power.inputs.saved_log import SavedLog
 
 _MAX_ROWS = 50
@@ -103,14 +103,14 @@ def triage(kernel_log: str, as_json: bool) -> None:
     KERNEL_LOG is the output of dmesg or journalctl, a copy of /dev/kmsg or a syslog file, packed or not.
     Give - to read a pipe. It needs no Slurm and no config, but follows the site's [kernel_log] table.
     """
-    from slurm_power.faults.log_parser import Classifier
+    from slurm_power.faults.log_parser import LogParser
     from slurm_power.faults.triage import Fault, conclusion, faults_in, worst_action
     from slurm_power.inputs.saved_log import SavedLog
 
     actions = _site_actions()
     with _open(kernel_log) as stream:
         log = SavedLog(stream, "the input" if kernel_log == "-" else kernel_log)
-        scan = Classifier().scan(log.lines())
+        scan = LogParser().scan(log.lines())
     faults, warnings = faults_in(scan, actions), _warnings(scan, log)
     if as_json:
         findings = [{name: getattr(fault, name) for name in Fault.__dataclass_fields__} for fault in faults]

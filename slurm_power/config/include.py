@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.config.mistakes import Start
+from slurm_power.config.mistakes import IncludeStart
 from slurm_power.config.text import MAX_BYTES, ConfigError, parse_toml, read_config_text
 from slurm_power.text import printable, quoted
 
@@ -17,7 +17,7 @@ _KEY = re.compile(r"""(?m)^[ \t]*["']?include["']?[ \t]*=(?:\s*\[(?:"[^"\n]*"|'[
 
 
 @dataclass(frozen=True)
-class Source:
+class ConfigFile:
     """The config's own file, before those that it includes are read."""
 
     path: Path
@@ -26,7 +26,7 @@ class Source:
     line: int = 0  # of `include`
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
+    def read(cls, path: Path) -> "ConfigFile":
         text = read_config_text(path)
         if not (key := _KEY.search(text)) or (given := parse_toml(text, str(path)).get("include")) is None:
             return cls(path, text)
@@ -42,12 +42,12 @@ class Source:
         """The included files' paths. `root` is the root folder of the image that holds the config."""
         return [root / name.lstrip("/") if name.startswith("/") else self.path.parent / name for name in self.names]
 
-    def joined(self, root: Path = Path("/")) -> tuple[str, list[Start]]:
+    def joined(self, root: Path = Path("/")) -> tuple[str, list[IncludeStart]]:
         """The text, and where in it each included file starts."""
         text, starts = self.text, []
         for name, path in zip(self.names, self.included(root), strict=True):
             text += f"\n\n# From {json.dumps(name)}:\n"
-            starts.append(Start(text.count("\n") + 1, str(path)))
+            starts.append(IncludeStart(text.count("\n") + 1, str(path)))
             text += self._read_tree(path)
             if len(text.encode()) > MAX_BYTES:
                 raise ConfigError(f"{self.path} with {path} is larger than {MAX_BYTES // 2**20} MB; is that right?")

@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from slurm_power.config.fence import fence_mistakes
-from slurm_power.config.include import Source
+from slurm_power.config.include import ConfigFile
 from slurm_power.config.location import find_config
 from slurm_power.config.metrics import port_mistakes
-from slurm_power.config.mistakes import Start, describe, explain
+from slurm_power.config.mistakes import IncludeStart, describe, explain
 from slurm_power.config.schema import Config
 from slurm_power.config.text import ConfigError as ConfigError
 from slurm_power.config.text import parse_toml, read_config_text
@@ -26,7 +26,7 @@ def load_config(given: Path | None = None) -> Config:
 
 def load_with_text(path: Path, root: Path = Path("/")) -> tuple[Config, str]:
     """Return the config and its text, with the included files joined to it."""
-    text, starts = Source.read(path).joined(root)
+    text, starts = ConfigFile.read(path).joined(root)
     return parse_config(text, str(path), starts), text
 
 
@@ -46,8 +46,8 @@ def load_contact(given: Path | None = None) -> Config:
         return parse_config(text, str(path))  # for its message
 
 
-def parse_config(text: str, name: str = "config", starts: Sequence[Start] = ()) -> Config:
-    """Report every mistake at once, each with its file and line. `text` and `starts` are as `Source` joins them."""
+def parse_config(text: str, name: str = "config", starts: Sequence[IncludeStart] = ()) -> Config:
+    """Report every mistake at once, each with its file and line. `text` and `starts` are as `ConfigFile` joins them."""
     try:
         config = Config.model_validate(parse_toml(text, name, starts))
     except RecursionError:
@@ -66,7 +66,7 @@ def parse_config(text: str, name: str = "config", starts: Sequence[Start] = ()) 
     return config
 
 
-def parse_with_digest(text: str, name: str, starts: Sequence[Start] = ()) -> tuple[Config, str]:
+def parse_with_digest(text: str, name: str, starts: Sequence[IncludeStart] = ()) -> tuple[Config, str]:
     """The digest is made first, so that the config reuses its memory: a daemon never gives that back."""
     digest = ""
     with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):  # `parse_config` reports these

@@ -16,7 +16,7 @@ from slurm_power.text import printable, quoted
 _MAX_SHOWN = 50
 
 
-class Start(NamedTuple):
+class IncludeStart(NamedTuple):
     """Where an included file begins in the joined text."""
 
     line: int
@@ -117,12 +117,12 @@ def _line_numbers(text: str) -> dict[KeyPath, int]:
     return numbers
 
 
-def start_of(line: int, name: str, starts: Sequence[Start]) -> Start:
+def start_of(line: int, name: str, starts: Sequence[IncludeStart]) -> IncludeStart:
     """The start of the file that holds this line of the joined text."""
-    return next((start for start in reversed(starts) if start.line <= line), Start(1, name))
+    return next((start for start in reversed(starts) if start.line <= line), IncludeStart(1, name))
 
 
-def describe(mistakes: Iterable[tuple[KeyPath, str]], text: str, name: str, starts: Sequence[Start] = ()) -> str:
+def describe(mistakes: Iterable[tuple[KeyPath, str]], text: str, name: str, starts: Sequence[IncludeStart] = ()) -> str:
     numbers = _line_numbers(text)
 
     def line_of(key_path: KeyPath) -> int:

@@ -20,7 +20,7 @@ _CHECK = "check its limit, other_load and its nodes' overhead, or move nodes off
 
 
 @dataclass(frozen=True)
-class Problem:
+class ConfigProblem:
     """The daemons run in spite of it. With a `fault`, they cannot keep every budget."""
 
     level: Level
@@ -30,7 +30,7 @@ class Problem:
     facts: dict[str, object] = field(default_factory=dict)
 
 
-def takeover_problems(config: Config) -> list[Problem]:
+def takeover_problems(config: Config) -> list[ConfigProblem]:
     hosts = config.controller.hosts
     if len(hosts) == 1 or config.paths.shared:
         return []
@@ -39,17 +39,17 @@ def takeover_problems(config: Config) -> list[Problem]:
         "set `[paths] shared` to a folder that all controllers mount, and run `slurm-power install` on each, "
         "on a backup after `slurm-power config fetch`"
     )
-    return [Problem("warning", "no_shared_folder", message, fix)]
+    return [ConfigProblem("warning", "no_shared_folder", message, fix)]
 
 
-def curve_problems(config: Config) -> Iterator[Problem]:
+def curve_problems(config: Config) -> Iterator[ConfigProblem]:
     for curve in config.dimmer.curve:
         kinds = [kind for kind in config.hardware if kind.gpus and curve.is_for(kind.gpu_max)]
         if not any(not curve.nodes or not curve.nodes.isdisjoint(kind.nodes) for kind in kinds):
             where = "none of its nodes has" if curve.nodes else "no [[hardware]] has"
             message = f"the curve {curve.name} is for GPUs of {curve.max_w:g} W, which {where}, so it is never used"
             fix = "set its gpu_max to the maximum of the GPUs that it was measured on"
-            yield Problem("warning", "curve_unused", message, fix, {"curve": curve.name})
+            yield ConfigProblem("warning", "curve_unused", message, fix, {"curve": curve.name})
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Scenario:
         )
 
 
-class Review:
+class TreeReview:
     def __init__(self, config: Config) -> None:
         self._config, self._tree = config, config.tree
         self._enforced = set(filter(config.always_dims, self._tree.feeds))
@@ -82,7 +82,7 @@ class Review:
             nodes[cap].append(node)
         return dict(sorted(nodes.items(), key=lambda item: item[0].cap_w))
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[ConfigProblem]:
         """The power tree's problems, with the faults first."""
         scenarios = list(self._scenarios())
         shortfalls = filter(None, (self._shortfall(name, scenarios) for name in self._tree.devices))
@@ -91,11 +91,11 @@ class Review:
     def _usable_w(self, rating: Rating) -> float:
         return rating.budget_w({}) * self._config.dimmer.trigger_percent / 100
 
-    def _nodes_on_no_device(self) -> Iterator[Problem]:
+    def _nodes_on_no_device(self) -> Iterator[ConfigProblem]:
         tree = self._tree
         if tree.devices and (nodes := hostlist.fold(tree.hardware.keys() - tree.feeds.keys())):
             message = f"{nodes} is in no [[device]], so dimmerd cannot dim it"
-            yield Problem("fault", "on_no_device", message, "add it to its panel", {"nodes": nodes})
+            yield ConfigProblem("fault", "on_no_device", message, "add it to its panel", {"nodes": nodes})
 
     def _scenarios(self) -> Iterator[_Scenario]:
         """The most serious comes first."""
@@ -116,7 +116,7 @@ class Review:
     def _floor_w(self, tier: TierName) -> Callable[[float, float], float]:
         return cache(lambda min_w, max_w: max(min_w, self._config.dimmer.floor_w(tier, max_w)))
 
-    def _shortfall(self, name: str, scenarios: list[_Scenario]) -> Problem | None:
+    def _shortfall(self, name: str, scenarios: list[_Scenario]) -> ConfigProblem | None:
         """A device's one problem: the most serious scenario that it fails, on the rating that fails it by most."""
         gpus = {rating: self._gpus(rating) for rating in self._tree.ratings_of(name)}
         for scenario in scenarios:
@@ -135,7 +135,7 @@ class Review:
             counts[kind.gpu_min, kind.gpu_max, node in self._enforced] += share * kind.gpus
         return counts
 
-    def _describe(self, rating: Rating, load_w: float, scenario: _Scenario) -> Problem:
+    def _describe(self, rating: Rating, load_w: float, scenario: _Scenario) -> ConfigProblem:
         excess_w = load_w - self._usable_w(rating)
         facts: dict[str, object] = {"device": rating.device.name, "rating": rating.name}
         if rating.line is None:
@@ -146,4 +146,4 @@ class Review:
             load, excess, limit = (f"{a:.1f} A" for a in (load_w / rating.w_per_amp, excess_a, rating.device.amps))
         percent = self._config.dimmer.trigger_percent
         message = f"{rating.name} carries {load} {scenario.words}, {excess} more than {percent:g}% of its {limit}"
-        return Problem(scenario.level, scenario.code, message, scenario.fix, facts)
+        return ConfigProblem(scenario.level, scenario.code, message, scenario.fix, facts)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from slurm_power.config.mistakes import Start, start_of
+from slurm_power.config.mistakes import IncludeStart, start_of
 from slurm_power.errors import SlurmPowerError
 from slurm_power.text import encoding_of, quoted
 
@@ -28,9 +28,8 @@ def read_config_text(path: Path, *, is_included: bool = False) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}; {step}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MB; is it the right file?")
-    encoding = encoding_of(data)
     try:
-        text = data.decode("utf_8" if encoding == "cp1252" else encoding).removeprefix("\ufeff")
+        text = data.decode(encoding_of(data)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: byte {data[error.start]:#x} is not UTF-8; save it as UTF-8") from None
@@ -41,7 +40,7 @@ def read_config_text(path: Path, *, is_included: bool = False) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def parse_toml(text: str, name: str, starts: Sequence[Start] = ()) -> dict[str, Any]:
+def parse_toml(text: str, name: str, starts: Sequence[IncludeStart] = ()) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -50,7 +49,7 @@ def parse_toml(text: str, name: str, starts: Sequence[Start] = ()) -> dict[str, 
         raise ConfigError(f"{name}: its brackets nest too deep; is it the right file?") from None
 
 
-def _syntax_mistake(message: str, text: str, name: str, starts: Sequence[Start]) -> str:
+def _syntax_mistake(message: str, text: str, name: str, starts: Sequence[IncludeStart]) -> str:
     lines = text.split("\n")
     match = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
     number = int(match[1]) if match and match[1] else len(lines)

@@ -17,17 +17,17 @@ from slurm_power.config.power import LINES, Device, Hardware, phase_w
 from slurm_power.slurm import hostlist
 
 KeyPath = tuple[str | int, ...]  # to a value in the config, such as ("device", 0, "nodes")
-Path = tuple[str, ...]  # a device and those above it, nearest first
+DevicePath = tuple[str, ...]  # a device and those above it, nearest first
 
 
-def _path(name: str, devices: Mapping[str, Device]) -> Path:
+def _path(name: str, devices: Mapping[str, Device]) -> DevicePath:
     path = {name: None}
     while (name := devices[name].parent or "") in devices and name not in path:
         path[name] = None
     return tuple(path)
 
 
-def _feed(path: Path, devices: Mapping[str, Device]) -> str | None:
+def _feed(path: DevicePath, devices: Mapping[str, Device]) -> str | None:
     return next((feed.upper() for name in path if (feed := devices[name].feed)), None)
 
 
@@ -112,7 +112,7 @@ class _Bundle(NamedTuple):
     """A group of nodes that are plugged in alike."""
 
     nodes: list[str]
-    paths: tuple[Path, ...]
+    paths: tuple[DevicePath, ...]
     wirings: tuple[str | None, ...]  # one for each path
     overhead_w: float
 
@@ -121,7 +121,7 @@ class PowerTree:
     def __init__(self, devices: Sequence[Device], hardware: Sequence[Hardware]) -> None:
         self.devices = {device.name: device for device in devices}
         self.hardware = {node: kind for kind in hardware for node in kind.nodes}
-        self.paths: dict[str, tuple[Path, ...]] = {}  # by node, one for each of its feeds
+        self.paths: dict[str, tuple[DevicePath, ...]] = {}  # by node, one for each of its feeds
         self._other_w: dict[str, float] = defaultdict(float)
         self._wiring: dict[str, dict[str, str]] = {}  # by device, then node; only where phases are given
         self._feed_of: dict[str, str] = {}  # by device, as `Rating.without` spells it
@@ -164,7 +164,7 @@ class PowerTree:
 
     @cached_property
     def _bundles_under(self) -> dict[str, list[_Bundle]]:
-        alike: dict[tuple[tuple[Path, ...], tuple[str | None, ...]], list[str]] = defaultdict(list)
+        alike: dict[tuple[tuple[DevicePath, ...], tuple[str | None, ...]], list[str]] = defaultdict(list)
         for node, paths in self.paths.items():
             alike[paths, tuple(self._wiring.get(path[0], {}).get(node) for path in paths)].append(node)
         under: dict[str, list[_Bundle]] = {name: [] for name in self.devices}
@@ -235,3 +235,24 @@ def line_share(wiring: str | None, line: int | None) -> float:
         return 0
     # Between two lines the voltage is higher. Adding such currents as plain numbers errs on the safe side.
     return 1 / math.sqrt(3) if "-" in wiring else 1
+
+
+def node_corrections(tree: PowerTree) -> dict[str, float]:
+    """Each node takes the `correction` of the nearest device above it that has one; of several feeds, the highest."""
+
+    def along(path: tuple[str, ...]) -> float:
+        return next((factor for name in path if (factor := tree.devices[name].correction)), 1.0)
+
+    by_paths = {paths: max(map(along, paths)) for paths in set(tree.paths.values())}
+    return {node: by_paths[paths] for node, paths in tree.paths.items()}
+
+
+def device_corrections(tree: PowerTree) -> dict[str, float]:
+    """Each device takes its own `correction`, or else the highest of its nodes'."""
+    if not any(device.correction for device in tree.devices.values()):
+        return dict.fromkeys(tree.devices, 1.0)
+    by_node = node_corrections(tree)
+    return {
+        name: device.correction or max(map(by_node.__getitem__, tree.nodes_under[name]), default=1.0)
+        for name, device in tree.devices.items()
+    }

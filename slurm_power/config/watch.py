@@ -4,7 +4,7 @@ import logging
 import time
 from pathlib import Path
 
-from slurm_power.config.include import Source
+from slurm_power.config.include import ConfigFile
 from slurm_power.config.load import parse_with_digest
 from slurm_power.config.schema import Config
 
@@ -33,7 +33,7 @@ class LiveConfig:
     def _load(self) -> tuple[str, Config, str]:
         """Each file is stamped before it is read, so that one which is missing or bad is watched too."""
         self._loaded = {self.path: _stamp(self.path)}
-        source = Source.read(self.path)
+        source = ConfigFile.read(self.path)
         self._loaded |= {path: _stamp(path) for path in source.included()}
         text, starts = source.joined()
         return text, *parse_with_digest(text, str(self.path), starts)

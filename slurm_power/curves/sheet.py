@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from slurm_power.curves.curve import Curve
-from slurm_power.inputs.jobs.source import MB, open_source
+from slurm_power.inputs.source import MB, open_source
 from slurm_power.inputs.table import Column, ColumnMap, Row, Table
 from slurm_power.inputs.values import S_PER_UNIT, ValueReader, watts_per
 from slurm_power.text import printable, quoted

@@ -25,8 +25,8 @@ from slurm_power.dimmer.load_shedding import LoadShedder, Requeue
 from slurm_power.dimmer.model import NO_CAUSE, DeviceReading, NodeStates, Plan, Snapshot
 from slurm_power.dimmer.output.events import JobEvents, MeterEvents
 from slurm_power.history.records import Event
-from slurm_power.meters.reading import Reading
-from slurm_power.wire.messages import Curtailments, Lease, Report
+from slurm_power.meters.reading import MeterReading
+from slurm_power.wire.messages import Curtailments, Lease, PowerReport
 
 _EARLY_GAP_S = 1.0  # between a decision and an early one after it
 _FIRST_READING_S = 30.0  # A thousand TLS handshakes take a while.
@@ -93,14 +93,14 @@ class Controller:
         self._job_events, self._dry_run_job_events = JobEvents(), JobEvents()
         self._shedder, self._dry_run_shedder = LoadShedder(), LoadShedder()
 
-    def take_report(self, report: Report, now_s: float) -> Lease | None:
+    def take_report(self, report: PowerReport, now_s: float) -> Lease | None:
         """Store the report and renew the node's lease. If decisions have been failing, the lease is left to expire."""
         if report.node not in self.tree.node_rows or not report.gpus:
             return None
         self._wants_early |= self.fleet.take(report, now_s, is_starting=self.is_starting(now_s))
         return self._lease(report) if now_s - self._decided_s <= 2 * self.config.dimmer.interval_s else None
 
-    def is_due(self, readings: Mapping[str, Reading], now_s: float) -> bool:
+    def is_due(self, readings: Mapping[str, MeterReading], now_s: float) -> bool:
         """A decision is due every interval, and early after an overshoot, a job's start or a change of budget."""
         if now_s - self._polled_s > self.config.dimmer.lease_s:
             # After a freeze every lease has run out, and the first reports to arrive are as old as the freeze.
@@ -111,7 +111,7 @@ class Controller:
         return now_s >= self._next_regular_s or (self._wants_early and now_s >= self._next_early_s)
 
     def tick(
-        self, readings: Mapping[str, Reading], now_s: float, now: float, errors: Mapping[str, str] | None = None
+        self, readings: Mapping[str, MeterReading], now_s: float, now: float, errors: Mapping[str, str] | None = None
     ) -> Decision:
         """Make one decision. `readings` is by device, and `errors` says why each meter that failed did so."""
         tree, fleet, settings = self.tree, self.fleet, self.config.dimmer
@@ -222,7 +222,7 @@ class Controller:
         """Budgets follow a curtailment's ramp. Safe caps go straight to its end."""
         config = self.config
         self._budget_w = self.tree.budgets_w(curtail.budgets_w(self.curtailments, config, now))
-        if (final_w := self.curtailments.bottoms_w(config.tree.devices, now)) != self._final_budgets_w:
+        if (final_w := self.curtailments.lowest_budgets_w(config.tree.devices, now)) != self._final_budgets_w:
             self._final_budgets_w, self._safe_w, self._must_send_all = final_w, self.tree.full_safe_w.copy(), True
             nodes = {node for device in final_w for node in config.tree.nodes_under[device]}
             for node, cap_w in config.safe_caps_w(final_w, nodes).items():
@@ -258,7 +258,7 @@ class Controller:
         return PlanFeedback(is_limiting, self.last.snapshot.reading.overhead_w + plan.spare_w)
 
     def _meter_alerts(
-        self, reading: DeviceReading, readings: Mapping[str, Reading], errors: Mapping[str, str], now_s: float
+        self, reading: DeviceReading, readings: Mapping[str, MeterReading], errors: Mapping[str, str], now_s: float
     ) -> Iterator[Event]:
         problems = reading.meter_problems
         if now_s - self._configured_s < _FIRST_READING_S:
@@ -276,7 +276,7 @@ class Controller:
         view.store_leases(plan)
         return snapshot, plan
 
-    def _lease(self, report: Report) -> Lease:
+    def _lease(self, report: PowerReport) -> Lease:
         row, leases = self.tree.node_rows[report.node], self.fleet.leases
         limits_w, causes = {}, {}
         leases_w, cause_rows = leases.lease_w[row].tolist(), leases.cause[row].tolist()

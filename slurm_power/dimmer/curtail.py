@@ -21,7 +21,7 @@ from slurm_power.units import format_duration, format_instant, format_power, par
 from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest
 from slurm_power.wire.status import lost_curtailment
 
-ORDERS_FILE = "curtailments.json"
+CURTAILMENTS_FILE = "curtailments.json"
 MAX_CURTAILMENTS = 100  # Every report and lease carries them all.
 _MAX_OWN_REVISIONS = 10_000
 
@@ -52,9 +52,9 @@ class SavedCurtailments(Struct, frozen=True):
         ended = (c for c in self.ended if not cleared or cleared.device not in (None, c.device))
         return SavedCurtailments(current.revision, current.curtailments, tuple(ended), self.lost)
 
-    def placed_on(self, tree: PowerTree) -> "SavedCurtailments":
+    def matched_to(self, tree: PowerTree) -> "SavedCurtailments":
         lasting, ended = (
-            Curtailments(0, some).placed_on(tree).curtailments for some in (self.curtailments, self.ended)
+            Curtailments(0, some).matched_to(tree).curtailments for some in (self.curtailments, self.ended)
         )
         lost = sorted({c.device for c in lasting if c.device not in tree.devices})
         return SavedCurtailments(self.revision, lasting, ended, tuple(lost))
@@ -86,7 +86,7 @@ class Revisions:
             return theirs
         cleared = {own.device for revision, own in self._own.items() if own.clear and revision > theirs.revision}
         known = set(map(_as_entered, ours.curtailments))
-        placed = theirs.placed_on(config.tree).curtailments
+        placed = theirs.matched_to(config.tree).curtailments
         missed = [c for c in placed if _as_entered(c) not in known and not cleared & {None, c.device}]
         if not missed:
             return ours
@@ -216,7 +216,7 @@ def _describe(curtailment: Curtailment, config: Config) -> str:
     return f"{' '.join(words)}, by {curtailment.set_by}"
 
 
-def tell(
+def change_events(
     before: Curtailments, then: float, after: Curtailments, now: float, config: Config, by: str
 ) -> Iterator[Event]:
     """The events for what has changed between two moments. `by` is who made the change."""
@@ -251,7 +251,7 @@ def tell(
 def reload_events(before: SavedCurtailments, after: SavedCurtailments, tree: PowerTree) -> Iterator[Event]:
     """The events for what a change to the config has done to the curtailments."""
     for curtailment in before.curtailments:
-        for placed in curtailment.placed_on(tree):
+        for placed in curtailment.matched_to(tree):
             if placed.device != curtailment.device:
                 what = f"{curtailment.device}'s curtailment to {format_power(curtailment.to_w)}"
                 summary = f"{what} holds for {placed.device}, which has its nodes in the config now"

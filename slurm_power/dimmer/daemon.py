@@ -1,5 +1,7 @@
 """dimmerd's loop, sockets and files. It never waits for Slurm, so it guards the devices while slurmctld is down."""
 
+import ctypes
+import gc
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -12,10 +14,9 @@ import msgspec
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.controller import Controller, SavedState
 from slurm_power.dimmer.curtail import SavedCurtailments
-from slurm_power.dimmer.heap import settle_heap
 from slurm_power.dimmer.output.metrics import DimmerMetrics
-from slurm_power.dimmer.output.minutes import Minutes
-from slurm_power.dimmer.output.status import Bulletins
+from slurm_power.dimmer.output.minutes import MinuteSummarizer
+from slurm_power.dimmer.output.status import StatusBuilder
 from slurm_power.dimmer.slurm_thread import SlurmThread
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
@@ -24,7 +25,7 @@ from slurm_power.meters.poller import Poller
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
-from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest, Report, WireError, decode, encode
+from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest, PowerReport, WireError, decode, encode
 from slurm_power.wire.rpc import Caller, RpcServer
 from slurm_power.wire.sockets import Hub
 
@@ -40,7 +41,7 @@ class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
         self._curtailments_file = StateFile(
-            self._daemon.state_dir / curtail.ORDERS_FILE, SavedCurtailments, SavedCurtailments
+            self._daemon.state_dir / curtail.CURTAILMENTS_FILE, SavedCurtailments, SavedCurtailments
         )
         self._state_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
@@ -49,8 +50,8 @@ class Dimmerd:
         self._events: deque[Iterator[Event]] = deque()
         self._was_standby = False
         self._saved = SavedCurtailments()
-        self._minutes = Minutes()
-        self._status = Bulletins(self._daemon.host)
+        self._minutes = MinuteSummarizer()
+        self._status = StatusBuilder(self._daemon.host)
 
     def run(self) -> None:
         daemon, config = self._daemon, self._daemon.config
@@ -103,9 +104,9 @@ class Dimmerd:
         # If we have fallen behind, each node's newest report is enough to catch up.
         for peer, frames in dict(self._hub.receive()).items():
             try:
-                report: Report = decode(frames[-1], Report)
+                report: PowerReport = decode(frames[-1], PowerReport)
             except WireError as error:
-                self._daemon.complain(WireError(f"dropped a report: {error}"))
+                self._daemon.log_error(WireError(f"dropped a report: {error}"))
                 continue
             self._peers[report.node] = peer
             if report.orders.revision != self._saved.revision:
@@ -118,7 +119,7 @@ class Dimmerd:
         settle_heap()
         if (nodes := len(config.tree.feeds)) > self._hub.max_peers:
             problem = f"the limit on open files allows {self._hub.max_peers} agents, but the tree has {nodes} nodes"
-            self._daemon.complain(SlurmPowerError(f"{problem}; raise LimitNOFILE or `ulimit -Hn`"))
+            self._daemon.log_error(SlurmPowerError(f"{problem}; raise LimitNOFILE or `ulimit -Hn`"))
         meters = {device.name: device.meter for device in config.device if device.meter and config.mode != "off"}
         if (meters, config.dimmer.interval_s) != (self._poller.meters, self._poller.interval_s):
             self._poller.close()
@@ -164,7 +165,7 @@ class Dimmerd:
     def _set_curtailments(self, saved: SavedCurtailments) -> None:
         """Fit the curtailments to the present tree, put them in force, and save them."""
         tree = self._controller.config.tree
-        self._saved = saved.placed_on(tree)
+        self._saved = saved.matched_to(tree)
         self._controller.set_curtailments(self._saved.current, time.time())
         self._curtailments_file.save(self._saved)  # If the disk is full, the agents' copies stand in.
         if not self._controller.is_standby:
@@ -179,7 +180,9 @@ class Dimmerd:
     def _change_curtailments(self, saved: SavedCurtailments, user: str | None, now: float) -> None:
         """With no `user`, the change is the clock's doing."""
         before, config = self._controller.curtailments, self._controller.config
-        events = list(curtail.tell(before, self._events_until, saved.current, now, config, user or "the clock"))
+        events = list(
+            curtail.change_events(before, self._events_until, saved.current, now, config, user or "the clock")
+        )
         self._events_until = now
         if events or saved != self._saved:
             self._set_curtailments(saved)
@@ -209,7 +212,9 @@ class Dimmerd:
         if curtailment.is_in_force(now):
             safe_w = {node: controller.safe_cap_w(node) for node in nodes}
         else:
-            safe_w = config.safe_caps_w(controller.curtailments.bottoms_w(tree.devices, curtailment.starts_at), nodes)
+            safe_w = config.safe_caps_w(
+                controller.curtailments.lowest_budgets_w(tree.devices, curtailment.starts_at), nodes
+            )
         lowest = min(safe_w, key=safe_w.__getitem__, default=None)
         lower = curtail.lower_than(curtailment, controller.curtailments, now)
         return msgspec.structs.asdict(curtailment) | {
@@ -220,3 +225,20 @@ class Dimmerd:
             "floor_w": config.dimmer.floor_w("flexible", tree.hardware[lowest].gpu_max) if lowest else None,
             "nodes_not_enforced": sum(config.mode_of("dimmer", node) != "enforce" for node in nodes),
         }
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 * 2**20
+_LARGEST_ARRAY_BYTES = 16 * 2**20
+
+
+def settle_heap() -> None:
+    """Keep memory management out of a decision's time. Call this whenever a config has been loaded."""
+    # A large tree is a great many objects that last, and walking them would stall a decision now and then.
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    # glibc hands numpy's scratch arrays back to the kernel, and faulting them in again is a quarter of a decision.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_ARRAY_BYTES)

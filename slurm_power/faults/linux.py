@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
-from slurm_power.faults.verdict import LogMatch
+from slurm_power.faults.rules import LogMatch
 
 Reader = Callable[[str, int], LogMatch | None]
 

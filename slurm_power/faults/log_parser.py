@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slurm_power.faults import linux, nvidia
-from slurm_power.faults.verdict import LogMatch
+from slurm_power.faults.rules import LogMatch
 
 # _PREFIX matches what dmesg, the journal and syslog put before the kernel's own text. Users can get their text into the
 # kernel's lines (a file's name in a segfault or an audit record) and into syslog. So a driver's tag counts only
@@ -99,7 +99,7 @@ def _read_module(line: str, start: int) -> LogMatch | None:
     return nvidia.read_switch(line, start) or nvidia.read_reset_required(line, start)
 
 
-class Classifier:
+class LogParser:
     """Parses lines in order. It remembers a message that spans lines from one `scan` to the next."""
 
     def __init__(self) -> None:

@@ -3,8 +3,7 @@
 import re
 from functools import lru_cache
 
-from slurm_power.faults.rules import LOG_RULES, NVLINK5_XIDS, Rule
-from slurm_power.faults.verdict import LogMatch
+from slurm_power.faults.rules import LOG_RULES, NVLINK5_XIDS, LogMatch, Rule
 
 _RECOVERY_VARIANTS = {0: "none", 1: "reset", 2: "reboot", 3: "peers", 4: "idle", 5: "imex", 6: "bus", 7: "reboot"}
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from slurm_power.faults.log_parser import Scan
-from slurm_power.faults.rules import ACTIONS, Action
-from slurm_power.faults.verdict import Actions, rule_for
+from slurm_power.faults.rules import ACTIONS, Action, Actions, rule_for
 
 
 @dataclass(frozen=True, slots=True)

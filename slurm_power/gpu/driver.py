@@ -19,12 +19,12 @@ from typing import NamedTuple
 import msgspec
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.gpu.records import CallTime, Examination, FailureKind, Gpu, Written
+from slurm_power.gpu.records import CallTime, FailureKind, Gpu, HealthReading, WriteResult
 
 # After a failure, callers get the same error at once for this long, so that hooks do not queue behind it.
 RETRY_S = 3.0
 # A child that has been silent for this long is replaced. The next one gets twice as long.
-PATIENCE_S = 120.0
+MAX_SILENCE_S = 120.0
 _START_FACTOR = 1.5  # of the timeout, for the first answer, which includes Python's own start
 _SLOW_FACTOR = 3  # of the timeout, after an answer that came late
 
@@ -37,7 +37,7 @@ class NvmlUnavailableError(SlurmPowerError):
 
 class _Reply(msgspec.Struct):
     gpus: list[Gpu] = []
-    written: dict[str, Written] = {}
+    written: dict[str, WriteResult] = {}
     calls: list[CallTime] = []
     error: str | None = None
     failure: FailureKind = "other"
@@ -63,14 +63,14 @@ class Driver:
         self._failure: _Failure | None = None
         self._is_reply_pending = self._is_slow = False
         self._received = b""
-        self._replace_after_s = PATIENCE_S
+        self._replace_after_s = MAX_SILENCE_S
         # The kernel kills the child when the thread that started it ends, so one lasting thread starts it.
         self._starter = ThreadPoolExecutor(max_workers=1)
 
     def read(self, *, with_clocks: bool = False) -> list[Gpu]:
         return self._ask({"with_clocks": with_clocks}).gpus
 
-    def set_limits(self, limits_w: Mapping[str, int]) -> dict[str, Written]:
+    def set_limits(self, limits_w: Mapping[str, int]) -> dict[str, WriteResult]:
         """Set limits by UUID, in the order given, and read each one back. None is begun after the timeout."""
         return self._ask({"limits_w": limits_w}).written
 
@@ -78,13 +78,13 @@ class Driver:
         """Time every query that `read` and `examine` make."""
         return self._ask({"time_calls": True}).calls
 
-    def examine(self) -> Examination:
+    def examine(self) -> HealthReading:
         """Make the slow health queries. It has no deadline, so call it from one thread that nobody waits for."""
         if connection := self._health_socket:
             with contextlib.suppress(OSError), connection.makefile("rb") as replies:
                 connection.sendall(b"?")
                 if (reply := replies.readline()).endswith(b"\n"):
-                    return msgspec.json.decode(reply, type=Examination)
+                    return msgspec.json.decode(reply, type=HealthReading)
         raise NvmlUnavailableError("NVML's process ended without an answer")
 
     def close(self, wait_s: float = 0.2) -> None:
@@ -115,12 +115,12 @@ class Driver:
             if not self._child:
                 was_running, reply = False, self._exchange(request)
         if reply and not reply.error:
-            self._failure, self._replace_after_s = None, PATIENCE_S
+            self._failure, self._replace_after_s = None, MAX_SILENCE_S
             return reply
         if reply:
             self.close()
             self._failure = _Failure(f"NVML: {reply.error}", reply.failure, time.monotonic())
-        elif was_running or self._replace_after_s > PATIENCE_S:
+        elif was_running or self._replace_after_s > MAX_SILENCE_S:
             self._failure = _Failure(f"NVML gave no answer in {self.timeout_s:g} s", "hang", time.monotonic())
         else:
             message = f"NVML has not started in {self._start_wait_s:g} s, as can happen without persistence mode"

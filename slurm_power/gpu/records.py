@@ -93,7 +93,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
         )
 
 
-class Written(Struct, frozen=True):
+class WriteResult(Struct, frozen=True):
     """The outcome of setting a limit: what the GPU then reported, or NVML's refusal."""
 
     limit_w: int | None = None
@@ -107,7 +107,7 @@ class CallTime(Struct, frozen=True):
     error: str | None  # if it never worked
 
 
-class Exam(Struct, frozen=True, kw_only=True):
+class GpuHealth(Struct, frozen=True, kw_only=True):
     """The figures that are slow to get, and that only the health checks need."""
 
     uuid: str
@@ -127,7 +127,7 @@ class Exam(Struct, frozen=True, kw_only=True):
     temperature_c: int | None = None
 
 
-class Examination(Struct, frozen=True, kw_only=True):
-    gpus: tuple[Exam, ...] = ()  # without those that cannot be read
+class HealthReading(Struct, frozen=True, kw_only=True):
+    gpus: tuple[GpuHealth, ...] = ()  # without those that cannot be read
     driver_version: str | None = None
     new_library: str = ""  # The inode and time of the library's file, if it is no longer the one that was loaded.

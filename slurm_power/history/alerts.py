@@ -1,7 +1,7 @@
 """What an event means to the person on call: its severity, its subject, and the alerts that it resolves. No I/O."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from slurm_power.history.records import Event
 
@@ -97,3 +97,24 @@ def resolved_keys(event: Event) -> list[str]:
     if event.kind == RESOLVED_BY_HAND:
         return [str(event.details.get("key"))]
     return [dedup_key(event, kind) for kind in _RESOLVES.get(event.kind, ())]
+
+
+def event_view(event: Event, *, with_evidence: bool, with_jobs: bool = True) -> dict[str, Any]:
+    """An event as `events --json` and the generic webhook show it."""
+    details = dict(event.details)
+    if not with_evidence:  # The kernel log is root's to read, and its lines name other people's processes.
+        details.pop("evidence", None)
+    if not with_jobs:
+        details.pop("jobs", None)
+    return {
+        "time": event.time,
+        "kind": event.kind,
+        "node": event.node,
+        "job_id": event.job_id,
+        "event": event.incident,
+        "summary": event.summary,
+        "severity": rule_of(event.kind).severity,
+        "key": dedup_key(event),
+        "resolves": resolved_keys(event),
+        "details": details,
+    }

@@ -1,11 +1,16 @@
 """Packs and unpacks a `PowerMinute`, which has 33 bits of draw for each rating and its compressed limits. No I/O."""
 
+import contextlib
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from slurm_power.history.records import PowerMinute
 
 # In this unit, a 16-bit float holds 1 W to 1 GW to within 0.05%.
 _UNIT_W = 2**14
@@ -14,7 +19,7 @@ _MAX_NAMES_BYTES = 2**25
 _LIMITS_VERSION = b"\x01"
 
 
-class Figures(NamedTuple):
+class MinuteDraws(NamedTuple):
     """By rating, with NaN where nothing is known."""
 
     p70_w: NDArray[Any]
@@ -22,7 +27,7 @@ class Figures(NamedTuple):
     is_estimate: NDArray[Any]
 
 
-class Limits(NamedTuple):
+class MinuteLimits(NamedTuple):
     """By rating, each at its lowest in the minute."""
 
     budget_w: NDArray[Any]
@@ -45,25 +50,25 @@ def unpack_names(data: bytes) -> list[str]:
         raise ValueError(str(error)) from None
 
 
-def pack_figures(figures: Figures) -> bytes:
+def pack_draws(figures: MinuteDraws) -> bytes:
     return b"".join([_as_float16(figures.p70_w, figures.peak_w), np.packbits(figures.is_estimate).tobytes()])
 
 
-def unpack_figures(data: bytes, count: int) -> Figures:
+def unpack_draws(data: bytes, count: int) -> MinuteDraws:
     """Raises ValueError if the data has the wrong length for `count` ratings."""
     if len(data) != 4 * count + (count + 7) // 8:
         raise ValueError(f"{len(data)} bytes for {count} ratings")
     watts = np.frombuffer(data, _FLOAT16, 2 * count).astype(np.float32) * _UNIT_W
     flags = np.unpackbits(np.frombuffer(data, np.uint8, offset=4 * count), count=count)
-    return Figures(watts[:count], watts[count:], flags > 0)
+    return MinuteDraws(watts[:count], watts[count:], flags > 0)
 
 
-def pack_limits(limits: Limits) -> bytes:
+def pack_limits(limits: MinuteLimits) -> bytes:
     """Devices share a few budgets and caps, so these shrink well."""
     return _LIMITS_VERSION + zlib.compress(_as_float16(*limits))
 
 
-def unpack_limits(data: bytes, count: int) -> Limits:
+def unpack_limits(data: bytes, count: int) -> MinuteLimits:
     """Raises ValueError if there are none, or they are damaged or from a newer release."""
     try:
         packed = zlib.decompressobj().decompress(data[1:], 4 * count + 1) if data[:1] == _LIMITS_VERSION else b""
@@ -72,4 +77,48 @@ def unpack_limits(data: bytes, count: int) -> Limits:
     if len(packed) != 4 * count:
         raise ValueError(f"no limits for {count} ratings")
     watts = np.frombuffer(packed, _FLOAT16).astype(np.float32) * _UNIT_W
-    return Limits(watts[:count], watts[count:])
+    return MinuteLimits(watts[:count], watts[count:])
+
+
+class SeriesPoint(NamedTuple):
+    """One device in one minute. None is unknown."""
+
+    time: float  # since the epoch
+    draw_w: int | None
+    peak_w: int | None
+    budget_w: int | None
+    cap_w: int | None
+
+
+def whole_w(watts: float) -> int | None:
+    return round(float(watts)) if math.isfinite(watts) else None
+
+
+def device_series(minutes: Iterable[PowerMinute], device: str) -> list[SeriesPoint]:
+    """One device's points. A minute that is damaged, or from before the device was in the tree, leaves a gap."""
+
+    @cache
+    def locate(packed: bytes) -> tuple[list[int], int]:
+        """The indices of its total watts, one for each feed that may be lost, and the number of all ratings."""
+        names = unpack_names(packed)
+        return [at for at, name in enumerate(names) if name.partition(" without ")[0] == device], len(names)
+
+    points = []
+    for minute in minutes:
+        with contextlib.suppress(ValueError):
+            positions, count = locate(minute.names)
+            if positions:
+                points.append(_point(minute, positions, count))
+    return points
+
+
+def _point(minute: PowerMinute, positions: list[int], count: int) -> SeriesPoint:
+    figures = unpack_draws(minute.figures, count)
+    worst = max(positions, key=lambda at: whole_w(figures.peak_w[at]) or 0)
+    try:
+        budget_w, cap_w = (whole_w(row[worst]) for row in unpack_limits(minute.limits, count))
+    except ValueError:
+        budget_w = cap_w = None
+    return SeriesPoint(
+        60 * minute.minute, whole_w(figures.p70_w[worst]), whole_w(figures.peak_w[worst]), budget_w, cap_w
+    )

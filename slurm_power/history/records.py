@@ -34,7 +34,7 @@ class Event(Struct, kw_only=True, tag="event"):
     revision: Count = 0  # A higher one replaces the stored event with its id, and sends no second notification.
 
 
-class Span(Struct):
+class LimitSpan(Struct):
     """Time that a job's GPUs spent at one limit, and who set it."""
 
     watts: int
@@ -75,7 +75,7 @@ class Usage(Struct, kw_only=True, tag="usage"):
     mode: str = "enforce"
     energy_j: Finite | None = None
     energy_is_estimate: bool = False  # a GPU was shared, unreadable for a while, or its counter restarted
-    limits: list[Span] = []
+    limits: list[LimitSpan] = []
     account: str = ""
     paces: list[Throttling] = []  # one for each GPU
 

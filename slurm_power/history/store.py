@@ -12,7 +12,7 @@ import msgspec
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder
 from slurm_power.history.period import Period
-from slurm_power.history.power import PowerTable
+from slurm_power.history.power_table import PowerTable
 from slurm_power.history.records import Event, PowerMinute, Record, RunSummary, Usage
 from slurm_power.slurm.records import Job
 

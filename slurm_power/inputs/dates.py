@@ -1,6 +1,7 @@
 """Dates as programs and spreadsheets write them, and their time zones."""
 
 import functools
+import math
 import re
 import zoneinfo
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -102,3 +103,14 @@ def in_zone(wall_s: NDArray[np.float64], zone: tzinfo | None) -> NDArray[np.floa
 
     placed_s: NDArray[np.float64] = wall_s + np.array([shift_s(n * _QUARTER_S) for n in quarters.tolist()])[which]
     return placed_s
+
+
+@functools.lru_cache(maxsize=2**16)
+def _offset_s(quarter_hour: int) -> float:
+    wall_s = quarter_hour * 900
+    return datetime.fromtimestamp(wall_s, UTC).replace(tzinfo=None).timestamp() - wall_s
+
+
+def as_local(wall_s: float) -> float:
+    """The trace readers take such a date as UTC. Beside -S and -E, it must mean what they do: this host's time."""
+    return wall_s + _offset_s(int(wall_s // 900)) if math.isfinite(wall_s) else wall_s

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from slurm_power.inputs.jobs.source import MB, InputError, Unpacked, blocks_of, decoded
+from slurm_power.inputs.source import MB, InputError, Unpacked, blocks_of, decoded
 
 MAX_LINE_CHARS = 2**16  # The rest of a longer line is skipped.
 MAX_SKIPPED_BYTES = 256 * MB  # of one line

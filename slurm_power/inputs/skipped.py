@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_power.inputs.jobs.source import InputError, Source
+from slurm_power.inputs.source import InputError, Source
 
 MAX_MALFORMED_SHARE = 0.2
 MIN_MALFORMED = 10

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_power.inputs.jobs.source import InputError, Source
 from slurm_power.inputs.skipped import SkippedRows
+from slurm_power.inputs.source import InputError, Source
 from slurm_power.text import printable, quoted
 
 MAX_TITLE_ROWS = 50

@@ -17,7 +17,14 @@ from slurm_power.history.records import RunSummary
 from slurm_power.job.environment import JobEnvironment
 from slurm_power.job.log import log
 from slurm_power.slurm.own_job import JobState, OwnJob
-from slurm_power.wire.messages import JobQuery, JobStateQuery, Question, RateQuery, RequeueRequest, RestartRequest
+from slurm_power.wire.messages import (
+    FailureRateQuery,
+    JobQuery,
+    JobStateQuery,
+    RequeueRequest,
+    RestartRequest,
+    RpcRequest,
+)
 from slurm_power.wire.rpc import BusyError, ask
 from slurm_power.wire.tokens import CredentialError
 
@@ -72,7 +79,7 @@ class DaemonClient:
             self._relays += [(host, config.controller.control_port) for host in config.controller.hosts]
 
     def failures_per_gpu_s(self) -> float | None:
-        response = self._ask_recorder(RateQuery())
+        response = self._ask_recorder(FailureRateQuery())
         return float(response["failures_per_gpu_s"]) if response else None
 
     def job_report(self) -> dict[str, Any] | None:
@@ -83,7 +90,7 @@ class DaemonClient:
         """The recorder refuses a summary until a node has reported the attempt, so a very short one needs retries."""
         deadline_s = time.monotonic() + _AGENT_REPORT_DELAY_S - summary.seconds
         while self._ask_recorder(summary) is None:
-            if time.monotonic() > deadline_s or self._ask_recorder(RateQuery()) is None:  # The recorder is away.
+            if time.monotonic() > deadline_s or self._ask_recorder(FailureRateQuery()) is None:  # The recorder is away.
                 return False
             time.sleep(0.2)
         return True
@@ -125,7 +132,7 @@ class DaemonClient:
         responses = (self._ask(host, controller.control_port, request) for host in controller.hosts)
         return any(response is not None and not response.get("is_standby") for response in responses)
 
-    def _ask(self, host: str, port: int, request: Question, *, may_wait: bool = True) -> dict[str, Any] | None:
+    def _ask(self, host: str, port: int, request: RpcRequest, *, may_wait: bool = True) -> dict[str, Any] | None:
         """None is a failure. A busy daemon is asked again, or without `may_wait` gives {}, which means "not yet"."""
         while self._config:
             try:
@@ -141,13 +148,13 @@ class DaemonClient:
                 break
         return None
 
-    def _ask_recorder(self, request: Question) -> dict[str, Any] | None:
+    def _ask_recorder(self, request: RpcRequest) -> dict[str, Any] | None:
         if not (self._config and self._env.has_gpus):  # It knows only jobs with GPUs.
             return None
         return self._ask(self._config.controller.hosts[0], self._config.controller.query_port, request)
 
     def _ask_relays(
-        self, make_request: Callable[[], Question], timeout_s: float, is_cancelled: Callable[[], bool] = lambda: False
+        self, make_request: Callable[[], RpcRequest], timeout_s: float, is_cancelled: Callable[[], bool] = lambda: False
     ) -> dict[str, Any] | None:
         """Repeat the request until a daemon has the answer. One that fails is tried last from then on."""
         began_s, relays = time.monotonic(), list(self._relays)

@@ -16,7 +16,7 @@ from slurm_power.job.supervisor import Supervisor
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import SlurmError
 from slurm_power.units import format_duration
-from slurm_power.wire.limits import ORDER_LASTS_S
+from slurm_power.wire.limits import REQUEUE_REQUEST_LASTS_S
 
 _CHECKPOINT_TIMEOUT_S = 600.0  # for the other tasks to finish their part of a checkpoint
 _OTHER_TASKS_TIMEOUT_S = 2.0  # for them to end, when no stop was asked for
@@ -238,7 +238,7 @@ class AttemptEnd:
             log(f"cannot requeue the job: {error}; to run it again: scontrol requeue {self._label}")
             return False
         if is_done is None:  # A daemon may yet carry out the request, so the rest of the script must not begin.
-            self._wait(ORDER_LASTS_S + _RELAY_DELAY_S)
+            self._wait(REQUEUE_REQUEST_LASTS_S + _RELAY_DELAY_S)
             return True if is_ending() else None
         if not is_done:
             log("the job has been cancelled or requeued meanwhile, and is left so")

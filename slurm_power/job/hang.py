@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slurm_power.job.folder import Progress
 from slurm_power.job.probe import Sampler
-from slurm_power.job.readings import Reading, gpu_state, has_lost_tasks, is_idle
+from slurm_power.job.readings import NodeReading, gpu_state, has_lost_tasks, is_idle
 
 _LOCAL_SAMPLES = 10  # of this node's GPUs, within one timeout
 _BUSY_SAMPLES = 2  # in a row, before a program without the API counts as started
@@ -35,8 +35,8 @@ class HangDetector:
 
     def reset(self, now_s: float) -> None:
         self._quiet_since_s = self._sampled_s = now_s
-        self._last_sample: Reading | None = None
-        self._first_probe: tuple[float, dict[str, Reading]] | None = None
+        self._last_sample: NodeReading | None = None
+        self._first_probe: tuple[float, dict[str, NodeReading]] | None = None
 
     def check(self, now_s: float, progress: Progress | None, output_bytes: int) -> Hang | None:
         has_steps = bool(progress and progress.steps)
@@ -66,7 +66,7 @@ class HangDetector:
     def _note_activity(self, now_s: float) -> None:
         self._quiet_since_s, self._first_probe = now_s, None
 
-    def _learn_resting_draws(self, sample: Reading) -> None:
+    def _learn_resting_draws(self, sample: NodeReading) -> None:
         """The other nodes are first seen when they may already spin, so this node's GPUs stand for theirs."""
         for index, gpu in enumerate(sample.gpus or ()):
             if gpu.resting_draw_w and gpu.max_w:

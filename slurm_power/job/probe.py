@@ -22,7 +22,7 @@ import psutil
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.job.api import FOLDER_VARIABLE, STACKS_PREFIX, STACKS_SIGNAL
 from slurm_power.job.environment import Component, JobEnvironment, has_gpus, read_environment
-from slurm_power.job.readings import GpuReading, Reading, StackPiece, choose_gpus
+from slurm_power.job.readings import GpuReading, NodeReading, StackPiece, choose_gpus
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.records import SlurmError
 
@@ -61,7 +61,7 @@ def _processes(folder: str, node: str) -> Iterator[tuple[psutil.Process, dict[st
                 yield process, environment
 
 
-def _read_node(folder: str, node: str) -> Reading:
+def _read_node(folder: str, node: str) -> NodeReading:
     with contextlib.closing(Driver(None, _NVML_TIMEOUT_S)) as driver:
         gpus, at_s = read_gpus(driver, os.environ), time.monotonic()
     count, cpu_s, io_bytes, is_in_io = 0, 0.0, 0, False
@@ -78,7 +78,7 @@ def _read_node(folder: str, node: str) -> Reading:
             counters = process.io_counters()
             io_bytes += counters.read_chars + counters.write_chars
     steps = {str(step): (len(here), began) for (step, began), here in tasks.items()}
-    return Reading(
+    return NodeReading(
         node=node, at_s=at_s, gpus=gpus, processes=count, cpu_s=cpu_s, io_bytes=io_bytes, is_in_io=is_in_io, tasks=steps
     )
 
@@ -141,21 +141,21 @@ class Sampler:
         self._env, self._folder, self._job = env, folder, job
         self._driver, self._driver_lock = Driver(None, _NVML_TIMEOUT_S), threading.Lock()
 
-    def local_gpus(self) -> Reading:
+    def local_gpus(self) -> NodeReading:
         with self._driver_lock:
             gpus = read_gpus(self._driver, os.environ)
-            return Reading(node=self._env.node, at_s=time.monotonic(), gpus=gpus)
+            return NodeReading(node=self._env.node, at_s=time.monotonic(), gpus=gpus)
 
-    def all_nodes(self) -> dict[str, Reading]:
+    def all_nodes(self) -> dict[str, NodeReading]:
         """A reading of each node that answers. Two components of a job may share a node, each with GPUs of its own."""
         return {
             f"{line.node}+{component.het_group}": line
             for component in self._env.components
             for line in self._probe("reading", component)
-            if isinstance(line, Reading)
+            if isinstance(line, NodeReading)
         }
 
-    def is_complete(self, readings: dict[str, Reading]) -> bool:
+    def is_complete(self, readings: dict[str, NodeReading]) -> bool:
         return len(readings) == self._env.nodes
 
     def stacks(self) -> dict[str, str]:
@@ -166,12 +166,12 @@ class Sampler:
                     found[line.node] += line.text
         return found
 
-    def _probe(self, what: str, component: Component) -> list[Reading | StackPiece]:
+    def _probe(self, what: str, component: Component) -> list[NodeReading | StackPiece]:
         lines, argv = [], [sys.executable, "-P", "-m", __name__, what, str(self._folder)]
         with contextlib.suppress(SlurmError, OSError, subprocess.TimeoutExpired):
             for line in self._run(argv, component).splitlines():
                 with contextlib.suppress(msgspec.DecodeError):  # A site's task prolog may print too.
-                    lines.append(msgspec.json.decode(line, type=Reading | StackPiece))
+                    lines.append(msgspec.json.decode(line, type=NodeReading | StackPiece))
         return lines
 
     def _run(self, argv: list[str], component: Component) -> bytes:
@@ -192,7 +192,7 @@ def main(what: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     node = os.environ.get("SLURMD_NODENAME", "")
-    lines: list[Reading | StackPiece]
+    lines: list[NodeReading | StackPiece]
     if what == "stacks":
         text = _stacks(folder, node)
         lines = [StackPiece(node, text[at : at + _PIECE_CHARACTERS]) for at in range(0, len(text), _PIECE_CHARACTERS)]

@@ -36,7 +36,7 @@ class GpuReading(Struct, frozen=True, array_like=True):
         return self.draw_w if self.utilization == 0 and is_low else None
 
 
-class Reading(Struct, frozen=True, kw_only=True, tag="reading"):
+class NodeReading(Struct, frozen=True, kw_only=True, tag="reading"):
     node: str = ""
     at_s: float  # on that node's monotonic clock
     gpus: list[GpuReading] | None  # None if they cannot be read
@@ -86,7 +86,7 @@ def _gpu_state(before: GpuReading, after: GpuReading, seconds: float, resting_w:
     return "idle" if draw_w <= min(idle_w, _IDLE_SHARE_OF_LIMIT * (after.enforced_w or after.limit_w)) else "busy"
 
 
-def gpu_state(before: Reading, after: Reading, resting_w: RestingDraws) -> GpuState:
+def gpu_state(before: NodeReading, after: NodeReading, resting_w: RestingDraws) -> GpuState:
     """A job with no GPU has none that is busy."""
     if before.gpus is None or after.gpus is None or len(before.gpus) != len(after.gpus):
         return "unknown"
@@ -97,7 +97,7 @@ def gpu_state(before: Reading, after: Reading, resting_w: RestingDraws) -> GpuSt
     return "unknown" if "unknown" in states else "idle"
 
 
-def _is_node_idle(before: Reading, after: Reading, resting_w: RestingDraws, *, counts_cpu: bool) -> bool:
+def _is_node_idle(before: NodeReading, after: NodeReading, resting_w: RestingDraws, *, counts_cpu: bool) -> bool:
     seconds = after.at_s - before.at_s
     return (
         gpu_state(before, after, resting_w) == "idle"
@@ -108,14 +108,14 @@ def _is_node_idle(before: Reading, after: Reading, resting_w: RestingDraws, *, c
 
 
 def is_idle(
-    before: Mapping[str, Reading], after: Mapping[str, Reading], resting_w: RestingDraws, *, counts_cpu: bool
+    before: Mapping[str, NodeReading], after: Mapping[str, NodeReading], resting_w: RestingDraws, *, counts_cpu: bool
 ) -> bool:
     if before.keys() != after.keys() or not any(reading.processes for reading in after.values()):
         return False
     return all(_is_node_idle(before[node], after[node], resting_w, counts_cpu=counts_cpu) for node in after)
 
 
-def has_lost_tasks(readings: Mapping[str, Reading]) -> bool:
+def has_lost_tasks(readings: Mapping[str, NodeReading]) -> bool:
     """Whether some step has fewer tasks alive than it began with."""
     alive: Counter[str] = Counter()
     started: dict[str, int] = {}
@@ -126,7 +126,7 @@ def has_lost_tasks(readings: Mapping[str, Reading]) -> bool:
     return any(alive[step] < started[step] for step in alive)
 
 
-def is_dimmed(reading: Reading, undimmed_w: int | None) -> bool:
+def is_dimmed(reading: NodeReading, undimmed_w: int | None) -> bool:
     """All GPUs of a job get the same limit, so one node shows it. An unknown limit counts as dimmed."""
     if reading.gpus is None:
         return True
@@ -135,5 +135,5 @@ def is_dimmed(reading: Reading, undimmed_w: int | None) -> bool:
     )
 
 
-def broken_nodes(readings: Mapping[str, Reading]) -> list[str]:
+def broken_nodes(readings: Mapping[str, NodeReading]) -> list[str]:
     return [reading.node for reading in readings.values() if any(gpu.is_broken for gpu in reading.gpus or ())]

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from slurm_power.history.rate import failure_rate_per_gpu_s
+from slurm_power.history.failure_rate import failure_rate_per_gpu_s
 from slurm_power.history.records import DIMMED_SOURCES
 from slurm_power.job import policy
 from slurm_power.job.attempts import earlier_attempts

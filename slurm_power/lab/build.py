@@ -16,13 +16,12 @@ from msgspec.structs import replace
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.lab import bmc, configs, network
-from slurm_power.lab.board import LIBRARY, Board
-from slurm_power.lab.layout import BACKUP_ADDRESS, BACKUP_HOST, FOLDERS, Lab, Spec
+from slurm_power.lab import configs, network, redfish
+from slurm_power.lab.gpu_board import LIBRARY, GpuBoard
+from slurm_power.lab.layout import BACKUP_ADDRESS, BACKUP_HOST, FOLDERS, Lab, LabSpec
 from slurm_power.setup import hooks
-from slurm_power.setup.compiler import build_library
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import Item, put
+from slurm_power.setup.files import PlannedFile, build_library, write_files
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.slurm_files import job_submit_script
 from slurm_power.slurm.client import Slurm
 from slurm_power.wire.key import create_key
@@ -88,7 +87,7 @@ def _clear(lab: Lab) -> None:
 
 def _build_node(lab: Lab, node: str) -> None:
     folder, spec = lab.node_dir(node), lab.spec
-    Board.create(folder, lab.folder / "lib" / LIBRARY, spec.minors, first_is_split=spec.gres_layout(node) == "mig")
+    GpuBoard.create(folder, lab.folder / "lib" / LIBRARY, spec.minors, first_is_split=spec.gres_layout(node) == "mig")
     for name in (*(f"nvidia{minor}" for minor in spec.minors), "nvidia-cap0", "nvidia-cap1"):
         # Slurm numbers only those GPUs whose files are devices.
         (make_folder(folder / "dev") / name).symlink_to(os.devnull)
@@ -96,7 +95,7 @@ def _build_node(lab: Lab, node: str) -> None:
     new_boot_id(lab, node)
 
 
-def build_hardware(lab: Lab, spec: Spec) -> None:
+def build_hardware(lab: Lab, spec: LabSpec) -> None:
     lab.spec = spec
     if not lab.spec_file.save(spec):
         raise SlurmPowerError(f"cannot write in {lab.folder}; set SLURM_POWER_LAB to another folder")
@@ -109,7 +108,7 @@ def build_hardware(lab: Lab, spec: Spec) -> None:
         _build_node(lab, node)
 
 
-def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
+def build(lab: Lab, spec: LabSpec, claims: contextlib.ExitStack) -> None:
     """Write everything that the lab needs to start. No other lab takes its ports until `claims` is closed."""
     _clear(lab)
     run_dir = lab.folder / "run"
@@ -129,7 +128,7 @@ def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
     _write(lab.etc / "reboot", configs.reboot_program(lab), 0o755)
     _write(lab.config_path, configs.slurm_power_config(lab))
     if spec.has_fence:
-        _write(bmc.password_path(lab), f"{secrets.token_urlsafe()}\n", 0o600)
+        _write(redfish.password_path(lab), f"{secrets.token_urlsafe()}\n", 0o600)
     if spec.has_backup:
         make_folder(lab.shared_dir, 0o700)
         defines = (f'-DADDRESS="{BACKUP_ADDRESS}"', f'-DHOST_NAME="{BACKUP_HOST}"')
@@ -139,8 +138,8 @@ def build(lab: Lab, spec: Spec, claims: contextlib.ExitStack) -> None:
     if Slurm(lab.slurm_conf).version() >= (24, 5):
         _write(lab.etc / "cgroup.conf", "CgroupPlugin=disabled\n")
 
-    config, layout = load_config(lab.config_path), Places(config=lab.config_path, lib=lab.etc / "slurm-power")
-    plugin = Item(layout.lib / hooks.PLUGIN, hooks.compile_plugin(), 0o755)
-    put([plugin, hooks.filter_item(config, layout.lib), *hooks.launchers(config, layout)])
-    put([Item(lab.etc / "job_submit.lua", job_submit_script(layout.lib))])
+    config, layout = load_config(lab.config_path), InstallLayout(config=lab.config_path, lib=lab.etc / "slurm-power")
+    plugin = PlannedFile(layout.lib / hooks.PLUGIN, hooks.compile_plugin(), 0o755)
+    write_files([plugin, hooks.filter_item(config, layout.lib), *hooks.launchers(config, layout)])
+    write_files([PlannedFile(lab.etc / "job_submit.lua", job_submit_script(layout.lib))])
     _write(lab.etc / "plugstack.conf", f"optional {plugin.path} run_dir={config.paths.run}\n")

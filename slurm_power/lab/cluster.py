@@ -13,14 +13,14 @@ from typing import TypeVar
 
 import psutil
 
-from slurm_power.agent.caps.state import Ledger
+from slurm_power.agent.caps.state import BootState
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, StateFile, locked, make_folder
 from slurm_power.lab.build import build, remove_run_dir
-from slurm_power.lab.keeper import identity, started_file
-from slurm_power.lab.layout import BACKUP_HOST, BACKUP_SERVICES, Lab, Spec
-from slurm_power.lab.needs import MachineError, check_machine
+from slurm_power.lab.layout import BACKUP_HOST, BACKUP_SERVICES, Lab, LabSpec
+from slurm_power.lab.machine import MachineError, check_machine
+from slurm_power.lab.service_manager import identity, started_file
 from slurm_power.lab.services import (
     is_alive,
     job_steps,
@@ -29,7 +29,7 @@ from slurm_power.lab.services import (
     service_names,
     with_descendants,
 )
-from slurm_power.setup.places import check_plain_path
+from slurm_power.setup.layout import check_plain_path
 from slurm_power.slurm import parse_text
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import SlurmError
@@ -50,7 +50,7 @@ def wait_for(what: str, probe: Callable[[], T | None], timeout_s: float, every_s
     return answer
 
 
-def tell_keeper(lab: Lab, command: str, name: str = "") -> list[str]:
+def ask_service_manager(lab: Lab, command: str, name: str = "") -> list[str]:
     """Send a command about the service `name`. Return the services that then run on that service's host."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rw") as stream:
@@ -89,7 +89,7 @@ def _is_serving(lab: Lab, name: str) -> bool:
         if name.startswith("slurmctld"):
             pings = parse_text.pings(Slurm(lab.slurm_conf, timeout_s=2).text("scontrol", "ping", check=False))
             return any(is_up for host, is_up in pings.items() if (host == BACKUP_HOST) == (name in BACKUP_SERVICES))
-        return name in tell_keeper(lab, "probe", name)
+        return name in ask_service_manager(lab, "probe", name)
     return False
 
 
@@ -98,13 +98,13 @@ def _is_ready(lab: Lab, manager: subprocess.Popen[bytes]) -> bool:
         raise SlurmPowerError(_exit_message(lab, "keeper"))
     if not lab.manager_socket().exists():
         return False
-    running = tell_keeper(lab, "list")
+    running = ask_service_manager(lab, "list")
     if ended := [name for name in service_names(lab) if name not in running]:
         raise SlurmPowerError(_exit_message(lab, ended[0]))
     if not all(_is_serving(lab, name) for name in running):
         return False
     for node in load_config(lab.config_path).tree.feeds:
-        if not StateFile(lab.run_dir / "slurm-power/node" / node / "ledger.json", Ledger, Ledger).load().leases:
+        if not StateFile(lab.run_dir / "slurm-power/node" / node / "ledger.json", BootState, BootState).load().leases:
             return False
     with contextlib.suppress(SlurmError):
         return all(node.states == {"IDLE"} for node in Slurm(lab.slurm_conf).nodes().values())
@@ -123,13 +123,13 @@ def _check_addresses() -> None:
 
 
 def _start_manager(lab: Lab) -> subprocess.Popen[bytes]:
-    argv = [sys.executable, "-P", "-m", "slurm_power.lab.keeper", str(lab.folder), str(os.getpid())]
+    argv = [sys.executable, "-P", "-m", "slurm_power.lab.service_manager", str(lab.folder), str(os.getpid())]
     with (lab.logs / "keeper.log").open("ab") as log:
         return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True)
 
 
 @contextlib.contextmanager
-def running(lab: Lab, spec: Spec, *, keep: bool = False) -> Iterator[Lab]:
+def running(lab: Lab, spec: LabSpec, *, keep: bool = False) -> Iterator[Lab]:
     """Run a lab for the length of the block, or with `keep` beyond it. Until then it ends even if we are killed."""
     check_machine()
     _check_addresses()
@@ -152,7 +152,7 @@ def running(lab: Lab, spec: Spec, *, keep: bool = False) -> Iterator[Lab]:
             ) from None
         yield lab
         if keep:
-            tell_keeper(lab, "release")
+            ask_service_manager(lab, "release")
             undo.pop_all()
 
 
@@ -177,10 +177,10 @@ def down(lab: Lab) -> bool:
 
 def start(lab: Lab, name: str) -> None:
     """Start a service, and wait until it serves."""
-    tell_keeper(lab, "start", name)
+    ask_service_manager(lab, "start", name)
 
     def has_started() -> bool:
-        if name not in tell_keeper(lab, "list", name):
+        if name not in ask_service_manager(lab, "list", name):
             raise SlurmPowerError(_exit_message(lab, name))
         return _is_serving(lab, name)
 

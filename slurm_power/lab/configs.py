@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_power.files import write_atomically
-from slurm_power.lab import bmc, network
-from slurm_power.lab.board import LIBRARY
+from slurm_power.lab import network, redfish
+from slurm_power.lab.gpu_board import LIBRARY
 from slurm_power.lab.layout import (
     ADDRESS_VARIABLE,
     BACKUP_ADDRESS,
@@ -27,8 +27,8 @@ from slurm_power.lab.layout import (
     NODE_OVERHEAD_W,
     Lab,
 )
-from slurm_power.lab.meter import meter_path
-from slurm_power.lab.needs import find
+from slurm_power.lab.machine import find
+from slurm_power.lab.redfish import meter_path
 from slurm_power.slurm import hostlist
 
 SHARDS_PER_GPU = 2
@@ -183,9 +183,9 @@ def _fence_table(lab: Lab) -> str:
 [[fence]]
 type = "redfish"
 nodes = "{hostlist.fold(lab.spec.node_names)}"
-url = "http://127.0.0.1:{lab.spec.ports["bmc"]}{bmc.SYSTEMS}/%n"
-username = "{bmc.USERNAME}"
-password_file = "{bmc.password_path(lab)}"
+url = "http://127.0.0.1:{lab.spec.ports["bmc"]}{redfish.SYSTEMS}/%n"
+username = "{redfish.USERNAME}"
+password_file = "{redfish.password_path(lab)}"
 """
 
 

@@ -9,9 +9,9 @@ from slurm_power.config.load import load_config
 from slurm_power.config.meters import RedfishMeter
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab.cluster import running, wait_for
-from slurm_power.lab.layout import Lab, Spec
-from slurm_power.lab.needs import typed_command
-from slurm_power.lab.user import User
+from slurm_power.lab.layout import Lab, LabSpec
+from slurm_power.lab.machine import typed_command
+from slurm_power.lab.user import LabUser
 from slurm_power.meters.redfish import Redfish
 from slurm_power.slurm import hostlist
 from slurm_power.units import format_instant
@@ -25,7 +25,7 @@ _WAIT_AFTER_TOUR_S = 600
 class Demo:
     def __init__(self, lab: Lab, echo: Callable[[str], None], pause_s: float) -> None:
         self._pause_s = pause_s
-        self._user = User(lab)
+        self._user = LabUser(lab)
         self._echo = echo
         self._began_at = time.time()
         self._config = load_config(lab.config_path)
@@ -137,7 +137,7 @@ class Demo:
 
 def tour(lab: Lab, echo: Callable[[str], None], pause_s: float) -> None:
     """Run the tour in an idle lab. It pauses for `pause_s` before each command, so that the user can read along."""
-    user = User(lab)
+    user = LabUser(lab)
     is_idle = all(node.states == {"IDLE"} for node in user.slurm.nodes().values())
     if (lab.spec.nodes, lab.spec.gpus) != (4, 4) or not is_idle or load_config(lab.config_path).mode != "enforce":
         raise SlurmPowerError("the demo needs an idle lab of 4 nodes with 4 GPUs, in enforce mode; see `sinfo`")
@@ -153,10 +153,10 @@ def run_demo(
     lab: Lab, echo: Callable[[str], None], pause_s: float = 0, wait_for_enter: Callable[[float], None] | None = None
 ) -> None:
     """Start a lab, run the tour and stop the lab. `wait_for_enter` waits for the user, with a timeout."""
-    spec, began_s = Spec(has_web=True), time.monotonic()
+    spec, began_s = LabSpec(has_web=True), time.monotonic()
     echo(f"Starting a private Slurm on loopback: real daemons, {spec.nodes} nodes with {spec.gpus} emulated GPUs each.")
     with running(lab, spec):
-        echo(f"{User(lab).run('sinfo', '-V').strip()} is up after {time.monotonic() - began_s:.1f} s.")
+        echo(f"{LabUser(lab).run('sinfo', '-V').strip()} is up after {time.monotonic() - began_s:.1f} s.")
         echo(f"Watch it in a browser at {lab.web_url}")
         if wait_for_enter:
             echo(f"The tour begins on Enter, or in {_WAIT_BEFORE_TOUR_S} s.")

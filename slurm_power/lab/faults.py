@@ -2,7 +2,7 @@
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, hardware
-from slurm_power.lab.board import OUTDATED_LAB_MESSAGE, Board
+from slurm_power.lab.gpu_board import OUTDATED_LAB_MESSAGE, GpuBoard
 from slurm_power.lab.layout import Lab
 from slurm_power.text import quoted
 
@@ -21,12 +21,12 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
             )
         if kind == "bmc-down" and not lab.spec.has_fence:
             raise SlurmPowerError("this lab has no BMCs; start one without --no-fence")
-        cluster.tell_keeper(lab, kind, f"slurmd:{node}")
+        cluster.ask_service_manager(lab, kind, f"slurmd:{node}")
         return None
-    with Board(lab.node_dir(node)).edit() as state:
+    with GpuBoard(lab.node_dir(node)).edit() as state:
         index = hardware.inject_fault(lab, node, state, kind, index)
     if kind in ("freeze", "reboot"):
-        cluster.tell_keeper(lab, kind, f"slurmd:{node}")
+        cluster.ask_service_manager(lab, kind, f"slurmd:{node}")
     if kind == "reboot":
         cluster.start(lab, f"slurmd:{node}")
     return index
@@ -34,13 +34,13 @@ def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | No
 
 def repair(lab: Lab, node: str) -> None:
     """Repair the node, as a technician would. The watchdog must notice that by itself."""
-    with Board(lab.node_dir(node)).edit() as state:
-        hardware.mend(state)
+    with GpuBoard(lab.node_dir(node)).edit() as state:
+        hardware.repair_hardware(state)
     for command in ("thaw", "reconnect"):
-        cluster.tell_keeper(lab, command, f"slurmd:{node}")
+        cluster.ask_service_manager(lab, command, f"slurmd:{node}")
     if is_off(lab, node):
         cluster.start(lab, f"slurmd:{node}")
 
 
 def is_off(lab: Lab, node: str) -> bool:
-    return not Board(lab.node_dir(node)).read()[0].has_power
+    return not GpuBoard(lab.node_dir(node)).read()[0].has_power

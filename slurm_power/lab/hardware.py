@@ -5,7 +5,7 @@ import time
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
 from slurm_power.lab import sysfs
-from slurm_power.lab.board import (
+from slurm_power.lab.gpu_board import (
     FABRIC_COMPLETED,
     FABRIC_IN_PROGRESS,
     LIBRARY,
@@ -153,11 +153,11 @@ def inject_fault(lab: Lab, node: str, state: BoardState, kind: str, index: int |
     if kind in _XID_TEXT:
         prefix = f"[{time.monotonic():12.6f}] NVRM: Xid (PCI:0000:{gpu.pci_bus:02x}:00): {kind[3:]}"
         write_log(lab, node, f"{prefix}, pid='<unknown>', name=<unknown>, {_XID_TEXT[kind]}")
-    affect(state, kind, gpu)
+    apply_fault(state, kind, gpu)
     return None if kind in _NODE_KINDS else index
 
 
-def affect(state: BoardState, kind: str, gpu: GpuState) -> None:
+def apply_fault(state: BoardState, kind: str, gpu: GpuState) -> None:
     """Apply a fault to the hardware, without logging it."""
     if kind in _GPU_EFFECTS:
         setattr(gpu, *_GPU_EFFECTS[kind])
@@ -207,10 +207,10 @@ def cut_power(state: BoardState) -> None:
 def restore_power(state: BoardState) -> None:
     for gpu in state.gpus:
         gpu.idle_mw = GPU_IDLE_W * 1000
-    affect(state, "reboot", state.gpus[0])
+    apply_fault(state, "reboot", state.gpus[0])
 
 
-def mend(state: BoardState) -> None:
+def repair_hardware(state: BoardState) -> None:
     """Undo every fault. All counters restart, which is how an agent sees a reset. A healthy GPU keeps its limit."""
     state.is_hung = state.is_stalled = state.busy_until_ns = state.start_ms = state.read_us = 0
     state.write_us = WRITE_US

@@ -11,7 +11,7 @@ from msgspec import Struct
 from slurm_power.config.location import DEFAULT_PATH
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
-from slurm_power.lab.needs import search_path
+from slurm_power.lab.machine import search_path
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.client import find_conf
 from slurm_power.text import quoted
@@ -31,7 +31,7 @@ NODE_NETWORK, ADDRESS_VARIABLE = IPv4Address("127.0.7.0"), "EMULATED_ADDRESS"
 FOLDERS = ("etc", "lib", "log", "nodes", "run", "state", "train")
 
 
-class Spec(Struct, kw_only=True):
+class LabSpec(Struct, kw_only=True):
     """The choices that a lab was started with. It is stored in lab.json."""
 
     nodes: int = 4
@@ -87,10 +87,10 @@ class Lab:
         self.backup_slurm_conf = self.etc / "slurm-backup.conf"
         self.backup_config_path = self.etc / "slurm-power-backup.toml"
         self.shared_dir = self.folder / "state/slurmctld/slurm-power"
-        self.spec_file = StateFile(self.folder / "lab.json", Spec, Spec, durable=False)
+        self.spec_file = StateFile(self.folder / "lab.json", LabSpec, LabSpec, durable=False)
 
     @cached_property
-    def spec(self) -> Spec:
+    def spec(self) -> LabSpec:
         if not self.spec_file.path.exists():
             raise SlurmPowerError(f"there is no lab in {self.folder}; start one with `slurm-power lab up`")
         return self.spec_file.load()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_power.files import write_atomically
 from slurm_power.lab.layout import NODE_NETWORK, Lab
-from slurm_power.setup.compiler import build_library
+from slurm_power.setup.files import build_library
 
 _HOSTS = 256
 

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from slurm_power.lab.board import Board
+from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.hardware import reset
 
 
@@ -18,7 +18,7 @@ def main(folder: str, uuid: str) -> str | None:
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)  # Each NVML session shares this lock.
     except BlockingIOError:
         return "the emulated GPU is in use by another process"
-    with Board(Path(folder)).edit() as state:
+    with GpuBoard(Path(folder)).edit() as state:
         gpu = next((gpu for gpu in state.gpus if gpu.uuid.decode() == uuid), None)
         if not gpu or gpu.is_lost or state.is_hung:
             return f"the emulated GPU {uuid} cannot be reached"

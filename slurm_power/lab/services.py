@@ -11,8 +11,8 @@ import psutil
 
 from slurm_power.lab import configs, network
 from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab
-from slurm_power.lab.needs import find
-from slurm_power.setup.places import Places
+from slurm_power.lab.machine import find
+from slurm_power.setup.layout import InstallLayout
 
 JUST_BOOTED = "just-booted"
 
@@ -43,7 +43,7 @@ def _argv(lab: Lab, kind: str, node: str) -> list[str]:
     if lab.spec.in_containers and kind == "slurmd":
         return [find(kind) or kind, "-D", "--conf-server", "controller"]
     if lab.spec.in_containers and kind != "slurmctld":
-        return [str(Places.command), kind]  # as installed in that container, not the lab's own copy
+        return [str(InstallLayout.command), kind]  # as installed in that container, not the lab's own copy
     if kind == "slurmctld":
         return [find(kind) or kind, "-D"]
     if kind == "slurmd":

@@ -8,7 +8,7 @@ from pathlib import Path
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.job import api
-from slurm_power.lab.board import Board, GpuState
+from slurm_power.lab.gpu_board import GpuBoard, GpuState
 from slurm_power.lab.layout import Lab
 from slurm_power.slurm import hostlist
 
@@ -26,7 +26,7 @@ class Rank:
         node, self._job = environment["SLURMD_NODENAME"], environment["SLURM_JOB_ID"]
         # From the lab's own record of the wiring, so that a mistake in the hooks' numbering would show.
         self._indices = {lab.spec.slurm_order(node)[int(position)] for position in positions.split(",")}
-        self._board = Board(lab.node_dir(node))
+        self._board = GpuBoard(lab.node_dir(node))
         self._ranks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
         self._rank = int(environment.get("SLURM_PROCID", 0))
         self._nodes = hostlist.fold(hostlist.expand(environment.get("SLURM_STEP_NODELIST", node)))

@@ -8,8 +8,8 @@ from typing import Any
 
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab.board import read_gpus
-from slurm_power.lab.cluster import start, tell_keeper, wait_for
+from slurm_power.lab.cluster import ask_service_manager, start, wait_for
+from slurm_power.lab.gpu_board import read_gpus
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.services import service_names
 from slurm_power.recorder.client import ask_events
@@ -20,7 +20,7 @@ from slurm_power.wire.messages import EventsQuery
 _SLURM_INPUTS = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SPRIO_")
 
 
-class User:
+class LabUser:
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self.slurm = Slurm(lab.slurm_conf)
@@ -71,7 +71,7 @@ class User:
         self.lab.slurm_conf.write_text(edit(self.lab.slurm_conf.read_text()))
         self.run("scontrol", "shutdown")  # Unlike kill -9, this saves slurmctld's state first.
         daemons = [name for name in service_names(self.lab) if name.startswith("slurm")]
-        wait_for("Slurm to stop", lambda: not set(daemons) & set(tell_keeper(self.lab, "list")), 60)
+        wait_for("Slurm to stop", lambda: not set(daemons) & set(ask_service_manager(self.lab, "list")), 60)
         for name in daemons:
             start(self.lab, name)
 

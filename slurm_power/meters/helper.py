@@ -23,12 +23,12 @@ from slurm_power.config.meters import Meter
 from slurm_power.libraries import how_to_get
 from slurm_power.meters.poller import LOGOUT_TIMEOUT_S, HelperConfig
 from slurm_power.meters.prometheus import Prometheus
-from slurm_power.meters.reading import MeterError, Reading
+from slurm_power.meters.reading import MeterError, MeterReading
 from slurm_power.meters.redfish import Redfish, sessions
 from slurm_power.meters.source import Source
 from slurm_power.text import printable
 
-PollResult = Reading | str  # A string is the cause of a failure.
+PollResult = MeterReading | str  # A string is the cause of a failure.
 Publish = Callable[[str, PollResult], None]
 
 _CONNECT_GAP_S = 0.001

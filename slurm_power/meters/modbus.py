@@ -9,7 +9,7 @@ from pymodbus.client import AsyncModbusTcpClient
 from pymodbus.exceptions import ModbusException
 
 from slurm_power.config.meters import ModbusMeter
-from slurm_power.meters.reading import MeterError, Reading, measured
+from slurm_power.meters.reading import MeterError, MeterReading, measured
 from slurm_power.meters.source import Source
 
 # pymodbus would log the failure of every poll, which the caller already reports once.
@@ -57,7 +57,7 @@ class Modbus(Source):
             self._client.close()
             self._client = None
 
-    async def _read(self, started_s: float) -> Reading:
+    async def _read(self, started_s: float) -> MeterReading:
         settings, watts, amps = self._settings, None, None
         if settings.address is not None:
             (watts,) = await self._values([settings.address], settings.format, settings.scale)

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from slurm_power.config.meters import Meter
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 
 METERS_PER_HELPER = 1000
 LOGOUT_TIMEOUT_S = 5.0  # how long a stopping helper may take to close its Redfish sessions
@@ -36,7 +36,7 @@ class Poller:
     def __init__(self, meters: Mapping[str, Meter], interval_s: float) -> None:
         self.meters = meters
         self.interval_s = interval_s
-        self.readings: dict[str, Reading] = {}  # the newest good one, by device
+        self.readings: dict[str, MeterReading] = {}  # the newest good one, by device
         self.errors: dict[str, str] = {}  # by device, while its latest poll has failed
         self._closed = threading.Event()
         self._changed = threading.Condition()
@@ -93,7 +93,7 @@ class Poller:
                 connection.sendall(msgspec.json.encode(HelperConfig(meters, self.interval_s / 2)) + b"\n")
                 for line in lines:
                     connection.settimeout(_MAX_SILENCE_S)
-                    self._store(msgspec.json.decode(line, type=dict[str, Reading | str]))
+                    self._store(msgspec.json.decode(line, type=dict[str, MeterReading | str]))
             finally:
                 with self._changed:
                     self._sockets.discard(connection)
@@ -102,8 +102,8 @@ class Poller:
                 helper.kill()
                 helper.wait()
 
-    def _store(self, results: Mapping[str, Reading | str]) -> None:
-        good = {device: result for device, result in results.items() if isinstance(result, Reading)}
+    def _store(self, results: Mapping[str, MeterReading | str]) -> None:
+        good = {device: result for device, result in results.items() if isinstance(result, MeterReading)}
         bad = {device: result for device, result in results.items() if isinstance(result, str)}
         with self._changed:
             if not self._closed.is_set():

@@ -14,7 +14,7 @@ from urllib.parse import urlencode, urlsplit
 
 from slurm_power.config.meters import PrometheusMeter
 from slurm_power.meters.http import HttpClient, Response
-from slurm_power.meters.reading import MeterError, Reading, measured
+from slurm_power.meters.reading import MeterError, MeterReading, measured
 from slurm_power.meters.source import Source
 from slurm_power.text import quoted
 
@@ -117,7 +117,7 @@ class Prometheus(Source):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _read(self, started_s: float) -> Reading:
+    async def _read(self, started_s: float) -> MeterReading:
         watts = [await self._fetch(self._watts)] if self._watts else []
         amps = [await self._fetch(query) for query in self._amps]
         oldest = min(watts + amps, key=lambda sample: sample.scraped_at)

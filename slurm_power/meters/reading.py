@@ -14,7 +14,7 @@ class MeterError(SlurmPowerError):
 
 
 @dataclass(frozen=True)
-class Reading:
+class MeterReading:
     watts: float | None  # None from a meter that has only currents
     taken_s: float  # monotonic
     amps: Amps | None = None
@@ -28,7 +28,7 @@ def usable_amps(amps: Sequence[float | None]) -> Amps | None:
 
 def measured(
     watts: float | None, taken_s: float, amps: Sequence[float] | None = None, fix: str = "check the meter"
-) -> Reading:
+) -> MeterReading:
     """Make a Reading, or raise MeterError with `fix` as its next step."""
     # Some supplies say 0 W when they cannot measure, and some PDUs say -1.
     if watts is not None and not 0 < watts < math.inf:
@@ -36,4 +36,4 @@ def measured(
     if amps and not usable_amps(amps):
         shown = ", ".join(f"{value:g}" for value in amps)
         raise MeterError(f"it reads {shown} A, which is no measurement; {fix}")
-    return Reading(watts, taken_s, usable_amps(amps or ()))
+    return MeterReading(watts, taken_s, usable_amps(amps or ()))

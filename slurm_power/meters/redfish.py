@@ -21,7 +21,7 @@ from slurm_power.config.meters import HttpServer, RedfishMeter
 from slurm_power.meters import redfish_resources as resources
 from slurm_power.meters.credentials import read_secret
 from slurm_power.meters.http import HttpClient, Response
-from slurm_power.meters.reading import MeterError, Reading, measured
+from slurm_power.meters.reading import MeterError, MeterReading, measured
 from slurm_power.meters.source import Source
 
 _SESSIONS_PATH = "/redfish/v1/SessionService/Sessions"
@@ -40,7 +40,7 @@ class Redfish(Source):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _read(self, started_s: float) -> Reading:
+    async def _read(self, started_s: float) -> MeterReading:
         settings = self._settings
         if self._found_url and settings.password_file:
             self._http.session.open_in_background()

@@ -13,7 +13,7 @@ from gufo.snmp.user import KeyType
 
 from slurm_power.config.meters import SnmpMeter, SnmpPreset
 from slurm_power.meters.credentials import read_secret
-from slurm_power.meters.reading import MeterError, Reading, measured, usable_amps
+from slurm_power.meters.reading import MeterError, MeterReading, measured, usable_amps
 from slurm_power.meters.snmp_signatures import SignatureRelay
 from slurm_power.meters.source import Source
 
@@ -129,7 +129,7 @@ class Snmp(Source):
             self._relay.close()
         self._session = self._relay = None
 
-    async def _read(self, started_s: float) -> Reading:
+    async def _read(self, started_s: float) -> MeterReading:
         try:
             self._session = self._session or await self._open()
             values = await self._session.get_many(self._oids)

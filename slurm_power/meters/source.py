@@ -10,7 +10,7 @@ from contextlib import aclosing
 
 import anyio
 
-from slurm_power.meters.reading import MeterError, Reading
+from slurm_power.meters.reading import MeterError, MeterReading
 
 _WRONG_NAME = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
 _WRONG_TIME = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED
@@ -50,14 +50,14 @@ class Source(ABC):
         self._timeout_s = timeout_s
 
     @abstractmethod
-    async def _read(self, started_s: float) -> Reading:
+    async def _read(self, started_s: float) -> MeterReading:
         """A value with no time of its own is dated `started_s`, so that it never seems newer than it is."""
 
     @abstractmethod
     async def aclose(self) -> None:
         """Drop the connection. The next reading makes a new one."""
 
-    async def read(self) -> Reading:
+    async def read(self) -> MeterReading:
         try:
             # httpx runs on anyio, which can swallow the single cancellation of an asyncio.timeout.
             with anyio.fail_after(self._timeout_s):
@@ -71,7 +71,7 @@ class Source(ABC):
     def read_w(self) -> float:
         """Take one reading, for a caller that has no event loop."""
 
-        async def read_once() -> Reading:
+        async def read_once() -> MeterReading:
             async with aclosing(self):
                 return await self.read()
 

@@ -6,7 +6,7 @@ from slurm_power.config.schema import Config
 from slurm_power.slurm import hostlist
 
 
-def loopholes(config: Config, nodes: Collection[str], cap_w: int) -> Iterator[str]:
+def find_uncapped_warnings(config: Config, nodes: Collection[str], cap_w: int) -> Iterator[str]:
     nodes = [node for node in nodes if (kind := config.tree.hardware[node]).gpus and kind.gpu_max > cap_w]
     partition_sets = [(), *(override.partitions for override in config.override if override.partitions)]
     unenforced = [

@@ -6,13 +6,47 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
 
 from slurm_power.config.schema import Config
 from slurm_power.config.types import ModeName
 from slurm_power.prioritizer.filter_notes import FilterNotes
-from slurm_power.prioritizer.ranking import Ranking
-from slurm_power.prioritizer.scale import Scale
+from slurm_power.prioritizer.observe import Ranking
+from slurm_power.prioritizer.policies import Floats
 from slurm_power.slurm.records import JobRequest
+
+# Slurm logs every update, and finer steps would only reorder jobs that are about alike.
+_STEPS = 250
+_MARK = 7
+_MARKED_FROM = 1000
+
+
+class Scale(NamedTuple):
+    """Maps scores from 0 to 1 onto site factors up to `strength`."""
+
+    strength: int
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether all its factors end in 7, which tells one that the filter gave from one that an admin typed."""
+        return self.strength >= _MARKED_FROM
+
+    @property
+    def step(self) -> int:
+        grain = 10 if self.is_marked else 1
+        return grain * max(1, self.strength // (grain * _STEPS))
+
+    def factors(self, scores: Floats) -> list[int]:
+        least = _MARK if self.is_marked else 1
+        steps = np.floor(scores * ((self.strength - least) // self.step)).astype(np.int64)
+        factors: list[int] = (least + self.step * steps).tolist()
+        return factors
+
+    def marked_factors(self) -> range:
+        return range(_MARK, self.strength + 1, self.step) if self.is_marked else range(0)
+
 
 # The site factors that we may have left on each job or array, by `_ledger_key`.
 Owned = dict[str, list[int]]
@@ -20,7 +54,7 @@ _MAX_TASK_LIST = 1000  # characters of an array's tasks in one update
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class QueueSnapshot:
     jobs: Sequence[JobRequest]
     factors: Mapping[int, int]  # Slurm's present values by raw id, for the jobs that are eligible
     owned: Owned
@@ -30,7 +64,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FactorPlan:
     updates: dict[str, int]  # by `address_of`, the most urgent first; 0 gives a job back to Slurm
     owned: Owned
     would_update: dict[str, int]  # in observe mode
@@ -74,7 +108,7 @@ def _unaddressable(jobs: Sequence[JobRequest]) -> set[int]:
     return {job.id.raw for job in shared if address_of(job).isdigit()}
 
 
-def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
+def _ownership(snapshot: QueueSnapshot) -> tuple[Owned, set[int]]:
     """The factors that are ours by now, and the raw ids of the jobs whose factor an admin or the site has set."""
     owned: Owned = {}
     if snapshot.owned:  # A running or ended job keeps its factor, and has it still if it is requeued.
@@ -101,12 +135,12 @@ def _ownership(snapshot: Snapshot) -> tuple[Owned, set[int]]:
 
 
 def _plan(
-    snapshot: Snapshot,
+    snapshot: QueueSnapshot,
     wanted: Mapping[int, int],
     mode_of: Callable[[JobRequest], ModeName],
     slack: int,
     max_updates: int,
-) -> Plan:
+) -> FactorPlan:
     """A factor that should fall by no more than `slack` stays as it is."""
     owned, not_ours = _ownership(snapshot)
     taken = {(job.id.array_id, snapshot.factors[job.id.raw]) for job in snapshot.jobs if job.id.raw in not_ours}
@@ -138,10 +172,12 @@ def _plan(
         # An admin's Priority makes any factor read as 0, and the update then fails.
         earlier = owned.get(key, ()) if job.id.array_id or not present else ()
         owned[key] = sorted({present, factor, *earlier} - {0})
-    return Plan(updates, owned, would_update, not_ours)
+    return FactorPlan(updates, owned, would_update, not_ours)
 
 
-def decide(snapshot: Snapshot, wanted: Mapping[int, int], config: Config, *, is_paused: bool = False) -> Plan:
+def decide(
+    snapshot: QueueSnapshot, wanted: Mapping[int, int], config: Config, *, is_paused: bool = False
+) -> FactorPlan:
     @cache
     def mode_in(partitions: tuple[str, ...]) -> ModeName:
         return config.mode_of("prioritizer", None, partitions)
@@ -152,6 +188,6 @@ def decide(snapshot: Snapshot, wanted: Mapping[int, int], config: Config, *, is_
     return replace(plan, updates={}, would_update={}) if is_paused else plan
 
 
-def take_back(snapshot: Snapshot) -> dict[str, int]:
+def take_back(snapshot: QueueSnapshot) -> dict[str, int]:
     """The updates that clear all of our factors."""
     return _plan(snapshot, {}, lambda _: "off", 0, len(snapshot.jobs)).updates

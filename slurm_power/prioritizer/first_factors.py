@@ -11,10 +11,9 @@ import numpy as np
 
 from slurm_power.config.schema import Paths
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.prioritizer.policies import Policy
-from slurm_power.prioritizer.queue import Cluster, Queue
-from slurm_power.prioritizer.ranking import UNLIMITED_S
-from slurm_power.prioritizer.scale import Scale
+from slurm_power.prioritizer.decide import Scale
+from slurm_power.prioritizer.observe import UNLIMITED_S
+from slurm_power.prioritizer.policies import Cluster, Policy, Queue
 
 FILTER_LAG_S = 3  # for which it may go on with a table that it has read
 _VERSION = 1

@@ -11,16 +11,27 @@ from dataclasses import replace
 from slurm_power.config.schema import Config, Paths, SlurmAccess
 from slurm_power.files import make_folder, write_atomically
 from slurm_power.prioritizer import filter_notes, first_factors
-from slurm_power.prioritizer.decide import Plan, Snapshot, address_of, decide, take_back, wanted_factors
-from slurm_power.prioritizer.ledger import Ledger
+from slurm_power.prioritizer.decide import (
+    FactorPlan,
+    QueueSnapshot,
+    Scale,
+    address_of,
+    decide,
+    take_back,
+    wanted_factors,
+)
+from slurm_power.prioritizer.observe import Partition, Ranking, first_backlogs, partitions_of, rank, with_all_gpus
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, partitions_of, with_all_gpus
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import Ranking, first_backlogs, rank
-from slurm_power.prioritizer.run_times import RunTimes
-from slurm_power.prioritizer.scale import Scale
+from slurm_power.prioritizer.state import FactorLedger, RunTimes
 from slurm_power.prioritizer.status import pending_jobs
-from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePositions, Setter, standings_path
+from slurm_power.service.queue_positions import (
+    PendingJob,
+    PoolQueue,
+    QueuePositions,
+    SiteFactorSetter,
+    queue_positions_path,
+)
 from slurm_power.service.shared import pack
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.node_summaries import read_node_kinds
@@ -40,7 +51,7 @@ class Passes:
 
     def __init__(self, paths: Paths, is_leader: Callable[[], bool], clock: Callable[[], float] = time.time) -> None:
         self._is_leader, self._clock = is_leader, clock
-        self._ledger = Ledger(paths)
+        self._ledger = FactorLedger(paths)
         with contextlib.suppress(OSError):  # Where the Slurm user is not ours, install has made it.
             make_folder(filter_notes.notes_path(paths).parent)
         self.run_times = RunTimes(paths)
@@ -67,7 +78,7 @@ class Passes:
             return interval_s
         return max(interval_s, min(_OBSERVING_FACTOR * interval_s, _MAX_OBSERVING_S))
 
-    def run(self, config: Config, *, is_paused: bool = False) -> Plan | None:
+    def run(self, config: Config, *, is_paused: bool = False) -> FactorPlan | None:
         """During a pause it still learns and publishes, but changes nothing. Return None if it had to give up."""
         slurm, settings, began_s = config.slurm.client(may_use_pyslurm=True), config.prioritizer, time.monotonic()
         self._is_busy = True  # in case it fails
@@ -94,7 +105,7 @@ class Passes:
         if gives_first_factors:  # Only after a pass that worked: factors that nobody ages would starve large jobs.
             self._offer_first_factors(config, enforced)
 
-        def setter_of(job: JobRequest) -> Setter:
+        def setter_of(job: JobRequest) -> SiteFactorSetter:
             if job.id.raw in plan.not_ours:
                 return "another"
             if is_paused:
@@ -105,7 +116,7 @@ class Passes:
         self._publish(config, now, rankings, pending_jobs(snapshot, rankings, predictor, new_factors, setter_of))
         return plan
 
-    def _observe(self, slurm: Slurm) -> Snapshot:
+    def _observe(self, slurm: Slurm) -> QueueSnapshot:
         """Slurm does not show that an admin has set a job's Priority. It only goes on showing no factor."""
         snapshot, cutoff_s = self._ledger.snapshot(slurm), time.monotonic() - _RETRY_UNCHANGED_S
         self._unchanged = {
@@ -115,7 +126,9 @@ class Passes:
         }
         return replace(snapshot, fixed=self._unchanged.keys())
 
-    def _apply(self, config: Config, snapshot: Snapshot, plan: Plan, began_s: float) -> Mapping[int, int] | None:
+    def _apply(
+        self, config: Config, snapshot: QueueSnapshot, plan: FactorPlan, began_s: float
+    ) -> Mapping[int, int] | None:
         """Return the factors afterwards, or None if the ledger could not be written."""
         is_saved, factors = self._ledger.save(plan.owned), snapshot.factors
         # After a restart, a factor that we had not recorded would pass for an admin's.
@@ -135,7 +148,7 @@ class Passes:
             first_factors.offer(config.paths, text)
 
     def _publish(self, config: Config, now: float, rankings: list[Ranking], jobs: list[PendingJob]) -> None:
-        settings, path = config.prioritizer, standings_path(config.paths)
+        settings, path = config.prioritizer, queue_positions_path(config.paths)
         self.positions = QueuePositions(
             time=now,
             valid_until=self._valid_until(config),
@@ -150,7 +163,7 @@ class Passes:
 
 def clear(config: Config, *, dry_run: bool = False) -> int:
     """Take back all of our site factors, and return on how many jobs."""
-    slurm, ledger = config.slurm.client(), Ledger(config.paths)
+    slurm, ledger = config.slurm.client(), FactorLedger(config.paths)
     if not (ledger.owned or ledger.offered):
         return 0
     if dry_run:
@@ -164,7 +177,7 @@ def clear(config: Config, *, dry_run: bool = False) -> int:
 
 
 def _set_factors(
-    access: SlurmAccess, snapshot: Snapshot, updates: Mapping[str, int]
+    access: SlurmAccess, snapshot: QueueSnapshot, updates: Mapping[str, int]
 ) -> tuple[dict[int, int], list[JobRequest]]:
     """Write each factor only over the value that we read, which the job-submit filter checks under Slurm's lock.
 

@@ -7,8 +7,30 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slurm_power.prioritizer.queue import Cluster, Floats, Queue
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+class Queue(NamedTuple):
+    """The waiting jobs that compete for the same GPUs, one entry each. No policy knows a true duration."""
+
+    gpus: Floats  # 1 or more
+    run_s: Floats  # as predicted; 1 or more
+    waited_s: Floats
+    tasks: Floats  # how many of it could start: more for a job array, and none while a limit holds it back
+    family: Ints  # the same number for similar jobs
+    backlog_s: Floats  # that its wait is measured against; see `backlogs_s`
+
+
+class Cluster(NamedTuple):
+    """Those GPUs, and the jobs that run on them."""
+
+    gpus: float
+    held_gpus: Floats
+    left_s: Floats  # as predicted
+
 
 _HOUR_S = 3600
 # Costs span many powers of ten, and on a linear scale all large jobs would get the same site factor.
@@ -116,3 +138,18 @@ POLICIES = {
     "sbs": Policy(batching, "batches of similar small jobs first"),
     "balanced": Policy(balanced, "the most wait for its GPU time, and far more once that wait passes the backlog"),
 }
+
+
+# Work that comes later may stretch a job's backlog this far. Or one huge array would stop all older jobs' aging.
+_MAX_BACKLOG_STRETCH = 2
+
+
+def backlogs_s(gpu_s: Floats, first_s: Floats, cluster: Cluster) -> tuple[Floats, Floats]:
+    """For waiting jobs, oldest first: each one's backlog now, and its first, from when it became eligible.
+
+    The backlog is how long the cluster needs for all the work that it has, which is about what a new job would wait in
+    order of arrival. `first_s` is NaN for a new job.
+    """
+    ahead_s = np.maximum((np.cumsum(gpu_s) + (cluster.held_gpus * cluster.left_s).sum()) / cluster.gpus, 1)
+    first_s = np.where(np.isnan(first_s), ahead_s, first_s)
+    return np.minimum(_MAX_BACKLOG_STRETCH * first_s, ahead_s[-1]), first_s

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.prioritizer.queue import Floats, Ints
+from slurm_power.prioritizer.policies import Floats, Ints
 
 # The newest job's share of a mean. Users change what they run, so about the last few count.
 _NEWEST_WEIGHT = 0.25
 _MIN_SHARE = 0.01  # of the time limit
 
 
-class Kind(NamedTuple):
+class JobKind(NamedTuple):
     """One user's jobs that are expected to run about equally long."""
 
     limit_s: int
@@ -21,17 +21,17 @@ class Kind(NamedTuple):
     stem: str | None  # the letters of the job's name, or None for any name
 
     @property
-    def wider(self) -> "Kind":
+    def wider(self) -> "JobKind":
         """The same with any name."""
-        return Kind(self.limit_s, self.user, self.gpus, None)
+        return JobKind(self.limit_s, self.user, self.gpus, None)
 
 
 class Predictor:
     """Each mean starts from the wider kind's, and that from the time limit, so one early failure changes little."""
 
-    def __init__(self, means_s: Iterable[tuple[Kind, float]] = ()) -> None:
-        self._numbers: dict[Kind, int] = {}
-        self._kinds: list[Kind] = []
+    def __init__(self, means_s: Iterable[tuple[JobKind, float]] = ()) -> None:
+        self._numbers: dict[JobKind, int] = {}
+        self._kinds: list[JobKind] = []
         self._mean_s = np.empty(0)
         self._wider = np.empty(0, np.int64)
         self._learned: dict[int, None] = {}  # the latest last
@@ -42,11 +42,11 @@ class Predictor:
     def __len__(self) -> int:
         return len(self._kinds)
 
-    def means_s(self) -> list[tuple[Kind, float]]:
+    def means_s(self) -> list[tuple[JobKind, float]]:
         """All that it has learned, the latest last."""
         return [(self._kinds[number], self._mean_s.item(number)) for number in self._learned]
 
-    def number(self, kind: Kind) -> int:
+    def number(self, kind: JobKind) -> int:
         """The kind's index in the arrays, which the other methods take in its place."""
         if (number := self._numbers.get(kind)) is None:
             wider = None if kind.stem is None else self.number(kind.wider)

@@ -7,12 +7,12 @@ from typing import get_args
 import numpy as np
 
 from slurm_power.config.schema import Config
-from slurm_power.prioritizer.decide import Snapshot
+from slurm_power.prioritizer.decide import QueueSnapshot
+from slurm_power.prioritizer.observe import Ranking
+from slurm_power.prioritizer.policies import Floats
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.queue import Floats
-from slurm_power.prioritizer.ranking import Ranking
-from slurm_power.service.metrics import Metric, by, one
-from slurm_power.service.queue_positions import PendingJob, QueuePosition, QueuePositions, Setter
+from slurm_power.service.metrics import Metric, gauge, gauge_by
+from slurm_power.service.queue_positions import PendingJob, QueuePosition, QueuePositions, SiteFactorSetter
 from slurm_power.slurm.records import JobRequest
 
 
@@ -28,11 +28,11 @@ def _labels(job: JobRequest) -> tuple[str, ...]:
 
 
 def pending_jobs(
-    snapshot: Snapshot,
+    snapshot: QueueSnapshot,
     rankings: Sequence[Ranking],
     predictor: Predictor,
     new_factors: Mapping[int, int],
-    setter_of: Callable[[JobRequest], Setter],
+    setter_of: Callable[[JobRequest], SiteFactorSetter],
 ) -> list[PendingJob]:
     """Each pending job as it stands after the pass's updates. Only an eligible one has a position."""
     old_factors, by_id = snapshot.factors, {}
@@ -74,14 +74,18 @@ def metrics(last_pass: QueuePositions | None, started_at: float, config: Config,
     if not config.ever_acts("prioritizer"):
         return
     age_s = now - (last_pass.time if last_pass else started_at)
-    yield one("prioritizer_pass_age_seconds", "Time since the last pass that worked, or since its start.", age_s)
-    yield one("prioritizer_interval_seconds", "The least time between passes.", config.prioritizer.interval_s)
+    yield gauge("prioritizer_pass_age_seconds", "Time since the last pass that worked, or since its start.", age_s)
+    yield gauge("prioritizer_interval_seconds", "The least time between passes.", config.prioritizer.interval_s)
     if not last_pass or now > last_pass.valid_until:
         return
     eligible = [job.place for job in last_pass.jobs if job.place]
-    setters = Counter(dict.fromkeys(get_args(Setter), 0))
+    setters = Counter(dict.fromkeys(get_args(SiteFactorSetter), 0))
     setters.update(job.set_by for job in eligible)
-    yield by("factor", "prioritizer_eligible_jobs", "Pending jobs that may start, by who sets their factor.", setters)
-    yield one("prioritizer_wanted_gpus", "The GPUs that they ask for.", sum(job.gpus for job in eligible))
+    yield gauge_by(
+        "factor", "prioritizer_eligible_jobs", "Pending jobs that may start, by who sets their factor.", setters
+    )
+    yield gauge("prioritizer_wanted_gpus", "The GPUs that they ask for.", sum(job.gpus for job in eligible))
     if eligible:
-        yield one("prioritizer_longest_wait_seconds", "The longest of their waits.", max(j.waited_s for j in eligible))
+        yield gauge(
+            "prioritizer_longest_wait_seconds", "The longest of their waits.", max(j.waited_s for j in eligible)
+        )

@@ -8,20 +8,20 @@ import msgspec
 from slurm_power.config.schema import Config
 from slurm_power.recorder.status.model import NODES_EVERY_S, Overview
 from slurm_power.wire.messages import (
-    AsAnyone,
+    AnonymousQuery,
     EventsQuery,
     JobQuery,
     LivenessQuery,
     OverviewQuery,
     PowerQuery,
-    RecorderQuestion,
+    RecorderRequest,
     SeriesQuery,
     WireError,
 )
 from slurm_power.wire.rpc import ask
 
 
-def ask_recorder(config: Config, question: RecorderQuestion) -> dict[str, Any]:
+def ask_recorder(config: Config, question: RecorderRequest) -> dict[str, Any]:
     controller = config.controller
     return ask("the recorder", controller.hosts[:1], controller.query_port, config, question)
 
@@ -38,7 +38,7 @@ def ask_power(config: Config, query: PowerQuery) -> dict[str, Any]:
     return ask_recorder(config, query)
 
 
-def ask_roll(config: Config) -> dict[str, Any]:
+def ask_liveness(config: Config) -> dict[str, Any]:
     return ask_recorder(config, LivenessQuery())
 
 
@@ -46,7 +46,7 @@ def ask_for_page(
     config: Config, query: OverviewQuery | EventsQuery | SeriesQuery, *, as_anyone: bool
 ) -> dict[str, Any]:
     """For the web page. With `as_anyone`, the answer has only what every user may see."""
-    return ask_recorder(config, AsAnyone(query) if as_anyone else query)
+    return ask_recorder(config, AnonymousQuery(query) if as_anyone else query)
 
 
 def ask_overview(config: Config) -> Overview:

@@ -87,7 +87,7 @@ class Ingest:
                 self._close_silent_usage(lookup.raw_ids, jobs)
             except SlurmError as error:
                 self._to_look_up |= lookup.raw_ids
-                self._daemon.complain(error)
+                self._daemon.log_error(error)
         if self._to_look_up and not self._lookup and time.monotonic() >= self._lookup_due_s:
             raw_ids, self._to_look_up = self._to_look_up, set()
             future = self._executor.submit(self._daemon.config.slurm.client(may_use_pyslurm=True).jobs, raw_ids)

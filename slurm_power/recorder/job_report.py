@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median_high
 from typing import Any, NamedTuple
 
-from slurm_power.history.records import Event, Span, Throttling, Usage
+from slurm_power.history.records import Event, LimitSpan, Throttling, Usage
 from slurm_power.slurm import hostlist
 
 _SLOWDOWNS = ("thermal", "power_brake", "hardware")
@@ -46,7 +46,7 @@ def _gpu_list(gpus: Iterable[_JobGpu]) -> dict[str, Any]:
     return {"count": len(keys), "gpus": [{"node": node, "index": index} for node, index in keys[:_MAX_LISTED]]}
 
 
-def _bound_s(spans: Sequence[Span]) -> float | None:
+def _bound_s(spans: Sequence[LimitSpan]) -> float | None:
     """How long the limit held the clocks down. None unless they were read for most of the time; hooks read none."""
     watched_s = sum(span.watched_s for span in spans)
     if not watched_s or watched_s < sum(span.seconds for span in spans) / 2 or spans[0].source == "uncapped":
@@ -56,10 +56,10 @@ def _bound_s(spans: Sequence[Span]) -> float | None:
 
 def _binding_limits(attempts: Sequence[Sequence[Usage]]) -> Iterator[dict[str, Any]]:
     """The limits that held the clocks down on any node. In each attempt, the node that was held longest counts."""
-    longest: dict[tuple[str, str | None], list[Span]] = defaultdict(list)
+    longest: dict[tuple[str, str | None], list[LimitSpan]] = defaultdict(list)
     nodes: dict[tuple[str, str | None], set[str]] = defaultdict(set)
     for records in attempts:
-        worst: dict[tuple[str, str | None], list[Span]] = defaultdict(list)
+        worst: dict[tuple[str, str | None], list[LimitSpan]] = defaultdict(list)
         for usage in records:
             binding = {(span.source, span.device) for span in usage.limits if span.bound_s >= 0.1}
             for key in binding - {("uncapped", None)}:
@@ -195,7 +195,7 @@ def job_report(
         max(nodes, key=lambda u: (any(s.source == "uncapped" for s in u.limits), u.dimmed_s, u.seconds))
         for nodes in attempts.values()
     ]
-    limits: dict[tuple[int, str, str], list[Span]] = defaultdict(list)
+    limits: dict[tuple[int, str, str], list[LimitSpan]] = defaultdict(list)
     for span in (span for usage in worst_nodes for span in usage.limits):
         limits[span.watts, span.source, span.device or ""].append(span)
     last = list(attempts.values())[-1]

@@ -9,9 +9,9 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import rule_of
 from slurm_power.history.records import Event
 from slurm_power.history.store import Store
-from slurm_power.recorder.client import ask_roll
+from slurm_power.recorder.client import ask_liveness
 from slurm_power.recorder.notify.senders import Senders
-from slurm_power.recorder.roll import silence_limit_s
+from slurm_power.recorder.status.liveness import silence_limit_s
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.logs import LEVELS
 from slurm_power.text import printable
@@ -33,7 +33,7 @@ class Pager:
         daemon = self._daemon
         history = daemon.state_dir / "history.sqlite"
         with daemon.running(), closing(Store(history)) as self._store:
-            self._senders = Senders(daemon.state_dir / "notify", history, daemon.complain)
+            self._senders = Senders(daemon.state_dir / "notify", history, daemon.log_error)
             self._has_paged = any(event.kind == "recorder_lost" for _, event in self._store.events(limit=1))
             daemon.loop(self._cycle)
 
@@ -44,7 +44,7 @@ class Pager:
             limit_s = silence_limit_s(config, "recorder")
             self._due_s = time.monotonic() + limit_s / _PROBES_PER_SILENCE_LIMIT
             try:
-                ask_roll(config)
+                ask_liveness(config)
             except SlurmPowerError as error:
                 if not self._has_paged and time.monotonic() - self._answered_s > limit_s:
                     summary = f"nothing else can page, since {error}; meanwhile, on {host}: {_READ_JOURNAL}"

@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +14,130 @@ from msgspec.structs import asdict
 from slurm_power.config.schema import Paths
 from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.records import Event, RunSummary
+from slurm_power.history.alerts import event_view
+from slurm_power.history.failure_rate import failure_rate_per_gpu_s
+from slurm_power.history.power_packing import device_series
+from slurm_power.history.records import Event, RunSummary, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder.event_view import event_view
 from slurm_power.recorder.job_report import job_report, latest_job, pending_job_report
-from slurm_power.recorder.pages import answer_page, answer_power, answer_series
-from slurm_power.recorder.roll import Roll
-from slurm_power.recorder.runs import Runs
 from slurm_power.recorder.status.build import Visibility
 from slurm_power.recorder.status.cache import StatusCache
+from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.service.access import Access
-from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePosition, QueuePositions, standings_path
-from slurm_power.service.shared import SharedFolderError, in_time, unpack
+from slurm_power.service.queue_positions import (
+    PendingJob,
+    PoolQueue,
+    QueuePosition,
+    QueuePositions,
+    queue_positions_path,
+)
+from slurm_power.service.shared import SharedFolderError, run_with_timeout, unpack
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
 from slurm_power.wire import munge
 from slurm_power.wire.messages import (
     MAX_EVENTS,
-    AsAnyone,
+    AnonymousQuery,
     EventsQuery,
+    FailureRateQuery,
     FetchQuery,
     JobQuery,
     OverviewQuery,
     PageQuery,
     PowerQuery,
-    RateQuery,
-    RecorderQuestion,
+    RecorderRequest,
     SeriesQuery,
 )
 from slurm_power.wire.rpc import Caller
+
+MAX_PER_ATTEMPT = 100  # run summaries
+MAX_PER_MINUTE = 600  # run summaries from one user
+_CLOCK_SKEW_S = 300
+_RATE_WINDOW_S = 90 * 86_400
+_RATE_CACHE_S = 3600
+
+
+class WrapperRequests:
+    """Serves `slurm-power run`. That runs as the job's user, so nothing that it sends is taken on trust."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._minute, self._counts = 0, Counter[int]()
+        self._rate: dict[str, Any] = {}
+        self._rate_computed_s = -math.inf
+
+    def accept(self, caller: Caller, summary: RunSummary) -> dict[str, Any]:
+        self._limit_rate(caller)
+        # The agents' records say whose the job is.
+        began_at = self._store.attempt_began_at(summary.job_id, summary.attempt, caller.uid)
+        if began_at is None:
+            raise SlurmPowerError(f"there is no record that {caller.name} ran job {summary.job_id} on GPUs")
+        ended_at = summary.started_at + summary.seconds
+        if summary.started_at < began_at - _CLOCK_SKEW_S or ended_at > time.time() + _CLOCK_SKEW_S:
+            raise SlurmPowerError(f"the summary's times lie outside job {summary.job_id}; check the node's clock")
+        others = [run for run in self._store.runs(summary.job_id) if run.attempt == summary.attempt]
+        if len(others) >= MAX_PER_ATTEMPT:
+            raise SlurmPowerError(f"job {summary.job_id} has {MAX_PER_ATTEMPT} summaries already; wrap fewer commands")
+        self._store.add_run(summary, caller.uid)
+        return {}
+
+    def _limit_rate(self, caller: Caller) -> None:
+        if (minute := int(time.monotonic() // 60)) != self._minute:
+            self._minute, self._counts = minute, Counter()
+        self._counts[caller.uid] += 1
+        if self._counts[caller.uid] > MAX_PER_MINUTE:
+            raise SlurmPowerError(f"{caller.name} has sent over {MAX_PER_MINUTE} summaries in a minute; send fewer")
+
+    def rate(self) -> dict[str, Any]:
+        if time.monotonic() - self._rate_computed_s > _RATE_CACHE_S:
+            failures, gpu_s = self._store.exposure(time.time() - _RATE_WINDOW_S)
+            self._rate = {"failures_per_gpu_s": failure_rate_per_gpu_s(failures, gpu_s)}
+            self._rate_computed_s = time.monotonic()
+        return self._rate
+
+
+_MAX_SERIES_MINUTES = 1440  # The recorder does nothing else while it reads them.
+
+
+def answer_page(store: Store, access: Access, liveness: Liveness, uid: int, query: PageQuery) -> dict[str, Any]:
+    """One page of the history for a report."""
+    period = store.period(query.since, query.until)
+    owner_uid = uid if access.hides("jobs", uid) or access.hides("usage", uid) else None
+    hides_nodes = access.hides("events", uid) or access.hides("nodes", uid)
+    if query.of == "scope":
+        agents = [hello.host for hello, _ in liveness.hellos() if hello.part == "agent"]
+        return {
+            "now": time.time(),
+            "first_record_at": period.first_record_at(),
+            "agents": [] if hides_nodes else agents,
+            "hides_jobs": owner_uid is not None,
+            "hides_nodes": hides_nodes,
+        }
+    if query.of == "marks":
+        events, next_cursor = period.fault_events(query.after, owner_uid, jobs_only=hides_nodes)
+        return {"rows": events, "following": next_cursor}
+    uids, accounts = set(query.uids), {account.lower() for account in query.accounts}
+
+    def is_wanted(usage: Usage) -> bool:
+        is_chosen = (not uids or usage.uid in uids) and (not accounts or usage.account.lower() in accounts)
+        return is_chosen and owner_uid in (None, usage.uid)
+
+    attempts, next_cursor = period.attempts(query.after, is_wanted)
+    return {"rows": attempts, "following": next_cursor}
+
+
+def answer_power(store: Store, access: Access, caller: Caller, query: PowerQuery) -> dict[str, Any]:
+    if access.hides("nodes", caller.uid):
+        raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}; run this as root")
+    return store.power.page(query.first, query.end)
+
+
+def answer_series(store: Store, access: Access, caller: Caller, query: SeriesQuery) -> dict[str, Any]:
+    if access.hides("nodes", caller.uid):
+        raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}")
+    minutes = store.power.minutes(max(query.first, query.end - _MAX_SERIES_MINUTES), query.end)
+    return {"points": device_series(minutes, query.device)}
+
 
 _ANYONE = Caller(-1, "ordinary users")  # No job has this uid.
 
@@ -75,7 +171,7 @@ class PositionReader:
     def find(self, paths: Paths, label: str, owner_uid: int | None) -> dict[str, Any] | None:
         """With `owner_uid`, only if the job is that user's."""
         with contextlib.suppress(SharedFolderError):  # There may be no prioritizer, and `job` works without it.
-            in_time(paths.shared_dir, lambda: self._refresh(standings_path(paths)))
+            run_with_timeout(paths.shared_dir, lambda: self._refresh(queue_positions_path(paths)))
         positions = self._positions
         job = self._pending_job(label)
         if not job or not positions or time.time() > positions.valid_until or owner_uid not in (None, job.uid):
@@ -96,23 +192,23 @@ class PositionReader:
         return fields
 
 
-class Answers:
+class QueryHandler:
     """Call it with a caller and a query, and it returns the answer or raises `SlurmPowerError`."""
 
     def __init__(
-        self, store: Store, access: Access, liveness: Roll, live: LiveConfig, status: StatusCache | None = None
+        self, store: Store, access: Access, liveness: Liveness, live: LiveConfig, status: StatusCache | None = None
     ) -> None:
         self._store = store
         self._access = access
         self._liveness = liveness
         self._live = live
         self._status = status
-        self._runs = Runs(store)
+        self._runs = WrapperRequests(store)
         self._positions = PositionReader()
 
-    def __call__(self, caller: Caller, question: RecorderQuestion) -> dict[str, Any]:  # noqa: C901
+    def __call__(self, caller: Caller, question: RecorderRequest) -> dict[str, Any]:  # noqa: C901
         match question:
-            case AsAnyone():
+            case AnonymousQuery():
                 return self(_ANYONE, question.question)
             case OverviewQuery() if self._status:
                 return self._status.answer(self._visibility(caller.uid))
@@ -128,7 +224,7 @@ class Answers:
                 return answer_series(self._store, self._access, caller, question)
             case RunSummary():
                 return self._runs.accept(caller, question)
-            case RateQuery():
+            case FailureRateQuery():
                 return self._runs.rate()
             case FetchQuery():
                 return self._fetch(caller, question)

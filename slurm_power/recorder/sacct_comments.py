@@ -87,8 +87,8 @@ def _is_wanted(config: Config, usage: Usage) -> bool:
 
 
 class CommentWriter:
-    def __init__(self, store: Store, complain: Callable[[Exception], None], stopping: threading.Event) -> None:
-        self._store, self._complain, self._stopping = store, complain, stopping
+    def __init__(self, store: Store, log_error: Callable[[Exception], None], stopping: threading.Event) -> None:
+        self._store, self._complain, self._stopping = store, log_error, stopping
         self._executor = ThreadPoolExecutor(max_workers=1)
         self._batch: tuple[dict[int, float], Future[list[int]]] | None = None
         self._due_s = -math.inf

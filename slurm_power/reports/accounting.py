@@ -15,10 +15,10 @@ from typing import NamedTuple
 from slurm_power.config.load import load_contact
 from slurm_power.config.location import find_config
 from slurm_power.config.schema import SlurmAccess
+from slurm_power.inputs.dates import as_local
 from slurm_power.inputs.jobs.attempts import EXPORT, FIELDS, OPTIONS, Attempt, AttemptReader
-from slurm_power.inputs.jobs.source import Source, open_source
-from slurm_power.reports.clocks import as_local
-from slurm_power.reports.evidence import DAY_S, STORM_S, Choice, Evidence, Fault, Job, JobRun
+from slurm_power.inputs.source import Source, open_source
+from slurm_power.reports.model import DAY_S, STORM_S, FailureData, Fault, Job, JobRun, Selection
 from slurm_power.slurm import parse_text
 from slurm_power.slurm.client import Slurm
 from slurm_power.text import printable
@@ -38,11 +38,10 @@ class _Crash(NamedTuple):
 def _attempts(source: Source, notes: list[str]) -> Iterator[Attempt]:
     reader = AttemptReader(source)
     yield from reader.attempts()
-    skipped = reader.tally.skipped()
-    notes += [f"Left out: {skip.count:,} rows that {skip.reason}, the first at {skip.first}." for skip in skipped]
+    notes += reader.notes()
 
 
-def read_sacct_file(path: Path, selection: Choice, days: float | None) -> Evidence:
+def read_sacct_file(path: Path, selection: Selection, days: float | None) -> FailureData:
     notes: list[str] = []
     with open_source(path, None) as source:
         table = _RunTable(_attempts(source, notes), selection)
@@ -58,7 +57,7 @@ def read_sacct_file(path: Path, selection: Choice, days: float | None) -> Eviden
     return table.failure_data(printable(Path(source.name).name), since, max(since, until), notes)
 
 
-def run_sacct(config_path: Path | None, selection: Choice) -> Evidence:
+def run_sacct(config_path: Path | None, selection: Selection) -> FailureData:
     """It needs no config of ours, so that a site can try it before installing anything."""
     access = load_contact(config_path).slurm if config_path or find_config().exists() else SlurmAccess()
     slurm = Slurm(access.conf, access.bin, max(access.timeout_s, _SACCT_TIMEOUT_S))
@@ -82,12 +81,12 @@ def run_sacct(config_path: Path | None, selection: Choice) -> Evidence:
         return _attempts(Source(io.BytesIO(output), "sacct's output", 0, None), notes)
 
     slices = map(ask, range(int(since), math.ceil(until), _SLICE_S))
-    table = _RunTable(itertools.chain.from_iterable(slices), Choice())
+    table = _RunTable(itertools.chain.from_iterable(slices), Selection())
     return replace(table.failure_data("sacct", since, until, notes), source="sacct" + selection.describe())
 
 
 class _RunTable:
-    def __init__(self, attempts: Iterable[Attempt], selection: Choice) -> None:
+    def __init__(self, attempts: Iterable[Attempt], selection: Selection) -> None:
         self._selection = selection
         self._runs: dict[tuple[str, str, str, str], dict[float, JobRun]] = defaultdict(dict)  # by job, then start
         self._failed_nodes: dict[JobRun, str] = {}
@@ -137,7 +136,7 @@ class _RunTable:
                     job.runs.append(run)
             yield job
 
-    def failure_data(self, source: str, since: float, until: float, notes: list[str]) -> Evidence:
+    def failure_data(self, source: str, since: float, until: float, notes: list[str]) -> FailureData:
         jobs = _on_gpu_nodes([job for job in self._jobs(since, until) if job.runs], notes)
         runs = [run for job in jobs for run in job.runs]
         crashes = [
@@ -152,7 +151,7 @@ class _RunTable:
             if run.is_interrupted
         }
         faults = _faults(crashes, restarts_s)
-        return Evidence(
+        return FailureData(
             source=source + self._selection.describe(),
             since=since,
             until=until,

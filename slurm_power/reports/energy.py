@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from slurm_power.history.period import AttemptUsage
-from slurm_power.reports.evidence import timeline_steps
 from slurm_power.reports.history import History, user_name
 from slurm_power.reports.layout import (
     Bars,
@@ -23,6 +22,7 @@ from slurm_power.reports.layout import (
     span,
     step_labels,
 )
+from slurm_power.reports.model import timeline_steps
 from slurm_power.text import counted
 
 _J_PER_KWH = 3.6e6

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from slurm_power.reports.evidence import Job, JobRun, WrapperMeasurements
+from slurm_power.reports.model import Job, JobRun, WrapperMeasurements
 
 _UNMEASURED = WrapperMeasurements()
 LOSSES = ("startup_s", "blocked_s", "lost_s", "queued_s")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_power.reports.evidence import DAY_S, STORM_S, Evidence, Fault, JobRun
+from slurm_power.reports.model import DAY_S, STORM_S, FailureData, Fault, JobRun
 
 CONFIDENCE = 0.95
 Floats = NDArray[np.float64]
@@ -96,13 +96,13 @@ def busy_seconds(runs: Iterable[JobRun], since: float, until: float) -> dict[str
     return _covered_s(((run.nodes, run.started_at, run.ended_at) for run in in_order), since, until)
 
 
-def down_seconds(data: Evidence) -> dict[str, float]:
+def down_seconds(data: FailureData) -> dict[str, float]:
     """Each node's time out of service."""
     spans = (([f.node], f.at, f.repaired_at) for f in data.earlier + data.faults if f.node and f.repaired_at)
     return _covered_s(spans, data.since, data.until)
 
 
-def outages(data: Evidence) -> list[Fault]:
+def outages(data: FailureData) -> list[Fault]:
     """The faults that took a node out of service, without those of a node that was out already."""
     out_until: dict[str | None, float] = {}
     found = []
@@ -126,7 +126,7 @@ def count_interruptions(faults: Iterable[Fault]) -> int:
     return count
 
 
-def _count_under_jobs(data: Evidence, faults: Sequence[Fault]) -> int:
+def _count_under_jobs(data: FailureData, faults: Sequence[Fault]) -> int:
     """How many of the faults came while their node had a job, whether or not they ended it."""
     by_node: dict[str | None, list[Fault]] = defaultdict(list)
     for fault in faults:
@@ -146,7 +146,7 @@ def _spread(count: int, seconds: Floats) -> Floats:
     return count * seconds / seconds.sum() if seconds.any() else np.full(len(seconds), count / max(1, len(seconds)))
 
 
-def _at_risk(data: Evidence, busy_s: Mapping[str, float]) -> tuple[list[Fault], list[str], Floats, Floats]:
+def _at_risk(data: FailureData, busy_s: Mapping[str, float]) -> tuple[list[Fault], list[str], Floats, Floats]:
     """The failures that can be tested, the nodes that have names, and every node's exposure and expected failures."""
     faults = [fault for fault in outages(data) if fault.node]
     if not data.names_failed_node:
@@ -164,7 +164,7 @@ def _at_risk(data: Evidence, busy_s: Mapping[str, float]) -> tuple[list[Fault], 
     return faults, names, up, _spread(loaded, busy) + _spread(len(faults) - loaded, np.maximum(up - busy, 0))
 
 
-def find_lemons(data: Evidence, busy_s: Mapping[str, float]) -> dict[str, Any]:
+def find_lemons(data: FailureData, busy_s: Mapping[str, float]) -> dict[str, Any]:
     """Test each node for more failures than chance explains."""
     faults, names, exposure_s, expected = _at_risk(data, busy_s)
     causes: dict[str | None, Counter[str]] = defaultdict(Counter)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.jobs.source import MB, Source, open_source
+from slurm_power.inputs.dates import as_local
+from slurm_power.inputs.source import MB, Source, open_source
 from slurm_power.inputs.table import Column, ColumnMap, Row, Table, tidy
 from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE, NO_VALUE, S_PER_UNIT, ValueReader
-from slurm_power.reports.clocks import as_local
-from slurm_power.reports.evidence import DAY_S, STILL_OUT, Choice, Evidence, Fault, merge_storms
+from slurm_power.reports.model import DAY_S, STILL_OUT, FailureData, Fault, Selection, merge_storms
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
 
@@ -238,7 +238,7 @@ def _read(path: Path) -> _FaultList:
     return _FaultList(source.name, faults, is_dated, notes)
 
 
-def _period(trace: _FaultList, choice: Choice, days: float | None) -> tuple[float, float]:
+def _period(trace: _FaultList, choice: Selection, days: float | None) -> tuple[float, float]:
     """--days alone gives only the period's length. Like the fleet's size, that cannot be derived from the faults."""
     since, until, period_s = choice.since, choice.until, None if days is None else days * DAY_S
     if period_s and since is not None:
@@ -259,7 +259,7 @@ def _period(trace: _FaultList, choice: Choice, days: float | None) -> tuple[floa
     return since, since + period_s
 
 
-def read_fault_trace(path: Path, fleet: int, days: float | None, choice: Choice) -> Evidence:
+def read_fault_trace(path: Path, fleet: int, days: float | None, choice: Selection) -> FailureData:
     trace = _read(path)
     is_cut = choice.since is not None or choice.until is not None
     if is_cut and not trace.is_dated and trace.faults:
@@ -271,7 +271,7 @@ def read_fault_trace(path: Path, fleet: int, days: float | None, choice: Choice)
     faults = [fault for fault in trace.faults if fault.at >= since and (is_open_ended or fault.at < until)]
     if (failed := len({fault.node for fault in faults})) > fleet:
         raise SlurmPowerError(f"--fleet is {fleet:,}, but {failed:,} nodes fail in {trace.name}; give all the nodes")
-    return Evidence(
+    return FailureData(
         source=printable(Path(trace.name).name),
         since=since,
         until=until,

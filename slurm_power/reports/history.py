@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.period import AttemptUsage, FaultEvent, join_attempts
-from slurm_power.reports.evidence import (
+from slurm_power.reports.model import (
     DAY_S,
     STILL_OUT,
-    Choice,
-    Evidence,
+    FailureData,
     Fault,
     Job,
     JobRun,
+    Selection,
     WrapperMeasurements,
     merge_storms,
 )
@@ -100,7 +100,7 @@ def _group_by_job(attempts: Iterable[AttemptUsage]) -> list[list[AttemptUsage]]:
     return jobs
 
 
-def fetch_history(ask: AskPage, selection: Choice) -> History:
+def fetch_history(ask: AskPage, selection: Selection) -> History:
     uids = tuple(map(_uid, selection.users))
     scope = ask(PageQuery(of="scope"))
     until = min(scope["now"], scope["now"] if selection.until is None else selection.until)
@@ -251,7 +251,9 @@ def _is_caused_by_job(incident: Sequence[FaultEvent], suspects: Sequence[FaultEv
     )
 
 
-def failure_data(history: History, events: Sequence[FaultEvent], selection: Choice, fleet: int | None) -> Evidence:
+def failure_data(
+    history: History, events: Sequence[FaultEvent], selection: Selection, fleet: int | None
+) -> FailureData:
     runs, notes = _RunIndex(history, events), list(history.notes)
     suspects = [event for event in events if event.is_job_suspect]
     incidents = _group_by_incident(events)
@@ -270,7 +272,7 @@ def failure_data(history: History, events: Sequence[FaultEvent], selection: Choi
     else:
         fleet = None
         notes.append("Only the faults that ended these jobs are counted, against the time that their nodes ran them.")
-    return Evidence(
+    return FailureData(
         source=history.source,
         since=history.since,
         until=history.until,

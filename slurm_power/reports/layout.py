@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from slurm_power.reports.evidence import DAY_S
+from slurm_power.reports.model import DAY_S
 from slurm_power.units import format_instant
 
 Row = Mapping[str, Any]

@@ -11,7 +11,7 @@ from typing import Any
 
 from slurm_power.reports import ettr
 from slurm_power.reports import failure_statistics as stats
-from slurm_power.reports.evidence import DAY_S, Evidence, Fault, timeline_steps
+from slurm_power.reports.model import DAY_S, FailureData, Fault, timeline_steps
 
 DEFAULT_SIZES_GPUS = (8, 64, 256, 1024, 4096, 16_384)
 DEFAULT_GPUS_PER_NODE = 8
@@ -29,7 +29,7 @@ class ReliabilityOptions:
     peak_flops: float | None = None
 
 
-def reliability(data: Evidence, options: ReliabilityOptions) -> dict[str, Any]:
+def reliability(data: FailureData, options: ReliabilityOptions) -> dict[str, Any]:
     faults, period_s = data.faults, data.until - data.since
     busy_s = stats.busy_seconds(data.runs(), data.since, data.until)
     observed_days = (sum(busy_s.values()) if data.fleet is None else data.fleet * period_s) / DAY_S
@@ -68,7 +68,9 @@ def reliability(data: Evidence, options: ReliabilityOptions) -> dict[str, Any]:
 def from_rate(failures_per_1000_node_days: float, options: ReliabilityOptions) -> dict[str, Any]:
     """The projection alone, for a cluster that is known only by its failure rate."""
     mtbf = stats.MeanTime(1000 / failures_per_1000_node_days, None, None)
-    nothing = reliability(Evidence(source="a given failure rate", since=0, until=0, faults=[], is_dated=False), options)
+    nothing = reliability(
+        FailureData(source="a given failure rate", since=0, until=0, faults=[], is_dated=False), options
+    )
     unknown = dict.fromkeys(("days", "node_days", "failures", "mttf", "wasted_gpu_s"))
     rate = {"failures_per_1000_node_days": failures_per_1000_node_days, "timeline": []}
     return nothing | unknown | rate | _interval_fields("node_mtbf", "days", mtbf) | _projection(mtbf, options)
@@ -78,7 +80,7 @@ def _interval_fields(name: str, unit: str, time: stats.MeanTime) -> dict[str, fl
     return {f"{name}_{unit}": time.mean, f"{name}_low_{unit}": time.low, f"{name}_high_{unit}": time.high}
 
 
-def _mttf(data: Evidence, busy_s: Mapping[str, float], up_days: float) -> dict[str, Any]:
+def _mttf(data: FailureData, busy_s: Mapping[str, float], up_days: float) -> dict[str, Any]:
     """The MTTF over the time under jobs. A fault trace knows no jobs, so there every outage counts."""
     if data.jobs is None:
         basis, node_days, failures = "up-time", up_days, len(stats.outages(data))
@@ -91,7 +93,7 @@ def _mttf(data: Evidence, busy_s: Mapping[str, float], up_days: float) -> dict[s
     return counts | _interval_fields("node_mttf", "days", stats.mean_time(node_days, failures))
 
 
-def _most_gpus_per_node(data: Evidence) -> int | None:
+def _most_gpus_per_node(data: FailureData) -> int | None:
     return max((math.ceil(run.gpus / len(run.nodes)) for run in data.runs()), default=0) or None
 
 
@@ -121,12 +123,12 @@ def _projection(node_days: stats.MeanTime, options: ReliabilityOptions) -> dict[
     return {"assumptions": assumptions, "projections": rows}
 
 
-def _endings(data: Evidence) -> list[dict[str, Any]]:
+def _endings(data: FailureData) -> list[dict[str, Any]]:
     counts = Counter("node_fault" if run.is_interrupted else run.ending for run in data.runs())
     return [{"ending": ending, "runs": n, "share": n / counts.total()} for ending, n in counts.most_common()]
 
 
-def _recovery(data: Evidence) -> dict[str, Any]:
+def _recovery(data: FailureData) -> dict[str, Any]:
     """The nodes that are still out count for as long as they have been, or the longest repairs would be missed."""
     until, faults = data.until, data.faults
     spans = [(fault.at, fault.repaired_at) for fault in faults if fault.repaired_at is not None]
@@ -158,7 +160,7 @@ def _recovery(data: Evidence) -> dict[str, Any]:
 
 
 def _group_faults(
-    faults: Sequence[Fault], name: str, key: Callable[[Fault], str], data: Evidence
+    faults: Sequence[Fault], name: str, key: Callable[[Fault], str], data: FailureData
 ) -> list[dict[str, Any]]:
     groups: dict[str, list[Fault]] = defaultdict(list)
     for fault in faults:
@@ -180,7 +182,7 @@ def _group_faults(
     return rows
 
 
-def _timeline(data: Evidence) -> dict[str, Any]:
+def _timeline(data: FailureData) -> dict[str, Any]:
     step, starts = timeline_steps(data.since, data.until, is_dated=data.is_dated)
     counts = Counter(max(0, bisect.bisect_right(starts, fault.at) - 1) for fault in data.faults)
     key = "at" if data.is_dated else "after_s"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from slurm_power.reports.evidence import DAY_S
 from slurm_power.reports.failure_statistics import FALSE_DISCOVERY_RATE
 from slurm_power.reports.layout import (
     Bars,
@@ -20,6 +19,7 @@ from slurm_power.reports.layout import (
     span,
     step_labels,
 )
+from slurm_power.reports.model import DAY_S
 from slurm_power.text import counted
 
 _STAGES = {"detection": "the watchdog saw it", "restart": "the job ran again", "repair": "the node was back in service"}

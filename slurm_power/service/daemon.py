@@ -34,7 +34,7 @@ _MAX_SLEEP_S = 0.5  # so that an edit to the config is seen soon
 _LOG_AGAIN_S = 60.0
 
 
-def recorder_courier(config: Config, folder: Path) -> SpooledSender:
+def sender_to_recorder(config: Config, folder: Path) -> SpooledSender:
     controller = config.controller
     key = load_key(config.paths.key)
     return SpooledSender(Spool(folder / "spool"), controller.hosts[:1], controller.recorder_port, key)
@@ -59,7 +59,7 @@ class Daemon:
         self._wakeup = Wakeup()
         self._must_reload = False
         self._error_logged_s: dict[str, float] = {}
-        self._to_recorder = recorder_courier(self.config, self.state_dir)
+        self._to_recorder = sender_to_recorder(self.config, self.state_dir)
 
     @property
     def config(self) -> Config:
@@ -73,7 +73,7 @@ class Daemon:
 
     def announce(self, status: DaemonStatus) -> None:
         """Send the recorder this daemon's current status."""
-        self._to_recorder.post_latest(status)
+        self._to_recorder.post_status(status)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -116,7 +116,7 @@ class Daemon:
         systemd restarts a daemon whose loop hangs, or whose `is_well` stays false.
         """
         if is_ready:
-            self.say_ready()
+            self.notify_ready()
         while not self.stopping.is_set():
             self._reload()
             if is_well():
@@ -126,9 +126,9 @@ class Daemon:
                 self.stopping.wait(_MAX_SLEEP_S)
             else:
                 wait([self._wakeup, *sources], min(sleep_s, _MAX_SLEEP_S))
-            self._wakeup.has_rung()
+            self._wakeup.clear_wakeup()
 
-    def say_ready(self) -> None:
+    def notify_ready(self) -> None:
         self._notify_systemd("READY=1")
 
     def _notify_systemd(self, state: str) -> None:
@@ -159,7 +159,7 @@ class Daemon:
         try:
             return work()
         except Exception as error:
-            self.complain(error)
+            self.log_error(error)
             return None
 
     def repeat_on_thread(self, name: str, cycle: Callable[[], float], retry_s: float) -> None:
@@ -172,7 +172,7 @@ class Daemon:
 
         threading.Thread(target=repeat, name=name, daemon=True).start()
 
-    def complain(self, error: Exception) -> None:
+    def log_error(self, error: Exception) -> None:
         """Log the same failure at most once a minute, and a traceback only for a bug of ours."""
         self.errors += 1
         error = self.explain(error)

@@ -24,7 +24,7 @@ from waitress import wasyncore
 from slurm_power import __version__
 from slurm_power.config.types import ModeName
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.metrics import PREFIX, Metric, by, one
+from slurm_power.service.metrics import PREFIX, Metric, gauge, gauge_by
 from slurm_power.service.wsgi import wsgi_server
 
 log = logging.getLogger(__name__)
@@ -176,13 +176,13 @@ class Exporter:
 
     def _metrics(self) -> Iterator[Metric]:
         daemon, now_s = self._daemon, time.monotonic()
-        yield by("version", "build_info", "The daemon's release.", {__version__: 1})
-        yield by("mode", "mode", "The cluster's mode.", {m: m == daemon.config.mode for m in get_args(ModeName)})
-        yield one("loop_age_seconds", "Time since the daemon's loop last came round.", now_s - self._cycle_ended_s)
+        yield gauge_by("version", "build_info", "The daemon's release.", {__version__: 1})
+        yield gauge_by("mode", "mode", "The cluster's mode.", {m: m == daemon.config.mode for m in get_args(ModeName)})
+        yield gauge("loop_age_seconds", "Time since the daemon's loop last came round.", now_s - self._cycle_ended_s)
         yield Metric("errors_total", "Failures that the daemon has outlived.", [daemon.errors], kind="counter")
-        yield one("config_refused", "1 while the config file's last edit is refused.", daemon.is_config_refused)
+        yield gauge("config_refused", "1 while the config file's last edit is refused.", daemon.is_config_refused)
         if self._snapshot:
             metrics, taken_s = self._snapshot
-            yield one("standby", "1 if it stands by, and so has no figures of the cluster.", metrics is None)
+            yield gauge("standby", "1 if it stands by, and so has no figures of the cluster.", metrics is None)
             if metrics and now_s - taken_s < _STALE_S:
                 yield from metrics

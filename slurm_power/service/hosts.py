@@ -29,7 +29,7 @@ def _resolves_to_this_host(name: str) -> bool:
         return False
 
 
-def place_among(hosts: Sequence[str]) -> int | None:
+def own_index_in(hosts: Sequence[str]) -> int | None:
     """This host's index in the list, found by its name or else by one of its addresses. It may wait for DNS."""
     for is_this_host in (names_this_host, _resolves_to_this_host):
         for index, host in enumerate(hosts):

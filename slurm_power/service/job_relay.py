@@ -24,8 +24,8 @@ from slurm_power.slurm import dependencies
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.own_job import NodeStates, job_state_of, read_node_states
 from slurm_power.slurm.records import HOLDS_NODES, RAN, Job, SlurmError
-from slurm_power.wire.limits import ORDER_LASTS_S
-from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest
+from slurm_power.wire.limits import REQUEUE_REQUEST_LASTS_S
+from slurm_power.wire.messages import JobStateQuery, RelayRequest, RequeueRequest
 from slurm_power.wire.rpc import Caller
 
 _MAX_REQUEUES_PER_USER = 10_000
@@ -76,7 +76,7 @@ class JobRelay:
         self._all_read_s = self._nodes_read_s = -math.inf
         threading.Thread(target=self._run, name="relay", daemon=True).start()
 
-    def answer(self, caller: Caller, request: RelayQuestion) -> dict[str, Any]:
+    def answer(self, caller: Caller, request: RelayRequest) -> dict[str, Any]:
         if self._daemon.config.mode == "off":
             raise SlurmPowerError('the mode is "off", so ask Slurm itself')
         with self._lock:
@@ -205,7 +205,7 @@ def _is_due(request: RequeueRequest, job: Job | None, progress: _RequeueProgress
         pass
     elif job.state not in HOLDS_NODES and job.state != "TIMEOUT":
         progress.is_done = False
-    elif job.state in HOLDS_NODES and time.monotonic() - progress.requested_s > ORDER_LASTS_S:
+    elif job.state in HOLDS_NODES and time.monotonic() - progress.requested_s > REQUEUE_REQUEST_LASTS_S:
         pass  # Its wrapper may have let the script go on.
     elif progress.tries >= _MAX_TRIES:
         progress.error = f"Slurm does not requeue job {job.whole_label}; see slurmctld's log"

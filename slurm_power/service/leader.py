@@ -22,7 +22,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
 from slurm_power.history.records import Event, new_id
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.hosts import names_this_host, place_among
+from slurm_power.service.hosts import names_this_host, own_index_in
 from slurm_power.service.shared import pack, unpack
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class Leadership:
             except SlurmPowerError:
                 self._should_lead = None, asked_s
                 raise
-        elif (index := place_among(config.controller.hosts)) is not None:
+        elif (index := own_index_in(config.controller.hosts)) is not None:
             self._should_lead = index == 0, asked_s
         elif self._should_lead[0] is None:  # Otherwise DNS is only down for a moment.
             hosts = ", ".join(config.controller.hosts)
@@ -186,4 +186,4 @@ def _is_beside_slurmctld(config: Config) -> bool:
     controllers, active = config.slurm.client().controllers()
     is_here = [any(map(names_this_host, names.split(","))) for names in controllers]
     # Where the daemons have hosts of their own, the first one acts.
-    return is_here[active] if any(is_here) else place_among(config.controller.hosts) == 0
+    return is_here[active] if any(is_here) else own_index_in(config.controller.hosts) == 0

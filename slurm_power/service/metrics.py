@@ -16,11 +16,11 @@ class Metric(NamedTuple):
     kind: Literal["gauge", "counter"] = "gauge"
 
 
-def one(name: str, about: str, value: float) -> Metric:
+def gauge(name: str, about: str, value: float) -> Metric:
     """A gauge with no labels."""
     return Metric(name, about, [value])
 
 
-def by(label: str, name: str, about: str, values: Mapping[str, float]) -> Metric:
+def gauge_by(label: str, name: str, about: str, values: Mapping[str, float]) -> Metric:
     """A gauge with one label, whose values are the keys of `values`."""
     return Metric(name, about, list(values.values()), {label: list(values)})

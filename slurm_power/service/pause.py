@@ -19,15 +19,15 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
 from slurm_power.history.records import Event
 from slurm_power.service.access import Access
-from slurm_power.service.hosts import place_among
-from slurm_power.service.shared import SharedFolderError, in_time, pack, unpack
+from slurm_power.service.hosts import own_index_in
+from slurm_power.service.shared import SharedFolderError, pack, run_with_timeout, unpack
 from slurm_power.text import printable, quoted
 from slurm_power.units import format_instant
 from slurm_power.wire.messages import PauseRequest
-from slurm_power.wire.rpc import Caller
+from slurm_power.wire.rpc import Caller, NoResponseError, ask
 
 # The parts that can be paused, and what a pause of each stops.
-STOPS: dict[PartName, str] = {
+PAUSABLE_PARTS: dict[PartName, str] = {
     "watchdog": "the watchdog's drains and requeues",
     "prioritizer": "the prioritizer's site factors",
     "dimmer": "dimmerd's requeues",
@@ -48,10 +48,10 @@ class Pause(Struct, frozen=True, kw_only=True):
 
     def describe(self, part: PartName) -> str:
         if self.is_presumed:
-            return f"{STOPS[part]} count as paused, since {self.reason}"
+            return f"{PAUSABLE_PARTS[part]} count as paused, since {self.reason}"
         until = f" until {format_instant(self.ends_at)}" if self.ends_at else ""
         reason = f": {printable(self.reason)}" if self.reason else ""
-        return f"{STOPS[part]} are paused by {self.set_by}{until}{reason}"
+        return f"{PAUSABLE_PARTS[part]} are paused by {self.set_by}{until}{reason}"
 
 
 def pause_file(folder: Path, part: PartName) -> Path:
@@ -77,7 +77,7 @@ def _read(config: Config, part: PartName) -> Pause | None:
 def last_pause(config: Config, part: PartName, now: float) -> Pause | None:
     """The stored pause, even if it has run out. If the file cannot be read, the part counts as paused."""
     try:
-        return in_time(config.paths.shared_dir, partial(_read, config, part))
+        return run_with_timeout(config.paths.shared_dir, partial(_read, config, part))
     except SharedFolderError as error:
         return Pause(set_by="unknown", set_at=now, reason=str(error), is_presumed=True)
 
@@ -93,7 +93,7 @@ def pause_event(part: PartName, pause: Pause) -> Event:
 
 
 def unpause_event(part: PartName, why: str) -> Event:
-    return Event(kind="unpause", summary=f"{STOPS[part]} go on: {why}", details={"part": part})
+    return Event(kind="unpause", summary=f"{PAUSABLE_PARTS[part]} go on: {why}", details={"part": part})
 
 
 def check_request(request: PauseRequest) -> Collection[PartName]:
@@ -102,9 +102,11 @@ def check_request(request: PauseRequest) -> Collection[PartName]:
         raise ValueError(f"--for is {request.for_s:g} s; make it above 0 and at most 365 days")
     if len(request.reason) > MAX_REASON_CHARACTERS:
         raise ValueError(f"--reason has {len(request.reason)} characters; keep it to {MAX_REASON_CHARACTERS}")
-    parts = [part for part in STOPS if request.part in (None, part)]
+    parts = [part for part in PAUSABLE_PARTS if request.part in (None, part)]
     if not parts:
-        raise ValueError(f"{quoted(request.part or '')} cannot be paused; name one of {', '.join(STOPS)}, or none")
+        raise ValueError(
+            f"{quoted(request.part or '')} cannot be paused; name one of {', '.join(PAUSABLE_PARTS)}, or none"
+        )
     return parts
 
 
@@ -119,28 +121,48 @@ def _change(config: Config, caller: Caller, request: PauseRequest, record: Calla
         if request.verb == "pause":
             ends_at = now + request.for_s if request.for_s else None
             pause = Pause(set_by=caller.name, set_at=now, ends_at=ends_at, reason=request.reason)
-            in_time(folder, partial(write_atomically, path, pack(pause), durable=True))
+            run_with_timeout(folder, partial(write_atomically, path, pack(pause), durable=True))
             record(pause_event(part, pause))
         elif pause_of(config, part, now):
-            in_time(folder, path.unlink)
+            run_with_timeout(folder, path.unlink)
             record(unpause_event(part, f"{caller.name} has lifted the pause"))
 
 
-def answer_pause(
+def handle_pause_request(
     config: Config, access: Access, caller: Caller, request: PauseRequest, record: Callable[[Event], None]
 ) -> dict[str, Any]:
     """Make the requested change, if any, and return the pauses that are then in force."""
     hosts, now = config.controller.hosts, time.time()
-    if len(hosts) > 1 and not config.paths.shared and place_among(hosts):
+    if len(hosts) > 1 and not config.paths.shared and own_index_in(hosts):
         raise SlurmPowerError(f"with no `[paths] shared`, only {hosts[0]} keeps pauses; start the daemons there")
     if request.verb != "list":
         if not access.is_admin(caller.uid):
             raise SlurmPowerError(f"{caller.name} may not {request.verb}; run this as root or as the Slurm user")
         _change(config, caller, request, record, now)
-    pauses = {part: pause for part in STOPS if (pause := pause_of(config, part, now))}
+    pauses = {part: pause for part in PAUSABLE_PARTS if (pause := pause_of(config, part, now))}
     return {
         "pauses": [
             {"part": part, **msgspec.structs.asdict(pause), "summary": pause.describe(part)}
             for part, pause in pauses.items()
         ]
     }
+
+
+def ask_pause(config: Config, request: PauseRequest) -> dict[str, Any]:
+    """Try the recorder, then each watchdog. Go on after a refusal, as only one host may have lost the shared folder."""
+    controller = config.controller
+    hosts, query_port, control_port = controller.hosts, controller.query_port, controller.control_port
+    refusals = []
+    for host, port in [(hosts[0], query_port), *((host, control_port) for host in hosts)]:
+        try:
+            return ask("it", [host], port, config, request)
+        except NoResponseError:
+            continue
+        except SlurmPowerError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    raise NoResponseError(
+        f"neither the recorder ({hosts[0]} port {query_port}) nor a watchdog ({', '.join(hosts)} port {control_port}) "
+        "answers; check that one of them runs"
+    )

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_power.config.schema import Paths
 
-Setter = Literal["prioritizer", "another", "observe", "off", "paused"]
+SiteFactorSetter = Literal["prioritizer", "another", "observe", "off", "paused"]
 
 
 class QueuePosition(Struct, frozen=True, kw_only=True, array_like=True):
@@ -18,7 +18,7 @@ class QueuePosition(Struct, frozen=True, kw_only=True, array_like=True):
     policy_place: int  # by the policy's score alone
     priority: int
     site_factor: int
-    set_by: Setter
+    set_by: SiteFactorSetter
     gpus: int
     predicted_s: int
     predicted_from: str
@@ -50,5 +50,5 @@ class QueuePositions(Struct, frozen=True, kw_only=True):
     jobs: list[PendingJob]
 
 
-def standings_path(paths: Paths) -> Path:
+def queue_positions_path(paths: Paths) -> Path:
     return paths.shared_dir / "prioritizer/standings.json"

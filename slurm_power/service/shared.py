@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.files import STATE_VERSION, Envelope
+from slurm_power.files import STATE_VERSION, VersionedJson
 
 T = TypeVar("T")
 
@@ -30,13 +30,13 @@ def pack(value: object) -> bytes:
 def unpack(data: bytes, kind: type[T]) -> T | None:
     """None if it is damaged, or from a newer release. Unlike a StateFile, this leaves the file to its owner."""
     try:
-        stored = msgspec.json.decode(data, type=Envelope)
+        stored = msgspec.json.decode(data, type=VersionedJson)
         return msgspec.json.decode(stored.data, type=kind) if stored.version <= STATE_VERSION else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 
-def in_time(folder: Path, work: Callable[[], T]) -> T:
+def run_with_timeout(folder: Path, work: Callable[[], T]) -> T:
     """Do work in the folder on another thread. After a timeout this raises, but the work may still happen later."""
     result: Future[T] = Future()
 

@@ -18,10 +18,9 @@ import slurm_power
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, make_folder
 from slurm_power.libraries import node_requirements, requirements
-from slurm_power.setup.assets import asset
+from slurm_power.setup.files import PlannedFile, asset, path_under
 from slurm_power.setup.hooks import PLUGIN
-from slurm_power.setup.places import Places, Role
-from slurm_power.setup.plan import Item, path_under
+from slurm_power.setup.layout import InstallLayout, Role
 from slurm_power.setup.site import Site
 
 IMAGE_VENV = Path("/opt/slurm-power/image")
@@ -133,16 +132,18 @@ class Bundle:
     def _site_packages(self) -> Path:
         return IMAGE_VENV / "lib" / self.info.python / "site-packages"
 
-    def image_layout(self, layout: Places) -> Places:
+    def image_layout(self, layout: InstallLayout) -> InstallLayout:
         return replace(layout, python=IMAGE_VENV / "bin/python", assets=self._site_packages / "slurm_power/share")
 
-    def environment(self, root: Path, roles: Collection[Role]) -> list[Item]:
+    def environment(self, root: Path, roles: Collection[Role]) -> list[PlannedFile]:
         """The files of a virtual environment on the image's own Python."""
         python = self._find_python(root)
         files = [
-            Item(IMAGE_VENV / "pyvenv.cfg", f"home = {python.parent}\ninclude-system-site-packages = false\n".encode()),
-            Item(IMAGE_VENV / "bin/python", python),
-            Item(IMAGE_VENV / "lib64", Path("lib")),  # Red Hat's Python looks there.
+            PlannedFile(
+                IMAGE_VENV / "pyvenv.cfg", f"home = {python.parent}\ninclude-system-site-packages = false\n".encode()
+            ),
+            PlannedFile(IMAGE_VENV / "bin/python", python),
+            PlannedFile(IMAGE_VENV / "lib64", Path("lib")),  # Red Hat's Python looks there.
         ]
         folders = [self.folder / _NODE_PACKAGES]
         if set(roles) != {"node"}:
@@ -153,7 +154,9 @@ class Bundle:
                     "a controller or a login host"
                 )
         for folder in folders:
-            files += [Item(self._site_packages / p.relative_to(folder), p.read_bytes()) for p in _files_in(folder)]
+            files += [
+                PlannedFile(self._site_packages / p.relative_to(folder), p.read_bytes()) for p in _files_in(folder)
+            ]
         return files
 
     def _find_python(self, root: Path) -> Path:

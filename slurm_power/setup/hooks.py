@@ -9,11 +9,9 @@ from pathlib import Path
 
 from slurm_power.config.job_options import JOB_OPTIONS
 from slurm_power.config.schema import Config
-from slurm_power.setup.assets import asset, filled
-from slurm_power.setup.compiler import build_library
+from slurm_power.setup.files import PlannedFile, asset, build_library, is_current, render_template, write_files
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.lua import render_filter
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import Item, is_current, put
 from slurm_power.slurm.plugin import PLUGIN as PLUGIN
 from slurm_power.slurm.plugin import plugin_release, release_name
 
@@ -25,17 +23,17 @@ FILTER = "filter.lua"
 SAME_HEADERS = ((22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5))
 
 
-def launchers(config: Config, places: Places) -> list[Item]:
+def launchers(config: Config, places: InstallLayout) -> list[PlannedFile]:
     items = []
     for kind in HOOKS:
         script = places.assets / kind / f"slurm_power_{kind}.py"
         # -I: root must not import from the working directory or from anybody's home.
         command = shlex.join(map(str, (places.python, "-I", script, config.paths.run, places.config)))
-        text = filled("etc/hook.sh.in", kind=kind, command=command, run=shlex.quote(str(config.paths.run)))
-        items.append(Item(places.lib / kind, text, 0o755))
+        text = render_template("etc/hook.sh.in", kind=kind, command=command, run=shlex.quote(str(config.paths.run)))
+        items.append(PlannedFile(places.lib / kind, text, 0o755))
     late = (places.python, "-I", "-m", "slurm_power.agent.late_prolog", places.config)
-    text = filled("etc/late-prolog.sh.in", command=shlex.join(map(str, late)))
-    return [*items, Item(places.lib / LATE_PROLOG, text, 0o755)]
+    text = render_template("etc/late-prolog.sh.in", command=shlex.join(map(str, late)))
+    return [*items, PlannedFile(places.lib / LATE_PROLOG, text, 0o755)]
 
 
 def _options_macro() -> str:
@@ -64,15 +62,17 @@ def prebuild_plugins() -> list[Path]:
     own = plugin_release(compile_plugin())
     assert own
     items = [
-        Item(prebuilt_plugin((year, month)), compile_plugin("-s", f"-DFOR_RELEASE=0x{year:02x}{month:02x}00"), 0o755)
+        PlannedFile(
+            prebuilt_plugin((year, month)), compile_plugin("-s", f"-DFOR_RELEASE=0x{year:02x}{month:02x}00"), 0o755
+        )
         for year, month in (SAME_HEADERS if own in SAME_HEADERS else [own])
     ]
-    put(items)
+    write_files(items)
     return [item.path for item in items]
 
 
-def filter_item(config: Config, lib: Path) -> Item:
-    return Item(lib / FILTER, render_filter(config).encode())
+def filter_item(config: Config, lib: Path) -> PlannedFile:
+    return PlannedFile(lib / FILTER, render_filter(config).encode())
 
 
 def refresh_filter(config: Config, lib: Path, job_submit: Path) -> bool:
@@ -80,7 +80,7 @@ def refresh_filter(config: Config, lib: Path, job_submit: Path) -> bool:
     item = filter_item(config, lib)
     if is_current(item):
         return False
-    put([item])
+    write_files([item])
     make_slurmctld_reload(job_submit)
     return True
 

@@ -22,11 +22,10 @@ from slurm_power.libraries import NOT_ON_NODES, is_from_install_sh, is_packaged,
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.setup import hooks, slurm_files, systemd
 from slurm_power.setup.bundle import Bundle, build_digest
-from slurm_power.setup.fetch import fetch
-from slurm_power.setup.places import Manifest, Places, Role, check_plain_path, untrusted_writer
-from slurm_power.setup.plan import HOST_ROOT, Item, is_current, path_under, put
+from slurm_power.setup.config_source import fetch, starter_config
+from slurm_power.setup.files import HOST_ROOT, PlannedFile, is_current, path_under, write_files
+from slurm_power.setup.layout import InstallLayout, Manifest, Role, check_plain_path, untrusted_writer
 from slurm_power.setup.site import Site, read_site
-from slurm_power.setup.starter import starter_config
 from slurm_power.slurm.plugin import plugin_release, release_name
 from slurm_power.slurm.records import SlurmError
 from slurm_power.text import quoted
@@ -42,12 +41,12 @@ class UnfinishedError(SlurmPowerError):
 class InstallPlan:
     """What an install would change. `changes` are the files to write, and `obsolete` those to remove."""
 
-    layout: Places
+    layout: InstallLayout
     roles: list[Role]
     node: str | None
     site: Site
     config: Config
-    changes: list[Item]
+    changes: list[PlannedFile]
     obsolete: list[Path]
     units: list[str]
     is_slurm_down: bool = False  # `site` is then the one saved by the last install.
@@ -79,12 +78,12 @@ class InstallPlan:
         return [] if self.is_slurm_down else slurm_files.missing_lines(self.site, self.config, self.layout, self.roles)
 
 
-def existing_config_text(layout: Places) -> str | None:
+def existing_config_text(layout: InstallLayout) -> str | None:
     path = path_under(layout.root, layout.config)
     return load_with_text(path, layout.root)[1] if path.exists() else None
 
 
-def find_site(config_text: str | None, layout: Places) -> Site:
+def find_site(config_text: str | None, layout: InstallLayout) -> Site:
     access = parse_config(config_text or "", str(layout.config)).slurm
     try:
         return read_site(access.client(), access.bin)
@@ -94,7 +93,7 @@ def find_site(config_text: str | None, layout: Places) -> Site:
         ) from None
 
 
-def _current_or_saved_site(config_text: str | None, layout: Places) -> tuple[Site, bool]:
+def _current_or_saved_site(config_text: str | None, layout: InstallLayout) -> tuple[Site, bool]:
     """Return the site, and whether slurmctld is down, as it often is during Slurm's own upgrade.
 
     The last install's settings are then used, with the release that Slurm's commands report now.
@@ -131,7 +130,7 @@ def plugin_for(site: Site) -> bytes:
 
 
 def plan_host(
-    layout: Places, roles: Collection[Role] = (), node: str | None = None, manuals: Collection[Item] = ()
+    layout: InstallLayout, roles: Collection[Role] = (), node: str | None = None, manuals: Collection[PlannedFile] = ()
 ) -> InstallPlan:
     """Plan an install on this host.
 
@@ -159,11 +158,11 @@ def plan_host(
         text = _fetch_from_controller(site, Config(), with_key=False)[0]
     config = parse_config(text, str(layout.config))
 
-    items = [Item(layout.config, text.encode(), keep_existing=True), *manuals]
+    items = [PlannedFile(layout.config, text.encode(), keep_existing=True), *manuals]
     has_daemons = "controller" in roles and site.daemons_here(config.controller.hosts)
     if (has_daemons or "node" in roles) and not config.paths.key.exists():
         key = new_key() if is_primary else _fetch_from_controller(site, config, with_key=True)[1]
-        items.append(Item(config.paths.key, key, 0o600, keep_existing=True))
+        items.append(PlannedFile(config.paths.key, key, 0o600, keep_existing=True))
     # With Slurm down we cannot tell whether the site has changed its hooks since.
     scripts = [] if is_slurm_down else list(slurm_files.site_scripts(site, layout, roles))
     plan = _complete_plan(layout, roles, site, config, plugin_for(site), node, items, scripts)
@@ -199,14 +198,16 @@ def _fetch_from_controller(site: Site, config: Config, *, with_key: bool) -> tup
     return fetched.config_text, fetched.key
 
 
-def plan_image(layout: Places, roles: Collection[Role], bundle: Bundle, manuals: Collection[Item] = ()) -> InstallPlan:
+def plan_image(
+    layout: InstallLayout, roles: Collection[Role], bundle: Bundle, manuals: Collection[PlannedFile] = ()
+) -> InstallPlan:
     """Plan an install into an image. It gets no key, since images are copied around."""
     layout = bundle.image_layout(layout)
     all_roles: list[Role] = [*roles, *layout.load_manifest().roles] or ["node"]
     text = existing_config_text(layout) or bundle.config_text
     site, config = bundle.info.site, parse_config(text, str(layout.config))
     items = [
-        Item(layout.config, text.encode(), keep_existing=True),
+        PlannedFile(layout.config, text.encode(), keep_existing=True),
         *bundle.environment(layout.root, all_roles),
         *manuals,
     ]
@@ -215,14 +216,14 @@ def plan_image(layout: Places, roles: Collection[Role], bundle: Bundle, manuals:
 
 
 def _complete_plan(
-    layout: Places,
+    layout: InstallLayout,
     roles: list[Role],
     site: Site,
     config: Config,
     plugin: bytes,
     node: str | None,
-    items: list[Item],
-    scripts: list[Item],
+    items: list[PlannedFile],
+    scripts: list[PlannedFile],
 ) -> InstallPlan:
     """Add the files that hosts and images both need to `items`, and compare them all with what is on disk."""
     folders = (config.paths.run, config.paths.state, config.paths.shared_dir)
@@ -231,9 +232,9 @@ def _complete_plan(
     conf = f'export SLURM_CONF="${{SLURM_CONF:-{site.conf}}}"\n' if site.needs_slurm_conf_variable else ""
     program = layout.packaged_command or f"{layout.python} -I -m slurm_power"
     command = f'#!/bin/sh\n# Made by `slurm-power install`.\n{conf}exec {program} "$@"\n'
-    items = [*items, Item(layout.lib / hooks.PLUGIN, plugin, 0o755)]
+    items = [*items, PlannedFile(layout.lib / hooks.PLUGIN, plugin, 0o755)]
     if layout.command.parent != layout.python.parent:  # Otherwise pip has put the command there.
-        items.append(Item(layout.command, command.encode(), 0o755))
+        items.append(PlannedFile(layout.command, command.encode(), 0o755))
     if "node" in roles:
         items += hooks.launchers(config, layout)
     if "controller" in roles:
@@ -258,7 +259,7 @@ def _complete_plan(
         site_script_digests=previous.site_script_digests | script_digests,
     )
     # The manifest is written first, so that uninstall knows every file of an install that was interrupted.
-    manifest_file = Item(layout.manifest_path, msgspec.json.encode({"version": STATE_VERSION, "data": manifest}))
+    manifest_file = PlannedFile(layout.manifest_path, msgspec.json.encode({"version": STATE_VERSION, "data": manifest}))
     changes = [item for item in (manifest_file, *items, *scripts) if not is_current(item, layout.root)]
     obsolete = [Path(path) for path in sorted(set(previous.files) - set(files))]
     return InstallPlan(layout, manifest.roles, node, site, config, changes, obsolete, systemd.long_running_units(files))
@@ -284,19 +285,19 @@ def apply_plan(plan: InstallPlan) -> None:
     layout = plan.layout
     if systemd.manages(layout):
         if plan.must_restart:
-            put([Item(layout.restart_marker, b"")])
+            write_files([PlannedFile(layout.restart_marker, b"")])
         if removed_units := systemd.long_running_units(plan.obsolete):
             systemd.systemctl("stop", *removed_units)
-    put(plan.changes, layout.root)
+    write_files(plan.changes, layout.root)
     for path in plan.obsolete:
         path_under(layout.root, path).unlink(missing_ok=True)
     if any(item.path == layout.lib / hooks.FILTER for item in plan.changes):
         hooks.make_slurmctld_reload(path_under(layout.root, plan.site.job_submit))
     if layout.root != HOST_ROOT:
         return
-    saved_site = Item(layout.saved_site_path, msgspec.json.encode(plan.site))
+    saved_site = PlannedFile(layout.saved_site_path, msgspec.json.encode(plan.site))
     if not is_current(saved_site):
-        put([saved_site])
+        write_files([saved_site])
     try:
         _start_services(plan)
         if plan.libraries:  # Last, since no daemon needs them.

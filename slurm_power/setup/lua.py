@@ -8,7 +8,7 @@ from slurm_power.config.job_options import JOB_OPTIONS
 from slurm_power.config.schema import Config
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.first_factors import table_path
-from slurm_power.setup.assets import asset
+from slurm_power.setup.files import asset
 from slurm_power.slurm.client import IF_FACTOR
 from slurm_power.slurm.records import BOOST, BOOST_SPREAD
 from slurm_power.slurm.reservations import RESERVATION_PREFIX

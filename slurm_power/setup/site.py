@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from slurm_power.config.schema import Config
 from slurm_power.service.hosts import names_this_host
-from slurm_power.setup.places import Role
+from slurm_power.setup.layout import Role
 from slurm_power.slurm.client import USUAL_CONFS, Slurm
 
 _SETTINGS_USED = (

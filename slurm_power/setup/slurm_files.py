@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_power.config.schema import Config
-from slurm_power.setup.assets import filled
+from slurm_power.setup.files import PlannedFile, render_template
 from slurm_power.setup.hooks import FILTER, HOOKS, PLUGIN
-from slurm_power.setup.places import Places, Role
-from slurm_power.setup.plan import Item
+from slurm_power.setup.layout import InstallLayout, Role
 from slurm_power.setup.site import Site
 
 _MAX_SCRIPT_BYTES = 2**20
@@ -119,10 +118,10 @@ def filter_call(lib: Path) -> str:
 
 
 def job_submit_script(lib: Path) -> bytes:
-    return filled("etc/job_submit.lua.in", line=filter_call(lib))
+    return render_template("etc/job_submit.lua.in", line=filter_call(lib))
 
 
-def _generated_script(layout: Places, kind: str) -> Path:
+def _generated_script(layout: InstallLayout, kind: str) -> Path:
     return layout.config.parent / f"power-{kind}.sh"
 
 
@@ -132,23 +131,23 @@ def _hook_folder(site: Site, kind: str) -> Path | None:
     return next((Path(p).parent for p in patterns if re.fullmatch(r"/[^*?\[]+/\*(\.sh)?", p)), None)
 
 
-def site_scripts(site: Site, layout: Places, roles: Collection[Role]) -> Iterator[Item]:
+def site_scripts(site: Site, layout: InstallLayout, roles: Collection[Role]) -> Iterator[PlannedFile]:
     """The scripts that we make for Slurm to run, where the site has none to add our line to."""
     # On the controller too, since many sites copy Slurm's folder from there to the nodes.
     if "node" in roles or "controller" in roles:
         for kind in HOOKS:
-            content = filled("etc/site-hook.sh.in", line=hook_call(layout.lib, kind))
+            content = render_template("etc/site-hook.sh.in", line=hook_call(layout.lib, kind))
             script, configured = _generated_script(layout, kind), site.settings.get(kind.title())
             if configured is None or str(script) in configured:
-                yield Item(script, content, 0o755, keep_existing=True)
+                yield PlannedFile(script, content, 0o755, keep_existing=True)
             elif "node" in roles and (folder := _hook_folder(site, kind)):
                 # Slurm runs a folder in reverse order, so this comes after hooks that may set limits of their own.
-                yield Item(folder / "00-slurm-power.sh", content, 0o755, keep_existing=True)
+                yield PlannedFile(folder / "00-slurm-power.sh", content, 0o755, keep_existing=True)
     if "controller" in roles:
-        yield Item(site.job_submit, job_submit_script(layout.lib), keep_existing=True)
+        yield PlannedFile(site.job_submit, job_submit_script(layout.lib), keep_existing=True)
 
 
-def _missing_hook_line(site: Site, layout: Places, kind: str, roles: Collection[Role]) -> MissingLine | None:
+def _missing_hook_line(site: Site, layout: InstallLayout, kind: str, roles: Collection[Role]) -> MissingLine | None:
     key, launcher, call = kind.title(), layout.lib / kind, hook_call(layout.lib, kind)
     generated = _generated_script(layout, kind)
     effect = "no job is capped" if kind == "prolog" else "GPUs stay capped after their jobs"
@@ -192,7 +191,7 @@ def _with_flag(site: Site, key: str, flag: str) -> str:
     return f"{key}={','.join(filter(None, (site.setting(key), flag)))}"
 
 
-def missing_lines(site: Site, config: Config, layout: Places, roles: Collection[Role]) -> list[MissingLine]:
+def missing_lines(site: Site, config: Config, layout: InstallLayout, roles: Collection[Role]) -> list[MissingLine]:
     found = [_missing_hook_line(site, layout, kind, roles) for kind in HOOKS]
     if not site.has_flag("PrologFlags", "alloc"):
         consequence = "without PrologFlags=Alloc, a job's other nodes run the prolog late or never"

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.setup.assets import filled
-from slurm_power.setup.places import Places, Role
-from slurm_power.setup.plan import HOST_ROOT, Item
+from slurm_power.setup.files import HOST_ROOT, PlannedFile, render_template
+from slurm_power.setup.layout import InstallLayout, Role
 from slurm_power.setup.site import Site
 from slurm_power.text import printable
 
@@ -27,7 +26,9 @@ def _shared_folder_lines(config: Config, daemon: str) -> dict[str, str]:
     return {"after_mounts": " remote-fs.target", "shared": f"\nReadWritePaths=-{config.paths.shared}"}
 
 
-def unit_files(config: Config, layout: Places, roles: Collection[Role], site: Site, node: str | None) -> list[Item]:
+def unit_files(
+    config: Config, layout: InstallLayout, roles: Collection[Role], site: Site, node: str | None
+) -> list[PlannedFile]:
     """The unit files and the links that enable them. With no `node`, the agent uses the host's name."""
     values = {
         "command": f"{layout.python} -I -m slurm_power --config {layout.config}",
@@ -37,29 +38,29 @@ def unit_files(config: Config, layout: Places, roles: Collection[Role], site: Si
         "config": layout.config,
         "node": f" --node {node}" if node else "",
     }
-    values["sandbox"] = filled("etc/systemd/sandbox.in", **values).decode().strip()
+    values["sandbox"] = render_template("etc/systemd/sandbox.in", **values).decode().strip()
     texts = {}
     if "node" in roles:
-        texts[_ENABLED_UNITS["node"]] = filled("etc/systemd/agent.service.in", **values)
+        texts[_ENABLED_UNITS["node"]] = render_template("etc/systemd/agent.service.in", **values)
     if "controller" in roles:
         daemons = site.daemons_here(config.controller.hosts)
         for name in daemons:
             shared = _shared_folder_lines(config, name)
-            unit = filled(
+            unit = render_template(
                 "etc/systemd/daemon.service.in", name=name, watchdog_s=WATCHDOG_TIMEOUTS_S[name], **shared, **values
             )
             texts[f"slurm-power-{name}.service"] = unit
         for kind in ("path", "service"):
-            texts[f"slurm-power-filter.{kind}"] = filled(f"etc/systemd/filter.{kind}.in", **values)
+            texts[f"slurm-power-filter.{kind}"] = render_template(f"etc/systemd/filter.{kind}.in", **values)
         wanted = [*(f"slurm-power-{name}.service" for name in daemons), "slurm-power-filter.path"]
-        texts[_ENABLED_UNITS["controller"]] = filled("etc/systemd/target.in", wanted=" ".join(wanted))
+        texts[_ENABLED_UNITS["controller"]] = render_template("etc/systemd/target.in", wanted=" ".join(wanted))
     # The links that `systemctl enable` would make, which also works in an image.
     links = [
-        Item(layout.units / "multi-user.target.wants" / name, layout.units / name)
+        PlannedFile(layout.units / "multi-user.target.wants" / name, layout.units / name)
         for name in _ENABLED_UNITS.values()
         if name in texts
     ]
-    return [*(Item(layout.units / name, text) for name, text in texts.items()), *links]
+    return [*(PlannedFile(layout.units / name, text) for name, text in texts.items()), *links]
 
 
 def long_running_units(paths: Iterable[str | Path]) -> list[str]:
@@ -71,9 +72,9 @@ def long_running_units(paths: Iterable[str | Path]) -> list[str]:
     return sorted(name for name in names - {"slurm-power-filter.service"} if name.startswith("slurm-power"))
 
 
-def manages(layout: Places) -> bool:
+def manages(layout: InstallLayout) -> bool:
     """Whether a running systemd uses this installation's units."""
-    return layout.root == HOST_ROOT and layout.units == Places.units and Path("/run/systemd/system").is_dir()
+    return layout.root == HOST_ROOT and layout.units == InstallLayout.units and Path("/run/systemd/system").is_dir()
 
 
 def _run(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -8,20 +8,20 @@ from pathlib import Path
 
 from slurm_power.agent.health.suspension import resume_abandoned
 from slurm_power.agent.last_good import LAST_GOOD
-from slurm_power.agent.standalone import alone
+from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.load import load_with_text
 from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, locked
 from slurm_power.prioritizer.filter_notes import notes_path
 from slurm_power.prioritizer.passes import clear as clear_site_factors
-from slurm_power.recorder.client import ask_roll
-from slurm_power.service.pause import STOPS, pause_file
+from slurm_power.recorder.client import ask_liveness
+from slurm_power.service.pause import PAUSABLE_PARTS, pause_file
 from slurm_power.setup import slurm_files, systemd
+from slurm_power.setup.files import HOST_ROOT, path_under
 from slurm_power.setup.hooks import make_slurmctld_reload
 from slurm_power.setup.install import file_digest, remove_shared_notes
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import HOST_ROOT, path_under
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site, read_site
 from slurm_power.slurm import reservations
 from slurm_power.slurm.records import SlurmError
@@ -33,7 +33,7 @@ from slurm_power.watchdog.journal import REASON_PREFIX, journal_file
 
 @dataclass(frozen=True)
 class Uninstaller:
-    layout: Places
+    layout: InstallLayout
     report: Callable[[str], None]
     dry_run: bool = False
     release_caps: bool = False
@@ -177,7 +177,7 @@ class Uninstaller:
         slurm = config.slurm.client()
         if cleared := clear_site_factors(config, dry_run=self.dry_run):
             self._report_action("clear", "Cleared", f"our site factors on {cleared} pending jobs")
-        if (journal := journal_file(config.paths.shared_dir).load()).placements or journal.renewals:
+        if (journal := journal_file(config.paths.shared_dir).load()).placements or journal.second_requeues:
             if not self.dry_run:
                 Applier(config.slurm).abandon(journal)
             self._report_action("take", "Took", f"back our boosts of {len(journal.placements)} requeued jobs")
@@ -200,13 +200,13 @@ class Uninstaller:
                 also = ", and any safe cap" if self.release_caps else ""
                 self.report(f"Would lift the jobs' caps on {node}{also}")
                 continue
-            with alone(node, final_config) as caps:
+            with standalone_caps(node, final_config) as caps:
                 caps.give_up_leases(for_good=True)
                 view = caps.view
-            if view.baselines_w and not view.gpus:
+            if view.original_limits_w and not view.gpus:
                 raise SlurmPowerError(f"NVML does not answer on {node}, so its GPUs are still capped; try again")
             for gpu in view.gpus:
-                if (site_w := view.baselines_w.get(gpu.uuid, gpu.limit_w)) != gpu.limit_w:
+                if (site_w := view.original_limits_w.get(gpu.uuid, gpu.limit_w)) != gpu.limit_w:
                     self.report(
                         f"{node} gpu{gpu.index} stays at {gpu.limit_w} W until the next reboot, so that its panel is "
                         f"safe; to lift that: nvidia-smi -i {gpu.index} -pl {site_w}"
@@ -252,7 +252,7 @@ class Uninstaller:
 
 def _is_primary_running(config: Config) -> bool:
     try:
-        ask_roll(config)
+        ask_liveness(config)
     except SlurmPowerError:
         return False
     return True
@@ -265,7 +265,7 @@ def _remove_own(path: Path, folders: tuple[str, ...]) -> None:
         return
     for name in folders:
         shutil.rmtree(path / name, ignore_errors=True)
-    for part in STOPS:
+    for part in PAUSABLE_PARTS:
         pause_file(path, part).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         path.rmdir()

@@ -13,7 +13,7 @@ from slurm_power.slurm.records import Job, JobDetail, Node
 from slurm_power.watchdog.commands import Command
 from slurm_power.watchdog.journal import DEAD, Incident, Journal
 from slurm_power.watchdog.nodes.fence import FenceState
-from slurm_power.watchdog.nodes.liveness import Heard, Silence
+from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat, Silence
 from slurm_power.wire.messages import Finding, Heartbeat
 
 # How soon to decide again.
@@ -50,7 +50,7 @@ class Snapshot:
     dependents: Sequence[Dependent]  # only during a second requeue, or while a failed job is still ending
     user_jobs: Mapping[int, Mapping[int, Job]]  # for the uid of each failed job, all that user's jobs with names
     slurmctld_started_at: float  # 0 unless a recent drain has gone, or a job may be requeued
-    heartbeats: Mapping[str, Heard] = field(default_factory=dict)  # by node, of the agents that are alive
+    heartbeats: Mapping[str, ReceivedHeartbeat] = field(default_factory=dict)  # by node, of the agents that are alive
     pause: Pause | None = None
     done: Collection[Command] = ()  # the last plan's commands that succeeded
     refused: Collection[Command] = ()  # and those that failed
@@ -60,7 +60,7 @@ class Snapshot:
 
 
 @dataclass
-class Plan:
+class CyclePlan:
     """What one decision wants done. The daemon saves `journal` before it does the rest."""
 
     journal: Journal
@@ -101,7 +101,7 @@ class Cycle:
         self.config = config
         self.settings = config.watchdog
         self.now = now
-        self.plan = Plan(journal)
+        self.plan = CyclePlan(journal)
         self.open_incidents = {incident.node: incident for incident in journal.open_incidents}
         self.recoveries = {recovery.job_id: recovery for _, recovery in journal.recoveries}
 

@@ -17,33 +17,32 @@ from slurm_power.service.exporter import Exporter
 from slurm_power.service.job_relay import JobRelay
 from slurm_power.service.leader import Leadership
 from slurm_power.service.metrics import Metric
-from slurm_power.service.pause import answer_pause, pause_of
+from slurm_power.service.pause import handle_pause_request, pause_of
 from slurm_power.slurm.records import SlurmError
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import Command, Drain
-from slurm_power.watchdog.cycle import FAST_POLL_S, Plan, Snapshot
+from slurm_power.watchdog.cycle import FAST_POLL_S, CyclePlan, Snapshot
 from slurm_power.watchdog.decide import decide
+from slurm_power.watchdog.events import no_action_events
+from slurm_power.watchdog.jobs.self_requeues import SelfRequeues
 from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, journal_file
 from slurm_power.watchdog.listener import Listener
-from slurm_power.watchdog.metrics import figures
 from slurm_power.watchdog.nodes.dead import dead_finding, needs_no_watching
 from slurm_power.watchdog.nodes.fence import Fences
 from slurm_power.watchdog.nodes.liveness import Silence
 from slurm_power.watchdog.observe import Observer, SlurmWait
-from slurm_power.watchdog.report import notice
-from slurm_power.watchdog.restarts import Restarts
 from slurm_power.watchdog.rpc import NodeRequests
-from slurm_power.watchdog.status import health_bulletin
+from slurm_power.watchdog.status import figures, health_status
 from slurm_power.wire.messages import (
     Finding,
     NodeQuery,
     PauseRequest,
-    RelayQuestion,
+    RelayRequest,
     ReleaseRequest,
     RestartRequest,
-    WatchdogQuestion,
+    WatchdogRequest,
 )
-from slurm_power.wire.rpc import Answerer, Caller, RpcServer
+from slurm_power.wire.rpc import Caller, RequestHandler, RpcServer
 from slurm_power.wire.spooled_sender import RESEND_S, Envelope
 from slurm_power.wire.status import HealthStatus
 
@@ -61,7 +60,7 @@ class Watchdog:
         self._daemon = Daemon("watchdog", config_path)
         self._observer = Observer()
         self._fences = Fences()
-        self._self_requeues = Restarts()
+        self._self_requeues = SelfRequeues()
         self._slurm_wait = SlurmWait(self._daemon)
         self._is_leader = False
         self._has_swept = False
@@ -80,11 +79,11 @@ class Watchdog:
             self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._listener = Listener(daemon)
             self._node_requests = NodeRequests(daemon, self._access, self._listener, self._slurm_wait)
-            at_once: dict[object, Answerer] = {
-                RelayQuestion: JobRelay(daemon, self._access).answer,
+            at_once: dict[object, RequestHandler] = {
+                RelayRequest: JobRelay(daemon, self._access).answer,
                 RestartRequest: self._answer_self_requeue,
             }
-            self._rpc = RpcServer(config, config.controller.control_port, WatchdogQuestion | RelayQuestion, at_once)
+            self._rpc = RpcServer(config, config.controller.control_port, WatchdogRequest | RelayRequest, at_once)
             daemon.loop(Exporter(daemon, self._metrics).around(self._turn), [self._listener.inbox, self._rpc])
 
     def _turn(self) -> float:
@@ -105,7 +104,7 @@ class Watchdog:
         harmless = [envelope for envelope in envelopes if envelope.message.action == "ignore"]
         for finding in (envelope.message for envelope in harmless):
             if "off" not in (config.mode_of("watchdog", finding.node), config.checks.mode_of(finding.check)):
-                for event in notice(finding):
+                for event in no_action_events(finding):
                     self._daemon.record(event)
         listener.inbox.confirm(harmless)
         due_in_s = self._work_with_slurm([envelope for envelope in envelopes if envelope.message.action != "ignore"])
@@ -141,7 +140,7 @@ class Watchdog:
                 self._listener.inbox.confirm(serious)
             due_in_s = math.inf
             if self._self_requeues.has_work():
-                due_in_s = self._self_requeues.attend(self._daemon.config.slurm.client(), time.time())
+                due_in_s = self._self_requeues.clear_due_delays(self._daemon.config.slurm.client(), time.time())
             return min(due_in_s, self._decision_due_s - time.monotonic())
 
     @contextmanager
@@ -207,7 +206,7 @@ class Watchdog:
         pause, heartbeats = pause_of(config, "watchdog", time.time()), listener.heartbeats()
         # Slurm may have taken seconds to answer, in which a node that is about to return may have failed again.
         has_all_findings = self._has_all_findings
-        repaired = {incident.node for incident in self._journal.incidents.values() if incident.is_mended}
+        repaired = {incident.node for incident in self._journal.incidents.values() if incident.is_repaired}
         if has_all_findings and repaired:
             has_all_findings = repaired.isdisjoint(listener.nodes_with_new_findings())
         return replace(
@@ -221,11 +220,11 @@ class Watchdog:
             host=self._daemon.host,
         )
 
-    def _decide_and_apply(self, findings: list[Finding]) -> Plan:
+    def _decide_and_apply(self, findings: list[Finding]) -> CyclePlan:
         config, silences = self._daemon.config, self._listener.silences()
         if not (findings or silences or self._journal.has_work):
             self._done = set()
-            return Plan(self._journal)
+            return CyclePlan(self._journal)
         plan = decide(self._journal, self._observe(findings, silences), config, time.time())
         self._check_leadership()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.
@@ -257,7 +256,7 @@ class Watchdog:
                 self._done.add(command)
             except SlurmError as error:  # One that fails does not hold up the others.
                 self._refused.add(command)
-                self._daemon.complain(error)
+                self._daemon.log_error(error)
                 self._slurm_wait.ping()  # If Slurm is away, each of the others would take a timeout too.
 
     def _metrics(self) -> Iterator[Metric] | None:
@@ -271,7 +270,7 @@ class Watchdog:
             self._status_sent_s = time.monotonic()
             if self._is_leader:
                 heartbeats = self._listener.heartbeats() if self._journal.observed_at else {}
-                daemon.announce(health_bulletin(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
+                daemon.announce(health_status(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
             else:
                 daemon.announce(HealthStatus(host=daemon.host, is_standby=True))
         return 0
@@ -288,7 +287,7 @@ class Watchdog:
     def _answer(self, caller: Caller, request: NodeQuery | ReleaseRequest | PauseRequest) -> dict[str, Any]:
         if isinstance(request, PauseRequest):
             self._decision_due_s = -math.inf
-            return answer_pause(self._daemon.config, self._access, caller, request, self._daemon.record)
+            return handle_pause_request(self._daemon.config, self._access, caller, request, self._daemon.record)
         if not self._is_leader:
             return {"is_standby": True}
         with self._asking_slurm():

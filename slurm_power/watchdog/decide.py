@@ -9,21 +9,21 @@ import msgspec
 from slurm_power.config.schema import Config
 from slurm_power.slurm.records import SLURM_SAVES_S
 from slurm_power.watchdog.commands import ORDER
-from slurm_power.watchdog.cycle import SLOW_POLL_S, Cycle, Plan, Snapshot
+from slurm_power.watchdog.cycle import SLOW_POLL_S, Cycle, CyclePlan, Snapshot
+from slurm_power.watchdog.events import emit_drain_event
 from slurm_power.watchdog.jobs import affected, blame, dependents, placement, slurm_workarounds
 from slurm_power.watchdog.jobs.recovery import RecoveryStep
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes import dead, return_to_service
 from slurm_power.watchdog.nodes.incident import add_finding, drain, follow_node_changes
 from slurm_power.watchdog.rate_limits import DrainLimit
-from slurm_power.watchdog.report import emit_drain_event
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
 
 # A repeating fault's finding comes again every minute, and one that is older than this is refused for its age.
 _REMEMBER_FINDING_S = 2 * MAX_FINDING_AGE_S
 
 
-def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> Plan:
+def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> CyclePlan:
     journal = msgspec.msgpack.decode(msgspec.msgpack.encode(journal), type=Journal)  # a quick deep copy
     journal.clamp_times(now)
     if journal.host != snapshot.host:

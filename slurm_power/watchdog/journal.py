@@ -203,7 +203,7 @@ class Incident(Struct, kw_only=True, rename=_STORED_AS):
         return _DRAIN_STATES.get(self.phase, "ours")
 
     @property
-    def is_mended(self) -> bool:
+    def is_repaired(self) -> bool:
         return self.phase in ("probation", "returning")
 
     @property
@@ -289,11 +289,6 @@ class Journal(Struct, kw_only=True, rename=_STORED_AS):
     tripped_limits: list[LimitName] = []
     unfenced_groups: list[int] = []  # of dead nodes whose jobs are left to Slurm
     silent_agents: list[str] = []
-
-    @property
-    def renewals(self) -> dict[int, SecondRequeue]:
-        """For setup/uninstall.py."""
-        return self.second_requeues
 
     @property
     def open_incidents(self) -> list[Incident]:

@@ -8,12 +8,12 @@ from msgspec import Struct, field
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.watchdog.cycle import Plan
+from slurm_power.watchdog.cycle import CyclePlan
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes.inventory import NodeRecords
-from slurm_power.watchdog.nodes.liveness import Heard, Liveness, Silence
+from slurm_power.watchdog.nodes.liveness import Liveness, ReceivedHeartbeat, Silence
 from slurm_power.watchdog.nodes.probes import Peers, Prober
-from slurm_power.wire.messages import Diagnostics, Finding, Heartbeat, HeartbeatReply, IsolationPromise, News
+from slurm_power.wire.messages import Diagnostics, Finding, HealthMessage, Heartbeat, HeartbeatReply, IsolationPromise
 from slurm_power.wire.spooled_sender import Envelope, Inbox
 
 _STALL_S = 2.0  # A longer gap between our own turns does not count towards any agent's silence.
@@ -39,12 +39,12 @@ class Listener:
         controller = daemon.config.controller
         self._daemon = daemon
         self._folder = daemon.config.paths.shared_dir / "watchdog"
-        self.inbox = Inbox(controller.listen_address, controller.watchdog_port, daemon.key, News)
+        self.inbox = Inbox(controller.listen_address, controller.watchdog_port, daemon.key, HealthMessage)
         self.records = NodeRecords(self._folder)
         self.liveness = Liveness()
         self.changed_nodes: set[str] = set()  # those whose heartbeat has changed
         self.unread: list[Envelope] = []  # taken from the inbox, and left for the next `receive`
-        self._plan = Plan(Journal())  # the latest, whose requests to the agents go out with our replies
+        self._plan = CyclePlan(Journal())  # the latest, whose requests to the agents go out with our replies
         self._prober = Prober(self.liveness)
         self._peers = Peers(self.liveness)
         self._roster = StateFile(self._folder / "roster.json", _Roster, _Roster, durable=False)
@@ -54,12 +54,12 @@ class Listener:
 
     def take_over(self) -> None:
         self.records = NodeRecords(self._folder)
-        self._plan = Plan(self._plan.journal)
+        self._plan = CyclePlan(self._plan.journal)
         roster = self._roster.load()
         if time.time() - roster.at < _ROSTER_LASTS_S:
             self.liveness.inherit(roster.alive_at, time.monotonic(), time.time(), roster.promises)
 
-    def adopt(self, plan: Plan) -> None:
+    def adopt(self, plan: CyclePlan) -> None:
         self._plan = plan
         for node in plan.to_probe_again:
             self.liveness.watch_again(node)  # Only a fresh verdict marks it DOWN again.
@@ -79,7 +79,7 @@ class Listener:
                 try:
                     self._handle(envelope, was_silent=was_silent)
                 except Exception as error:  # One node's records must not cost another node its findings.
-                    self._daemon.complain(error)
+                    self._daemon.log_error(error)
         if not is_leader:
             return []
         self._daemon.attempt(self._update_peers)
@@ -148,7 +148,7 @@ class Listener:
         """It counts from when we last listened, so that a slow turn of ours makes no agent silent."""
         return self._listened_s - self._daemon.config.watchdog.silent_s
 
-    def heartbeats(self) -> dict[str, Heard]:
+    def heartbeats(self) -> dict[str, ReceivedHeartbeat]:
         return self.liveness.heartbeats(self._cutoff_s())
 
     def silences(self) -> dict[str, Silence]:

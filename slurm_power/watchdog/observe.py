@@ -164,7 +164,7 @@ class SlurmWait:
                     self.ping()
                     return
                 except SlurmError as error:
-                    self._daemon.complain(error)
+                    self._daemon.log_error(error)
                     time.sleep(_RETRY_S)
         finally:
             self._has_answered.set()

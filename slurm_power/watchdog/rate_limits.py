@@ -10,15 +10,15 @@ from typing import Any
 from slurm_power.faults.rules import is_certain
 from slurm_power.slurm import hostlist
 from slurm_power.watchdog.cycle import Cycle
+from slurm_power.watchdog.events import describe
 from slurm_power.watchdog.journal import DEAD, Incident, LimitName
 from slurm_power.watchdog.nodes.liveness import Silence
-from slurm_power.watchdog.report import describe
 
 _MIN_COMMON_CAUSE_NODES = 3  # So few nodes with one fault are never taken for a common cause.
 
 
 def _is_in_window(cycle: Cycle, incident: Incident) -> bool:
-    if incident.admitted_at is None or incident.is_mended:
+    if incident.admitted_at is None or incident.is_repaired:
         return False
     return cycle.now - incident.admitted_at < cycle.settings.drain_window_s
 

@@ -15,12 +15,12 @@ from slurm_power.text import printable, quoted
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.commands import ResumeNode
 from slurm_power.watchdog.cycle import is_out_of_service
+from slurm_power.watchdog.events import describe, incident_details
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Journal
 from slurm_power.watchdog.listener import Listener
 from slurm_power.watchdog.nodes.incident import has_our_reason
 from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired, probation_s, registration_advice
 from slurm_power.watchdog.observe import SlurmWait
-from slurm_power.watchdog.report import describe, incident_details
 from slurm_power.wire.messages import Heartbeat, NodeQuery, ReleaseRequest
 from slurm_power.wire.rpc import Caller
 
@@ -33,7 +33,7 @@ def find_node(config: Config, name: str, slurm_wait: SlurmWait, caller: Caller) 
         check_name(name)
     except ValueError as error:
         raise SlurmPowerError(str(error)) from None
-    if slurm_wait.is_slurm_away(caller.gives_up_s):
+    if slurm_wait.is_slurm_away(caller.deadline_s):
         raise SlurmPowerError(f"this needs Slurm's view of {name}, and Slurm does not answer; see `scontrol ping`")
     node = config.slurm.client(may_use_pyslurm=True).nodes([name]).get(name)
     if not node:
@@ -114,7 +114,7 @@ class NodeRequests:
 
     def _is_slurm_away(self, caller: Caller) -> bool:
         self._slurm_wait.begin()
-        return self._slurm_wait.is_slurm_away(caller.gives_up_s)
+        return self._slurm_wait.is_slurm_away(caller.deadline_s)
 
     def _resume(
         self, caller: Caller, request: ReleaseRequest, incident: Incident | None, faults: tuple[str, ...]
@@ -165,9 +165,9 @@ def _way_back(config: Config, journal: Journal, incident: Incident, node: Node, 
         return f"it was drained {strikes} times in 30 days, and stays out until: {release}"
     if not settings.auto_return:
         return f"auto_return is off; once it is repaired: {release}"
-    if incident.is_mended and (advice := registration_advice(node)):
+    if incident.is_repaired and (advice := registration_advice(node)):
         return f"it shows a repair, but {advice}"
-    if incident.is_mended:
+    if incident.is_repaired:
         left_s = incident.phase_at + probation_s(journal, node.name, settings.probation_s) - time.time()
         return f"it shows a repair, and returns in {max(0, left_s):.0f} s if it stays well"
     if not heartbeat and incident.proof == "fenced":

@@ -1,27 +1,29 @@
 """Sums up the journal for `slurm-power status` and for the metrics. No I/O."""
 
-from collections.abc import Mapping
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Literal, get_args
 
 from slurm_power.config.schema import Config
 from slurm_power.config.watchdog import Watchdog
-from slurm_power.watchdog.journal import Incident, Journal, Recovery
-from slurm_power.watchdog.nodes.liveness import Heard
+from slurm_power.service.metrics import Metric, gauge_by
+from slurm_power.watchdog.events import describe, job_outcomes, next_command
+from slurm_power.watchdog.journal import DrainState, Incident, Journal, LimitName, Recovery
+from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat
 from slurm_power.watchdog.nodes.return_to_service import probation_s
-from slurm_power.watchdog.report import describe, job_outcomes, next_command
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
-from slurm_power.wire.status import HealthStatus, IncidentLine, RecoveryLine, cut_to_fit
+from slurm_power.wire.status import HealthStatus, IncidentRow, RecoveryRow, cut_to_fit
 
 
-def _incident_line(journal: Journal, incident: Incident, settings: Watchdog) -> IncidentLine:
+def _incident_line(journal: Journal, incident: Incident, settings: Watchdog) -> IncidentRow:
     finding, node = incident.finding, incident.node
     is_kept_out = incident.drain == "ours" and journal.strike_count(node) >= settings.max_strikes
     returns_at = None
     if incident.phase == "returning":
         returns_at = incident.phase_at
-    elif incident.is_mended and settings.auto_return and not is_kept_out:
+    elif incident.is_repaired and settings.auto_return and not is_kept_out:
         returns_at = incident.phase_at + probation_s(journal, node, settings.probation_s)
-    return IncidentLine(
+    return IncidentRow(
         event=incident.number,
         node=node,
         since=finding.time,
@@ -35,8 +37,8 @@ def _incident_line(journal: Journal, incident: Incident, settings: Watchdog) -> 
     )
 
 
-def _recovery_line(incident: Incident, recovery: Recovery, settings: Watchdog, now: float) -> RecoveryLine:
-    return RecoveryLine(
+def _recovery_line(incident: Incident, recovery: Recovery, settings: Watchdog, now: float) -> RecoveryRow:
+    return RecoveryRow(
         event=incident.number,
         job_id=recovery.job_id,
         job=recovery.label,
@@ -51,7 +53,9 @@ def _recovery_line(incident: Incident, recovery: Recovery, settings: Watchdog, n
     )
 
 
-def _observed(journal: Journal, heartbeats: Mapping[str, Heard], config: Config, now: float) -> list[tuple[str, str]]:
+def _observed(
+    journal: Journal, heartbeats: Mapping[str, ReceivedHeartbeat], config: Config, now: float
+) -> list[tuple[str, str]]:
     """The node and code of each lasting fault that observe mode has reported.
 
     Agents repeat a fault while it lasts. Heartbeats show its end sooner, but list only the faults of enforced checks.
@@ -66,8 +70,8 @@ def _observed(journal: Journal, heartbeats: Mapping[str, Heard], config: Config,
     return faults
 
 
-def health_bulletin(
-    host: str, journal: Journal, heartbeats: Mapping[str, Heard], config: Config, now: float
+def health_status(
+    host: str, journal: Journal, heartbeats: Mapping[str, ReceivedHeartbeat], config: Config, now: float
 ) -> HealthStatus:
     settings = config.watchdog
     tripped: list[Literal["drains", "dead_nodes"]] = []
@@ -84,3 +88,37 @@ def health_bulletin(
         brakes=tuple(tripped),
     )
     return cut_to_fit(status)
+
+
+MAX_CODES = 20
+
+
+def _state_label(recovery: Recovery, stuck_s: float, now: float) -> str:
+    if recovery.outcome == "held":
+        return "held"
+    if recovery.outcome == "stays":
+        return "not_requeued"
+    return "stuck" if recovery.is_stuck(stuck_s, now) else "moving"
+
+
+def figures(journal: Journal, live_agents: int, config: Config, now: float) -> Iterator[Metric]:
+    incidents = journal.open_incidents
+    drains = Counter(dict.fromkeys(get_args(DrainState), 0))
+    drains.update(incident.drain for incident in incidents)
+    yield gauge_by("drain", "watchdog_incidents", "Nodes with an open incident, by the state of their drain.", drains)
+
+    codes = dict(Counter(incident.finding.code for incident in incidents).most_common(MAX_CODES))
+    if rest := len(incidents) - sum(codes.values()):
+        codes["other"] = rest
+    yield gauge_by("code", "watchdog_faults", f"The same nodes, by the {MAX_CODES} commonest causes.", codes)
+
+    states = Counter(dict.fromkeys(("moving", "stuck", "held", "not_requeued"), 0))
+    states.update(_state_label(r, config.watchdog.stuck_s, now) for _, r in journal.recoveries if r.is_under_way)
+    yield gauge_by("state", "watchdog_recoveries", "Jobs that a fault has hit, and that do not yet run again.", states)
+
+    tripped = {name: name in journal.tripped_limits for name in get_args(LimitName)}
+    yield gauge_by("brake", "watchdog_braked", "1 while a brake holds the watchdog back.", tripped)
+    agents = {"alive": live_agents, "silent": len(journal.silent_agents)}
+    yield gauge_by(
+        "state", "watchdog_agents", "Agents that are heard, and silent ones on nodes that may be at work.", agents
+    )

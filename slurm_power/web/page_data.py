@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.power_series import Point
+from slurm_power.history.power_packing import SeriesPoint
 from slurm_power.recorder.client import read_overview
 from slurm_power.recorder.status.model import Health, Overview
 from slurm_power.slurm import hostlist
@@ -118,7 +118,7 @@ class PageData:
         end = int(overview.time // 60) + 1
         query = SeriesQuery(device=device, first=max(0, end - minutes - 1), end=end)
         stored = self._cache.get(
-            (device, minutes), _MINUTES_LIFE_S, lambda: [Point(*point) for point in self._ask(query)["points"]]
+            (device, minutes), _MINUTES_LIFE_S, lambda: [SeriesPoint(*point) for point in self._ask(query)["points"]]
         )
         points = join_series(stored, self._samples.points(device), is_close_up=60 * minutes <= KEPT_S)
         return as_json({"device": device, "minutes": minutes, "time": overview.time, "points": points})

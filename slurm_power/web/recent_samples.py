@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_power.history.power_series import Point, whole_w
+from slurm_power.history.power_packing import SeriesPoint, whole_w
 from slurm_power.recorder.status.model import Overview
 
 KEPT_S = 900
@@ -35,16 +35,18 @@ class RecentSamples:
             kept += (_Sample(measured_at, rows, watts),)
         self._samples = kept
 
-    def points(self, device: str) -> list[Point]:
+    def points(self, device: str) -> list[SeriesPoint]:
         points = []
         for sample in self._samples:
             if device in sample.rows:
                 draw_w, budget_w, cap_w = map(whole_w, sample.watts[sample.rows[device]])
-                points.append(Point(sample.time, draw_w, draw_w, budget_w, cap_w))
+                points.append(SeriesPoint(sample.time, draw_w, draw_w, budget_w, cap_w))
         return points
 
 
-def join_series(minutes: Sequence[Point], samples: Sequence[Point], *, is_close_up: bool) -> list[Point]:
+def join_series(
+    minutes: Sequence[SeriesPoint], samples: Sequence[SeriesPoint], *, is_close_up: bool
+) -> list[SeriesPoint]:
     """Each point holds until the next, and one with no values begins a gap. In a close-up, samples replace minutes."""
     if is_close_up:
         sampled = {sample.time // 60 for sample in samples}
@@ -54,12 +56,12 @@ def join_series(minutes: Sequence[Point], samples: Sequence[Point], *, is_close_
     elif minutes:
         samples = [sample for sample in samples if sample.time >= minutes[-1].time + 60]
     with_durations = [(point, 60) for point in minutes] + [(point, _SAMPLE_S) for point in samples]
-    points: list[Point] = []
+    points: list[SeriesPoint] = []
     ends_at = None
     for point, duration_s in sorted(with_durations, key=lambda pair: pair[0].time):
         allowed_gap_s = _SAMPLE_S if duration_s == _SAMPLE_S else 0
         if ends_at is not None and point.time > ends_at + allowed_gap_s:
-            points.append(Point(ends_at, None, None, None, None))
+            points.append(SeriesPoint(ends_at, None, None, None, None))
         points.append(point)
         ends_at = point.time + duration_s
-    return points if ends_at is None else [*points, Point(ends_at, None, None, None, None)]
+    return points if ends_at is None else [*points, SeriesPoint(ends_at, None, None, None, None)]

@@ -50,7 +50,7 @@ class Curtailment(Struct, frozen=True, kw_only=True):
     def is_in_force(self, now: float) -> bool:
         return self.has_begun(now) and (self.ends_at is None or now < self.ends_at)
 
-    def placed_on(self, tree: PowerTree) -> list["Curtailment"]:
+    def matched_to(self, tree: PowerTree) -> list["Curtailment"]:
         """A copy for its device, and for any that now has that one's nodes. With neither, it stays unchanged."""
         digests = tree.node_digests
         names = [self.device] if self.device in digests else []
@@ -72,14 +72,14 @@ class Curtailments(Struct, frozen=True):
     revision: Seconds = 0
     curtailments: tuple[Curtailment, ...] = ()
 
-    def placed_on(self, tree: PowerTree) -> "Curtailments":
+    def matched_to(self, tree: PowerTree) -> "Curtailments":
         """The revision stays the same, since each host matches them against its own config."""
-        placed = (placed for curtailment in self.curtailments for placed in curtailment.placed_on(tree))
+        placed = (placed for curtailment in self.curtailments for placed in curtailment.matched_to(tree))
         return Curtailments(self.revision, tuple(dict.fromkeys(placed)))
 
-    def bottoms_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
+    def lowest_budgets_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
         """The budgets for safe caps: the lowest point of each ramp, since a cut-off node cannot follow a ramp."""
-        bottoms_w: dict[str, float] = {}
+        lowest_budgets_w: dict[str, float] = {}
         for curtailment in self.curtailments:
             if curtailment.is_in_force(now) and curtailment.device in devices:
                 from_w = (
@@ -87,10 +87,12 @@ class Curtailments(Struct, frozen=True):
                     if curtailment.from_w and now < curtailment.starts_at + curtailment.ramp_s
                     else curtailment.to_w
                 )
-                bottoms_w[curtailment.device] = min(
-                    from_w, curtailment.to_w, bottoms_w.get(curtailment.device, devices[curtailment.device].budget)
+                lowest_budgets_w[curtailment.device] = min(
+                    from_w,
+                    curtailment.to_w,
+                    lowest_budgets_w.get(curtailment.device, devices[curtailment.device].budget),
                 )
-        return bottoms_w
+        return lowest_budgets_w
 
 
 # dimmerd keeps one for each GPU, and a garbage collection that walked them all would stall it.
@@ -112,7 +114,7 @@ class GpuReport(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
     curve: str = ""  # the name of the curve that the config gives its jobs
 
 
-class Report(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
+class PowerReport(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
     """From an agent to dimmerd: the state of its GPUs."""
 
     node: str
@@ -300,13 +302,13 @@ class OverviewQuery(Struct, frozen=True, tag="overview"):
     """The cluster's state, for `status` and the web page."""
 
 
-class AsAnyone(Struct, frozen=True, tag="as_anyone"):
+class AnonymousQuery(Struct, frozen=True, tag="as_anyone"):
     """Wraps a query, so that it is answered with only what every user may see, whoever sends it."""
 
     question: EventsQuery | SeriesQuery | OverviewQuery
 
 
-class RateQuery(Struct, frozen=True, tag="rate"):
+class FailureRateQuery(Struct, frozen=True, tag="rate"):
     """How often jobs fail on this cluster."""
 
 
@@ -371,7 +373,7 @@ class RequeueRequest(Struct, frozen=True, tag="requeue"):
     attempt: Count
 
 
-class Answer(Struct, frozen=True, kw_only=True, tag="answer"):
+class RpcResponse(Struct, frozen=True, kw_only=True, tag="answer"):
     """The response to any RPC request."""
 
     data: dict[str, Any] = {}
@@ -380,12 +382,12 @@ class Answer(Struct, frozen=True, kw_only=True, tag="answer"):
     is_busy: bool = False  # Nothing was done, and the request may be repeated.
 
 
-RelayQuestion = JobStateQuery | RequeueRequest
-RecorderQuestion = (
+RelayRequest = JobStateQuery | RequeueRequest
+RecorderRequest = (
     SeriesQuery
-    | AsAnyone
+    | AnonymousQuery
     | RunSummary
-    | RateQuery
+    | FailureRateQuery
     | JobQuery
     | EventsQuery
     | PageQuery
@@ -394,11 +396,21 @@ RecorderQuestion = (
     | FetchQuery
     | OverviewQuery
 )
-WatchdogQuestion = RestartRequest | NodeQuery | ReleaseRequest | PauseRequest
-Question = RecorderQuestion | WatchdogQuestion | RelayQuestion | CurtailRequest
-News = Finding | Heartbeat | Diagnostics  # from an agent to the watchdog
+WatchdogRequest = RestartRequest | NodeQuery | ReleaseRequest | PauseRequest
+RpcRequest = RecorderRequest | WatchdogRequest | RelayRequest | CurtailRequest
+HealthMessage = Finding | Heartbeat | Diagnostics  # from an agent to the watchdog
 Message = (
-    Report | Lease | News | HeartbeatReply | Event | Usage | PowerMinute | Hello | DaemonStatus | Question | Answer
+    PowerReport
+    | Lease
+    | HealthMessage
+    | HeartbeatReply
+    | Event
+    | Usage
+    | PowerMinute
+    | Hello
+    | DaemonStatus
+    | RpcRequest
+    | RpcResponse
 )
 
 

@@ -32,10 +32,9 @@ from typing import Any
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.wire import munge
-from slurm_power.wire.messages import Answer, Question, decode, encode
-from slurm_power.wire.signers import check, signers
+from slurm_power.wire.messages import RpcRequest, RpcResponse, decode, encode
 from slurm_power.wire.sockets import Wakeup, listen_error
-from slurm_power.wire.tokens import CredentialError, Signer, bound_to
+from slurm_power.wire.tokens import CredentialError, Signer, bound_to, signers, verify_token
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ MAX_ACTIVE_PER_USER = 4
 _LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info
 
 
-class NoAnswerError(SlurmPowerError):
+class NoResponseError(SlurmPowerError):
     pass
 
 
@@ -65,11 +64,11 @@ class BusyError(SlurmPowerError):
 class Caller:
     uid: int
     name: str
-    gives_up_s: float = math.inf  # when the caller stops waiting for the response, on our monotonic clock
+    deadline_s: float = math.inf  # when the caller stops waiting for the response, on our monotonic clock
     signers: tuple[Signer, ...] | None = None  # those whose tokens the caller can verify; None if it used MUNGE
 
 
-Answerer = Callable[[Caller, Any], dict[str, Any]]
+RequestHandler = Callable[[Caller, Any], dict[str, Any]]
 
 
 def _read_to_end(connection: socket.socket, max_bytes: int, deadline_s: float) -> bytes:
@@ -88,7 +87,12 @@ def _read_to_end(connection: socket.socket, max_bytes: int, deadline_s: float) -
 
 
 def ask(
-    daemon: str, hosts: Sequence[str], port: int, config: Config, question: Question, only: Sequence[Signer | None] = ()
+    daemon: str,
+    hosts: Sequence[str],
+    port: int,
+    config: Config,
+    question: RpcRequest,
+    only: Sequence[Signer | None] = (),
 ) -> dict[str, Any]:
     """Send the request to the first host that responds. `only` limits the credentials to try; None there is MUNGE."""
     payload = encode(question)
@@ -104,12 +108,12 @@ def ask(
         if response.error:
             raise SlurmPowerError(response.error)
         return response.data
-    raise NoAnswerError(f"{daemon} does not answer at {', '.join(hosts)} port {port}; check that it runs")
+    raise NoResponseError(f"{daemon} does not answer at {', '.join(hosts)} port {port}; check that it runs")
 
 
 def _call_with_any_credential(
     host: str, port: int, config: Config, payload: bytes, choices: Iterable[Signer | None]
-) -> Answer:
+) -> RpcResponse:
     failures = []
     for signer in choices:
         try:
@@ -119,7 +123,7 @@ def _call_with_any_credential(
     raise CredentialError("\n".join(dict.fromkeys(failures)))
 
 
-def _call(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> Answer:
+def _call(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> RpcResponse:
     """With no signer, use MUNGE."""
     request = b"" if signer else munge.seal(payload, config.slurm.munge_socket)
     with socket.create_connection((host, port), CONNECT_TIMEOUT_S) as connection:
@@ -134,7 +138,7 @@ def _call(host: str, port: int, config: Config, signer: Signer | None, payload: 
         connection.sendall(request)
         connection.shutdown(socket.SHUT_WR)
         data = _read_to_end(connection, _MAX_RESPONSE_BYTES, time.monotonic() + RESPONSE_TIMEOUT_S)
-    response: Answer = decode(data, Answer)
+    response: RpcResponse = decode(data, RpcResponse)
     if response.is_credential_refused:
         source = signer.path if signer else "munged"
         raise CredentialError(f"{host} refuses the credential from {source}: {response.error}")
@@ -229,7 +233,9 @@ class RpcServer:
     The daemon's loop waits on `handle`, and calls `serve` for each request.
     """
 
-    def __init__(self, config: Config, port: int, kind: Any, at_once: Mapping[Any, Answerer] | None = None) -> None:
+    def __init__(
+        self, config: Config, port: int, kind: Any, at_once: Mapping[Any, RequestHandler] | None = None
+    ) -> None:
         """`kind` is the union of the requests to accept. Those in `at_once` are handled without the daemon's loop."""
         self._config = config
         self._kind = kind
@@ -245,9 +251,9 @@ class RpcServer:
             raise listen_error(address, port, error.errno) from None
         threading.Thread(target=listener.serve_forever, args=(None,), name="rpc", daemon=True).start()
 
-    def serve(self, handler: Answerer) -> None:
+    def serve(self, handler: RequestHandler) -> None:
         """Handle at most one request, so that the daemon's own work runs between any two."""
-        self._wakeup.has_rung()
+        self._wakeup.clear_wakeup()
         if self._queue.empty():
             return
         caller, request, result = self._queue.get()
@@ -262,14 +268,14 @@ class RpcServer:
         try:
             uid, verifiable, payload = self._authenticate(challenge, data)
         except CredentialError as error:
-            connection.sendall(encode(Answer(error=str(error), is_credential_refused=True)))
+            connection.sendall(encode(RpcResponse(error=str(error), is_credential_refused=True)))
             return
         try:
             with self._user_limits.slot_for(uid):
                 result = self._dispatch(_caller(uid, verifiable, connection), decode(payload, self._kind))
-                connection.sendall(encode(Answer(data=result)))
+                connection.sendall(encode(RpcResponse(data=result)))
         except SlurmPowerError as error:
-            connection.sendall(encode(Answer(error=str(error), is_busy=isinstance(error, BusyError))))
+            connection.sendall(encode(RpcResponse(error=str(error), is_busy=isinstance(error, BusyError))))
 
     def _authenticate(self, challenge: bytes, data: bytes) -> tuple[int, tuple[Signer, ...] | None, bytes]:
         """Return the caller's uid, the signers that the caller can verify, and the encoded request."""
@@ -277,7 +283,7 @@ class RpcServer:
             uid, payload = munge.unseal(data, self._config.slurm.munge_socket)
             return uid, None, payload
         token, _, payload = data.partition(b"\n")
-        if signed := check(self._config, token, bound_to("question", challenge, payload)):
+        if signed := verify_token(self._config, token, bound_to("question", challenge, payload)):
             return *signed, payload
         if self._config.slurm.munge_socket:
             raise CredentialError(
@@ -310,8 +316,8 @@ def _caller(uid: int, verifiable: tuple[Signer, ...] | None, connection: socket.
     return Caller(uid, name, deadline_s, verifiable)
 
 
-def _handle_unless_late(handler: Answerer, caller: Caller, request: Any) -> dict[str, Any]:
-    if time.monotonic() + _HANDLING_S > caller.gives_up_s:
+def _handle_unless_late(handler: RequestHandler, caller: Caller, request: Any) -> dict[str, Any]:
+    if time.monotonic() + _HANDLING_S > caller.deadline_s:
         # The caller has reported a failure by now, or has gone on to another daemon and made newer changes there.
         raise BusyError("the daemon got to this too late, and has changed nothing; try again")
     try:

@@ -7,8 +7,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from slurm_power.config.schema import Config
-from slurm_power.wire.signers import check
-from slurm_power.wire.tokens import CredentialError, Signer, bound_to
+from slurm_power.wire.tokens import CredentialError, Signer, bound_to, verify_token
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
@@ -29,5 +28,5 @@ class Recipient:
 
     def unseal(self, sealed: bytes, token: bytes, config: Config, senders: tuple[int, ...]) -> bytes | None:
         """Return None unless one of the uids in `senders` has sealed it for this recipient."""
-        signed = check(config, token, bound_to("answer", self.public_key, sealed))
+        signed = verify_token(config, token, bound_to("answer", self.public_key, sealed))
         return _SUITE.decrypt(sealed, self._private_key) if signed and signed[0] in senders else None

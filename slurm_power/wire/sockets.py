@@ -49,7 +49,7 @@ class Wakeup:
         except BlockingIOError:
             return  # The buffer is full of earlier wake-ups.
 
-    def has_rung(self) -> bool:
+    def clear_wakeup(self) -> bool:
         """Clear the wake-up, and return whether there was one."""
         try:
             return bool(self._reader.recv(65_536))
@@ -171,7 +171,7 @@ class Hub:
 class Link:
     """The connecting end. It reconnects by itself, and queues nothing for a peer that is not there."""
 
-    def __init__(self, host: str, port: int, key: Key, *, is_chatty: bool = False) -> None:
+    def __init__(self, host: str, port: int, key: Key, *, sends_often: bool = False) -> None:
         """A chatty link sends every few seconds, so TCP itself notices a dead peer, and it needs no heartbeats."""
         self.handle = open_socket(zmq.DEALER, host)
         self.handle.curve_serverkey = self.handle.curve_publickey = key.public
@@ -182,7 +182,7 @@ class Link:
         self.handle.connect_timeout = 2500  # or a repaired link would wait for the kernel's ever rarer SYNs
         # Without these, a connection to a controller that lost power would stay open for many minutes.
         self.handle.tcp_maxrt = self.handle.heartbeat_timeout = 15_000
-        self.handle.heartbeat_ivl = 0 if is_chatty else 5000
+        self.handle.heartbeat_ivl = 0 if sends_often else 5000
         self.handle.connect(_endpoint(host, port))
 
     def send(self, *frames: bytes) -> bool:

@@ -29,7 +29,7 @@ _ABSENT_RETRY_S = 1.0  # between heartbeats to a host that is not connected
 _GOODBYE = "last"
 
 
-class Speaker(Protocol):
+class HeartbeatSource(Protocol):
     """The source of the heartbeats that go to every host. It is called on the sender's thread, and must not block."""
 
     def say(self) -> tuple[Message, float]:
@@ -39,7 +39,9 @@ class Speaker(Protocol):
 
 
 class SpooledSender:
-    def __init__(self, spool: Spool, hosts: Sequence[str], port: int, key: Key, speaker: Speaker | None = None) -> None:
+    def __init__(
+        self, spool: Spool, hosts: Sequence[str], port: int, key: Key, speaker: HeartbeatSource | None = None
+    ) -> None:
         self._spool = spool
         self._heartbeats = speaker
         self._last_heartbeats: dict[Link, tuple[Message, float]] = {}
@@ -63,21 +65,21 @@ class SpooledSender:
             self._unspooled.append(data)
         self._wakeup.ring()
 
-    def post_latest(self, message: Message) -> None:
+    def post_status(self, message: Message) -> None:
         """Send a status. It is tried only once, since a late one would look fresh."""
         self._latest.append(encode(message))
         self._wakeup.ring()
 
-    def nudge(self) -> None:
+    def send_heartbeat_now(self) -> None:
         """Send the heartbeat now, since it has changed."""
         self._wakeup.ring()
 
-    def begin_leaving(self) -> None:
+    def send_goodbye(self) -> None:
         """Send a last heartbeat. It asks for receipts, since an exit drops what a socket still holds."""
         self._is_leaving = True
         self._wakeup.ring()
 
-    def finish_leaving(self, timeout_s: float) -> None:
+    def wait_for_goodbye(self, timeout_s: float) -> None:
         self._has_left.wait(timeout_s)
 
     def start(self) -> "SpooledSender":
@@ -95,9 +97,9 @@ class SpooledSender:
             sleep_s = self._send_heartbeats(self._heartbeats) if self._heartbeats else math.inf
             has_backlog = self._deliver()
             wait([self._wakeup, *self._links], min(sleep_s, _RECONNECT_S if has_backlog else RESEND_S))
-            self._wakeup.has_rung()
+            self._wakeup.clear_wakeup()
 
-    def _send_heartbeats(self, speaker: Speaker) -> float:
+    def _send_heartbeats(self, speaker: HeartbeatSource) -> float:
         """Return the time until the next is due. An absent host gets only the newest when it is back."""
         if self._is_leaving:
             if self._unconfirmed_links is None:

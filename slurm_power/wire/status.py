@@ -12,7 +12,7 @@ from msgspec import Struct
 _MAX_BYTES = 1_000_000  # A socket takes 2**20.
 
 
-class DeviceLine(Struct, frozen=True, array_like=True, gc=False):
+class DeviceRow(Struct, frozen=True, array_like=True, gc=False):
     name: str
     effective_w: float
     draw_w: float  # NaN until its meter's first reading, as is `load`
@@ -22,7 +22,7 @@ class DeviceLine(Struct, frozen=True, array_like=True, gc=False):
     cap_w: float = math.nan  # the mean limit of the GPUs under it that have jobs
 
 
-class DimmedLine(Struct, frozen=True, array_like=True, gc=False):
+class DimmedJobRow(Struct, frozen=True, array_like=True, gc=False):
     job_id: int
     gpus: int
     cap_w: int
@@ -32,7 +32,7 @@ class DimmedLine(Struct, frozen=True, array_like=True, gc=False):
     is_observed: bool
 
 
-class CurtailmentLine(Struct, frozen=True, array_like=True):
+class CurtailmentRow(Struct, frozen=True, array_like=True):
     device: str
     to_w: float
     starts_at: float
@@ -49,7 +49,7 @@ def lost_curtailment(device: str) -> tuple[str, str]:
     )
 
 
-class IncidentLine(Struct, frozen=True, array_like=True, gc=False):
+class IncidentRow(Struct, frozen=True, array_like=True, gc=False):
     event: int
     node: str
     since: float
@@ -62,7 +62,7 @@ class IncidentLine(Struct, frozen=True, array_like=True, gc=False):
     is_kept_out: bool
 
 
-class RecoveryLine(Struct, frozen=True, array_like=True, gc=False):
+class RecoveryRow(Struct, frozen=True, array_like=True, gc=False):
     event: int
     job_id: int
     job: str
@@ -84,17 +84,17 @@ class _Status(Struct, frozen=True, kw_only=True):
 
 
 class PowerStatus(_Status, frozen=True, kw_only=True, tag="power_bulletin"):
-    devices: list[DeviceLine] = []
-    dimmed: list[DimmedLine] = []
+    devices: list[DeviceRow] = []
+    dimmed: list[DimmedJobRow] = []
     short: list[str] = []  # the devices for which the floors are not enough
     lost_meters: list[tuple[str, str]] = []  # the device, and why
     held: list[str] = []  # nodes
-    curtailments: list[CurtailmentLine] = []
+    curtailments: list[CurtailmentRow] = []
 
 
 class HealthStatus(_Status, frozen=True, kw_only=True, tag="health_bulletin"):
-    incidents: list[IncidentLine] = []
-    recoveries: list[RecoveryLine] = []
+    incidents: list[IncidentRow] = []
+    recoveries: list[RecoveryRow] = []
     observed: list[tuple[str, str]] = []  # a node, and the code of a lasting fault there that is only observed
     silent: list[str] = []  # the nodes whose agents have stopped their heartbeats
     brakes: tuple[Literal["drains", "dead_nodes"], ...] = ()

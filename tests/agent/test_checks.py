@@ -9,23 +9,22 @@ from pathlib import Path
 import psutil
 import pytest
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.health.checks import NvmlStalls
 from slurm_power.agent.health.diagnostics import fitted
 from slurm_power.agent.health.findings import ProbedFaults
 from slurm_power.agent.probes import host
-from slurm_power.agent.probes.fabric import Fabric
-from slurm_power.agent.probes.gpu_health import Examiner
+from slurm_power.agent.probes.gpu_health import GpuHealthChecker
 from slurm_power.agent.probes.gpu_history import GpuHistory
-from slurm_power.agent.probes.gpus import judge_driver, judge_fabric, judge_gpus
-from slurm_power.agent.probes.infiniband import Port
-from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive, symptom
+from slurm_power.agent.probes.gpu_readings import judge_driver, judge_fabric, judge_gpus
+from slurm_power.agent.probes.infiniband import Port, PortChecker
+from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import BUILT_IN, Checks, Storage
 from slurm_power.config.load import ConfigError, parse_config
 from slurm_power.faults.rules import ANY_CHECK, LOG_RULES, RULES
 from slurm_power.gpu.driver import NvmlUnavailableError
-from slurm_power.gpu.records import Exam, Gpu
+from slurm_power.gpu.records import Gpu, GpuHealth
 from slurm_power.history.records import Usage
 
 CHECKS = Checks()
@@ -38,11 +37,13 @@ def gpu(**readings):
 
 def view(*job_ids, **readings):
     usages = [Usage(job_id=j, attempt=0, node="n1", uid=1, started_at=0, gpus=["a"]) for j in job_ids]
-    return View(gpus=(gpu(**readings),), read_at=1, inventory=(gpu(),), claims=tuple(Claim(usage=u) for u in usages))
+    return NodeSnapshot(
+        gpus=(gpu(**readings),), read_at=1, known_gpus=(gpu(),), claims=tuple(Claim(usage=u) for u in usages)
+    )
 
 
 def failing(kind, inventory=True):
-    return View(nvml_error=NvmlUnavailableError("no", kind), read_at=1, inventory=(gpu(),) * inventory)
+    return NodeSnapshot(nvml_error=NvmlUnavailableError("no", kind), read_at=1, known_gpus=(gpu(),) * inventory)
 
 
 class Node:
@@ -60,7 +61,7 @@ class Node:
 
 
 def codes(result):
-    return [found.verdict.code for found in result.symptoms]
+    return [found.rule.code for found in result.symptoms]
 
 
 def test_a_lasting_fault_is_found_again_for_a_new_job_a_worse_action_and_every_five_minutes():
@@ -75,15 +76,15 @@ def test_a_lasting_fault_is_found_again_for_a_new_job_a_worse_action_and_every_f
 
 
 def test_a_passing_symptom_is_no_fault_but_leaves_the_node_in_cannot_tell():
-    node, slow = Node(), Outcome([symptom("hw-slowdown", "hot", gpu=gpu()).lasting(30)])
-    for result in [slow, slow, slow, Outcome()] * 3:
+    node, slow = Node(), ProbeResult([symptom("hw-slowdown", "hot", gpu=gpu()).lasting(30)])
+    for result in [slow, slow, slow, ProbeResult()] * 3:
         assert node.see(result) == []
         assert node.probed.has_unconfirmed(lambda check: True) == (result is slow)
     assert [len(node.see(slow)) for _ in range(4)] == [0, 0, 0, 1]
 
 
 def test_an_alert_that_comes_and_goes_is_rarely_repeated():
-    node, results = Node(), [inconclusive(cannot_tell("disk", "why")), Outcome()]
+    node, results = Node(), [inconclusive(cannot_tell("disk", "why")), ProbeResult()]
     assert sum(len(node.see(result, after_s=60)) for result in results * 360) == 2
     assert node.faults == ()
 
@@ -103,12 +104,12 @@ def test_an_alert_that_comes_and_goes_is_rarely_repeated():
 )
 def test_nvmls_own_failures_never_requeue_and_never_drain_at_once(seen, expected, actions):
     symptoms = [*judge_driver(seen, expected, TIMING).symptoms, *judge_gpus(seen, expected, TIMING).symptoms]
-    assert [found.verdict.action for found in symptoms] == actions
+    assert [found.rule.action for found in symptoms] == actions
     assert all(found.confirm_s >= 30 for found in symptoms if found.is_serious)
 
 
 def examine(history, now, **figures):
-    return codes(Examiner(CHECKS, {}, now, now).judge([Exam(uuid="a", **figures)], [gpu()], history))
+    return codes(GpuHealthChecker(CHECKS, {}, now, now).judge([GpuHealth(uuid="a", **figures)], [gpu()], history))
 
 
 def test_a_storm_of_corrected_errors_is_latched_on_an_idle_gpu_until_its_reset():
@@ -147,7 +148,9 @@ def test_a_reset_while_the_clock_was_ahead_clears_no_later_fault():
 def test_a_reset_that_slow_queries_found_is_dated_by_their_start_on_both_clocks():
     history = GpuHistory()
     examine(history, 10, is_remap_pending=True)
-    Examiner(CHECKS, {}, 20, 130, took_s=30).judge([Exam(uuid="a", is_remap_pending=False)], [gpu()], history)
+    GpuHealthChecker(CHECKS, {}, 20, 130, took_s=30).judge(
+        [GpuHealth(uuid="a", is_remap_pending=False)], [gpu()], history
+    )
     assert (history.reset_at(), history.reset_s()) == ({"a": 20}, {"a": 100})
 
 
@@ -168,7 +171,7 @@ class Ports(Node):
 
     def __init__(self):
         super().__init__()
-        self._fabric = Fabric()
+        self._fabric = PortChecker()
         self._expected = {"ib-ports": 2, "ib-gbps a": 400, "ib-gbps b": 400}
 
     def run(self, for_s, up="ab", drops=None, otherwise="1: DOWN"):
@@ -204,7 +207,7 @@ def test_a_full_counter_of_drops_is_not_taken_for_a_steady_link():
     ports = Ports()
     ports.run(10, drops={"a": 255, "b": 254})
     (found,) = ports.result.symptoms
-    assert (found.verdict.code, found.subject) == ("inconclusive", "a")
+    assert (found.rule.code, found.subject) == ("inconclusive", "a")
     assert "perfquery -R" in found.evidence
 
 
@@ -257,7 +260,10 @@ def test_a_mount_point_may_have_any_name_and_an_automounters_trigger_is_no_mount
         (tmp_path / name).mkdir()
     (tmp_path / "mounts").write_text(f"s:/x {tmp_path}/a\\040b nfs4 rw 0 0\nmap {tmp_path}/auto autofs rw 0 0\n")
     mocker.patch.object(host, "_HOSTS_MOUNTS", tmp_path / "mounts")
-    found = [host.check_mount(path, host.toucher(path, "n1"), TIMING) for path in (tmp_path / "a b", tmp_path / "auto")]
+    found = [
+        host.check_mount(path, host.statfs_program(path, "n1"), TIMING)
+        for path in (tmp_path / "a b", tmp_path / "auto")
+    ]
     assert list(map(codes, found)) == [[], ["mount-missing"]]
 
 
@@ -267,7 +273,7 @@ def test_a_folder_that_only_a_sandbox_has_bound_is_not_mounted(tmp_path):
         pytest.skip("needs a mount namespace")
     code = (
         "import sys, pathlib; from slurm_power.agent.probes import host; from slurm_power.config.checks import Timing;"
-        "path = pathlib.Path(sys.argv[1]); print(host.check_mount(path, host.toucher(path, 'n1'), Timing()))"
+        "path = pathlib.Path(sys.argv[1]); print(host.check_mount(path, host.statfs_program(path, 'n1'), Timing()))"
     )
     script = 'mount --bind "$2" "$2" && exec "$0" -c "$1" "$2"'
     assert b"mount-missing" in subprocess.check_output([*private, "sh", "-c", script, sys.executable, code, tmp_path])
@@ -280,15 +286,15 @@ def test_a_folder_that_only_a_sandbox_has_bound_is_not_mounted(tmp_path):
 def test_a_disk_needs_space_and_inodes(tmp_path, mocker, blocks, inodes, free_inodes, evidence):
     status = os.statvfs_result((4096, 4096, 1000, blocks, blocks, inodes, free_inodes, free_inodes, 0, 255))
     mocker.patch("os.statvfs", return_value=status)
-    result = host.check_disk(tmp_path, host.toucher(tmp_path, "n1"), Checks(storage=Storage(min_free_percent=2)))
+    result = host.check_disk(tmp_path, host.statfs_program(tmp_path, "n1"), Checks(storage=Storage(min_free_percent=2)))
     assert [found.evidence for found in result.symptoms] == [f"{tmp_path} has {text} free" for text in evidence]
 
 
 def test_a_disk_that_is_not_there_only_alerts_but_a_mount_drains(tmp_path):
     path = tmp_path / "absent"
-    assert codes(host.check_disk(path, host.toucher(path, "n1"), CHECKS)) == ["inconclusive"]
-    assert codes(host.check_mount(path, host.toucher(path, "n1"), TIMING)) == ["mount-missing"]
-    assert codes(host.check_mount(Path("/proc"), host.toucher(path, "n1"), TIMING)) == ["mount-broken"]
+    assert codes(host.check_disk(path, host.statfs_program(path, "n1"), CHECKS)) == ["inconclusive"]
+    assert codes(host.check_mount(path, host.statfs_program(path, "n1"), TIMING)) == ["mount-missing"]
+    assert codes(host.check_mount(Path("/proc"), host.statfs_program(path, "n1"), TIMING)) == ["mount-broken"]
 
 
 def test_diagnostics_fit_a_message():
@@ -342,7 +348,7 @@ def test_only_the_end_of_a_recovery_action_that_needs_a_reset_proves_one(action,
 @pytest.mark.parametrize(("action", "remedy"), [(3, "wait"), (5, "restart IMEX")])
 def test_a_recovery_action_that_needs_no_reset_only_drains(action, remedy):
     (found,) = judge_gpus(view(7, recovery_action=action), 1, TIMING).symptoms
-    assert (found.verdict.action, found.verdict.remedy) == ("drain", remedy)
+    assert (found.rule.action, found.rule.remedy) == ("drain", remedy)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.load import ConfigError, parse_config
-from slurm_power.faults.log_parser import MAX_MATCHES, Classifier
+from slurm_power.faults.log_parser import MAX_MATCHES, LogParser
 from slurm_power.faults.rules import LOG_RULES
 from slurm_power.faults.triage import faults_in, worst_action
 
@@ -21,7 +21,7 @@ GONE = XID + "79, GPU has fallen off the bus."
 
 
 def faults(text, actions=None):
-    return faults_in(Classifier().scan(text.split("\n")), actions or {})
+    return faults_in(LogParser().scan(text.split("\n")), actions or {})
 
 
 def verdicts(text, actions=None):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from slurm_power.agent.probes.gpu_health import GpuProbe
 from slurm_power.agent.probes.gpu_history import GpuHistory, GpuRecord
 from slurm_power.config.schema import Config
-from slurm_power.gpu.records import Exam, Gpu
+from slurm_power.gpu.records import Gpu, GpuHealth
 
 
 def test_a_reset_clears_the_errors_that_were_read_just_before_it():
@@ -15,7 +15,7 @@ def test_a_reset_clears_the_errors_that_were_read_just_before_it():
 
     def examine():
         resets_at.append(time.time())
-        return SimpleNamespace(gpus=[Exam(uuid="a", uncorrected=1)], driver_version="", new_library="")
+        return SimpleNamespace(gpus=[GpuHealth(uuid="a", uncorrected=1)], driver_version="", new_library="")
 
     caps = SimpleNamespace(view=SimpleNamespace(gpus=[Gpu(index=0, uuid="a")]), examine=examine)
     GpuProbe(caps, SimpleNamespace(editing=lambda: nullcontext(history)), lambda: 1).run(Config(), {})

@@ -10,16 +10,16 @@ import pytest
 from slurm_power.agent.caps import node as node_module
 from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.hook_server import HookServer
-from slurm_power.agent.standalone import alone
+from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.load import load_config
 from slurm_power.files import locked
 from slurm_power.gpu.driver import Driver
-from slurm_power.gpu.records import Written
+from slurm_power.gpu.records import WriteResult
 from slurm_power.history.records import Event
-from slurm_power.lab.board import LIBRARY
+from slurm_power.lab.gpu_board import LIBRARY
+from slurm_power.setup.files import write_files
 from slurm_power.setup.hooks import launchers
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import put
+from slurm_power.setup.layout import InstallLayout
 
 FLAG = "SPANK__SLURM_SPANK_OPTION_gpupower_gpu_power"
 
@@ -41,7 +41,7 @@ class Node:
             f"nvml_timeout_s = 30\n{more}"
         )
         self.config = load_config(folder / "c.toml")
-        put(launchers(self.config, Places(config=folder / "c.toml", lib=folder)))
+        write_files(launchers(self.config, InstallLayout(config=folder / "c.toml", lib=folder)))
 
     def environment(self, **variables):
         usual = {
@@ -212,7 +212,7 @@ def test_the_way_to_the_safe_cap_waits_for_a_busy_lock_and_a_slow_nvml(node, mon
 
 
 def test_a_reset_does_not_bring_back_the_last_jobs_cap(node):
-    with alone("n1", node.config) as caps:
+    with standalone_caps("n1", node.config) as caps:
         caps.run_hook("prolog", node.environment())
         assert node.limits_w()[0] == 300
         caps.run_hook("epilog", node.environment())
@@ -228,12 +228,12 @@ def test_a_tried_cap_that_does_not_come_off_at_once_is_not_forgotten(node, monke
     set_limits, uuid = Driver.set_limits, node.board.read()[0].uuid.decode()
 
     def refuse_to_rise(driver, limits_w):
-        return {uuid: Written(error="Timeout")} if limits_w == {uuid: 700} else set_limits(driver, limits_w)
+        return {uuid: WriteResult(error="Timeout")} if limits_w == {uuid: 700} else set_limits(driver, limits_w)
 
-    with monkeypatch.context() as patch, alone("n1", node.config) as caps:
+    with monkeypatch.context() as patch, standalone_caps("n1", node.config) as caps:
         patch.setattr(Driver, "set_limits", refuse_to_rise)
         caps.try_cap(uuid)
     assert node.limits_w()[0] == 200
-    with alone("n1", node.config) as caps:
+    with standalone_caps("n1", node.config) as caps:
         caps.reconcile()
     assert node.limits_w() == [700] * 4

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_power.agent.caps.limits import Limit, Range, allowance, curve_name, target
+from slurm_power.agent.caps.limits import GpuRange, Limit, allowance, curve_name, target
 from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
 
-GPU = Range(min_w=200, max_w=700, original_limit_w=500)
+GPU = GpuRange(min_w=200, max_w=700, original_limit_w=500)
 QOS_RULES = (
     '[caps]\nmax = 700\n[[caps.rule]]\nqos = "low"\nmax = 300\n[[caps.rule]]\nqos = "high"\nmax_tier = "critical"'
 )

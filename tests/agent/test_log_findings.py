@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.health.findings import LoggedFaults
 from slurm_power.agent.health.kernel_log import KernelLog, LogLine
@@ -20,7 +20,7 @@ UPTIME_S = 10_000
 def view(*job_ids, started_at=0, **readings):
     gpu = Gpu(index=0, uuid="a", pci="0000:18:00", **readings)
     usages = [Usage(job_id=j, attempt=0, node="n1", uid=1, started_at=started_at, gpus=["a"]) for j in job_ids]
-    return View(gpus=(gpu,), inventory=(gpu,), claims=tuple(Claim(usage=usage) for usage in usages))
+    return NodeSnapshot(gpus=(gpu,), known_gpus=(gpu,), claims=tuple(Claim(usage=usage) for usage in usages))
 
 
 def found(*texts, seen=None, faults=None, now=NOW, actions=None):
@@ -132,7 +132,7 @@ def test_a_record_that_we_saw_arrive_is_new_whatever_its_clock_says(ring):
 def test_the_log_is_judged_while_nvml_gives_no_answer():
     """https://github.com/Azure/azurehpc/pull/714"""
     known = view(7)
-    hung = View(inventory=known.inventory, claims=known.claims)
+    hung = NodeSnapshot(known_gpus=known.known_gpus, claims=known.claims)
     (finding,) = found(XID + "119, Timeout waiting for RPC from GSP!", seen=hung)
     assert (finding.action, finding.gpu_index, finding.attempts) == ("requeue", 0, {7: 0})
 
@@ -180,7 +180,7 @@ def test_off_the_bus_with_no_xid_is_found_across_reads():
 @pytest.mark.parametrize("xid", [79, 48])
 def test_a_fault_on_a_gpu_that_cannot_be_looked_up_concerns_the_whole_node(xid):
     """https://github.com/DataDog/datadog-agent/pull/56293"""
-    (finding,) = found(f"{XID}{xid}, text", seen=View())
+    (finding,) = found(f"{XID}{xid}, text", seen=NodeSnapshot())
     assert (finding.action, finding.pci, finding.is_node_wide) == ("requeue", "0000:18:00", True)
 
 
@@ -189,7 +189,7 @@ def test_a_call_for_a_reset_is_laid_on_the_gpu_that_is_known_to_be_broken():
 
     def blamed(*texts, recovery_action=0, **more):
         gpus = (Gpu(index=0, uuid="b", pci="0000:01:00", recovery_action=recovery_action), *view().gpus)
-        findings = found(*texts, seen=View(gpus=gpus, inventory=gpus), **more)
+        findings = found(*texts, seen=NodeSnapshot(gpus=gpus, known_gpus=gpus), **more)
         return [(f.gpu_uuid, f.action, f.remedy) for f in findings if f.code == "gpu-reset-required"]
 
     assert blamed(XID + "13, a job's own", line) == [(None, "drain", "reset")]

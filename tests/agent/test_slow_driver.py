@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from slurm_power.lab.board import FABRIC_COMPLETED
+from slurm_power.lab.gpu_board import FABRIC_COMPLETED
 from slurm_power.wire.messages import Finding
 from tests.agent.test_hook import TREE
 

@@ -6,10 +6,10 @@ import sys
 
 from slurm_power.history.records import Record
 from slurm_power.history.spool import Spool
-from slurm_power.lab.board import LIBRARY
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.hardware import affect, mend
-from slurm_power.wire.messages import Finding, Heartbeat, HeartbeatReply, News, decode
+from slurm_power.lab.gpu_board import LIBRARY
+from slurm_power.lab.hardware import apply_fault, repair_hardware
+from slurm_power.wire.messages import Finding, HealthMessage, Heartbeat, HeartbeatReply, decode
 from slurm_power.wire.spooled_sender import Inbox
 
 CONFIG = """\
@@ -44,7 +44,7 @@ QUICK = "interval_s = 0.2\nconfirm_s = 0.5\nhang_s = 1\nsettle_s = 0.5"
 class Watched:
     def __init__(self, folder, board, key, ports):
         self.folder, self.board, self._ports = folder, board, ports
-        self.inbox = Inbox("127.0.0.1", ports[0], key, News)
+        self.inbox = Inbox("127.0.0.1", ports[0], key, HealthMessage)
         self.messages = []
         self.baseline, self.revision = {}, 1
         self.order = {}
@@ -119,11 +119,11 @@ class Watched:
 
     def fault(self, kind, index=0):
         with self.board.edit() as state:
-            affect(state, kind, state.gpus[index])
+            apply_fault(state, kind, state.gpus[index])
 
     def repair(self):
         with self.board.edit() as state:
-            mend(state)
+            repair_hardware(state)
 
     def events(self, kind):
         spool = Spool(self.folder / "state/node/n1/spool")

@@ -23,7 +23,7 @@ class Supervisor:
         """As `Restart=always` does. A daemon that has died by itself is a breach all the same."""
         world = self._world
         held = +world.held_down
-        running = cluster.tell_keeper(world.lab, "list")
+        running = cluster.ask_service_manager(world.lab, "list")
         for service in service_names(world.lab):
             if service in running:
                 self._see_running(service)
@@ -42,14 +42,14 @@ class Supervisor:
                 world.killed.discard(service)
                 self._down.remove(service)
                 self._starts[service] = self._log(service).count(" started with ")
-                cluster.tell_keeper(world.lab, "start", service)
+                cluster.ask_service_manager(world.lab, "start", service)
 
     def _see_running(self, service):
         self._down.discard(service)
         if service in self._starting:
             self._world.deeds.touch(service, self._world.now_s)
             with contextlib.suppress(SlurmPowerError):
-                cluster.tell_keeper(self._world.lab, "probe", service)
+                cluster.ask_service_manager(self._world.lab, "probe", service)
                 self._starting.remove(service)
 
     def _log(self, service):
@@ -57,7 +57,7 @@ class Supervisor:
 
     def _judge_death(self, service):
         world = self._world
-        if service in cluster.tell_keeper(world.lab, "list"):  # Its node has just been switched on.
+        if service in cluster.ask_service_manager(world.lab, "list"):  # Its node has just been switched on.
             return
         last_words = self._log(service).rstrip().rpartition("\n")[2]
         if not last_words.startswith("slurm-power: ") or not self._had_reason_to_refuse(service):

@@ -59,7 +59,7 @@ def test_a_bad_config_excuses_a_daemon_that_refuses_to_start_but_not_one_that_di
             supervisor.look()
         assert "not TOML" in (world.lab.logs / "agent-n4.log").read_text()
         assert "slurmd:n4" in cluster.processes(world.lab)
-        cluster.tell_keeper(world.lab, "kill", "dimmerd")
+        cluster.ask_service_manager(world.lab, "kill", "dimmerd")
         with (world.lab.logs / "dimmerd.log").open("a") as log:
             print("slurm-power: the config is not TOML", file=log)
         supervisor.look()

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 def stock():
     with site_of(has_tree=False, nodes=2, first_job_id=910_000) as site:
         site.set_mode("off")
-        for service in {*DAEMONS, "agent:n1", "agent:n2"}.intersection(cluster.tell_keeper(site.lab, "list")):
+        for service in {*DAEMONS, "agent:n1", "agent:n2"}.intersection(cluster.ask_service_manager(site.lab, "list")):
             site.cli("lab", "kill", service)
         yield site
 
@@ -62,7 +62,7 @@ def test_a_job_that_is_sent_to_a_node_in_a_short_outage_has_no_prolog_there(stoc
     slurmctld = cluster.processes(stock.lab)["slurmctld"]
     slurmctld.suspend()
     try:
-        cluster.tell_keeper(stock.lab, "start", "slurmd:n2")
+        cluster.ask_service_manager(stock.lab, "start", "slurmd:n2")
         stock.until("its step", lambda: f"StepId={job}.0" in (stock.lab.folder / "log/slurmd-n2.log").read_text())
     finally:
         slurmctld.resume()

@@ -29,7 +29,7 @@ BAD_CONFIGS = {
 
 def _kill(world, service):
     world.killed.add(service)
-    cluster.tell_keeper(world.lab, "kill", service)
+    cluster.ask_service_manager(world.lab, "kill", service)
     if service.startswith("agent:"):  # its unit's ExecStopPost
         argv = "slurm-power", "agent", "--node", service.partition(":")[2], "--safe-cap"
         done = world.site.attempt("env", "PYTHONFAULTHANDLER=1", "timeout", "-s", "ABRT", "55", *argv)

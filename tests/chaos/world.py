@@ -10,15 +10,15 @@ from pathlib import Path
 from unittest import mock
 
 from slurm_power.lab import cluster, configs
-from slurm_power.lab.layout import GPU_MAX_W, NODE_OVERHEAD_W, Lab, Spec
+from slurm_power.lab.layout import GPU_MAX_W, NODE_OVERHEAD_W, Lab, LabSpec
 from slurm_power.lab.services import service_names
-from slurm_power.setup.compiler import build_library
+from slurm_power.setup.files import build_library
 from tests.chaos import eyes, job
 from tests.chaos.judge import Judge
 from tests.chaos.meters import Meters
 from tests.cluster.site import Site
 
-SPEC = Spec(nodes=4, gpus=4)
+SPEC = LabSpec(nodes=4, gpus=4)
 OVERHEAD_W = 2300  # as declared
 _GPUS_SHARE = 0.75  # of what they could draw, so that dimmerd always has work
 # Each node fails about once a minute. By default it would wait out a probation that doubles each time, and stay out
@@ -142,7 +142,7 @@ def world_in(folder, first_job_id, without="", *, has_fence=True):
     folder.chmod(0o755)
     levers.mkdir()
     build_library(HERE / "shim.c", levers / "shim.so", "-Werror", "-ldl")
-    lab.spec = spec = Spec(nodes=SPEC.nodes, gpus=SPEC.gpus, first_job_id=first_job_id, has_fence=has_fence)
+    lab.spec = spec = LabSpec(nodes=SPEC.nodes, gpus=SPEC.gpus, first_job_id=first_job_id, has_fence=has_fence)
     for service in service_names(lab):
         (levers / service).write_bytes(bytes(8 * len(_LEVERS)))
     environment = {"LD_PRELOAD": str(levers / "shim.so"), "CHAOS_FOLDER": str(levers)}

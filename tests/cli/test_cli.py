@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from slurm_power.cli.job_place import describe_place
+from slurm_power.cli.job import describe_queue_position
 from slurm_power.cli.main import main
-from slurm_power.setup.assets import asset
+from slurm_power.setup.files import asset
 
 SAMPLE = str(asset("etc/slurm-power.toml"))
 
@@ -76,5 +76,5 @@ def test_a_backup_into_a_missing_folder_makes_no_file_of_that_name(run, tmp_path
 def test_a_pending_job_is_not_said_to_have_a_time_limit_that_it_lacks(limit_s, basis):
     numbers = "time place policy_place jobs gpus priority site_factor predicted_s waited_s backlog_s"
     queue = dict.fromkeys(numbers.split(), 1) | dict.fromkeys(("reason", "policy", "rule", "set_by", "partitions"), "")
-    lines = describe_place("7", queue | {"time_limit_s": limit_s, "predicted_from": "time limit"})
+    lines = describe_queue_position("7", queue | {"time_limit_s": limit_s, "predicted_from": "time limit"})
     assert f"Expected  to run 1.0 s, {basis}" in lines

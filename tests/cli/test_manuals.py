@@ -10,7 +10,7 @@ import click
 import pytest
 
 from slurm_power.cli.manuals import manual_files
-from slurm_power.setup.plan import put
+from slurm_power.setup.files import write_files
 from slurm_power.setup.reference import tables
 from tests.cli.test_conventions import walk
 
@@ -35,7 +35,7 @@ def needs(program):
 @pytest.fixture(scope="module")
 def share(tmp_path_factory):
     folder = tmp_path_factory.mktemp("share")
-    put(manual_files(folder))
+    write_files(manual_files(folder))
     (folder / "slurm-power").symlink_to(Path(sys.executable).with_name("slurm-power"))
     for name, prints in (("sinfo", "gpu01 gpu01 other"), ("squeue", "4711")):
         (folder / name).write_text(f"#!/bin/sh\nprintf '%s\\n' {prints}\n")

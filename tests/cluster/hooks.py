@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from slurm_power.lab import cluster
-from slurm_power.setup.compiler import build_library
+from slurm_power.setup.files import build_library
 
 
 @contextmanager

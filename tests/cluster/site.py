@@ -11,11 +11,11 @@ from pathlib import Path
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.board import Board
 from slurm_power.lab.cluster import running, wait_for
-from slurm_power.lab.layout import Lab, Spec
+from slurm_power.lab.gpu_board import GpuBoard
+from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.services import service_names
-from slurm_power.lab.user import User
+from slurm_power.lab.user import LabUser
 from slurm_power.slurm import reservations
 from slurm_power.slurm.reservations import RESERVATION_PREFIX
 from slurm_power.watchdog.journal import journal_file
@@ -28,7 +28,7 @@ DEADLINE_S = 60
 _STEP_OUTPUT_WAIT_S = 60
 
 
-class Site(User):
+class Site(LabUser):
     def __init__(self, lab):
         super().__init__(lab)
         self.first_config = lab.config_path.read_text()
@@ -107,14 +107,14 @@ class Site(User):
         self.run("scontrol", "update", f"JobId={job_id}", f"SiteFactor={factor}")
 
     def set_limit_by_hand(self, node, index, watts):
-        with Board(self.lab.node_dir(node)).edit() as state:
+        with GpuBoard(self.lab.node_dir(node)).edit() as state:
             state.gpus[index].limit_mw = watts * 1000
 
     def configure(self, text):
         """Replace the config, and wait until every daemon and the filter have taken it up."""
         if text == self.lab.config_path.read_text():
             return
-        alive = cluster.tell_keeper(self.lab, "list")
+        alive = cluster.ask_service_manager(self.lab, "list")
         reloading = [name for name in alive if not name.startswith(("slurm", "munge", "web"))]
         logs = [self.lab.logs / f"{name.replace(':', '-')}.log" for name in reloading]
         before = [log.read_text().count("reloaded") for log in logs]
@@ -182,7 +182,7 @@ class Site(User):
         for name in self.lab.spec.node_names:
             faults.repair(self.lab, name)
         self.configure(self.first_config)
-        stopped = set(service_names(self.lab)) - set(cluster.tell_keeper(self.lab, "list"))
+        stopped = set(service_names(self.lab)) - set(cluster.ask_service_manager(self.lab, "list"))
         for name in stopped - {"dimmerd"}:
             cluster.start(self.lab, name)
         # A job that starts before its node has registered with a new slurmctld gets a prolog with no GPUs.
@@ -212,7 +212,7 @@ def site_of(**spec):
     folder = Path(tempfile.mkdtemp(prefix="slurm-power-test-"))
     folder.chmod(0o755)
     try:
-        with running(Lab(folder), Spec(**spec)) as lab:
+        with running(Lab(folder), LabSpec(**spec)) as lab:
             yield Site(lab)
             crashes = [log.name for log in lab.logs.glob("*.log") if "Traceback" in log.read_text(errors="replace")]
             assert not crashes, (lab.logs / crashes[0]).read_text()[-3000:]

@@ -32,7 +32,7 @@ def test_root_pauses_releases_and_sees_status_without(site, dead):
     drain_for_xid48(site)
     site.until("the watchdog's next status", lambda: "xid48" in site.attempt("slurm-power", "status").stdout)
     site.cli("lab", "repair", "n1")
-    cluster.tell_keeper(site.lab, "kill", dead)
+    cluster.ask_service_manager(site.lab, "kill", dead)
 
     site.cli("pause", "--reason", "outage")
     assert {pause["set_by"] for pause in site.json("pause", "--list")["pauses"]} == {"root"}
@@ -92,7 +92,7 @@ def test_a_fault_that_comes_while_slurm_is_slow_to_answer_ends_a_probation(site)
         site.until("the watchdog's try", lambda: "sinfo" in children_of(site, "watchdog"))
         site.cli("lab", "fault", "n1", "xid79")
         site.until("the probation's end", lambda: time.monotonic() > ends_s + 1)
-    site.until("a decision", lambda: not any(one.is_mended for one in site.journal().incidents.values()))
+    site.until("a decision", lambda: not any(one.is_repaired for one in site.journal().incidents.values()))
     assert site.node("n1").is_drained
     assert site.new_events("undrain") == []
 

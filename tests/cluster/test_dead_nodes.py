@@ -14,7 +14,7 @@ import pytest
 
 from slurm_power.config.load import load_config
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.keeper import started_file
+from slurm_power.lab.service_manager import started_file
 from slurm_power.slurm.dependencies import dependents
 from slurm_power.watchdog.nodes.fence import Fences
 

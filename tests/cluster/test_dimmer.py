@@ -1,7 +1,7 @@
 import pytest
 
-from slurm_power.lab.cluster import processes, tell_keeper
-from slurm_power.lab.meter import panel_draw_w
+from slurm_power.lab.cluster import ask_service_manager, processes
+from slurm_power.lab.redfish import panel_draw_w
 from tests.cluster.dimming import curtail, even_cap_w, prove_meters, training
 from tests.cluster.site import TRAIN
 
@@ -203,7 +203,7 @@ def test_a_stopping_agent_leaves_the_safe_cap(site):
     training(site, "-wn1")
     site.wait_limits("n1", [700] * 4)
     processes(site.lab)["agent:n1"].terminate()
-    site.until("the agent to stop", lambda: "agent:n1" not in tell_keeper(site.lab, "list"))
+    site.until("the agent to stop", lambda: "agent:n1" not in ask_service_manager(site.lab, "list"))
     assert site.limits_w("n1") == [safe_w] * 4
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from slurm_power.lab.cluster import processes
 from slurm_power.lab.layout import NODE_DRAW_W
-from slurm_power.lab.meter import panel_draw_w
+from slurm_power.lab.redfish import panel_draw_w
 from tests.cluster.dimming import curtail, even_cap_w, limits_during, prove_meters, save_proof, training
 
 SPEC = {"first_job_id": 600_000}

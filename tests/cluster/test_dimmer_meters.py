@@ -7,7 +7,7 @@ import pytest
 
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import NODE_DRAW_W
-from slurm_power.lab.meter import panel_draw_w
+from slurm_power.lab.redfish import panel_draw_w
 from tests.chaos.meters import Meters
 from tests.cluster.dimming import training
 

@@ -6,7 +6,7 @@ import pytest
 
 from slurm_power.config.load import load_config
 from slurm_power.lab.cluster import processes
-from slurm_power.lab.meter import panel_draw_w
+from slurm_power.lab.redfish import panel_draw_w
 from slurm_power.service.pause import pause_file
 from slurm_power.slurm import reservations
 from slurm_power.slurm.reservations import POWER_HOLD

@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_power.config.load import parse_config
-from slurm_power.lab.cluster import tell_keeper
-from slurm_power.setup.doctor.fence import check_fences
+from slurm_power.lab.cluster import ask_service_manager
+from slurm_power.setup.doctor.endpoints import check_fences
 from slurm_power.setup.doctor.results import CheckContext
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import SiteNode, read_site
 
 SPEC = {"nodes": 2}
@@ -56,7 +56,7 @@ def test_what_is_said_of_fences(site):
     real = read_site(site.slurm)
 
     def fence_report(text, slurm=real):
-        layout = Places(config=site.lab.config_path)
+        layout = InstallLayout(config=site.lab.config_path)
         found = check_fences(CheckContext(parse_config(text), "", slurm, layout, ["controller"], None))
         return "\n".join(f"{result.level}: {result.message}" for result in found)
 
@@ -181,7 +181,7 @@ def test_a_silent_agent_and_a_silent_daemon(site):
 def test_a_node_with_another_config_is_named_and_can_fetch_the_controllers(site, tmp_path):
     own = tmp_path / "own.toml"
     own.write_text(site.first_config.replace('min = "200W"', 'min = "250W"'))
-    tell_keeper(site.lab, "kill", "agent:n2")
+    ask_service_manager(site.lab, "kill", "agent:n2")
     agent = subprocess.Popen(["slurm-power", "agent", "--node", "n2", "--config", own], env=site.environment)
     try:
         wait_named(site, "fault same-config: the config on n2 differs")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slurm_power.setup.compiler import build_library
+from slurm_power.setup.files import build_library
 from tests.cluster.hooks import hook_beginning_with, other_plugin_with
 
 SHOW = "slurm-power lab gpus --json"

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from slurm_power.config.load import load_config
-from slurm_power.prioritizer.ledger import Ledger
-from slurm_power.prioritizer.pools import partitions_of, with_all_gpus
+from slurm_power.prioritizer.observe import partitions_of, with_all_gpus
+from slurm_power.prioritizer.state import FactorLedger
 from slurm_power.slurm.node_summaries import read_node_kinds
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ REQUESTS = [
 
 def counted(site, job_id):
     partitions = partitions_of(site.slurm.nodes().values(), read_node_kinds(site.slurm))
-    jobs = Ledger(load_config(site.lab.config_path).paths).snapshot(site.slurm).jobs
+    jobs = FactorLedger(load_config(site.lab.config_path).paths).snapshot(site.slurm).jobs
     return next(with_all_gpus(job, partitions).gpus for job in jobs if job.id.raw == job_id)
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from slurm_power.lab.cluster import tell_keeper
+from slurm_power.lab.cluster import ask_service_manager
 from tests.cluster.hooks import no_hook
 from tests.cluster.site import TRAIN
 
@@ -17,7 +17,7 @@ FREE = [700] * 4
 def either(site, request):
     if request.param == "no agent":
         for node in site.lab.spec.node_names:
-            tell_keeper(site.lab, "kill", f"agent:{node}")
+            ask_service_manager(site.lab, "kill", f"agent:{node}")
     return site
 
 
@@ -126,7 +126,7 @@ def test_a_hung_nvml_call_costs_neither_the_job_nor_the_node(either, told):
     either.cli("lab", "repair", "n1")
     either.start("-wn1", "--gres=gpu:1", "--gpu-power=300W")
     either.wait_limits("n1", [300, 700, 700, 700])
-    if "agent:n1" not in tell_keeper(either.lab, "list"):
+    if "agent:n1" not in ask_service_manager(either.lab, "list"):
         either.cli("lab", "start", "agent:n1")  # It sends what a hook could not in its 0.3 s.
     assert told in either.wait_event("nvml_unavailable", node="n1")["summary"]
     assert not either.node("n1").is_drained

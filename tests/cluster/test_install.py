@@ -16,14 +16,14 @@ import pytest
 from slurm_power.cli.main import main
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab.cluster import tell_keeper
+from slurm_power.lab.cluster import ask_service_manager
 from slurm_power.lab.services import service_names
 from slurm_power.libraries import NOT_ON_NODES
-from slurm_power.prioritizer.ledger import Ledger
+from slurm_power.prioritizer.state import FactorLedger
 from slurm_power.service.pause import pause_file
 from slurm_power.setup.doctor.run import run_checks
 from slurm_power.setup.install import apply_plan, plan_host
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site
 from slurm_power.setup.uninstall import Uninstaller
 from slurm_power.slurm import reservations
@@ -41,7 +41,7 @@ esac
 
 @pytest.fixture
 def layout(site, tmp_path):
-    return Places(
+    return InstallLayout(
         config=site.lab.config_path,
         lib=tmp_path / "lib",
         units=tmp_path / "units",
@@ -64,7 +64,7 @@ def files_in(folder):
 def stop_the_suite(site):
     for name in service_names(site.lab):
         if not name.startswith(("slurm", "munge")):
-            tell_keeper(site.lab, "kill", name)
+            ask_service_manager(site.lab, "kill", name)
 
 
 def test_a_second_install_changes_nothing_and_takes_no_role_away(layout, site):
@@ -167,7 +167,7 @@ def test_a_daemon_tells_systemd_that_it_is_ready_and_alive(site, layout):
     }
     safe_w = site.json("curtail", "rpp1", "--to", "70%")["curtailments"][0]["safe_cap_w"]
     site.start("-wn1", "--gres=gpu:1")
-    tell_keeper(site.lab, "kill", "agent:n1")
+    ask_service_manager(site.lab, "kill", "agent:n1")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0slurm-power-test-{os.getpid()}")
         systemd.settimeout(60)
@@ -294,8 +294,8 @@ def test_the_shared_folder_is_made_checked_and_purged(site, layout, tmp_path):
     site.start("-N2", "--gres=gpu:4")
     job_id = site.submit("--gres=gpu:4", "--wrap", "true")
     site.until("a site factor", lambda: site.slurm.site_factors().get(job_id))
-    tell_keeper(site.lab, "kill", "prioritizer")
-    Ledger(load_config(layout.config).paths).save({str(job_id): [site.slurm.site_factors()[job_id]]})
+    ask_service_manager(site.lab, "kill", "prioritizer")
+    FactorLedger(load_config(layout.config).paths).save({str(job_id): [site.slurm.site_factors()[job_id]]})
     pause_file(shared, "watchdog").touch()
     (state / "recorder").mkdir(parents=True)
     Uninstaller(layout, print, purge=True).run()
@@ -317,7 +317,7 @@ def test_removing_a_backup_leaves_slurm_alone_while_the_first_controller_runs(si
         return reservations.names(site.slurm)
 
     assert left_by_a_removal() == ["slurm-power-7"]
-    tell_keeper(site.lab, "kill", "recorder")
+    ask_service_manager(site.lab, "kill", "recorder")
     assert left_by_a_removal() == []
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.keeper import started_file
+from slurm_power.lab.service_manager import started_file
 from slurm_power.lab.services import has_stopped, is_alive, job_steps, with_descendants
 from slurm_power.wire.isolation import PROBE_TIMEOUT_S, SPAN_S
 
@@ -137,7 +137,7 @@ def test_a_restarted_agent_still_suspends_and_one_that_stops_resumes(armed):
     cluster.start(site.lab, f"agent:{node}")
     site.until("the suspension", lambda: are_stopped(family))
     os.kill(pid_of(site, f"agent:{node}"), signal.SIGTERM)
-    site.until("the agent to end", lambda: f"agent:{node}" not in cluster.tell_keeper(site.lab, "list"))
+    site.until("the agent to end", lambda: f"agent:{node}" not in cluster.ask_service_manager(site.lab, "list"))
     wait_writing(site, job)
 
 

@@ -15,7 +15,7 @@ from slurm_power.lab import cluster
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.services import is_alive, with_descendants
-from slurm_power.lab.user import User
+from slurm_power.lab.user import LabUser
 
 COMMAND = (sys.executable, "-m", "slurm_power")
 
@@ -40,7 +40,7 @@ def family(folder):
 def up_with_a_job(folder):
     done = lab_command(folder, "up", "--nodes", "2", "--gpus", "2")
     assert done.returncode == 0, done.stderr
-    user = User(Lab(folder))
+    user = LabUser(Lab(folder))
     job_id = user.submit("--gres=gpu:1", "--wrap", "trap '' TERM; echo begun; sleep 600")
     wait_for("the job", lambda: "begun" in user.output(job_id), 60)
     return family(folder)

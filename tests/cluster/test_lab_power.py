@@ -17,10 +17,10 @@ import pytest
 
 from slurm_power.config.load import load_config, parse_config
 from slurm_power.fence.power import FenceError, is_off, power_off
-from slurm_power.lab import bmc, cluster, faults
-from slurm_power.lab.board import read_gpus
-from slurm_power.lab.meter import panel_draw_w
+from slurm_power.lab import cluster, faults, redfish
+from slurm_power.lab.gpu_board import read_gpus
 from slurm_power.lab.network import library_path
+from slurm_power.lab.redfish import panel_draw_w
 from slurm_power.lab.services import is_alive, job_steps, with_descendants
 from tests.cluster.site import site_of
 from tests.fence.fences import fenced, installed
@@ -91,8 +91,8 @@ def connects(site, host, *targets):
 
 
 def post(site, node, reset_type, password=None):
-    password = password or bmc.password_path(site.lab).read_text().strip()
-    url = f"http://127.0.0.1:{site.lab.spec.ports['bmc']}{bmc.SYSTEMS}/{node}/Actions/ComputerSystem.Reset"
+    password = password or redfish.password_path(site.lab).read_text().strip()
+    url = f"http://127.0.0.1:{site.lab.spec.ports['bmc']}{redfish.SYSTEMS}/{node}/Actions/ComputerSystem.Reset"
     login = {"Authorization": "Basic " + b64encode(f"admin:{password}".encode()).decode()}
     request = urllib.request.Request(url, json.dumps({"ResetType": reset_type}).encode(), login)
     try:
@@ -136,7 +136,7 @@ def test_power_off_leaves_no_process_and_a_boot_keeps_the_spool(site):
     doomed = with_descendants([stray, cluster.processes(lab)["agent:n1"], *job_steps(lab, ["n1"])])
     boot_id, kept = (lab.node_dir("n1") / "boot_id").read_text(), lab.run_dir / "spool-n1/kept"
     kept.touch()
-    cluster.tell_keeper(lab, "kill", "slurmd:n1")
+    cluster.ask_service_manager(lab, "kill", "slurmd:n1")
     assert connects(site, "controller", "n1") == ["refused"]
     faults.inject(lab, "n1", "freeze")
 
@@ -174,8 +174,13 @@ def test_fence_redfish_drives_the_emulated_bmc(site, tmp_path, monkeypatch):
     authority = certificate(tmp_path, "ca")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authority))
     with behind_tls(site.lab.spec.ports["bmc"], certificate(tmp_path, "127.0.0.1", authority)) as port:
-        options = {"ip": "127.0.0.1", "ipport": port, "username": bmc.USERNAME, "systems_uri": f"{bmc.SYSTEMS}/%n"}
-        keys = {"options": options, "secret_files": {"password": bmc.password_path(site.lab)}}
+        options = {
+            "ip": "127.0.0.1",
+            "ipport": port,
+            "username": redfish.USERNAME,
+            "systems_uri": f"{redfish.SYSTEMS}/%n",
+        }
+        keys = {"options": options, "secret_files": {"password": redfish.password_path(site.lab)}}
         power_off(fenced("fence-agent", "n[1-2]", program=installed("fence_redfish"), **keys), "n2")
     assert [faults.is_off(site.lab, node) for node in ("n1", "n2")] == [False, True]
 

@@ -76,7 +76,7 @@ def test_a_user_sees_a_pause_but_cannot_lift_it(site):
 
 @needs_root
 def test_with_munged_dead_root_is_still_heard_and_a_user_is_told_why_not(site):
-    cluster.tell_keeper(site.lab, "kill", "munged")
+    cluster.ask_service_manager(site.lab, "kill", "munged")
     assert site.json("pause", "watchdog")["pauses"][0]["set_by"] == "root"
     assert site.cli("config", "fetch") == "Nothing changed.\n"
     assert "start munged" in as_nobody(site, "unpause").stderr
@@ -164,7 +164,7 @@ def test_top_follows_a_fault_through_a_resize_a_suspension_and_a_restart_of_the_
         assert_restored(top)
         top.process.send_signal(signal.SIGCONT)
 
-        cluster.tell_keeper(site.lab, "kill", "recorder")
+        cluster.ask_service_manager(site.lab, "kill", "recorder")
         site.until("the alarm", lambda: top.text.startswith("STALE"))
         down = site.attempt("slurm-power", "status")
         assert (down.returncode, "systemctl status slurm-power-recorder" in down.stderr) == (1, True)
@@ -190,7 +190,7 @@ def test_private_data_hides_other_peoples_jobs(site):
     own = nobodys_job(site)
 
     site.edit_slurm_conf(lambda text: text + "PrivateData=jobs\n")
-    cluster.tell_keeper(site.lab, "kill", "recorder")
+    cluster.ask_service_manager(site.lab, "kill", "recorder")
     cluster.start(site.lab, "recorder")
     assert "no record of job" in as_nobody(site, "job", roots).stderr
     assert json.loads(as_nobody(site, "events", "-j", roots, "--json").stdout)["events"] == []

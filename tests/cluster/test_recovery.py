@@ -332,9 +332,9 @@ def test_a_watchdog_that_is_killed_at_every_step_drains_once_and_requeues_once(s
     tried, kills = deadly_scontrol / "tried", []
 
     def revive_or_finish():
-        if "watchdog" not in cluster.tell_keeper(site.lab, "list"):
+        if "watchdog" not in cluster.ask_service_manager(site.lab, "list"):
             kills.append(tried.read_text().splitlines()[-1])
-            cluster.tell_keeper(site.lab, "start", "watchdog")
+            cluster.ask_service_manager(site.lab, "start", "watchdog")
             return False
         return site.output(job).count("restarted because") == 2  # The first one's receipt is lost with the watchdog.
 

@@ -44,7 +44,7 @@ def test_a_user_gets_a_report_over_munge_within_private_data(site):
     site.ended_report(roots)
     assert users() == {"root", "nobody"}
     site.edit_slurm_conf(lambda text: text + "PrivateData=jobs\n")
-    cluster.tell_keeper(site.lab, "kill", "recorder")
+    cluster.ask_service_manager(site.lab, "kill", "recorder")
     cluster.start(site.lab, "recorder")
     assert users() == {"nobody"}
 
@@ -67,7 +67,7 @@ def test_a_backup_is_restored_as_the_manual_says(site, tmp_path):
     made = site.json("backup", tmp_path)
     site.cli("unpause")
     site.wait_event("unpause")
-    cluster.tell_keeper(site.lab, "kill", "recorder")
+    cluster.ask_service_manager(site.lab, "kill", "recorder")
     folder = site.lab.folder / "state/slurm-power/recorder"
     restore = 'cd "$0"; mkdir aside; mv history.sqlite* aside/; install -m 600 "$1" history.sqlite'
     site.run("sh", "-ec", restore, folder, made["file"])

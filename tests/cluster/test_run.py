@@ -4,7 +4,7 @@ import os
 import shutil
 
 from slurm_power.config.load import load_config
-from slurm_power.lab.board import Board
+from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.wire.messages import JobStateQuery, RequeueRequest, RestartRequest
 from slurm_power.wire.rpc import ask
 from tests.cluster.wrapped import STEPPER, TWO_NODES, noting_commands, start, steps_in, summaries, tell
@@ -111,7 +111,7 @@ def test_the_program_learns_that_it_is_dimmed_and_needs_no_daemon(site):
     site.until("the wrapper's word", lambda: "is_dimmed" in "".join(p.read_text() for p in orders(site, job)))
     assert not dimmed.exists()
     site.cli("lab", "kill", "recorder")
-    Board(site.lab.node_dir("n1")).load(range(4), 60)
+    GpuBoard(site.lab.node_dir("n1")).load(range(4), 60)
     site.cli("curtail", "rpp1", "--to", "40%")
     site.until("the program to know", dimmed.exists)
     tell(site, job, 0, "finish")

@@ -27,14 +27,14 @@ def test_application_faults_dimming_and_restarts_drain_no_node_and_requeue_no_jo
             hardware.write_log(lab, node, f"NVRM: Xid (PCI:0000:18:00): {xid}, pid=7, name=python, Ch 00000008")
 
     def restart(name):
-        cluster.tell_keeper(lab, "kill", name)
+        cluster.ask_service_manager(lab, "kill", name)
         cluster.start(lab, name)
 
     def lose_agent(node):
         before = len(site.new_events("agent_silent", node=node))
         site.until("its heartbeat", lambda: site.json("node", node)["agent_age_s"] is not None)
         site.until("its last alert's end", lambda: len(site.new_events("agent_back", node=node)) >= before)
-        cluster.tell_keeper(lab, "kill", f"agent:{node}")
+        cluster.ask_service_manager(lab, "kill", f"agent:{node}")
         site.until("the alert", lambda: len(site.new_events("agent_silent", node=node)) > before)
         cluster.start(lab, f"agent:{node}")
 

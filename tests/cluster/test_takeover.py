@@ -29,7 +29,7 @@ def waiting_with_no_factor(site):
 def hand_back(site):
     """The first slurmctld is held until the backup has saved, since on 26.05 it may find no job_state meanwhile."""
     standbys = log_of(site, "slurmctld-backup").count("background mode")
-    cluster.tell_keeper(site.lab, "start", "slurmctld")
+    cluster.ask_service_manager(site.lab, "start", "slurmctld")
     site.until("its call", lambda: "Performing RPC: REQUEST_CONTROL" in log_of(site, "slurmctld-backup"))
     first = cluster.processes(site.lab)["slurmctld"]
     first.send_signal(signal.SIGSTOP)
@@ -54,7 +54,7 @@ def test_the_backup_finishes_what_the_primary_began_and_hands_back(site):
     assert site.status(job_id).state == "COMPLETING"
     site.kill_slurmctld(waiting)
     for name in (*DAEMONS, "dimmerd"):
-        cluster.tell_keeper(site.lab, "kill", name)
+        cluster.ask_service_manager(site.lab, "kill", name)
 
     site.until("the standby prioritizer", lambda: "paused by" in log_of(site, "prioritizer-backup"))
     (spare,) = site.wait_state(job_id, "RUNNING", attempt=1).nodes
@@ -80,7 +80,7 @@ def test_the_backup_finishes_what_the_primary_began_and_hands_back(site):
     site.set_mode("off")
     site.until(f"the factor {factor} to go", lambda: site.slurm.site_factors()[waiting] == 0)
 
-    cluster.tell_keeper(site.lab, "kill", "watchdog")
+    cluster.ask_service_manager(site.lab, "kill", "watchdog")
     site.configure(site.first_config)
     verdict = "no watchdog acts, since none runs beside the active slurmctld"
     site.until("doctor to miss it", lambda: verdict in site.attempt("slurm-power", "doctor").stdout)

@@ -5,7 +5,7 @@ import pytest
 from slurm_power.config.load import ConfigError, load_config, parse_config
 from slurm_power.config.watch import LiveConfig
 from slurm_power.lab.cluster import wait_for
-from slurm_power.setup.assets import asset
+from slurm_power.setup.files import asset
 
 SAMPLE = asset("etc/slurm-power.toml").read_text()
 HARDWARE = '[[hardware]]\nnodes = "n[1-4]"\ngpus = 4\ngpu_max = 700\noverhead = 0\n'
@@ -22,6 +22,7 @@ def device(name, budget, more=""):
         SAMPLE.replace("\n", "\r\n").encode(),
         SAMPLE.replace("\n", "\r").encode(),
         SAMPLE.encode("utf-16"),
+        f"# café\n{SAMPLE}".encode("cp1252"),
         SAMPLE.replace('"observe"', '"Observe"')
         .replace("120kW", "120 KW")
         .replace('["pretrain"]', '"pretrain"')
@@ -88,8 +89,8 @@ def test_a_password_in_a_url_is_refused_and_not_repeated():
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"\n# caf\xe9", ":2: byte 0xe9 is not UTF-8"), (b"#" * 9_000_000, "larger than 8 MB")],
-    ids=["latin-1", "huge"],
+    [(b"\n# caf\x81", ":2: byte 0x81 is not UTF-8"), (b"#" * 9_000_000, "larger than 8 MB")],
+    ids=["no text", "huge"],
 )
 def test_an_unreadable_file_names_its_cause(tmp_path, data, message):
     (tmp_path / "c.toml").write_bytes(data)

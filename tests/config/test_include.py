@@ -9,9 +9,9 @@ from slurm_power.cli.main import main
 from slurm_power.config.load import ConfigError, config_digest, load_config, load_contact, load_with_text, parse_config
 from slurm_power.config.watch import LiveConfig
 from slurm_power.lab.cluster import wait_for
-from slurm_power.setup.fetch import Fetched
+from slurm_power.setup.config_source import Fetched
 from slurm_power.setup.install import existing_config_text
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 
 OWN = 'mode = "enforce"\n{include}\n[[device]]\nname = "hall"\nbudget = "90kW"\n\n[caps]\nmax = "700W"'
 TREE = """\
@@ -159,5 +159,5 @@ def test_a_fetch_leaves_the_same_files_alone_and_brings_the_tree_to_a_host_with_
 
 def test_an_image_includes_its_own_tree_and_not_this_hosts(path, tmp_path):
     path.write_text(OWN.format(include='include = "/tree.toml"'))
-    text = existing_config_text(Places(config=tmp_path.parents[-1] / "own.toml", root=tmp_path))
+    text = existing_config_text(InstallLayout(config=tmp_path.parents[-1] / "own.toml", root=tmp_path))
     assert budgets_w(parse_config(text)) == [90_000, 4600]

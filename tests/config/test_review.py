@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.config.review import Review
+from slurm_power.config.review import TreeReview
 from slurm_power.setup.doctor.cluster import check_tree
 from tests.config.test_tree import random_config
 
@@ -59,7 +59,7 @@ def test_a_bad_file_gives_one_json_object(config_command, text, lines):
 def test_the_review_agrees_with_the_safe_caps_that_agents_apply():
     for seed in range(200):
         config = random_config(random.Random(seed))
-        review, caps_w = Review(config), config.safe_caps_w()
+        review, caps_w = TreeReview(config), config.safe_caps_w()
         assert {node: cap.cap_w for cap, nodes in review.safe_caps().items() for node in nodes} == caps_w, seed
         if not review.problems():
             assert all(caps_w[node] >= kind.gpu_min for node, kind in config.tree.hardware.items()), seed

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.setup.assets import asset
+from slurm_power.setup.files import asset
 
 SAMPLE = asset("etc/panel-schedule.csv").read_text()
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 from msgspec import json
 
-from slurm_power.agent.caps.violations import ignores_limit
+from slurm_power.agent.caps.limits import ignores_limit
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.controller import Controller, SavedState
-from slurm_power.meters.reading import Reading
-from slurm_power.wire.messages import CurtailRequest, GpuReport, Report
+from slurm_power.meters.reading import MeterReading
+from slurm_power.wire.messages import CurtailRequest, GpuReport, PowerReport
 
 IDLE_W = 70
 METER = 'meter = { type = "redfish", url = "http://127.0.0.1/" }'
@@ -126,7 +126,7 @@ class Hall:
     def _step(self):
         self.now_s += 1
         for name in self.tree.devices:
-            reading = self.meters.get(name, lambda watts: Reading(watts, self.now_s))(self.draw_w(name))
+            reading = self.meters.get(name, lambda watts: MeterReading(watts, self.now_s))(self.draw_w(name))
             if reading:
                 self._readings[name] = reading
         if not self.is_late and (self.now_s % 3 == 0 or not self.is_slow):
@@ -161,7 +161,7 @@ class Hall:
             reports.append(
                 GpuReport(uuid=str(i), mode=mode, min_w=100, draw_w=draw_w + gpu.error_w, obeys=obeys, **fields)
             )
-        return Report(
+        return PowerReport(
             node=node,
             sent_s=self.now_s,
             gpus=tuple(reports),

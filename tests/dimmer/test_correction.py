@@ -1,8 +1,8 @@
 import pytest
 
-from slurm_power.config.corrections import device_corrections
 from slurm_power.config.load import ConfigError, parse_config
-from slurm_power.meters.reading import Reading
+from slurm_power.config.tree import device_corrections
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import METER, Hall, device, hardware
 
 
@@ -48,14 +48,14 @@ def test_a_real_meter_outranks_the_correction_even_once_it_is_lost():
 
 def test_a_correction_that_was_measured_against_a_low_meter_earns_nothing_beside_it():
     hall = busy(f"correction = 0.85\n{METER}")
-    for meter in (lambda watts: Reading(0.85 * watts, hall.now_s), lambda watts: None):
+    for meter in (lambda watts: MeterReading(0.85 * watts, hall.now_s), lambda watts: None):
         hall.meters["a"] = meter
         assert max(hall.run(120, lambda: hall.draw_w("a"))) <= 6000 / 0.97
 
 
 def test_a_meter_that_sums_the_nodes_is_corrected():
     hall = busy(f"correction = 0.9\nmeter_sums_nodes = true\nother_load = 400\n{METER}")
-    hall.meters["a"] = lambda watts: Reading(watts / 0.9, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(watts / 0.9, hall.now_s)
     hall.run(90)
     assert 5950 < hall.draw_w("a") + 400 <= 6001
 

@@ -29,7 +29,7 @@ def budgets_w(curtailments, *times):
 def test_a_ramp_starts_from_the_present_budget_but_the_safe_cap_goes_straight_down():
     curtailments = amend(amend(NONE, 0, to="90%"), 10, to="700W", ramp_s=100)
     assert budgets_w(curtailments, 10, 60, 500) == [900, 800, 700]
-    assert curtailments.bottoms_w(CONFIG.tree.devices, 10) == {"a": 700}
+    assert curtailments.lowest_budgets_w(CONFIG.tree.devices, 10) == {"a": 700}
 
 
 @pytest.mark.parametrize("ramp_s", [0, 20])
@@ -38,7 +38,7 @@ def test_the_lowest_holds_whichever_came_last_and_the_other_is_there_when_it_end
     for first, second in ((low, high), (high, low)):
         curtailments = amend(amend(NONE, 0, **first), 1, **second)
         assert budgets_w(curtailments, 2, 99, 102, 199, 202) == [500, 500, 900, 900, 1000]
-        assert [curtailments.bottoms_w(CONFIG.tree.devices, now)["a"] for now in (2, 102)] == [500, 900]
+        assert [curtailments.lowest_budgets_w(CONFIG.tree.devices, now)["a"] for now in (2, 102)] == [500, 900]
         assert {curtail.lower_than(o, curtailments, 2) for o in curtailments.curtailments} == {
             None,
             min(curtailments.curtailments, key=lambda order: order.to_w),
@@ -75,21 +75,21 @@ def test_a_script_that_repeats_its_curtailment_does_not_fill_the_list():
 def test_a_planned_curtailment_waits_for_its_time_and_outlasts_one_for_now():
     curtailments = amend(amend(NONE, 0, to="600W", starts_at=100, for_s=50, ramp_s=20), 5, to="900W", for_s=200)
     assert budgets_w(curtailments, 99, 115, 149, 150, 205) == [900, 675, 600, 900, 1000]
-    assert curtailments.bottoms_w(CONFIG.tree.devices, 99) == {"a": 900}
+    assert curtailments.lowest_budgets_w(CONFIG.tree.devices, 99) == {"a": 900}
     assert budgets_w(amend(curtailments, 6, to="800W", starts_at=100), 120) == [600]
     assert not amend(curtailments, 6, clear=True).curtailments
 
 
 def test_one_for_now_stays_in_force_on_a_clock_that_is_behind():
     curtailments = amend(NONE, 5000, to="600W", ramp_s=20)
-    assert (budgets_w(curtailments, 10), curtailments.bottoms_w(CONFIG.tree.devices, 10)) == ([600], {"a": 600})
+    assert (budgets_w(curtailments, 10), curtailments.lowest_budgets_w(CONFIG.tree.devices, 10)) == ([600], {"a": 600})
     assert budgets_w(amend(curtailments, 10, to="800W"), 10, 6000) == [600, 600]
 
 
 def test_each_change_is_reported_once():
     planned = amend(NONE, 0, to="600W", starts_at=100, for_s=50)
     steps = [(NONE, 0), (planned, 0), (planned, 99), (planned, 100), (planned, 120), (NONE, 150)]
-    told = [[e.kind for e in curtail.tell(*steps[i], *steps[i + 1], CONFIG, "the clock")] for i in range(5)]
+    told = [[e.kind for e in curtail.change_events(*steps[i], *steps[i + 1], CONFIG, "the clock")] for i in range(5)]
     assert told == [["curtail_planned"], [], ["curtail"], [], ["uncurtail"]]
 
 
@@ -143,7 +143,7 @@ def test_a_ramp_starts_from_the_curtailment_that_it_follows_whichever_was_entere
         before = amend(NONE, 0, **one)
         after = amend(before, 0, **other)
         assert budgets_w(after, 19, 20, 40, 60) == [700, 700, 600, 500]
-        assert len(list(curtail.tell(before, 0, after, 0, CONFIG, "root"))) == 1
+        assert len(list(curtail.change_events(before, 0, after, 0, CONFIG, "root"))) == 1
 
 
 def entered_here(revisions, curtailments, now, **terms):
@@ -176,9 +176,9 @@ def tree_of(*devices):
 
 def edited(saved, *devices):
     tree = tree_of(*devices)
-    placed = saved.placed_on(tree)
+    placed = saved.matched_to(tree)
     kinds = [event.kind for event in curtail.reload_events(saved, placed, tree)]
-    return placed, placed.current.bottoms_w(tree.devices, 10), kinds
+    return placed, placed.current.lowest_budgets_w(tree.devices, 10), kinds
 
 
 def test_a_curtailment_follows_its_device_through_edits_of_the_config():

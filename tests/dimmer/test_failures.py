@@ -3,7 +3,7 @@ import math
 import pytest
 
 from slurm_power.dimmer.controller import Controller
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import METER, Hall, device, hardware, panel
 
 
@@ -17,11 +17,11 @@ def shared(usable_w=4400, **more):
 
 BAD_METERS = {
     "silent": lambda hall, watts: None,
-    "stale": lambda hall, watts: Reading(watts, hall.now_s - 20),
-    "zero": lambda hall, watts: Reading(0, hall.now_s),
-    "negative": lambda hall, watts: Reading(-watts, hall.now_s),
-    "nan": lambda hall, watts: Reading(math.nan, hall.now_s),
-    "in kW": lambda hall, watts: Reading(watts / 1000, hall.now_s),
+    "stale": lambda hall, watts: MeterReading(watts, hall.now_s - 20),
+    "zero": lambda hall, watts: MeterReading(0, hall.now_s),
+    "negative": lambda hall, watts: MeterReading(-watts, hall.now_s),
+    "nan": lambda hall, watts: MeterReading(math.nan, hall.now_s),
+    "in kW": lambda hall, watts: MeterReading(watts / 1000, hall.now_s),
 }
 
 
@@ -42,7 +42,7 @@ def test_a_frozen_meter_is_no_headroom():
     hall.start(1, "n1")
     hall.run(60)
     frozen_w = hall.draw_w("a")
-    hall.meters["a"] = lambda watts: Reading(frozen_w, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(frozen_w, hall.now_s)
     hall.start(2, "n2")
     assert max(hall.run(120, lambda: hall.draw_w("a"))) <= 4400
     (event,) = hall.events_of("meter_lost")
@@ -80,7 +80,7 @@ def test_a_meter_that_froze_before_a_break_in_dimmerds_run_holds_no_job_down(kin
     hall.start(1, "n1", "n2")
     hall.run(60)
     frozen_w = hall.draw_w("a")
-    hall.meters["a"] = lambda watts: Reading(frozen_w, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(frozen_w, hall.now_s)
     hall.run(20)
     hall.want(1, dip_w)
     hall.run(noticed_s)
@@ -131,7 +131,7 @@ def test_the_old_meters_last_reading_teaches_nothing_once_a_silent_one_is_set():
 
 def test_a_meter_that_comes_and_goes_gives_one_event_and_one_cut():
     hall = shared()
-    hall.meters["a"] = lambda watts: Reading(watts, hall.now_s) if hall.now_s % 15 == 0 else None
+    hall.meters["a"] = lambda watts: MeterReading(watts, hall.now_s) if hall.now_s % 15 == 0 else None
     assert set(hall.run(120, lambda: hall.cap_w(1))[20:]) == {475}
     assert (len(hall.events_of("meter_lost")), len(hall.events_of("meter_back"))) == (1, 0)
 
@@ -153,7 +153,7 @@ def test_a_lost_meter_keeps_the_unlisted_load_that_it_had_shown():
 @pytest.mark.parametrize("delay_s", [0, 2, 5])
 def test_a_late_meter_adds_no_phantom_load_around_a_dip(delay_s):
     hall, seen_w = shared(), []
-    hall.meters["a"] = lambda watts: seen_w.append(watts) or Reading(seen_w[-delay_s - 1 :][0], hall.now_s)
+    hall.meters["a"] = lambda watts: seen_w.append(watts) or MeterReading(seen_w[-delay_s - 1 :][0], hall.now_s)
     for wants_w in (100, 700) * 3:
         hall.want(1, wants_w)
         assert set(hall.run(25, lambda: hall.cap_w(2))) == {500}
@@ -243,7 +243,7 @@ def test_a_meters_last_wild_reading_is_not_kept(spike_w):
     hall = shared()
     last_s = hall.now_s + 3
     hall.meters["a"] = lambda w: (
-        None if hall.now_s > last_s else Reading(spike_w if hall.now_s == last_s else w, hall.now_s)
+        None if hall.now_s > last_s else MeterReading(spike_w if hall.now_s == last_s else w, hall.now_s)
     )
     assert hall.run(90, lambda: hall.cap_w(1))[-1] == 475
 
@@ -252,7 +252,7 @@ def test_a_meter_that_has_lost_a_phase_is_not_believed():
     hall = Hall(hardware("n[1-4]", 8, overhead=3500), device("a", 26_000, "n[1-4]"), node_w=3000)
     hall.start(1, "n1", "n2", "n3", "n4")
     hall.run(60)
-    hall.meters["a"] = lambda watts: Reading(watts * 2 / 3, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(watts * 2 / 3, hall.now_s)
     assert max(hall.run(240, lambda: hall.draw_w("a"))) <= 26_000
     (event,) = hall.events_of("meter_lost")
     assert "check its scale and phases" in event.summary
@@ -274,7 +274,10 @@ def test_a_feed_that_really_is_alone_is_not_counted_twice():
     hall = Hall(hardware("n[1-4]"), *feeds)
     hall.start(1, "n1", "n2", "n3", "n4")
     hall.run(60)
-    hall.meters = {"a": lambda watts: Reading(2 * watts, hall.now_s), "b": lambda watts: Reading(0, hall.now_s)}
+    hall.meters = {
+        "a": lambda watts: MeterReading(2 * watts, hall.now_s),
+        "b": lambda watts: MeterReading(0, hall.now_s),
+    }
     assert set(hall.run(120, lambda: hall.cap_w(1))) == {500}
 
 
@@ -310,7 +313,7 @@ def test_a_standby_that_starts_as_the_first_dimmerd_cuts_takes_over_with_no_cap_
     def decide(reports):
         for report in reports:
             standby.take_report(report, hall.now_s)
-        standby.tick({"a": Reading(hall.draw_w("a"), hall.now_s)}, hall.now_s, hall.now_s)
+        standby.tick({"a": MeterReading(hall.draw_w("a"), hall.now_s)}, hall.now_s, hall.now_s)
 
     decide(stale[:1])
     hall.curtail("a", "4480W")
@@ -367,7 +370,7 @@ def test_a_starting_dimmerd_raises_nothing_but_meets_an_overload():
 def test_a_reload_may_move_and_drop_nodes():
     hall = shared()
     hall.reload(hall.text.replace('n[1-2]"\nmeter', 'n2"\nmeter').replace("4536", "2268"))
-    hall.meters["a"] = lambda watts: Reading(hall.node_draw_w("n2"), hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(hall.node_draw_w("n2"), hall.now_s)
     hall.run(150)  # The meter shows less overhead than before, and must prove that.
     assert (hall.cap_w(2), hall.events_of("meter_lost")) == (500, [])
 

@@ -12,7 +12,7 @@ from slurm_power.config.types import TIERS
 from slurm_power.dimmer.allocate.decide import DEADBAND_W
 from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
 from slurm_power.dimmer.estimate.slopes import Slopes, pinned
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import Hall, device, hardware
 
 CAPS_W = (200, 300, 400, 500, 600, 700)
@@ -120,7 +120,7 @@ def test_a_job_that_trades_up_to_its_own_cap_is_not_said_to_be_dimmed_to_it():
 
 def test_a_noisy_meter_neither_shakes_caps_nor_floods_events():
     hall, rng = running("steep", "steep", "gentle", "noisy"), random.Random(1)
-    hall.meters["a"] = lambda watts: Reading(watts * rng.gauss(1, 0.005), hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(watts * rng.gauss(1, 0.005), hall.now_s)
     hall.run(60)
     hall.events.clear()
     assert np.ptp(hall.run(300, lambda: caps_w(hall)), axis=0).max() < 25

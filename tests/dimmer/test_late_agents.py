@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_power.dimmer.allocate.decide import DEADBAND_W
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import panel
 
 PACES = {"default": "", "lab": "interval_s = 1\nraise_w_per_s = 50"}
@@ -83,7 +83,7 @@ def test_a_new_dimmerd_never_believes_a_meter_that_reads_too_low_and_soon_says_s
     hall.start(1, "n1", "n2")
     hall.run(60)
     hall.restart()
-    hall.meters["a"] = lambda watts: Reading(watts * 2 / 3, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(watts * 2 / 3, hall.now_s)
     assert max(hall.run(40, lambda: hall.draw_w("a"))) <= 4400
     assert len(hall.events_of("meter_lost")) == 1
 
@@ -91,7 +91,7 @@ def test_a_new_dimmerd_never_believes_a_meter_that_reads_too_low_and_soon_says_s
 @pytest.mark.parametrize("silent_s", [30, 40, 50])
 def test_a_low_meter_stays_lost_when_a_silent_node_returns(silent_s):
     hall = panel(4400, is_proven=False, warm_s=0)
-    hall.meters["a"] = lambda watts: Reading(watts - 460 + hall.now_s % 2, hall.now_s)
+    hall.meters["a"] = lambda watts: MeterReading(watts - 460 + hall.now_s % 2, hall.now_s)
     hall.start(1, "n1", "n2", wants_w=400)
     hall.run(60)
     hall.silent = {"n2"}

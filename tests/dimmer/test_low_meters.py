@@ -7,7 +7,7 @@ from itertools import groupby
 
 import pytest
 
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import Hall, device, hardware
 
 BUDGET_W = 7900
@@ -39,7 +39,7 @@ class Site:
 
     def _read(self, watts):
         self._true_w = [*self._true_w, watts][-self.lag_s - 1 :]
-        return Reading(
+        return MeterReading(
             (self._true_w[0] * self.scale + self.offset_w) * self._chance.gauss(1, self.noise), self.hall.now_s
         )
 
@@ -169,7 +169,7 @@ def test_a_node_that_is_powered_down_is_no_fault_of_the_meter():
     site.run(60)
     site.hall.silent.add("n3")
     site.hall.controller.asleep = {"n3"}
-    site.hall.meters["a"] = lambda watts: Reading(watts - 1800 - 280, site.hall.now_s)
+    site.hall.meters["a"] = lambda watts: MeterReading(watts - 1800 - 280, site.hall.now_s)
     site.hall.run(300)
     assert not site.hall.events_of("meter_lost")
 

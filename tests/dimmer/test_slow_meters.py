@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import panel
 
 SWINGS = pytest.mark.xfail(strict=True, reason="against a repeated figure, a cap's effect looks like new overhead")
@@ -14,7 +14,7 @@ def with_slow_meter(refresh_s, extra_w):
     hall, noise, held = panel(5600), random.Random(1), {}
 
     def read(watts):
-        return Reading(held.setdefault(hall.now_s // refresh_s, watts * noise.gauss(1, 0.003)), hall.now_s)
+        return MeterReading(held.setdefault(hall.now_s // refresh_s, watts * noise.gauss(1, 0.003)), hall.now_s)
 
     hall.meters["a"], hall.extra_w["a"] = read, extra_w
     hall.start(1, "n1", "n2")

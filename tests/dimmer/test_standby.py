@@ -8,8 +8,8 @@ from slurm_power.agent.caps.limits import allowance
 from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.load import parse_config
 from slurm_power.dimmer.controller import Controller
-from slurm_power.meters.reading import Reading
-from slurm_power.wire.messages import GpuReport, Report
+from slurm_power.meters.reading import MeterReading
+from slurm_power.wire.messages import GpuReport, PowerReport
 from tests.dimmer.hall import IDLE_W, METER, device, hardware
 
 FIRST, STANDBY = "first", "standby"
@@ -38,7 +38,9 @@ class Node:
         job_ids = (self.job_id,) if self.job_id else ()
         gpu = GpuReport(uuid="gpu", job_ids=job_ids, tier="normal", mode="enforce", obeys=True, **figures)
         has_primary = host == STANDBY and first is not None and now_s < first.expires_s
-        return Report(node=self.name, sent_s=now_s, gpus=(gpu,), has_primary=has_primary, is_to_standby=host == STANDBY)
+        return PowerReport(
+            node=self.name, sent_s=now_s, gpus=(gpu,), has_primary=has_primary, is_to_standby=host == STANDBY
+        )
 
     def take(self, host, lease):
         if lease and host in self.reaches:
@@ -65,7 +67,7 @@ class Pair:
         draw_w = self.draw_w()
         for host in sorted(self.running):
             dimmerd = self.dimmerds[host]
-            readings = {"a": Reading(draw_w, self.now_s)} if host in self.reading else {}
+            readings = {"a": MeterReading(draw_w, self.now_s)} if host in self.reading else {}
             for node in self.nodes.values():
                 if host in node.reaches:
                     node.take(host, dimmerd.take_report(node.report(host, self.now_s), self.now_s))

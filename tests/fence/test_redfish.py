@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from slurm_power.fence.power import FenceError, is_off, power_off
-from slurm_power.setup.doctor import fence as doctor
+from slurm_power.setup.doctor import endpoints as doctor
 from tests.fence.fences import PASSWORD, failure, fenced
 from tests.meters.servers import Handler, Web, certificate, free_port, trickle
 

@@ -11,10 +11,10 @@ from slurm_power.agent.caps.limits import allowance
 from slurm_power.agent.caps.state import HeldLease
 from slurm_power.dimmer import curtail
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.records import Event, Record, Span, Usage
+from slurm_power.history.records import Event, LimitSpan, Record, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder.queries import Answers
-from slurm_power.recorder.roll import Roll
+from slurm_power.recorder.queries import QueryHandler
+from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.watchdog.rpc import find_node
 from slurm_power.wire import messages
 from slurm_power.wire.rpc import Caller
@@ -24,7 +24,7 @@ from tests.fuzz.test_parsers import NOW, check_message
 from tests.watchdog.world import World
 
 EVENT = Event(kind="drain", summary="", node="n1", job_id=7, incident=1, time=NOW, id="a")
-USAGE = Usage(job_id=7, attempt=0, node="n1", uid=1, started_at=NOW, energy_j=1, limits=[Span(300, "flag", 1)])
+USAGE = Usage(job_id=7, attempt=0, node="n1", uid=1, started_at=NOW, energy_j=1, limits=[LimitSpan(300, "flag", 1)])
 ORDERS = messages.Curtailments(
     1, (messages.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),)
 )
@@ -34,7 +34,7 @@ QUESTIONS = [
     messages.PageQuery(of="stints", until=NOW + 1, after=(1, 1), uids=(1,), accounts=("a",)),
     messages.PageQuery(of="marks", until=NOW + 1, after=(1, 1)),
     messages.PowerQuery(first=0, end=9),
-    messages.AsAnyone(messages.SeriesQuery(device="a", first=0, end=9)),
+    messages.AnonymousQuery(messages.SeriesQuery(device="a", first=0, end=9)),
 ]
 
 
@@ -66,10 +66,10 @@ def test_damaged_bytes_give_a_message_or_a_short_refusal():
 @pytest.mark.parametrize("question", QUESTIONS, ids=lambda question: type(question).__name__)
 def test_no_question_trips_the_recorder(store, question):
     store.add([EVENT, USAGE])
-    answers = Answers(store, SimpleNamespace(is_admin=lambda _: False, hides=lambda *_: False), Roll(0), None)
-    for odd in admitted(question, messages.RecorderQuestion):
+    answers = QueryHandler(store, SimpleNamespace(is_admin=lambda _: False, hides=lambda *_: False), Liveness(0), None)
+    for odd in admitted(question, messages.RecorderRequest):
         try:
-            assert messages.encode(messages.Answer(data=answers(Caller(1, "ana"), odd)))
+            assert messages.encode(messages.RpcResponse(data=answers(Caller(1, "ana"), odd)))
         except SlurmPowerError as error:
             check_message(error)
 
@@ -106,7 +106,9 @@ def test_no_order_makes_a_budget_that_is_no_number():
             all_orders.append(curtail.amend(messages.Curtailments(), odd, config, "root", 0))
     for orders in all_orders:
         assert all(0 <= watts < math.inf for watts in curtail.budgets_w(orders, config, 30).values()), orders
-        assert all(event.summary for event in curtail.tell(messages.Curtailments(), 0, orders, 30, config, "root"))
+        assert all(
+            event.summary for event in curtail.change_events(messages.Curtailments(), 0, orders, 30, config, "root")
+        )
         assert curtail.amend(orders, messages.CurtailRequest(clear=True), config, "root", 30).revision > orders.revision
 
 

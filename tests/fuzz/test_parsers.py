@@ -10,7 +10,7 @@ import pytest
 
 from slurm_power import units
 from slurm_power.errors import SlurmPowerError
-from slurm_power.faults.log_parser import Classifier
+from slurm_power.faults.log_parser import LogParser
 from slurm_power.faults.triage import conclusion, faults_in
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.saved_log import SavedLog
@@ -56,14 +56,14 @@ def read_units(text):
 
 
 def read_log(data):
-    faults = faults_in(Classifier().scan(SavedLog(io.BufferedReader(io.BytesIO(data)), "log").lines()), {})
+    faults = faults_in(LogParser().scan(SavedLog(io.BufferedReader(io.BytesIO(data)), "log").lines()), {})
     assert conclusion(faults).isprintable()
     assert all(fault.count > 0 and fault.code.isascii() for fault in faults)
 
 
 def read_log_line(data):
     """A finding that cannot be sent would be lost."""
-    for fault in faults_in(Classifier().scan([data.decode(errors="replace")]), {}):
+    for fault in faults_in(LogParser().scan([data.decode(errors="replace")]), {}):
         facts = {key: getattr(fault, key) for key in ("code", "meaning", "action", "evidence", "pci", "count")}
         finding = Finding(node="n1", time=NOW, **facts)
         assert len(encode(finding)) < 4000

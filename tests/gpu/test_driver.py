@@ -9,8 +9,8 @@ import pytest
 
 from slurm_power.gpu import driver as driver_module
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
-from slurm_power.lab.board import LIBRARY
 from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.gpu_board import LIBRARY
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_a_start_that_outlasts_the_timeout_is_left_to_finish(board, tmp_path):
 
 
 def test_a_start_that_outlasts_all_patience_is_a_hang_and_gets_longer_each_time(board, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver_module, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(driver_module, "MAX_SILENCE_S", 0.1)
     monkeypatch.setattr(driver_module, "RETRY_S", 0)
     set_on(board, start_ms=1000)
     with closing(Driver(tmp_path / "n1" / LIBRARY, timeout_s=0.1)) as driver:

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from slurm_power.gpu.driver import PATIENCE_S, Driver
-from slurm_power.job.readings import Reading, choose_gpus, gpu_state
+from slurm_power.gpu.driver import MAX_SILENCE_S, Driver
+from slurm_power.job.readings import NodeReading, choose_gpus, gpu_state
 from slurm_power.job.smoother import Smoother
 
 FIELDS = ("uuid", "power.min_limit", "power.max_limit", "power.limit", "enforced.power.limit")
@@ -27,7 +27,7 @@ def nvidia_smi():
 def read():
     """The GPU that PyTorch uses."""
     uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    with closing(Driver(None, 30, start_wait_s=PATIENCE_S)) as driver:
+    with closing(Driver(None, 30, start_wait_s=MAX_SILENCE_S)) as driver:
         yield lambda: next(gpu for gpu in driver.read(with_clocks=True) if gpu.uuid == uuid)
 
 
@@ -65,7 +65,7 @@ def test_the_wrapper_takes_a_kernel_that_only_spins_for_no_work(read, work, stat
     for _ in range(2):
         for _ in range(3000):  # some seconds of either, and the queue is still full at the reading
             step()
-        readings.append(Reading(at_s=time.monotonic(), gpus=choose_gpus([read()], None)))
+        readings.append(NodeReading(at_s=time.monotonic(), gpus=choose_gpus([read()], None)))
     torch.cuda.synchronize()
     print(readings)
     assert readings[1].gpus[0].utilization > 90

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.power_series import series
+from slurm_power.history.power_packing import device_series
 from slurm_power.history.records import Event, Usage
 from slurm_power.history.spool import Spool
 from slurm_power.history.store import Store, explaining_errors
@@ -81,7 +81,7 @@ def test_the_released_history_opens_whole_and_has_the_schema_of_a_new_one(store,
     opened = {"events": events, "usage": released.usage(7) + released.usage(8), "runs": released.runs(7)}
     assert json.loads(msgspec.json.encode(opened)) == stored
     assert released.owners(released.raw_ids("5")) == {7: ("5_2", 1000)}
-    assert series(released.power.minutes(0, 2**31), "rpp1") == [(1_700_000_400, 4000, 4500, 8000, 400)]
+    assert device_series(released.power.minutes(0, 2**31), "rpp1") == [(1_700_000_400, 4000, 4500, 8000, 400)]
     assert released.pending_comments.take_due(9, 1_700_001_000, 120) == {7: 1_700_000_600}
 
 

@@ -8,13 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.rate import DEFAULT_GPU_S_PER_FAILURE
+from slurm_power.history.failure_rate import DEFAULT_GPU_S_PER_FAILURE
 from slurm_power.history.records import Event, RunSummary, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder import runs
+from slurm_power.recorder import queries
 from slurm_power.slurm.records import Job, JobId
-from slurm_power.watchdog.restarts import Restarts
-from slurm_power.wire.messages import RecorderQuestion, RestartRequest, WireError, decode, encode
+from slurm_power.watchdog.jobs.self_requeues import SelfRequeues
+from slurm_power.wire.messages import RecorderRequest, RestartRequest, WireError, decode, encode
 from slurm_power.wire.rpc import Caller
 
 OWNER, OTHER = Caller(1000, "owner"), Caller(1001, "other")
@@ -40,19 +40,19 @@ def store(tmp_path):
 )
 def test_a_summary_must_fit_its_senders_own_job(store, caller, change, words):
     with pytest.raises(SlurmPowerError, match=words):
-        runs.Runs(store).accept(caller, replace(SUMMARY, **change))
+        queries.WrapperRequests(store).accept(caller, replace(SUMMARY, **change))
     assert store.runs(7) == []
 
 
 @pytest.mark.parametrize("change", [{"lost_s": float("nan")}, {"steps": -1}, {"ending": "x" * 99}, {"version": 2}])
 def test_a_summary_holds_only_sound_numbers(change):
     with pytest.raises(WireError):
-        decode(encode(replace(SUMMARY, **change)), RecorderQuestion)
+        decode(encode(replace(SUMMARY, **change)), RecorderRequest)
 
 
 def test_the_first_summary_stands_until_it_is_old(store):
     for ending in ("hang", "lost"):
-        runs.Runs(store).accept(OWNER, replace(SUMMARY, ending=ending))
+        queries.WrapperRequests(store).accept(OWNER, replace(SUMMARY, ending=ending))
     assert [run.ending for run in store.runs(7)] == ["hang"]
     store.forget_before(time.time())
     assert store.runs(7) == []
@@ -60,9 +60,9 @@ def test_the_first_summary_stands_until_it_is_old(store):
 
 @pytest.mark.parametrize(("limit", "words"), [("MAX_PER_ATTEMPT", "wrap fewer"), ("MAX_PER_MINUTE", "in a minute")])
 def test_summaries_are_limited(store, monkeypatch, limit, words):
-    monkeypatch.setattr(runs, limit, 2)
-    monkeypatch.setattr(runs.time, "monotonic", lambda: 0)
-    recorded = runs.Runs(store)
+    monkeypatch.setattr(queries, limit, 2)
+    monkeypatch.setattr(queries.time, "monotonic", lambda: 0)
+    recorded = queries.WrapperRequests(store)
     for later_s in (0, 1):
         recorded.accept(OWNER, replace(SUMMARY, started_at=BEGAN_AT + later_s))
     with pytest.raises(SlurmPowerError, match=words):
@@ -72,7 +72,7 @@ def test_summaries_are_limited(store, monkeypatch, limit, words):
 def test_the_rate_counts_each_fault_that_hit_a_job_once(store):
     hits = [("requeue", 7, 1), ("requeue", 8, 1), ("job_held", 7, 2), ("drain", None, 3), ("requeue", 9, None)]
     store.add(Event(kind=kind, summary="", job_id=job, incident=incident) for kind, job, incident in hits)
-    assert runs.Runs(store).rate() == {"failures_per_gpu_s": 3 / (1800 + DEFAULT_GPU_S_PER_FAILURE)}
+    assert queries.WrapperRequests(store).rate() == {"failures_per_gpu_s": 3 / (1800 + DEFAULT_GPU_S_PER_FAILURE)}
 
 
 class OneJob:
@@ -100,12 +100,12 @@ class OneJob:
     ],
 )
 def test_the_delay_is_cleared_two_seconds_after_the_callers_own_job_is_pending(caller, then, cleared):
-    slurm, restarts = OneJob(), Restarts()
+    slurm, restarts = OneJob(), SelfRequeues()
     restarts.add(caller, RestartRequest(job_id=7, attempt=0), 100)
     for slurm.now in range(100, 170):
         if slurm.now == 102:
             slurm.job = changed(slurm.job, state="COMPLETING", attempt=1, eligible_at=223)
         if slurm.now == 104:
             slurm.job = changed(slurm.job, **{"state": "PENDING"} | then)
-        restarts.attend(slurm, slurm.now)
+        restarts.clear_due_delays(slurm, slurm.now)
     assert (slurm.cleared, restarts.has_work()) == (cleared, False)

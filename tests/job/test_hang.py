@@ -6,7 +6,7 @@ from msgspec import structs
 from slurm_power.gpu.records import Gpu
 from slurm_power.job.folder import Progress
 from slurm_power.job.hang import HangDetector
-from slurm_power.job.readings import GpuReading, Reading, choose_gpus, gpu_state, is_dimmed
+from slurm_power.job.readings import GpuReading, NodeReading, choose_gpus, gpu_state, is_dimmed
 
 STALLED = Progress(steps=50, longest_gap_s=2)
 IDLE_W, SPINNING_W, BUSY_W = 70, 140, 600
@@ -21,7 +21,7 @@ class Job:
 
     def _reading(self, node):
         draw_w = self.draw_w(node, self.now_s)
-        return Reading(
+        return NodeReading(
             node=node,
             at_s=self.now_s,
             gpus=None if draw_w is None else [GpuReading(draw_w, self.energy_j[node], self.limit_w, 700)],
@@ -149,9 +149,9 @@ def test_a_jobs_gpus_are_those_that_cuda_would_use():
     ("limit_w", "undimmed_w", "expected"), [(700, None, False), (450, 450, False), (400, 450, True), (None, 450, True)]
 )
 def test_dimmed_is_below_the_jobs_own_limit(limit_w, undimmed_w, expected):
-    assert is_dimmed(Reading(at_s=0, gpus=[GpuReading(limit_w=limit_w, max_w=700)]), undimmed_w) == expected
+    assert is_dimmed(NodeReading(at_s=0, gpus=[GpuReading(limit_w=limit_w, max_w=700)]), undimmed_w) == expected
 
 
 def test_a_gpu_that_a_bmc_holds_down_is_working():
     gpus = choose_gpus([Gpu(index=0, max_w=700, limit_w=700, external_w=200, draw_w=198)], None)
-    assert gpu_state(Reading(at_s=0, gpus=gpus), Reading(at_s=30, gpus=gpus), {700: 120}) == "busy"
+    assert gpu_state(NodeReading(at_s=0, gpus=gpus), NodeReading(at_s=30, gpus=gpus), {700: 120}) == "busy"

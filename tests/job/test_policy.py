@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_power.history.rate import failure_rate_per_gpu_s
+from slurm_power.history.failure_rate import failure_rate_per_gpu_s
 from slurm_power.job import policy
 from slurm_power.job.attempts import earlier_attempts, summarize, summary_lines
 from slurm_power.job.environment import RunOptions, read_environment

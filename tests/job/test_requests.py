@@ -21,7 +21,7 @@ from slurm_power.service.job_relay import JobRelay
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.own_job import JobState, OwnJob
 from slurm_power.slurm.records import SlurmError
-from slurm_power.wire.messages import JobStateQuery, RelayQuestion, RequeueRequest, decode, encode
+from slurm_power.wire.messages import JobStateQuery, RelayRequest, RequeueRequest, decode, encode
 from slurm_power.wire.rpc import Caller
 
 OWNER, OTHER = Caller(1000, "owner"), Caller(1001, "other")
@@ -176,7 +176,7 @@ def test_an_order_that_is_no_longer_repeated_requeues_only_a_job_that_times_out(
     controller = Controller(1)
     controller.states[1] = state, 0
     mocker.patch.object(JobRelay, "_run")
-    mocker.patch.object(job_relay, "ORDER_LASTS_S", 0)
+    mocker.patch.object(job_relay, "REQUEUE_REQUEST_LASTS_S", 0)
     relay = relay_to(controller)
     relay.answer(OWNER, RequeueRequest(1, 0))
     relay._round()
@@ -225,7 +225,7 @@ def test_one_users_crowd_of_orders_does_not_hold_up_that_of_another(relay_to, mo
 def test_an_older_wrappers_order_to_signal_is_not_taken_for_a_requeue():
     older = msgspec.defstruct("Older", ["job_id", "attempt", "step", "signal", "id"], tag="job_order")
     with pytest.raises(SlurmPowerError):
-        decode(encode(older(1, 0, 0, 10, "a")), RelayQuestion)
+        decode(encode(older(1, 0, 0, 10, "a")), RelayRequest)
 
 
 def test_private_data_keeps_a_drain_from_the_job(relay_to):

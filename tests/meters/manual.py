@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from slurm_power.config.load import parse_config
-from slurm_power.setup.doctor.meters import read_meters
+from slurm_power.setup.doctor.endpoints import read_meters
 
 _PAGE = Path(__file__).parents[2] / "docs/meters.md"
 

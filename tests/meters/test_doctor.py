@@ -1,7 +1,7 @@
 import time
 
 from slurm_power.config.load import parse_config
-from slurm_power.setup.doctor.meters import read_meters
+from slurm_power.setup.doctor.endpoints import read_meters
 from tests.meters.servers import power
 
 

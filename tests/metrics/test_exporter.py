@@ -11,7 +11,7 @@ from slurm_power.config.load import ConfigError, parse_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.service import exporter, wsgi
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.metrics import by
+from slurm_power.service.metrics import gauge_by
 from tests.meters.servers import free_port, until
 from tests.metrics.tools import get, values_in
 
@@ -19,7 +19,7 @@ from tests.metrics.tools import get, values_in
 class Served:
     def __init__(self, folder, port):
         self.folder, self.port, self.cycles, self.work = folder, port, 0, lambda: None
-        self.metrics = lambda: [by("device", "watts", "About.", {"a": 5, "b": math.nan, 'c"\n': 0})]
+        self.metrics = lambda: [gauge_by("device", "watts", "About.", {"a": 5, "b": math.nan, 'c"\n': 0})]
         self.configure(f"watchdog_port = {port}")
         self.daemon = Daemon("watchdog", folder / "c.toml")
 

@@ -2,12 +2,12 @@ import math
 import subprocess
 import sys
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.metrics import MetricsFile
 from slurm_power.dimmer.output.metrics import DimmerMetrics
 from slurm_power.gpu.records import Gpu
-from slurm_power.meters.reading import Reading
-from slurm_power.watchdog import metrics as watchdog
+from slurm_power.meters.reading import MeterReading
+from slurm_power.watchdog import status as watchdog
 from tests.dimmer.hall import METER, Hall, device, hardware, panel
 from tests.metrics.tools import values_in
 from tests.watchdog.world import World
@@ -62,7 +62,7 @@ def test_a_draw_is_absent_once_neither_the_meter_nor_all_its_nodes_give_it():
 
 def test_a_phase_sets_the_load_and_adds_no_series():
     hall = Hall(hardware("n1"), device("a", 9000, "n1", more=f"volts = 400\namps = 20\n{METER}"), device("b", 900))
-    hall.meters["a"] = lambda watts: Reading(watts, hall.now_s, amps=(1, 15, 1))
+    hall.meters["a"] = lambda watts: MeterReading(watts, hall.now_s, amps=(1, 15, 1))
     hall.run(40)
     values = of_hall(hall)
     assert (values["device_load_ratio a"], values["device_draw_watts a"]) == (0.75, hall.draw_w("a"))
@@ -114,7 +114,7 @@ def test_a_recovery_moves_sticks_and_ends():
 
 
 def test_the_agents_file_leaves_out_a_lost_gpu_and_goes_when_it_is_not_wanted(tmp_path):
-    view = View(gpus=(Gpu(index=0, draw_w=80.5, limit_w=450), Gpu(index=1, is_lost=True)), read_at=5)
+    view = NodeSnapshot(gpus=(Gpu(index=0, draw_w=80.5, limit_w=450), Gpu(index=1, is_lost=True)), read_at=5)
     MetricsFile(tmp_path).follow(view, is_wanted=True)
     values = values_in((tmp_path / "slurm-power.prom").read_text())
     assert {k: v for k, v in values.items() if "gpu" in k} == {

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from slurm_power.lab.board import LIBRARY, Board
 from slurm_power.lab.build import build_hardware
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.layout import Lab, Spec
+from slurm_power.lab.gpu_board import LIBRARY, GpuBoard
+from slurm_power.lab.layout import Lab, LabSpec
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 SLURM_CONF = """\
@@ -103,7 +103,7 @@ class Host:
         )
 
     def limits_w(self):
-        return [gpu.limit_mw // 1000 for gpu in Board(self.path("/lab/nodes/n1")).read()]
+        return [gpu.limit_mw // 1000 for gpu in GpuBoard(self.path("/lab/nodes/n1")).read()]
 
     def start_slurm(self):
         self.run("slurmctld; slurmd")
@@ -133,7 +133,7 @@ class Host:
 
 @contextlib.contextmanager
 def booted(root):
-    build_hardware(Lab(root / "lab"), Spec(nodes=1, gpus=2, run_dir=str(root / "lab/run")))
+    build_hardware(Lab(root / "lab"), LabSpec(nodes=1, gpus=2, run_dir=str(root / "lab/run")))
     (root / "etc/hosts").write_text("127.0.0.1 localhost n1\n")
     (root / "etc/slurm/slurm.conf").write_text(SLURM_CONF)
     (root / "etc/slurm/gres.conf").write_text("Name=gpu File=/lab/nodes/n1/dev/nvidia[0-1]\n")

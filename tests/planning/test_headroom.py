@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.config.review import Review
+from slurm_power.config.review import TreeReview
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.series.series import Recording, Series
 from slurm_power.planning.headroom.from_series import draws_of
@@ -166,7 +166,9 @@ def test_moves_on_random_trees_hold_when_made_and_the_first_is_the_best(seed):
         before = now
     config = parse_config(config_text(*above, *(rack(n, parent) for n, parent in parents.items())))
     assert not [
-        p for p in Review(config).problems() if p.facts.get("device") in {m["to_devices"][0] for m in first["moves"]}
+        p
+        for p in TreeReview(config).problems()
+        if p.facts.get("device") in {m["to_devices"][0] for m in first["moves"]}
     ]
 
 

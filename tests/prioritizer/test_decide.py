@@ -4,13 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.load import parse_config
-from slurm_power.prioritizer.decide import Snapshot, decide, take_back, wanted_factors
+from slurm_power.prioritizer.decide import QueueSnapshot, Scale, decide, take_back, wanted_factors
 from slurm_power.prioritizer.filter_notes import FilterNotes
+from slurm_power.prioritizer.observe import Partition, Pool, rank
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, Pool
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import rank
-from slurm_power.prioritizer.scale import Scale
 from tests.prioritizer.jobs import NOW, job
 
 CONFIG = parse_config('mode = "enforce"\n[prioritizer]\nmax_updates = 2')
@@ -22,7 +20,7 @@ ARRAY = [
 
 def plan(jobs, factors, owned=None, offered=(), config=CONFIG, notes=None):
     rankings = rank(jobs, factors, {"p": Partition(Pool(("p",), 64))}, POLICIES["balanced"], Predictor(), NOW)
-    snapshot = Snapshot(jobs, factors, owned or {}, offered, notes=FilterNotes(notes or {}))
+    snapshot = QueueSnapshot(jobs, factors, owned or {}, offered, notes=FilterNotes(notes or {}))
     return decide(snapshot, wanted_factors(rankings, 10_000), config)
 
 
@@ -117,7 +115,7 @@ def test_a_factor_that_an_admins_priority_hides_stays_ours():
 
 def test_all_of_ours_are_taken_back_and_only_those():
     jobs = [job(raw) for raw in range(1, 6)]
-    snapshot = Snapshot(jobs, {1: 7, 2: 2007, 3: 5000, 4: 0, 5: 3}, {"3": [87], "5": [3]}, [10_000])
+    snapshot = QueueSnapshot(jobs, {1: 7, 2: 2007, 3: 5000, 4: 0, 5: 3}, {"3": [87], "5": [3]}, [10_000])
     assert take_back(snapshot) == {"1": 0, "2": 0, "5": 0}
 
 

@@ -1,13 +1,13 @@
 from slurm_power.config.schema import Paths
-from slurm_power.prioritizer.ledger import Ledger
+from slurm_power.prioritizer.state import FactorLedger
 
 
 def test_factors_move_to_a_new_shared_folder_where_a_standby_finds_them(tmp_path):
-    Ledger(Paths(state=tmp_path / "first")).save({"7": [500]})
+    FactorLedger(Paths(state=tmp_path / "first")).save({"7": [500]})
     paths = Paths(state=tmp_path / "first", shared=tmp_path / "shared")
-    moved = Ledger(paths)
+    moved = FactorLedger(paths)
     moved.save(moved.owned)
-    standby = Ledger(Paths(state=tmp_path / "second", shared=paths.shared))
+    standby = FactorLedger(Paths(state=tmp_path / "second", shared=paths.shared))
     assert standby.owned == {"7": [500]}
     standby.save({})
-    assert Ledger(paths).owned == {}
+    assert FactorLedger(paths).owned == {}

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.types import PolicyName
-from slurm_power.prioritizer.policies import POLICIES, hps
-from slurm_power.prioritizer.queue import Cluster, Queue
+from slurm_power.prioritizer.policies import POLICIES, Cluster, Queue, hps
 
 HOUR = 3600
 JOBS = st.lists(

@@ -1,9 +1,9 @@
 import numpy as np
 
 from slurm_power.config.schema import Paths
-from slurm_power.prioritizer import run_times
-from slurm_power.prioritizer.ranking import kind_of
-from slurm_power.prioritizer.run_times import RunTimes
+from slurm_power.prioritizer import state
+from slurm_power.prioritizer.observe import kind_of
+from slurm_power.prioritizer.state import RunTimes
 from tests.prioritizer.jobs import job
 
 
@@ -50,7 +50,7 @@ def test_a_job_counts_once_also_across_a_restart(tmp_path):
 
 
 def test_endless_new_names_push_out_only_the_oldest(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_times, "MAX_KINDS", 10)
+    monkeypatch.setattr(state, "MAX_KINDS", 10)
     times = RunTimes(Paths(state=tmp_path))
     for raw in range(1, 40):
         times.learn([ran(raw, raw, name="x" * raw)])

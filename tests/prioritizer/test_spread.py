@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slurm_power.prioritizer.pools import Partition, Pool, with_all_gpus
+from slurm_power.prioritizer.observe import Partition, Pool, with_all_gpus
 from slurm_power.slurm import parse_json
 from slurm_power.slurm.node_summaries import parse_node_kinds
 

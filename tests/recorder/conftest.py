@@ -1,7 +1,7 @@
 import pytest
 
 from tests.meters.servers import until
-from tests.recorder.targets import Hook, Office
+from tests.recorder.targets import Hook, SendersOnHistory
 
 
 @pytest.fixture
@@ -11,8 +11,8 @@ def hook():
 
 
 @pytest.fixture
-def office(tmp_path):
-    office = Office(tmp_path)
-    yield office
-    until("the senders' end", lambda: office.follow() or not list(office.folder.glob("*.json")))
-    assert office.complaints == []
+def notifier(tmp_path):
+    notifier = SendersOnHistory(tmp_path)
+    yield notifier
+    until("the senders' end", lambda: notifier.follow() or not list(notifier.folder.glob("*.json")))
+    assert notifier.complaints == []

@@ -6,7 +6,7 @@ import threading
 from slurm_power.config.notify import Notify
 from slurm_power.history.records import Event
 from slurm_power.history.store import Store
-from slurm_power.recorder.notify.outbox import outbox
+from slurm_power.recorder.notify.backlog import backlog_file
 from slurm_power.recorder.notify.senders import Senders
 from tests.meters.servers import Handler, Web, secret_file
 
@@ -54,7 +54,7 @@ def event(kind, summary="", node=None, job_id=None, incident=None, **details):
     return Event(kind=kind, summary=summary or kind, node=node, job_id=job_id, incident=incident, details=details)
 
 
-class Office:
+class SendersOnHistory:
     def __init__(self, folder):
         self.folder = folder / "notify"
         self.store = Store(folder / "history.sqlite")
@@ -69,4 +69,4 @@ class Office:
         self.senders.wake()
 
     def saved(self, one):
-        return outbox(self.folder, one).load()
+        return backlog_file(self.folder, one).load()

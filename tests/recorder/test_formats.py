@@ -60,7 +60,7 @@ def test_pagerduty_triggers_and_resolves_one_key(hook, tmp_path, device):
     assert datetime.fromisoformat(payload["timestamp"]).timestamp() == pytest.approx(over.time, abs=0.01)
 
 
-def test_a_real_alertmanager_keeps_an_alert_until_it_is_resolved(tmp_path, port, office):
+def test_a_real_alertmanager_keeps_an_alert_until_it_is_resolved(tmp_path, port, notifier):
     (tmp_path / "am.yml").write_text("route: {receiver: nobody}\nreceivers: [{name: nobody}]\n")
     options = [f"--config.file={tmp_path}/am.yml", f"--storage.path={tmp_path}/am", "--cluster.listen-address="]
     url, direct = f"http://127.0.0.1:{port}", urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -76,19 +76,19 @@ def test_a_real_alertmanager_keeps_an_alert_until_it_is_resolved(tmp_path, port,
         until("Alertmanager", lambda: alerts() == {})
         one = target(tmp_path, url, "alertmanager", resend_s=600)
         assert send_test(one) is None
-        office.follow(one)
-        office.add(event("drain", NASTY, node="n1", gpu_index=3), event("not_requeued", job_id=7, incident=4))
+        notifier.follow(one)
+        notifier.add(event("drain", NASTY, node="n1", gpu_index=3), event("not_requeued", job_id=7, incident=4))
         first = until("the alert", lambda: alerts().get("drain/n1"))
         labels = {"alertname": "SlurmPowerDrain", "severity": "warning", "cluster": "hall1", "node": "n1"}
         assert (first["labels"], first["annotations"]["gpu_index"]) == (labels | {"key": "drain/n1"}, "3")
 
-        office.follow(one.model_copy(update={"resend_s": 0.1}))
+        notifier.follow(one.model_copy(update={"resend_s": 0.1}))
         seen = set()
         until("repeats", lambda: seen.add(alerts().get("drain/n1", first)["updatedAt"]) or len(seen) > 4)
-        office.follow(one)
-        office.add(event("drain", "worse", node="n1"))
+        notifier.follow(one)
+        notifier.add(event("drain", "worse", node="n1"))
         until("the update", lambda: alerts().get("drain/n1", first)["annotations"]["summary"] == "worse")
-        office.add(event("undrain", node="n1"))
+        notifier.add(event("undrain", node="n1"))
         until("the end", lambda: list(alerts()) == ["not_requeued/7"])
 
 

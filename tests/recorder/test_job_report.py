@@ -1,4 +1,4 @@
-from slurm_power.history.records import Span, Usage
+from slurm_power.history.records import LimitSpan, Usage
 from slurm_power.recorder.job_report import job_report, latest_job
 
 
@@ -7,7 +7,7 @@ def usage(node, attempt=0, at=0, uid=1, **more):
 
 
 def test_energy_adds_up_over_nodes_but_seconds_do_not():
-    limits = [Span(700, "site", 6), Span(500, "dimmer", 4)]
+    limits = [LimitSpan(700, "site", 6), LimitSpan(500, "dimmer", 4)]
     records = [usage(node, attempt, at=attempt, energy_j=100, limits=limits) for attempt in (0, 1) for node in "ab"]
     report = job_report("1", records, [], {})
     assert (report["energy_j"], report["dimmed_s"]) == (400, 8)

@@ -11,8 +11,8 @@ import pytest
 from slurm_power.cli.main import main
 from slurm_power.config.load import ConfigError, load_config, parse_config
 from slurm_power.history.spool import Spool
-from slurm_power.recorder.notify.outbox import outbox, outbox_folder
-from slurm_power.setup.doctor.notify import inspect_targets
+from slurm_power.recorder.notify.backlog import backlog_file, backlog_folder
+from slurm_power.setup.doctor.endpoints import inspect_targets
 from slurm_power.wire.key import create_key
 from slurm_power.wire.messages import encode
 from tests.meters.servers import free_port, until
@@ -53,7 +53,7 @@ def python(log_path, *arguments, is_journal=True):
 def test_a_killed_recorder_delivers_what_was_pending_in_order(hook, tmp_path, notify):
     one, log = target(tmp_path, hook.url), tmp_path / "log"
     path = write_config(tmp_path, one)
-    saved, spool = outbox(outbox_folder(load_config(path)), one), Spool(tmp_path / "state/recorder/spool")
+    saved, spool = backlog_file(backlog_folder(load_config(path)), one), Spool(tmp_path / "state/recorder/spool")
     recorder = (log, "-m", "slurm_power", "recorder", "--config", path)
     for news in (event("drain", node="n1"), event("drain", node="n2"), event("undrain", node="n1")):
         spool.put(encode(news))

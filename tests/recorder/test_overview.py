@@ -7,18 +7,18 @@ import msgspec
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.dimmer.output.status import Bulletins
+from slurm_power.dimmer.output.status import StatusBuilder
 from slurm_power.history.records import Event, Hello
 from slurm_power.recorder.status import cache
 from slurm_power.recorder.status.build import JobIdentity, SlurmNodes, Visibility
 from slurm_power.recorder.status.model import Overview
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_summaries import parse_groups
-from slurm_power.watchdog.nodes.liveness import Heard
-from slurm_power.watchdog.status import health_bulletin
+from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat
+from slurm_power.watchdog.status import health_status
 from slurm_power.wire.messages import decode, encode
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES
-from slurm_power.wire.status import CurtailmentLine, DaemonStatus, DimmedLine, HealthStatus, PowerStatus, cut_to_fit
+from slurm_power.wire.status import CurtailmentRow, DaemonStatus, DimmedJobRow, HealthStatus, PowerStatus, cut_to_fit
 from tests.dimmer.hall import METER, Hall, device, hardware, panel
 from tests.watchdog.world import World
 
@@ -41,7 +41,7 @@ class Recorder:
         Recorder.newest = self
         self.config, self.sinfo, self.now = config, sinfo, now
         self.jobs, self.pauses, self.slurm_error = {}, {}, None
-        self._statuses = Bulletins("ctl")
+        self._statuses = StatusBuilder("ctl")
         self._poller = Mock(jobs=lambda: self.jobs)
         self.restart()
 
@@ -63,8 +63,8 @@ class Recorder:
 
     def follow_world(self, world):
         self.now = world.now
-        heartbeats = {node: Heard(heartbeat, world.now) for node, heartbeat in world.heartbeats.items()}
-        self.receive_status(health_bulletin("ctl", world.journal, heartbeats, world.config, world.now))
+        heartbeats = {node: ReceivedHeartbeat(heartbeat, world.now) for node, heartbeat in world.heartbeats.items()}
+        self.receive_status(health_status("ctl", world.journal, heartbeats, world.config, world.now))
         return self.overview()
 
     def overview(self, **visibility):
@@ -293,9 +293,9 @@ def test_private_data_keeps_other_jobs_and_the_nodes_out_of_every_field(recorder
     world.settle(world.finding(attempts={4242: 0}))
     recorder.follow_world(world)
     recorder.jobs = {11: JobIdentity("11", 5, "mine", "me"), 4343: JobIdentity("4343", 1, "secret", "other")}
-    lines = [DimmedLine(job_id, 4, 700, 500, "a", 0, is_observed=False) for job_id in (11, 4343, 4444)]
+    lines = [DimmedJobRow(job_id, 4, 700, 500, "a", 0, is_observed=False) for job_id in (11, 4343, 4444)]
     recorder.receive_status(
-        PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentLine("rpp9", 1, 0, None, "root")])
+        PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentRow("rpp9", 1, 0, None, "root")])
     )
     recorder.cache.receive([Event(kind="cap_failed", job_id=4343, summary="job 4343", time=recorder.now)])
     secrets = (b"4242", b"4343", b"4444", b"secret", b"other", b"n1", b"xid48", b"rpp9")
@@ -317,7 +317,7 @@ def test_pauses_fold_and_their_reason_stays_text(recorder):
 
 
 def test_a_status_that_is_too_large_loses_its_mildest_rows_and_says_so(recorder):
-    lines = [DimmedLine(job_id, 1, 700, 500, "d" * 60, 0, is_observed=False) for job_id in range(20_000)]
+    lines = [DimmedJobRow(job_id, 1, 700, 500, "d" * 60, 0, is_observed=False) for job_id in range(20_000)]
     status = cut_to_fit(PowerStatus(host="ctl", dimmed=lines, short=["a"]))
     assert len(encode(status)) < MAX_MESSAGE_BYTES
     assert (status.dimmed, status.short) == (lines[:10_000], ["a"])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from slurm_power.dimmer.output.minutes import Minutes
+from slurm_power.dimmer.output.minutes import MinuteSummarizer
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
+from slurm_power.history.power_packing import MinuteDraws, MinuteLimits, pack_draws, pack_limits, pack_names
 from slurm_power.history.records import Event, PowerMinute, Record
 from slurm_power.history.store import Store
-from slurm_power.recorder.queries import Answers
-from slurm_power.wire.messages import AsAnyone, EventsQuery, RecorderQuestion, SeriesQuery, decode, encode
+from slurm_power.recorder.queries import QueryHandler
+from slurm_power.wire.messages import AnonymousQuery, EventsQuery, RecorderRequest, SeriesQuery, decode, encode
 from slurm_power.wire.rpc import Caller
 from tests.dimmer.hall import Hall, device, hardware
 
@@ -24,7 +24,7 @@ def store(tmp_path):
 
 def as_root(store, question, private=()):
     access = SimpleNamespace(is_admin=lambda uid: uid == 0, hides=lambda kind, uid: uid != 0 and kind in private)
-    return Answers(store, access, None, None)(Caller(0, "root"), decode(encode(question), RecorderQuestion))
+    return QueryHandler(store, access, None, None)(Caller(0, "root"), decode(encode(question), RecorderRequest))
 
 
 def points(store, name="a", end=100):
@@ -33,12 +33,12 @@ def points(store, name="a", end=100):
 
 def minute_of(number, names=("a",), watts=(1000,)):
     watts = np.array(watts, float)
-    figures, limits = pack_figures(Figures(watts, watts, watts < 0)), pack_limits(Limits(2 * watts, watts / 2))
+    figures, limits = pack_draws(MinuteDraws(watts, watts, watts < 0)), pack_limits(MinuteLimits(2 * watts, watts / 2))
     return PowerMinute(minute=number, names=pack_names(names), figures=figures, limits=limits)
 
 
 def test_a_minute_has_the_lowest_budget_and_cap(store):
-    hall, minutes = Hall(hardware("n[1-2]"), device("a", 4000, "n1"), device("b", 4000, "n2")), Minutes()
+    hall, minutes = Hall(hardware("n[1-2]"), device("a", 4000, "n1"), device("b", 4000, "n2")), MinuteSummarizer()
     tick = hall.controller.tick
 
     def recording(readings, now_s, now):
@@ -94,16 +94,16 @@ def test_root_can_ask_for_only_what_anyone_may_see(store):
         return [(event["kind"], event["details"]) for event in as_root(store, question, private)["events"]]
 
     assert seen(EventsQuery(), "jobs") == [("drain", details), ("requeue", {})]
-    assert seen(AsAnyone(EventsQuery())) == [("drain", {"jobs": [7]}), ("requeue", {})]
-    assert seen(AsAnyone(EventsQuery()), "jobs") == [("drain", {})]
+    assert seen(AnonymousQuery(EventsQuery())) == [("drain", {"jobs": [7]}), ("requeue", {})]
+    assert seen(AnonymousQuery(EventsQuery()), "jobs") == [("drain", {})]
     with pytest.raises(SlurmPowerError, match="PrivateData"):
-        as_root(store, AsAnyone(SeriesQuery(device="a", first=0, end=1)), ["nodes"])
+        as_root(store, AnonymousQuery(SeriesQuery(device="a", first=0, end=1)), ["nodes"])
 
 
 def test_events_have_a_severity_a_key_and_what_they_resolve(store):
     fields = {"summary": "", "node": "n1", "job_id": 7, "incident": 4, "details": {"evidence": "line"}}
     store.add(Event(kind=kind, **fields) for kind in ("recovery_stuck", "restart"))
-    stuck, restart = as_root(store, AsAnyone(EventsQuery()))["events"]
+    stuck, restart = as_root(store, AnonymousQuery(EventsQuery()))["events"]
     assert (stuck["severity"], stuck["key"], stuck["resolves"]) == ("critical", "recovery_stuck/7", [])
     assert (restart["severity"], stuck["key"] in restart["resolves"]) == ("info", True)
     assert (stuck["job"], stuck["job_id"], stuck["event"], stuck["details"]) == ("7", 7, 4, {})

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.history.records import Span, Usage
+from slurm_power.history.records import LimitSpan, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder import sacct_comments
 from slurm_power.recorder.sacct_comments import append_line
@@ -78,7 +78,7 @@ class Recorder:
         self.config = parse_config(f"{top}\n[recorder]\nsacct_delay_s = 0.01\nsacct_per_minute = 60000\n{settings}")
         self.store = Store(folder / "history.sqlite")
         self.writer = sacct_comments.CommentWriter(self.store, print, threading.Event())
-        spans = [Span(300, "dimmer", 9, "rpp1", 9, 9)]
+        spans = [LimitSpan(300, "dimmer", 9, "rpp1", 9, 9)]
         fields = {"cap_w": 400, "energy_j": 3600, "limits": spans, "mode": mode}
         usage = Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=900, has_ended=True, **fields)
         if has_received_end:

@@ -5,15 +5,15 @@ import random
 import msgspec
 import pytest
 
-from slurm_power.agent.caps.state import Claim, Ledger
-from slurm_power.agent.caps.usage import tally
+from slurm_power.agent.caps.state import BootState, Claim
+from slurm_power.agent.caps.usage import add_usage
 from slurm_power.cli.job import describe_slowness
 from slurm_power.gpu.records import Clocks, Gpu
-from slurm_power.history.records import Span, Usage
+from slurm_power.history.records import LimitSpan, Usage
 from slurm_power.recorder.job_report import job_report
 
 IDLE, SETTING, POWER, HARDWARE, HEAT = 0x1, 0x2, 0x4, 0x8, 0x20
-CAP = Span(400, "flag")
+CAP = LimitSpan(400, "flag")
 
 
 def at(mhz, reasons=POWER, utilization=100, top_mhz=1980):
@@ -27,14 +27,14 @@ def ran(*phases, node="n1", attempt=0, every_s=1, draw_w=100):
     """Each phase is its seconds, its limit, and every GPU's clocks."""
     uuids = [f"{node}-{index}" for index in range(len(phases[0][2]))]
     claim = Claim(usage=Usage(job_id=1, attempt=attempt, node=node, uid=1, started_at=attempt, gpus=uuids))
-    ledger = Ledger(claims={1: claim})
+    ledger = BootState(claims={1: claim})
     for seconds, claim.in_force, clocks in phases:
         gpus = [
             Gpu(index=i, uuid=uuids[i], limit_w=claim.in_force.watts, draw_w=draw_w, clocks=c)
             for i, c in enumerate(clocks)
         ]
         for _ in range(seconds // every_s):
-            tally(ledger, gpus, ledger.tallied_s + every_s)
+            add_usage(ledger, gpus, ledger.counted_s + every_s)
     return msgspec.json.decode(msgspec.json.encode(claim.usage), type=Usage)
 
 
@@ -48,7 +48,7 @@ def lagging(*records):
 
 
 def test_every_limit_that_bound_on_any_node_is_named_and_no_other():
-    dimmed, safe, free = Span(300, "dimmer", device="rpp1"), Span(250, "safe_cap"), [at(1980, 0)]
+    dimmed, safe, free = LimitSpan(300, "dimmer", device="rpp1"), LimitSpan(250, "safe_cap"), [at(1980, 0)]
     found = report(
         ran((50, CAP, free), (20, dimmed, [SOUND]), (10, dimmed, free)),
         ran((70, CAP, free), (10, safe, [SOUND]), node="n2"),
@@ -75,7 +75,7 @@ def test_without_reasons_the_draw_tells():
         (at(700, HARDWARE), CAP, "hardware"),
         (at(1000, SETTING), CAP, "setting"),
         (at(1200), CAP, "unknown"),
-        (at(1000), Span(250, "safe_cap"), "limit"),
+        (at(1000), LimitSpan(250, "safe_cap"), "limit"),
         (at(1000, HEAT, None), CAP, "thermal"),
     ],
 )

@@ -9,14 +9,14 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Hello
 from slurm_power.history.store import Store
-from slurm_power.recorder.roll import Roll
 from slurm_power.recorder.status import cache
 from slurm_power.recorder.status.build import Visibility
 from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
+from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.recorder.status.model import Overview
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import JobId
-from slurm_power.wire.status import DimmedLine, PowerStatus
+from slurm_power.wire.status import DimmedJobRow, PowerStatus
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_names_are_asked_once_and_one_job_a_call_and_owners_need_no_call(store, 
     worst_first = range(15, 0, -1)
     store.add_jobs([SimpleNamespace(id=JobId(raw=n), uid=1000 + n) for n in worst_first], 0)
     status = status_cache(store, tmp_path)
-    lines = [DimmedLine(n, 4, 700, 500, "a", 0, is_observed=False) for n in worst_first]
+    lines = [DimmedJobRow(n, 4, 700, 500, "a", 0, is_observed=False) for n in worst_first]
     status.receive([PowerStatus(host="ctl", dimmed=lines)])
     assert [(job.job, job.name) for job in status.answer(Visibility(1003))["dimmed"]] == [("3", None)]
     for asked in (10, 15, 15):
@@ -79,7 +79,7 @@ def test_the_released_file_of_last_seen_times_is_read(store, tmp_path):
 
 
 def test_the_liveness_report_has_the_age_of_each_hello_whatever_statuses_came():
-    liveness = Roll(0)
+    liveness = Liveness(0)
     liveness.add_status("watchdog", "ctl", 1, is_standby=False)
     liveness.add_status("dimmerd", "ctl", 1, is_standby=False)
     liveness.add_hello(Hello(part="dimmerd", host="ctl", version="1", config="abc"), 7)

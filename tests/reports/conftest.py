@@ -7,9 +7,9 @@ import pytest
 from slurm_power.cli import report as report_cli
 from slurm_power.cli.main import main
 from slurm_power.history.store import Store
-from slurm_power.recorder.queries import Answers
-from slurm_power.recorder.roll import Roll
-from slurm_power.wire.messages import Answer, PageQuery, decode, encode
+from slurm_power.recorder.queries import QueryHandler
+from slurm_power.recorder.status.liveness import Liveness
+from slurm_power.wire.messages import PageQuery, RpcResponse, decode, encode
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +41,11 @@ def recorder(tmp_path, monkeypatch):
     """The recorder's store and answers, behind the wire's encoding but no socket."""
     recorder = SimpleNamespace(store=Store(tmp_path / "history.sqlite"), private=set(), uid=1, questions=[])
     access = SimpleNamespace(hides=lambda kind, _: kind in recorder.private)
-    answers = Answers(recorder.store, access, Roll(0), None)
+    answers = QueryHandler(recorder.store, access, Liveness(0), None)
 
     def ask(query):
         recorder.questions.append(query)
-        return decode(encode(Answer(data=answers(recorder, decode(encode(query), PageQuery)))), Answer).data
+        return decode(encode(RpcResponse(data=answers(recorder, decode(encode(query), PageQuery)))), RpcResponse).data
 
     monkeypatch.setattr(report_cli, "_recorder", lambda: ask)
     return recorder

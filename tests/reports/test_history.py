@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_power.history import period
-from slurm_power.history.records import Event, RunSummary, Span
-from slurm_power.watchdog.report import notice
+from slurm_power.history.records import Event, LimitSpan, RunSummary
+from slurm_power.watchdog.events import no_action_events
 from tests.reports.records import DAY_S, HOUR_S, usage
 from tests.watchdog.world import World
 
@@ -86,7 +86,7 @@ def test_private_data(cli, report, recorder, two_jobs_hit, private):
 def test_an_applications_own_xid_and_its_own_word_are_not_hardware(report, recorder):
     world = world_at(HOUR_S)
     world.run_job(1, "n1")
-    recorder.store.add(notice(world.finding(action="ignore", code="xid13", attempts={1: 0})))
+    recorder.store.add(no_action_events(world.finding(action="ignore", code="xid13", attempts={1: 0})))
     recorder.store.add(usage(1, "n1", START, HOUR_S))
     recorder.store.add_run(RunSummary(job_id=1, attempt=0, started_at=START, seconds=60, ending="node_fault"), 1)
     found = report(world)
@@ -179,7 +179,7 @@ def test_an_empty_history(cli, recorder, name):
 
 
 def test_energy_by_job_user_and_account(cli, recorder):
-    dimmed = [Span(400, "dimmer", 600), Span(350, "safe_cap", 300), Span(700, "site", 2700)]
+    dimmed = [LimitSpan(400, "dimmer", 600), LimitSpan(350, "safe_cap", 300), LimitSpan(700, "site", 2700)]
     recorder.store.add(usage(1, "n1 n2", START, HOUR_S, uid=0, account="ml", limits=dimmed))
     recorder.store.add(usage(2, "n3", START, HOUR_S, uid=4_000_000, account="ml"))
     report = cli("energy", "--json")

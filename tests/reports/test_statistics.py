@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from slurm_power.reports import ettr
-from slurm_power.reports.evidence import Evidence, Fault, Job, JobRun, WrapperMeasurements
 from slurm_power.reports.failure_statistics import (
     busy_seconds,
     count_interruptions,
@@ -14,6 +13,7 @@ from slurm_power.reports.failure_statistics import (
     quantile,
     survival,
 )
+from slurm_power.reports.model import FailureData, Fault, Job, JobRun, WrapperMeasurements
 from slurm_power.reports.reliability import ReliabilityOptions, reliability
 from tests.reports.records import DAY_S, HOUR_S
 
@@ -111,7 +111,7 @@ def fleet(random, rates_per_day, days=300):
             faults.append(Fault(node=f"n{node}", at=at, cause="x", repaired_at=back_at))
             at = back_at
     faults.sort(key=lambda fault: fault.at)
-    return Evidence(source="", since=0, until=days * DAY_S, faults=faults, fleet=len(rates_per_day))
+    return FailureData(source="", since=0, until=days * DAY_S, faults=faults, fleet=len(rates_per_day))
 
 
 def lemons(evidence):
@@ -130,14 +130,14 @@ def test_a_node_that_works_harder_is_no_lemon(size):
         runs = [JobRun([f"n{n}"], 8, 0, others_s if n else 100 * DAY_S) for n in range(50)]
         faults = [Fault(node="n0", at=n * DAY_S, cause="x") for n in range(1, 9)]
         jobs = [Job("1", "", "", [run]) for run in runs]
-        return Evidence(source="", since=0, until=100 * DAY_S, faults=faults, jobs=jobs, fleet=size)
+        return FailureData(source="", since=0, until=100 * DAY_S, faults=faults, jobs=jobs, fleet=size)
 
     assert (lemons(evidence(HOUR_S)), lemons(evidence(100 * DAY_S))) == (set(), {"n0"})
 
 
 def test_a_job_of_twice_the_nodes_lasts_half_as_long():
     faults = [Fault(node=f"n{n}", at=n * HOUR_S, cause="x") for n in range(10)]
-    evidence = Evidence(source="", since=0, until=10 * DAY_S, faults=faults, fleet=100, is_dated=False)
+    evidence = FailureData(source="", since=0, until=10 * DAY_S, faults=faults, fleet=100, is_dated=False)
     rows = reliability(evidence, ReliabilityOptions(sizes_gpus=[1, 40, 80], gpus_per_node=4))["projections"]
     assert [row["mttf_s"] / DAY_S for row in rows] == pytest.approx([100, 10, 5])
     assert all(row["ettr_low"] < row["ettr"] < row["ettr_high"] for row in rows)

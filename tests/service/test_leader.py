@@ -6,7 +6,7 @@ import pytest
 
 from slurm_power.lab.cluster import wait_for
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.hosts import place_among
+from slurm_power.service.hosts import own_index_in
 from slurm_power.service.leader import Leadership
 
 HERE = socket.gethostname().split(".")[0]
@@ -37,7 +37,7 @@ def leadership(tmp_path, key):
     ],
 )
 def test_a_host_is_known_by_any_spelling_or_by_its_address(hosts, place):
-    assert place_among(hosts) == place
+    assert own_index_in(hosts) == place
 
 
 def test_one_controller_acts_at_once_and_writes_nothing(leadership, tmp_path):

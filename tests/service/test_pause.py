@@ -8,9 +8,9 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import dedup_key, resolved_keys
 from slurm_power.lab.cluster import wait_for
-from slurm_power.recorder.pause_watch import PauseWatch
+from slurm_power.recorder.daemon import PauseWatch
 from slurm_power.service.access import Access
-from slurm_power.service.pause import STOPS, Pause, answer_pause, pause_file, pause_of
+from slurm_power.service.pause import PAUSABLE_PARTS, Pause, handle_pause_request, pause_file, pause_of
 from slurm_power.wire.messages import PauseRequest
 from slurm_power.wire.rpc import Caller
 
@@ -35,14 +35,14 @@ def events():
 @pytest.fixture
 def ask(config, access, events):
     def ask(verb, caller=ADMIN, config=config, **fields):
-        answer = answer_pause(config, access, caller, PauseRequest(verb=verb, **fields), events.append)
+        answer = handle_pause_request(config, access, caller, PauseRequest(verb=verb, **fields), events.append)
         return [pause["part"] for pause in answer["pauses"]]
 
     return ask
 
 
 def test_parts_are_paused_and_lifted_apart(ask, events):
-    assert ask("pause") == list(STOPS)
+    assert ask("pause") == list(PAUSABLE_PARTS)
     assert ask("unpause", part="dimmer") == ask("list") == ["watchdog", "prioritizer"]
     assert ask("unpause") == ask("unpause") == []
     assert [event.kind for event in events] == ["pause"] * 3 + ["unpause"] * 3
@@ -81,7 +81,7 @@ def test_a_file_that_cannot_be_read_is_a_pause_until_it_is_lifted(ask, config, t
 
 def test_a_missing_shared_folder_is_a_pause_but_a_state_folder_not_yet_made_is_not(ask, tmp_path):
     gone = Config(paths={"shared": tmp_path / "gone"})
-    assert ask("list", config=gone) == list(STOPS)
+    assert ask("list", config=gone) == list(PAUSABLE_PARTS)
     with pytest.raises(SlurmPowerError, match=r"cannot use .*gone"):
         ask("unpause", config=gone)
     assert ask("list", config=Config(paths={"state": tmp_path / "gone"})) == []

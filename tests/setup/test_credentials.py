@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from slurm_power.config.schema import Config
+from slurm_power.setup.config_source import starter_config
 from slurm_power.setup.doctor import credentials
 from slurm_power.setup.doctor.credentials import credential_problem
-from slurm_power.setup.starter import starter_config
-from slurm_power.wire import munge, signers
+from slurm_power.wire import munge, tokens
 from slurm_power.wire.tokens import CredentialError
 from tests.setup.test_slurm_files import site_with
 
@@ -27,7 +27,7 @@ def test_a_host_where_users_have_no_credential_gets_the_next_step(tmp_path, monk
     def absent(*_):
         raise CredentialError
 
-    monkeypatch.setattr(signers, "RUN", tmp_path)
+    monkeypatch.setattr(tokens, "RUN", tmp_path)
     monkeypatch.setattr(munge, "seal", absent)
     config = Config(paths={"key": tmp_path / "key"}, slurm={"munge_socket": munge_socket})
     message, fix = credential_problem(site_with(tmp_path, **settings), config)

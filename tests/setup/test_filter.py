@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.agent.caps.limits import Range, grant
+from slurm_power.agent.caps.limits import GpuRange, grant
 from slurm_power.agent.caps.state import Claim
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
@@ -124,7 +124,7 @@ class TestEachLua:
 def test_the_filter_accepts_just_what_the_node_grants_unchanged(tmp_path, lua, power, tier, partition, qos, account):
     usage = Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=0)
     claim = Claim(usage=usage, partition=partition, qos=qos, account=account, asked_power=power, asked_tier=tier)
-    granted = grant(claim, parse_config(RULES).caps, Range(100, 1000, 1000), 1000)
+    granted = grant(claim, parse_config(RULES).caps, GpuRange(100, 1000, 1000), 1000)
     status, _, _ = submit(
         tmp_path, lua, gpu_power=power, power_tier=tier, partition=partition, qos=qos, account=account
     )

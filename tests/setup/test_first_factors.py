@@ -7,12 +7,10 @@ import pytest
 
 from slurm_power.config.load import parse_config
 from slurm_power.prioritizer import first_factors
-from slurm_power.prioritizer.decide import wanted_factors
+from slurm_power.prioritizer.decide import Scale, wanted_factors
+from slurm_power.prioritizer.observe import Partition, Pool, rank
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.pools import Partition, Pool
 from slurm_power.prioritizer.predict import Predictor
-from slurm_power.prioritizer.ranking import rank
-from slurm_power.prioritizer.scale import Scale
 from slurm_power.setup.lua import render_filter
 from tests.prioritizer.jobs import NOW, job
 

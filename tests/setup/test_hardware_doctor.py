@@ -5,11 +5,11 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from slurm_power.agent.probes.gpu_history import baseline_file
+from slurm_power.agent.probes.gpu_history import inventory_file
 from slurm_power.cli.doctor import doctor
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab.board import LIBRARY
-from slurm_power.lab.hardware import affect
+from slurm_power.lab.gpu_board import LIBRARY
+from slurm_power.lab.hardware import apply_fault
 
 
 @pytest.fixture
@@ -61,16 +61,16 @@ def test_it_times_every_call_and_changes_nothing(run_doctor, board, tmp_path):
 )
 def test_it_says_what_would_drain(run_doctor, board, tmp_path, kind, code):
     (folder := tmp_path / "run/node/n1").mkdir(parents=True)
-    baseline_file(folder).save({"nvlinks 0000:18:00": 18})
+    inventory_file(folder).save({"nvlinks 0000:18:00": 18})
     with board.edit() as state:
-        affect(state, kind, state.gpus[0])
+        apply_fault(state, kind, state.gpus[0])
     assert [check["code"] for check in run_doctor() if "would drain the node" in check["message"]] == [code]
 
 
 def test_it_warns_of_an_outside_limit_and_of_a_logged_fault(run_doctor, board, tmp_path):
     (tmp_path / "kernel.log").write_text("NVRM: Xid (PCI:0000:18:00): 79, GPU has fallen off the bus.\n")
     with board.edit() as state:
-        affect(state, "external-limit", state.gpus[1])
+        apply_fault(state, "external-limit", state.gpus[1])
     limit, logged = messages(run_doctor(), "warning")
     assert "gpu1 enforces 500 W, below its own limit of 700 W" in limit
     assert logged.startswith("xid79 is in the log")

@@ -4,7 +4,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.config.schema import Paths
 from slurm_power.prioritizer.filter_notes import notes_path, read_notes
 from slurm_power.setup.install import prepare_notes
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site
 from slurm_power.setup.uninstall import Uninstaller
 
@@ -41,5 +41,7 @@ def test_only_the_first_controllers_purge_takes_the_shared_notes(tmp_path):
     (tmp_path / "first/state/recorder").mkdir(parents=True)
     for host, left in (("backup", 1), ("first", 0)):
         installed(tmp_path / host / "state", tmp_path, "a", "b")
-        Uninstaller(Places(root=tmp_path / host, config=tmp_path / "none.toml"), print, purge=True)._remove_data(config)
+        Uninstaller(InstallLayout(root=tmp_path / host, config=tmp_path / "none.toml"), print, purge=True)._remove_data(
+            config
+        )
         assert len(list(tmp_path.glob("slurm-power*"))) == left

@@ -8,15 +8,15 @@ from slurm_power.config.load import parse_config
 from slurm_power.config.review import takeover_problems
 from slurm_power.config.schema import Config
 from slurm_power.setup import slurm_files, systemd
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import put
+from slurm_power.setup.config_source import starter_config
+from slurm_power.setup.files import write_files
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site
-from slurm_power.setup.starter import starter_config
 
 
 @pytest.fixture
 def layout(tmp_path):
-    return Places(config=tmp_path / "slurm-power.toml", lib=tmp_path / "lib")
+    return InstallLayout(config=tmp_path / "slurm-power.toml", lib=tmp_path / "lib")
 
 
 def site_with(folder, **settings):
@@ -25,7 +25,7 @@ def site_with(folder, **settings):
 
 
 def missing_lines_of(site, layout, check):
-    put(slurm_files.site_scripts(site, layout, ["node"]))
+    write_files(slurm_files.site_scripts(site, layout, ["node"]))
     return [
         missing.line
         for missing in slurm_files.missing_lines(site, Config(), layout, ["node"])

@@ -3,7 +3,7 @@ import psutil
 from slurm_power.agent.health import suspension
 from slurm_power.config.load import parse_config
 from slurm_power.lab.cluster import wait_for
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.uninstall import Uninstaller
 from tests.agent.stepd import stepds
 
@@ -17,5 +17,5 @@ def test_jobs_that_a_killed_agent_had_suspended_are_resumed(tmp_path, monkeypatc
         suspension.Suspension(folder, start.on_node, lambda _: None).suspend()
         wait_for("the suspension", lambda: stepd.status() == psutil.STATUS_STOPPED, 30)
         config = parse_config(f'[paths]\nrun = "{tmp_path}/run"')
-        Uninstaller(Places(root=tmp_path, config=tmp_path / "none.toml"), print)._stop_daemons(config, [])
+        Uninstaller(InstallLayout(root=tmp_path, config=tmp_path / "none.toml"), print)._stop_daemons(config, [])
         wait_for("the job to go on", lambda: stepd.status() != psutil.STATUS_STOPPED, 30)

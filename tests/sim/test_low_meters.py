@@ -9,8 +9,7 @@ from slurm_power.sim.power import twin
 from slurm_power.sim.power.dimmer import DimmerStrategy
 from slurm_power.sim.power.hall import Hall
 from slurm_power.sim.power.hardware import Meters
-from slurm_power.sim.power.jobs import schedule
-from slurm_power.sim.power.load import training_load
+from slurm_power.sim.power.jobs import schedule, training_load
 from tests.dimmer.hall import METER, device, hardware
 
 DURATION_S = 900

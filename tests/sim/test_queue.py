@@ -6,13 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_power.inputs.jobs.read import read_trace
-from slurm_power.inputs.jobs.trace import Trace
+from slurm_power.inputs.jobs.trace import JobTrace
 from slurm_power.prioritizer.policies import POLICIES, Policy
 from slurm_power.sim.queue import machines
-from slurm_power.sim.queue.generate import generate
-from slurm_power.sim.queue.metrics import measure
-from slurm_power.sim.queue.replay import Rules, replay
-from slurm_power.sim.queue.workload import Shape, prepare, usual_limit_s
+from slurm_power.sim.queue.compare import measure
+from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.workload import ClusterShape, generate, prepare, usual_limit_s
 
 # Each job is the time since the one before, its run time, how much longer its limit is, and its GPUs.
 JOBS = st.lists(
@@ -26,11 +25,11 @@ def workload_of(jobs, shape, nodes=0):
     none = np.full(len(jobs), -1)
     times = {"submit_s": np.cumsum(gap_s), "run_s": run_s, "limit_s": run_s + slack_s}
     labels = {"user": none, "name": none, "array": none, "nodes": np.zeros(len(jobs), int) + nodes}
-    return prepare(Trace(source="", layout="", gpus=gpus.astype(int), **times, **labels), shape)
+    return prepare(JobTrace(source="", layout="", gpus=gpus.astype(int), **times, **labels), shape)
 
 
 def starts(jobs, shape, name="backfill", nodes=0, **rules):
-    return replay(workload_of(jobs, shape, nodes), POLICIES[name], Rules(**rules)).start_s.tolist()
+    return replay(workload_of(jobs, shape, nodes), POLICIES[name], SchedulerRules(**rules)).start_s.tolist()
 
 
 def plain_easy(jobs, size, key, backfills):
@@ -62,14 +61,14 @@ def plain_easy(jobs, size, key, backfills):
 @given(JOBS, st.sampled_from(["fifo", "backfill", "sjf"]))
 def test_a_pool_and_one_large_node_both_match_plain_easy_backfill(jobs, name):
     expected = plain_easy(jobs, 12, (lambda j: (jobs[j][3], j)) if name == "sjf" else int, name != "fifo")
-    assert starts(jobs, Shape(12, 1), name) == starts(jobs, Shape(1, 12), name) == expected
+    assert starts(jobs, ClusterShape(12, 1), name) == starts(jobs, ClusterShape(1, 12), name) == expected
 
 
 @settings(max_examples=150)
 @given(JOBS, st.sampled_from(list(POLICIES)), st.integers(0, 3), WAYS)
 def test_no_policy_starts_a_job_early_or_uses_more_than_there_is(jobs, name, nodes, way):
-    workload = workload_of(jobs, Shape(3, 4), nodes)
-    start_s = replay(workload, POLICIES[name], Rules(backfill=way)).start_s
+    workload = workload_of(jobs, ClusterShape(3, 4), nodes)
+    start_s = replay(workload, POLICIES[name], SchedulerRules(backfill=way)).start_s
     assert (start_s >= workload.requests.submit_s).all()
     for now_s in start_s:
         assert workload.requests.gpus[(start_s <= now_s) & (now_s < start_s + workload.run_s)].sum() <= 12
@@ -79,19 +78,19 @@ def test_no_policy_starts_a_job_early_or_uses_more_than_there_is(jobs, name, nod
 @given(JOBS, st.integers(0, 3), WAYS)
 def test_on_nodes_backfill_never_delays_the_first_job_that_had_to_wait(jobs, nodes, way):
     exact = [(gap_s, run_s, 0, gpus) for gap_s, run_s, _, gpus in jobs]
-    strict, filled = (starts(exact, Shape(3, 4), name, nodes, backfill=way) for name in ("fifo", "backfill"))
+    strict, filled = (starts(exact, ClusterShape(3, 4), name, nodes, backfill=way) for name in ("fifo", "backfill"))
     for first in np.flatnonzero(strict > np.cumsum([job[0] for job in jobs]))[:1]:
         assert filled[first] == strict[first]
 
 
 def test_slurms_backfill_protects_every_waiting_job_and_keeps_whole_nodes():
     second_waits = [(0, 10, 0, 3), (0, 10, 0, 2), (0, 10, 0, 4), (0, 50, 0, 1), (0, 20, 0, 1)]
-    assert starts(second_waits, Shape(4, 1)) == [0, 10, 50, 0, 10]
-    assert starts(second_waits, Shape(4, 1), backfill="slurm") == [0, 10, 20, 30, 0]
-    assert starts(second_waits, Shape(4, 1), backfill="none") == [0, 10, 20, 30, 30]
+    assert starts(second_waits, ClusterShape(4, 1)) == [0, 10, 50, 0, 10]
+    assert starts(second_waits, ClusterShape(4, 1), backfill="slurm") == [0, 10, 20, 30, 0]
+    assert starts(second_waits, ClusterShape(4, 1), backfill="none") == [0, 10, 20, 30, 30]
     shares_a_node = [(0, 10, 0, 3), (0, 10, 0, 2), (0, 50, 0, 1)]
-    assert starts(shares_a_node, Shape(1, 4)) == [0, 10, 0]
-    assert starts(shares_a_node, Shape(1, 4), backfill="slurm") == [0, 10, 10]
+    assert starts(shares_a_node, ClusterShape(1, 4)) == [0, 10, 0]
+    assert starts(shares_a_node, ClusterShape(1, 4), backfill="slurm") == [0, 10, 10]
 
 
 @pytest.mark.parametrize(
@@ -108,17 +107,17 @@ def test_slurm_takes_nodes_from_the_tightest_stretch_of_neighbours(free, count, 
 
 
 def test_slurm_packs_small_jobs():
-    assert starts([(0, 100, 0, 1), (0, 100, 0, 1), (0, 100, 0, 4)], Shape(2, 4), backfill="slurm") == [0, 0, 0]
+    assert starts([(0, 100, 0, 1), (0, 100, 0, 1), (0, 100, 0, 4)], ClusterShape(2, 4), backfill="slurm") == [0, 0, 0]
 
 
 def test_free_gpus_on_different_nodes_do_not_make_room():
     jobs = [(0, 100, 0, 3), (0, 100, 0, 3), (0, 100, 0, 2)]
-    assert (starts(jobs, Shape(8, 1)), starts(jobs, Shape(2, 4))) == ([0, 0, 0], [0, 0, 100])
-    assert starts(jobs, Shape(2, 4), nodes=[1, 1, 2]) == [0, 0, 0], "unless the job had two nodes"
+    assert (starts(jobs, ClusterShape(8, 1)), starts(jobs, ClusterShape(2, 4))) == ([0, 0, 0], [0, 0, 100])
+    assert starts(jobs, ClusterShape(2, 4), nodes=[1, 1, 2]) == [0, 0, 0], "unless the job had two nodes"
 
 
 def test_the_figures_of_a_small_schedule():
-    workload = workload_of([(0, 2000, 0, 3), (0, 5, 0, 2), (0, 9, 0, 9)], Shape(1, 4))
+    workload = workload_of([(0, 2000, 0, 3), (0, 5, 0, 2), (0, 9, 0, 9)], ClusterShape(1, 4))
     figures = measure(workload, replay(workload, POLICIES["fifo"]))
     assert [(size["gpus"], size["jobs"]) for size in figures.pop("by_size")] == [("2-4", 2)]
     assert workload.too_large == 1
@@ -131,7 +130,10 @@ def test_the_figures_of_a_small_schedule():
 
 def test_overhead_and_jobs_of_no_length():
     jobs = [(0, 0, 1, 1), (0, 10, 0, 1), (0, 0, 1, 1)]
-    assert (starts(jobs, Shape(1, 1)), starts(jobs, Shape(1, 1), overhead_s=2)) == ([0, 0, 10], [0, 2, 14])
+    assert (starts(jobs, ClusterShape(1, 1)), starts(jobs, ClusterShape(1, 1), overhead_s=2)) == (
+        [0, 0, 10],
+        [0, 2, 14],
+    )
 
 
 def test_a_missing_limit_is_the_next_usual_one():
@@ -141,7 +143,7 @@ def test_a_missing_limit_is_the_next_usual_one():
 @pytest.mark.parametrize("name", POLICIES)
 def test_no_policy_sees_a_duration_before_its_job_ends(name):
     """Make one job run longer: until it would have ended, every pass must be told just the same."""
-    workload = prepare(generate(3, jobs=200), Shape(8, 8))
+    workload = prepare(generate(3, jobs=200), ClusterShape(8, 8))
 
     def passes():
         told = []
@@ -165,8 +167,8 @@ def test_no_policy_sees_a_duration_before_its_job_ends(name):
 def test_prediction_learns_from_jobs_that_have_ended():
     # The last two wait together. The one with the longer limit is like the first, which ended early.
     jobs = [(0, 10, 990, 1), (20, 50, 0, 1), (1, 100, 895, 1), (1, 10, 990, 1)]
-    assert starts(jobs, Shape(1, 1), "shortest")[2:] == [80, 70]
-    assert starts(jobs, Shape(1, 1), "shortest", predicts=False)[2:] == [70, 170]
+    assert starts(jobs, ClusterShape(1, 1), "shortest")[2:] == [80, 70]
+    assert starts(jobs, ClusterShape(1, 1), "shortest", predicts=False)[2:] == [70, 170]
 
 
 def test_the_generator_repeats_itself_and_asks_for_the_load():
@@ -183,7 +185,7 @@ def test_the_known_answers_and_balanced_on_the_itp_traces(samples):
         ("04", 576, 15_404.9, (11_487.8, 67_422, 112_211)),
         ("06", 104, 218_085.4, (97_404.6, 603_047, 637_532)),
     ]:
-        workload = prepare(read_trace(samples / f"jobs/itp_cluster{name}.csv.gz"), Shape(gpus, 1))
+        workload = prepare(read_trace(samples / f"jobs/itp_cluster{name}.csv.gz"), ClusterShape(gpus, 1))
         figures = (measure(workload, replay(workload, POLICIES[name])) for name in ("fifo", "backfill", "balanced"))
         fifo, backfill, balanced = (np.array([f[f"wait_{key}_s"] for key in ("mean", "p99", "max")]) for f in figures)
         assert fifo[0] == pytest.approx(fifo_s, abs=0.05)

@@ -13,8 +13,7 @@ from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy
 from slurm_power.sim.power.dimmer import SimulatedAgent
 from slurm_power.sim.power.hall import Hall
 from slurm_power.sim.power.hardware import Gpus, Meters
-from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, steady_schedule
-from slurm_power.sim.power.load import training_load
+from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, steady_schedule, training_load
 from slurm_power.sim.power.optimum import Optimum
 from slurm_power.sim.power.twin import run_strategy
 from slurm_power.wire.messages import Lease

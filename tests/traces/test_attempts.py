@@ -2,7 +2,7 @@ import io
 
 from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.attempts import AttemptReader
-from slurm_power.inputs.jobs.source import Source
+from slurm_power.inputs.source import Source
 from tests.traces.test_sacct import JOB, export
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-import slurm_power.inputs.jobs.source as source
+import slurm_power.inputs.source as source
 from slurm_power.inputs.jobs import sacct_json
 from slurm_power.inputs.jobs.read import read_trace
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import slurm_power.inputs.jobs.source as source
+import slurm_power.inputs.source as source
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs import skipped
 from slurm_power.inputs.jobs import read as job_reader

@@ -7,9 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab import bmc
-from slurm_power.lab.board import BoardState
+from slurm_power.lab import redfish
 from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.gpu_board import BoardState
 from tests.vm.guests import CONTROLLER, NODES, Guest
 
 DEADLINE_S = 600  # It holds a boot under software emulation, on a busy host.
@@ -104,14 +104,14 @@ class Cluster:
     def configure(self, *, has_fence):
         settings = SETTINGS
         if has_fence:
-            password = bmc.password_path(self._lab).read_text()
+            password = redfish.password_path(self._lab).read_text()
             self.controller.run("umask 077; cat >/etc/slurm/bmc.password", text=password)
             settings += f"""
                 [[fence]]
                 type = "redfish"
                 nodes = "n3"
-                url = "http://bmc{bmc.SYSTEMS}/%n"
-                username = "{bmc.USERNAME}"
+                url = "http://bmc{redfish.SYSTEMS}/%n"
+                username = "{redfish.USERNAME}"
                 password_file = "/etc/slurm/bmc.password"
             """
         self.controller.run(f"cat >{CONFIG}", text=settings)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from slurm_power.lab import bmc
-from slurm_power.lab.board import Board
+from slurm_power.lab import redfish
 from slurm_power.lab.build import build_hardware
-from slurm_power.lab.layout import Lab, Spec
+from slurm_power.lab.gpu_board import GpuBoard
+from slurm_power.lab.layout import Lab, LabSpec
 from tests.vm.cluster import Cluster
 from tests.vm.guests import NODES, Guest
 
@@ -46,14 +46,14 @@ def base_root():
 
 def emulated_hardware(folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        spec = Spec(nodes=len(NODES), ports={"bmc": probe.getsockname()[1]}, run_dir=str(folder / "run"))
+        spec = LabSpec(nodes=len(NODES), ports={"bmc": probe.getsockname()[1]}, run_dir=str(folder / "run"))
     lab = Lab(folder)
     build_hardware(lab, spec)
     for node in NODES:
-        with Board(lab.node_dir(node)).edit() as state:
+        with GpuBoard(lab.node_dir(node)).edit() as state:
             state.settled_ns = 0  # A guest has a clock of its own.
     lab.etc.mkdir()
-    bmc.password_path(lab).write_text(secrets.token_urlsafe())
+    redfish.password_path(lab).write_text(secrets.token_urlsafe())
     return lab
 
 
@@ -67,7 +67,7 @@ def machines(request):
     try:
         lab = emulated_hardware(folder / "lab")
         cluster = Cluster(lab)
-        bmc.serve_bmcs(lab, cluster)
+        redfish.serve_bmcs(lab, cluster)
         build("disk.sh", base_root(), folder)
         yield cluster
     finally:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from slurm_power.service.pause import Pause
 from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.report import notice
+from slurm_power.watchdog.events import no_action_events
 from tests.watchdog.world import World
 
 
@@ -266,6 +266,6 @@ def test_a_drain_that_an_admin_took_over_does_not_become_ours_when_slurm_replace
 
 
 def test_a_check_that_could_not_tell_says_where_its_cause_is_and_keeps_it_from_other_users():
-    (event,) = notice(World().finding(action="ignore", code="inconclusive", evidence="cannot run /secret"))
+    (event,) = no_action_events(World().finding(action="ignore", code="inconclusive", evidence="cannot run /secret"))
     summary = event.summary
     assert ("slurm-power events --json" in summary, "secret" in summary) == (True, False)

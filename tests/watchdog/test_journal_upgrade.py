@@ -8,8 +8,8 @@ import pytest
 
 from slurm_power.slurm.records import boosted
 from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.events import incident_details
 from slurm_power.watchdog.journal import journal_file
-from slurm_power.watchdog.report import incident_details
 from tests.watchdog.world import World
 
 OLD = Path(__file__).with_name("journal-v1.json")

@@ -11,7 +11,7 @@ from slurm_power.watchdog.cycle import SlurmSetup, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes.fence import FenceState
-from slurm_power.watchdog.nodes.liveness import Heard, Silence
+from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat, Silence
 from slurm_power.wire.messages import Finding, Heartbeat
 
 STEP_S = 0.5
@@ -106,7 +106,7 @@ class World:
             dependents=self.dependents,
             user_jobs={1: self.user_jobs},
             slurmctld_started_at=self.slurmctld_started_at,
-            heartbeats={node: Heard(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()},
+            heartbeats={node: ReceivedHeartbeat(heartbeat, self.now) for node, heartbeat in self.heartbeats.items()},
             pause=self.pause,
             done=self.done,
             refused=self.refused,

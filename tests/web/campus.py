@@ -11,7 +11,7 @@ from slurm_power.recorder.status import model as view
 from slurm_power.recorder.status.problems import problems
 from slurm_power.slurm import hostlist
 from slurm_power.wire.messages import EventsQuery, OverviewQuery
-from slurm_power.wire.rpc import NoAnswerError
+from slurm_power.wire.rpc import NoResponseError
 
 FRESH = view.Freshness(age_s=1, is_stale=False)
 EVIDENCE = "NVRM: Xid (PCI:0000:18:00): 79, pid=4242, name=secret-model"
@@ -55,7 +55,7 @@ class Campus:
     def __call__(self, query):
         self.asked.append(query)
         if self.is_down:
-            raise NoAnswerError("the recorder does not answer")
+            raise NoResponseError("the recorder does not answer")
         if isinstance(query, OverviewQuery):
             return msgspec.to_builtins(self.overview())
         if isinstance(query, EventsQuery):

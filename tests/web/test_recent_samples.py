@@ -1,13 +1,13 @@
 from msgspec.structs import replace
 
-from slurm_power.history.power_series import Point
+from slurm_power.history.power_packing import SeriesPoint
 from slurm_power.recorder.status.model import Freshness
 from slurm_power.web.recent_samples import KEPT_S, RecentSamples, join_series
 from tests.web.campus import Campus
 
 
 def at(*times, watts):
-    return [Point(time, watts, watts, 9, 9) for time in times]
+    return [SeriesPoint(time, watts, watts, 9, 9) for time in times]
 
 
 def drawn(minutes, samples, is_close_up):

@@ -13,12 +13,13 @@ import pytest
 
 from slurm_power.config.load import load_contact
 from slurm_power.errors import SlurmPowerError
-from slurm_power.recorder.queries import Answers
-from slurm_power.setup import fetch as fetch_module
-from slurm_power.setup.fetch import fetch
-from slurm_power.wire import munge, signers, tokens
+from slurm_power.recorder.queries import QueryHandler
+from slurm_power.setup import config_source as fetch_module
+from slurm_power.setup.config_source import fetch
+from slurm_power.wire import munge, tokens
+from slurm_power.wire import tokens as signers
 from slurm_power.wire.key import create_key
-from slurm_power.wire.messages import Answer, FetchQuery, JobQuery, decode, encode
+from slurm_power.wire.messages import FetchQuery, JobQuery, RpcResponse, decode, encode
 from slurm_power.wire.rpc import CHALLENGE_BYTES, WANTS_CHALLENGE, RpcServer, ask
 from slurm_power.wire.sockets import wait
 from slurm_power.wire.tokens import CredentialError, bound_to
@@ -161,7 +162,7 @@ def exchange(port, request):
         connection.sendall(WANTS_CHALLENGE)
         connection.sendall(request(stream.read(CHALLENGE_BYTES)))
         connection.shutdown(socket.SHUT_WR)
-        return decode(stream.read(), Answer)
+        return decode(stream.read(), RpcResponse)
 
 
 def test_a_token_serves_one_question_on_one_connection(host, serve, port):
@@ -194,7 +195,7 @@ def test_a_daemon_of_an_earlier_release_is_asked_through_munge(host, port, monke
             assert connection.recv(1) == WANTS_CHALLENGE
         with listener.accept()[0] as connection, connection.makefile("rb") as stream:
             request = stream.read()
-            connection.sendall(encode(Answer(data={"uid": 5})))
+            connection.sendall(encode(RpcResponse(data={"uid": 5})))
         assert (asked.result(), request) == (5, b"MUNGE:" + encode(JobQuery("7")))
 
 
@@ -202,7 +203,7 @@ def test_a_daemon_of_an_earlier_release_is_asked_through_munge(host, port, monke
 def recorder(host, serve):
     """The answers that it has sent."""
     config, sent = host("controller", {"ours": OURS, "slurm.key": SLURM_KEY}), []
-    answers = Answers(None, None, None, SimpleNamespace(current=config, text="the config"))
+    answers = QueryHandler(None, None, None, SimpleNamespace(current=config, text="the config"))
     serve(config, lambda caller, question: sent.append(answers(caller, question)) or sent[-1])
     return sent
 

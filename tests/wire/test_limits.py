@@ -11,7 +11,7 @@ import pytest
 from slurm_power.config.schema import Config
 from slurm_power.lab.cluster import wait_for
 from slurm_power.wire import handshake_guard, rpc
-from slurm_power.wire.messages import Answer, JobQuery, decode, encode
+from slurm_power.wire.messages import JobQuery, RpcResponse, decode, encode
 from slurm_power.wire.rpc import RpcServer
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES, Hub, Link
 
@@ -118,7 +118,7 @@ def response_to(connection, server, answer=lambda caller, _: {"uid": caller.uid}
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(read_to_end, connection)
         wait_for("the answer", lambda: server.serve(answer) or reply.done(), DEADLINE_S)
-        return decode(reply.result(), Answer)
+        return decode(reply.result(), RpcResponse)
 
 
 def test_a_question_whose_command_has_given_up_is_not_acted_on(server, call, monkeypatch):
@@ -145,7 +145,7 @@ def test_a_user_who_floods_and_never_reads_holds_up_only_that_user(server, call,
         return {"data": large if caller.uid else b""}
 
     (refused,), _, _ = select.select(connections, [], [], DEADLINE_S)
-    assert "ask fewer at a time" in decode(read_to_end(refused), Answer).error
+    assert "ask fewer at a time" in decode(read_to_end(refused), RpcResponse).error
     assert response_to(send_request(call, 0), server, answer).error is None
     assert answered == [1] * rpc.MAX_ACTIVE_PER_USER + [0]
 

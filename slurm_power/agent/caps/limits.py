@@ -9,6 +9,7 @@ from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.job_options import GPU_POWER, POWER_TIER
 from slurm_power.config.schema import Config
 from slurm_power.config.types import TIERS, ModeName, TierName
+from slurm_power.gpu.records import Gpu
 from slurm_power.text import quoted
 
 # After its lease ends, a GPU below the safe cap stays there for this many lease periods. A dimmerd that is
@@ -30,7 +31,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Range:
+class GpuRange:
     """One GPU's limits: its hardware's, and the one that the site had set."""
 
     min_w: int
@@ -61,7 +62,7 @@ class Target:
     grants: dict[int, Grant]  # by job, as decided; in observe mode they are not in `limit`
 
 
-def _grant(claim: Claim, bounds: Bounds, gpu: Range, uncapped_w: int) -> Grant:
+def _grant(claim: Claim, bounds: Bounds, gpu: GpuRange, uncapped_w: int) -> Grant:
     default_w = bounds.default.watts(uncapped_w) if bounds.default else 0
     top_w = min(bounds.max_w or max(uncapped_w, default_w), gpu.max_w)
     bottom_w = min(bounds.min_w or 0, top_w)
@@ -92,7 +93,7 @@ def _grant(claim: Claim, bounds: Bounds, gpu: Range, uncapped_w: int) -> Grant:
     return Grant(cap, tier, "; ".join(corrections) or None)
 
 
-def grant(claim: Claim, caps: Caps, gpu: Range, uncapped_w: int) -> Grant:
+def grant(claim: Claim, caps: Caps, gpu: GpuRange, uncapped_w: int) -> Grant:
     """`uncapped_w` is how high a job may go where the config sets no `max`."""
     # While the QOS is unknown, the job gets the least that any QOS would give it.
     names = [claim.qos] if claim.qos is not None else ["", *sorted(caps.qos_names)]
@@ -134,7 +135,7 @@ def allowance(uuid: str, leases: Iterable[HeldLease], safe_cap_w: int, now_s: fl
     return Limit(watts(lowest), "dimmer", lowest.causes.get(uuid), is_lapsed=now_s >= lowest.expires_s)
 
 
-def target(gpu: Range, claims: Sequence[Claim], allowed: Limit | None, config: Config, node: str) -> Target:
+def target(gpu: GpuRange, claims: Sequence[Claim], allowed: Limit | None, config: Config, node: str) -> Target:
     """`allowed` is None on a node that is in no power tree."""
     dimmer_mode = config.mode_of("dimmer", node, [claim.partition for claim in claims]) if allowed else "off"
     # Under dimmerd the lease takes the place of the site's static limit: lending watts is its purpose.
@@ -154,3 +155,21 @@ def target(gpu: Range, claims: Sequence[Claim], allowed: Limit | None, config: C
         limit = Limit(gpu.clamp(allowed.watts), allowed.source, allowed.device)
     is_ours = dimmer_mode == "enforce" or limit.source != "site"
     return Target(limit, cap.watts, is_ours, dimmer_mode, grants)
+
+
+# Healthy GPUs have been measured a fifth above a low limit.
+_FAR_ABOVE = 1.25
+_CONFIRM_S = 5.0
+# A GPU is not cured because its job pauses for a checkpoint.
+_REMEMBER_S = 300.0
+
+
+def ignores_limit(gpu: Gpu, over_limit_s: dict[str, tuple[float, float]], now_s: float) -> bool:
+    """`over_limit_s` is the memory between calls: by UUID, when it was first and last seen far above."""
+    first_s, last_s = over_limit_s.pop(gpu.uuid, (now_s, now_s))
+    if gpu.draw_w and gpu.limit_w and gpu.draw_w > _FAR_ABOVE * gpu.limit_w:
+        last_s = now_s
+    elif last_s - first_s < _CONFIRM_S or now_s - last_s > _REMEMBER_S:
+        return False
+    over_limit_s[gpu.uuid] = first_s, last_s
+    return last_s - first_s >= _CONFIRM_S

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from slurm_power.agent.caps import claims
 from slurm_power.agent.caps.claims import Announcements
 from slurm_power.agent.caps.reconcile import ReconcilePass
-from slurm_power.agent.caps.state import Claim, HeldLease, Ledger, NodeState
+from slurm_power.agent.caps.state import BootState, Claim, HeldLease, NodeState
 from slurm_power.agent.reset_helper import is_resetting
 from slurm_power.config.job_options import GPU_POWER, JOB_OPTIONS, POWER_TIER
 from slurm_power.config.schema import Config, for_node
@@ -19,9 +19,9 @@ from slurm_power.config.types import PartName
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked, make_folder, write_atomically
 from slurm_power.gpu.driver import RETRY_S, Driver, NvmlUnavailableError
-from slurm_power.gpu.records import Examination, Gpu, Written
+from slurm_power.gpu.records import Gpu, HealthReading, WriteResult
 from slurm_power.history.records import Event, Record
-from slurm_power.wire.messages import MAX_FINDING_AGE_S, Lease, PastRun, Report
+from slurm_power.wire.messages import MAX_FINDING_AGE_S, Lease, PastRun, PowerReport
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +41,17 @@ class RecordSink(Protocol):
 
 
 @dataclass(frozen=True)
-class View:
+class NodeSnapshot:
     """The node after a pass, for other threads to read."""
 
     gpus: tuple[Gpu, ...] = ()  # empty while NVML is silent
     nvml_error: NvmlUnavailableError | None = None
     read_at: float = 0  # since the epoch; zero before the first pass
-    inventory: tuple[Gpu, ...] = ()  # without readings, and with those that have vanished
+    known_gpus: tuple[Gpu, ...] = ()  # without readings, and with those that have vanished
     claims: tuple[Claim, ...] = ()
     past_runs: tuple[PastRun, ...] = ()
-    baselines_w: Mapping[str, int] = field(default_factory=dict)
-    report: Report | None = None
+    original_limits_w: Mapping[str, int] = field(default_factory=dict)
+    report: PowerReport | None = None
     next_expiry_s: float | None = None
     lease_hosts: Collection[str] = ()  # the hosts whose leases are good
 
@@ -66,8 +66,8 @@ class CapTrial(NamedTuple):
 
     before_w: int
     tried_w: int
-    tried: Written
-    restored: Written
+    tried: WriteResult
+    restored: WriteResult
     took_s: float
 
 
@@ -90,11 +90,11 @@ class NodeCaps:
         paths, settings = config().paths, config().agent
         self.name = name
         self.run_dir = make_folder(paths.run / "node" / name)
-        self.view = View()
+        self.view = NodeSnapshot()
         self.announcements = Announcements(self.run_dir)
         self._config = config
         self._record = record
-        self._boot_file = StateFile(self.run_dir / "ledger.json", Ledger, Ledger, durable=False)
+        self._boot_file = StateFile(self.run_dir / "ledger.json", BootState, BootState, durable=False)
         self._node_file = StateFile(paths.state / "node" / name / "standing.json", NodeState, NodeState)
         library = settings.nvml_library and for_node(settings.nvml_library, name)
         self._boot_id_file = for_node(settings.boot_id_file, name)
@@ -107,7 +107,7 @@ class NodeCaps:
     def close(self) -> None:
         self._driver.close()
 
-    def examine(self) -> Examination:
+    def examine(self) -> HealthReading:
         """Make the health queries. It takes no lock, since they may be slow."""
         return self._driver.examine()
 
@@ -256,20 +256,24 @@ class NodeCaps:
         make_folder(self.run_dir)
         with locked(self._lock_file, lock_timeout_s):
             current = ReconcilePass(
-                self.name, self._config(), self._boot_file.load(), self._node_file.load_or_recall(), time.monotonic()
+                self.name,
+                self._config(),
+                self._boot_file.load(),
+                self._node_file.load_or_last_saved(),
+                time.monotonic(),
             )
             self._notice_boot(current)
             # A reset goes on without the agent that began it.
             self._driver.is_paused = self._is_closed_for_reset or is_resetting(self.run_dir)
-            tallied_s, counters_j = current.boot_state.tallied_s, dict(current.boot_state.counters_j)
+            counted_s, counters_j = current.boot_state.counted_s, dict(current.boot_state.counters_j)
             if not must_observe and self._is_unneeded(current):
                 self._driver.is_paused = True
                 self._driver.close()
             current.observe(self._driver)
             yield current
-            if not current.boot_state.claims and counters_j and current.now_s - tallied_s < _IDLE_SAVE_S:
+            if not current.boot_state.claims and counters_j and current.now_s - counted_s < _IDLE_SAVE_S:
                 # Nobody is charged, and a prolog reads the counters afresh, so the file need not be written.
-                current.boot_state.tallied_s, current.boot_state.counters_j = tallied_s, counters_j
+                current.boot_state.counted_s, current.boot_state.counters_j = counted_s, counters_j
             current.now_s = time.monotonic()
             current.decide(self._safe_cap_w(current))
             current.apply(self._driver, lambda: self._save(current))
@@ -293,7 +297,7 @@ class NodeCaps:
         if current.boot_state.boot_id != boot_id:
             for job_id in list(current.boot_state.claims):
                 self._end(current, job_id, "the node rebooted")
-            current.boot_state = Ledger(boot_id=boot_id, tallied_s=current.now_s)
+            current.boot_state = BootState(boot_id=boot_id, counted_s=current.now_s)
         if current.node_state.boot_id != boot_id:
             current.node_state.boot_id, current.node_state.original_limits_w = boot_id, {}
         current.node_state.original_limits_w |= current.boot_state.original_limits_w
@@ -301,9 +305,9 @@ class NodeCaps:
     def _safe_cap_w(self, current: ReconcilePass) -> int | None:
         """The node works it out too, so that a curtailment begins and ends on time with no dimmerd."""
         config, orders, now = current.config, current.node_state.curtailments, time.time()
-        bottoms_w = orders.placed_on(config.tree).bottoms_w(config.tree.devices, now)
-        if not self._safe_cap or self._safe_cap[0] is not config or self._safe_cap[1] != bottoms_w:
-            self._safe_cap = config, bottoms_w, config.safe_caps_w(bottoms_w, [self.name]).get(self.name)
+        lowest_budgets_w = orders.matched_to(config.tree).lowest_budgets_w(config.tree.devices, now)
+        if not self._safe_cap or self._safe_cap[0] is not config or self._safe_cap[1] != lowest_budgets_w:
+            self._safe_cap = config, lowest_budgets_w, config.safe_caps_w(lowest_budgets_w, [self.name]).get(self.name)
         is_outdated = any(order.ends_at and order.ends_at <= now for order in orders.curtailments)
         own_w, dimmerds_w = self._safe_cap[2], None if is_outdated else current.node_state.safe_cap_w
         return own_w if own_w is None or dimmerds_w is None else min(own_w, dimmerds_w)
@@ -350,22 +354,24 @@ class NodeCaps:
             except OSError as error:
                 log.error("job %d will not see its cap: %s: %s", usage.job_id, error.filename, error.strerror)
 
-    def _view(self, current: ReconcilePass) -> View:
+    def _view(self, current: ReconcilePass) -> NodeSnapshot:
         report = None
         if current.gpus and self.name in current.config.tree.feeds:
             gpus = tuple(current.reports())
-            report = Report(node=self.name, sent_s=current.now_s, gpus=gpus, orders=current.node_state.curtailments)
+            report = PowerReport(
+                node=self.name, sent_s=current.now_s, gpus=gpus, orders=current.node_state.curtailments
+            )
         expiries_s = {
             h: lease.expires_s for h, lease in current.boot_state.leases.items() if lease.expires_s > current.now_s
         }
-        return View(
+        return NodeSnapshot(
             gpus=tuple(current.gpus),
             nvml_error=current.nvml_error,
             read_at=time.time(),
-            inventory=tuple(current.boot_state.known_gpus),
+            known_gpus=tuple(current.boot_state.known_gpus),
             claims=tuple(current.boot_state.claims.values()),
             past_runs=_recent_runs(current),
-            baselines_w=dict(current.node_state.original_limits_w),
+            original_limits_w=dict(current.node_state.original_limits_w),
             report=report,
             next_expiry_s=min(expiries_s.values(), default=None),
             lease_hosts=expiries_s.keys(),

@@ -7,17 +7,16 @@ from msgspec.structs import replace
 
 from slurm_power.agent.caps import limits
 from slurm_power.agent.caps.claims import slurm_for
-from slurm_power.agent.caps.limits import Limit, Range, Target
-from slurm_power.agent.caps.state import Claim, Ledger, NodeState
-from slurm_power.agent.caps.usage import tally
-from slurm_power.agent.caps.violations import ignores_limit
+from slurm_power.agent.caps.limits import GpuRange, Limit, Target, ignores_limit
+from slurm_power.agent.caps.state import BootState, Claim, NodeState
+from slurm_power.agent.caps.usage import add_usage
 from slurm_power.config.schema import Config
 from slurm_power.config.types import TIERS
 from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
-from slurm_power.history.records import DIMMED_SOURCES, Event, Span
+from slurm_power.history.records import DIMMED_SOURCES, Event, LimitSpan
 from slurm_power.slurm.gres import read_as_slurmd
 from slurm_power.wire.messages import GpuReport
 
@@ -39,7 +38,7 @@ def _problem_key(kind: str, subject: str = "", job_id: int | None = None) -> str
 class ReconcilePass:
     """Changes the two states in place, and collects the events. The caller holds the node's lock."""
 
-    def __init__(self, node: str, config: Config, boot_state: Ledger, node_state: NodeState, now_s: float) -> None:
+    def __init__(self, node: str, config: Config, boot_state: BootState, node_state: NodeState, now_s: float) -> None:
         self.node = node
         self.config = config
         self.boot_state = boot_state
@@ -79,7 +78,7 @@ class ReconcilePass:
             self.boot_state.read_w |= {gpu.uuid: gpu.limit_w for gpu in self.gpus if gpu.limit_w}
             if not has_shrunk:
                 self.boot_state.known_gpus = [gpu.identity() for gpu in self.gpus]
-        tally(self.boot_state, self.gpus, self.now_s, self.config.agent.interval_s)
+        add_usage(self.boot_state, self.gpus, self.now_s, self.config.agent.interval_s)
 
     def _note_nvml_failure(self) -> None:
         self._problems |= self.boot_state.problems  # We cannot see that any of them is over.
@@ -117,7 +116,7 @@ class ReconcilePass:
             if safe_cap_w is not None:
                 allowed = limits.allowance(gpu.uuid, self.boot_state.leases.values(), safe_cap_w, self.now_s)
                 self._allowed[gpu.uuid] = allowed
-            gpu_range = Range(gpu.min_w, gpu.max_w, self.node_state.original_limits_w.get(gpu.uuid, gpu.limit_w))
+            gpu_range = GpuRange(gpu.min_w, gpu.max_w, self.node_state.original_limits_w.get(gpu.uuid, gpu.limit_w))
             target = limits.target(gpu_range, self._claims_on(gpu), allowed, self.config, self.node)
             self._targets[gpu.uuid] = target
             if target.is_ours:
@@ -137,7 +136,7 @@ class ReconcilePass:
             )
             self._report("cap_ignored", summary, gpu.uuid)
 
-    def _check_safe_cap(self, gpu: Gpu, gpu_range: Range, safe_cap_w: int) -> None:
+    def _check_safe_cap(self, gpu: Gpu, gpu_range: GpuRange, safe_cap_w: int) -> None:
         was_leased = any(gpu.uuid in lease.limits_w for lease in self.boot_state.leases.values())
         if was_leased and self._allowed[gpu.uuid].source == "safe_cap":
             self._report("lease_expired", f"no lease from dimmerd; GPUs keep to the safe cap, {safe_cap_w} W")
@@ -225,7 +224,7 @@ class ReconcilePass:
         # The slowest GPU sets the job's pace, but a GPU that escapes its cap matters more.
         claim.in_force = min(spans, key=lambda span: (span.source != "uncapped", span.watts))
 
-    def _span(self, gpu: Gpu, target: Target, claim: Claim) -> Span:
+    def _span(self, gpu: Gpu, target: Target, claim: Claim) -> LimitSpan:
         source = target.limit.source
         own = target.grants[claim.usage.job_id].cap
         if gpu.limit_w != target.limit.watts:
@@ -234,7 +233,7 @@ class ReconcilePass:
             source = "external"
         elif len(target.grants) > 1 and source not in DIMMED_SOURCES and claim.usage.mode == "enforce":
             source = own.source if own.watts == gpu.limit_w else "shared"
-        return Span(gpu.enforced_w or 0, source, device=target.limit.device if source == "dimmer" else None)
+        return LimitSpan(gpu.enforced_w or 0, source, device=target.limit.device if source == "dimmer" else None)
 
     def reports(self) -> Iterable[GpuReport]:
         """Each GPU's report for dimmerd, on a node that is in the power tree."""

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from slurm_power.config.types import TierName
 from slurm_power.gpu.records import Gpu
-from slurm_power.history.records import Span, Usage
+from slurm_power.history.records import LimitSpan, Usage
 from slurm_power.wire.messages import Curtailments, PastRun
 
 
@@ -24,7 +24,7 @@ class Claim(Struct, kw_only=True):
     visible_devices: str = ""
     slurm_conf: str = ""
     tier: TierName = "normal"
-    in_force: Span | None = None
+    in_force: LimitSpan | None = None
 
 
 class HeldLease(Struct):
@@ -34,7 +34,7 @@ class HeldLease(Struct):
     causes: dict[str, str] = {}
 
 
-class Ledger(Struct, kw_only=True):
+class BootState(Struct, kw_only=True):
     """True for one boot, so it lives in the run folder and is written every cycle while a job runs."""
 
     boot_id: str = ""
@@ -43,7 +43,7 @@ class Ledger(Struct, kw_only=True):
     leases: dict[str, HeldLease] = {}  # by dimmerd's host
     known_gpus: list[Gpu] = field(default_factory=list, name="inventory")  # without readings; vanished ones stay
     counters_j: dict[str, float] = {}  # each GPU's energy counter,
-    tallied_s: float = 0  # and when the jobs' usage was last brought up to date
+    counted_s: float = field(default=0, name="tallied_s")  # and when the jobs' usage was last brought up to date
     # A copy, since a hook that could not write NodeState takes its memory with it when it ends.
     original_limits_w: dict[str, int] = field(default_factory=dict, name="baselines_w")
     read_w: dict[str, int] = {}  # the last limits read, since a GPU that needs a reset may give none

@@ -7,9 +7,9 @@ their successors need a new driver.
 from collections import Counter
 from collections.abc import Sequence
 
-from slurm_power.agent.caps.state import Claim, Ledger
+from slurm_power.agent.caps.state import BootState, Claim
 from slurm_power.gpu.records import ClockReason, Clocks, Gpu, slowdown_cause
-from slurm_power.history.records import Span, Throttling
+from slurm_power.history.records import LimitSpan, Throttling
 
 _MAX_LATE_S = 4.0  # A reading of the clocks cannot speak for a longer gap, as when only the hooks run.
 _BUSY_PERCENT = 10
@@ -50,7 +50,7 @@ def _add_reading(throttling: Throttling, gpu: Gpu, clocks: Clocks, elapsed_s: fl
         throttling.held_s[name] = round(throttling.held_s.get(name, 0) + elapsed_s, 3)
 
 
-def _add_throttling(claim: Claim, span: Span | None, gpus: Sequence[Gpu], elapsed_s: float) -> None:
+def _add_throttling(claim: Claim, span: LimitSpan | None, gpus: Sequence[Gpu], elapsed_s: float) -> None:
     """`span` is that of the limit which was in force."""
     usage = claim.usage
     read = [(gpu, gpu.clocks) for gpu in gpus if gpu.uuid in usage.gpus and gpu.clocks]
@@ -77,23 +77,23 @@ def _spent_j(gpu: Gpu, before_j: float | None, elapsed_s: float) -> tuple[float 
     return gpu.energy_j - before_j, True
 
 
-def _add_time(claim: Claim, elapsed_s: float) -> Span | None:
+def _add_time(claim: Claim, elapsed_s: float) -> LimitSpan | None:
     claim.usage.seconds += elapsed_s
     span = None
     if now := claim.in_force:
         spans = claim.usage.limits
         span = next((s for s in spans if (s.watts, s.source, s.device) == (now.watts, now.source, now.device)), None)
         if not span:
-            span = Span(now.watts, now.source, device=now.device)
+            span = LimitSpan(now.watts, now.source, device=now.device)
             spans.append(span)
         span.seconds += elapsed_s
     return span
 
 
-def tally(boot_state: Ledger, gpus: Sequence[Gpu], now_s: float, interval_s: float = 1) -> None:
+def add_usage(boot_state: BootState, gpus: Sequence[Gpu], now_s: float, interval_s: float = 1) -> None:
     """With no GPUs, because NVML is silent, only time is added; the counters catch up later."""
-    elapsed_s = max(0.0, now_s - boot_state.tallied_s)
-    boot_state.tallied_s = now_s
+    elapsed_s = max(0.0, now_s - boot_state.counted_s)
+    boot_state.counted_s = now_s
     holders = Counter(uuid for claim in boot_state.claims.values() for uuid in claim.usage.gpus)
     spent = {gpu.uuid: _spent_j(gpu, boot_state.counters_j.get(gpu.uuid), elapsed_s) for gpu in gpus}
     boot_state.counters_j.update({gpu.uuid: gpu.energy_j for gpu in gpus if gpu.energy_j is not None})

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.caps.state import Claim
 from slurm_power.agent.health.findings import DueFinding, ProbedFaults
-from slurm_power.agent.probes import gpus
+from slurm_power.agent.probes import gpu_readings
 from slurm_power.agent.probes.runner import ExpectedInventory, Probe, ProbeRunner
-from slurm_power.agent.probes.symptoms import Outcome
+from slurm_power.agent.probes.symptoms import ProbeResult
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config
 from slurm_power.wire.messages import Inventory
@@ -43,14 +43,14 @@ class NvmlStalls:
         self._stalls: dict[str, _Stall] = {}  # by the probe that NVML does not answer
 
     def allow_for(
-        self, probe: str, result: Outcome, claims: Iterable[Claim], asked_at: float, stall_s: float
-    ) -> Outcome:
+        self, probe: str, result: ProbeResult, claims: Iterable[Claim], asked_at: float, stall_s: float
+    ) -> ProbeResult:
         """The result, with up to `stall_s` allowed before a hang counts as a fault.
 
         Only the jobs that were there when the stall began excuse it, or a stream of new ones would for ever.
         The usual time follows their end: a job that is cancelled ends with its stall, before NVML has answered.
         """
-        if not any(symptom.verdict.code == _NVML_HANG for symptom in result.symptoms):
+        if not any(symptom.rule.code == _NVML_HANG for symptom in result.symptoms):
             self._stalls.pop(probe, None)
             return result
         started_at = {(claim.usage.job_id, claim.usage.attempt): claim.usage.started_at for claim in claims}
@@ -61,7 +61,7 @@ class NvmlStalls:
             excused_s, stall.excused_s = stall_s, asked_at - stall.began_at
         symptoms = []
         for symptom in result.symptoms:
-            if symptom.verdict.code == _NVML_HANG:
+            if symptom.rule.code == _NVML_HANG:
                 symptom = symptom.lasting(max(symptom.confirm_s, min(stall_s, excused_s + symptom.confirm_s)))
             symptoms.append(symptom)
         return result._replace(symptoms=symptoms)
@@ -80,7 +80,7 @@ class NodeChecks:
         self._has_joined_fabric = False
         # These three are by probe.
         self._checks = dict(_THREADLESS)
-        self._results: dict[str, Outcome] = {}
+        self._results: dict[str, ProbeResult] = {}
         self._inventories: dict[str, Inventory] = {}
 
     def configure(self, config: Config, probes: Sequence[Probe]) -> None:
@@ -96,7 +96,7 @@ class NodeChecks:
     def is_enforced(self, check: str) -> bool:
         return self._config.checks.mode_of(check) == "enforce"
 
-    def add_result(self, probe: str, result: Outcome, *, at_epilog: bool = False) -> None:
+    def add_result(self, probe: str, result: ProbeResult, *, at_epilog: bool = False) -> None:
         if not result.symptoms and result == self._results.get(probe) and self._faults.is_empty:
             return  # A healthy node comes here several times a second.
         symptoms = [symptom for symptom in result.symptoms if symptom.check not in self._config.checks.off]
@@ -108,20 +108,22 @@ class NodeChecks:
 
     def expected_gpus(self, expected: ExpectedInventory | None) -> int:
         hardware = self._config.tree.hardware.get(self._node)
-        return max(hardware.gpus if hardware else 0, expected.counts.get(gpus.COUNT, 0) if expected else 0)
+        return max(hardware.gpus if hardware else 0, expected.counts.get(gpu_readings.COUNT, 0) if expected else 0)
 
-    def run(self, view: View, expected: ExpectedInventory | None, *, at_epilog: bool) -> list[DueFinding]:
+    def run(self, view: NodeSnapshot, expected: ExpectedInventory | None, *, at_epilog: bool) -> list[DueFinding]:
         """Judge the latest readings, start the probes that are due, and return the findings to send."""
         timing, gpu_count, now_s = self._config.checks.timing, self.expected_gpus(expected), time.monotonic()
 
-        def allowing_stalls(probe: str, result: Outcome, timeout_s: float) -> Outcome:
+        def allowing_stalls(probe: str, result: ProbeResult, timeout_s: float) -> ProbeResult:
             return self._stalls.allow_for(probe, result, view.claims, time.time() - timeout_s, timing.stall_s)
 
-        driver = gpus.judge_driver(view, gpu_count, timing)
+        driver = gpu_readings.judge_driver(view, gpu_count, timing)
         self.add_result("(driver)", allowing_stalls("(driver)", driver, self._config.agent.nvml_timeout_s))
-        self.add_result("(fabric)", gpus.judge_fabric(view, gpu_count, timing, has_joined=self._has_joined_fabric))
+        self.add_result(
+            "(fabric)", gpu_readings.judge_fabric(view, gpu_count, timing, has_joined=self._has_joined_fabric)
+        )
         self._has_joined_fabric |= bool(view.gpus) and all(gpu.fabric == "ready" for gpu in view.gpus)
-        self.add_result("(gpus)", gpus.judge_gpus(view, gpu_count, timing), at_epilog=at_epilog)
+        self.add_result("(gpus)", gpu_readings.judge_gpus(view, gpu_count, timing), at_epilog=at_epilog)
         for probe, result, is_for_epilog in self.runner.collect(now_s):
             self.add_result(probe.name, allowing_stalls(probe.name, result, probe.timeout_s), at_epilog=is_for_epilog)
         if view.read_at:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from slurm_power import __version__
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.health.heartbeat import Outbox
 from slurm_power.agent.health.kernel_log import last_lines
 from slurm_power.agent.probes.symptoms import as_json
@@ -50,7 +50,7 @@ class DiagnosticsCollector:
         self._due_s = min(self._due_s, max(time.monotonic() + _DELAY_S, self._collected_s + _MIN_GAP_S))
         return len(self._findings) == 1
 
-    def collect_if_due(self, view: View, probe_files: Mapping[str, str]) -> None:
+    def collect_if_due(self, view: NodeSnapshot, probe_files: Mapping[str, str]) -> None:
         if time.monotonic() < self._due_s or (self._thread and self._thread.is_alive()):
             return
         findings, self._findings = self._findings, []
@@ -58,7 +58,7 @@ class DiagnosticsCollector:
         self._thread = threading.Thread(target=self._collect, args=(findings, view, dict(probe_files)), daemon=True)
         self._thread.start()
 
-    def _collect(self, findings: Sequence[Finding], view: View, probe_files: Mapping[str, str]) -> None:
+    def _collect(self, findings: Sequence[Finding], view: NodeSnapshot, probe_files: Mapping[str, str]) -> None:
         try:
             log = "".join(line + "\n" for line in last_lines(self._log_path, _LOG_LINES))
         except OSError as error:
@@ -67,7 +67,7 @@ class DiagnosticsCollector:
         files = {
             "findings.json": as_json(findings),
             "versions.txt": f"kernel {system.release} {system.version} {system.machine}\nslurm-power {__version__}\n",
-            "gpus.json": as_json({"readings": view.gpus, "inventory": view.inventory, "error": failure}),
+            "gpus.json": as_json({"readings": view.gpus, "inventory": view.known_gpus, "error": failure}),
             "kernel.log": log,
             **probe_files,
         }

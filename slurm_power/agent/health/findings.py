@@ -16,13 +16,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.health.kernel_log import LogLine
-from slurm_power.agent.probes.symptoms import Outcome, Symptom
-from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS, Classifier, MatchedLines
+from slurm_power.agent.probes.symptoms import ProbeResult, Symptom
+from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS, LogParser, MatchedLines
 from slurm_power.faults.nvidia import RESET_REQUIRED
-from slurm_power.faults.rules import ACTIONS, Rule
-from slurm_power.faults.verdict import Actions, LogMatch, rule_for
+from slurm_power.faults.rules import ACTIONS, Actions, LogMatch, Rule, rule_for
 from slurm_power.gpu.records import Gpu
 from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding
 
@@ -39,7 +38,7 @@ class DueFinding(NamedTuple):
     is_first: bool  # of its fault; the later ones are reminders, or new counts
 
 
-def _finding(node: str, rule: Rule, gpu: Gpu | None, evidence: str, view: View, now: float) -> Finding:
+def _finding(node: str, rule: Rule, gpu: Gpu | None, evidence: str, view: NodeSnapshot, now: float) -> Finding:
     return Finding(
         node=node,
         time=now,
@@ -61,7 +60,7 @@ def _finding(node: str, rule: Rule, gpu: Gpu | None, evidence: str, view: View, 
     )
 
 
-def _runs_on(view: View, gpu: Gpu | None) -> set[tuple[int, int]]:
+def _runs_on(view: NodeSnapshot, gpu: Gpu | None) -> set[tuple[int, int]]:
     """The id and restart count of each job on that GPU, or with None on the node."""
     return {(c.usage.job_id, c.usage.attempt) for c in view.claims if not gpu or gpu.uuid in c.usage.gpus}
 
@@ -83,11 +82,11 @@ class _Storm:
 class LoggedFaults:
     def __init__(self, node: str) -> None:
         self._node = node
-        self._parser = Classifier()
+        self._parser = LogParser()
         self._storms: dict[tuple[object, ...], _Storm] = {}
         self._last_broken: tuple[str | None, float] = None, -math.inf  # a GPU's address, and when
 
-    def findings(self, lines: Iterable[LogLine], view: View, now: float, actions: Actions) -> list[DueFinding]:
+    def findings(self, lines: Iterable[LogLine], view: NodeSnapshot, now: float, actions: Actions) -> list[DueFinding]:
         """The new counts of earlier findings, under their old ids, and then the new findings, the worst first."""
         updates = [DueFinding(finding, is_first=False) for finding in self._count_updates(now)]
         new = []
@@ -107,7 +106,7 @@ class LoggedFaults:
             if is_over:
                 del self._storms[key]
 
-    def _parse(self, lines: list[LogLine], view: View, now: float, actions: Actions) -> Iterator[Finding]:
+    def _parse(self, lines: list[LogLine], view: NodeSnapshot, now: float, actions: Actions) -> Iterator[Finding]:
         matches = self._parser.scan(line.text for line in lines).matches
         # A call for a reset comes last, since it may be put down to the GPU of another line.
         for match in sorted(matches, key=lambda match: match.code == RESET_REQUIRED):
@@ -119,23 +118,25 @@ class LoggedFaults:
             finding = self._from_lines(matched, rule, pci, view, now)
             yield _backdated(finding, view, age_s) if age_s else finding
 
-    def _address_of(self, match: LogMatch, rule: Rule, view: View, at: float) -> str | None:
+    def _address_of(self, match: LogMatch, rule: Rule, view: NodeSnapshot, at: float) -> str | None:
         """The driver seldom says which GPU needs its reset. Where a GPU is known to be broken, it is that one."""
         pci = match.pci
         if match.code == RESET_REQUIRED and not pci:
-            broken = [gpu.pci for gpu in view.gpus if gpu.recovery_action or len(view.inventory) == 1]
+            broken = [gpu.pci for gpu in view.gpus if gpu.recovery_action or len(view.known_gpus) == 1]
             last_pci, last_at = self._last_broken
             pci = last_pci if at - last_at < _AFTERMATH_S else next(iter(broken), None)
         if pci and match.code.startswith(("xid", "gpu")) and rule.action != "ignore":
             self._last_broken = pci, at
         return pci
 
-    def _from_lines(self, matched: MatchedLines, rule: Rule, pci: str | None, view: View, now: float) -> Finding:
+    def _from_lines(
+        self, matched: MatchedLines, rule: Rule, pci: str | None, view: NodeSnapshot, now: float
+    ) -> Finding:
         device = (pci or "").partition(".")[0]
-        gpu = next((gpu for gpu in view.inventory if gpu.pci == device), None)
+        gpu = next((gpu for gpu in view.known_gpus if gpu.pci == device), None)
         return replace(_finding(self._node, rule, gpu, matched.evidence, view, now), pci=pci, count=matched.count)
 
-    def _starts_storm(self, finding: Finding, is_old: bool, view: View, now: float) -> bool:
+    def _starts_storm(self, finding: Finding, is_old: bool, view: NodeSnapshot, now: float) -> bool:
         """If it does not, it is added to its storm's count. A job that lands on the fault starts a new storm."""
         hits_all = finding.is_node_wide and finding.action == "requeue"
         runs = _runs_on(view, None) if hits_all else set(finding.attempts.items())
@@ -150,7 +151,7 @@ class LoggedFaults:
         return True
 
 
-def _backdated(finding: Finding, view: View, age_s: float) -> Finding:
+def _backdated(finding: Finding, view: NodeSnapshot, age_s: float) -> Finding:
     """For a line that was logged while no agent was reading. It blames no job that has started since."""
     is_still_gone = view.gpus and all(gpu.is_lost or gpu.pci != finding.pci for gpu in view.gpus)
     if age_s > MAX_FINDING_AGE_S and finding.code == "xid79" and is_still_gone and finding.action != "ignore":
@@ -197,15 +198,15 @@ class ProbedFaults:
     def is_empty(self) -> bool:
         return not self._faults
 
-    def update(self, probe: str, result: Outcome, now_s: float, *, at_epilog: bool = False) -> None:
+    def update(self, probe: str, result: ProbeResult, now_s: float, *, at_epilog: bool = False) -> None:
         """Open or confirm a fault for each symptom, and close the probe's faults that have been gone long enough."""
         seen = {}
         for symptom in result.symptoms:
             where = _subject(symptom) or (symptom.gpu and symptom.gpu.pci) or ""
-            seen[_FaultKey(probe, symptom.verdict.code, where)] = symptom
+            seen[_FaultKey(probe, symptom.rule.code, where)] = symptom
         for key, symptom in seen.items():
             fault = self._faults.setdefault(key, _OpenFault(symptom, now_s))
-            if symptom.verdict != fault.symptom.verdict:
+            if symptom.rule != fault.symptom.rule:
                 fault.due_s = -math.inf
             fault.symptom, fault.gone_since_s = symptom, None
             fault.is_confirmed |= now_s - fault.since_s >= symptom.confirm_s or (at_epilog and symptom.is_urgent)
@@ -228,7 +229,7 @@ class ProbedFaults:
         for fault in self._faults.values():
             fault.due_s = min(fault.due_s, due_s)
 
-    def findings(self, view: View, now: float, now_s: float) -> Iterator[DueFinding]:
+    def findings(self, view: NodeSnapshot, now: float, now_s: float) -> Iterator[DueFinding]:
         """A serious fault is due at first, when its rule changes, when a job lands on it, and every few minutes."""
         for key, fault in self._faults.items():
             symptom = fault.symptom
@@ -240,7 +241,7 @@ class ProbedFaults:
                     self._alerted_s[key] = now_s
                     yield DueFinding(self._from_symptom(symptom, view, now), is_first=True)
                 continue
-            runs = _runs_on(view, None if symptom.verdict.is_node_wide else symptom.gpu)
+            runs = _runs_on(view, None if symptom.rule.is_node_wide else symptom.gpu)
             is_due = now_s >= fault.due_s or not runs <= fault.runs
             fault.runs = runs
             if is_due:
@@ -249,8 +250,8 @@ class ProbedFaults:
                 fault.finding_key = due.finding.key
                 yield due
 
-    def _from_symptom(self, symptom: Symptom, view: View, now: float) -> Finding:
-        finding = _finding(self._node, symptom.verdict, symptom.gpu, symptom.evidence, view, now)
+    def _from_symptom(self, symptom: Symptom, view: NodeSnapshot, now: float) -> Finding:
+        finding = _finding(self._node, symptom.rule, symptom.gpu, symptom.evidence, view, now)
         return replace(finding, subject=_subject(symptom), is_standing=symptom.is_serious)
 
     def open_keys(self, is_enforced: Callable[[str], bool]) -> tuple[str, ...]:

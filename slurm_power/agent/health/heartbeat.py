@@ -16,10 +16,10 @@ from slurm_power.wire.messages import (
     MAX_FINDING_AGE_S,
     Diagnostics,
     Finding,
+    HealthMessage,
     Heartbeat,
     HeartbeatReply,
     IsolationPromise,
-    News,
     WireError,
     decode,
 )
@@ -127,13 +127,13 @@ class Outbox:
         self.sender = SpooledSender(
             self._spool, controller.hosts, controller.watchdog_port, daemon.key, heartbeats
         ).start()
-        heartbeats.send_now = self.sender.nudge
+        heartbeats.send_now = self.sender.send_heartbeat_now
 
-    def _unconfirmed(self) -> Iterator[tuple[str, News]]:
+    def _unconfirmed(self) -> Iterator[tuple[str, HealthMessage]]:
         """From the spool itself, which also has what an earlier agent left."""
         for name in self._spool.names()[-_MAX_SPOOL_READS:]:
             with contextlib.suppress(WireError):
-                yield name, decode(self._spool.read(name) or b"", News)
+                yield name, decode(self._spool.read(name) or b"", HealthMessage)
 
     def drop_diagnostics(self) -> None:
         """The run folder is memory, so with no watchdog only the newest diagnostics are kept."""

@@ -93,7 +93,7 @@ class IsolationGuard:
         self._heartbeats = heartbeats
         self._suspension = suspension
         self._file = StateFile(daemon.run_dir / "peers.json", _SavedTargets, _SavedTargets, durable=False)
-        saved = self._file.load_or_recall()
+        saved = self._file.load_or_last_saved()
         # The last is the newest. The others stay in force until the watchdog has seen that one.
         self._targets, self._armed_until_s = saved.targets, saved.armed_until_s
         self._armed_ticket = 1

@@ -50,7 +50,7 @@ class MissedJobs:
         self._config = config
         self._run_dir = str(config().paths.run / "node" / node)
         self._file = StateFile(state_dir / "slurmd.json", _SavedSlurmd, _SavedSlurmd)
-        self._saved = self._file.load_or_recall()
+        self._saved = self._file.load_or_last_saved()
         self.settings: slurmd.SlurmdSettings | None = None
         self._older_slurmds: set[int] | None = None  # None unless this process has removed the file
         self._unended: set[int] = set()  # the jobs that have had a prolog since then, and no epilog

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_power.agent.caps.node import NodeCaps, View
+from slurm_power.agent.caps.node import NodeCaps, NodeSnapshot
 from slurm_power.agent.health.checks import NodeChecks
 from slurm_power.agent.health.diagnostics import DiagnosticsCollector
 from slurm_power.agent.health.ended_scripts import EndedScripts
@@ -20,9 +20,9 @@ from slurm_power.agent.health.kernel_log import KernelLog
 from slurm_power.agent.health.reset import Resetter
 from slurm_power.agent.health.stranded_steps import StrandedSteps
 from slurm_power.agent.probes.catalog import ProbeCatalog
-from slurm_power.agent.probes.gpu_history import GpuHistoryFile, baseline_file, monotonic_of
+from slurm_power.agent.probes.gpu_history import GpuHistoryFile, inventory_file, monotonic_of
 from slurm_power.agent.probes.runner import ExpectedInventory
-from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive
+from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive
 from slurm_power.agent.steps import NodeSteps
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
@@ -37,9 +37,9 @@ _CHECK_EVERY_S = 1.5  # at the most; a new reading is checked at once
 class _Checked(NamedTuple):
     """What the checks last ran on."""
 
-    view: View
+    view: NodeSnapshot
     expected: ExpectedInventory | None
-    log_result: Outcome
+    log_result: ProbeResult
     at_s: float
 
 
@@ -86,12 +86,12 @@ class Monitor:
     def leaving(self) -> Iterator[None]:
         """Say goodbye first, so that the watchdog does not take the silence for a dead node."""
         self.heartbeats.is_leaving = True
-        self._outbox.sender.begin_leaving()
+        self._outbox.sender.send_goodbye()
         try:
             self._probes.close()
             yield
         finally:
-            self._outbox.sender.finish_leaving(_GOODBYE_TIMEOUT_S)
+            self._outbox.sender.wait_for_goodbye(_GOODBYE_TIMEOUT_S)
 
     def update(self, *, at_epilog: bool = False) -> None:
         """Deal with whatever is new, and send its findings. It never waits for NVML or a probe."""
@@ -151,32 +151,32 @@ class Monitor:
         self._config, self._modes, self._checked = config, config.possible_modes("watchdog", self._node), None
         self._checks.configure(config, [] if self.is_off else self._probes.probes_for(config))
 
-    def _read_log(self, config: Config, view: View) -> list[DueFinding]:
+    def _read_log(self, config: Config, view: NodeSnapshot) -> list[DueFinding]:
         """While the check is off its lines are passed over, so that turning it on replays nothing."""
         is_on = not self.is_off and KERNEL_LOG not in config.checks.off
         try:
             lines = self.kernel_log.read()
-            self._log_result = Outcome(is_conclusive=self.kernel_log.is_at_end)
+            self._log_result = ProbeResult(is_conclusive=self.kernel_log.is_at_end)
         except OSError as error:
             failure = f"cannot read the kernel log {self._log_path}: {error.strerror}; correct [agent] kernel_log"
             lines, self._log_result = [], inconclusive(cannot_tell(KERNEL_LOG, failure))
             if is_on:
-                self._daemon.complain(SlurmPowerError(failure))
+                self._daemon.log_error(SlurmPowerError(failure))
         return self._logged_faults.findings(lines, view, time.time(), config.kernel_log.actions) if is_on else []
 
-    def _are_checks_due(self, view: View) -> bool:
+    def _are_checks_due(self, view: NodeSnapshot) -> bool:
         last = self._checked
         if not last or time.monotonic() - last.at_s >= _CHECK_EVERY_S or self._checks.runner.has_results():
             return True
         return view is not last.view or last.expected != self.heartbeats.expected or last.log_result != self._log_result
 
-    def _run_checks(self, config: Config, view: View, at_epilog: bool) -> list[DueFinding]:
+    def _run_checks(self, config: Config, view: NodeSnapshot, at_epilog: bool) -> list[DueFinding]:
         last, expected, now_s = self._checked, self.heartbeats.expected, time.monotonic()
         if not last or view is not last.view:
             self._new_view_s = now_s
             self._history.note(view)
         if expected and (not last or expected != last.expected):
-            baseline_file(self._daemon.run_dir).save(expected.counts)
+            inventory_file(self._daemon.run_dir).save(expected.counts)
         order, self.heartbeats.reset_order = self.heartbeats.reset_order, None
         if order and self.may_act() and "reset" in config.watchdog.remedies:
             self.resetter.follow_order(order)
@@ -188,16 +188,16 @@ class Monitor:
         self.heartbeats.update(self._heartbeat(view, expected, is_fresh=is_fresh))
         return findings
 
-    def _heartbeat(self, view: View, expected: ExpectedInventory | None, *, is_fresh: bool) -> Heartbeat:
+    def _heartbeat(self, view: NodeSnapshot, expected: ExpectedInventory | None, *, is_fresh: bool) -> Heartbeat:
         reset_at, reset_s = self._history.reset_times()
         return Heartbeat(
             node=self._node,
             boot_id=self._boot_id,
             faults=self._checks.open_faults(),
             is_checked=is_fresh and self._checks.is_checked(expected),
-            gpu_uuids=tuple(gpu.uuid for gpu in view.inventory if gpu.uuid),
+            gpu_uuids=tuple(gpu.uuid for gpu in view.known_gpus if gpu.uuid),
             runs=tuple(
-                (usage.job_id, usage.attempt, tuple(gpu.index for gpu in view.inventory if gpu.uuid in usage.gpus))
+                (usage.job_id, usage.attempt, tuple(gpu.index for gpu in view.known_gpus if gpu.uuid in usage.gpus))
                 for usage in (claim.usage for claim in view.claims)
             ),
             past_runs=view.past_runs,

@@ -58,7 +58,7 @@ class Resetter:
 
     def reset_by_hand(self, request: Mapping[str, str]) -> str | None:
         """Return why it failed. It needs no permission from the config, since only root can ask."""
-        name, gpus = request.get("GPU", ""), [gpu for gpu in self._caps.view.inventory if gpu.uuid]
+        name, gpus = request.get("GPU", ""), [gpu for gpu in self._caps.view.known_gpus if gpu.uuid]
         chosen = [gpu for gpu in gpus if name in ("all", gpu.uuid, str(gpu.index), f"gpu{gpu.index}")]
         if not chosen:
             known = ", ".join(str(gpu.index) for gpu in gpus) or "none"
@@ -81,7 +81,7 @@ class Resetter:
                 # First, so that a reset that takes the agent with it is not tried for ever.
                 with self._history.editing() as history:
                     history.reset_ids = [*history.reset_ids[-_IDS_KEPT:], order.reset_id]
-                gpus = {gpu.uuid: gpu for gpu in self._caps.view.inventory if gpu.uuid}
+                gpus = {gpu.uuid: gpu for gpu in self._caps.view.known_gpus if gpu.uuid}
                 if known := [gpu for uuid, gpu in gpus.items() if uuid in order.reset_uuids]:
                     self._reset(known, order.reset_id)
                 unknown = [uuid for uuid in order.reset_uuids if uuid not in gpus]
@@ -93,7 +93,7 @@ class Resetter:
         """Return why it failed."""
         settings, node = self._daemon.config.checks.gpu, self._caps.name
         # A GPU that loses persistence loses its settings, so those that the command leaves alone keep it.
-        affected = gpus if any("%u" in word for word in settings.reset_command) else self._caps.view.inventory
+        affected = gpus if any("%u" in word for word in settings.reset_command) else self._caps.view.known_gpus
         request = ResetRequest(
             node=node,
             reset_id=reset_id,

@@ -76,7 +76,7 @@ class Suspension:
         self._node = steps.node
         self._record = record
         self._file = StateFile(run_dir / "suspended.json", _Stopped, _Stopped, durable=False)
-        self._state = self._file.load_or_recall()
+        self._state = self._file.load_or_last_saved()
         self._is_closed = False
 
     @property

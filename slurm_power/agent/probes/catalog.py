@@ -8,13 +8,12 @@ from weakref import WeakSet
 
 from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.probes import gpu_health, host
-from slurm_power.agent.probes.fabric import Fabric
 from slurm_power.agent.probes.gpu_health import GpuProbe
 from slurm_power.agent.probes.gpu_history import GpuHistoryFile
-from slurm_power.agent.probes.infiniband import read_ports
+from slurm_power.agent.probes.infiniband import PortChecker, read_ports
 from slurm_power.agent.probes.program import Program, ProgramResult
 from slurm_power.agent.probes.runner import Probe
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, cannot_tell, inconclusive, symptom
+from slurm_power.agent.probes.symptoms import ProbeResult, Symptom, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks, Command, Timing
 from slurm_power.config.schema import Config, for_node
 from slurm_power.faults.rules import RULES
@@ -26,27 +25,27 @@ _KILL_S = 1.0  # for a program to die after its timeout
 _WARNING_STATUS = 1  # as with Nagios plugins
 
 
-def _hung(check: str, what: str, timeout_s: float, subject: str = "") -> Outcome:
+def _hung(check: str, what: str, timeout_s: float, subject: str = "") -> ProbeResult:
     return inconclusive(cannot_tell(check, f"{what} gave no answer in {timeout_s:g} s", subject))
 
 
-def _built_in(check: str, run: Callable[[Inventory], Outcome], timing: Timing) -> Probe:
+def _built_in(check: str, run: Callable[[Inventory], ProbeResult], timing: Timing) -> Probe:
     hung = _hung(check, f"the {check} probe", timing.timeout_s)
     return Probe(check, (check,), run, timing.interval_s, timing.timeout_s, hung, uses_inventory=True)
 
 
-def _judge_command(command: Command, result: ProgramResult) -> Outcome:
+def _judge_command(command: Command, result: ProgramResult) -> ProbeResult:
     name = command.name
     diagnostics = {f"command-{name}.txt": f"{result.output}\n[{result.how}]\n"}
     if result.status == 0:
-        return Outcome(diagnostics=diagnostics)
+        return ProbeResult(diagnostics=diagnostics)
     if result.status in command.fault_exits:
         rule = RULES["check-failed"]._replace(code="check-failed", check=name, action=command.action)
     elif result.status == _WARNING_STATUS:
         rule = RULES["check-warned"]._replace(code="check-warned", check=name)
     else:
-        return Outcome([cannot_tell(name, result.summary)], is_conclusive=False, diagnostics=diagnostics)
-    return Outcome([Symptom(rule, result.summary, name)], diagnostics=diagnostics)
+        return ProbeResult([cannot_tell(name, result.summary)], is_conclusive=False, diagnostics=diagnostics)
+    return ProbeResult([Symptom(rule, result.summary, name)], diagnostics=diagnostics)
 
 
 class ProbeCatalog:
@@ -55,7 +54,7 @@ class ProbeCatalog:
     def __init__(self, caps: NodeCaps, history: GpuHistoryFile, expected_gpus: Callable[[], int]) -> None:
         self._node = caps.name
         self._gpus = GpuProbe(caps, history, expected_gpus)
-        self._ports = Fabric()
+        self._ports = PortChecker()
         self._programs: WeakSet[Program] = WeakSet()
 
     def probes_for(self, config: Config) -> list[Probe]:
@@ -80,12 +79,12 @@ class ProbeCatalog:
         probe = _built_in("nvml", partial(self._gpus.run, config), timing)
         return probe._replace(checks=("nvml", *gpu_health.CHECKS), when_hung=hung, epilog_wait_s=_QUICK_S)
 
-    def _check_ports(self, checks: Checks, expected: Inventory) -> Outcome:
+    def _check_ports(self, checks: Checks, expected: Inventory) -> ProbeResult:
         ports = list(read_ports(for_node(checks.infiniband.sysfs, self._node)))
         return self._ports.judge(ports, expected, checks, time.monotonic())
 
     def _mount(self, path: Path, timing: Timing) -> Probe:
-        self._programs.add(statfs := host.toucher(path, self._node))
+        self._programs.add(statfs := host.statfs_program(path, self._node))
         return Probe(
             f"mount {path}",
             ("mounts",),
@@ -96,7 +95,7 @@ class ProbeCatalog:
         )
 
     def _disk(self, path: Path, checks: Checks) -> Probe:
-        self._programs.add(statfs := host.toucher(path, self._node))
+        self._programs.add(statfs := host.statfs_program(path, self._node))
         return Probe(
             f"disk {path}",
             ("disk",),

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.probes.gpu_history import GpuHistory, GpuHistoryFile, GpuRecord
-from slurm_power.agent.probes.gpus import is_without_gpus
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, as_json, cannot_tell, inconclusive, symptom
+from slurm_power.agent.probes.gpu_readings import is_without_gpus
+from slurm_power.agent.probes.symptoms import ProbeResult, Symptom, as_json, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks
 from slurm_power.config.schema import Config, for_node
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
-from slurm_power.gpu.records import ClockReason, Exam, Gpu, slowdown_cause
+from slurm_power.gpu.records import ClockReason, Gpu, GpuHealth, slowdown_cause
 from slurm_power.wire.messages import Inventory
 
 CHECKS = ("ecc", "remap", "nvlink", "pcie", "slowdown")
@@ -21,7 +21,7 @@ _MAX_RETIRED_PAGES = 60  # The table holds 64.
 
 
 @dataclass(frozen=True)
-class Examiner:
+class GpuHealthChecker:
     """Finds the symptoms in one round of queries. No I/O."""
 
     checks: Checks
@@ -30,7 +30,7 @@ class Examiner:
     now_s: float  # on the monotonic clock, once the queries had ended
     took_s: float = 0
 
-    def judge(self, readings: Sequence[Exam], gpus: Sequence[Gpu], history: GpuHistory) -> Outcome:
+    def judge(self, readings: Sequence[GpuHealth], gpus: Sequence[Gpu], history: GpuHistory) -> ProbeResult:
         """It also brings `history` up to date."""
         by_uuid = {health.uuid: health for health in readings}
         pairs = [(gpu, by_uuid[gpu.uuid]) for gpu in gpus if gpu.uuid in by_uuid]
@@ -44,9 +44,9 @@ class Examiner:
             symptoms += self._clocks(gpu, health)
             symptoms += self._compare(gpu, "nvlink-down", "nvlinks", health.nvlinks if has_links else None, inventory)
             symptoms += self._compare(gpu, "pcie-narrow", "pcie-lanes", health.pcie_width or None, inventory)
-        return Outcome(symptoms, inventory, is_conclusive=len(pairs) == len(gpus))
+        return ProbeResult(symptoms, inventory, is_conclusive=len(pairs) == len(gpus))
 
-    def _ecc(self, gpu: Gpu, health: Exam, record: GpuRecord) -> Iterator[Symptom]:
+    def _ecc(self, gpu: Gpu, health: GpuHealth, record: GpuRecord) -> Iterator[Symptom]:
         """Errors stop when the load does, so both kinds of count are latched until the GPU is reset."""
         if health.uncorrected is not None:
             if record.uncorrected is not None and health.uncorrected > record.uncorrected:
@@ -65,7 +65,7 @@ class Examiner:
         if health.is_sram_failing:
             yield symptom("ecc-sram", "NVML: the SRAM error threshold is exceeded", gpu=gpu)
 
-    def _remaps(self, gpu: Gpu, health: Exam, record: GpuRecord) -> Iterator[Symptom]:
+    def _remaps(self, gpu: Gpu, health: GpuHealth, record: GpuRecord) -> Iterator[Symptom]:
         if health.is_remap_pending:
             record.remap_pending_at = self.now
             yield symptom("remap-pending", "NVML: a row's remap or a page's retirement is pending", gpu=gpu)
@@ -78,7 +78,7 @@ class Examiner:
         if (health.retired_pages or 0) >= _MAX_RETIRED_PAGES:
             yield symptom("pages-exhausted", f"NVML: {health.retired_pages} pages are retired", gpu=gpu)
 
-    def _clocks(self, gpu: Gpu, health: Exam) -> Iterator[Symptom]:
+    def _clocks(self, gpu: Gpu, health: GpuHealth) -> Iterator[Symptom]:
         reasons, timing = health.clock_reasons or 0, self.checks.timing
         if reasons & _FAULTY_CLOCKS:
             heat = "" if health.temperature_c is None else f", at {health.temperature_c} C"
@@ -103,15 +103,15 @@ class GpuProbe:
         self._caps = caps
         self._history = history
         self._expected_gpus = expected_gpus
-        self._last: dict[str, Exam] = {}  # kept for a GPU that is lost, which is when the vendor asks for it
+        self._last: dict[str, GpuHealth] = {}  # kept for a GPU that is lost, which is when the vendor asks for it
         self._fresh_driver: Driver | None = None
         self._mismatch: tuple[str, str | None] = ("", None)  # the library that was tried, and its refusal
 
-    def run(self, config: Config, expected: Inventory) -> Outcome:
+    def run(self, config: Config, expected: Inventory) -> ProbeResult:
         """When NVML fails as a whole, the readings of every second report that, so this one does not."""
         view = self._caps.view
         if not view.gpus:
-            return Outcome(is_conclusive=is_without_gpus(view, self._expected_gpus()))
+            return ProbeResult(is_conclusive=is_without_gpus(view, self._expected_gpus()))
         began_at, began_s = time.time(), time.monotonic()  # so that a reset during the queries clears what they found
         try:
             found = self._caps.examine()
@@ -119,7 +119,7 @@ class GpuProbe:
             return inconclusive()
         with self._history.editing() as history:
             now_s = time.monotonic()
-            checker = Examiner(config.checks, expected, began_at, now_s, now_s - began_s)
+            checker = GpuHealthChecker(config.checks, expected, began_at, now_s, now_s - began_s)
             result = checker.judge(found.gpus, view.gpus, history)
         self._last |= {health.uuid: health for health in found.gpus}
         diagnostics = {"gpu-health.json": as_json({"driver": found.driver_version, "gpus": list(self._last.values())})}

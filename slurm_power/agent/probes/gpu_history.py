@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from slurm_power.agent.caps.node import View
+from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.files import StateFile
 from slurm_power.gpu.records import Gpu
 from slurm_power.wire.messages import Inventory
@@ -99,11 +99,11 @@ def monotonic_of(at: float) -> float:
     return time.monotonic() - (time.time() - at)
 
 
-def past_file(run_dir: Path) -> StateFile[GpuHistory]:
+def history_file(run_dir: Path) -> StateFile[GpuHistory]:
     return StateFile(run_dir / "gpus.json", GpuHistory, GpuHistory, durable=False)
 
 
-def baseline_file(run_dir: Path) -> StateFile[Inventory]:
+def inventory_file(run_dir: Path) -> StateFile[Inventory]:
     """A copy of the inventory that the watchdog expects, for `doctor --hardware`."""
     return StateFile(run_dir / "baseline.json", Inventory, dict, durable=False)
 
@@ -112,7 +112,7 @@ class GpuHistoryFile:
     """The history, with its lock and its file. Any thread may call it."""
 
     def __init__(self, run_dir: Path, boot_id: str) -> None:
-        self._file = past_file(run_dir)
+        self._file = history_file(run_dir)
         saved = self._file.load()
         self._history = saved if saved.boot_id == boot_id else GpuHistory(boot_id=boot_id)
         self._lock = threading.Lock()
@@ -124,7 +124,7 @@ class GpuHistoryFile:
             yield self._history
             self._save()
 
-    def note(self, view: View) -> None:
+    def note(self, view: NodeSnapshot) -> None:
         with self._lock:
             is_news = self._history.note(view.gpus, view.read_at, monotonic_of(view.read_at))
             if is_news or time.monotonic() - self._saved_s >= _SAVE_S:

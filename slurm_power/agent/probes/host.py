@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from slurm_power.agent.probes.program import Program
-from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive, symptom
+from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks, Timing
 from slurm_power.wire.messages import Inventory
 
@@ -19,7 +19,7 @@ _HOSTS_MOUNTS = Path("/proc/1/mounts")
 _MEMORY_SLACK_MB, _MEMORY_SLACK = 4096, 0.015
 
 
-def toucher(path: Path, node: str) -> Program:
+def statfs_program(path: Path, node: str) -> Program:
     """statfs reaches the server, where stat may be answered from a cache, and it sets off the automounter.
 
     Another process makes the call, since a thread that a mount holds could keep the agent from ever ending.
@@ -27,7 +27,7 @@ def toucher(path: Path, node: str) -> Program:
     return Program(["stat", "-f", "-c", "%t", str(path)], node, LC_ALL="C")
 
 
-def hung_mount(path: Path, timing: Timing) -> Outcome:
+def hung_mount(path: Path, timing: Timing) -> ProbeResult:
     evidence = f"{path} gave no answer in {timing.timeout_s:g} s"
     hung = symptom("mount-hung", evidence, str(path)).lasting(timing.hang_s, timing.settle_s)
     return inconclusive(cannot_tell("mounts", evidence, str(path)), hung)
@@ -39,7 +39,7 @@ def _mount_points() -> set[str]:
     return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in escaped}
 
 
-def check_mount(path: Path, statfs: Program, timing: Timing) -> Outcome:
+def check_mount(path: Path, statfs: Program, timing: Timing) -> ProbeResult:
     result = statfs.run(timing.timeout_s)
     if result.is_timeout:
         return hung_mount(path, timing)
@@ -51,11 +51,11 @@ def check_mount(path: Path, statfs: Program, timing: Timing) -> Outcome:
     elif result.status:
         found = symptom("mount-broken", result.summary, str(path))
     else:
-        return Outcome()
-    return Outcome([found.lasting(timing.confirm_s, timing.settle_s)])
+        return ProbeResult()
+    return ProbeResult([found.lasting(timing.confirm_s, timing.settle_s)])
 
 
-def check_disk(path: Path, statfs: Program, checks: Checks) -> Outcome:
+def check_disk(path: Path, statfs: Program, checks: Checks) -> ProbeResult:
     result = statfs.run(checks.timing.timeout_s)
     if result.status != 0:
         return inconclusive(cannot_tell("disk", result.summary, str(path)))
@@ -64,8 +64,8 @@ def check_disk(path: Path, statfs: Program, checks: Checks) -> Outcome:
     for what, free, total in (("space", space.free, space.total), ("inodes", status.f_favail, status.f_files)):
         if 100 * free < checks.storage.min_free_percent * total:
             full = symptom("disk-full", f"{path} has {free / total:.1%} of its {what} free", str(path))
-            return Outcome([full.lasting(checks.timing.confirm_s)])
-    return Outcome()
+            return ProbeResult([full.lasting(checks.timing.confirm_s)])
+    return ProbeResult()
 
 
 def _memory_mb(expected: Inventory) -> tuple[str, int]:
@@ -82,11 +82,11 @@ def _memory_mb(expected: Inventory) -> tuple[str, int]:
     return _CPU_MEMORY, sum(map(int, sizes_kb)) // 1024
 
 
-def check_memory(expected: Inventory, timing: Timing) -> Outcome:
+def check_memory(expected: Inventory, timing: Timing) -> ProbeResult:
     """Only what is installed counts: how much of it jobs use is their business."""
     name, total_mb = _memory_mb(expected)
     usual_mb = expected.get(name, 0)
     if usual_mb - total_mb <= max(_MEMORY_SLACK_MB, _MEMORY_SLACK * usual_mb):
-        return Outcome([], {name: total_mb})
+        return ProbeResult([], {name: total_mb})
     shrunk = symptom("memory-missing", f"the host has {total_mb} MB of memory; the baseline has {usual_mb} MB")
-    return Outcome([shrunk.lasting(timing.confirm_s)], {name: total_mb})
+    return ProbeResult([shrunk.lasting(timing.confirm_s)], {name: total_mb})

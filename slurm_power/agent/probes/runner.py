@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_power.agent.probes.symptoms import Outcome, cannot_tell, inconclusive
+from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive
 from slurm_power.errors import SlurmPowerError
 from slurm_power.wire.messages import Inventory
 
@@ -26,10 +26,10 @@ class Probe(NamedTuple):
 
     name: str
     checks: tuple[str, ...]
-    run: Callable[[Inventory], Outcome]  # It is given the expected counts.
+    run: Callable[[Inventory], ProbeResult]  # It is given the expected counts.
     interval_s: float
     timeout_s: float
-    when_hung: Outcome
+    when_hung: ProbeResult
     epilog_wait_s: float = 0  # With none, it does not run at the epilog.
     uses_inventory: bool = False
     only_when_idle: bool = False
@@ -41,7 +41,7 @@ class ProbeRun:
         self.expected = expected
         self.began_s = now_s
         self.is_for_epilog = False
-        self.result: Outcome | None = None
+        self.result: ProbeResult | None = None
         self.thread = threading.Thread(target=self._run, name=probe.name, daemon=True)
         self.thread.start()
 
@@ -83,7 +83,7 @@ class ProbeRunner:
         runs = (self._slots[probe.name].run for probe in self.probes)
         return any(run and run.result for run in runs)
 
-    def collect(self, now_s: float) -> Iterator[tuple[Probe, Outcome, bool]]:
+    def collect(self, now_s: float) -> Iterator[tuple[Probe, ProbeResult, bool]]:
         """Each new result, with whether an epilog asked for it. A run that is overdue gives `when_hung` each time."""
         for probe in self.probes:
             slot = self._slots[probe.name]

@@ -12,7 +12,7 @@ from slurm_power.gpu.records import Gpu
 class Symptom(NamedTuple):
     """Something that is wrong in one reading. health/findings.py decides when it counts as a fault."""
 
-    verdict: Rule
+    rule: Rule
     evidence: str
     subject: str = ""  # the port, path or command, where it is not about a GPU
     gpu: Gpu | None = None
@@ -22,11 +22,11 @@ class Symptom(NamedTuple):
 
     @property
     def check(self) -> str:
-        return self.verdict.check
+        return self.rule.check
 
     @property
     def is_serious(self) -> bool:
-        return self.verdict.action != "ignore"
+        return self.rule.action != "ignore"
 
     def lasting(self, confirm_s: float, settle_s: float = 0, *, is_urgent: bool = False) -> "Symptom":
         return self._replace(confirm_s=confirm_s, settle_s=settle_s, is_urgent=is_urgent)
@@ -41,7 +41,7 @@ def cannot_tell(check: str, evidence: str, subject: str = "") -> Symptom:
     return Symptom(RULES["inconclusive"]._replace(code="inconclusive", check=check), evidence, subject or check)
 
 
-class Outcome(NamedTuple):
+class ProbeResult(NamedTuple):
     """One run of one probe."""
 
     symptoms: Sequence[Symptom] = ()
@@ -55,5 +55,5 @@ def as_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
 
 
-def inconclusive(*symptoms: Symptom) -> Outcome:
-    return Outcome(symptoms, is_conclusive=False)
+def inconclusive(*symptoms: Symptom) -> ProbeResult:
+    return ProbeResult(symptoms, is_conclusive=False)

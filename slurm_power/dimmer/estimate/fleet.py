@@ -8,7 +8,7 @@ from slurm_power.config.types import TIERS
 from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE
 from slurm_power.dimmer.tables import Table, column
-from slurm_power.wire.messages import GpuReport, Report
+from slurm_power.wire.messages import GpuReport, PowerReport
 
 OFF, OBSERVE, ENFORCE = range(3)
 NO_REPORT = -1
@@ -78,7 +78,7 @@ def _differs_only_in_draw(old: GpuReport, gpu: GpuReport) -> bool:
 
 class Fleet:
     def __init__(self, tree: TreeArrays) -> None:
-        self.reports: dict[str, Report] = {}
+        self.reports: dict[str, PowerReport] = {}
         self.linked_jobs: dict[str, set[tuple[int, ...]]] = {}  # by node, the sets of jobs that must get one cap
         self._allocate(tree, 1)
 
@@ -111,7 +111,7 @@ class Fleet:
             for table in (self.nodes, *self._gpu_tables):
                 table.clear(self._tree.node_rows[node])
 
-    def take(self, report: Report, now_s: float, *, is_starting: bool = False) -> bool:
+    def take(self, report: PowerReport, now_s: float, *, is_starting: bool = False) -> bool:
         """Store a report. Return whether a job has started."""
         gpus, row = report.gpus, self._tree.node_rows[report.node]
         before = self.reports[report.node].gpus if report.node in self.reports else ()
@@ -140,7 +140,7 @@ class Fleet:
             nodes.changed_s[row] = report.sent_s
         return any(gpu.job_ids and gpu.job_ids != old.job_ids for old, gpu in zip(before, gpus, strict=True))
 
-    def _store_changes(self, report: Report, before: tuple[GpuReport, ...], is_starting: bool) -> None:
+    def _store_changes(self, report: PowerReport, before: tuple[GpuReport, ...], is_starting: bool) -> None:
         gpus, row, lease_w = report.gpus, self._tree.node_rows[report.node], self.leases.lease_w
         cells = row, slice(len(gpus))
         self.gpus.mode[cells] = [_MODES[gpu.mode] for gpu in gpus]

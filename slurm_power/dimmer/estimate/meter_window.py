@@ -13,7 +13,7 @@ from slurm_power.config.tree import Rating
 from slurm_power.dimmer.estimate.tree_arrays import RatingTable, TreeArrays, TreeChange
 from slurm_power.dimmer.model import Telemetry
 from slurm_power.dimmer.tables import Array, column
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 
 # A meter whose value stays exactly the same while its GPUs move by this share of its budget is frozen.
 _MISSED_CHANGE = 0.05
@@ -22,7 +22,7 @@ _IMPOSSIBLE = 2
 _WATTS = itemgetter(1)
 
 
-def _watts(rating: Rating, reading: Reading) -> float:
+def _watts(rating: Rating, reading: MeterReading) -> float:
     """NaN if the reading says nothing about this rating. One phase may carry nothing, but a whole device never does."""
     if rating.line is not None:
         return reading.amps[rating.line] * rating.w_per_amp if reading.amps else math.nan
@@ -43,7 +43,7 @@ class MeterWindows(RatingTable):
         full_draw_w = tree.overhead_w + tree.total(tree.gpus * tree.gpu_max_w)
         self._impossible_w = _IMPOSSIBLE * np.maximum(tree.full_budget_w, full_draw_w)
         self._metered = {device: rows for device, rows in tree.rating_rows.items() if tree.has_meter[rows[0]]}
-        self._newest: dict[str, Reading] = {}  # by device
+        self._newest: dict[str, MeterReading] = {}  # by device
         # By row, the time and the watts of each reading.
         self._windows: dict[int, deque[tuple[float, float]]] = {
             row: deque(maxlen=256) for row in np.flatnonzero(tree.has_meter).tolist()
@@ -56,7 +56,7 @@ class MeterWindows(RatingTable):
             if row in self._windows and not change.has_other_meter[row]:
                 self._windows[row] = old._windows[old_row]
 
-    def take(self, readings: Mapping[str, Reading], budget_w: Array) -> bool:
+    def take(self, readings: Mapping[str, MeterReading], budget_w: Array) -> bool:
         """Store the readings that are new. Return whether one of them is over its budget."""
         tree, is_over = self._tree, False
         for device, reading in readings.items():

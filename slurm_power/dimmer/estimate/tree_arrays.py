@@ -5,8 +5,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from slurm_power.config.corrections import device_corrections
 from slurm_power.config.schema import Config
+from slurm_power.config.tree import device_corrections
 from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
 from slurm_power.dimmer.estimate.slopes import Slopes
 from slurm_power.dimmer.tables import Array, Table

@@ -12,7 +12,7 @@ from slurm_power.dimmer.controller import Controller
 from slurm_power.dimmer.estimate.fleet import NO_REPORT, Fleet
 from slurm_power.dimmer.model import Plan, Snapshot
 from slurm_power.dimmer.tables import Array
-from slurm_power.service.metrics import PREFIX, Metric, by, one
+from slurm_power.service.metrics import PREFIX, Metric, gauge, gauge_by
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 3)
 
@@ -31,13 +31,15 @@ class DimmerMetrics:
     def _all(self, now_s: float) -> Iterator[Metric]:
         config, last = self._controller.config, self._controller.last
         age_s = now_s - (last.at_s if last else self._started_s)
-        yield one("dimmer_decision_age_seconds", "Time since the last decision.", age_s)
-        yield one("dimmer_lease_seconds", "How long a lease lasts.", config.dimmer.lease_s)
+        yield gauge("dimmer_decision_age_seconds", "Time since the last decision.", age_s)
+        yield gauge("dimmer_lease_seconds", "How long a lease lasts.", config.dimmer.lease_s)
         # Just after its start, dimmerd takes the agents and meters that have not answered yet for silent.
         if not last or age_s > config.dimmer.lease_s or last.snapshot.is_starting:
             return
         if last.snapshot.tree.ratings and config.ever_acts("dimmer"):
-            yield one("dimmer_trigger_ratio", "The load that it keeps devices to.", config.dimmer.trigger_percent / 100)
+            yield gauge(
+                "dimmer_trigger_ratio", "The load that it keeps devices to.", config.dimmer.trigger_percent / 100
+            )
             yield from _device_metrics(last.snapshot, last.plan, self._controller.short_devices)
             yield from _job_metrics(last.snapshot, last.plan)
             if last.snapshot.tree is self._controller.tree:  # Otherwise a reload has moved the fleet's rows.
@@ -84,14 +86,14 @@ def _node_metrics(snapshot: Snapshot, fleet: Fleet) -> Iterator[Metric]:
     nodes, gpus = snapshot.nodes, fleet.gpus
     is_silent = ~nodes.is_live & ~nodes.is_asleep & (snapshot.tree.gpus > 0)
     counts = {"reporting": nodes.is_live.sum(), "silent": is_silent.sum(), "asleep": nodes.is_asleep.sum()}
-    yield by("state", "dimmer_nodes", "The power tree's GPU nodes.", counts)
+    yield gauge_by("state", "dimmer_nodes", "The power tree's GPU nodes.", counts)
     is_live = nodes.is_live[:, None] & (gpus.mode != NO_REPORT)
     obeys, is_read = is_live & gpus.obeys, is_live & ~np.isnan(gpus.draw_w)
     is_busy = obeys & (gpus.job_id > 0)
     is_dimmed = is_busy & (fleet.leases.lease_w < gpus.cap_w)
     live, obeying, busy, dimmed = (int(np.count_nonzero(mask)) for mask in (is_live, obeys, is_busy, is_dimmed))
     states = {"uncontrolled": live - obeying, "dimmed": dimmed, "busy": busy - dimmed, "idle": obeying - busy}
-    yield by("state", "dimmer_gpus", "The GPUs of the nodes that report.", states)
+    yield gauge_by("state", "dimmer_gpus", "The GPUs of the nodes that report.", states)
     if is_read.any():
-        yield one("dimmer_gpu_draw_watts", "The sum over the GPUs that can be read.", gpus.draw_w[is_read].sum())
-        yield one("dimmer_gpu_limit_watts", "The sum of those GPUs' limits.", gpus.limit_w[is_read].sum())
+        yield gauge("dimmer_gpu_draw_watts", "The sum over the GPUs that can be read.", gpus.draw_w[is_read].sum())
+        yield gauge("dimmer_gpu_limit_watts", "The sum of those GPUs' limits.", gpus.limit_w[is_read].sum())

@@ -8,7 +8,7 @@ from slurm_power.config.tree import Rating
 from slurm_power.dimmer.estimate.devices import DeviceEstimator
 from slurm_power.dimmer.model import Snapshot
 from slurm_power.dimmer.tables import Array
-from slurm_power.history.power_packing import Figures, Limits, pack_figures, pack_limits, pack_names
+from slurm_power.history.power_packing import MinuteDraws, MinuteLimits, pack_draws, pack_limits, pack_names
 from slurm_power.history.records import PowerMinute
 from slurm_power.percentiles import percentiles
 
@@ -16,7 +16,7 @@ from slurm_power.percentiles import percentiles
 _SLOTS = 20
 
 
-class Minutes:
+class MinuteSummarizer:
     def __init__(self) -> None:
         self._ratings: list[Rating] = []
         self._names = b""
@@ -36,19 +36,19 @@ class Minutes:
             done = [self._summary()] if self._slots else []
             self._names, self._minute, self._slots = names, minute, {}
             self._peak_w, self._is_estimate = np.full(len(devices.ratings), math.nan), np.zeros(len(devices.ratings))
-            self._limits_w = np.full((len(Limits._fields), len(devices.ratings)), math.nan)
+            self._limits_w = np.full((len(MinuteLimits._fields), len(devices.ratings)), math.nan)
         self._ratings = devices.ratings
         draw_w = reading.shown_w
         self._slots.setdefault(second * _SLOTS // 60, draw_w)
         self._peak_w = np.fmax(self._peak_w, draw_w)
         self._is_estimate = np.maximum(self._is_estimate, reading.is_estimate)
         if snapshot:
-            limits = Limits(snapshot.ratings.budget_w, snapshot.demand.mean_limit_w(len(devices.ratings)))
+            limits = MinuteLimits(snapshot.ratings.budget_w, snapshot.demand.mean_limit_w(len(devices.ratings)))
             self._limits_w = np.fmin(self._limits_w, limits)
         return [*done, self._summary()] if is_first else done
 
     def _summary(self) -> PowerMinute:
         p70_w = np.fmin(percentiles(np.array(list(self._slots.values())).T, [70])[:, 0], self._peak_w)
-        figures = pack_figures(Figures(p70_w, self._peak_w, self._is_estimate > 0))
-        limits = pack_limits(Limits(*self._limits_w))
+        figures = pack_draws(MinuteDraws(p70_w, self._peak_w, self._is_estimate > 0))
+        limits = pack_limits(MinuteLimits(*self._limits_w))
         return PowerMinute(minute=self._minute, names=self._names, figures=figures, limits=limits)

@@ -8,15 +8,15 @@ from slurm_power.dimmer.controller import Controller, Decision
 from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import NO_CAUSE, Plan, Snapshot
 from slurm_power.dimmer.tables import Array
-from slurm_power.wire.status import CurtailmentLine, DeviceLine, DimmedLine, PowerStatus, cut_to_fit
+from slurm_power.wire.status import CurtailmentRow, DeviceRow, DimmedJobRow, PowerStatus, cut_to_fit
 
 
-class Bulletins:
+class StatusBuilder:
     """Builds each `PowerStatus`. It remembers since when, and for which device, each job has been dimmed."""
 
     def __init__(self, host: str) -> None:
         self._host = host
-        self._dimmed: dict[int, DimmedLine] = {}
+        self._dimmed: dict[int, DimmedJobRow] = {}
 
     def write(self, controller: Controller, decision: Decision, errors: Mapping[str, str], now: float) -> PowerStatus:
         dimmed = list(self._dimmed_jobs(decision.snapshot, decision.plan, now))
@@ -36,13 +36,13 @@ class Bulletins:
             ],
             held=list(decision.held),
             curtailments=[
-                CurtailmentLine(c.device, c.to_w, c.starts_at, c.ends_at, c.set_by, c.device not in devices)
+                CurtailmentRow(c.device, c.to_w, c.starts_at, c.ends_at, c.set_by, c.device not in devices)
                 for c in controller.curtailments.curtailments
             ],
         )
         return cut_to_fit(status)
 
-    def _dimmed_jobs(self, snapshot: Snapshot, plan: Plan, now: float) -> Iterator[DimmedLine]:
+    def _dimmed_jobs(self, snapshot: Snapshot, plan: Plan, now: float) -> Iterator[DimmedJobRow]:
         loads = snapshot.loads
         is_dimmed = loads.is_reported & (plan.lease_w < loads.cap_w)
         table = np.array([loads.job_id, loads.gpus, loads.cap_w, plan.lease_w, plan.cause], int).T
@@ -54,7 +54,7 @@ class Bulletins:
                 elif cause == NO_CAUSE and before:  # On its way back up, it is still below its cap for the old reason.
                     device = before.device
                 since = before.since if before else now
-                yield DimmedLine(job_id, gpus, cap_w, limit_w, device, since, snapshot.is_dry_run)
+                yield DimmedJobRow(job_id, gpus, cap_w, limit_w, device, since, snapshot.is_dry_run)
 
 
 def _highest(tree: TreeArrays, by_rating: Array) -> Array:
@@ -62,7 +62,7 @@ def _highest(tree: TreeArrays, by_rating: Array) -> Array:
     return np.lexsort((-by_rating, tree.device_of_rating)).take(tree.first_rating)
 
 
-def _devices(snapshot: Snapshot) -> list[DeviceLine]:
+def _devices(snapshot: Snapshot) -> list[DeviceRow]:
     """The fullest device comes first."""
     tree, reading, budget_w = snapshot.tree, snapshot.reading, snapshot.ratings.budget_w
     # A phase that a working meter does not report is estimated, and can dim jobs all the same. So it is shown too.
@@ -73,7 +73,7 @@ def _devices(snapshot: Snapshot) -> list[DeviceLine]:
     is_plain = ~tree.is_phase & ~tree.assumes_lost_feed
     lines = list(
         map(
-            DeviceLine,
+            DeviceRow,
             tree.devices,
             budget_w[watts].round().tolist(),
             draw_w[watts].round().tolist(),

@@ -10,7 +10,7 @@ import numpy as np
 from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.layouts import without_placeholders
 from slurm_power.inputs.jobs.sacct_json import sacct_json_table
-from slurm_power.inputs.jobs.source import Source
+from slurm_power.inputs.source import Source
 from slurm_power.inputs.table import Chunk
 from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE, MISSING, Floats, ValueReader, each
 from slurm_power.slurm import hostlist
@@ -50,7 +50,7 @@ class AttemptReader:
             "End": table.first("end", "elapsedraw", "elapsed"),
         }
         sacct.require_fields(table, needs, EXPORT)
-        self._table, self.tally = table, table.skipped
+        self._table = table
         self._values = ValueReader(table, has_dates=True, is_whole=True)
         self._expand = functools.lru_cache(maxsize=2**16)(lambda text: tuple(hostlist.expand(text)))
         self._has_node_names = table.first("nodelist") is not None

@@ -8,7 +8,7 @@ import numpy as np
 
 from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.sacct_json import sacct_json_table
-from slurm_power.inputs.jobs.source import Source
+from slurm_power.inputs.source import Source
 from slurm_power.inputs.table import (
     MAX_TITLE_ROWS,
     Chunk,

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slurm_power.inputs.jobs.layouts import INSTANTS, Batch, Layout, find_layout
-from slurm_power.inputs.jobs.source import Progress, open_source
-from slurm_power.inputs.jobs.trace import Ints, Trace
+from slurm_power.inputs.jobs.trace import Ints, JobTrace
 from slurm_power.inputs.skipped import SkippedRows
+from slurm_power.inputs.source import Progress, open_source
 from slurm_power.inputs.table import Chunk
 from slurm_power.inputs.values import Floats, Mask, may_be_serial_days, where
 from slurm_power.slurm.records import name_stem
@@ -41,7 +41,7 @@ _RANGES = {
 _Jobs = dict[str, NDArray[Any]]  # columns of one length
 
 
-def read_trace(path: Path, *, pools: Collection[str] = (), progress: Progress | None = None) -> Trace:
+def read_trace(path: Path, *, pools: Collection[str] = (), progress: Progress | None = None) -> JobTrace:
     """`pools` keeps only the jobs of those partitions, clusters or tenants."""
     with open_source(path, progress) as source:
         layout = find_layout(source)
@@ -58,7 +58,7 @@ def read_trace(path: Path, *, pools: Collection[str] = (), progress: Progress | 
         raise skipped.nothing_left("has no finished GPU job", layout.no_jobs_step)
     _keep(jobs, np.argsort(jobs["arrival_s"], kind="stable"))
     notes = [*layout.notes, *_check_arrivals(jobs, layout), *_check_limits(jobs, layout), *chooser.notes()]
-    return Trace(
+    return JobTrace(
         source=source.name,
         layout=layout.name,
         submit_s=np.round(jobs["arrival_s"] - jobs["arrival_s"][0], 6),

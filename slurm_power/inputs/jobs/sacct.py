@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from slurm_power.inputs.jobs.source import Source
+from slurm_power.inputs.source import Source
 from slurm_power.inputs.table import MAX_TITLE_ROWS, Chunk, ColumnMap, Headings, Record, Row, Table, tidy
 from slurm_power.inputs.values import MISSING, NO_VALUE, UNREADABLE
 from slurm_power.slurm.tres import gpu_count

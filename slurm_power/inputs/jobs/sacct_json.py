@@ -11,7 +11,7 @@ import ijson
 import msgspec
 import numpy as np
 
-from slurm_power.inputs.jobs.source import MB, Source
+from slurm_power.inputs.source import MB, Source
 from slurm_power.inputs.table import Column, Headings, Record, Row, Table
 from slurm_power.text import printable, quoted
 

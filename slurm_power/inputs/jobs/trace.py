@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_power.inputs.skipped import Skipped as Skipped
+from slurm_power.inputs.skipped import Skipped
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace:
+class JobTrace:
     """One array entry for each job, in order of submission; ties keep the file's order."""
 
     source: str  # the file's name

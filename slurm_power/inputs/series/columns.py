@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from slurm_power.inputs.jobs.source import Source
 from slurm_power.inputs.series.labels import (
     NAME_SPELLINGS,
     OTHER_UNITS,
@@ -16,6 +15,7 @@ from slurm_power.inputs.series.labels import (
     parse_label,
     split_parts,
 )
+from slurm_power.inputs.source import Source
 from slurm_power.inputs.table import Column, ColumnMap, Table, find_headings
 from slurm_power.inputs.values import NO_VALUE, S_PER_UNIT, W_PER_UNIT, is_quantity, watts_per
 from slurm_power.text import printable, quoted

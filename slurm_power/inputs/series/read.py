@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from slurm_power.inputs.dates import in_zone, parse_zone
-from slurm_power.inputs.jobs.source import Progress, open_source
 from slurm_power.inputs.series.columns import SeriesColumns, shape_unit
 from slurm_power.inputs.series.labels import Label, is_other_unit, listed, parse_label, part_of
 from slurm_power.inputs.series.series import Array, Recording, Series
 from slurm_power.inputs.series.sources import CLASHES, Key, Samples, SeriesBuilder, SourceId, identify
+from slurm_power.inputs.source import Progress, open_source
 from slurm_power.inputs.table import Chunk, Column
 from slurm_power.inputs.values import (
     LOCAL_DATE,

@@ -8,15 +8,14 @@ from typing import Any
 
 import tomlkit
 
-from slurm_power.config.corrections import device_corrections
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
 from slurm_power.config.safe_caps import SafeCap, safe_caps
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import PowerTree, Rating
+from slurm_power.config.tree import PowerTree, Rating, device_corrections
 from slurm_power.planning.calibration.compare import Comparison
 from slurm_power.planning.calibration.panel import Panel, nodes_on
 from slurm_power.planning.calibration.refusal import CalibrationRefusedError
-from slurm_power.planning.uncapped_warnings import loopholes
+from slurm_power.planning.uncapped_warnings import find_uncapped_warnings
 from slurm_power.units import format_power
 
 # A supply's error changes with its load, so a bias seen far below full load says little about the limit.
@@ -71,7 +70,7 @@ def propose(comparison: Comparison, panel: Panel) -> Proposal:
         notes.append(f"No cap that the GPUs can take keeps {panel.name} within its budget; run `config check`.")
         return Proposal(correction, comparison.best.shortfall, _config_toml(panel, correction, None, None), notes)
     lowest = _lowest(caps, list(caps))
-    notes += [f"{text[0].upper()}{text[1:]}." for text in loopholes(config, nodes, after.cap_w)]
+    notes += [f"{text[0].upper()}{text[1:]}." for text in find_uncapped_warnings(config, nodes, after.cap_w)]
     return Proposal(
         correction,
         comparison.best.shortfall,

@@ -9,7 +9,7 @@ import numpy as np
 
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.power_packing import unpack_figures, unpack_names
+from slurm_power.history.power_packing import unpack_draws, unpack_names
 from slurm_power.planning.headroom.devices import MinuteDraws
 from slurm_power.units import format_instant
 from slurm_power.wire.messages import PowerQuery
@@ -44,7 +44,7 @@ def _fill(draws: MinuteDraws, rows: dict[str, int], page: dict[str, Any], first:
         raise SlurmPowerError("the history's minutes are from a newer slurm-power; upgrade this host")
     try:
         names = unpack_names(page["names"])
-        p70_w, peak_w, is_estimate = zip(*(unpack_figures(data, len(names)) for *_, data in minutes), strict=True)
+        p70_w, peak_w, is_estimate = zip(*(unpack_draws(data, len(names)) for *_, data in minutes), strict=True)
     except ValueError as error:
         at = format_instant(60 * minutes[-1][0])
         raise SlurmPowerError(f"the history's minutes up to {at} are damaged ({error}); give a later -S") from None

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from slurm_power.config.corrections import node_corrections
 from slurm_power.config.power import LINES, Device
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import Path, PowerTree, Rating
+from slurm_power.config.tree import DevicePath, PowerTree, Rating, node_corrections
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.series.labels import listed, matched, spelled_twice
 from slurm_power.inputs.series.resample import TimeGrid
@@ -165,7 +164,7 @@ class _Formulas:
         for source in sources:
             formula.weights[source] += share * self._node_w[node] / self._usual_w[source] / len(sources)
 
-    def _highest_given(self, cords: list[Path]) -> list[str]:
+    def _highest_given(self, cords: list[DevicePath]) -> list[str]:
         found = (next((above for above in reversed(cord) if above in self._usual_w), None) for cord in cords)
         return list(filter(None, found))
 

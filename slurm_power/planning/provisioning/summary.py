@@ -10,7 +10,7 @@ from slurm_power.config.schema import Config
 from slurm_power.curves.sheet import MAX_FALL
 from slurm_power.planning.provisioning.config_lines import config_lines, idle_names, safe_cap_w
 from slurm_power.planning.provisioning.search import Candidate, CapPlan
-from slurm_power.planning.uncapped_warnings import loopholes
+from slurm_power.planning.uncapped_warnings import find_uncapped_warnings
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 
@@ -166,7 +166,9 @@ def _config_warnings(plan: CapPlan, config: Config) -> Iterator[str]:
     """Settings that would let the nodes draw more than the plan says."""
     site = plan.problem.site
     if site.tree and site.is_installed:
-        yield from loopholes(config, [node for group in site.groups for node in group.names], plan.best.cap_w)
+        yield from find_uncapped_warnings(
+            config, [node for group in site.groups for node in group.names], plan.best.cap_w
+        )
     if low := [device.name for device in config.device if (device.correction or 1) > 1]:
         yield (
             f"{hostlist.fold(low)} has a correction above 1, which a plan ignores, so it may draw more than is shown; "

@@ -12,7 +12,7 @@ import tomlkit
 
 from slurm_power.config.power import Device
 from slurm_power.config.tree import nodes_hung_twice, shape_mistakes
-from slurm_power.inputs.jobs.source import MB, open_source
+from slurm_power.inputs.source import MB, open_source
 from slurm_power.inputs.table import Column
 from slurm_power.inputs.table import Table as Sheet
 from slurm_power.inputs.values import ValueReader

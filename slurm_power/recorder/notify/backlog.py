@@ -1,13 +1,19 @@
 """A target's unsent messages, and the alerts that are open there."""
 
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from slurm_power.config.notify import Notify
+from slurm_power.config.schema import Config
+from slurm_power.files import StateFile
 from slurm_power.history.alerts import (
     RESOLVED_BY_HAND,
+    RULES,
     SEVERITIES,
     Severity,
     dedup_key,
@@ -30,7 +36,7 @@ Status = Literal["notice", "firing", "resolved"]
 _DROP_ORDER: tuple[Status, ...] = ("notice", "firing", "resolved")
 
 
-class Message(Struct, kw_only=True):
+class Notification(Struct, kw_only=True):
     """`firing` awaits a `resolved` with its key. A `notice` stands alone."""
 
     status: Status
@@ -63,8 +69,8 @@ class Backlog(Struct, kw_only=True):
     """Each severity has its own queue, so that a storm can neither delay nor push out anything more urgent."""
 
     sequence: int  # of the last event taken from the history
-    lines: dict[Severity, list[Message]] = {}
-    open: dict[str, Message] = {}
+    lines: dict[Severity, list[Notification]] = {}
+    open: dict[str, Notification] = {}
     held_nodes: str = ""
     failures: int = 0
     retry_at: float = 0.0
@@ -79,7 +85,9 @@ class Backlog(Struct, kw_only=True):
         if ended or not wants(target, event.kind):
             return
         rule, key = rule_of(event.kind), dedup_key(event)
-        message = Message(status="notice", key=key, severity=rule.severity, event=event, opened_at=now, queued_at=now)
+        message = Notification(
+            status="notice", key=key, severity=rule.severity, event=event, opened_at=now, queued_at=now
+        )
         if rule.resolved_by:
             self._fire(message)
         else:
@@ -93,7 +101,7 @@ class Backlog(Struct, kw_only=True):
         elif event.kind == RESOLVED_BY_HAND and "hold" in resolved_keys(event):
             self.held_nodes = ""
 
-    def _fire(self, message: Message) -> None:
+    def _fire(self, message: Notification) -> None:
         """Open an alert. If an earlier message for it is still queued, this one takes its place."""
         message.status = "firing"
         earlier, self.open[message.key] = self.open.get(message.key), message
@@ -106,7 +114,7 @@ class Backlog(Struct, kw_only=True):
                     return
         self._queue(message)
 
-    def _queue(self, message: Message) -> None:
+    def _queue(self, message: Notification) -> None:
         self.lines.setdefault(message.severity, []).append(message)
 
     def trim(self, now: float) -> None:
@@ -126,10 +134,10 @@ class Backlog(Struct, kw_only=True):
     def waiting(self) -> int:
         return sum(map(len, self.lines.values()))
 
-    def first(self) -> Message | None:
+    def first(self) -> Notification | None:
         return next((queue[0] for severity in reversed(SEVERITIES) if (queue := self.lines.get(severity))), None)
 
-    def remove(self, first: Message) -> None:
+    def remove(self, first: Notification) -> None:
         del self.lines[first.severity][0]
 
     def back_off(self, now: float, retry_after_s: float) -> None:
@@ -141,3 +149,32 @@ class Backlog(Struct, kw_only=True):
         """The time until the next try. A longer wait than we ever set means that the clock was put back."""
         wait_s = self.retry_at - now
         return wait_s if 0 < wait_s <= MAX_RETRY_AFTER_S + 1 else 0.0
+
+
+def kind_mistakes(target: Notify) -> Iterator[str]:
+    """Find the entries in the target's `kinds` that would never be sent."""
+    for kind in target.kinds or ():
+        if kind not in RULES:
+            close = difflib.get_close_matches(kind, RULES, n=1)
+            step = f"did you mean {close[0]}?" if close else "see docs/notifications.md"
+            yield f'kinds has "{kind}", which is no kind of event; {step}'
+        elif wants(target, kind) or any(kind in RULES[k].resolved_by for k in RULES if wants(target, k)):
+            continue
+        elif target.can_page and not is_trouble(kind):
+            yield f'kinds has "{kind}", which never raises an alert; remove it'
+        else:
+            severity = RULES[kind].severity
+            yield f'kinds has "{kind}", which is below {target.lowest_severity}; set min_severity = "{severity}"'
+
+
+def backlog_folder(config: Config) -> Path:
+    return config.paths.state / "recorder/notify"
+
+
+def backlog_file_name(target: Notify) -> str:
+    return f"{target.name}.{target.type}.json"
+
+
+def backlog_file(folder: Path, target: Notify, first_sequence: int = 0) -> StateFile[Backlog]:
+    """The file that keeps the target's backlog. A new one starts after the event `first_sequence`."""
+    return StateFile(folder / backlog_file_name(target), Backlog, lambda: Backlog(sequence=first_sequence))

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from slurm_power.config.notify import Notify
-from slurm_power.history.alerts import subject
+from slurm_power.history.alerts import event_view, subject
 from slurm_power.history.records import Event
-from slurm_power.recorder.event_view import event_view
-from slurm_power.recorder.notify.backlog import Message
+from slurm_power.recorder.notify.backlog import Notification
 from slurm_power.text import printable
 
 JSON_SCHEMA = 1
@@ -32,17 +31,17 @@ def _instant(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds")
 
 
-def _details(message: Message) -> dict[str, str]:
+def _details(message: Notification) -> dict[str, str]:
     event = message.event
     details = event.details | {"node": event.node, "job_id": event.job_id, "event": event.incident}
     return {name: _text(value) for name, value in (details | {"count": message.count}).items() if value is not None}
 
 
-def _latest_event(message: Message) -> Event:
+def _latest_event(message: Notification) -> Event:
     return message.ended_by or message.event
 
 
-def _generic(message: Message, cluster: str) -> dict[str, Any]:
+def _generic(message: Notification, cluster: str) -> dict[str, Any]:
     latest = _latest_event(message)
     return {
         "schema": JSON_SCHEMA,
@@ -56,7 +55,7 @@ def _generic(message: Message, cluster: str) -> dict[str, Any]:
     }
 
 
-def _slack(message: Message, cluster: str) -> dict[str, Any]:
+def _slack(message: Notification, cluster: str) -> dict[str, Any]:
     """Slack reads neither markup nor mentions in `plain_text`. `text` is what a phone shows; it has only our words."""
     state = "resolved" if message.status == "resolved" else message.severity
     title = f"[{state}] {cluster}: {message.event.kind}" + (f" ({message.count} events)" if message.count > 1 else "")
@@ -73,7 +72,7 @@ def _escaped(text: str) -> str:
     return html.escape(_text(text), quote=False)[:_MAX_SLACK_TEXT]
 
 
-def _pagerduty(message: Message, cluster: str, routing_key: str | None) -> dict[str, Any]:
+def _pagerduty(message: Notification, cluster: str, routing_key: str | None) -> dict[str, Any]:
     key, event = f"{cluster}/{message.key}", message.event
     if len(key.encode()) > _MAX_PAGERDUTY_KEY:
         key = hashlib.sha256(key.encode()).hexdigest()
@@ -91,7 +90,7 @@ def _pagerduty(message: Message, cluster: str, routing_key: str | None) -> dict[
     return {"routing_key": routing_key, "event_action": "trigger", "dedup_key": key, "payload": payload}
 
 
-def _alert(message: Message, cluster: str, resend_s: float, now: float) -> dict[str, Any]:
+def _alert(message: Notification, cluster: str, resend_s: float, now: float) -> dict[str, Any]:
     """Labels are an alert's identity, so they hold only what all events with its key share."""
     event = message.event
     name = "SlurmPower" + event.kind.title().replace("_", "")
@@ -108,7 +107,9 @@ def _alert(message: Message, cluster: str, resend_s: float, now: float) -> dict[
     }
 
 
-def payload(target: Notify, messages: Sequence[Message], cluster: str, routing_key: str | None, now: float) -> object:
+def payload(
+    target: Notify, messages: Sequence[Notification], cluster: str, routing_key: str | None, now: float
+) -> object:
     """Only Alertmanager takes more than one message at a time."""
     if target.type == "alertmanager":
         return [_alert(message, cluster, target.resend_s, now) for message in messages]

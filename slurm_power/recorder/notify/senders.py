@@ -11,9 +11,15 @@ from pathlib import Path
 from slurm_power.config.notify import Notify
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.store import Store
-from slurm_power.recorder.notify.backlog import MAX_WAIT_S, MAX_WAITING, Backlog, Message
-from slurm_power.recorder.notify.kinds import kind_mistakes
-from slurm_power.recorder.notify.outbox import outbox, outbox_name
+from slurm_power.recorder.notify.backlog import (
+    MAX_WAIT_S,
+    MAX_WAITING,
+    Backlog,
+    Notification,
+    backlog_file,
+    backlog_file_name,
+    kind_mistakes,
+)
 from slurm_power.recorder.notify.post import post
 
 log = logging.getLogger(__name__)
@@ -31,15 +37,15 @@ class Sender(threading.Thread):
     """Its position in the history and its backlog are saved together, so `kill -9` loses no message."""
 
     def __init__(
-        self, target: Notify, folder: Path, history: Path, last_sequence: int, complain: Callable[[Exception], None]
+        self, target: Notify, folder: Path, history: Path, last_sequence: int, log_error: Callable[[Exception], None]
     ) -> None:
         super().__init__(name=f"notify {target.name}", daemon=True)
         self.target = target
         self.wakeup = threading.Event()
         self.stopping = threading.Event()
         self._history = history
-        self._log_error = complain
-        self._file = outbox(folder, target, last_sequence)
+        self._log_error = log_error
+        self._file = backlog_file(folder, target, last_sequence)
         self.backlog = self._file.load()
         # Lower if the history was moved aside or restored.
         self.backlog.sequence = min(self.backlog.sequence, last_sequence)
@@ -105,7 +111,7 @@ class Sender(threading.Thread):
                 if not self._send(alerts[start : start + _ALERTS_PER_REQUEST]):
                     break
 
-    def _send(self, messages: Sequence[Message]) -> bool:
+    def _send(self, messages: Sequence[Notification]) -> bool:
         """Return whether we are done with them."""
         backlog, failure = self.backlog, post(self.target, messages)
         if not failure and backlog.trouble:
@@ -134,10 +140,10 @@ log = logging.getLogger(__name__)
 class Senders:
     """Keeps one Sender running for each target in the config."""
 
-    def __init__(self, folder: Path, history: Path, complain: Callable[[Exception], None]) -> None:
+    def __init__(self, folder: Path, history: Path, log_error: Callable[[Exception], None]) -> None:
         self._folder = folder
         self._history = history
-        self._log_error = complain
+        self._log_error = log_error
         self._running: dict[str, Sender] = {}
         self._applied: tuple[Notify, ...] | None = None
 
@@ -153,7 +159,7 @@ class Senders:
         """Start and stop senders to match `targets`. It never waits: a later call cleans up one that is stopping."""
         if targets == self._applied:
             return
-        self._applied, wanted = None, {outbox_name(target): target for target in targets}
+        self._applied, wanted = None, {backlog_file_name(target): target for target in targets}
         for name, sender in list(self._running.items()):
             if name not in wanted:
                 sender.stop()

@@ -12,14 +12,14 @@ from slurm_power.config.power import Device
 from slurm_power.config.schema import Config
 from slurm_power.config.types import PartName
 from slurm_power.history.records import Event
-from slurm_power.recorder.roll import LastSeen, Roll, silence_limit_s
 from slurm_power.recorder.status import model
+from slurm_power.recorder.status.liveness import LastSeen, Liveness, silence_limit_s
 from slurm_power.recorder.status.model import Freshness, Health, Overview
 from slurm_power.recorder.status.problems import problems
 from slurm_power.service.pause import Pause
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.node_summaries import NodeGroup
-from slurm_power.wire.status import DeviceLine, HealthStatus, PowerStatus
+from slurm_power.wire.status import DeviceRow, HealthStatus, PowerStatus
 
 _NEAR_BUDGET = 0.9
 _MAX_REASONS = 1000
@@ -70,7 +70,7 @@ class SlurmNodes(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class OverviewBuilder:
     config: Config
-    liveness: Roll
+    liveness: Liveness
     power: PowerStatus
     power_freshness: Freshness
     health: HealthStatus
@@ -188,7 +188,7 @@ class OverviewBuilder:
         short, limiting = set(self.power.short), {job.device for job in self.power.dimmed if not job.is_observed}
         for device in self.config.device:
             name = device.name
-            line = lines.get(name) or DeviceLine(name, device.budget, math.nan, math.nan, None, is_estimate=True)
+            line = lines.get(name) or DeviceRow(name, device.budget, math.nan, math.nan, None, is_estimate=True)
             yield model.DeviceView(
                 name=name,
                 parent=device.parent,
@@ -253,7 +253,7 @@ def _known(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
-def _level(line: DeviceLine, *, is_short: bool, is_limiting: bool) -> model.DeviceLevel:
+def _level(line: DeviceRow, *, is_short: bool, is_limiting: bool) -> model.DeviceLevel:
     if is_short:
         return "short"
     if line.load > 1:
@@ -265,7 +265,7 @@ def _level(line: DeviceLine, *, is_short: bool, is_limiting: bool) -> model.Devi
     return "near" if line.load >= _NEAR_BUDGET else "ok"
 
 
-def _meter_state(device: Device, line: DeviceLine, error: str | None, *, is_stale: bool) -> model.MeterState:
+def _meter_state(device: Device, line: DeviceRow, error: str | None, *, is_stale: bool) -> model.MeterState:
     if not device.meter:
         return "none"
     if is_stale:

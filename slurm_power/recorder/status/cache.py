@@ -13,11 +13,11 @@ from slurm_power.files import StateFile
 from slurm_power.history.alerts import rule_of
 from slurm_power.history.records import Event, Hello
 from slurm_power.history.store import Store
-from slurm_power.recorder.roll import Roll, SavedLiveness, silence_limit_s
 from slurm_power.recorder.status.build import JobIdentity, OverviewBuilder, SlurmNodes, Visibility
+from slurm_power.recorder.status.liveness import Liveness, SavedLiveness, silence_limit_s
 from slurm_power.recorder.status.model import NODES_EVERY_S, Freshness, Overview
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.pause import STOPS, pause_of
+from slurm_power.service.pause import PAUSABLE_PARTS, pause_of
 from slurm_power.slurm.node_summaries import node_groups
 from slurm_power.slurm.records import SlurmError
 from slurm_power.wire.messages import MAX_EVENTS
@@ -121,7 +121,7 @@ class StatusCache:
     def __init__(self, daemon: Daemon, store: Store, poller: SlurmPoller) -> None:
         self._daemon, self._store, self._poller = daemon, store, poller
         self._file = StateFile(daemon.state_dir / "attendance.json", SavedLiveness, SavedLiveness, durable=False)
-        self.liveness = Roll(time.monotonic(), self._file.load_or_recall())
+        self.liveness = Liveness(time.monotonic(), self._file.load_or_last_saved())
         self._save_due_s = time.monotonic() + 1
         self._power, self._health = PowerStatus(host=""), HealthStatus(host="")
         self._received_s: dict[str, float] = {}  # when those two came, by part
@@ -207,7 +207,7 @@ class StatusCache:
             warnings={kind: latest.values() for kind, latest in self._warnings.items()},
             slurm_nodes=self._poller.nodes,
             jobs=self._poller.jobs(),
-            pauses={part: pause for part in STOPS if (pause := pause_of(config, part, now))},
+            pauses={part: pause for part in PAUSABLE_PARTS if (pause := pause_of(config, part, now))},
             visibility=visibility,
             now_s=now_s,
             now=now,

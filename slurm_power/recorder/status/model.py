@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from slurm_power.history.alerts import Severity
-from slurm_power.wire.status import CurtailmentLine, DimmedLine, IncidentLine
+from slurm_power.wire.status import CurtailmentRow, DimmedJobRow, IncidentRow
 
 NODES_EVERY_S = 5.0  # Slurm is asked this often while somebody looks.
 # short: over its target with every job at its floor. limiting: jobs are dimmed for it. unknown: no fresh figure.
@@ -60,7 +60,7 @@ class DeviceView(Struct, frozen=True, kw_only=True):
     cap_w: float | None = None  # the mean limit of the GPUs under it that have jobs
 
 
-class DimmedJob(DimmedLine, frozen=True, kw_only=True, array_like=False):
+class DimmedJob(DimmedJobRow, frozen=True, kw_only=True, array_like=False):
     """`job_id` is Slurm's raw id, `cap_w` is the job's own cap, and `limit_w` is dimmerd's.
 
     `device` is None if one of its nodes is silent, or it is only climbing from its first lease. `is_observed` means
@@ -72,7 +72,7 @@ class DimmedJob(DimmedLine, frozen=True, kw_only=True, array_like=False):
     user: str | None
 
 
-class IncidentView(IncidentLine, frozen=True, kw_only=True, array_like=False):
+class IncidentView(IncidentRow, frozen=True, kw_only=True, array_like=False):
     """`drain` is due, ours, theirs, or withheld by a pause or a brake. `jobs` counts the jobs by their outcome.
 
     `next` is a command. `returns_at` is set during probation. `is_kept_out` means that the node has failed too often
@@ -116,7 +116,7 @@ class PauseView(Struct, frozen=True, kw_only=True):
     summary: str
 
 
-class CurtailmentView(CurtailmentLine, frozen=True, kw_only=True, array_like=False):
+class CurtailmentView(CurtailmentRow, frozen=True, kw_only=True, array_like=False):
     is_in_force: bool
 
 

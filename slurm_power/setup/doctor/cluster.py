@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from slurm_power import __version__
-from slurm_power.config.review import Review, takeover_problems
+from slurm_power.config.review import TreeReview, takeover_problems
 from slurm_power.config.types import PartName
 from slurm_power.errors import SlurmPowerError
-from slurm_power.recorder.client import ask_events, ask_roll
+from slurm_power.recorder.client import ask_events, ask_liveness
 from slurm_power.service.hosts import first_label
-from slurm_power.service.pause_client import ask_pause
+from slurm_power.service.pause import ask_pause
 from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
 from slurm_power.setup.doctor.slurm import scripts_that_set_limits
 from slurm_power.slurm import hostlist, reservations
 from slurm_power.slurm.reservations import POWER_HOLD
 from slurm_power.wire.messages import MAX_EVENTS, EventsQuery, PauseRequest
-from slurm_power.wire.rpc import NoAnswerError
+from slurm_power.wire.rpc import NoResponseError
 
 _MAX_MISSED_HEARTBEATS = 3
 _MAX_PROBLEMS_SHOWN = 10
@@ -38,7 +38,7 @@ def check_backend(context: CheckContext) -> Iterator[CheckResult]:
 
 def _running_processes(context: CheckContext) -> tuple[list[dict[str, Any]], bool]:
     """The agents and daemons that reported lately, and whether the recorder has run long enough to know them all."""
-    roll, interval_s = ask_roll(context.config), context.config.agent.usage_interval_s
+    roll, interval_s = ask_liveness(context.config), context.config.agent.usage_interval_s
     running = [entry for entry in roll["heard"] if entry["age_s"] <= _MAX_MISSED_HEARTBEATS * interval_s]
     return running, roll["listening_s"] > 2 * interval_s
 
@@ -63,7 +63,7 @@ def check_daemons(context: CheckContext) -> Iterator[CheckResult]:
 def check_pause(context: CheckContext) -> Iterator[CheckResult]:
     try:
         pauses = ask_pause(context.config, PauseRequest())["pauses"]
-    except NoAnswerError:
+    except NoResponseError:
         yield skipped("neither the recorder nor a watchdog answers")
         return
     for pause in pauses:
@@ -146,7 +146,7 @@ def check_tree(context: CheckContext) -> Iterator[CheckResult]:
         yield fault(f"{hostlist.fold(missing)} is in no [[device]], so dimmerd cannot dim it", fix)
     if unknown := tree.feeds.keys() - nodes.keys():
         yield warning(f"Slurm has no {hostlist.fold(unknown)}, yet watts are kept for it", "correct the power tree")
-    problems = Review(context.config).problems()
+    problems = TreeReview(context.config).problems()
     for problem in problems[:_MAX_PROBLEMS_SHOWN]:
         yield CheckResult(problem.level, problem.message, problem.fix)
     if rest := problems[_MAX_PROBLEMS_SHOWN:]:

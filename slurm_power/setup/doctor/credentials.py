@@ -11,9 +11,8 @@ from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, s
 from slurm_power.setup.site import Site
 from slurm_power.wire import munge
 from slurm_power.wire.messages import PauseRequest
-from slurm_power.wire.rpc import NoAnswerError, ask
-from slurm_power.wire.signers import signers, slurm_key_file, slurm_keys
-from slurm_power.wire.tokens import CredentialError, Sack, Signer
+from slurm_power.wire.rpc import NoResponseError, ask
+from slurm_power.wire.tokens import CredentialError, Sack, Signer, signers, slurm_key_file, slurm_keys
 
 _WRONG_SOCKET = "munge_socket is not that of AuthInfo"
 
@@ -67,5 +66,5 @@ def check_credentials(context: CheckContext) -> Iterator[CheckResult]:
     hosts, port = config.controller.hosts[:1], config.controller.query_port
     try:
         ask("the recorder", hosts, port, config, PauseRequest(), _user_signers(site, config))
-    except NoAnswerError:
+    except NoResponseError:
         yield skipped("this host makes credentials, but the recorder does not answer")

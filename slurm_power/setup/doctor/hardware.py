@@ -13,23 +13,22 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_power.agent.caps.node import CapTrial, View
+from slurm_power.agent.caps.node import CapTrial, NodeSnapshot
 from slurm_power.agent.health.kernel_log import last_lines
-from slurm_power.agent.probes import gpus as gpu_checks
+from slurm_power.agent.probes import gpu_readings as gpu_checks
 from slurm_power.agent.probes import host as host_checks
-from slurm_power.agent.probes.fabric import Fabric
-from slurm_power.agent.probes.gpu_health import Examiner
-from slurm_power.agent.probes.gpu_history import GpuHistory, baseline_file, past_file
-from slurm_power.agent.probes.infiniband import read_ports
-from slurm_power.agent.probes.symptoms import Outcome, Symptom
-from slurm_power.agent.standalone import alone
+from slurm_power.agent.probes.gpu_health import GpuHealthChecker
+from slurm_power.agent.probes.gpu_history import GpuHistory, history_file, inventory_file
+from slurm_power.agent.probes.infiniband import PortChecker, read_ports
+from slurm_power.agent.probes.symptoms import ProbeResult, Symptom
+from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
-from slurm_power.faults.log_parser import Classifier
+from slurm_power.faults.log_parser import LogParser
 from slurm_power.faults.triage import faults_in
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
-from slurm_power.gpu.records import CallTime, Exam, Examination, Gpu
+from slurm_power.gpu.records import CallTime, Gpu, GpuHealth, HealthReading
 from slurm_power.setup.doctor.host import gpu_faults
 from slurm_power.setup.doctor.results import CheckResult, fault, faults_from, open_driver, skipped, warning
 from slurm_power.wire.messages import Inventory
@@ -67,9 +66,9 @@ def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
             found = _examine_in_time(driver)
         except NvmlUnavailableError as error:
             yield "nvml", fault(str(error), "check that nvidia-smi works, or set nvml_library under [agent]")
-            view, found = View(nvml_error=error, read_at=time.time()), Examination()
+            view, found = NodeSnapshot(nvml_error=error, read_at=time.time()), HealthReading()
         else:
-            view = View(gpus=tuple(gpus), inventory=tuple(gpus), read_at=time.time())
+            view = NodeSnapshot(gpus=tuple(gpus), known_gpus=tuple(gpus), read_at=time.time())
     exams = {exam.uuid: exam for exam in found.gpus}
     for gpu in view.gpus:
         if not gpu.error:
@@ -79,7 +78,7 @@ def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
     yield from _kernel_log_results(config, for_node(config.agent.kernel_log, node))
 
 
-def _examine_in_time(driver: Driver) -> Examination:
+def _examine_in_time(driver: Driver) -> HealthReading:
     timer = threading.Timer(_NVML_TIMEOUT_S, driver.close)
     timer.start()
     try:
@@ -106,7 +105,7 @@ def _call_result(call: CallTime) -> CheckResult:
     return CheckResult("note", f"{call.name:44}{call.error}; {loss}", "", fields)
 
 
-def _gpu_result(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> CheckResult:
+def _gpu_result(gpu: Gpu, exam: GpuHealth | None, driver_version: str | None) -> CheckResult:
     facts = [f"gpu{gpu.index} is {gpu.model or 'of an unknown model'} at {gpu.pci}", f"driver {driver_version}"]
     if gpu.limit_w:
         facts.append(f"limit {gpu.limit_w} W of {gpu.min_w} to {gpu.max_w} W")
@@ -119,30 +118,32 @@ def _gpu_result(gpu: Gpu, exam: Exam | None, driver_version: str | None) -> Chec
     return CheckResult("ok", ", ".join(facts), json_fields={name: getattr(gpu, name) for name in names})
 
 
-def _run_probes(config: Config, node: str, view: View, found: Examination, baseline: Inventory) -> Iterator[Outcome]:
+def _run_probes(
+    config: Config, node: str, view: NodeSnapshot, found: HealthReading, baseline: Inventory
+) -> Iterator[ProbeResult]:
     """Run each of the agent's built-in probes once."""
     checks, timing, hardware = config.checks, config.checks.timing, config.tree.hardware.get(node)
     expected = max(hardware.gpus if hardware else 0, baseline.get(gpu_checks.COUNT, 0))
     history = GpuHistory()
     with suppress(OSError):
-        history = past_file(config.paths.run / "node" / node).load()
+        history = history_file(config.paths.run / "node" / node).load()
     yield gpu_checks.judge_driver(view, expected, timing)
     yield gpu_checks.judge_gpus(view, expected, timing)
     yield gpu_checks.judge_fabric(view, expected, timing, has_joined=True)
-    yield Examiner(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, history)
+    yield GpuHealthChecker(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, history)
     ports = list(read_ports(for_node(checks.infiniband.sysfs, node)))
-    yield Fabric().judge(ports, baseline, checks, time.monotonic())
+    yield PortChecker().judge(ports, baseline, checks, time.monotonic())
     yield host_checks.check_memory(baseline, timing)
     for path in (for_node(path, node) for path in checks.storage.mounts):
-        yield host_checks.check_mount(path, host_checks.toucher(path, node), timing)
+        yield host_checks.check_mount(path, host_checks.statfs_program(path, node), timing)
     for path in (for_node(path, node) for path in checks.storage.disks):
-        yield host_checks.check_disk(path, host_checks.toucher(path, node), checks)
+        yield host_checks.check_disk(path, host_checks.statfs_program(path, node), checks)
 
 
-def _probe_results(config: Config, node: str, view: View, found: Examination) -> Iterator[NamedResult]:
+def _probe_results(config: Config, node: str, view: NodeSnapshot, found: HealthReading) -> Iterator[NamedResult]:
     baseline: Inventory = {}
     with suppress(OSError):
-        baseline = baseline_file(config.paths.run / "node" / node).load()
+        baseline = inventory_file(config.paths.run / "node" / node).load()
     outcomes = _run_probes(config, node, view, found, baseline)
     symptoms = [s for outcome in outcomes for s in outcome.symptoms if s.check not in config.checks.off]
     yield from ((symptom.check, _symptom_result(symptom, config)) for symptom in symptoms)
@@ -158,7 +159,7 @@ def _probe_results(config: Config, node: str, view: View, found: Examination) ->
 
 
 def _symptom_result(symptom: Symptom, config: Config) -> CheckResult:
-    verdict = symptom.verdict
+    verdict = symptom.rule
     where = f"gpu{symptom.gpu.index}: " if symptom.gpu else ""
     if not symptom.is_serious:
         return warning(f"would only alert: {where}{symptom.evidence}", verdict.advice)
@@ -175,7 +176,7 @@ def _kernel_log_results(config: Config, path: Path) -> Iterator[NamedResult]:
     if KERNEL_LOG in config.checks.off:
         return
     try:
-        scan = Classifier().scan(last_lines(path, _LOG_LINES))
+        scan = LogParser().scan(last_lines(path, _LOG_LINES))
     except OSError as error:
         yield KERNEL_LOG, skipped(f"{path} cannot be read: {error.strerror}")
         return
@@ -217,7 +218,7 @@ def try_caps(config: Config, node: str) -> Iterator[CheckResult]:
         # While this session has the GPUs open, the next starts at once, and so holds the agent's lock only briefly.
         with open_driver(config, node, config.agent.nvml_timeout_s) as driver:
             gpus = [gpu for gpu in driver.read() if gpu.limit_w and gpu.min_w != gpu.max_w]
-            with alone(node, config) as caps:
+            with standalone_caps(node, config) as caps:
                 for gpu in gpus:
                     yield _trial_result(gpu, caps.try_cap(gpu.uuid))
     except SlurmPowerError as error:

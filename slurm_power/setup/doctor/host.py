@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from slurm_power.config.include import Source
+from slurm_power.config.include import ConfigFile
 from slurm_power.config.schema import for_node
 from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
-from slurm_power.service.shared import in_time
+from slurm_power.service.shared import run_with_timeout
 from slurm_power.setup import hooks
 from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
-from slurm_power.setup.places import untrusted_writer
+from slurm_power.setup.layout import untrusted_writer
 from slurm_power.slurm.gres import read_gres_conf
 from slurm_power.wire.key import load_key
 
@@ -42,7 +42,7 @@ def check_permissions(context: CheckContext) -> Iterator[CheckResult]:
     ours = [layout.lib / name for name in (*hooks.HOOKS, hooks.LATE_PROLOG, hooks.PLUGIN, hooks.FILTER)]
     # The Slurm user chooses what Slurm runs as root anyway.
     trusted_uids = {context.site.slurm_uid}
-    configs = [layout.config, *Source.read(layout.config).included()]
+    configs = [layout.config, *ConfigFile.read(layout.config).included()]
     existing = [path for path in (*configs, paths.key, paths.state, paths.run, *ours) if os.path.exists(path)]
     for problem in dict.fromkeys(filter(None, (untrusted_writer(path, trusted_uids) for path in existing))):
         yield fault(f"{problem}, and root trusts what is there", "chown it to root, and chmod go-w it")
@@ -60,7 +60,7 @@ def check_shared(context: CheckContext) -> Iterator[CheckResult]:
     elif not context.is_privileged:
         yield skipped("only root can see into the shared folder")
     else:
-        yield from in_time(folder, lambda: list(_shared_faults(context, folder)))
+        yield from run_with_timeout(folder, lambda: list(_shared_faults(context, folder)))
 
 
 def _shared_faults(context: CheckContext, folder: Path) -> Iterator[CheckResult]:

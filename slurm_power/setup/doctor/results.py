@@ -8,15 +8,15 @@ from typing import Literal
 
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
-from slurm_power.gpu.driver import PATIENCE_S, Driver, NvmlUnavailableError
+from slurm_power.gpu.driver import MAX_SILENCE_S, Driver, NvmlUnavailableError
 from slurm_power.gpu.records import Gpu
-from slurm_power.setup.places import Places, Role
+from slurm_power.setup.layout import InstallLayout, Role
 from slurm_power.setup.site import Site
 
 
 def open_driver(config: Config, node: str, timeout_s: float) -> closing[Driver]:
     library = config.agent.nvml_library and for_node(config.agent.nvml_library, node)
-    return closing(Driver(library, timeout_s, start_wait_s=PATIENCE_S))
+    return closing(Driver(library, timeout_s, start_wait_s=MAX_SILENCE_S))
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CheckContext:
     config: Config
     config_digest: str
     site: Site
-    layout: Places
+    layout: InstallLayout
     roles: list[Role]
     node: str | None  # as install recorded it
 

@@ -8,11 +8,9 @@ from slurm_power.config.load import config_digest, load_with_text
 from slurm_power.errors import SlurmPowerError
 from slurm_power.setup import slurm_files
 from slurm_power.setup.doctor import cluster, credentials, host, slurm
-from slurm_power.setup.doctor.fence import check_fences
-from slurm_power.setup.doctor.meters import check_meters
-from slurm_power.setup.doctor.notify import check_targets
+from slurm_power.setup.doctor.endpoints import check_fences, check_meters, check_targets
 from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, faults_from
-from slurm_power.setup.places import Places
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import read_site
 from slurm_power.slurm.plugin import release_name
 
@@ -46,7 +44,7 @@ CHECKS: dict[str, tuple[Callable[[CheckContext], Iterator[CheckResult]], str]] =
 }
 
 
-def run_checks(layout: Places) -> Iterator[tuple[str, CheckResult]]:
+def run_checks(layout: InstallLayout) -> Iterator[tuple[str, CheckResult]]:
     """Yield each result with the name of its check. The checks need a valid config and a running Slurm."""
     check = "config"
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slurm_power.agent.caps.limits import Limit, Range, allowance
+from slurm_power.agent.caps.limits import GpuRange, Limit, allowance
 from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.power import LINES
@@ -13,11 +13,11 @@ from slurm_power.config.schema import Config
 from slurm_power.config.tree import PowerTree, line_share
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.dimmer.controller import Controller
-from slurm_power.meters.reading import Reading
+from slurm_power.meters.reading import MeterReading
 from slurm_power.sim.power.hall import Hall, NodeSums
 from slurm_power.sim.power.hardware import Meters, SecondResult
 from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
-from slurm_power.wire.messages import GpuReport, Lease, Report
+from slurm_power.wire.messages import GpuReport, Lease, PowerReport
 
 _GPU_NOISE = 0.01
 _WALL_CLOCK_START = 1_800_000_000
@@ -31,7 +31,7 @@ class SimulatedAgent:
         kind = config.tree.hardware[node]
         self.node = node
         self.limits_w: list[int] = []
-        self._range = Range(int(kind.gpu_min), int(kind.gpu_max), int(kind.gpu_max))
+        self._range = GpuRange(int(kind.gpu_min), int(kind.gpu_max), int(kind.gpu_max))
         self._uuids = [f"GPU-{node}-{index}" for index in range(kind.gpus)]
         self._report_every_s = config.dimmer.interval_s - config.agent.interval_s / 2
         self._own_safe_cap_w = self._safe_cap_w = safe_cap_w
@@ -57,7 +57,7 @@ class SimulatedAgent:
     def is_due(self, job_ids: tuple[int, ...], now_s: float) -> bool:
         return now_s - self._reported_s >= self._report_every_s or (job_ids, self.limits_w) != self._reported
 
-    def report(self, job_ids: tuple[int, ...], draws_w: list[float], now_s: float, curve: str = "") -> Report:
+    def report(self, job_ids: tuple[int, ...], draws_w: list[float], now_s: float, curve: str = "") -> PowerReport:
         self._reported, self._reported_s = (job_ids, self.limits_w), now_s
         gpus = (
             GpuReport(
@@ -77,7 +77,7 @@ class SimulatedAgent:
             )
             for uuid, allowed, limit_w, draw_w in zip(self._uuids, self._allowed, self.limits_w, draws_w, strict=True)
         )
-        return Report(node=self.node, sent_s=now_s, gpus=tuple(gpus))
+        return PowerReport(node=self.node, sent_s=now_s, gpus=tuple(gpus))
 
 
 class DimmerStrategy:
@@ -126,14 +126,14 @@ class DimmerStrategy:
                 if lease := self._controller.take_report(report, float(moment.time_s)):
                     agent.receive(lease)
 
-    def _readings(self) -> dict[str, Reading]:
+    def _readings(self) -> dict[str, MeterReading]:
         tree, readings = self._hall.tree, {}
         answers = zip(self._metered, self._meters.watts.tolist(), self._meters.taken_s.tolist(), strict=True)
         for name, (watts, l1_w, l2_w, l3_w), taken_s in answers:
             if taken_s >= 0:
                 w_per_amp = tree.ratings_of(name)[0].w_per_amp
                 amps = (l1_w / w_per_amp, l2_w / w_per_amp, l3_w / w_per_amp) if w_per_amp else None
-                readings[name] = Reading(watts, taken_s, amps)
+                readings[name] = MeterReading(watts, taken_s, amps)
         return readings
 
 

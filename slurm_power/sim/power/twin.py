@@ -14,8 +14,7 @@ from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy, Stra
 from slurm_power.sim.power.dimmer import DimmerStrategy
 from slurm_power.sim.power.hall import Hall
 from slurm_power.sim.power.hardware import Gpus
-from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule
-from slurm_power.sim.power.load import LoadPattern, training_load
+from slurm_power.sim.power.jobs import LoadPattern, ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.units import Amount
 
 DURATION_S = 1800

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.prioritizer.queue import Floats, Ints
+from slurm_power.prioritizer.policies import Floats, Ints
 from slurm_power.sim.queue.machines import GpuNodes, GpuPool, Running, choose_as_slurm
 from slurm_power.sim.queue.workload import Requests
 

@@ -2,19 +2,73 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.jobs.trace import Skipped, Trace
-from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.queue import Floats
-from slurm_power.sim.queue.metrics import Metrics, average, measure, waits_s
-from slurm_power.sim.queue.replay import Rules, replay
-from slurm_power.sim.queue.workload import LIMITS_H, Shape, Workload, prepare
+from slurm_power.inputs.jobs.trace import JobTrace
+from slurm_power.inputs.skipped import Skipped
+from slurm_power.prioritizer.policies import POLICIES, Floats
+from slurm_power.sim.queue.replay import ReplayResult, SchedulerRules, replay
+from slurm_power.sim.queue.workload import LIMITS_H, ClusterShape, Workload, prepare
+
+STARVED_S = 1800
+SLOWDOWN_BOUND_S = 10
+SIZES = {"1": 1, "2-4": 2, "5-8": 5, "9-32": 9, "33+": 33}  # each class of job, with its fewest GPUs
+
+QueueMetrics = dict[str, Any]
+
+
+def waits_s(workload: Workload, schedule: ReplayResult) -> Floats:
+    return schedule.start_s - workload.requests.submit_s
+
+
+def _waits(wait_s: Floats) -> QueueMetrics:
+    return {
+        "jobs": len(wait_s),
+        "wait_mean_s": float(wait_s.mean()),
+        "wait_median_s": float(np.median(wait_s)),
+        "wait_p99_s": float(np.quantile(wait_s, 0.99, method="higher")),
+        "wait_max_s": float(wait_s.max()),
+    }
+
+
+def measure(workload: Workload, schedule: ReplayResult) -> QueueMetrics:
+    """Rates and shares are over the time from the first submission to the last end."""
+    requests, run_s, wait_s = workload.requests, workload.run_s, waits_s(workload, schedule)
+    span_s = float((schedule.start_s + run_s).max() - requests.submit_s[0])
+    offered_gpu_s = workload.shape.gpus * span_s or 1
+    size = np.searchsorted(list(SIZES.values()), requests.gpus, side="right") - 1
+    return {
+        **_waits(wait_s),
+        "utilization": float((requests.gpus * run_s).sum() / offered_gpu_s),
+        "jobs_per_hour": len(run_s) * 3600 / (span_s or 1),
+        "starved": int((wait_s > STARVED_S).sum()),
+        "bounded_slowdown": float(np.maximum((wait_s + run_s) / np.maximum(run_s, SLOWDOWN_BOUND_S), 1).mean()),
+        "fairness_variance_s2": float(wait_s.var()),
+        "fragmentation": schedule.stranded_gpu_s / offered_gpu_s,
+        "makespan_s": span_s,
+        "by_size": [{"gpus": name, **_waits(wait_s[size == n])} for n, name in enumerate(SIZES) if n in size],
+    }
+
+
+def average(runs: list[QueueMetrics]) -> QueueMetrics:
+    """The mean of each figure over several workloads."""
+    if len(runs) == 1:
+        return runs[0]
+
+    def means(rows: list[QueueMetrics]) -> QueueMetrics:
+        return {key: float(np.mean([row[key] for row in rows])) for key in rows[0] if key not in ("gpus", "by_size")}
+
+    sizes = {name: [row for run in runs for row in run["by_size"] if row["gpus"] == name] for name in SIZES}
+    by_size = [{"gpus": name, **means(rows)} for name, rows in sizes.items() if rows]
+    return {**means(runs), "jobs": runs[0]["jobs"], "by_size": by_size}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    policies: list[Metrics]
+    policies: list[QueueMetrics]
     waits_s: dict[str, Floats]  # by policy, for the first trace
     load: float | None  # None if all jobs came at once
     skipped: list[Skipped]
@@ -38,7 +92,7 @@ def _notes(workload: Workload) -> Iterator[str]:
         yield f"The jobs ask for {load:.0%} of the cluster, so waits grow with the trace's length; is --nodes right?"
 
 
-def _prepared(trace: Trace, shape: Shape) -> Workload:
+def _prepared(trace: JobTrace, shape: ClusterShape) -> Workload:
     if trace.gpus.min() > shape.gpus:
         raise SlurmPowerError(
             f"{trace.source}: its smallest job needs {trace.gpus.min():,} GPUs, and the cluster has {shape.gpus:,}; "
@@ -48,7 +102,11 @@ def _prepared(trace: Trace, shape: Shape) -> Workload:
 
 
 def compare(
-    traces: Sequence[Trace], shape: Shape, names: Sequence[str], rules: Rules, progress: Callable[[int], None]
+    traces: Sequence[JobTrace],
+    shape: ClusterShape,
+    names: Sequence[str],
+    rules: SchedulerRules,
+    progress: Callable[[int], None],
 ) -> Comparison:
     """Figures are means over the traces. `progress` is as for `replay`."""
     workloads = [_prepared(trace, shape) for trace in traces]

@@ -9,10 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from slurm_power.prioritizer.backlog import backlogs_s
-from slurm_power.prioritizer.policies import Policy, arrival
-from slurm_power.prioritizer.predict import Kind, Predictor
-from slurm_power.prioritizer.queue import Cluster, Floats, Ints, Queue
+from slurm_power.prioritizer.policies import Cluster, Floats, Ints, Policy, Queue, arrival, backlogs_s
+from slurm_power.prioritizer.predict import JobKind, Predictor
 from slurm_power.sim.queue.backfill import SlurmBackfill, easy_backfill
 from slurm_power.sim.queue.machines import GpuNodes, GpuPool
 from slurm_power.sim.queue.workload import Requests, Workload
@@ -21,7 +19,7 @@ _PROGRESS_JOBS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class SchedulerRules:
     backfill: Literal["easy", "slurm", "none"] = "easy"
     predicts: bool = True
     overhead_s: float = 0  # for which a job holds its GPUs beyond its run: prolog, epilog, and the scheduler's delay
@@ -76,7 +74,7 @@ class Ranker:
         self._predictor = Predictor()
         columns = (requests.limit_s.astype(np.int64), requests.user, requests.gpus, requests.name)
         rows = zip(*(column.tolist() for column in columns), strict=True)
-        kinds = (Kind(limit_s, user, gpus, str(name)) for limit_s, user, gpus, name in rows)
+        kinds = (JobKind(limit_s, user, gpus, str(name)) for limit_s, user, gpus, name in rows)
         self._kind = np.fromiter(map(self._predictor.number, kinds), np.int64)
         self._family = np.where(requests.array >= 0, -1 - requests.array, self._kind)
         self._ones = np.ones(len(self._gpus))
@@ -108,7 +106,7 @@ class Ranker:
 
 
 class Replay:
-    def __init__(self, workload: Workload, policy: Policy, rules: Rules) -> None:
+    def __init__(self, workload: Workload, policy: Policy, rules: SchedulerRules) -> None:
         shape, requests = workload.shape, workload.requests
         self._requests, self._rules = requests, rules
         self._backfill_kind = rules.backfill if policy.backfills else "none"
@@ -190,7 +188,10 @@ class Replay:
 
 
 def replay(
-    workload: Workload, policy: Policy, rules: Rules | None = None, progress: Callable[[int], None] = lambda _: None
+    workload: Workload,
+    policy: Policy,
+    rules: SchedulerRules | None = None,
+    progress: Callable[[int], None] = lambda _: None,
 ) -> ReplayResult:
     """`progress` is called with the number of jobs that have ended since its last call."""
-    return Replay(workload, policy, rules or Rules()).run(progress)
+    return Replay(workload, policy, rules or SchedulerRules()).run(progress)

@@ -1,18 +1,19 @@
 """The jobs to replay: a trace that has been fitted to a cluster of a given shape."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.inputs.jobs.trace import Trace
-from slurm_power.prioritizer.queue import Floats, Ints
+from slurm_power.inputs.jobs.trace import JobTrace
+from slurm_power.prioritizer.policies import Floats, Ints
 
 # What a job with no time limit is given: the next of these at or above its run time.
 LIMITS_H = (1, 4, 12, 24, 72, 168, 720)
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterShape:
     nodes: int
     gpus_per_node: int
 
@@ -36,7 +37,7 @@ class Requests:
 
 @dataclass(frozen=True)
 class Workload:
-    shape: Shape
+    shape: ClusterShape
     requests: Requests
     run_s: Floats
     too_large: int  # jobs that were left out
@@ -50,7 +51,7 @@ def usual_limit_s(run_s: Floats) -> Floats:
     return limit_s
 
 
-def prepare(trace: Trace, shape: Shape) -> Workload:
+def prepare(trace: JobTrace, shape: ClusterShape) -> Workload:
     fits = trace.gpus <= shape.gpus
     gpus, run_s, limit_s = trace.gpus[fits], trace.run_s[fits], trace.limit_s[fits]
     fewest_nodes = -(-gpus // shape.gpus_per_node)
@@ -64,3 +65,53 @@ def prepare(trace: Trace, shape: Shape) -> Workload:
         array=trace.array[fits],
     )
     return Workload(shape, requests, run_s, int((~fits).sum()), int(np.isnan(limit_s).sum()))
+
+
+JOBS, SHAPE, LOAD = 1000, ClusterShape(nodes=8, gpus_per_node=8), 0.9
+_PROJECTS_EACH = 12
+# Standard deviations of the logarithm of a run time: between projects, and within one.
+_BETWEEN, _WITHIN = 0.8, 0.5
+
+
+class JobKind(NamedTuple):
+    share: float  # of the submissions
+    gpus: tuple[int, ...]  # each as likely
+    median_s: float
+    most_tasks: int  # in one submission, as a job array
+
+
+JOB_KINDS = {
+    "training": JobKind(0.35, (4, 8, 8, 16, 32), 7200, 1),
+    "inference": JobKind(0.40, (1, 1, 2), 900, 1),
+    "research": JobKind(0.25, (1, 1, 2, 4), 1800, 5),
+}
+
+
+def generate(seed: int, jobs: int = JOBS, shape: ClusterShape = SHAPE, load: float = LOAD) -> JobTrace:
+    """Submissions come at random, at the rate that asks for `load` of the cluster. Each project is one user's."""
+    rng = np.random.default_rng(seed)
+    projects = [kind for kind in JOB_KINDS.values() for _ in range(_PROJECTS_EACH)]
+    gpus = np.minimum([rng.choice(kind.gpus) for kind in projects], shape.gpus)
+    median_s = np.array([kind.median_s for kind in projects]) * rng.lognormal(0, _BETWEEN, len(projects))
+    sent = rng.choice(len(projects), jobs, p=[kind.share / _PROJECTS_EACH for kind in projects])
+    tasks = rng.integers(1, np.array([kind.most_tasks for kind in projects])[sent] + 1)
+    submission = np.repeat(np.arange(jobs), tasks)[:jobs]
+    project = sent[submission]
+    run_s = np.ceil(median_s[project] * rng.lognormal(0, _WITHIN, jobs))
+    # A project asks for the same time limit for all its jobs, and the few that would pass it are cut off.
+    limit_s = usual_limit_s(3 * median_s)[project]
+    run_s = np.minimum(run_s, limit_s)
+    span_s = (gpus[project] * run_s).sum() / (load * shape.gpus)
+    submit_s = np.sort(np.floor(rng.uniform(0, span_s, submission[-1] + 1)))[submission]
+    return JobTrace(
+        source="generated",
+        layout="generated",
+        submit_s=submit_s - submit_s[0],
+        run_s=run_s,
+        limit_s=limit_s,
+        gpus=gpus[project],
+        nodes=np.zeros(jobs, np.int64),
+        user=project,
+        name=project,
+        array=np.where(tasks[submission] > 1, submission, -1),
+    )

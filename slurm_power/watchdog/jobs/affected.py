@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.slurm.records import HOLDS_NODES, Job
 from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, Cycle, leader_id
+from slurm_power.watchdog.events import describe
 from slurm_power.watchdog.jobs import blame, evidence
 from slurm_power.watchdog.journal import DEAD, FoundAs, Incident, Recovery
 from slurm_power.watchdog.nodes import dead
 from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired
 from slurm_power.watchdog.rate_limits import is_under_drain_limit
-from slurm_power.watchdog.report import describe
 from slurm_power.wire.messages import Finding, Heartbeat
 
 # A contained memory error ends one process, and spares the GPU's other jobs.

@@ -15,12 +15,12 @@ from slurm_power.faults.rules import ACTIONS
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Node
 from slurm_power.watchdog.commands import Drain
 from slurm_power.watchdog.cycle import Cycle, is_out_of_service, is_rebooting
+from slurm_power.watchdog.events import describe, drain_reason, finding_details, no_action_events
 from slurm_power.watchdog.jobs import blame, evidence
 from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, Cause, Incident
 from slurm_power.watchdog.nodes.dead import note_death
 from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired, unrepaired_faults
 from slurm_power.watchdog.rate_limits import DrainLimit, is_certainly_broken
-from slurm_power.watchdog.report import describe, drain_reason, finding_details, notice
 from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding
 
 _MAX_CAUSES = 50
@@ -54,14 +54,14 @@ def add_finding(cycle: Cycle, finding: Finding) -> None:
         adopted.enter("drained", cycle.now)
         adopted.drained_at, adopted.reasons = cycle.now, [node.reason]
     elif why := _why_not_act(cycle, finding):
-        cycle.plan.events += notice(finding, why)
+        cycle.plan.events += no_action_events(finding, why)
     elif "observe" in modes:
         _report_in_observe_mode(cycle, finding)
     elif finding.key in journal.waived.get(finding.node, ()) and not _count_affected_jobs(cycle, finding):
         return
     elif (culprit := blame.find_culprit(cycle, finding)) and finding.action == "drain" and not incident:
         why = f"job {culprit} has met it on {cycle.settings.max_nodes_per_job} nodes or more, and is the likely cause"
-        cycle.plan.events += notice(finding, why)
+        cycle.plan.events += no_action_events(finding, why)
     else:
         _add_cause(cycle, Cause(finding, cycle.now, culprit), is_new=not is_repeat)
 
@@ -81,7 +81,7 @@ def _why_not_act(cycle: Cycle, finding: Finding) -> str | None:
     if finding.code == DEAD:
         return None
     incident = cycle.open_incidents.get(finding.node)
-    is_about_to_return = incident is not None and incident.is_mended
+    is_about_to_return = incident is not None and incident.is_repaired
     if cycle.now - finding.time > MAX_FINDING_AGE_S and not is_about_to_return:
         return "that is too long ago to act on"
     if received := cycle.snapshot.heartbeats.get(finding.node):
@@ -114,7 +114,7 @@ def _add_cause(cycle: Cycle, cause: Cause, *, is_new: bool) -> Incident:
         incident.enter("due", cycle.now)
         incident.finding, incident.drained_at, incident.event_revision = finding, None, 0
         incident.detected_s = round(max(0, cycle.now - finding.time), 1)
-    elif incident.is_mended:
+    elif incident.is_repaired:
         incident.enter("drained", cycle.now)
     # A probe's reading of a fault is no further line of the log.
     if is_new and not (finding.is_standing and incident.causes):
@@ -241,7 +241,7 @@ def _was_drain_lost(cycle: Cycle, incident: Incident) -> bool:
 def _accept_resume(cycle: Cycle, incident: Incident) -> None:
     by = incident.returned_by or "an admin"
     cycle.emit_once("undrain", incident, f"{incident.node} was returned to service by {by}")
-    if not incident.is_mended:
+    if not incident.is_repaired:
         cycle.journal.waived[incident.node] = [k for k, cause in incident.causes.items() if cause.finding.is_standing]
     cycle.close_incident(incident)
 

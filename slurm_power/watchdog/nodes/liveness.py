@@ -26,7 +26,7 @@ Verdict = Literal[
 ]
 
 
-class Heard(NamedTuple):
+class ReceivedHeartbeat(NamedTuple):
     heartbeat: Heartbeat
     at: float  # when it came
 
@@ -136,9 +136,9 @@ class Liveness:
     def _silent(self, cutoff_s: float) -> list[tuple[str, _Agent]]:
         return list(takewhile(lambda entry: entry[1].received_s < cutoff_s, self._watched.items()))
 
-    def heartbeats(self, cutoff_s: float) -> dict[str, Heard]:
+    def heartbeats(self, cutoff_s: float) -> dict[str, ReceivedHeartbeat]:
         return {
-            node: Heard(agent.heartbeat, agent.received_at)
+            node: ReceivedHeartbeat(agent.heartbeat, agent.received_at)
             for node, agent in self._watched.items()
             if agent.heartbeat and agent.received_s >= cutoff_s
         }

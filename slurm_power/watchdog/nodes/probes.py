@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.config.schema import Config
-from slurm_power.service.hosts import first_label, names_this_host, place_among
+from slurm_power.service.hosts import first_label, names_this_host, own_index_in
 from slurm_power.service.pause import pause_of
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.probe import ProbeResult, probe_first
@@ -123,7 +123,7 @@ def _nodes_on_controllers(hosts: Sequence[str], slurmds: Collection[Endpoint]) -
 
 def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
     slurm, hosts = config.slurm.client(), config.controller.hosts
-    host = hosts[place_among(hosts) or 0] if len(hosts) > 1 else hosts[0]
+    host = hosts[own_index_in(hosts) or 0] if len(hosts) > 1 else hosts[0]
     names = sorted(nodes)
     slurmds: dict[str, Endpoint] = {}
     for first in range(0, len(names), _NAMES_PER_CALL):

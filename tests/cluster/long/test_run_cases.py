@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from slurm_power.lab.board import Board
 from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.gpu_board import GpuBoard
 from tests.cluster.wrapped import STEPPER, TWO_NODES, noting_commands, start, steps_in, summaries, tell
 
 SPEC = {"first_job_id": 33_000}
@@ -151,14 +151,14 @@ def test_hangs_end_after_three_attempts_with_no_checkpoint_or_at_the_limit(site)
 def test_without_the_api_a_hang_needs_gpus_that_were_busy_and_are_now_idle_on_every_node(site):
     script = "slurm-power run --hang-after 2s -- srun sh -c '[ $SLURM_RESTART_COUNT ] || sleep 25'"
     for node, seconds in (("n1", 5), ("n2", 5), ("n3", 5), ("n4", 60)):
-        Board(site.lab.node_dir(node)).load(range(2), seconds)
+        GpuBoard(site.lab.node_dir(node)).load(range(2), seconds)
     hung, working = (start(site, script, f"-w{nodes}", "--gres=gpu:2") for nodes in ("n[1-2]", "n[3-4]"))
     site.wait_state(working, "RUNNING")
     starting = start(site, script, "-wn1", "--gres=gpu:2")
     site.wait_state(hung, "COMPLETED", attempt=1)
     for job in (working, starting):
         site.wait_state(job, "COMPLETED", attempt=0)
-    Board(site.lab.node_dir("n4")).load(range(2), 0)
+    GpuBoard(site.lab.node_dir("n4")).load(range(2), 0)
 
 
 @pytest.mark.parametrize("has_watchdog", [True, False])
@@ -221,7 +221,7 @@ def test_a_hang_in_a_heterogeneous_job_is_seen_on_every_component(site):
         f"#!/bin/sh\nmkdir state-$SLURM_JOB_ID; printf hang > state-$SLURM_JOB_ID/do-0\n{script}\n"
     )
     for node in ("n2", "n3"):  # Only the second task's GPU works.
-        Board(site.lab.node_dir(node)).load([1], 600)
+        GpuBoard(site.lab.node_dir(node)).load([1], 600)
     job = site.submit(
         "-wn1", ":", "-wn[2-3]", "--ntasks-per-node=2", "-n4", "--gpus-per-task=1", str(site.folder / "mixed.sh")
     )
@@ -229,7 +229,7 @@ def test_a_hang_in_a_heterogeneous_job_is_seen_on_every_component(site):
     site.until("several looks", lambda: probes(site, job) > 6)
     assert "no progress" not in site.output(job)
     for node in ("n2", "n3"):
-        Board(site.lab.node_dir(node)).load([1], 0)
+        GpuBoard(site.lab.node_dir(node)).load([1], 0)
     site.wait_state(job, "FAILED", attempt=0)
     stacks = [path.read_text() for path in site.folder.glob(f".slurm-power/job-{job}/stacks-0-*/*")]
     assert sum("in stuck_in_a_collective" in text for text in stacks) == 1

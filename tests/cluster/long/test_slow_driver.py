@@ -3,8 +3,8 @@
 import re
 import time
 
-from slurm_power.lab.board import Board
 from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.gpu_board import GpuBoard
 
 SPEC = {"nodes": 2}
 
@@ -19,7 +19,7 @@ def test_a_stall_of_twelve_minutes_under_a_healthy_job_drains_nothing(site):
     use_default_times(site)
     job_id = site.start("-N2", "--gres=gpu:4", "--gpu-power=400W", script="srun slurm-power lab train --steps 100000")
     site.cli("lab", "fault", "n1", "nvml-busy")
-    with Board(site.lab.node_dir("n1")).edit() as state:
+    with GpuBoard(site.lab.node_dir("n1")).edit() as state:
         until_ns = state.busy_until_ns
     site.wait_event("nvml_unavailable", node="n1")
     wait_for("the stall to end", lambda: site.node("n1").is_drained or time.monotonic_ns() > until_ns, 800, every_s=5)

@@ -16,8 +16,7 @@ from slurm_power.config.location import DEFAULT_PATH
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.libraries import is_packaged
-from slurm_power.setup.assets import asset
-from slurm_power.setup.plan import HOST_ROOT, path_under
+from slurm_power.setup.files import HOST_ROOT, asset, path_under
 from slurm_power.slurm.plugin import LIB
 from slurm_power.text import quoted
 
@@ -38,7 +37,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Places:
+class InstallLayout:
     """The paths of an installation, as its host sees them. For an image, that host's files are under `root`."""
 
     config: Path = DEFAULT_PATH

@@ -1,17 +1,95 @@
-"""An emulated BMC for each node, speaking real Redfish over HTTP. They share a port, as the blades of a chassis do."""
+"""The lab's emulated Redfish services, over real HTTP: a meter on each panel, and a BMC for each node.
+
+They run on threads of the service manager. The BMCs share a port, as the blades of a chassis do.
+"""
 
 import base64
 import contextlib
 import hmac
 import json
-from collections.abc import Container
+import threading
+from collections.abc import Callable, Container
 from functools import partial
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Protocol
 
-from slurm_power.lab.json_server import JsonHandler, serve
-from slurm_power.lab.layout import Lab
+from slurm_power.lab.gpu_board import GpuBoard
+from slurm_power.lab.layout import NODE_DRAW_W, Lab
+
+
+class JsonHandler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # The daemon that asked was killed.
+            super().handle()
+
+    def do_GET(self) -> None:
+        self.get()
+
+    def do_POST(self) -> None:
+        self.post()
+
+    def get(self) -> None:
+        self.send_error(HTTPStatus.METHOD_NOT_ALLOWED)
+
+    post = get
+
+    def reply(self, status: HTTPStatus, document: object = None) -> None:
+        body = b"" if document is None else json.dumps(document).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object, **__: object) -> None:
+        """Two lines a second would bury everything else in the service manager's log."""
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # Every node may be asked for at once.
+
+
+def serve(address: str, port: int, handler: Callable[..., JsonHandler]) -> None:
+    threading.Thread(target=_Server((address, port), handler).serve_forever, daemon=True).start()
+
+
+_BMC_DRAW_W = 10  # of a node that is off
+
+
+def meter_path(panel: str) -> str:
+    return f"/redfish/v1/PowerEquipment/FloorPDUs/{panel}/Metrics"
+
+
+def panel_draw_w(lab: Lab, panel: str) -> float:
+    boards = [GpuBoard(lab.node_dir(node)).read() for node in lab.spec.panels[panel]]
+    draws_w = [NODE_DRAW_W + sum(gpu.draw_mw for gpu in gpus) / 1000 for gpus in boards if gpus[0].has_power]
+    return float(sum(draws_w) + _BMC_DRAW_W * (len(boards) - len(draws_w)))
+
+
+def serve_meters(lab: Lab) -> None:
+    panels = {meter_path(panel): panel for panel in lab.spec.panels}
+
+    class Handler(JsonHandler):
+        def get(self) -> None:
+            if self.path not in panels:
+                self.send_error(HTTPStatus.NOT_FOUND)
+                return
+            reply = {
+                "@odata.id": self.path,
+                "@odata.type": "#PowerDistributionMetrics.v1_3_0.PowerDistributionMetrics",
+                "Id": "Metrics",
+                "Name": f"Emulated meter of {panels[self.path]}",
+                "PowerWatts": {"Reading": panel_draw_w(lab, panels[self.path])},
+            }
+            self.reply(HTTPStatus.OK, reply)
+
+    serve("controller" if lab.spec.in_containers else "127.0.0.1", lab.spec.ports["meters"], Handler)
+
 
 USERNAME = "admin"
 SYSTEMS = "/redfish/v1/Systems"

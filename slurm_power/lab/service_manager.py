@@ -3,7 +3,7 @@
 It stands in for systemd, and for the nodes' power supplies and cables. In containers each host has one, which starts
 only the services that it is asked to. Its files on disk are named `keeper`.
 
-Usage: python -m slurm_power.lab.keeper FOLDER OWNER_PID. The lab ends with its owner, until it is released.
+Usage: python -m slurm_power.lab.service_manager FOLDER OWNER_PID. The lab ends with its owner, until it is released.
 """
 
 import contextlib
@@ -27,12 +27,11 @@ from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked
 from slurm_power.lab import configs, hardware
-from slurm_power.lab.bmc import serve_bmcs
-from slurm_power.lab.board import Board
 from slurm_power.lab.build import new_boot_id, remove_run_dir
+from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab
-from slurm_power.lab.meter import serve_meters
 from slurm_power.lab.network import Network
+from slurm_power.lab.redfish import serve_bmcs, serve_meters
 from slurm_power.lab.services import (
     JUST_BOOTED,
     has_stopped,
@@ -44,9 +43,9 @@ from slurm_power.lab.services import (
     wait_stopped,
     with_descendants,
 )
+from slurm_power.setup.files import write_files
 from slurm_power.setup.hooks import FILTER, filter_item, make_slurmctld_reload
-from slurm_power.setup.places import Places
-from slurm_power.setup.plan import put
+from slurm_power.setup.layout import InstallLayout
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 
@@ -210,7 +209,7 @@ class ServiceManager:
     def _act_on_node(self, command: str, node: str) -> None:
         if command == "freeze":
             self._finish_boots(frozen=node)
-            with Board(self._lab.node_dir(node)).edit():  # so that no process is stopped while it holds this lock
+            with GpuBoard(self._lab.node_dir(node)).edit():  # so that no process is stopped while it holds this lock
                 processes = node_processes(self._lab, node)
                 self._stopped_before.setdefault(node, set(filter(has_stopped, processes)))
                 send_signal(processes, signal.SIGSTOP)
@@ -268,7 +267,7 @@ class ServiceManager:
             self._network.disconnect(node)  # first, so that no peer sees its connections close
             self._crash(node)
             self._network.take_slurmd_port(node)
-            with Board(self._lab.node_dir(node)).edit() as state:
+            with GpuBoard(self._lab.node_dir(node)).edit() as state:
                 hardware.cut_power(state)
             self.off.add(node)
 
@@ -276,7 +275,7 @@ class ServiceManager:
         if node in self.off:
             self.off.remove(node)
             self.silent_bmcs.discard(node)
-        with Board(self._lab.node_dir(node)).edit() as state:
+        with GpuBoard(self._lab.node_dir(node)).edit() as state:
             hardware.restore_power(state)
         new_boot_id(self._lab, node)
         (self._lab.node_dir(node) / JUST_BOOTED).touch()
@@ -329,11 +328,11 @@ class ServiceManager:
         lab = self._lab
         with contextlib.suppress(ConfigError):  # The daemons' logs say what is wrong with it.
             self._config = self._config or LiveConfig(lab.config_path)
-            lib = Places.lib if lab.spec.in_containers else lab.etc / "slurm-power"
+            lib = InstallLayout.lib if lab.spec.in_containers else lab.etc / "slurm-power"
             if self._config.refresh() and (lib / FILTER).exists():
                 if lab.spec.has_backup:
                     configs.write_backup_configs(lab)
-                put([filter_item(self._config.current, lib)])
+                write_files([filter_item(self._config.current, lib)])
                 make_slurmctld_reload(lab.slurm_conf.with_name("job_submit.lua"))
 
     def _kill_all(self) -> None:

@@ -16,7 +16,7 @@ _STEPS = {"hour": 3600, "day": DAY_S, "week": 7 * DAY_S}
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """The period and the jobs that -S, -E, -u and -A select."""
 
     since: float | None = None
@@ -28,7 +28,7 @@ class Choice:
     def filters_jobs(self) -> bool:
         return bool(self.users or self.accounts)
 
-    def with_days(self, days: float | None, now: float) -> "Choice":
+    def with_days(self, days: float | None, now: float) -> "Selection":
         """--days counts on from -S, or else back from the end."""
         if days is None:
             return self
@@ -84,7 +84,7 @@ class Fault:
 
 
 @dataclass(kw_only=True)
-class Evidence:
+class FailureData:
     source: str
     since: float
     until: float

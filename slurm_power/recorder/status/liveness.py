@@ -52,7 +52,7 @@ class _Sender:
         return self.hello_s if self.status_s is None else self.status_s
 
 
-class Roll:
+class Liveness:
     def __init__(self, started_s: float, saved: SavedLiveness | None = None) -> None:
         self._started_s, self._saved = started_s, saved or SavedLiveness()
         self._senders: dict[str, dict[str, _Sender]] = {}  # by part, then host

@@ -74,14 +74,14 @@ class BoardState(ctypes.Structure):
         return list(self.slots[: self.count])
 
 
-class Board:
+class GpuBoard:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "board"
         self._library = ctypes.CDLL(str(folder / LIBRARY))
         self._library.emulated_speed.restype = c_double
 
     @classmethod
-    def create(cls, folder: Path, library: Path, minors: Sequence[int], *, first_is_split: bool = False) -> "Board":
+    def create(cls, folder: Path, library: Path, minors: Sequence[int], *, first_is_split: bool = False) -> "GpuBoard":
         shutil.copy(library, make_folder(folder) / LIBRARY)
         state = BoardState(version=_VERSION, count=len(minors), write_us=WRITE_US)
         for index, (gpu, minor) in enumerate(zip(state.gpus, minors, strict=True)):
@@ -141,5 +141,5 @@ def read_gpus(lab: Lab) -> list[dict[str, Any]]:
             "uuid": gpu.uuid.decode(errors="replace"),
         }
         for node in lab.spec.node_names
-        for index, gpu in enumerate(Board(lab.node_dir(node)).read())
+        for index, gpu in enumerate(GpuBoard(lab.node_dir(node)).read())
     ]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from slurm_power.agent.caps.node import View
-from slurm_power.agent.probes.symptoms import Outcome, Symptom, cannot_tell, inconclusive, symptom
+from slurm_power.agent.caps.node import NodeSnapshot
+from slurm_power.agent.probes.symptoms import ProbeResult, Symptom, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Timing
 from slurm_power.faults.nvidia import recovery_rule
 
@@ -12,39 +12,39 @@ COUNT = "gpus"  # its key in the inventory
 _VANISHED_S = 2.0
 
 
-def is_without_gpus(view: View, expected: int) -> bool:
+def is_without_gpus(view: NodeSnapshot, expected: int) -> bool:
     """Such a node has no NVML either, and that is no fault."""
-    return view.read_at > 0 and not (view.inventory or expected)
+    return view.read_at > 0 and not (view.known_gpus or expected)
 
 
-def judge_driver(view: View, expected: int, timing: Timing) -> Outcome:
+def judge_driver(view: NodeSnapshot, expected: int, timing: Timing) -> ProbeResult:
     error = view.nvml_error
     if not view.read_at or (error and error.kind in ("paused", "starting")):
         return inconclusive()
     if not error:
-        return Outcome()
+        return ProbeResult()
     if error.kind == "mismatch":
-        return Outcome([symptom("nvml-mismatch", str(error)).lasting(timing.confirm_s)])
+        return ProbeResult([symptom("nvml-mismatch", str(error)).lasting(timing.confirm_s)])
     if error.kind != "hang" and is_without_gpus(view, expected):
-        return Outcome()
+        return ProbeResult()
     alert = cannot_tell("nvml", str(error))
     if error.kind == "other":
         return inconclusive(alert)
-    return Outcome([alert, symptom(f"nvml-{error.kind}", str(error)).lasting(timing.hang_s)])
+    return ProbeResult([alert, symptom(f"nvml-{error.kind}", str(error)).lasting(timing.hang_s)])
 
 
-def judge_gpus(view: View, expected: int, timing: Timing) -> Outcome:
+def judge_gpus(view: NodeSnapshot, expected: int, timing: Timing) -> ProbeResult:
     if view.nvml_error or not view.read_at:
-        return Outcome(is_conclusive=is_without_gpus(view, expected))
+        return ProbeResult(is_conclusive=is_without_gpus(view, expected))
     symptoms = list(_symptoms_of_each_gpu(view, timing))
-    if (count := len(view.inventory)) < expected:
+    if (count := len(view.known_gpus)) < expected:
         evidence = f"NVML lists {count} GPUs, but the node should have {expected}"
         symptoms.append(symptom("gpu-missing", evidence).lasting(timing.confirm_s))
     is_whole = not any(gpu.is_forbidden for gpu in view.gpus)
-    return Outcome(symptoms, {COUNT: count} if count else {}, is_whole)
+    return ProbeResult(symptoms, {COUNT: count} if count else {}, is_whole)
 
 
-def _symptoms_of_each_gpu(view: View, timing: Timing) -> Iterator[Symptom]:
+def _symptoms_of_each_gpu(view: NodeSnapshot, timing: Timing) -> Iterator[Symptom]:
     for gpu in view.gpus:
         if gpu.is_lost:
             yield symptom("gpu-lost", f"NVML: {gpu.error}", gpu=gpu)
@@ -55,18 +55,18 @@ def _symptoms_of_each_gpu(view: View, timing: Timing) -> Iterator[Symptom]:
             yield cannot_tell("gpu-count", f"NVML, of gpu{gpu.index}: {gpu.error}")
         elif gpu.error:
             yield symptom("gpu-unreadable", f"NVML: {gpu.error}", gpu=gpu).lasting(timing.confirm_s)
-    if len(view.gpus) < len(view.inventory) and not any(gpu.error for gpu in view.gpus):
+    if len(view.gpus) < len(view.known_gpus) and not any(gpu.error for gpu in view.gpus):
         listed = {gpu.uuid for gpu in view.gpus}
-        for gpu in view.inventory:
+        for gpu in view.known_gpus:
             if gpu.uuid not in listed:
                 gone = symptom("gpu-lost", "NVML no longer lists it", gpu=gpu)
                 yield gone.lasting(_VANISHED_S, is_urgent=True)
 
 
-def judge_fabric(view: View, expected: int, timing: Timing, *, has_joined: bool) -> Outcome:
+def judge_fabric(view: NodeSnapshot, expected: int, timing: Timing, *, has_joined: bool) -> ProbeResult:
     """`has_joined` is whether the GPUs have been ready before. If not, Fabric Manager may still be starting."""
     if view.nvml_error or not view.read_at:
-        return Outcome(is_conclusive=is_without_gpus(view, expected))
+        return ProbeResult(is_conclusive=is_without_gpus(view, expected))
     symptoms = []
     for state in ("pending", "failed"):
         if found := [str(gpu.index) for gpu in view.gpus if gpu.fabric == state]:
@@ -74,4 +74,4 @@ def judge_fabric(view: View, expected: int, timing: Timing, *, has_joined: bool)
             may_be_starting = state == "pending" and not has_joined and not view.claims
             grace_s = timing.confirm_s + timing.hang_s if may_be_starting else 0
             symptoms.append(symptom(f"fabric-{state}", evidence).lasting(grace_s))
-    return Outcome(symptoms)
+    return ProbeResult(symptoms)

@@ -26,7 +26,7 @@ class _Request:
     pending_at: float | None = None
 
 
-class Restarts:
+class SelfRequeues:
     """Any thread may add a request while the loop works on them, so each iteration is over a copy."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Restarts:
     def has_work(self) -> bool:
         return bool(self._requests)
 
-    def attend(self, slurm: Slurm, now: float) -> float:
+    def clear_due_delays(self, slurm: Slurm, now: float) -> float:
         """Clear the delays that are due, and return the seconds until the next poll."""
         if now < self._due_at:
             return self._due_at - now

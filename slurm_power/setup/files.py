@@ -1,6 +1,9 @@
 """Makes the files that we install, from templates or C sources, and writes each one atomically."""
 
 import os
+import re
+import shlex
+import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +15,7 @@ HOST_ROOT = Path("/")
 
 
 @dataclass(frozen=True)
-class Item:
+class PlannedFile:
     """A file to install. `path` is as the host will see it, and `content` is the file's bytes or a link's target."""
 
     path: Path
@@ -29,7 +32,7 @@ def path_under(root: Path, path: Path) -> Path:
     return full_path
 
 
-def is_current(item: Item, root: Path = HOST_ROOT) -> bool:
+def is_current(item: PlannedFile, root: Path = HOST_ROOT) -> bool:
     """Whether the file on disk is already as planned."""
     path = path_under(root, item.path)
     if item.keep_existing:
@@ -39,7 +42,7 @@ def is_current(item: Item, root: Path = HOST_ROOT) -> bool:
     return path.is_file() and path.stat().st_mode & 0o7777 == item.mode and path.read_bytes() == item.content
 
 
-def put(items: Iterable[Item], root: Path = HOST_ROOT) -> None:
+def write_files(items: Iterable[PlannedFile], root: Path = HOST_ROOT) -> None:
     """Write the files. Each is replaced atomically, so a running hook sees the old file or the new one."""
     for item in items:
         path = path_under(root, item.path)
@@ -51,3 +54,38 @@ def put(items: Iterable[Item], root: Path = HOST_ROOT) -> None:
             draft.replace(path)
         else:
             write_atomically(path, item.content, mode=item.mode)
+
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def asset(name: str) -> Path:
+    """The path of a file that ships with us. A wheel has prolog/, epilog/, spank/ and etc/ under share/, and a checkout
+    at its top.
+    """
+    share = _PACKAGE / "share"
+    return (share if share.is_dir() else _PACKAGE.parent) / name
+
+
+def render_template(name: str, /, **values: object) -> bytes:
+    """A template with each @NAME@ replaced."""
+    return re.sub(r"@([A-Z_]+)@", lambda match: str(values[match[1].lower()]), asset(name).read_text()).encode()
+
+
+def build_library(source: Path, library: Path, *flags: str) -> None:
+    """Compile one C file into a shared library."""
+    compiler = shlex.split(os.environ.get("CC") or "cc") + shlex.split(os.environ.get("CFLAGS", ""))
+    # Renamed into place, since a library that is rewritten while loaded crashes its process.
+    draft = library.with_name(f".{library.name}.new")
+    argv = [*compiler, "-shared", "-fPIC", "-O2", "-Wall", "-Wextra", "-o", str(draft), str(source), *flags]
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=120)
+    except OSError as error:
+        raise SlurmPowerError(f"cannot run {compiler[0]}: {error.strerror}; install gcc, or set CC") from None
+    if done.returncode:
+        hint = "the compiler said"
+        if "spank.h" in done.stderr:
+            hint = "install Slurm's headers (libslurm-dev, slurm-devel), or set CFLAGS=-I/their/folder"
+        raise SlurmPowerError(f"cannot compile {source.name}; {hint}:\n{done.stderr.strip()[:2000]}")
+    draft.chmod(0o755)
+    draft.replace(library)

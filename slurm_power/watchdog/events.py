@@ -37,7 +37,7 @@ def finding_details(finding: Finding) -> dict[str, Any]:
     return {name: getattr(finding, name) for name in (*_WHAT_FIELDS, *_WHERE_FIELDS)}
 
 
-def notice(finding: Finding, why: str = "that is no reason to drain the node") -> list[Event]:
+def no_action_events(finding: Finding, why: str = "that is no reason to drain the node") -> list[Event]:
     """The events of a finding that leads to no action. Those of its later, higher counts replace the first."""
     summary = f"{describe(finding)}{_line_count(finding.count)}; {why}, so nothing was done"
     if finding.code in ("inconclusive", "check-warned"):
