@@ -41,7 +41,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These need a Docker engine; see docs/docker.md.
+# These need a Docker engine; see docs/reference/testing.md.
 docker-up: .venv/installed
 	PYTHON=$(BIN)/python docker/cluster.sh up
 
@@ -54,11 +54,11 @@ test-docker: .venv/dev-installed
 bench-docker: .venv/dev-installed
 	PYTHON=$(BIN)/python $(BIN)/python -m benchmarks.containers
 
-# Packages in dist/, for hosts with this Python's release and this CPU type; see docs/packages.md.
+# Packages in dist/, for hosts with this Python's release and this CPU type; see docs/reference/hosts.md.
 deb rpm:
 	@python=$$(PYTHON=$(if $(filter file,$(origin PYTHON)),,$(PYTHON)) sh packaging/find-python.sh) && $$python packaging/make_packages.py $@
 
-# As root; see docs/lab.md.
+# As root; see docs/reference/testing.md.
 test-vm: .venv/dev-installed
 	$(BIN)/pytest -v tests/vm
 
@@ -81,7 +81,7 @@ bench: .venv/dev-installed
 	[ -z "$$missed" ] || { echo "missed a target:$$missed" >&2; exit 1; }
 
 docs: .venv/installed
-	$(BIN)/python -m slurm_power.setup.reference docs/configuration.md
+	$(BIN)/python docs/generate.py
 	$(BIN)/python -m tests.surface
 
 packages:

@@ -14,7 +14,7 @@ export IMAGE
 [ "${AUTH:-munge}" = munge ] || export LOGIN_CONF=/run/slurm/conf/slurm.conf
 
 fail() { echo "cluster.sh: $*" >&2 && exit 1; }
-docker info >/dev/null 2>&1 || fail "no Docker engine answers; start one, or see docs/docker.md"
+docker info >/dev/null 2>&1 || fail "no Docker engine answers; start one, or see docs/reference/testing.md"
 
 compose() {
     if docker compose version >/dev/null 2>&1; then set -- docker compose "$@"; else set -- docker-compose "$@"; fi

@@ -24,7 +24,7 @@ from slurm_power.wire.messages import encode
 def _chosen(config: Config, names: tuple[str, ...]) -> list[Notify]:
     known = [target.name for target in config.notify]
     if not known:
-        raise SlurmPowerError("the config has no [[notify]] table; add one, as in docs/notifications.md")
+        raise SlurmPowerError("the config has no [[notify]] table; add one, as in docs/monitoring.md")
     if unknown := [name for name in names if name not in known]:
         raise SlurmPowerError(f"no target is named {quoted(unknown[0])}; use {', '.join(known)}")
     return [target for target in config.notify if not names or target.name in names]

@@ -127,7 +127,7 @@ class Command(Section):
 
 
 class Checks(Section):
-    """The [health checks](checks.md)."""
+    """The [health checks](../faults.md)."""
 
     command: tuple[Command, ...] = ()  # first, since the two lists are checked against it
     observe: _CheckNames = Field((), description="Checks that only say what they would do.")

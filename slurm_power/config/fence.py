@@ -83,7 +83,7 @@ class _Fence(Section):
 
 
 class RedfishFence(_Fence, HttpServer):
-    """Powers nodes off through their BMCs. See [fencing](fencing.md#redfish)."""
+    """Powers nodes off through their BMCs. See [fencing](../faults.md#add-a-fence)."""
 
     type: Literal["redfish"] = Field(description="The kind of fence.")
     nodes: HostSet = Field(description=_NODES)
@@ -106,7 +106,7 @@ class RedfishFence(_Fence, HttpServer):
 
 
 class AgentFence(_Fence):
-    """Powers nodes off with a ClusterLabs fence agent. See [fencing](fencing.md#fence-agents)."""
+    """Powers nodes off with a ClusterLabs fence agent. See [fencing](faults.md#fences)."""
 
     type: Literal["fence-agent"] = Field(description="The kind of fence.")
     nodes: HostSet = Field(description=_NODES)
@@ -124,7 +124,7 @@ class AgentFence(_Fence):
 
 
 class CommandFence(_Fence):
-    """Powers nodes off with the site's commands, which run with no shell. See [fencing](fencing.md#commands)."""
+    """Powers nodes off with the site's commands, which run with no shell. See [fencing](faults.md#fences)."""
 
     type: Literal["command"] = Field(description="The kind of fence.")
     nodes: HostSet = Field(description=_NODES)

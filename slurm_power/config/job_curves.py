@@ -38,7 +38,7 @@ _Powers = Annotated[tuple[Annotated[PositiveWatts, BeforeValidator(_rounded)], .
 
 
 class JobCurve(JobSelector):
-    """[A curve](dimmerd.md#curves) of throughput against cap, for the jobs that it matches.
+    """[A curve](power.md#sharing) of throughput against cap, for the jobs that it matches.
 
     A job must match each of `partition`, `qos` and `account` that is given. If several curves match, the last is used.
     """

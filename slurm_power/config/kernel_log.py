@@ -26,7 +26,7 @@ def _code(key: Any) -> str:
         return code
     close = [f"xid{code}"] if code.isdecimal() else difflib.get_close_matches(code, LOG_RULES, n=1)
     step = f"did you mean {close[0]}?" if close else "write one like xid109, sxid12028 or nvme-down"
-    raise ValueError(f"{quoted(str(key))} is not a code of docs/kernel-log.md; {step}")
+    raise ValueError(f"{quoted(str(key))} is not a code of docs/reference/fault-codes.md; {step}")
 
 
 def _each_code_once(table: Any) -> Any:
@@ -43,7 +43,7 @@ _Actions = dict[Annotated[str, PlainValidator(_code)], Annotated[Action, CaseBli
 
 
 class KernelLogPolicy(Section):
-    """What the agent and `triage` make of [the kernel log](kernel-log.md)."""
+    """What the agent and `triage` make of [the kernel log](fault-codes.md)."""
 
     actions: Annotated[_Actions, BeforeValidator(_each_code_once)] = Field(
         {}, description='`ignore`, `drain` or `requeue` by code, in place of the default: `{ xid109 = "ignore" }`.'

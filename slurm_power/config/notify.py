@@ -24,7 +24,7 @@ ShortName = Annotated[Name, AfterValidator(_short)]
 
 
 class Notify(Section):
-    """A target that the recorder sends events to. See [notifications](notifications.md)."""
+    """A target that the recorder sends events to. See [notifications](../monitoring.md#notifications)."""
 
     name: ShortName = Field(description="What logs call it. A target with a new name starts afresh.")
     type: Annotated[Literal["json", "slack", "pagerduty", "alertmanager"], CaseBlind] = Field(

@@ -44,7 +44,7 @@ def phase_w(amps: float, volts: float, power_factor: float) -> float:
 
 
 class Device(Section):
-    """A panel, switchboard, rack or anything else that has a power budget. See [the power tree](power-tree.md)."""
+    """A panel, switchboard, rack or anything else that has a power budget. See [the power tree](../power.md)."""
 
     name: Name = Field(description="The device's name, which events and `slurm-power curtail` use.")
     budget: PositiveWatts = Field(
@@ -79,7 +79,7 @@ class Device(Section):
     correction: Number | None = Field(
         None,
         description="The true watts for each watt that the device's nodes report, from 0.8 to 1.25. "
-        "[Calibration](calibration.md) measures it.",
+        "[Calibration](../planning.md) measures it.",
     )
     meter_sums_nodes: bool = Field(
         False,

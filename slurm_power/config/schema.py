@@ -1,4 +1,4 @@
-"""The schema of slurm-power.toml. docs/configuration.md is generated from the docstrings and descriptions here."""
+"""The schema of slurm-power.toml. docs/reference/configuration.md is generated from the descriptions here."""
 
 import socket
 from collections.abc import Collection, Iterable, Mapping
@@ -158,7 +158,7 @@ class SlurmAccess(Section):
     timeout_s: Seconds = Field(10, description="How long one Slurm command may take.")
     backend: Annotated[BackendName, CaseBlind] = Field(
         "commands",
-        description="How the daemons call Slurm: through its `commands`, or through [`pyslurm`](pyslurm.md).",
+        description="How the daemons call Slurm: by its `commands` or by [`pyslurm`](hosts.md#the-pyslurm-back-end).",
     )
 
     def client(self, *, may_use_pyslurm: bool = False) -> Slurm:
@@ -257,7 +257,7 @@ class Config(Section):
     )
     include: str | tuple[str, ...] = Field(
         (),
-        description="A file, or a list of files, that holds [more of the power tree](power-tree.md#a-generated-tree).",
+        description="A file, or a list of files, that holds [more of the power tree](power.md#the-tree).",
     )
     override: tuple[Override, ...] = ()
     controller: Controller = Controller()

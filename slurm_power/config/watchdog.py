@@ -10,7 +10,7 @@ Remedy = Literal["reset", "reboot"]
 
 
 class Watchdog(Section):
-    """[The watchdog](watchdog.md): its brakes, dead nodes, and the return to service."""
+    """[The watchdog](../faults.md): its brakes, dead nodes, and the return to service."""
 
     max_drains: Count = Field(
         6, description="It drains at most this many nodes in `drain_window_s`, but for those that are certainly broken."

@@ -1,6 +1,6 @@
 """The one table of fault codes: what each means, and the default action. The watchdog's questions about a code follow.
 
-docs/kernel-log.md lists the codes of the kernel log, and docs/checks.md those of the probes.
+docs/reference/fault-codes.md is generated from these rules.
 The meanings of Xids follow NVIDIA's catalog. Mapping its remedies to our three actions is our own judgement.
 A key is a code, or a code and a variant: `xid149` covers `xid149-fatal`. `xid` and `sxid` stand for any number.
 """

@@ -1,6 +1,6 @@
 """Queue orders, as scores from 0 to 1: the highest runs first, and of equal ones the oldest. No I/O.
 
-docs/prioritizer.md says where each departs from the study that it comes from (arXiv 2512.10980).
+docs/reference/methods.md says where each departs from the study that it comes from (arXiv 2512.10980).
 """
 
 from collections.abc import Callable

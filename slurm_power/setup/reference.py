@@ -1,10 +1,8 @@
-"""Generates docs/configuration.md's tables from the schema. The man page has the same."""
+"""The config's keys as tables, for the man page and for docs/reference/configuration.md."""
 
 import json
-import sys
 from collections.abc import Iterator
 from inspect import cleandoc
-from pathlib import Path
 from typing import NamedTuple, get_origin
 
 from pydantic import BaseModel
@@ -12,8 +10,6 @@ from pydantic.fields import FieldInfo
 
 from slurm_power.config.mistakes import sections_in, type_name
 from slurm_power.config.schema import Config
-
-MARK = "<!-- `make docs` generates the rest of this page from the schema. -->\n"
 
 
 def _default(field: FieldInfo) -> str:
@@ -40,23 +36,3 @@ def tables(section: type[BaseModel] = Config, path: str = "", heading: str = "To
             is_list = get_origin(section.model_fields[key].annotation) is tuple
             choice = f' with `type = "{type_name(table)}"`' if len(choices) > 1 else ""
             yield from tables(table, name, (f"`[[{name}]]`" if is_list else f"`[{name}]`") + choice)
-
-
-def _markdown(table: Table) -> str:
-    rows = [f"| `{key}` | {default} | {meaning} |" for key, default, meaning in table.rows]
-    return "\n".join(
-        [f"### {table.heading}", "", table.about, "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
-    )
-
-
-def reference() -> str:
-    return "\n\n".join(map(_markdown, tables())) + "\n"
-
-
-def regenerated(page: str) -> str:
-    return page.split(MARK)[0] + MARK + "\n" + reference()
-
-
-if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(regenerated(path.read_text()))

@@ -327,12 +327,10 @@ def test_a_command_can_be_observed_by_its_name():
     assert [checks.mode_of(name) for name in ("nhc", "dead-node", "ecc")] == ["observe", "observe", "enforce"]
 
 
-def test_the_manual_has_every_code():
-    page = (Path(__file__).parents[2] / "docs/checks.md").read_text()
+def test_the_manual_names_every_check():
+    page = (Path(__file__).parents[2] / "docs/reference/fault-codes.md").read_text()
+    assert [check for check in BUILT_IN if f"`{check}`" not in page] == []
     probed = {code: rule for code, rule in RULES.items() if code not in LOG_RULES and rule.check != ANY_CHECK}
-    actions = {code: f"{rule.action} all" if rule.is_node_wide else rule.action for code, rule in probed.items()}
-    rows = [f"| `{rule.check}` | `{code}` | {actions[code]} | {rule.remedy} |" for code, rule in probed.items()]
-    assert [row for row in [*rows, *(f"`{check}`" for check in BUILT_IN)] if row not in page] == []
     assert {rule.check for rule in probed.values()} <= set(BUILT_IN)
 
 

@@ -1,8 +1,6 @@
 """Lines written after the format strings of Linux and of NVIDIA's drivers. The actions are model-labelled."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -278,11 +276,3 @@ def test_the_sites_table_wins(table, message, expected):
 def test_a_mistake_in_the_table_gets_its_place_and_a_next_step(table, message):
     with pytest.raises(ConfigError, match=message):
         site(table)
-
-
-def test_the_docs_list_every_code_as_it_is():
-    page = (Path(__file__).parents[2] / "docs/kernel-log.md").read_text()
-    listed = {}
-    for codes, *cells in re.findall(r"(?m)^\| (`.*?) \| (ignore|drain|requeue)( all)? \| (.*?) \| (.*?) \|$", page):
-        listed |= dict.fromkeys(re.findall("`(.*?)`", codes), tuple(cells))
-    assert listed == {code: (r.action, " all" * r.is_node_wide, r.meaning, r.advice) for code, r in LOG_RULES.items()}

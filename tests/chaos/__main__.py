@@ -1,4 +1,4 @@
-"""`make chaos`. See docs/chaos.md."""
+"""`make chaos`. See docs/reference/testing.md."""
 
 import argparse
 import random

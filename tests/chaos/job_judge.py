@@ -35,7 +35,7 @@ class Attempt:
     was_watched: bool = False  # whether the watchdog could act as it crashed
     is_untold: bool = False  # slurmctld was away as it ended.
     is_confirmed: bool = False  # Slurm has shown that it ended.
-    is_left: bool = False  # It failed where stock Slurm's rules hold; docs/chaos.md says where.
+    is_left: bool = False  # It failed where stock Slurm's rules hold; docs/reference/testing.md says where.
 
 
 class JobJudge:

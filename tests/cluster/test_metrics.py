@@ -65,7 +65,7 @@ def check_pages(site, ports):
         assert "secret" not in page
     served = set(re.findall(r"# TYPE slurm_power_(\w+)", "".join(pages)))
     assert set(re.findall(r"slurm_power_(\w+)", (ETC / "prometheus/slurm-power.rules.yml").read_text())) <= served
-    manual = (ETC.parent / "docs/metrics.md").read_text()
+    manual = (ETC.parent / "docs/reference/metrics.md").read_text()
     assert {name for name in served if f"`{name}`" not in manual} == set()
     values = values_in("".join(pages))
     assert values["watchdog_faults xid79"] == values["events_total drain warning"] == 1

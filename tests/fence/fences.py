@@ -38,7 +38,8 @@ def fenced(kind, nodes="gpu01", **keys):
 
 def documented(kind, changes):
     """The example in the docs, for one node, and with these texts replaced."""
-    page = (Path(__file__).parents[2] / "docs/fencing.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "faults.md").read_text() + (docs / "reference/faults.md").read_text()
     (text,) = (text for text in re.findall(r"(?s)```toml\n(.*?)```", page) if f'type = "{kind}"' in text)
     for old, new in {"gpu[01-64]": "gpu01", **changes}.items():
         assert old in text

@@ -51,17 +51,6 @@ def test_a_brake_is_one_alert_for_all_nodes():
     assert list(keys) == resolved_keys(event("brake_released")) == ["brake"]
 
 
-def test_the_manual_lists_every_rule():
-    page = (TOP / "docs/notifications.md").read_text()
-    rows = re.findall(r"(?m)^\| (`.*`) \| (info|warning|critical) \|(.*)\|(.*)\|$", page)
-    listed = {
-        kind: (severity, tuple(re.findall(r"`(\w+)`", about)), tuple(re.findall(r"`(\w+)`", enders)))
-        for kinds, severity, about, enders in rows
-        for kind in re.findall(r"`(\w+)`", kinds)
-    }
-    assert listed == {kind: (rule.severity, rule.about, rule.resolved_by) for kind, rule in RULES.items()}
-
-
 def test_every_kind_that_a_daemon_names_has_a_rule():
     # notify/ makes only the test message, which is never recorded.
     source = "".join(path.read_text() for path in (TOP / "slurm_power").rglob("*.py") if path.parent.name != "notify")
@@ -69,4 +58,4 @@ def test_every_kind_that_a_daemon_names_has_a_rule():
         re.findall(r'(?:Event\(\s*kind=|\._?(?:trouble|say|tell|report|emit|event)(?:_event)?\(\s*)"(\w+)"', source)
     )
     assert {"restart", "over_budget", "cap_failed"} <= kinds
-    assert kinds - set(RULES) == set(), "add them to history/alerts.py and docs/notifications.md"
+    assert kinds - set(RULES) == set(), "add them to history/alerts.py"

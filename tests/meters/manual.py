@@ -1,4 +1,4 @@
-"""The examples of docs/meters.md, and what `doctor` says of them."""
+"""The examples of docs/reference/meters.md, and what `doctor` says of them."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from slurm_power.config.load import parse_config
 from slurm_power.setup.doctor.endpoints import read_meters
 
-_PAGE = Path(__file__).parents[2] / "docs/meters.md"
+_PAGE = Path(__file__).parents[2] / "docs/reference/meters.md"
 
 
 def changed(text, changes):

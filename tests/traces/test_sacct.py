@@ -174,7 +174,7 @@ def test_a_site_that_does_not_account_for_gpus_gets_the_setting(refusal):
 
 
 def test_the_manual_gives_the_commands_of_the_messages():
-    page = (Path(__file__).parents[2] / "docs/traces.md").read_text().replace("\\\n    ", "")
+    page = (Path(__file__).parents[2] / "docs/reference/input-files.md").read_text().replace("\\\n    ", "")
     assert (sacct.EXPORT in page, sacct_json.EXPORT in page) == (True, True)
 
 

@@ -1,6 +1,6 @@
 """Decides whether each rating's meter is believed, and the least overhead that counts whatever it reads. No I/O.
 
-docs/dimmerd.md gives the rules, under "How a meter earns trust".
+docs/reference/power.md gives the rules, under "How a meter earns trust".
 """
 
 import math

@@ -18,7 +18,7 @@ from slurm_power.inputs.values import MISSING, NO_VALUE, UNREADABLE
 from slurm_power.slurm.tres import gpu_count
 from slurm_power.text import quoted
 
-FIELDS = "JobID,User,Partition,Submit,Eligible,Start,End,ElapsedRaw,TimelimitRaw,State,AllocTRES,JobName"
+FIELDS = "JobID,User,Partition,Submit,Eligible,Start,End,ElapsedRaw,TimelimitRaw,State,AllocTRES,NodeList,JobName"
 EXPORT = f"sacct --allusers --allocations --duplicates --parsable2 --starttime=now-90days --format={FIELDS}"
 MAX_LINES_IN_ROW = 200
 # The fields that are read, each with what it looks like when a line is divided in the right places.

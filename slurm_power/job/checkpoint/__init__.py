@@ -1,4 +1,4 @@
-"""Asynchronous checkpoints; see docs/checkpoints.md.
+"""Asynchronous checkpoints; see docs/training.md.
 
 `checkpointer` is the public class. When a program makes one, `runs` claims the folder for it and `resume` chooses the
 checkpoint to load. Each `save` takes a snapshot, and writes and publishes it in the background. `storage` has the

@@ -1,4 +1,4 @@
-"""Fills a training's gaps with throw-away work, so that its power does not swing; see docs/smoother.md.
+"""Fills a training's gaps with throw-away work, so that its power does not swing; see docs/training.md.
 
 `core` runs the threads, `pacing` says how much work to do, and `matrices` does it. Only that imports PyTorch.
 """

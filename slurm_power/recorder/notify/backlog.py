@@ -156,7 +156,7 @@ def kind_mistakes(target: Notify) -> Iterator[str]:
     for kind in target.kinds or ():
         if kind not in RULES:
             close = difflib.get_close_matches(kind, RULES, n=1)
-            step = f"did you mean {close[0]}?" if close else "see docs/notifications.md"
+            step = f"did you mean {close[0]}?" if close else "see docs/reference/events.md"
             yield f'kinds has "{kind}", which is no kind of event; {step}'
         elif wants(target, kind) or any(kind in RULES[k].resolved_by for k in RULES if wants(target, k)):
             continue

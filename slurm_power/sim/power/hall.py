@@ -67,7 +67,7 @@ class Hall:
         kinds = [tree.hardware[node] for node in self.nodes]
         self.gpus = np.array([kind.gpus for kind in kinds], dtype=float)
         if not self.gpus.sum():
-            raise SlurmPowerError(f"{name} has no [[device]] with GPU nodes; add them as docs/power-tree.md shows")
+            raise SlurmPowerError(f"{name} has no [[device]] with GPU nodes; add them as docs/power.md shows")
         if self.gpus.sum() > MAX_GPUS:
             raise SlurmPowerError(
                 f"{name} has {self.gpus.sum():,.0f} GPUs, and the twin takes {MAX_GPUS:,}; give it one branch"

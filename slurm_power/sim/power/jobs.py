@@ -18,7 +18,7 @@ class LoadPattern(Protocol):
 
 
 def training_load(rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
-    """The figures follow the MLPerf Training power logs; docs/simulate.md says which comes from where."""
+    """The figures follow the MLPerf Training power logs; docs/reference/methods.md says which comes from where."""
 
     def dip(every_s: tuple[float, float], for_s: tuple[float, float], depth: tuple[float, float]) -> Floats:
         period_s, length_s = rng.uniform(*every_s), rng.uniform(*for_s)
