@@ -45,7 +45,7 @@ class Node:
     def report(self, now_s: float) -> PowerReport:
         if (state := (self.job_id, self.limit_w, self.has_lease)) != self._cached[0]:
             self._cached = state, self._gpus()
-        return PowerReport(node=self.name, sent_s=now_s, gpus=self._cached[1], orders=self.orders)
+        return PowerReport(node=self.name, sent_s=now_s, gpus=self._cached[1], curtailments=self.curtailments)
 
     def _gpus(self) -> tuple[GpuReport, ...]:
         return tuple(
@@ -69,7 +69,7 @@ class Node:
 
     def obey(self, lease: Lease) -> None:
         self.limit_w, self.has_lease = min(lease.limits_w.values()), True
-        self.orders = max(self.orders, lease.orders, key=lambda orders: orders.revision)
+        self.curtailments = max(self.curtailments, lease.curtailments, key=lambda orders: orders.revision)
 
 
 def start_job(job_id: int, nodes: list[Node], rng: random.Random) -> None:

@@ -92,7 +92,7 @@ class Agents:
     def curtail(self, curtailments: Curtailments) -> None:
         """dimmerd takes newer curtailments from any agent, which spares this benchmark a MUNGE."""
         first = next(iter(self._links))
-        self._nodes[first].orders = curtailments
+        self._nodes[first].curtailments = curtailments
         self.report(first)
 
     def report(self, i: int) -> None:

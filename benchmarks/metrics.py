@@ -75,8 +75,8 @@ def main() -> None:
             # A new one, since each keeps its page for a while.
             exporter = Exporter(hall.daemon, lambda: hall.metrics.figures(hall.now_s), [hall.metrics.decisions])
             hall.report()
-            exporter.around(lambda: 0)()
-            cycle = exporter.around(hall.decide)
+            exporter.wrap_cycle(lambda: 0)()
+            cycle = exporter.wrap_cycle(hall.decide)
             # Called directly, the exporter does not wait for the loop.
             scrape = dict(zip(CASES, (bytes, exporter.page, lambda e=exporter: generate_latest(e)), strict=True))[case]
             answer = scraper.submit(timed_ms, scrape)

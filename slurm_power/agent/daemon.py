@@ -149,7 +149,7 @@ class Agent:
             threading.Thread(target=self._read_slurmd_settings, daemon=True).start()
             threading.Thread(target=self._let_slurmd_start, daemon=True).start()
             watch_plugin(daemon)
-            daemon.loop(self._watch_health, self._sources, is_well=self._power.is_running, is_ready=False)
+            daemon.loop(self._watch_health, self._sources, is_healthy=self._power.is_running, is_ready=False)
 
             with self._monitor.leaving():
                 daemon.attempt(old_runs.leave)
@@ -202,7 +202,7 @@ class Agent:
             self._try(lambda: self._check_at_epilog(job_id_in(environment), began_s))
         with self._hook_lock:
             is_done = self._try(lambda: self._apply_hook(kind, environment))
-        self._power.job_changed.ring()
+        self._power.job_changed.wake()
         if kind == "epilog" and is_done:
             # The job is COMPLETING for as long as this takes, so the watchdog can still requeue it.
             self._try(lambda: self._monitor.wait_for_receipts(began_s + _EPILOG_S))
@@ -217,7 +217,7 @@ class Agent:
 
     def _pick_up_jobs(self) -> None:
         if self._unclaimed.pick_up():
-            self._power.job_changed.ring()
+            self._power.job_changed.wake()
 
     def _clear_missed(self) -> None:
         heartbeats = self._monitor.heartbeats

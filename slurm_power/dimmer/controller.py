@@ -290,6 +290,6 @@ class Controller:
             lease_s=self.config.dimmer.lease_s,
             limits_w=limits_w,
             safe_cap_w=int(self._safe_w[row]),
-            orders=self.curtailments,
+            curtailments=self.curtailments,
             causes=causes,
         )

@@ -71,7 +71,7 @@ class Dimmerd:
             self._apply_config()
             self._metrics = DimmerMetrics(self._controller)
             exporter = Exporter(daemon, self._metrics.figures, [self._metrics.decisions])
-            daemon.loop(exporter.around(self._cycle), [self._rpc])
+            daemon.loop(exporter.wrap_cycle(self._cycle), [self._rpc])
             for event in chain(*self._events):
                 daemon.record(event)
 
@@ -109,8 +109,8 @@ class Dimmerd:
                 self._daemon.log_error(WireError(f"dropped a report: {error}"))
                 continue
             self._peers[report.node] = peer
-            if report.orders.revision != self._saved.revision:
-                self._learn_curtailments(report.orders)
+            if report.curtailments.revision != self._saved.revision:
+                self._learn_curtailments(report.curtailments)
             if lease := controller.take_report(report, time.monotonic()):
                 self._hub.send(peer, encode(lease))
 
@@ -153,7 +153,7 @@ class Dimmerd:
         if now_s >= self._save_s:
             self._save_s = now_s + _SAVE_S
             self._state_file.save(controller.saved_state())
-        self._daemon.announce(self._status.write(controller, decision, self._poller.errors, time.time()))
+        self._daemon.send_status(self._status.write(controller, decision, self._poller.errors, time.time()))
 
     def _standby_events(self, events: Iterator[Event]) -> Iterator[Event]:
         """A standby reports only on its meters. If it cannot read one it leases less, and the lower lease wins."""

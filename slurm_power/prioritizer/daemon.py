@@ -34,7 +34,7 @@ class Prioritizer:
 
     def run(self) -> None:
         with self._daemon.running():
-            self._daemon.loop(Exporter(self._daemon, self._metrics).around(self._turn))
+            self._daemon.loop(Exporter(self._daemon, self._metrics).wrap_cycle(self._turn))
             first_factors.withdraw(self._daemon.config.paths)
             if self._passes:
                 self._passes.run_times.save()
@@ -61,7 +61,7 @@ class Prioritizer:
         return self._due_s - time.monotonic()
 
     def _is_leader(self) -> bool:
-        if self._leadership.is_ours:
+        if self._leadership.is_leader:
             return True
         self._passes = None
         return False

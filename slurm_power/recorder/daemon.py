@@ -97,13 +97,13 @@ class Recorder:
                 controller.listen_address, controller.recorder_port, daemon.key, Record | Hello | DaemonStatus
             )
             self._ingest = Ingest(daemon, inbox, self._store, status, self._comments, self._senders)
-            at_once = {RelayRequest: JobRelay(daemon, self._access).answer}
+            immediate_handlers = {RelayRequest: JobRelay(daemon, self._access).answer}
             self._server = RpcServer(
-                config, controller.query_port, RecorderRequest | PauseRequest | RelayRequest, at_once
+                config, controller.query_port, RecorderRequest | PauseRequest | RelayRequest, immediate_handlers
             )
             metrics = RecorderMetrics(daemon, self._store, history, status.liveness, self._senders)
             watch_plugin(daemon)
-            daemon.loop(Exporter(daemon, metrics.collect).around(self._cycle), [inbox, self._server])
+            daemon.loop(Exporter(daemon, metrics.collect).wrap_cycle(self._cycle), [inbox, self._server])
 
     def _cycle(self) -> float:
         """Each step that writes fails on its own, so that a full disk does not stop the answers."""

@@ -65,13 +65,13 @@ class Daemon:
     def config(self) -> Config:
         return self.live.current
 
-    def record(self, record: Record, *, keep: bool = True, is_news: bool = True) -> None:
+    def record(self, record: Record, *, keep: bool = True, should_log: bool = True) -> None:
         """Send it to the recorder. `keep` spools it until it is confirmed, and `is_news` also logs an event."""
-        if isinstance(record, Event) and is_news:
+        if isinstance(record, Event) and should_log:
             log.log(LEVELS[rule_of(record.kind).severity], "%s: %s", record.kind, printable(record.summary))
         self._to_recorder.post(record, keep=keep)
 
-    def announce(self, status: DaemonStatus) -> None:
+    def send_status(self, status: DaemonStatus) -> None:
         """Send the recorder this daemon's current status."""
         self._to_recorder.post_status(status)
 
@@ -101,13 +101,13 @@ class Daemon:
             self._must_reload = True
         else:
             self.stopping.set()
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def loop(
         self,
         cycle: Callable[[], float],
         sources: Sequence[Waitable] = (),
-        is_well: Callable[[], bool] = lambda: True,
+        is_healthy: Callable[[], bool] = lambda: True,
         *,
         is_ready: bool = True,
     ) -> None:
@@ -119,7 +119,7 @@ class Daemon:
             self.notify_ready()
         while not self.stopping.is_set():
             self._reload()
-            if is_well():
+            if is_healthy():
                 self._send_heartbeats()
             sleep_s = self.attempt(cycle)
             if sleep_s is None:

@@ -61,7 +61,7 @@ class Exporter:
         self._page = b""
         self._next_snapshot_s = self._page_expires_s = self._wait_for_loop_until_s = -math.inf
 
-    def around(self, cycle: Callable[[], float]) -> Callable[[], float]:
+    def wrap_cycle(self, cycle: Callable[[], float]) -> Callable[[], float]:
         """Start to serve, and return the cycle to run in place of this one."""
         threading.Thread(target=self._follow_config, name="metrics", daemon=True).start()
 

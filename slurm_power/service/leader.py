@@ -104,7 +104,7 @@ class Leadership:
         self._is_in_cycle = False
 
     @property
-    def is_ours(self) -> bool:
+    def is_leader(self) -> bool:
         """Check this before each cycle; it never blocks. After a True, no other host acts until this returns False."""
         config = self._daemon.config
         if len(config.controller.hosts) == 1:

@@ -79,16 +79,18 @@ class Watchdog:
             self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._listener = Listener(daemon)
             self._node_requests = NodeRequests(daemon, self._access, self._listener, self._slurm_wait)
-            at_once: dict[object, RequestHandler] = {
+            immediate_handlers: dict[object, RequestHandler] = {
                 RelayRequest: JobRelay(daemon, self._access).answer,
                 RestartRequest: self._answer_self_requeue,
             }
-            self._rpc = RpcServer(config, config.controller.control_port, WatchdogRequest | RelayRequest, at_once)
-            daemon.loop(Exporter(daemon, self._metrics).around(self._turn), [self._listener.inbox, self._rpc])
+            self._rpc = RpcServer(
+                config, config.controller.control_port, WatchdogRequest | RelayRequest, immediate_handlers
+            )
+            daemon.loop(Exporter(daemon, self._metrics).wrap_cycle(self._turn), [self._listener.inbox, self._rpc])
 
     def _turn(self) -> float:
         """One turn of the loop. Return the seconds until the next is due."""
-        if not self._leadership.is_ours:
+        if not self._leadership.is_leader:
             self._is_leader = False
         elif not self._is_leader:
             self._take_over()
@@ -229,7 +231,7 @@ class Watchdog:
         self._check_leadership()
         # Events go first: their ids make a repeat harmless, while one that is lost stays lost.
         for event in plan.events:
-            self._daemon.record(event, is_news=not event.revision)
+            self._daemon.record(event, should_log=not event.revision)
         self._journal = plan.journal
         self._listener.adopt(plan)
         self._is_journal_saved = self._journal_file.save(plan.journal)
@@ -242,7 +244,7 @@ class Watchdog:
         return plan
 
     def _check_leadership(self) -> None:
-        if not self._leadership.is_ours:
+        if not self._leadership.is_leader:
             self._is_leader = False
             raise SlurmPowerError("another controller is taking over, and carries on from the journal")
 
@@ -270,9 +272,9 @@ class Watchdog:
             self._status_sent_s = time.monotonic()
             if self._is_leader:
                 heartbeats = self._listener.heartbeats() if self._journal.observed_at else {}
-                daemon.announce(health_status(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
+                daemon.send_status(health_status(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
             else:
-                daemon.announce(HealthStatus(host=daemon.host, is_standby=True))
+                daemon.send_status(HealthStatus(host=daemon.host, is_standby=True))
         return 0
 
     def _answer_self_requeue(self, caller: Caller, request: RestartRequest) -> dict[str, Any]:

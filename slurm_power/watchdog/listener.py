@@ -121,7 +121,7 @@ class Listener:
                 reset_id=reset_id,
                 stranded={job_id: time.time() - at for job_id, at in plan.stranded.get(node, {}).items()},
                 missed_jobs=tuple(plan.journal.missed_jobs.get(node, ())),
-                ticket=message.ticket,
+                sequence=message.sequence,
                 was_silent=was_silent,
                 watchdog=self._peers.watchdog,
                 peers=self._peers.of(node),

@@ -120,7 +120,7 @@ class PowerReport(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
     node: str
     sent_s: Finite  # on the node's monotonic clock
     gpus: tuple[GpuReport, ...]
-    orders: Curtailments = Curtailments()
+    curtailments: Curtailments = field(default=Curtailments(), name="orders")
     has_primary: bool = False  # The node holds a lease from a dimmerd that is listed before the receiver.
     is_to_standby: bool = False  # The receiver is not the first dimmerd in the list.
 
@@ -132,7 +132,7 @@ class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
     lease_s: Seconds
     limits_w: dict[str, int]  # by GPU UUID
     safe_cap_w: int
-    orders: Curtailments = Curtailments()
+    curtailments: Curtailments = field(default=Curtailments(), name="orders")
     causes: dict[str, str] = {}  # by GPU UUID, the device that holds it below its job's cap
 
 
@@ -167,7 +167,8 @@ class Finding(Struct, frozen=True, kw_only=True, tag="finding"):
     subject: str = ""  # the port, mount or command, where that is not a GPU
     advice: str = ""  # what on-call should do, in a sentence or two
     boot_id: str = ""
-    is_standing: bool = False  # A probe sees it for as long as it lasts, and lists its key in each heartbeat.
+    # A probe sees it for as long as it lasts, and lists its key in each heartbeat.
+    is_persistent: bool = field(default=False, name="is_standing")
 
     @property
     def key(self) -> str:
@@ -225,8 +226,8 @@ class Heartbeat(Struct, frozen=True, kw_only=True, gc=False, tag="pulse"):
     past_runs: tuple[PastRun, ...] = ()  # for as long as a finding can be acted on
     ended_runs: tuple[tuple[int, int], ...] = ()  # those whose batch script has ended here, though Slurm may not know
     cleared_jobs: tuple[int, ...] = ()  # of the last reply's `missed_jobs`, those that can start here as if new
-    ticket: Count = 0  # A sequence number. The reply repeats it, so a long-delayed reply can be recognised.
-    arming: IsolationPromise | None = None
+    sequence: Count = field(default=0, name="ticket")  # The reply repeats it, which reveals a delayed reply.
+    isolation_promise: IsolationPromise | None = field(default=None, name="arming")
     unreachable: dict[str, bool] = {}  # by the keys of the reply's `suspects`, whether its probes have failed
 
 
@@ -239,7 +240,7 @@ class HeartbeatReply(Struct, frozen=True, kw_only=True, tag="briefing"):
     reset_id: str = ""  # The request is repeated until the reset is reported; the agent acts on each id once.
     stranded: dict[int, float] = {}  # the jobs whose last run cannot end here: raw id to seconds since the requeue
     missed_jobs: tuple[int, ...] = ()  # the raw ids of the jobs whose run Slurm ended while this node was DOWN
-    ticket: Count = 0
+    sequence: Count = field(default=0, name="ticket")
     was_silent: bool = False  # The watchdog had missed this node's heartbeats until now.
     watchdog: Endpoint | None = None  # None while the peers are unknown; the agent then keeps its current ones.
     peers: tuple[Endpoint, ...] = ()

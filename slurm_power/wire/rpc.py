@@ -234,12 +234,12 @@ class RpcServer:
     """
 
     def __init__(
-        self, config: Config, port: int, kind: Any, at_once: Mapping[Any, RequestHandler] | None = None
+        self, config: Config, port: int, kind: Any, immediate_handlers: Mapping[Any, RequestHandler] | None = None
     ) -> None:
         """`kind` is the union of the requests to accept. Those in `at_once` are handled without the daemon's loop."""
         self._config = config
         self._kind = kind
-        self._at_once = at_once or {}
+        self._at_once = immediate_handlers or {}
         self._queue: queue.SimpleQueue[tuple[Caller, Any, Future[dict[str, Any]]]] = queue.SimpleQueue()
         self._user_limits = _UserLimits()
         self._wakeup = Wakeup()
@@ -257,7 +257,7 @@ class RpcServer:
         if self._queue.empty():
             return
         caller, request, result = self._queue.get()
-        self._wakeup.ring()  # for the next in the queue
+        self._wakeup.wake()  # for the next in the queue
         try:
             result.set_result(_handle_unless_late(handler, caller, request))
         except SlurmPowerError as error:
@@ -301,7 +301,7 @@ class RpcServer:
                 return _handle_unless_late(handler, caller, request)
         result: Future[dict[str, Any]] = Future()
         self._queue.put((caller, request, result))
-        self._wakeup.ring()
+        self._wakeup.wake()
         return result.result()
 
 

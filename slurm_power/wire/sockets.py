@@ -43,7 +43,7 @@ class Wakeup:
         self._writer.setblocking(False)
         self.handle = self._reader.fileno()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         try:
             self._writer.send(b"!")
         except BlockingIOError:

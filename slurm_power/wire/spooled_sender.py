@@ -32,10 +32,10 @@ _GOODBYE = "last"
 class HeartbeatSource(Protocol):
     """The source of the heartbeats that go to every host. It is called on the sender's thread, and must not block."""
 
-    def say(self) -> tuple[Message, float]:
+    def current_heartbeat(self) -> tuple[Message, float]:
         """Return the current heartbeat, and the seconds after which to repeat it."""
 
-    def hear(self, reply: bytes) -> None: ...
+    def handle_reply(self, reply: bytes) -> None: ...
 
 
 class SpooledSender:
@@ -63,21 +63,21 @@ class SpooledSender:
         is_spooled = keep and self._spool.put(data, is_alert=is_alert)
         if not is_spooled:
             self._unspooled.append(data)
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def post_status(self, message: Message) -> None:
         """Send a status. It is tried only once, since a late one would look fresh."""
         self._latest.append(encode(message))
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def send_heartbeat_now(self) -> None:
         """Send the heartbeat now, since it has changed."""
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def send_goodbye(self) -> None:
         """Send a last heartbeat. It asks for receipts, since an exit drops what a socket still holds."""
         self._is_leaving = True
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def wait_for_goodbye(self, timeout_s: float) -> None:
         self._has_left.wait(timeout_s)
@@ -103,10 +103,10 @@ class SpooledSender:
         """Return the time until the next is due. An absent host gets only the newest when it is back."""
         if self._is_leaving:
             if self._unconfirmed_links is None:
-                data = encode(speaker.say()[0])
+                data = encode(speaker.current_heartbeat()[0])
                 self._unconfirmed_links = {link for link in self._links if link.send(_GOODBYE.encode(), data)}
             return math.inf
-        message, every_s = speaker.say()
+        message, every_s = speaker.current_heartbeat()
         now_s = time.monotonic()
         sleep_s = every_s
         for link in self._links:
@@ -128,7 +128,7 @@ class SpooledSender:
             for receipt in link.receive():
                 name = receipt[0].decode(errors="replace")
                 if not name and len(receipt) > 1 and self._heartbeats:
-                    self._heartbeats.hear(receipt[1])
+                    self._heartbeats.handle_reply(receipt[1])
                 elif name == _GOODBYE and self._unconfirmed_links:
                     self._unconfirmed_links.discard(link)
                 elif self._sent_s.pop(name, None) is not None:

@@ -53,7 +53,7 @@ def test_a_standing_fault_is_in_each_heartbeat_until_its_gpu_is_reset(watched):
     watched.set(1, recovery_action=1)
     finding = watched.finding(code="gpu-recovery")
     assert (finding.check, finding.action, finding.remedy) == ("gpu-recovery", "requeue", "reset")
-    assert (finding.is_standing, finding.boot_id, "slurm-power reset" in finding.advice) == (True, "first", True)
+    assert (finding.is_persistent, finding.boot_id, "slurm-power reset" in finding.advice) == (True, "first", True)
     assert watched.heartbeat().faults == (finding.key,)
     watched.set(1, recovery_action=0)
     reset_at = watched.well().reset_at
@@ -65,7 +65,7 @@ def test_a_repair_shows_after_a_logged_fault_and_outlives_the_agent_but_not_the_
     watched.start().well()
     watched.log(XID + "63, Row Remapper")
     finding = watched.finding(code="xid63")
-    assert (finding.check, finding.is_standing, finding.boot_id) == ("kernel-log", False, "first")
+    assert (finding.check, finding.is_persistent, finding.boot_id) == ("kernel-log", False, "first")
     watched.repair()
     reset_at = watched.heartbeat(lambda heartbeat: heartbeat.reset_at).reset_at
     assert reset_at[finding.gpu_uuid] > finding.time

@@ -43,7 +43,9 @@ class Node:
 
     def answer(self, peers="abc", **fields):
         offer = {"watchdog": endpoint("ctl"), "peers": tuple(map(endpoint, peers))}
-        self.heartbeats.hear(encode(HeartbeatReply(ticket=self.heartbeats.say()[0].ticket, **offer, **fields)))
+        self.heartbeats.handle_reply(
+            encode(HeartbeatReply(sequence=self.heartbeats.current_heartbeat()[0].sequence, **offer, **fields))
+        )
         self.guard.arm()
 
     def suspends(self, *lost, within_s=60):
@@ -88,7 +90,7 @@ def test_it_has_suspended_before_its_peers_can_say_so(node):
 def test_a_peer_behind_a_firewall_is_left_out_of_the_promise(node):
     node.lost = {"a", "b"}
     node.answer()
-    assert node.heartbeats.say()[0].arming == IsolationPromise("ctl", ("c",))
+    assert node.heartbeats.current_heartbeat()[0].isolation_promise == IsolationPromise("ctl", ("c",))
     assert not node.suspends("ctl", "a", "b")
 
 
@@ -110,7 +112,7 @@ def test_a_restarted_agent_keeps_the_promise(node):
 def test_with_no_watchdog_the_promise_is_withdrawn_and_much_later_lapses(node):
     node.answer()
     node.suspends(within_s=PROMISED_S + 5)
-    assert node.heartbeats.say()[0].arming is None
+    assert node.heartbeats.current_heartbeat()[0].isolation_promise is None
     node.suspends(within_s=ARMED_S)
     assert (node.suspends("ctl", *"abc"), node.probed) == (False, [])
 
@@ -129,7 +131,7 @@ def reports(node, peer, *rounds):
     for is_lost in rounds:
         node.lost = {"e"} if is_lost else set()
         peer.probe()
-        said.append(node.heartbeats.say()[0].unreachable.get("e 1"))
+        said.append(node.heartbeats.current_heartbeat()[0].unreachable.get("e 1"))
         node.now_s += SPAN_S / 5
     return said
 

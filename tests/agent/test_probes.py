@@ -49,7 +49,7 @@ def test_each_fault_of_the_lab_drains_until_it_is_repaired(watched):
     ]:
         watched.fault(kind, 1)
         finding = watched.finding(key=key)
-        assert (finding.check, finding.action, finding.remedy, finding.is_standing) == (check, "drain", remedy, True)
+        assert (finding.check, finding.action, finding.remedy, finding.is_persistent) == (check, "drain", remedy, True)
         assert finding.gpu_uuid == (watched.uuid(1) if key.endswith("26:00") else None)
         assert watched.heartbeat().faults == (key,)
         watched.repair()

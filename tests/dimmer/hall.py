@@ -165,7 +165,7 @@ class Hall:
             node=node,
             sent_s=self.now_s,
             gpus=tuple(reports),
-            orders=self.controller.curtailments,
+            curtailments=self.controller.curtailments,
             has_primary=self.has_primary,
         )
 

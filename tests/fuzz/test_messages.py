@@ -28,7 +28,7 @@ USAGE = Usage(job_id=7, attempt=0, node="n1", uid=1, started_at=NOW, energy_j=1,
 ORDERS = messages.Curtailments(
     1, (messages.Curtailment(device="a", to_w=3000, from_w=4000, starts_at=0, ramp_s=60, ends_at=NOW),)
 )
-LEASE = messages.Lease(report_sent_s=0, lease_s=9, limits_w={"0": 700}, safe_cap_w=300, orders=ORDERS)
+LEASE = messages.Lease(report_sent_s=0, lease_s=9, limits_w={"0": 700}, safe_cap_w=300, curtailments=ORDERS)
 QUESTIONS = [
     messages.EventsQuery(nodes="n1", jobs=("7",), since=1, after_sequence=0, incident=1, last_incidents=1),
     messages.PageQuery(of="stints", until=NOW + 1, after=(1, 1), uids=(1,), accounts=("a",)),

@@ -28,7 +28,7 @@ class Served:
         (self.folder / "c.toml").write_text(f"[paths]\n{paths}[metrics]\n{lines}")
 
     def start(self):
-        cycle = exporter.Exporter(self.daemon, lambda: self.metrics()).around(self._cycle)
+        cycle = exporter.Exporter(self.daemon, lambda: self.metrics()).wrap_cycle(self._cycle)
         threading.Thread(target=self.daemon.loop, args=(cycle,), daemon=True).start()
 
     def _cycle(self):

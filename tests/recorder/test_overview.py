@@ -271,7 +271,7 @@ def test_observe_modes_fault_is_shown_for_as_long_as_it_lasts(is_one_check):
     )
     recorder = Recorder(world.config)
     for _ in range(15):  # 75 minutes of an agent's repeats
-        finding = world.finding(code="gpu-lost", check="nvml", is_standing=True)
+        finding = world.finding(code="gpu-lost", check="nvml", is_persistent=True)
         world.heartbeat(faults=() if is_one_check else (finding.key,))
         world.settle(finding)
         world.now += 300

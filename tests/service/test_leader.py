@@ -41,17 +41,17 @@ def test_a_host_is_known_by_any_spelling_or_by_its_address(hosts, place):
 
 
 def test_one_controller_acts_at_once_and_writes_nothing(leadership, tmp_path):
-    assert leadership("127.0.0.1", f'shared = "{tmp_path}"').is_ours
+    assert leadership("127.0.0.1", f'shared = "{tmp_path}"').is_leader
     assert not (tmp_path / "watchdog").exists()
 
 
 def test_with_no_shared_folder_only_the_first_acts(leadership):
     second, first = leadership("127.0.0.2,127.0.0.1"), leadership("127.0.0.1,127.0.0.2")
-    wait_for("the first to act", lambda: second.is_ours or first.is_ours, 10)
-    assert (first.is_ours, second.is_ours) == (True, False)
+    wait_for("the first to act", lambda: second.is_leader or first.is_leader, 10)
+    assert (first.is_leader, second.is_leader) == (True, False)
 
 
 def test_a_missing_shared_folder_is_not_made(leadership, tmp_path, caplog):
     waiting = leadership("127.0.0.1,127.0.0.2", f'shared = "{tmp_path}/gone"')
-    wait_for("the complaint", lambda: waiting.is_ours or "gone is missing" in caplog.text, 10)
-    assert (waiting.is_ours, (tmp_path / "gone").exists()) == (False, False)
+    wait_for("the complaint", lambda: waiting.is_leader or "gone is missing" in caplog.text, 10)
+    assert (waiting.is_leader, (tmp_path / "gone").exists()) == (False, False)

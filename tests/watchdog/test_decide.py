@@ -171,7 +171,7 @@ def test_a_resume_waives_a_standing_fault_until_it_clears_or_a_job_lands_on_it()
     world = World()
 
     def standing(**more):
-        return world.finding(code="gpu-recovery", is_standing=True, **more)
+        return world.finding(code="gpu-recovery", is_persistent=True, **more)
 
     def resume():
         world.set_node("n1", "IDLE")
@@ -206,7 +206,7 @@ def test_a_check_in_observe_mode_says_once_what_it_would_do():
     """https://github.com/NVIDIA/NVSentinel/issues/1663"""
     world = World('[checks]\nobserve = "kernel-log"')
     for _ in range(3):
-        world.settle(world.finding(is_standing=True))
+        world.settle(world.finding(is_persistent=True))
     assert (world.commands, world.kinds) == ([], ["would_drain"])
 
 

@@ -295,7 +295,7 @@ def test_a_step_that_ends_like_a_timeout_well_after_an_outage_is_none():
 def test_a_job_that_began_after_an_old_finding_moves_only_if_the_node_says_that_it_is_still_broken(faults, moves):
     world = World()
     world.pause = Pause(set_by="root", set_at=0)
-    world.settle(world.finding(code="gpu-lost", gpu_index=0, is_node_wide=True, is_standing=True))
+    world.settle(world.finding(code="gpu-lost", gpu_index=0, is_node_wide=True, is_persistent=True))
     world.run_job(7, "n1", started_at=int(world.now))
     world.heartbeat(is_checked=False, runs=((7, 0, (0,)),))
     world.pause = None
@@ -313,7 +313,7 @@ def test_a_later_finding_does_not_hide_a_crash_that_came_after_the_first():
     world.now += 3
     world.end_job(7, "FAILED")
     world.now += 2
-    world.settle(world.finding(code="gpu-lost", is_node_wide=True, is_standing=True))
+    world.settle(world.finding(code="gpu-lost", is_node_wide=True, is_persistent=True))
     assert world.jobs[7].attempt == 1
 
 

@@ -38,11 +38,11 @@ def test_a_small_cluster_has_as_many_peers_as_it_can(count):
         assert (len(set(chosen)), node in chosen) == (min(3, len(set(FLEET[:count]) - {node})), False)
 
 
-def silence(*answers, reports=(True, True, None), arming=PROMISE, at_s=30, age_s=1, liveness=None):
+def silence(*answers, reports=(True, True, None), isolation_promise=PROMISE, at_s=30, age_s=1, liveness=None):
     """Of n1, last heard at 0, once its probes have had these answers and its peers have sent these reports."""
     if not liveness:
         liveness = Liveness()
-        liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", arming=arming), "", 0, 0)
+        liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", isolation_promise=isolation_promise), "", 0, 0)
     key = next((suspect.key for suspect in liveness.suspects(at_s - SILENT_S)), "")
     for peer, report in zip(PROMISE.peers, reports, strict=False):
         unreachable = {} if report is None else {key: report}
@@ -66,8 +66,8 @@ GONE = ("unreachable", "unreachable")
         (GONE, {"age_s": FRESH_S + 1}, "awaited"),
         (GONE, {"reports": (True, False, False)}, "no evidence"),
         (GONE, {"reports": (True,)}, "no evidence"),
-        (GONE, {"arming": None}, "no evidence"),
-        (GONE, {"arming": IsolationPromise("another host", PROMISE.peers)}, "no evidence"),
+        (GONE, {"isolation_promise": None}, "no evidence"),
+        (GONE, {"isolation_promise": IsolationPromise("another host", PROMISE.peers)}, "no evidence"),
         (GONE, {"at_s": SILENT_S + EVIDENCE_S + 1}, "no evidence"),
         *(((first, *GONE), {}, "no evidence") for first in ("refused", "silent", "answers")),
     ],
@@ -79,7 +79,7 @@ def test_what_counts_as_isolated(answers, terms, expected):
 def test_evidence_lasts_while_it_is_renewed_and_the_wait_for_it_ends():
     watchers = Liveness(), Liveness()
     for liveness, reports in zip(watchers, [(True, True), (None, None)], strict=True):
-        liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", arming=PROMISE), "", 0, 0)
+        liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", isolation_promise=PROMISE), "", 0, 0)
         silence(*GONE, reports=reports, liveness=liveness)
     assert silence(*GONE, at_s=600, liveness=watchers[0]) == "isolated"
     assert silence(*GONE, at_s=75, reports=(None, None), liveness=watchers[1]) == "no evidence"
@@ -95,9 +95,9 @@ def test_a_new_watchdog_counts_on_a_promise_from_when_it_was_made(gap_s, expecte
 
 def test_a_report_about_an_earlier_silence_does_not_count():
     liveness = Liveness()
-    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", arming=PROMISE), "", 0, 0)
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", isolation_promise=PROMISE), "", 0, 0)
     (earlier,) = liveness.suspects(1)
-    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", arming=PROMISE), "", 5, 5)
+    liveness.note_heartbeat(Heartbeat(node="n1", boot_id="", isolation_promise=PROMISE), "", 5, 5)
     for peer in PROMISE.peers:
         liveness.note_heartbeat(Heartbeat(node=peer, boot_id="", unreachable={earlier.key: True}), "", 30, 30)
     assert silence(*GONE, reports=(), liveness=liveness) == "awaited"

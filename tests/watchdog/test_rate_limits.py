@@ -51,7 +51,7 @@ def test_a_fault_on_half_the_fleet_pages_once_and_takes_no_more_nodes_as_hours_p
     """https://github.com/NVIDIA/NVSentinel/pull/1668"""
     world = World(nodes=288)
     for _ in range(24):
-        world.step(*(world.finding(f"n{n}", "drain", "power-brake", is_standing=True) for n in range(1, 145)))
+        world.step(*(world.finding(f"n{n}", "drain", "power-brake", is_persistent=True) for n in range(1, 145)))
         world.step()
         world.now += 300
     assert (len(world.drained), world.kinds.count("brake")) == (6, 1)

@@ -7,7 +7,7 @@ from tests.watchdog.world import World
 
 def drained(settings="", **fault):
     world = World(settings)
-    world.heartbeat(faults=("xid48",) if fault.get("is_standing") else ())
+    world.heartbeat(faults=("xid48",) if fault.get("is_persistent") else ())
     world.settle(world.finding(**fault))
     return world
 
@@ -30,8 +30,8 @@ def drained(settings="", **fault):
             True,
             id="https://github.com/nebius/soperator/issues/1316",
         ),
-        ({"is_standing": True}, {}, True),
-        ({"is_standing": True}, {"boot_id": "second", "faults": ("xid48",)}, False),
+        ({"is_persistent": True}, {}, True),
+        ({"is_persistent": True}, {"boot_id": "second", "faults": ("xid48",)}, False),
     ],
 )
 def test_a_node_returns_only_on_evidence_of_repair(fault, heartbeat, returns):
@@ -85,7 +85,7 @@ def test_a_return_waits_for_the_findings_that_an_outage_or_a_takeover_has_held_u
 @pytest.mark.parametrize("lapse", [{"faults": ("xid48",)}, None])
 def test_a_lapse_or_a_silence_starts_the_probation_anew(lapse):
     """https://github.com/leptonai/gpud/pull/1110"""
-    world = drained(is_standing=True)
+    world = drained(is_persistent=True)
     world.heartbeat()
     world.wait(1)
     world.heartbeat(**lapse) if lapse else world.heartbeats.clear()
@@ -197,7 +197,7 @@ def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_a
 @pytest.mark.parametrize(("states", "drained"), [(("REBOOT_ISSUED",), ["n1"]), ((), [])])
 def test_a_drain_that_slurm_lifts_after_a_reboot_waives_no_fault(states, drained):
     world = World()
-    finding = world.finding(action="drain", is_standing=True)
+    finding = world.finding(action="drain", is_persistent=True)
     world.settle(finding)
     world.set_node("n1", "DRAIN", *states, reason=world.nodes["n1"].reason)
     world.wait(60)
@@ -209,10 +209,10 @@ def test_a_drain_that_slurm_lifts_after_a_reboot_waives_no_fault(states, drained
 
 
 PASSING = [
-    {"code": "nvml-hang", "remedy": "reboot", "is_standing": True, "gpu_uuid": None},
-    {"code": "fabric-pending", "remedy": "start Fabric Manager", "is_standing": True, "gpu_uuid": None},
-    {"code": "gpu-recovery", "remedy": "wait", "is_standing": True},
-    {"code": "gpu-recovery", "remedy": "restart IMEX", "is_standing": True},
+    {"code": "nvml-hang", "remedy": "reboot", "is_persistent": True, "gpu_uuid": None},
+    {"code": "fabric-pending", "remedy": "start Fabric Manager", "is_persistent": True, "gpu_uuid": None},
+    {"code": "gpu-recovery", "remedy": "wait", "is_persistent": True},
+    {"code": "gpu-recovery", "remedy": "restart IMEX", "is_persistent": True},
     {"code": "xid154", "remedy": "wait"},
 ]
 
@@ -250,12 +250,15 @@ def test_a_hang_that_took_a_reboot_or_a_reload_counts(cure):
 @pytest.mark.parametrize("remedy", ["reset", "reboot"])
 @pytest.mark.parametrize(
     "echo",
-    [*PASSING[1:], {"code": "fabric-failed", "remedy": "check Fabric Manager", "is_standing": True, "gpu_uuid": None}],
+    [
+        *PASSING[1:],
+        {"code": "fabric-failed", "remedy": "check Fabric Manager", "is_persistent": True, "gpu_uuid": None},
+    ],
     ids=lambda fault: f"{fault['code']} {fault['remedy']}",
 )
 def test_what_a_broken_gpu_does_to_its_peers_holds_up_no_remedy(echo, remedy):
     world = World(f'remedies = "{remedy}"')
-    broken = world.finding(action="drain", code="ecc-uncorrected", remedy=remedy, is_standing=True)
+    broken = world.finding(action="drain", code="ecc-uncorrected", remedy=remedy, is_persistent=True)
     other = world.finding(action="drain", **echo)
     world.heartbeat(faults=(broken.key, other.key))
     world.settle(broken, other)

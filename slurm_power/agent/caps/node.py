@@ -216,8 +216,11 @@ class NodeCaps:
                 # No later than a fresh lease would end: one that answers a report from before a reboot could.
                 expires_s = min(lease.report_sent_s, current.now_s) + lease.lease_s
                 current.boot_state.leases[host] = HeldLease(lease.limits_w, expires_s, lease.lease_s, lease.causes)
-                if lease.orders.revision >= current.node_state.curtailments.revision:
-                    current.node_state.curtailments, current.node_state.safe_cap_w = lease.orders, lease.safe_cap_w
+                if lease.curtailments.revision >= current.node_state.curtailments.revision:
+                    current.node_state.curtailments, current.node_state.safe_cap_w = (
+                        lease.curtailments,
+                        lease.safe_cap_w,
+                    )
             if send_usage:
                 for claim in current.boot_state.claims.values():
                     self._send_usage(claim, keep=False)
@@ -359,7 +362,7 @@ class NodeCaps:
         if current.gpus and self.name in current.config.tree.feeds:
             gpus = tuple(current.reports())
             report = PowerReport(
-                node=self.name, sent_s=current.now_s, gpus=gpus, orders=current.node_state.curtailments
+                node=self.name, sent_s=current.now_s, gpus=gpus, curtailments=current.node_state.curtailments
             )
         expiries_s = {
             h: lease.expires_s for h, lease in current.boot_state.leases.items() if lease.expires_s > current.now_s

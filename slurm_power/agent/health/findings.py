@@ -252,7 +252,7 @@ class ProbedFaults:
 
     def _from_symptom(self, symptom: Symptom, view: NodeSnapshot, now: float) -> Finding:
         finding = _finding(self._node, symptom.rule, symptom.gpu, symptom.evidence, view, now)
-        return replace(finding, subject=_subject(symptom), is_standing=symptom.is_serious)
+        return replace(finding, subject=_subject(symptom), is_persistent=symptom.is_serious)
 
     def open_keys(self, is_enforced: Callable[[str], bool]) -> tuple[str, ...]:
         """The keys of the serious findings that have been sent and still hold, in enforced checks."""

@@ -69,13 +69,13 @@ class HeartbeatSender:
     def new_ticket(self) -> int:
         """Send a heartbeat now. A reply with this ticket, or a later one, answers what has been set until now."""
         with self._ticket_lock:
-            self._ticket = ticket = self._ticket + 1
+            self._ticket = sequence = self._ticket + 1
         self.send_now()
-        return ticket
+        return sequence
 
-    def is_answered(self, ticket: int = 0) -> bool:
+    def is_answered(self, sequence: int = 0) -> bool:
         """Whether the watchdog is answering, and has seen that ticket."""
-        return time.monotonic() - self.answered_s < _LATE_FACTOR * self._every_s() and self.reply.ticket >= ticket
+        return time.monotonic() - self.answered_s < _LATE_FACTOR * self._every_s() and self.reply.sequence >= sequence
 
     def update(self, heartbeat: Heartbeat) -> None:
         has_changed = heartbeat != self._heartbeat or self._is_stale()
@@ -86,11 +86,11 @@ class HeartbeatSender:
     def _is_stale(self) -> bool:
         return time.monotonic() - self._updated_s > _STALE_S
 
-    def say(self) -> tuple[Heartbeat, float]:
+    def current_heartbeat(self) -> tuple[Heartbeat, float]:
         heartbeat = replace(
             self._heartbeat,
-            ticket=self._ticket,  # first, so that the rest is no older than it
-            arming=self.promise,
+            sequence=self._ticket,  # first, so that the rest is no older than it
+            isolation_promise=self.promise,
             unreachable=self.unreachable,
             cleared_jobs=self._cleared_jobs,
         )
@@ -100,7 +100,7 @@ class HeartbeatSender:
             heartbeat = replace(heartbeat, is_checked=False)
         return heartbeat, self._every_s()
 
-    def hear(self, data: bytes) -> None:
+    def handle_reply(self, data: bytes) -> None:
         try:
             reply: HeartbeatReply = decode(data, HeartbeatReply)
         except WireError as error:

@@ -88,7 +88,7 @@ class IsolationGuard:
     ) -> None:
         self.may_act = may_act
         self.is_cut_off = suspension.is_active  # as the latest round found
-        self.ticket = 1  # The watchdog has had a heartbeat since the last cut, once it has answered this.
+        self.sequence = 1  # The watchdog has had a heartbeat since the last cut, once it has answered this.
         self._daemon = daemon
         self._heartbeats = heartbeats
         self._suspension = suspension
@@ -116,7 +116,7 @@ class IsolationGuard:
             self._targets, self._offer = [], ()
         elif heartbeats.is_answered():
             self._armed_until_s = now_s + self._daemon.config.watchdog.silent_s + ARMED_S
-            if reply.ticket >= self._armed_ticket:
+            if reply.sequence >= self._armed_ticket:
                 self._targets = self._targets[-1:]
             if reply.watchdog and ((reply.watchdog, *reply.peers) != self._offer or now_s >= self._retry_s):
                 self._accept_offer(reply.watchdog, reply.peers)
@@ -188,7 +188,7 @@ class IsolationGuard:
         self._lost_rounds = self._lost_rounds + 1 if is_lost else 0
         with self._suspension.lock:
             if is_lost and (self._lost_rounds >= ROUNDS or self._suspension.is_active) and self.may_act():
-                self.is_cut_off, self.ticket = True, self._heartbeats.new_ticket()
+                self.is_cut_off, self.sequence = True, self._heartbeats.new_ticket()
                 self._suspension.suspend()
             else:
                 self.is_cut_off = False

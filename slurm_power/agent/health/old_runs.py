@@ -78,8 +78,8 @@ class OldRuns:
 
     def _ask_slurm(self) -> None:
         guard, heartbeats, began_s = self._guard, self._heartbeats, time.monotonic()
-        ticket, sockets = guard.ticket, self._steps.sockets()
-        was_answered = heartbeats.is_answered(ticket)  # Then Slurm shows any DOWN that the watchdog has set.
+        sequence, sockets = guard.sequence, self._steps.sockets()
+        was_answered = heartbeats.is_answered(sequence)  # Then Slurm shows any DOWN that the watchdog has set.
         try:
             is_settled = self._end_old_runs(self._daemon.config.slurm.client())
         except SlurmError:
@@ -88,9 +88,9 @@ class OldRuns:
             raise
         self._is_due, self._checked_sockets = not is_settled, sockets
         with self._suspension.lock:
-            if not (self._suspension.is_active and is_settled) or guard.ticket != ticket:
+            if not (self._suspension.is_active and is_settled) or guard.sequence != sequence:
                 self._slurm_only_since_s = None
-            elif was_answered and heartbeats.is_answered(ticket):
+            elif was_answered and heartbeats.is_answered(sequence):
                 self._resume("it is in touch with the watchdog and with Slurm again")
             elif self._slurm_only_since_s is None:
                 self._slurm_only_since_s = began_s

@@ -58,7 +58,7 @@ class GpuRecord(Struct, kw_only=True):
         if gpu.error and not needs_reset:
             return False
         has_restarted = gpu.energy_j is not None and self.energy_j is not None and gpu.energy_j < self.energy_j
-        is_news = has_restarted or needs_reset != self.needs_reset
+        should_log = has_restarted or needs_reset != self.needs_reset
         if has_restarted:
             # The counter tells how long ago. A fault since then must not pass for one that the reset has cleared.
             at = max(self.read_at, now - (gpu.energy_j or 0) / gpu.draw_w) if gpu.draw_w else now
@@ -68,7 +68,7 @@ class GpuRecord(Struct, kw_only=True):
         self.read_at, self.needs_reset = now, needs_reset
         if gpu.energy_j is not None:
             self.energy_j = gpu.energy_j
-        return is_news
+        return should_log
 
 
 class GpuHistory(Struct, kw_only=True):
@@ -126,8 +126,8 @@ class GpuHistoryFile:
 
     def note(self, view: NodeSnapshot) -> None:
         with self._lock:
-            is_news = self._history.note(view.gpus, view.read_at, monotonic_of(view.read_at))
-            if is_news or time.monotonic() - self._saved_s >= _SAVE_S:
+            should_log = self._history.note(view.gpus, view.read_at, monotonic_of(view.read_at))
+            if should_log or time.monotonic() - self._saved_s >= _SAVE_S:
                 self._save()
 
     def reset_times(self) -> tuple[dict[str, float], dict[str, float]]:

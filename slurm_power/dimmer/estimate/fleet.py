@@ -127,7 +127,7 @@ class Fleet:
         self.gpus.old_limit_w[row, : len(gpus)] = [old.limit_w for old in before]
 
         nodes = self.nodes
-        nodes.reported_s[row], nodes.revision[row] = now_s, report.orders.revision
+        nodes.reported_s[row], nodes.revision[row] = now_s, report.curtailments.revision
         nodes.has_primary[row], nodes.is_to_standby[row] = report.has_primary, report.is_to_standby
         # The first report that we get may follow a change, and a reboot sets the node's clock back.
         nodes.changed_s[row] = changed_s = min(nodes.changed_s.item(row), report.sent_s)

@@ -86,6 +86,6 @@ def has_crashed_from(job: Job, detail: JobDetail | None, finding: Finding, recei
     if finding.code == DEAD:  # Had it ended before, the node would have finished its epilog.
         return job.is_on(finding.node) and ended_at >= math.floor(finding.time)
     if _is_named(job, finding):  # Its epilog had not yet found the node well.
-        return ended_at >= math.floor(finding.time - crash_lead_s(is_probed=finding.is_standing))
+        return ended_at >= math.floor(finding.time - crash_lead_s(is_probed=finding.is_persistent))
     # The node's clock may be behind Slurm's, which would put the fault before an earlier failure.
     return ended_at > max(finding.time, received_at - finding.unread_s)

@@ -85,7 +85,7 @@ def _why_not_act(cycle: Cycle, finding: Finding) -> str | None:
     if cycle.now - finding.time > MAX_FINDING_AGE_S and not is_about_to_return:
         return "that is too long ago to act on"
     if received := cycle.snapshot.heartbeats.get(finding.node):
-        is_heartbeat_later = not finding.is_standing or received.at - finding.time > cycle.settings.silent_s
+        is_heartbeat_later = not finding.is_persistent or received.at - finding.time > cycle.settings.silent_s
         if is_heartbeat_later and is_fault_repaired(finding, received.heartbeat):
             return "it has been repaired since"
     return None
@@ -99,7 +99,7 @@ def _report_in_observe_mode(cycle: Cycle, finding: Finding) -> None:
         summary = f"observe mode: {finding.node} would be drained, and {moved}: {describe(finding)}"
         details = finding_details(finding)
         cycle.emit("would_drain", summary, node=finding.node, details=details, id=f"{finding.id}-would")
-    if finding.is_standing:
+    if finding.is_persistent:
         cycle.journal.observed_at[name] = cycle.now
 
 
@@ -117,14 +117,14 @@ def _add_cause(cycle: Cycle, cause: Cause, *, is_new: bool) -> Incident:
     elif incident.is_repaired:
         incident.enter("drained", cycle.now)
     # A probe's reading of a fault is no further line of the log.
-    if is_new and not (finding.is_standing and incident.causes):
+    if is_new and not (finding.is_persistent and incident.causes):
         incident.log_lines += finding.count
     known = incident.causes.get(finding.key)
     cause.first_received_at = known.first_received_at if known else cause.received_at
     if finding.code == DEAD and (not known or finding.time > known.received_at):  # It has died anew.
         note_death(cycle, incident, finding.time)
     # A job is not blamed for a fault that the GPU had before.
-    if known and not known.blamed_job and not finding.is_standing:
+    if known and not known.blamed_job and not finding.is_persistent:
         cause.blamed_job = ""
     if known or len(incident.causes) < _MAX_CAUSES:
         incident.causes[finding.key] = cause
@@ -242,7 +242,7 @@ def _accept_resume(cycle: Cycle, incident: Incident) -> None:
     by = incident.returned_by or "an admin"
     cycle.emit_once("undrain", incident, f"{incident.node} was returned to service by {by}")
     if not incident.is_repaired:
-        cycle.journal.waived[incident.node] = [k for k, cause in incident.causes.items() if cause.finding.is_standing]
+        cycle.journal.waived[incident.node] = [k for k, cause in incident.causes.items() if cause.finding.is_persistent]
     cycle.close_incident(incident)
 
 
@@ -273,7 +273,9 @@ def _is_current(cycle: Cycle, incident: Incident, node: Node, cause: Cause) -> b
     is_enforced = cycle.mode(node) == "enforce" and config.checks.mode_of(finding.check) == "enforce"
     if not is_enforced or config.kernel_log.actions.get(finding.code) == "ignore" or incident.returned_by:
         return False
-    if finding.is_standing and cycle.now - cause.received_at > MAX_FINDING_AGE_S:  # Its agent has stopped repeating it.
+    if (
+        finding.is_persistent and cycle.now - cause.received_at > MAX_FINDING_AGE_S
+    ):  # Its agent has stopped repeating it.
         return False
     if finding.code == DEAD:
         return not cycle.fresh_heartbeat(incident)

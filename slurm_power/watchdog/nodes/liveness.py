@@ -112,7 +112,7 @@ class Liveness:
         before = self._watched.pop(heartbeat.node, None)
         self._unwatched.pop(heartbeat.node, None)
         if not heartbeat.is_goodbye:
-            self._watched[heartbeat.node] = _Agent(now_s, now, heartbeat, address, heartbeat.arming)
+            self._watched[heartbeat.node] = _Agent(now_s, now, heartbeat, address, heartbeat.isolation_promise)
         return not before or before.heartbeat != heartbeat or before.probe_due_s > -math.inf
 
     def stop_watching(self, node: str) -> None:

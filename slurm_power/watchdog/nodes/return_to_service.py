@@ -23,8 +23,8 @@ def advance(cycle: Cycle, incident: Incident) -> None:
     if incident.phase == "returning" and incident.returned_by:
         # It may have died or failed again since that was decided.
         waived = cycle.journal.waived.get(node.name, ())
-        is_well = heartbeat and heartbeat.is_checked and set(heartbeat.faults) <= set(waived)
-        if is_well and _may_resume(cycle, node) and not registration_advice(node):
+        is_healthy = heartbeat and heartbeat.is_checked and set(heartbeat.faults) <= set(waived)
+        if is_healthy and _may_resume(cycle, node) and not registration_advice(node):
             cycle.issue(ResumeNode(node.name))
         return
     if not heartbeat or is_rebooting(node):
@@ -132,7 +132,7 @@ def unrepaired_faults(cycle: Cycle, incident: Incident) -> list[Finding]:
 
 def _is_over(cycle: Cycle, incident: Incident, cause: Cause) -> bool:
     """A fault that a job caused, or that the driver clears, needs no repair if the checks pass after it."""
-    is_passing = not cause.finding.is_standing and can_pass_by_itself(cause.finding.code, cause.finding.remedy)
+    is_passing = not cause.finding.is_persistent and can_pass_by_itself(cause.finding.code, cause.finding.remedy)
     if (cause.blamed_job or is_passing) and (later := cycle.fresh_heartbeat(incident, _PROBES_TAKE_S)):
         return later.is_checked and not later.faults
     heartbeat = cycle.fresh_heartbeat(incident)
@@ -141,7 +141,7 @@ def _is_over(cycle: Cycle, incident: Incident, cause: Cause) -> bool:
 
 def is_fault_repaired(finding: Finding, heartbeat: Heartbeat) -> bool:
     """Time alone repairs nothing: a fault that was only logged needs a reset, a reboot or another GPU."""
-    if finding.is_standing:
+    if finding.is_persistent:
         return heartbeat.is_checked and finding.key not in heartbeat.faults
     is_gpu_gone = finding.gpu_uuid and finding.gpu_uuid not in heartbeat.gpu_uuids
     if is_gpu_gone and heartbeat.is_checked and not heartbeat.faults:  # It has been replaced.
