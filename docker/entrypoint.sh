@@ -51,7 +51,7 @@ keep_names() {
 }
 
 start_service_manager() {
-    /opt/lab/bin/python -m slurm_power.lab.container "$host" &
+    /opt/lab/bin/python -m slurm_power.lab.service_manager /lab "$host" &
     retry test -S "$1"
 }
 
@@ -70,7 +70,7 @@ first_boot() {
     add_our_lines
     case $host in
     controller)
-        /opt/lab/bin/python -m slurm_power.lab.container hardware
+        /opt/lab/bin/python -m slurm_power.lab.service_manager /lab hardware
         cp "$site/gres.conf" /etc/slurm/
         install -o slurm -m 600 "$site/slurmdbd.conf" /etc/slurm/
         slurmd -V | grep -q ' 22\.' || echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf

@@ -4,5 +4,5 @@
 `build` write the folder (with `configs`), and then starts `service_manager`, the parent of all the lab's `services`.
 The emulated hardware is `gpu_board` (with nvml.c), `sysfs`, `redfish` and `network` (with network.c). `faults` breaks
 and repairs a node, and `hardware` says what each fault does. `user` runs commands in a lab, `train` is a job to run
-there, and `demo` is the guided tour. `reset` and `container` are small programs that the lab itself runs.
+there, and `reset` stands in for `nvidia-smi --gpu-reset`.
 """

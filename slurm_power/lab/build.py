@@ -33,32 +33,22 @@ _SOURCES = Path(__file__).parent
 _SHORT_RUN_PREFIX = "slurm-power-lab-"
 
 
-def _is_free(port: int) -> bool:
-    with contextlib.suppress(OSError), socket.socket() as probe:
-        probe.bind(("127.0.0.1", port))
-        return True
-    return False
-
-
-def _claim(first_port: int, claims: contextlib.ExitStack) -> bool:
-    """Reserve a block of ports against other labs, since a lab that is still starting has not bound its ports.
-
-    The claim is an abstract socket's name, which the kernel frees however its holder ends.
-    """
-    with contextlib.suppress(OSError):
-        claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0slurm-power-lab-ports-{first_port}")
-        return True
-    return False
-
-
 def _free_ports(names: list[str], claims: contextlib.ExitStack) -> dict[str, int]:
-    """Give each name a port, from consecutive blocks that are entirely free."""
+    """Give each name a port, from consecutive blocks that are entirely free.
+
+    A lab that is still starting has not bound its ports, so each block is claimed by an abstract socket's name, which
+    the kernel frees however its holder ends.
+    """
     size = math.ceil(len(names) / _PORT_BLOCK) * _PORT_BLOCK
     block_starts = _PORTS[:-size:_PORT_BLOCK]
     for first in random.SystemRandom().sample(block_starts, len(block_starts)):
-        ports = range(first, first + size)
-        if all(map(_is_free, ports)) and all(_claim(port, claims) for port in ports[::_PORT_BLOCK]):
-            return {name: first + offset for offset, name in enumerate(names)}
+        with contextlib.suppress(OSError):
+            for port in range(first, first + size):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+            for block in range(first, first + size, _PORT_BLOCK):
+                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0slurm-power-lab-ports-{block}")
+            return {name: port for port, name in enumerate(names, start=first)}
     raise SlurmPowerError("there are not enough free ports on 127.0.0.1; check that loopback is up")
 
 
@@ -75,26 +65,6 @@ def remove_run_dir(lab: Lab) -> None:
         shutil.rmtree(lab.run_dir, ignore_errors=True)
 
 
-def _clear(lab: Lab) -> None:
-    taken = [name for name in FOLDERS if os.path.lexists(lab.folder / name)]
-    if taken and not lab.spec_file.path.exists():
-        raise SlurmPowerError(
-            f"{lab.folder} is not a lab's, yet holds {taken[0]}/; set SLURM_POWER_LAB to a new folder"
-        )
-    for name in taken:
-        shutil.rmtree(lab.folder / name)
-
-
-def _build_node(lab: Lab, node: str) -> None:
-    folder, spec = lab.node_dir(node), lab.spec
-    GpuBoard.create(folder, lab.folder / "lib" / LIBRARY, spec.minors, first_is_split=spec.gres_layout(node) == "mig")
-    for name in (*(f"nvidia{minor}" for minor in spec.minors), "nvidia-cap0", "nvidia-cap1"):
-        # Slurm numbers only those GPUs whose files are devices.
-        (make_folder(folder / "dev") / name).symlink_to(os.devnull)
-    _write(folder / "kernel.log", "")
-    new_boot_id(lab, node)
-
-
 def build_hardware(lab: Lab, spec: LabSpec) -> None:
     lab.spec = spec
     if not lab.spec_file.save(spec):
@@ -105,12 +75,20 @@ def build_hardware(lab: Lab, spec: LabSpec) -> None:
     make_folder(lab.folder / "train", 0o1777)
     build_library(_SOURCES / "nvml.c", lab.folder / "lib" / LIBRARY, f"-Wl,-soname,{LIBRARY}", "-ldl")
     for node in spec.node_names:
-        _build_node(lab, node)
+        folder, is_split = lab.node_dir(node), spec.gres_layout(node) == "mig"
+        GpuBoard.create(folder, lab.folder / "lib" / LIBRARY, spec.minors, first_is_split=is_split)
+        for name in (*(f"nvidia{minor}" for minor in spec.minors), "nvidia-cap0", "nvidia-cap1"):
+            (make_folder(folder / "dev") / name).symlink_to(os.devnull)  # Slurm numbers only files that are devices.
+        _write(folder / "kernel.log", "")
+        new_boot_id(lab, node)
 
 
 def build(lab: Lab, spec: LabSpec, claims: contextlib.ExitStack) -> None:
     """Write everything that the lab needs to start. No other lab takes its ports until `claims` is closed."""
-    _clear(lab)
+    for taken in filter(os.path.lexists, (lab.folder / name for name in FOLDERS)):
+        if not lab.spec_file.path.exists():
+            raise SlurmPowerError(f"{lab.folder} is not a lab's, yet holds {taken.name}/; change SLURM_POWER_LAB")
+        shutil.rmtree(taken)
     run_dir = lab.folder / "run"
     if len(os.fsencode(run_dir)) > _MAX_SOCKET_FOLDER_BYTES:
         run_dir = Path(tempfile.mkdtemp(prefix=_SHORT_RUN_PREFIX, dir="/tmp"))
@@ -123,7 +101,7 @@ def build(lab: Lab, spec: LabSpec, claims: contextlib.ExitStack) -> None:
         make_folder(folder)
 
     _write(lab.slurm_conf, configs.slurm_conf(lab))
-    _write(lab.etc / "gres.conf", configs.gres_conf(lab))
+    _write(lab.etc / "gres.conf", "".join(line for node in spec.node_names for line in configs.gres_lines(lab, node)))
     _write(lab.etc / "task-prolog", configs.task_prolog(lab), 0o755)
     _write(lab.etc / "reboot", configs.reboot_program(lab), 0o755)
     _write(lab.config_path, configs.slurm_power_config(lab))

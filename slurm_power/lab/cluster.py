@@ -21,14 +21,7 @@ from slurm_power.lab.build import build, remove_run_dir
 from slurm_power.lab.layout import BACKUP_HOST, BACKUP_SERVICES, Lab, LabSpec
 from slurm_power.lab.machine import MachineError, check_machine
 from slurm_power.lab.service_manager import identity, started_file
-from slurm_power.lab.services import (
-    is_alive,
-    job_steps,
-    log_name,
-    send_signal,
-    service_names,
-    with_descendants,
-)
+from slurm_power.lab.services import is_alive, job_steps, log_name, send_signal, service_names, with_descendants
 from slurm_power.setup.layout import check_plain_path
 from slurm_power.slurm import parse_text
 from slurm_power.slurm.client import Slurm
@@ -80,8 +73,7 @@ def processes(lab: Lab) -> dict[str, psutil.Process]:
 def _exit_message(lab: Lab, name: str) -> str:
     logs = sorted(lab.logs.glob(log_name(name) + "*"))
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
-    what = "service manager" if name == "keeper" else name
-    return f"the lab's {what} ended. The end of its log in {lab.logs}:\n" + "\n".join(map(printable, lines[-8:]))
+    return f"the lab's {name} ended. The end of its log in {lab.logs}:\n" + "\n".join(map(printable, lines[-8:]))
 
 
 def _is_serving(lab: Lab, name: str) -> bool:
@@ -111,17 +103,6 @@ def _is_ready(lab: Lab, manager: subprocess.Popen[bytes]) -> bool:
     return False
 
 
-def _check_addresses() -> None:
-    """Slurm resolves names with AI_ADDRCONFIG, under which even localhost fails on a host with no other address."""
-    try:
-        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
-    except socket.gaierror:
-        raise MachineError(
-            "Slurm cannot run on a host whose only address is 127.0.0.1; "
-            "connect a network, or as root: ip address add 127.0.0.2/8 dev lo"
-        ) from None
-
-
 def _start_manager(lab: Lab) -> subprocess.Popen[bytes]:
     argv = [sys.executable, "-P", "-m", "slurm_power.lab.service_manager", str(lab.folder), str(os.getpid())]
     with (lab.logs / "keeper.log").open("ab") as log:
@@ -132,7 +113,10 @@ def _start_manager(lab: Lab) -> subprocess.Popen[bytes]:
 def running(lab: Lab, spec: LabSpec, *, keep: bool = False) -> Iterator[Lab]:
     """Run a lab for the length of the block, or with `keep` beyond it. Until then it ends even if we are killed."""
     check_machine()
-    _check_addresses()
+    try:  # Slurm resolves names with this flag, under which even localhost fails on a host with no other address.
+        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+    except socket.gaierror:
+        raise MachineError("Slurm needs a second address; as root: ip address add 127.0.0.2/8 dev lo") from None
     check_plain_path(lab.require_own().folder, "set SLURM_POWER_LAB to another folder")
     with contextlib.ExitStack() as undo:
         try:
@@ -147,9 +131,7 @@ def running(lab: Lab, spec: LabSpec, *, keep: bool = False) -> Iterator[Lab]:
                 undo.callback(manager.terminate)
                 wait_for("the lab to start", lambda: _is_ready(lab, manager), _START_TIMEOUT_S)
         except LockBusyError:
-            raise SlurmPowerError(
-                f"a lab is up in {lab.folder} already; run `slurm-power lab down`, or set SLURM_POWER_LAB"
-            ) from None
+            raise SlurmPowerError(f"a lab is up in {lab.folder} already; run `slurm-power lab down`") from None
         yield lab
         if keep:
             ask_service_manager(lab, "release")

@@ -1,7 +1,4 @@
-"""The text of a lab's config files.
-
-They are templates, so that they keep their comments and layout for the people and tests that edit them.
-"""
+"""The text of a lab's config files. They are templates, so that they keep their comments for those who edit them."""
 
 import math
 import os
@@ -11,31 +8,17 @@ import shlex
 import socket
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from slurm_power.files import write_atomically
-from slurm_power.lab import network, redfish
+from slurm_power.lab import layout, network, redfish
 from slurm_power.lab.gpu_board import LIBRARY
-from slurm_power.lab.layout import (
-    ADDRESS_VARIABLE,
-    BACKUP_ADDRESS,
-    BACKUP_HOST,
-    DAEMONS,
-    GPU_MAX_W,
-    GPU_MIN_W,
-    NODE_NETWORK,
-    NODE_OVERHEAD_W,
-    Lab,
-)
+from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_ADDRESS, BACKUP_HOST, GPU_MAX_W, NODE_OVERHEAD_W, Lab
 from slurm_power.lab.machine import find
-from slurm_power.lab.redfish import meter_path
 from slurm_power.slurm import hostlist
 
 SHARDS_PER_GPU = 2
 PORT_NAMES = ("slurmctld", "meters", "dimmerd", "watchdog", "recorder", "query", "curtail", "control")
-METRICS_PORT_NAMES = {daemon: f"metrics:{daemon}" for daemon in DAEMONS}
-
-_TAKEOVER_S = 8
+METRICS_PORT_NAMES = {daemon: f"metrics:{daemon}" for daemon in layout.DAEMONS}
 
 
 def _node_line(lab: Lab, node: str) -> str:
@@ -49,23 +32,19 @@ def _node_line(lab: Lab, node: str) -> str:
     )
 
 
-def _controller_lines(lab: Lab) -> str:
-    if not lab.spec.has_backup:
-        return "SlurmctldHost=localhost(127.0.0.1)"
-    # The first goes by this machine's name, since the backup would take `localhost` for itself.
-    return f"""\
-SlurmctldHost={socket.gethostname().split(".")[0]}(127.0.0.1)
-SlurmctldHost={BACKUP_HOST}({BACKUP_ADDRESS})
-SlurmctldTimeout={_TAKEOVER_S}
-DebugFlags=NO_CONF_HASH"""
-
-
 def slurm_conf(lab: Lab) -> str:
     spec, folder, user = lab.spec, lab.folder, pwd.getpwuid(os.geteuid()).pw_name
     nodes = "\n".join(_node_line(lab, node) for node in spec.node_names)
+    controllers = "SlurmctldHost=localhost(127.0.0.1)"
+    if spec.has_backup:  # The first goes by this machine's name, since the backup would take `localhost` for itself.
+        controllers = f"""\
+SlurmctldHost={socket.gethostname().split(".")[0]}(127.0.0.1)
+SlurmctldHost={BACKUP_HOST}({BACKUP_ADDRESS})
+SlurmctldTimeout=8
+DebugFlags=NO_CONF_HASH"""
     return f"""\
 ClusterName=lab
-{_controller_lines(lab)}
+{controllers}
 SlurmctldPort={spec.ports["slurmctld"]}
 SlurmUser={user}
 SlurmdUser={user}
@@ -108,28 +87,23 @@ PartitionName=gpu Nodes={hostlist.fold(spec.node_names)} Default=YES MaxTime=INF
 """
 
 
-def _gres_lines(lab: Lab, node: str) -> Iterator[str]:
-    spec, dev = lab.spec, lab.node_dir(node) / "dev"
-    layout = spec.gres_layout(node)
-    if layout in ("minor", "shard"):
-        yield f"Name=gpu File={dev}/nvidia[0-{spec.gpus - 1}]"
+def gres_lines(lab: Lab, node: str) -> Iterator[str]:
+    spec, dev, gres_layout = lab.spec, lab.node_dir(node) / "dev", lab.spec.gres_layout(node)
+    if gres_layout in ("minor", "shard"):
+        yield f"NodeName={node} Name=gpu File={dev}/nvidia[0-{spec.gpus - 1}]\n"
     else:
         for position, index in enumerate(spec.slurm_order(node)):
             file = f"{dev}/nvidia{spec.minors[index]}"
-            if layout == "mig" and index == 0:
-                yield f"Name=gpu MultipleFiles={file},{dev}/nvidia-cap{position}"
+            if gres_layout == "mig" and index == 0:
+                yield f"NodeName={node} Name=gpu MultipleFiles={file},{dev}/nvidia-cap{position}\n"
             else:
-                yield f"Name=gpu File={file}"
-    if layout == "shard":
-        yield f"Name=shard Count={SHARDS_PER_GPU * spec.gpus}"
-
-
-def gres_conf(lab: Lab) -> str:
-    return "".join(f"NodeName={node} {line}\n" for node in lab.spec.node_names for line in _gres_lines(lab, node))
+                yield f"NodeName={node} Name=gpu File={file}\n"
+    if gres_layout == "shard":
+        yield f"NodeName={node} Name=shard Count={SHARDS_PER_GPU * spec.gpus}\n"
 
 
 def task_prolog(lab: Lab) -> str:
-    library, prefix = network.library_path(lab), str(NODE_NETWORK).removesuffix("0")
+    library, prefix = network.library_path(lab), str(layout.NODE_NETWORK).removesuffix("0")
     return f"""\
 #!/bin/sh
 # So that a job's own pynvml finds its node's emulated GPUs.
@@ -157,33 +131,30 @@ def budget_w(lab: Lab, panel: str) -> int:
     return math.ceil(max_draw_w / 0.97 / 10) * 10
 
 
-def _tree_tables(lab: Lab) -> str:
+def _optional_tables(lab: Lab) -> Iterator[str]:
     spec = lab.spec
-    devices = "".join(
-        f"""
-[[device]]
-name = "{panel}"
-budget = "{budget_w(lab, panel)}W"
-nodes = "{hostlist.fold(nodes)}"
-meter = {{ type = "redfish", url = "http://127.0.0.1:{spec.ports["meters"]}{meter_path(panel)}" }}
-"""
-        for panel, nodes in spec.panels.items()
-    )
-    return f"""
+    if spec.has_tree:
+        yield f"""
 [[hardware]]
 nodes = "{hostlist.fold(spec.node_names)}"
 gpus = {spec.gpus}
 gpu_max = "{GPU_MAX_W}W"
 overhead = "{NODE_OVERHEAD_W}W"
-{devices}"""
-
-
-def _fence_table(lab: Lab) -> str:
-    return f"""
+"""
+        for panel, nodes in spec.panels.items():
+            yield f"""
+[[device]]
+name = "{panel}"
+budget = "{budget_w(lab, panel)}W"
+nodes = "{hostlist.fold(nodes)}"
+meter = {{ type = "redfish", url = "http://127.0.0.1:{spec.ports["meters"]}{redfish.METER_PATH.format(panel)}" }}
+"""
+    if spec.has_fence:
+        yield f"""
 [[fence]]
 type = "redfish"
-nodes = "{hostlist.fold(lab.spec.node_names)}"
-url = "http://127.0.0.1:{lab.spec.ports["bmc"]}{redfish.SYSTEMS}/%n"
+nodes = "{hostlist.fold(spec.node_names)}"
+url = "http://127.0.0.1:{spec.ports["bmc"]}{redfish.SYSTEMS}/%n"
 username = "{redfish.USERNAME}"
 password_file = "{redfish.password_path(lab)}"
 """
@@ -222,7 +193,7 @@ bin = "{os.path.dirname(find("scontrol") or "")}"
 munge_socket = "{lab.run_dir}/munge.sock"
 
 [caps]
-min = "{GPU_MIN_W}W"
+min = "{layout.GPU_MIN_W}W"
 max = "{GPU_MAX_W}W"
 max_tier = "critical"
 
@@ -259,18 +230,13 @@ sysfs = "{folder}/nodes/%n/infiniband"
 
 [checks.storage]
 mounts = ["{folder}/nodes/%n/scratch"]
-{_tree_tables(lab) if spec.has_tree else ""}{_fence_table(lab) if spec.has_fence else ""}"""
-
-
-def _write_edited_copy(source: Path, target: Path, edits: dict[str, str]) -> None:
-    text = source.read_text()
-    for pattern, replacement in edits.items():
-        text = re.sub(f"(?m)^{pattern}", replacement, text)
-    write_atomically(target, text.encode(), mode=0o644)
+{"".join(_optional_tables(lab))}"""
 
 
 def write_backup_configs(lab: Lab) -> None:
     """Copy the current configs for the backup controller, which has its own address, logs and folders."""
-    _write_edited_copy(lab.slurm_conf, lab.backup_slurm_conf, {r"(Slurmctld\w+File=.*)\.": r"\1-backup."})
-    edits = {"listen = .*": f'listen = "{BACKUP_ADDRESS}"', '((?:state|run) = ".*)"': r'\1-backup"'}
-    _write_edited_copy(lab.config_path, lab.backup_config_path, edits)
+    conf = re.sub(r"(?m)^(Slurmctld\w+File=.*)\.", r"\1-backup.", lab.slurm_conf.read_text())
+    write_atomically(lab.backup_slurm_conf, conf.encode(), mode=0o644)
+    config = re.sub("(?m)^listen = .*", f'listen = "{BACKUP_ADDRESS}"', lab.config_path.read_text())
+    config = re.sub('(?m)^((?:state|run) = ".*)"', r'\1-backup"', config)
+    write_atomically(lab.backup_config_path, config.encode(), mode=0o644)

@@ -4,21 +4,15 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, hardware
 from slurm_power.lab.gpu_board import OUTDATED_LAB_MESSAGE, GpuBoard
 from slurm_power.lab.layout import Lab
-from slurm_power.text import quoted
 
 
 def inject(lab: Lab, node: str, kind: str, index: int | None = None) -> int | None:
     """Cause a fault. Return the GPU's index if the fault concerns one GPU."""
-    if kind not in hardware.KINDS:
-        raise SlurmPowerError(f"{quoted(kind)} is not a fault; choose from {', '.join(hardware.KINDS)}")
     if kind in (*hardware.MACHINE_KINDS, "reboot") and not (lab.spec.in_containers or "bmc" in lab.spec.ports):
-        # Its service manager would ignore the command.
-        raise SlurmPowerError(OUTDATED_LAB_MESSAGE)
+        raise SlurmPowerError(OUTDATED_LAB_MESSAGE)  # Its service manager would ignore the command.
     if kind in hardware.MACHINE_KINDS:
         if lab.spec.in_containers:
-            raise SlurmPowerError(
-                f"{kind} is not emulated in containers; use `docker kill` or `docker network disconnect`"
-            )
+            raise SlurmPowerError(f"{kind} is not emulated in containers; use `docker kill` or `docker network`")
         if kind == "bmc-down" and not lab.spec.has_fence:
             raise SlurmPowerError("this lab has no BMCs; start one without --no-fence")
         cluster.ask_service_manager(lab, kind, f"slurmd:{node}")

@@ -12,7 +12,6 @@ from slurm_power.config.location import DEFAULT_PATH
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.lab.machine import search_path
-from slurm_power.slurm import hostlist
 from slurm_power.slurm.client import find_conf
 from slurm_power.text import quoted
 
@@ -142,9 +141,7 @@ class Lab:
 
     def node_dir(self, node: str) -> Path:
         if node not in self.spec.node_names:
-            raise SlurmPowerError(
-                f"{quoted(node)} is not a node of the lab; it has {hostlist.fold(self.spec.node_names)}"
-            )
+            raise SlurmPowerError(f"{quoted(node)} is not a node of the lab; it has n[1-{self.spec.nodes}]")
         return self.folder / "nodes" / node
 
     def environment(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
  * An emulated libnvidia-ml.so.1 for the real pynvml to load: the calls that slurm-power makes, with NVML's
  * units, range checks, error codes and delays.
  *
- * A node's GPUs are the file `board` beside its copy of this library. board.py has the same layout.
+ * A node's GPUs are the file `board` beside its copy of this library. gpu_board.py has the same layout.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -211,18 +211,22 @@ static int read_gpu(handle_t handle, const void *out, struct gpu *gpu)
 	if (status) \
 		return status
 
-#define GETTER(name, type, value) \
+#define GETTER_WITH_STATUS(name, type, value, result) \
 	int name(handle_t handle, type *out) \
 	{ \
 		READ_GPU(handle, out); \
 		*out = (value); \
-		return SUCCESS; \
+		return (result); \
 	}
+#define GETTER(name, type, value) GETTER_WITH_STATUS(name, type, value, SUCCESS)
 
-static int fitted(int length, unsigned size)
-{
-	return (unsigned) length < size ? SUCCESS : INSUFFICIENT_SIZE;
-}
+#define PRINT_OUT(...) ((unsigned) snprintf(out, size, __VA_ARGS__) < size ? SUCCESS : INSUFFICIENT_SIZE)
+#define TEXT_GETTER(name, result) \
+	int name(handle_t handle, char *out, unsigned size) \
+	{ \
+		READ_GPU(handle, out); \
+		return (result); \
+	}
 
 /* A device cgroup refuses the GPU's device file. `dev`, beside this library, is for a link to /dev. */
 static int is_forbidden(const struct gpu *gpu)
@@ -310,26 +314,6 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, handle_t *out)
 	return status ? status : NOT_FOUND;
 }
 
-int nvmlDeviceGetUUID(handle_t handle, char *out, unsigned size)
-{
-	READ_GPU(handle, out);
-	if (handle >> 8)
-		return fitted(snprintf(out, size, "MIG-%.35s%x", gpu.uuid + 4, (unsigned) (handle >> 8)), size);
-	return fitted(snprintf(out, size, "%.47s", gpu.uuid), size);
-}
-
-int nvmlDeviceGetName(handle_t handle, char *out, unsigned size)
-{
-	READ_GPU(handle, out);
-	return fitted(snprintf(out, size, "Emulated GPU"), size);
-}
-
-int nvmlDeviceGetSerial(handle_t handle, char *out, unsigned size)
-{
-	READ_GPU(handle, out);
-	return fitted(snprintf(out, size, "EMU%.8s", gpu.uuid + 4), size);
-}
-
 int nvmlDeviceGetPciInfo_v3(handle_t handle, struct pci_info *out)
 {
 	READ_GPU(handle, out);
@@ -339,6 +323,11 @@ int nvmlDeviceGetPciInfo_v3(handle_t handle, struct pci_info *out)
 	return SUCCESS;
 }
 
+TEXT_GETTER(nvmlDeviceGetUUID,
+	    handle >> 8 ? PRINT_OUT("MIG-%.35s%x", gpu.uuid + 4, (unsigned) (handle >> 8)) : PRINT_OUT("%.47s", gpu.uuid))
+TEXT_GETTER(nvmlDeviceGetName, PRINT_OUT("Emulated GPU"))
+TEXT_GETTER(nvmlDeviceGetSerial, PRINT_OUT("EMU%.8s", gpu.uuid + 4))
+TEXT_GETTER(nvmlDeviceGetVbiosVersion, PRINT_OUT("00.00.00.00.01"))
 GETTER(nvmlDeviceGetIndex, unsigned, (handle & 255) - 1)
 GETTER(nvmlDeviceGetMinorNumber, unsigned, gpu.minor)
 GETTER(nvmlDeviceGetPersistenceMode, unsigned, !gpu.lacks_persistence)
@@ -347,13 +336,13 @@ GETTER(nvmlDeviceGetEnforcedPowerLimit, unsigned, enforced_mw(&gpu))
 GETTER(nvmlDeviceGetPowerManagementDefaultLimit, unsigned, gpu.max_mw)
 GETTER(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, gpu.energy_mj)
 GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned, gpu.slices ? MAX_SLICES : 0)
-
-int nvmlDeviceGetPowerUsage(handle_t handle, unsigned *out)
-{
-	READ_GPU(handle, out);
-	*out = gpu.since_mj[TICKS] - gpu.since_mj[0] + 0.5;
-	return gpu.has_old_driver && gpu.recovery_action ? RESET_REQUIRED : SUCCESS;
-}
+GETTER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, gpu.pcie_width)
+GETTER(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long,
+       gpu.slowdown | (gpu.draw_mw == gpu.idle_mw ? IDLE : gpu.draw_mw < gpu.load_mw ? POWER_CAP : 0))
+GETTER_WITH_STATUS(nvmlDeviceGetPowerUsage, unsigned, gpu.since_mj[TICKS] - gpu.since_mj[0] + 0.5,
+		   gpu.has_old_driver && gpu.recovery_action ? RESET_REQUIRED : SUCCESS)
+GETTER_WITH_STATUS(nvmlDeviceGetRetiredPagesPendingStatus, unsigned, gpu.is_remap_pending,
+		   gpu.retires_pages ? SUCCESS : NOT_SUPPORTED)
 
 int nvmlDeviceGetPowerManagementLimitConstraints(handle_t handle, unsigned *min_mw, unsigned *max_mw)
 {
@@ -392,18 +381,8 @@ int nvmlDeviceGetFieldValues(handle_t handle, int count, struct field_value *fie
 
 int nvmlSystemGetDriverVersion(char *out, unsigned size)
 {
-	return out ? fitted(snprintf(out, size, "emulated"), size) : INVALID_ARGUMENT;
+	return out ? PRINT_OUT("emulated") : INVALID_ARGUMENT;
 }
-
-int nvmlDeviceGetVbiosVersion(handle_t handle, char *out, unsigned size)
-{
-	READ_GPU(handle, out);
-	return fitted(snprintf(out, size, "00.00.00.00.01"), size);
-}
-
-GETTER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, gpu.pcie_width)
-GETTER(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long,
-       gpu.slowdown | (gpu.draw_mw == gpu.idle_mw ? IDLE : gpu.draw_mw < gpu.load_mw ? POWER_CAP : 0))
 
 /* A concave curve, as real GPUs have: the last watts buy the least. Its square root is taken by hand, to need no libm. */
 double emulated_speed(const struct gpu *gpu)
@@ -469,13 +448,6 @@ int nvmlDeviceGetRemappedRows(handle_t handle, unsigned *corrected, unsigned *un
 	*pending = gpu.is_remap_pending;
 	*failed = gpu.has_remap_failed;
 	return SUCCESS;
-}
-
-int nvmlDeviceGetRetiredPagesPendingStatus(handle_t handle, unsigned *out)
-{
-	READ_GPU(handle, out);
-	*out = gpu.is_remap_pending;
-	return gpu.retires_pages ? SUCCESS : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetRetiredPages(handle_t handle, unsigned cause, unsigned *count, unsigned long long *addresses)

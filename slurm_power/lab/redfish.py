@@ -8,7 +8,6 @@ import contextlib
 import hmac
 import json
 import threading
-from collections.abc import Callable, Container
 from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,8 +17,19 @@ from typing import Any, Protocol
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import NODE_DRAW_W, Lab
 
+USERNAME = "admin"
+SYSTEMS = "/redfish/v1/Systems"
+METER_PATH = "/redfish/v1/PowerEquipment/FloorPDUs/{}/Metrics"
+_RESET = "/Actions/ComputerSystem.Reset"
+_MAX_BODY_BYTES = 4096
+_BMC_DRAW_W = 10  # of a node that is off
 
-class JsonHandler(BaseHTTPRequestHandler):
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # Every node may be asked for at once.
+
+
+class _JsonHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -27,20 +37,9 @@ class JsonHandler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # The daemon that asked was killed.
             super().handle()
 
-    def do_GET(self) -> None:
-        self.get()
-
-    def do_POST(self) -> None:
-        self.post()
-
-    def get(self) -> None:
-        self.send_error(HTTPStatus.METHOD_NOT_ALLOWED)
-
-    post = get
-
-    def reply(self, status: HTTPStatus, document: object = None) -> None:
-        body = b"" if document is None else json.dumps(document).encode()
-        self.send_response(status)
+    def reply(self, document: object) -> None:
+        body = json.dumps(document).encode()
+        self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -50,21 +49,6 @@ class JsonHandler(BaseHTTPRequestHandler):
         """Two lines a second would bury everything else in the service manager's log."""
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64  # Every node may be asked for at once.
-
-
-def serve(address: str, port: int, handler: Callable[..., JsonHandler]) -> None:
-    threading.Thread(target=_Server((address, port), handler).serve_forever, daemon=True).start()
-
-
-_BMC_DRAW_W = 10  # of a node that is off
-
-
-def meter_path(panel: str) -> str:
-    return f"/redfish/v1/PowerEquipment/FloorPDUs/{panel}/Metrics"
-
-
 def panel_draw_w(lab: Lab, panel: str) -> float:
     boards = [GpuBoard(lab.node_dir(node)).read() for node in lab.spec.panels[panel]]
     draws_w = [NODE_DRAW_W + sum(gpu.draw_mw for gpu in gpus) / 1000 for gpus in boards if gpus[0].has_power]
@@ -72,39 +56,24 @@ def panel_draw_w(lab: Lab, panel: str) -> float:
 
 
 def serve_meters(lab: Lab) -> None:
-    panels = {meter_path(panel): panel for panel in lab.spec.panels}
+    panels = {METER_PATH.format(panel): panel for panel in lab.spec.panels}
 
-    class Handler(JsonHandler):
-        def get(self) -> None:
-            if self.path not in panels:
+    class Meters(_JsonHandler):
+        def do_GET(self) -> None:
+            if panel := panels.get(self.path):
+                self.reply({"@odata.id": self.path, "PowerWatts": {"Reading": panel_draw_w(lab, panel)}})
+            else:
                 self.send_error(HTTPStatus.NOT_FOUND)
-                return
-            reply = {
-                "@odata.id": self.path,
-                "@odata.type": "#PowerDistributionMetrics.v1_3_0.PowerDistributionMetrics",
-                "Id": "Metrics",
-                "Name": f"Emulated meter of {panels[self.path]}",
-                "PowerWatts": {"Reading": panel_draw_w(lab, panels[self.path])},
-            }
-            self.reply(HTTPStatus.OK, reply)
 
-    serve("controller" if lab.spec.in_containers else "127.0.0.1", lab.spec.ports["meters"], Handler)
-
-
-USERNAME = "admin"
-SYSTEMS = "/redfish/v1/Systems"
-_RESET = "/Actions/ComputerSystem.Reset"
-_MAX_BODY_BYTES = 4096
+    address = "controller" if lab.spec.in_containers else "127.0.0.1"
+    threading.Thread(target=_Server((address, lab.spec.ports["meters"]), Meters).serve_forever, daemon=True).start()
 
 
 class Machines(Protocol):
     """What the BMCs need of the service manager."""
 
-    @property
-    def off(self) -> Container[str]: ...
-
-    @property
-    def silent_bmcs(self) -> Container[str]: ...
+    off: set[str]
+    silent_bmcs: set[str]
 
     def switch(self, node: str, *, on: bool) -> None: ...
 
@@ -113,27 +82,11 @@ def password_path(lab: Lab) -> Path:
     return lab.etc / "bmc.password"
 
 
-def _system_resource(node: str, *, is_off: bool) -> dict[str, Any]:
-    reset = {"target": f"{SYSTEMS}/{node}{_RESET}", "ResetType@Redfish.AllowableValues": ["On", "ForceOff"]}
-    return {
-        "@odata.id": f"{SYSTEMS}/{node}",
-        "@odata.type": "#ComputerSystem.v1_13_0.ComputerSystem",
-        "Id": node,
-        "Name": f"Emulated node {node}",
-        "PowerState": "Off" if is_off else "On",
-        "Actions": {"#ComputerSystem.Reset": reset},
-    }
-
-
-class _BmcHandler(JsonHandler):
+class _Bmcs(_JsonHandler):
     def __init__(self, lab: Lab, machines: Machines, login: bytes, *connection: Any) -> None:
         self._machines, self._login = machines, login
         self._nodes = {f"{SYSTEMS}/{node}": node for node in lab.spec.node_names}
         super().__init__(*connection)
-
-    def _refuse(self, status: HTTPStatus) -> None:
-        self.close_connection = True
-        self.reply(status, {"error": {"code": "Base.1.0.GeneralError", "message": status.phrase}})
 
     def _authorized_node(self, path: str) -> str | None:
         """The node that the request is for. If it may not be served, deal with it and return None."""
@@ -141,24 +94,24 @@ class _BmcHandler(JsonHandler):
             self.close_connection = True
             self.rfile.read()  # until the caller gives up
         elif not hmac.compare_digest(self.headers.get("Authorization", "").encode(), self._login):
-            self._refuse(HTTPStatus.UNAUTHORIZED)
+            self.send_error(HTTPStatus.UNAUTHORIZED)
         elif not node:
-            self._refuse(HTTPStatus.NOT_FOUND)
+            self.send_error(HTTPStatus.NOT_FOUND)
         else:
             return node
         return None
 
-    def get(self) -> None:
-        indexes = {
-            "/redfish/v1": {"@odata.id": "/redfish/v1/", "Systems": {"@odata.id": SYSTEMS}},
-            SYSTEMS: {"@odata.id": SYSTEMS, "Members": [{"@odata.id": path} for path in self._nodes]},
-        }
-        if (path := self.path.rstrip("/")) in indexes:
-            self.reply(HTTPStatus.OK, indexes[path])
+    def do_GET(self) -> None:
+        if (path := self.path.rstrip("/")) == "/redfish/v1":
+            self.reply({"@odata.id": "/redfish/v1/", "Systems": {"@odata.id": SYSTEMS}})
+        elif path == SYSTEMS:
+            self.reply({"@odata.id": path, "Members": [{"@odata.id": member} for member in self._nodes]})
         elif node := self._authorized_node(path):
-            self.reply(HTTPStatus.OK, _system_resource(node, is_off=node in self._machines.off))
+            reset = {"target": path + _RESET, "ResetType@Redfish.AllowableValues": ["On", "ForceOff"]}
+            state = "Off" if node in self._machines.off else "On"
+            self.reply({"@odata.id": path, "PowerState": state, "Actions": {"#ComputerSystem.Reset": reset}})
 
-    def post(self) -> None:
+    def do_POST(self) -> None:
         reset_type = None
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             size_bytes = min(int(self.headers.get("Content-Length", 0)), _MAX_BODY_BYTES)
@@ -166,11 +119,13 @@ class _BmcHandler(JsonHandler):
         if node := self._authorized_node(self.path.removesuffix(_RESET) if self.path.endswith(_RESET) else ""):
             if reset_type in ("On", "ForceOff"):
                 self._machines.switch(node, on=reset_type == "On")
-                self.reply(HTTPStatus.NO_CONTENT)
+                self.send_response(HTTPStatus.NO_CONTENT)
+                self.end_headers()
             else:
-                self._refuse(HTTPStatus.BAD_REQUEST)
+                self.send_error(HTTPStatus.BAD_REQUEST)
 
 
 def serve_bmcs(lab: Lab, machines: Machines) -> None:
     login = b"Basic " + base64.b64encode(f"{USERNAME}:{password_path(lab).read_text().strip()}".encode())
-    serve("127.0.0.1", lab.spec.ports["bmc"], partial(_BmcHandler, lab, machines, login))
+    server = _Server(("127.0.0.1", lab.spec.ports["bmc"]), partial(_Bmcs, lab, machines, login))
+    threading.Thread(target=server.serve_forever, daemon=True).start()

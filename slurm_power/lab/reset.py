@@ -1,7 +1,4 @@
-"""An emulated `nvidia-smi --gpu-reset`.
-
-Usage: python -m slurm_power.lab.reset NODE_FOLDER UUID
-"""
+"""An emulated `nvidia-smi --gpu-reset`. Usage: python -m slurm_power.lab.reset NODE_FOLDER UUID"""
 
 import fcntl
 import os

@@ -4,6 +4,7 @@ It stands in for systemd, and for the nodes' power supplies and cables. In conta
 only the services that it is asked to. Its files on disk are named `keeper`.
 
 Usage: python -m slurm_power.lab.service_manager FOLDER OWNER_PID. The lab ends with its owner, until it is released.
+In a container, the last argument is `controller`, the node's name, or `hardware` to only make the emulated hardware.
 """
 
 import contextlib
@@ -26,27 +27,16 @@ from slurm_power.config.load import ConfigError
 from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked
-from slurm_power.lab import configs, hardware
-from slurm_power.lab.build import new_boot_id, remove_run_dir
+from slurm_power.lab import configs, hardware, services
+from slurm_power.lab.build import build_hardware, new_boot_id, remove_run_dir
 from slurm_power.lab.gpu_board import GpuBoard
-from slurm_power.lab.layout import Lab
+from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.network import Network
 from slurm_power.lab.redfish import serve_bmcs, serve_meters
-from slurm_power.lab.services import (
-    JUST_BOOTED,
-    has_stopped,
-    is_alive,
-    node_processes,
-    send_signal,
-    service_names,
-    start_service,
-    wait_stopped,
-    with_descendants,
-)
+from slurm_power.lab.services import is_alive, node_processes, send_signal, service_names, with_descendants
 from slurm_power.setup.files import write_files
 from slurm_power.setup.hooks import FILTER, filter_item, make_slurmctld_reload
 from slurm_power.setup.layout import InstallLayout
-from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -95,21 +85,22 @@ class ServiceManager:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._started: StartedProcesses = {"keeper": identity(os.getpid())}
         self._config: LiveConfig | None = None
-        self._is_stopping = False
         self._lock = threading.Lock()  # between the main loop and the BMCs' threads
         self._network = Network(lab)
         self._cut_nodes: set[str] = set()
         # By frozen node, the processes that were stopped before the freeze. A thaw must not continue those.
         self._stopped_before: dict[str, set[psutil.Process]] = {}
         self._booting: dict[str, socket.socket] = {}  # by node, the socket on which its agent will report READY=1
+        self._next_options: dict[str, list[str]] = {}  # by service
         self.off: set[str] = set()
         self.silent_bmcs: set[str] = set()
 
     def run(self) -> None:
         lab = self._lab
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        received: set[int] = set()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._on_signal)
+            signal.signal(number, lambda number, _: received.add(number))
         with contextlib.ExitStack() as undo:
             if not self._node:
                 undo.enter_context(locked(lab.manager_lock, timeout_s=1))
@@ -121,10 +112,8 @@ class ServiceManager:
             undo.callback(self._lock.acquire)  # No BMC may boot a node from here on.
             if not lab.spec.in_containers:
                 self._start_all()
-            if lab.spec.has_fence and not lab.spec.in_containers:
-                serve_bmcs(lab, self)
             listener = undo.enter_context(self._listen())
-            while not self._is_stopping and self._owner_pid in (None, os.getppid()):
+            while not received and self._owner_pid in (None, os.getppid()):
                 self._follow_config()
                 self._serve_one_request(listener)
                 with self._lock:
@@ -142,22 +131,21 @@ class ServiceManager:
         draft.replace(path)  # Only now, so that whoever finds it can connect.
         return listener
 
-    def _on_signal(self, *_: object) -> None:
-        self._is_stopping = True
-
     def _start_all(self) -> None:
-        munged, *others = service_names(self._lab)
-        self._start(munged)
-        _wait_for_file(self._lab.run_dir / "munge.sock")
-        for name in others:
-            if name == "slurmctld-backup":
+        for name in service_names(self._lab):
+            if name == "slurmctld":
+                _wait_for_file(self._lab.run_dir / "munge.sock")
+            elif name == "slurmctld-backup":
                 # From 24.11 it answers nobody until then, and a primary that is still starting would wait 30 s for it.
                 _wait_for_file(self._lab.folder / "state/slurmctld/heartbeat")
             self._start(name)
+        if self._lab.spec.has_fence:
+            serve_bmcs(self._lab, self)
 
     def _start(self, name: str, notify_socket: str = "") -> None:
         if name not in self._children:
-            self._children[name] = start_service(self._lab, name, notify_socket)
+            options = self._next_options.pop(name, [])
+            self._children[name] = services.start_service(self._lab, name, *options, notify_socket=notify_socket)
             self._started[name] = identity(self._children[name].pid)
             if not self._lab.spec.in_containers:
                 started_file(self._lab).save(self._started)
@@ -184,12 +172,8 @@ class ServiceManager:
 
     def _execute(self, command: str, name: str) -> None:
         self._reap()
-        if name and name not in service_names(self._lab):
-            nodes = hostlist.fold(self._lab.spec.node_names)
-            raise SlurmPowerError(
-                f"{quoted(name)} is not a process of the lab; name dimmerd, watchdog, prioritizer, recorder, "
-                f"slurmctld, agent:NODE or slurmd:NODE, with NODE one of {nodes}"
-            )
+        if name and name not in (names := service_names(self._lab)):
+            raise SlurmPowerError(f"{quoted(name)} is not a process of the lab; name one of {', '.join(names)}")
         node = name.partition(":")[2]
         if command == "release":
             self._owner_pid = None
@@ -211,9 +195,9 @@ class ServiceManager:
             self._finish_boots(frozen=node)
             with GpuBoard(self._lab.node_dir(node)).edit():  # so that no process is stopped while it holds this lock
                 processes = node_processes(self._lab, node)
-                self._stopped_before.setdefault(node, set(filter(has_stopped, processes)))
+                self._stopped_before.setdefault(node, set(filter(services.has_stopped, processes)))
                 send_signal(processes, signal.SIGSTOP)
-                wait_stopped(processes)
+                services.wait_stopped(processes)
         elif command == "thaw" and node in self._stopped_before:
             send_signal(set(node_processes(self._lab, node)) - self._stopped_before.pop(node), signal.SIGCONT)
         elif command == "reboot":
@@ -221,7 +205,7 @@ class ServiceManager:
             self._boot(node)
         elif command == "cable-cut":
             self._cut_nodes.add(node)
-            self._network.disconnect(node)
+            self._network.block(node)
         elif command == "bmc-down":
             self.silent_bmcs.add(node)
         elif command == "power-loss":
@@ -231,17 +215,13 @@ class ServiceManager:
             self.silent_bmcs.discard(node)
             self._cut_nodes.discard(node)
             if node not in self.off:
-                self._network.connect(node)
+                self._network.unblock(node)
 
     def _crash(self, node: str) -> None:
-        """Kill all of a node's processes.
-
-        All are stopped before any is killed, so that none reports another's death. The loop catches those forked
-        meanwhile.
-        """
+        """Kill a node's processes. All are stopped first, so that none reports another's death."""
         self._stop_waiting_for_agent(node)
         deadline_s = time.monotonic() + _TIMEOUT_S
-        while processes := list(filter(is_alive, node_processes(self._lab, node))):
+        while processes := list(filter(is_alive, node_processes(self._lab, node))):  # Some may fork meanwhile.
             if time.monotonic() > deadline_s:
                 raise SlurmPowerError(f"process {processes[0].pid} of {node} does not die; see what it waits for")
             send_signal(processes, signal.SIGSTOP)
@@ -264,9 +244,10 @@ class ServiceManager:
 
     def _power_off(self, node: str) -> None:
         if node not in self.off:
-            self._network.disconnect(node)  # first, so that no peer sees its connections close
+            self._network.block(node)  # first, so that no peer sees its connections close
             self._crash(node)
-            self._network.take_slurmd_port(node)
+            with contextlib.suppress(OSError):
+                self._network.block(node, port=node)
             with GpuBoard(self._lab.node_dir(node)).edit() as state:
                 hardware.cut_power(state)
             self.off.add(node)
@@ -278,10 +259,10 @@ class ServiceManager:
         with GpuBoard(self._lab.node_dir(node)).edit() as state:
             hardware.restore_power(state)
         new_boot_id(self._lab, node)
-        (self._lab.node_dir(node) / JUST_BOOTED).touch()
-        self._network.free_slurmd_port(node)
+        self._next_options[f"slurmd:{node}"] = ["-b"]  # Or slurmctld sees an old boot time, and waits for the reboot.
+        self._network.unblock(node, port=node)
         if node not in self._cut_nodes:
-            self._network.connect(node)
+            self._network.unblock(node)
         self._booting[node] = connection = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         connection.bind("")  # The kernel picks a name.
         self._start(f"agent:{node}", "@" + connection.getsockname()[1:].decode())
@@ -344,4 +325,11 @@ class ServiceManager:
 
 
 if __name__ == "__main__":
-    ServiceManager(Lab(Path(sys.argv[1])), int(sys.argv[2])).run()
+    lab, argument = Lab(Path(sys.argv[1])), sys.argv[2]
+    if argument.isdigit():
+        ServiceManager(lab, owner_pid=int(argument)).run()
+    elif argument == "hardware":
+        run_dir = str(lab.folder / "run")
+        build_hardware(lab, LabSpec(in_containers=True, has_fence=False, ports={"meters": 8000}, run_dir=run_dir))
+    else:
+        ServiceManager(lab, node=None if argument == "controller" else argument).run()

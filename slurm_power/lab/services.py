@@ -14,8 +14,6 @@ from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, L
 from slurm_power.lab.machine import find
 from slurm_power.setup.layout import InstallLayout
 
-JUST_BOOTED = "just-booted"
-
 
 def service_names(lab: Lab) -> list[str]:
     """In the order in which they start."""
@@ -35,31 +33,22 @@ def log_name(service: str) -> str:
 
 
 def _argv(lab: Lab, kind: str, node: str) -> list[str]:
+    program = find(kind) or kind
     if kind == "munged":
         # --force: it would refuse a folder below /tmp or a private home, where a lab usually is.
         files = {"socket": "munge.sock", "pid-file": "munged.pid", "seed-file": "munged.seed"}
         paths = [f"--{option}={lab.run_dir / name}" for option, name in files.items()]
-        return [find(kind) or kind, "--foreground", "--force", f"--key-file={lab.etc}/munge.key", *paths]
-    if lab.spec.in_containers and kind == "slurmd":
-        return [find(kind) or kind, "-D", "--conf-server", "controller"]
-    if lab.spec.in_containers and kind != "slurmctld":
-        return [str(InstallLayout.command), kind]  # as installed in that container, not the lab's own copy
+        return [program, "--foreground", "--force", f"--key-file={lab.etc}/munge.key", *paths]
     if kind == "slurmctld":
-        return [find(kind) or kind, "-D"]
+        return [program, "-D"]
     if kind == "slurmd":
-        return [find(kind) or kind, "-D", "-N", node]
+        return [program, "-D", "--conf-server", "controller"] if lab.spec.in_containers else [program, "-D", "-N", node]
+    if lab.spec.in_containers:
+        return [str(InstallLayout.command), kind]  # as installed in that container, not the lab's own copy
     options = ["--node", node] if node else []
     if kind == "web":
         options = ["--listen", str(lab.spec.ports["web"]), "--title", "lab (emulated hardware)"]
     return [sys.executable, "-P", "-m", "slurm_power", kind, *options]
-
-
-def _boot_flags(lab: Lab, kind: str, node: str) -> list[str]:
-    """After an emulated boot slurmd needs -b, or slurmctld sees an old boot time and goes on waiting for the reboot."""
-    if kind != "slurmd" or not (marker := lab.node_dir(node) / JUST_BOOTED).exists():
-        return []
-    marker.unlink()
-    return ["-b"]
 
 
 def _environment(lab: Lab, name: str, kind: str, node: str) -> dict[str, str]:
@@ -67,11 +56,9 @@ def _environment(lab: Lab, name: str, kind: str, node: str) -> dict[str, str]:
     environment.pop(ADDRESS_VARIABLE, None)
     if node:
         environment[ADDRESS_VARIABLE] = lab.spec.address(node)
-    if lab.spec.in_containers:
-        if kind == "slurmd":
-            del environment["SLURM_CONF"]  # It runs configless.
-        return environment
-    if kind == "munged":
+    if lab.spec.in_containers and kind == "slurmd":
+        del environment["SLURM_CONF"]  # It runs configless.
+    if lab.spec.in_containers or kind == "munged":
         return environment
 
     preloads = environment.get("LD_PRELOAD", "").split()
@@ -86,7 +73,7 @@ def _environment(lab: Lab, name: str, kind: str, node: str) -> dict[str, str]:
     return environment | {"LD_PRELOAD": " ".join([str(network.library_path(lab)), *preloads])}
 
 
-def start_service(lab: Lab, name: str, notify_socket: str = "") -> subprocess.Popen[bytes]:
+def start_service(lab: Lab, name: str, *options: str, notify_socket: str = "") -> subprocess.Popen[bytes]:
     kind, _, node = name.removesuffix("-backup").partition(":")
     if name in BACKUP_SERVICES:
         configs.write_backup_configs(lab)
@@ -95,7 +82,7 @@ def start_service(lab: Lab, name: str, notify_socket: str = "") -> subprocess.Po
         log_path = log_path.with_suffix(".log.stderr")
     with log_path.open("ab") as log:
         return subprocess.Popen(
-            [*_argv(lab, kind, node), *_boot_flags(lab, kind, node)],
+            [*_argv(lab, kind, node), *options],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -121,9 +108,7 @@ def job_steps(lab: Lab, nodes: Iterable[str]) -> list[psutil.Process]:
 
 
 def node_processes(lab: Lab, node: str) -> set[psutil.Process]:
-    """All of a node's processes, known by their folder or environment. Only the service manager, which adopts the
-    orphans, can call this.
-    """
+    """All of a node's processes. Only the service manager, which adopts the orphans, can call this."""
     folder, address, roots = str(lab.node_dir(node)), lab.spec.address(node), []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):

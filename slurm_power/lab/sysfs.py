@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from slurm_power.files import make_folder, write_atomically
+from slurm_power.setup.files import link_atomically
 
 ADAPTERS = {"mlx5_0": "0000:0c:00.0", "mlx5_1": "0000:0d:00.0", "mlx5_2": "0000:0d:00.1"}
 _UNCABLED = "mlx5_2"
@@ -20,23 +21,16 @@ def set_port(folder: Path, adapter: str, files: dict[str, str]) -> None:
         write_atomically(path, f"{text}\n".encode(), mode=0o644)
 
 
-def _replace_link(link: Path, target: Path | str) -> None:
-    draft = link.with_name(f".{link.name}")
-    draft.unlink(missing_ok=True)
-    draft.symlink_to(target)
-    draft.replace(link)
-
-
 def restore(folder: Path) -> None:
     """Create the files, or put them back to their healthy state."""
     for adapter, pci in ADAPTERS.items():
         set_port(folder, adapter, (_DOWN if adapter == _UNCABLED else _UP) | {_DROPS: "0"})
         make_folder(folder / "pci" / pci)
-        _replace_link(folder / "infiniband" / adapter / "device", f"../../pci/{pci}")
-    _replace_link(folder / "scratch", _A_REAL_MOUNT)
+        link_atomically(folder / "infiniband" / adapter / "device", f"../../pci/{pci}")
+    link_atomically(folder / "scratch", _A_REAL_MOUNT)
 
 
-def apply_fault(folder: Path, kind: str) -> None:
+def break_host(folder: Path, kind: str) -> None:
     drops = int((folder / "infiniband/mlx5_0/ports/1" / _DROPS).read_text())
     if kind == "ib-down":
         set_port(folder, "mlx5_0", _DOWN | {_DROPS: str(drops + 1)})
@@ -45,4 +39,4 @@ def apply_fault(folder: Path, kind: str) -> None:
     elif kind == "ib-slow":
         set_port(folder, "mlx5_0", {"rate": "100 Gb/sec (1X NDR)"})
     else:
-        _replace_link(folder / "scratch", make_folder(folder / "unmounted").name)
+        link_atomically(folder / "scratch", make_folder(folder / "unmounted").name)

@@ -2,8 +2,6 @@
 
 import os
 import time
-from collections.abc import Mapping
-from pathlib import Path
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
@@ -19,19 +17,19 @@ _POLL_S = 0.02
 
 
 class Rank:
-    def __init__(self, lab: Lab, environment: Mapping[str, str] = os.environ) -> None:
-        positions = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
-        if not positions or "SLURMD_NODENAME" not in environment:
+    def __init__(self, lab: Lab) -> None:
+        positions = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+        if not positions or "SLURMD_NODENAME" not in os.environ:
             raise SlurmPowerError("this runs in a job with GPUs; try: srun --gres=gpu:2 slurm-power lab train")
-        node, self._job = environment["SLURMD_NODENAME"], environment["SLURM_JOB_ID"]
+        node, self._job = os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]
         # From the lab's own record of the wiring, so that a mistake in the hooks' numbering would show.
         self._indices = {lab.spec.slurm_order(node)[int(position)] for position in positions.split(",")}
         self._board = GpuBoard(lab.node_dir(node))
-        self._ranks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
-        self._rank = int(environment.get("SLURM_PROCID", 0))
-        self._nodes = hostlist.fold(hostlist.expand(environment.get("SLURM_STEP_NODELIST", node)))
-        step = f"{self._job}.{environment.get('SLURM_STEP_ID', 'batch')}"
-        self._barrier = lab.folder / "train" / f"{step}.{environment.get('SLURM_RESTART_COUNT', 0)}"
+        self._ranks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+        self._rank = int(os.environ.get("SLURM_PROCID", 0))
+        self._nodes = hostlist.fold(hostlist.expand(os.environ.get("SLURM_STEP_NODELIST", node)))
+        step = f"{self._job}.{os.environ.get('SLURM_STEP_ID', 'batch')}"
+        self._barrier = lab.folder / "train" / f"{step}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         self._checkpoint = StateFile(lab.folder / "train" / f"{self._job}.json", int, int, durable=False)
 
     def train(self, steps: int) -> None:
@@ -72,9 +70,5 @@ class Rank:
         """A barrier. Each rank shows its step, plus one, as its file's size, since a size changes atomically."""
         with (self._barrier / str(self._rank)).open("ab") as mine:
             mine.truncate(step + 1)
-        while not all(_size(self._barrier / str(rank)) > step for rank in range(self._ranks)):
+        while sum(file.stat().st_size > step for file in self._barrier.iterdir()) < self._ranks:
             time.sleep(_POLL_S)
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0

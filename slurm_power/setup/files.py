@@ -42,16 +42,20 @@ def is_current(item: PlannedFile, root: Path = HOST_ROOT) -> bool:
     return path.is_file() and path.stat().st_mode & 0o7777 == item.mode and path.read_bytes() == item.content
 
 
+def link_atomically(path: Path, target: Path | str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
 def write_files(items: Iterable[PlannedFile], root: Path = HOST_ROOT) -> None:
     """Write the files. Each is replaced atomically, so a running hook sees the old file or the new one."""
     for item in items:
         path = path_under(root, item.path)
         make_folder(path.parent)
         if isinstance(item.content, Path):
-            draft = path.with_name(f".{path.name}.new")
-            draft.unlink(missing_ok=True)
-            draft.symlink_to(item.content)
-            draft.replace(path)
+            link_atomically(path, item.content)
         else:
             write_atomically(path, item.content, mode=item.mode)
 

@@ -73,7 +73,7 @@ def test_times_take_slurms_forms_everywhere():
 def test_no_command_can_send_colour_down_a_pipe():
     """click.echo strips styles unless it has a terminal, so it is enough that nothing gets round it."""
     package, styled = Path(slurm_power.__file__).parent, 0
-    for path in [*package.glob("cli/**/*.py"), package / "lab/demo.py"]:
+    for path in package.glob("cli/**/*.py"):
         source = path.read_text()
         styled += "click.style(" in source
         if "isatty()" not in source:
