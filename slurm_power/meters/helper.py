@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 
 from slurm_power.config.meters import Meter
 from slurm_power.libraries import how_to_get
-from slurm_power.meters.poller import LOGOUT_TIMEOUT_S, HelperConfig
+from slurm_power.meters.poller import BATCH_EVERY_S, LOGOUT_TIMEOUT_S, HelperConfig
 from slurm_power.meters.prometheus import Prometheus
 from slurm_power.meters.reading import MeterError, MeterReading
 from slurm_power.meters.redfish import Redfish, sessions
@@ -33,8 +33,6 @@ Publish = Callable[[str, PollResult], None]
 
 _CONNECT_GAP_S = 0.001
 _THREADS_PER_METER = 8
-_BATCH_EVERY_S = 0.05
-_HEARTBEAT_EVERY_S = 1.0
 
 
 def source_for(meter: Meter) -> Source:
@@ -92,27 +90,20 @@ async def poll_forever(meters: Mapping[str, Meter], period_s: float, publish: Pu
 
 
 async def _send_results(parent: socket.socket, results: dict[str, PollResult]) -> None:
-    sent_s = time.monotonic()
     while True:
-        await asyncio.sleep(_BATCH_EVERY_S)
-        if results or time.monotonic() - sent_s > _HEARTBEAT_EVERY_S:
-            sent_s = time.monotonic()
-            line = msgspec.json.encode(results) + b"\n"
-            results.clear()
-            await asyncio.get_running_loop().sock_sendall(parent, line)
+        await asyncio.sleep(BATCH_EVERY_S)
+        line = msgspec.json.encode(results) + b"\n"
+        results.clear()
+        await asyncio.get_running_loop().sock_sendall(parent, line)
 
 
 async def _serve(parent: socket.socket, config: HelperConfig) -> None:
     meters = TypeAdapter(dict[str, Meter]).validate_python(config.meters)
     results: dict[str, PollResult] = {}
-    stopping = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)  # systemd sends it to the whole unit.
-    work = [
-        stopping.wait(),
-        poll_forever(meters, config.period_s, results.__setitem__),
-        _send_results(parent, results),
-        asyncio.get_running_loop().sock_recv(parent, 1),
-    ]
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)  # systemd sends it to the whole unit.
+    polling = poll_forever(meters, config.period_s, results.__setitem__)
+    work = [stopping.wait(), polling, _send_results(parent, results), loop.sock_recv(parent, 1)]
     tasks: list[asyncio.Task[Any]] = [asyncio.create_task(part) for part in work]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     logouts = [asyncio.create_task(session.log_out()) for session in sessions.values()]

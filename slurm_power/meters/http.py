@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import httpx
 
 from slurm_power.config.meters import HttpServer
-from slurm_power.meters.credentials import read_secret, tls_context
 from slurm_power.meters.reading import MeterError
-from slurm_power.meters.source import BrokenResponseError
+from slurm_power.meters.source import BrokenResponseError, read_secret, tls_context
 from slurm_power.text import printable
 
 _MAX_BODY_BYTES = 2**20

@@ -3,7 +3,6 @@
 import logging
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 from pymodbus.client import AsyncModbusTcpClient
 from pymodbus.exceptions import ModbusException
@@ -15,26 +14,8 @@ from slurm_power.meters.source import Source
 # pymodbus would log the failure of every poll, which the caller already reports once.
 logging.getLogger("pymodbus").setLevel(logging.CRITICAL + 1)
 
-_PRESETS: dict[str, dict[str, Any]] = {
-    "schneider-iem3000": {
-        "address": 3059,
-        "scale": 1000,
-        "amps_addresses": (2999, 3001, 3003),
-        "amps_scale": 1,
-        "format": "float32",
-        "word_order": "high-first",
-    },
-}
-_STRUCT_CODES = {
-    "uint16": "H",
-    "int16": "h",
-    "uint32": "I",
-    "int32": "i",
-    "uint64": "Q",
-    "int64": "q",
-    "float32": "f",
-    "float64": "d",
-}
+_SCHNEIDER_IEM3000 = {"address": 3059, "scale": 1000, "amps_addresses": (2999, 3001, 3003), "amps_scale": 1}
+_PRESETS = {"schneider-iem3000": _SCHNEIDER_IEM3000 | {"format": "float32", "word_order": "high-first"}}
 _EXCEPTIONS = {
     1: "illegal function; try the other kind of registers",
     2: "illegal address; addresses count from 0, so try the manual's number less 1",
@@ -69,8 +50,7 @@ class Modbus(Source):
     async def _values(self, addresses: Sequence[int], number_format: str | None, scale: float | None) -> list[float]:
         assert number_format
         assert scale
-        code = f">{_STRUCT_CODES[number_format]}"
-        width = struct.calcsize(code) // 2
+        code, width = AsyncModbusTcpClient.DATATYPE[number_format.upper()].value  # for `struct`, and in registers
         # Neighbours share a request. A gap is never read across, since a meter may refuse the registers in it.
         if list(addresses) == list(range(addresses[0], addresses[-1] + 1, width)):
             words = await self._registers(addresses[0], width * len(addresses))
@@ -83,16 +63,24 @@ class Modbus(Source):
             raise MeterError(f"address {address} holds all ones, which means no value; check the address and the meter")
         ordered = reversed(words) if self._settings.word_order == "low-first" else words
         packed = struct.pack(f"{'<' if self._settings.byte_order == 'low-first' else '>'}{len(words)}H", *ordered)
-        (value,) = struct.unpack(code, packed)
-        if code[-1] in "hiq" and value == 2 ** (16 * len(words) - 1) - 1:  # ABB's meters do this.
+        (value,) = struct.unpack(f">{code}", packed)
+        if code in "hiq" and value == 2 ** (16 * len(words) - 1) - 1:  # ABB's meters do this.
             raise MeterError(f"address {address} holds its type's maximum, which means no value; check the meter")
         return float(value)
 
     async def _registers(self, address: int, count: int) -> list[int]:
-        client = await self._connected()
-        read = client.read_input_registers if self._settings.registers == "input" else client.read_holding_registers
+        settings, client = self._settings, self._client
+        if not (client and client.connected):
+            await self.aclose()
+            timeout_s = self._timeout_s + 1  # longer than ours, so that every silence gets the same message
+            client = self._client = AsyncModbusTcpClient(
+                settings.host, port=settings.port, timeout=timeout_s, retries=0, reconnect_delay=0
+            )
+            if not await client.connect():
+                raise ConnectionError
+        read = client.read_input_registers if settings.registers == "input" else client.read_holding_registers
         try:
-            reply = await read(address, count=count, device_id=self._settings.unit)
+            reply = await read(address, count=count, device_id=settings.unit)
         except ModbusException:
             raise MeterError("its reply is not Modbus TCP, or is for another unit; check port and unit") from None
         if reply.isError():
@@ -101,15 +89,3 @@ class Modbus(Source):
         if len(reply.registers) != count:
             raise MeterError(f"it gave {len(reply.registers)} registers and not {count}; check address and format")
         return list(reply.registers)
-
-    async def _connected(self) -> AsyncModbusTcpClient:
-        if not (self._client and self._client.connected):
-            await self.aclose()
-            host, port = self._settings.host, self._settings.port
-            # Its own timeout is longer than ours, so that every silence gets the same message.
-            self._client = AsyncModbusTcpClient(
-                host, port=port, timeout=self._timeout_s + 1, retries=0, reconnect_delay=0
-            )
-            if not await self._client.connect():
-                raise ConnectionError
-        return self._client

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from slurm_power.meters.reading import MeterReading
 
 METERS_PER_HELPER = 1000
 LOGOUT_TIMEOUT_S = 5.0  # how long a stopping helper may take to close its Redfish sessions
+BATCH_EVERY_S = 0.05  # An empty batch shows that the helper is alive.
 _START_TIMEOUT_S = 30.0
 _MAX_SILENCE_S = 10.0
 _RESTART_DELAY_S = 1.0
@@ -39,28 +41,19 @@ class Poller:
         self.readings: dict[str, MeterReading] = {}  # the newest good one, by device
         self.errors: dict[str, str] = {}  # by device, while its latest poll has failed
         self._closed = threading.Event()
-        self._changed = threading.Condition()
-        self._sockets: set[socket.socket] = set()
+        self._lock = threading.Lock()
         helpers = math.ceil(len(meters) / METERS_PER_HELPER)
         for index in range(helpers):
-            threading.Thread(
-                target=self._supervise_helper, args=(list(meters)[index::helpers],), name="meters", daemon=True
-            ).start()
+            devices = list(meters)[index::helpers]
+            threading.Thread(target=self._supervise_helper, args=(devices,), name="meters", daemon=True).start()
 
     def wait_for_all(self) -> None:
         """Wait until each meter has given a reading or an error. The meters' timeouts bound the wait."""
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._closed.is_set() or len(self.readings | self.errors) == len(self.meters)
-            )
+        while len(self.readings | self.errors) < len(self.meters) and not self._closed.is_set():
+            time.sleep(BATCH_EVERY_S)
 
     def close(self) -> None:
-        with self._changed:
-            self._closed.set()
-            self._changed.notify_all()
-            for connection in self._sockets:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+        self._closed.set()
 
     def _supervise_helper(self, devices: list[str]) -> None:
         while not self._closed.is_set():
@@ -69,10 +62,8 @@ class Poller:
                 cause = "ended"
             except TimeoutError:
                 cause = "hung"
-            except OSError as error:
-                cause = f"failed ({error.strerror})"
             except Exception as error:
-                cause = f"failed ({type(error).__name__})"
+                cause = f"failed ({getattr(error, 'strerror', None) or type(error).__name__})"
             self._store(dict.fromkeys(devices, f"the process that reads it {cause}; if this lasts, see the log"))
             self._closed.wait(_RESTART_DELAY_S)
 
@@ -84,19 +75,14 @@ class Poller:
             with helper_end:  # In a session of its own, a terminal's Ctrl-C reaches only the caller.
                 helper = subprocess.Popen(argv, stdin=helper_end.fileno(), start_new_session=True)
             try:
-                with self._changed:
-                    if self._closed.is_set():
-                        return
-                    self._sockets.add(connection)
                 connection.settimeout(_START_TIMEOUT_S)
                 # Twice a cycle, so that every decision finds a reading that it has not seen.
                 connection.sendall(msgspec.json.encode(HelperConfig(meters, self.interval_s / 2)) + b"\n")
-                for line in lines:
+                while not self._closed.is_set() and (line := lines.readline()):
                     connection.settimeout(_MAX_SILENCE_S)
                     self._store(msgspec.json.decode(line, type=dict[str, MeterReading | str]))
             finally:
-                with self._changed:
-                    self._sockets.discard(connection)
+                connection.shutdown(socket.SHUT_RDWR)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     helper.wait(LOGOUT_TIMEOUT_S if self._closed.is_set() else 0)
                 helper.kill()
@@ -105,8 +91,7 @@ class Poller:
     def _store(self, results: Mapping[str, MeterReading | str]) -> None:
         good = {device: result for device, result in results.items() if isinstance(result, MeterReading)}
         bad = {device: result for device, result in results.items() if isinstance(result, str)}
-        with self._changed:
-            if not self._closed.is_set():
+        with self._lock:
+            if results and not self._closed.is_set():
                 self.readings = self.readings | good
                 self.errors = {device: cause for device, cause in self.errors.items() if device not in good} | bad
-                self._changed.notify_all()

@@ -9,7 +9,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 from slurm_power.config.meters import PrometheusMeter
@@ -47,8 +47,7 @@ def selectors_in(query: str) -> list[str]:
     return list(dict.fromkeys(selectors))
 
 
-@dataclass(frozen=True)
-class _Sample:
+class _Sample(NamedTuple):
     value: float
     scraped_at: float  # on Prometheus's clock, of the oldest series behind it
     age_s: float
@@ -57,21 +56,19 @@ class _Sample:
 class _CheckedQuery:
     """A query and its checks, combined into one request so that all see the same moment."""
 
-    def __init__(self, query: str, series: int | None, series_key: str, settings: PrometheusMeter) -> None:
+    def __init__(self, query: str, series_key: str, settings: PrometheusMeter) -> None:
         self._quoted = quoted(query).replace("; ", ", ")
         self._selectors = selectors_in(query)
-        self._series = series or len(self._selectors)
+        self._series = getattr(settings, series_key) or len(self._selectors)
         self._series_key = series_key
         self._max_age_s = settings.max_age_s
         parts = {"value": query}
         for index, selector in enumerate(self._selectors):
             parts |= {f"scraped{index}": f"min(timestamp({selector}))", f"count{index}": f"count({selector})"}
-        combined = " or ".join(
-            f'label_replace(({text}\n), "{_LABEL}", "{name}", "", "")' for name, text in parts.items()
-        )
+        labelled = (f'label_replace(({text}\n), "{_LABEL}", "{name}", "", "")' for name, text in parts.items())
         server = urlsplit(settings.url)
         path = server.path.rstrip("/").removesuffix(_API_PATH) + _API_PATH
-        arguments = "&".join(filter(None, [server.query, urlencode({"query": combined})]))
+        arguments = "&".join(filter(None, [server.query, urlencode({"query": " or ".join(labelled)})]))
         self.url = server._replace(path=path, query=arguments).geturl()
 
     def sample(self, response: Response) -> _Sample:
@@ -98,24 +95,17 @@ class _CheckedQuery:
             )
         scraped_at = min(parts[f"scraped{index}"][0] for index in indices)
         if not now_at - scraped_at <= self._max_age_s:
-            raise MeterError(
-                f"{self._quoted} has a sample older than {self._max_age_s:g} s; check its exporter and scrape_interval"
-            )
+            raise MeterError(f"{self._quoted} has a sample older than {self._max_age_s:g} s; check its scrapes")
         return _Sample(parts["value"][0], scraped_at, max(0.0, now_at - scraped_at))
 
 
-class Prometheus(Source):
+class Prometheus(HttpClient, Source):
     def __init__(self, settings: PrometheusMeter) -> None:
-        super().__init__(settings.timeout_s)
-        self._http = HttpClient(settings, settings.token_file)
-        self._watts = _CheckedQuery(settings.query, settings.series, "series", settings) if settings.query else None
-        self._amps = [
-            _CheckedQuery(q, settings.amps_series, "amps_series", settings) for q in settings.amps_queries or ()
-        ]
+        HttpClient.__init__(self, settings, settings.token_file)
+        Source.__init__(self, settings.timeout_s)
+        self._watts = _CheckedQuery(settings.query, "series", settings) if settings.query else None
+        self._amps = [_CheckedQuery(query, "amps_series", settings) for query in settings.amps_queries or ()]
         self._last_sample: tuple[float, float] | None = None  # its scraped_at and taken_s
-
-    async def aclose(self) -> None:
-        await self._http.aclose()
 
     async def _read(self, started_s: float) -> MeterReading:
         watts = [await self._fetch(self._watts)] if self._watts else []
@@ -127,9 +117,9 @@ class Prometheus(Source):
         return measured(watts[0].value if watts else None, self._last_sample[1], [sample.value for sample in amps])
 
     async def _fetch(self, query: _CheckedQuery) -> _Sample:
-        response = await self._http.request("GET", query.url)
+        response = await self.request("GET", query.url)
         if response.status in (400, 422):
             with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-                reason = self._http.redact(str(json.loads(response.body)["error"]))
+                reason = self.redact(str(json.loads(response.body)["error"]))
                 raise MeterError(f"it refuses the query ({reason}); correct it in Prometheus's own page first")
         return query.sample(response)

@@ -18,67 +18,120 @@ import anyio
 import httpx
 
 from slurm_power.config.meters import HttpServer, RedfishMeter
-from slurm_power.meters import redfish_resources as resources
-from slurm_power.meters.credentials import read_secret
 from slurm_power.meters.http import HttpClient, Response
-from slurm_power.meters.reading import MeterError, MeterReading, measured
-from slurm_power.meters.source import Source
+from slurm_power.meters.reading import MeterError, MeterReading, measured, usable_amps
+from slurm_power.meters.source import Source, read_secret
+from slurm_power.text import quoted
 
+_LINES = ("Line1", "Line2", "Line3")
+_LOADS = ("Line1ToNeutral", "Line2ToNeutral", "Line3ToNeutral", "Line1ToLine2", "Line2ToLine3", "Line3ToLine1")
+_NOT_MEASURING = ("Absent", "Disabled", "UnavailableOffline")
+_WATTS_PER_UNIT = {"w": 1, "watt": 1, "watts": 1, "kw": 1000, "kilowatts": 1000, "milliwatts": 0.001}
+_WATTS_PATHS = (("PowerWatts", "Reading"), ("PowerControl", "0", "PowerConsumedWatts"))
+_TOTAL_LINKS = ("Metrics", "EnvironmentMetrics", "Power")  # where a PDU or a chassis keeps its total, best first
+_FIX = (
+    "check the meter, set pointer, or point url at a PDU's Metrics, a Circuit, a chassis's EnvironmentMetrics or "
+    "Power, or the sensor of the total, which on a DGX is /redfish/v1/Chassis/DGX/Sensors/PWR_SYSTEM"
+)
 _SESSIONS_PATH = "/redfish/v1/SessionService/Sessions"
 _LOGIN_TIMEOUT_S = 30.0
 _LOGIN_RETRY_S = 1800.0  # A login whose response we missed holds a session for about this long.
 _REFUSED = (401, 403)
 
 
-class Redfish(Source):
-    def __init__(self, settings: RedfishMeter) -> None:
-        super().__init__(settings.timeout_s)
-        self._settings = settings
-        self._http = _SessionClient(settings)
-        self._found_url: str | None = None  # of the resource that gave the last reading
+def value_at(value: Any, *path: str) -> Any:
+    """The value at this path of keys and list indices, or None."""
+    for step in path:
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
 
-    async def aclose(self) -> None:
-        await self._http.aclose()
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _sum_of_loads(resource: Any) -> float | None:
+    """Add up a circuit's loads. Those between two lines are separate from those to neutral, so all six count."""
+    loads = value_at(resource, "PolyPhasePowerWatts")
+    names = [name for name in _LOADS if isinstance(loads, dict) and name in loads]
+    watts = {name: _number(value_at(loads, name, "Reading")) for name in names}
+    # A part that is left out would make the sum look like headroom.
+    if unread := [name for name, value in watts.items() if value is None or value < 0]:
+        raise MeterError(f"PolyPhasePowerWatts has no reading for {unread[0]}; check the meter, or set pointer")
+    is_complete = any(set(names) <= set(watts) for names in (_LOADS[:3], _LOADS[3:]))
+    if watts and not is_complete and str(value_at(resource, "PhaseWiringType")).startswith("ThreePhase"):
+        raise MeterError(f"a three-phase circuit gives only {', '.join(watts)}; point url at the PDU's Metrics")
+    return sum(filter(None, watts.values())) if watts else None
+
+
+def _watts_in(resource: Any) -> float | None:
+    """None if this kind of resource has no power reading."""
+    for part in (resource, value_at(resource, "PowerControl", "0")):
+        if (state := value_at(part, "Status", "State")) in _NOT_MEASURING:
+            raise MeterError(f"its state is {state}; {_FIX}")
+    scales: dict[tuple[str, ...], float] = dict.fromkeys(_WATTS_PATHS, 1)
+    # A sensor's unit counts before its type, since some BMCs give watts the type Current.
+    unit = str(value_at(resource, "ReadingUnits")).strip().replace("mW", "milliwatts").lower()
+    if unit in _WATTS_PER_UNIT or value_at(resource, "ReadingType") == "Power":
+        if (basis := value_at(resource, "ReadingBasis")) in ("Delta", "Headroom"):
+            raise MeterError(f"its ReadingBasis is {basis}, which is not the draw; point url at another sensor")
+        scales[("Reading",)] = _WATTS_PER_UNIT.get(unit, 1)
+    for path, scale in scales.items():
+        if (watts := _number(value_at(resource, *path))) is not None:
+            return watts * scale
+    if (watts := _sum_of_loads(resource)) is not None:
+        return watts
+    for path in scales:
+        if isinstance(parent := value_at(resource, *path[:-1]), dict) and path[-1] in parent:
+            raise MeterError(f"/{'/'.join(path)} holds no number; {_FIX}")
+    return None
+
+
+def _number_at_pointer(resource: Any, pointer: str) -> float:
+    value = value_at(resource, *(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]))
+    try:
+        return float(str(value))  # Some vendors quote their numbers.
+    except ValueError:
+        raise MeterError(f"its reply has no number at {quoted(pointer)}; correct pointer") from None
+
+
+class Redfish(HttpClient, Source):
+    """Sends the shared session's token, or the password when there is no session or the token is refused."""
+
+    def __init__(self, settings: RedfishMeter) -> None:
+        HttpClient.__init__(self, settings)
+        Source.__init__(self, settings.timeout_s)
+        self._settings = settings
+        self._found_url: str | None = None  # of the resource that gave the last reading
+        key = urljoin(settings.url, "/"), settings.username, settings.password_file
+        self._session = sessions.setdefault(key, Session(settings))
+        self._token = ""
 
     async def _read(self, started_s: float) -> MeterReading:
         settings = self._settings
         if self._found_url and settings.password_file:
-            self._http.session.open_in_background()
+            self._session.open_in_background()
         url = self._found_url or settings.url
         self._found_url = None  # After a failure, the search starts again from the configured URL.
-        resource = (await self._http.request("GET", url)).json()
-        sensor = resources.suggest_total_sensor(url, resource)
-        fix = f"check the meter, or point url at {self._http.redact(sensor)}" if sensor else "check the meter"
-        if settings.pointer:
-            watts: float | None = resources.number_at_pointer(resource, settings.pointer) * settings.scale
-        else:
-            watts = resources.watts_in(resource, fix)
-        amps = resources.amps_in(resource)
+        resource = (await self.request("GET", url)).json()
+        pointer = settings.pointer
+        watts = _number_at_pointer(resource, pointer) * settings.scale if pointer else _watts_in(resource)
+        amps = usable_amps([_number(value_at(resource, "PolyPhaseCurrentAmps", line, "Reading")) for line in _LINES])
         if watts is None and amps is None:
-            url, watts = await self._follow_links(url, resource, fix)
-            if watts is None:
-                suggestion = self._http.redact(sensor or resources.suggest_resource(resource))
-                raise MeterError(f"its reply has no power reading; point url at {suggestion}")
+            url, watts = await self._follow_links(url, resource)
         self._found_url = url
-        return measured(watts, started_s, amps, fix)
+        return measured(watts, started_s, amps, _FIX)
 
-    async def _follow_links(self, url: str, resource: Any, fix: str) -> tuple[str, float | None]:
-        for link in resources.power_links(resource):
-            linked_url = self._http.resolve_link(url, link)
-            response = await self._http.request("GET", linked_url)
-            if response.status != 404 and (watts := resources.watts_in(response.json(), fix)) is not None:
-                return linked_url, watts
-        return url, None
-
-
-class _SessionClient(HttpClient):
-    """Sends the shared session's token, or the password when there is no session or the token is refused."""
-
-    def __init__(self, server: HttpServer) -> None:
-        super().__init__(server)
-        key = urljoin(server.url, "/"), server.username, server.password_file
-        self.session = sessions.setdefault(key, Session(server))
-        self._token = ""
+    async def _follow_links(self, url: str, resource: Any) -> tuple[str, float]:
+        for name in _TOTAL_LINKS:
+            if isinstance(link := value_at(resource, name, "@odata.id"), str):
+                linked_url = self.resolve_link(url, link)
+                response = await self.request("GET", linked_url)
+                if response.status != 404 and (watts := _watts_in(response.json())) is not None:
+                    return linked_url, watts
+        raise MeterError(f"its reply has no power reading; {_FIX}")
 
     def redact(self, text: str) -> str:
         return super().redact(text.replace(self._token, "***") if self._token else text)
@@ -87,13 +140,13 @@ class _SessionClient(HttpClient):
         return {b"X-Auth-Token": self._token.encode()} if self._token else self._login
 
     async def _send(self, method: str, url: httpx.URL, body: object = None) -> Response:
-        token = self._token = self.session.token
+        token = self._token = self._session.token
         response = await super()._send(method, url, body)
         if token and response.status in _REFUSED:
             self._token = ""
             response = await super()._send(method, url, body)
         if token and response.status not in _REFUSED:  # If the password fails too, the session may still be good.
-            self.session.record_use(token, was_accepted=bool(self._token))
+            self._session.record_use(token, was_accepted=bool(self._token))
         return response
 
 

@@ -1,19 +1,71 @@
-"""The base of every protocol: one deadline for a whole reading, a new connection after a failure, and its message."""
+"""What every protocol needs: its secrets and certificates, one deadline for a reading, and a failure's message."""
 
 import asyncio
+import codecs
+import functools
 import os
 import socket
 import ssl
+import stat
+import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import aclosing
+from pathlib import Path
 
 import anyio
 
 from slurm_power.meters.reading import MeterError, MeterReading
 
+_MAX_SECRET_BYTES = 8192
+_CONTEXT_LOCK = threading.Lock()
 _WRONG_NAME = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
-_WRONG_TIME = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED
+
+
+def read_secret_file(path: Path, key: str) -> bytes:
+    """`key` is the config key that names the file. No error repeats what the file holds."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            mode = os.fstat(file.fileno()).st_mode
+            if not stat.S_ISREG(mode):
+                raise MeterError(f"{path} is not a plain file; correct {key}")
+            content = file.read(_MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        raise MeterError(f"cannot read {path}: {error.strerror}; correct {key}") from None
+    if mode & 0o077:
+        raise MeterError(f"{path} has mode {mode & 0o777:o}, so others can use it; run chmod 600 on it")
+    secret = content.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+    if not secret or len(content) > _MAX_SECRET_BYTES or min(secret) < ord(" "):
+        raise MeterError(f"{path} does not hold one line of text under 8 kB; put only the secret in it, as UTF-8")
+    return secret
+
+
+async def read_secret(path: Path, key: str) -> bytes:
+    """Read it on a thread, so that a hung file system does not stop the other meters."""
+    return await asyncio.to_thread(read_secret_file, path, key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_context(ca_pem: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if ca_pem is None:
+        context.load_default_certs()
+    else:
+        context.load_verify_locations(cadata=ca_pem)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets a site pin the device's own certificate.
+    return context
+
+
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    """Verification is always on. Contexts are shared, since loading the system's CAs takes time and megabytes."""
+    try:
+        ca_pem = ca_file.read_text("ascii", "ignore") if ca_file else None
+        with _CONTEXT_LOCK:
+            return _cached_context(ca_pem)
+    except (ssl.SSLError, ValueError):
+        raise MeterError(f"{ca_file} holds no certificate in PEM; correct ca_file") from None
+    except OSError as error:
+        raise MeterError(f"cannot read {ca_file}: {error.strerror}; correct ca_file") from None
 
 
 class BrokenResponseError(ConnectionError):
@@ -23,11 +75,8 @@ class BrokenResponseError(ConnectionError):
 def explain_network_error(error: OSError, timeout_s: float, timeout_advice: str = "check the network") -> str:
     """The cause and the next step."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        step = "set ca_file"
-        if error.verify_code in _WRONG_NAME:
-            step = "set tls_name to the name in it"
-        elif error.verify_code in _WRONG_TIME:
-            step = "renew it, or correct this host's clock"
+        is_wrong_name = error.verify_code in _WRONG_NAME
+        step = "set tls_name to the name in it" if is_wrong_name else "set ca_file, or check its dates and our clock"
         return f"its certificate is not trusted ({error.verify_message.rstrip('.')}); {step}"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason}); check that the port in url speaks TLS 1.2 or later"

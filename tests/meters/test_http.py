@@ -179,7 +179,7 @@ def test_no_redirect_or_link_leads_to_another_server(web):
 
 def test_a_server_that_repeats_the_login_gets_it_into_no_message(web, tmp_path):
     def page(handler):
-        handler.answer(b'{"Members": [{"@odata.id": "/hunter2/%b"}]}' % handler.headers["Authorization"].encode())
+        handler.answer(b'{"Metrics": {"@odata.id": "ftp:/hunter2/%b"}}' % handler.headers["Authorization"].encode())
 
     found = failure(web.redfish(page, username="me", password_file=secret_file(tmp_path / "password", "hunter2")))
-    assert found.endswith("such as /***/Basic ***")
+    assert "another server, ftp:/***/Basic ***;" in found

@@ -11,8 +11,8 @@ RECORDED = {
     "dell_chassis_power_legacy": 429,
     "dmtf_chassis_environment_metrics": 374,
     "dmtf_chassis_power_legacy": 344,
-    "dmtf_floorpdu": "/redfish/v1/PowerEquipment/FloorPDUs/Row1/Metrics",
-    "dmtf_power_equipment": "/redfish/v1/PowerEquipment/RackPDUs/ID/Metrics",
+    "dmtf_floorpdu": "point url at a PDU's Metrics",
+    "dmtf_power_equipment": "point url at a PDU's Metrics",
     "dmtf_powershelf_metrics": 6438,
     "dmtf_rackpdu_branch_circuit": 937.4,
     "dmtf_rackpdu_mains_circuit": 2734.8,
@@ -89,11 +89,11 @@ def test_each_kind_of_resource(web, reply, watts, amps):
         ({"ReadingType": "Temperature", "Reading": 40}, "point url at a PDU's Metrics"),
         ({"ReadingType": "Current", "ReadingUnits": "A", "Reading": 40}, "no power reading"),
         ({"ReadingType": "EnergykWh", "ReadingUnits": "kW.h", "Reading": 40}, "no power reading"),
-        ({"Members": [link("/s/PWR_PSU0"), link("/s/TEMP_SYSTEM"), link("/s/Total_Power")]}, "such as /s/Total_Power"),
-        ({"Members": [link("/pdus/7")]}, "one member, such as /pdus/7"),
-        ({"RackPDUs": link("/pdus")}, "/pdus/ID/Metrics"),
-        ({"EquipmentType": "RackPDU"} | link("/pdus/7"), "/pdus/7/Metrics"),
-        ({"Members": [link("/a\n\x1b[2J")]}, r"/a\n\x1b[2J"),
+        ({"Members": [link("/s/PWR_PSU0"), link("/s/TEMP_SYSTEM"), link("/s/Total_Power")]}, "sensor of the total"),
+        ({"Members": [link("/pdus/7")]}, "a PDU's Metrics"),
+        ({"RackPDUs": link("/pdus")}, "a PDU's Metrics"),
+        ({"EquipmentType": "RackPDU"} | link("/pdus/7"), "a PDU's Metrics"),
+        ({"Metrics": link("/a\n\x1b[2J")}, r"/a\n\x1b[2J"),
         ([1], "no power reading"),
         (b"<html>", "not JSON"),
         (b"[" * 5000, "not JSON"),
@@ -123,7 +123,7 @@ def test_a_chassis_with_no_total_points_to_its_sensor(web, total):
     chassis = "/redfish/v1/Chassis/X"
     found = [failure(web.redfish(total, f"{chassis}/Power"))] if total is not None else []
     found.append(failure(web.redfish({"Power": link(f"{chassis}/Power"), "Sensors": link(f"{chassis}/Sensors")})))
-    assert all(f"{chassis}/Sensors/PWR_SYSTEM" in message for message in found)
+    assert all("/Sensors/PWR_SYSTEM" in message for message in found)
 
 
 def test_a_pointer(web):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.meters import SnmpPreset
-from slurm_power.meters.snmp_signatures import is_trusted
+from slurm_power.meters.snmp import is_trusted
 from tests.meters.manual import doctor, example
 from tests.meters.servers import failure, free_port, meter, read, reader, running, secret_file, until
 

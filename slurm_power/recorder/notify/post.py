@@ -20,8 +20,8 @@ from slurm_power import __version__
 from slurm_power.config.notify import Notify
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.records import Event
-from slurm_power.meters.credentials import read_secret_file, tls_context
 from slurm_power.meters.http import network_cause
+from slurm_power.meters.source import read_secret_file, tls_context
 from slurm_power.recorder.notify.backlog import Notification
 from slurm_power.recorder.notify.payloads import payload
 
