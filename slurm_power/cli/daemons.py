@@ -20,9 +20,7 @@ def _start() -> Path:
 
 @click.command()
 @click.option(
-    "--node",
-    type=Parsed("name", check_name),
-    help="Slurm's name for this node. Default: the short host name.",
+    "--node", type=Parsed("name", check_name), help="Slurm's name for this node. Default: the short host name."
 )
 @click.option("--safe-cap", is_flag=True, help="Only give up dimmerd's leases and apply the safe cap, then exit.")
 @config_option
@@ -61,21 +59,15 @@ def watchdog() -> None:
 @config_option
 def prioritizer(clear: bool) -> None:
     """Run the prioritizer: it orders the pending queue."""
-    from slurm_power.prioritizer.daemon import Prioritizer
-
-    if clear:
-        _clear_site_factors()
-    else:
-        Prioritizer(_start()).run()
-
-
-def _clear_site_factors() -> None:
     from slurm_power.config.load import load_config
-    from slurm_power.prioritizer.passes import clear
+    from slurm_power.prioritizer import daemon, passes
     from slurm_power.service.pause import pause_of
 
+    if not clear:
+        daemon.Prioritizer(_start()).run()
+        return
     config = load_config(find_config(given_config()))
-    click.echo(f"Cleared our site factors on {counted(clear(config), 'pending job')}.")
+    click.echo(f"Cleared our site factors on {counted(passes.clear(config), 'pending job')}.")
     if config.ever_acts("prioritizer") and not pause_of(config, "prioritizer", time.time()):
         click.echo("A running prioritizer sets them again, unless you run: slurm-power pause prioritizer", err=True)
 

@@ -21,15 +21,6 @@ from slurm_power.units import format_instant
 from slurm_power.wire.messages import encode
 
 
-def _chosen(config: Config, names: tuple[str, ...]) -> list[Notify]:
-    known = [target.name for target in config.notify]
-    if not known:
-        raise SlurmPowerError("the config has no [[notify]] table; add one, as in docs/monitoring.md")
-    if unknown := [name for name in names if name not in known]:
-        raise SlurmPowerError(f"no target is named {quoted(unknown[0])}; use {', '.join(known)}")
-    return [target for target in config.notify if not names or target.name in names]
-
-
 def _backlog(config: Config, target: Notify) -> Backlog:
     file = backlog_file(backlog_folder(config), target)
     if not os.access(file.path, os.R_OK):
@@ -40,10 +31,8 @@ def _backlog(config: Config, target: Notify) -> Backlog:
 def _test(targets: list[Notify], as_json: bool) -> None:
     from slurm_power.recorder.notify.post import send_test  # Only a test needs the HTTP library.
 
-    results: list[dict[str, Any]] = []
-    for target in targets:
-        failure = send_test(target)
-        results.append({"name": target.name, "type": target.type, "error": failure.cause if failure else None})
+    failures = ((target, send_test(target)) for target in targets)
+    results = [{"name": t.name, "type": t.type, "error": failure and failure.cause} for t, failure in failures]
     if as_json:
         print_json({"targets": results})
     else:
@@ -73,7 +62,10 @@ def _state(target: Notify, backlog: Backlog) -> dict[str, Any]:
     return {"name": target.name, "type": target.type, **counts, "error": backlog.trouble, "open": alerts}
 
 
-def _print(states: list[dict[str, Any]]) -> None:
+def _show(states: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print_json({"targets": states})
+        return
     Table(("TARGET", "TYPE", "OPEN", "WAITING", "DROPPED", "ERROR")).print(
         (s["name"], s["type"], len(s["open"]), s["waiting"], s["dropped"], s["error"]) for s in states
     )
@@ -98,14 +90,14 @@ def notify(names: tuple[str, ...], test: bool, key: str | None, as_json: bool) -
     if key is not None and (test or names):
         raise click.UsageError("--resolve goes with neither --test nor a target; give it alone")
     config = load_config(given_config())
-    targets = _chosen(config, names)
+    if not (known := [target.name for target in config.notify]):
+        raise SlurmPowerError("the config has no [[notify]] table; add one, as in docs/monitoring.md")
+    if unknown := [name for name in names if name not in known]:
+        raise SlurmPowerError(f"no target is named {quoted(unknown[0])}; use {', '.join(known)}")
+    targets = [target for target in config.notify if not names or target.name in names]
     if test:
         _test(targets, as_json)
     elif key is not None:
         _resolve(config, key, as_json)
     else:
-        states = [_state(target, _backlog(config, target)) for target in targets]
-        if as_json:
-            print_json({"targets": states})
-        else:
-            _print(states)
+        _show([_state(target, _backlog(config, target)) for target in targets], as_json)

@@ -6,7 +6,10 @@ import click
 
 from slurm_power.cli.options import Parsed, config_option, given_config, json_option
 from slurm_power.cli.output import Table, print_json
+from slurm_power.errors import SlurmPowerError
 from slurm_power.units import format_instant, parse_duration_s
+
+_PARTS = ("watchdog", "prioritizer", "dimmer")
 
 
 def _part(text: str) -> str | None:
@@ -14,9 +17,13 @@ def _part(text: str) -> str | None:
     return {"dimmerd": "dimmer", "all": None}.get(word, word)
 
 
-_part_argument = click.argument(
-    "part", required=False, type=Parsed("part", _part, ("watchdog", "prioritizer", "dimmer"))
-)
+_part_argument = click.argument("part", required=False, type=Parsed("part", _part, _PARTS))
+
+
+def _row(pause: dict[str, Any]) -> tuple[str | None, ...]:
+    since = None if pause["is_presumed"] else format_instant(pause["set_at"])
+    until = format_instant(pause["ends_at"]) if pause["ends_at"] else None
+    return pause["part"], since, until, pause["set_by"], pause["reason"] or None
 
 
 def _send(as_json: bool, **fields: Any) -> None:
@@ -27,7 +34,7 @@ def _send(as_json: bool, **fields: Any) -> None:
     request = PauseRequest(**fields)
     try:
         check_request(request)
-    except ValueError as error:
+    except SlurmPowerError as error:
         raise click.UsageError(str(error)) from None
     answer = ask_pause(load_contact(given_config()), request)
     if as_json:
@@ -35,16 +42,7 @@ def _send(as_json: bool, **fields: Any) -> None:
     elif not answer["pauses"]:
         click.echo("Nothing is paused.")
     else:
-        Table(("PART", "SINCE", "UNTIL", "BY", "REASON")).print(
-            (
-                pause["part"],
-                None if pause["is_presumed"] else format_instant(pause["set_at"]),
-                format_instant(pause["ends_at"]) if pause["ends_at"] else None,
-                pause["set_by"],
-                pause["reason"] or None,
-            )
-            for pause in answer["pauses"]
-        )
+        Table(("PART", "SINCE", "UNTIL", "BY", "REASON")).print(map(_row, answer["pauses"]))
 
 
 @click.command()

@@ -1,7 +1,8 @@
 """The config's description of how nodes are powered off."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -19,14 +20,9 @@ _SECRET_OPTION = re.compile(r"(^|_)(password|passwd|passphrase|secret|secret_?ke
 _SERVICE_ROOTS = ("", "/redfish", "/redfish/v1", "/redfish/v1/Systems")
 
 
-def _url_template(url: str) -> str:
-    check_url(url.replace("%n", "NODE"))
-    return url
-
-
-def _host_template(host: str) -> str:
-    check_host(host.replace("%n", "NODE"))
-    return host
+def _check_template(check: Callable[[str], str], text: str) -> str:
+    check(text.replace("%n", "NODE"))
+    return text
 
 
 def _argv(value: Any) -> Any:
@@ -87,10 +83,10 @@ class RedfishFence(_Fence, HttpServer):
 
     type: Literal["redfish"] = Field(description="The kind of fence.")
     nodes: HostSet = Field(description=_NODES)
-    url: Annotated[str, AfterValidator(_url_template)] = Field(
+    url: Annotated[str, AfterValidator(partial(_check_template, check_url))] = Field(
         description="The BMC, such as `https://%n-bmc`. If it has several systems, the node's own `.../Systems/ID`."
     )
-    tls_name: Annotated[str, AfterValidator(_host_template)] | None = Field(
+    tls_name: Annotated[str, AfterValidator(partial(_check_template, check_host))] | None = Field(
         None, description="The name in the certificate, if it is not the host in `url`."
     )
     timeout_s: Seconds = Field(20, description=_TIMEOUT)
@@ -136,9 +132,7 @@ class CommandFence(_Fence):
     @model_validator(mode="after")
     def _can_be_read_back(self) -> Self:
         if not self.off_text.strip() or not self.off_text.isprintable():
-            raise ValueError(
-                "off_text is not one line of text; write what status_command prints for a node that is off"
-            )
+            raise ValueError("off_text is not one line of text; write what status_command prints when a node is off")
         if self.status_command == self.off_command:
             raise ValueError("status_command is the same as off_command, and doctor runs it; make it only read")
         return self
@@ -152,22 +146,13 @@ Fence = Annotated[
 ]
 
 
-def _node_sharing_switch(fence: Fence, node: str, owners: dict[str, dict[str, str]]) -> str | None:
-    """Record this node's switch in `owners`, and return any earlier node that has the same one.
+def fence_mistakes(fences: Sequence[Fence]) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """If two nodes shared a switch, a healthy one would lose power, and the failed one would wrongly count as off.
 
     A fence's `target` is a device and a part of it, such as a BMC and one system. An empty part means the whole device.
     """
-    device, part = fence.target(node)
-    parts = owners.setdefault(device, {})
-    other = (parts.get(part) or parts.get("")) if part else next(iter(parts.values()), None)
-    parts[part] = node
-    return other
-
-
-def fence_mistakes(fences: Sequence[Fence]) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    """If two nodes shared a switch, a healthy one would lose power, and the failed one would wrongly count as off."""
     seen: set[str] = set()
-    owners: dict[str, dict[str, str]] = {}
+    owners: dict[str, dict[str, str]] = {}  # by device and part
     status_owners: dict[str, str] = {}
     for index, fence in enumerate(fences):
         if twice := seen & fence.nodes:
@@ -175,7 +160,10 @@ def fence_mistakes(fences: Sequence[Fence]) -> Iterator[tuple[tuple[str | int, .
             continue
         seen |= fence.nodes
         for node in sorted(fence.nodes):
-            other, what = _node_sharing_switch(fence, node, owners), "power switch"
+            (device, part), what = fence.target(node), "power switch"
+            parts = owners.setdefault(device, {})
+            other = (parts.get(part) or parts.get("")) if part else next(iter(parts.values()), None)
+            parts[part] = node
             if not other and isinstance(fence, CommandFence):
                 status_command = repr(_with_node_name((*fence.status_command, fence.off_text), node))
                 other, what = status_owners.setdefault(status_command, node), "status_command"

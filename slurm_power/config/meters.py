@@ -12,7 +12,6 @@ from slurm_power.config.types import AbsolutePath, CaseBlind, Count, Number, Por
 from slurm_power.text import printable, quoted
 
 T = TypeVar("T")
-_LOGIN_IN_ADDRESS = "every user can read this file; put the login in username and password_file"
 _TIMEOUT = "How long one reading may take in all."
 
 
@@ -33,7 +32,7 @@ def check_host(text: str) -> str:
 
 def check_url(url: str) -> str:
     if re.match(r"(\w+://)?[^/]*@|\w+://[^/:]+:(?!\d+(/|$)).*@", url):
-        raise ValueError(_LOGIN_IN_ADDRESS)
+        raise ValueError("every user can read this file; put the login in username and password_file")
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and _is_host(parts.hostname or "") and parts.port != 0:
@@ -94,7 +93,7 @@ class _CheckedTable(Section):
 
     def _needs(self, key: str, *others: str) -> None:
         if self._given(key) and (missing := [other for other in others if not self._given(other)]):
-            raise ValueError(f"{key} needs {' and '.join(missing)}; add {'them' if len(missing) > 1 else 'it'}")
+            raise ValueError(f"{key} needs {' and '.join(missing)}; add what is missing")
 
     def _together(self, one: str, other: str) -> None:
         self._needs(one, other)

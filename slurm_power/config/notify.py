@@ -6,21 +6,13 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from slurm_power.config.meters import SecretFile, Url
-from slurm_power.config.types import AbsolutePath, CaseBlind, Listed, Name, Seconds, Section
-from slurm_power.text import quoted
+from slurm_power.config.types import AbsolutePath, CaseBlind, Listed, Name, Seconds, Section, check_name
 
 MAX_TARGETS = 16
-_MAX_NAME_LENGTH = 64
-
-
-def _short(name: str) -> str:
-    if len(name) > _MAX_NAME_LENGTH:
-        raise ValueError(f"{quoted(name)} has {len(name)} characters; use at most {_MAX_NAME_LENGTH}")
-    return name
 
 
 Kinds = Annotated[tuple[Annotated[Name, CaseBlind], ...], Listed, Field(min_length=1)]
-ShortName = Annotated[Name, AfterValidator(_short)]
+ShortName = Annotated[str, Field(max_length=64), AfterValidator(check_name)]
 
 
 class Notify(Section):

@@ -16,13 +16,7 @@ logging.getLogger("pymodbus").setLevel(logging.CRITICAL + 1)
 
 _SCHNEIDER_IEM3000 = {"address": 3059, "scale": 1000, "amps_addresses": (2999, 3001, 3003), "amps_scale": 1}
 _PRESETS = {"schneider-iem3000": _SCHNEIDER_IEM3000 | {"format": "float32", "word_order": "high-first"}}
-_EXCEPTIONS = {
-    1: "illegal function; try the other kind of registers",
-    2: "illegal address; addresses count from 0, so try the manual's number less 1",
-    6: "busy; check what else polls it",
-    10: "the gateway has no path; check unit",
-    11: "the meter behind the gateway is silent; check unit and the serial line",
-}
+_ADVICE = "check unit, registers, the gateway's line, and the address, which is often the manual's number less 1"
 
 
 class Modbus(Source):
@@ -84,8 +78,7 @@ class Modbus(Source):
         except ModbusException:
             raise MeterError("its reply is not Modbus TCP, or is for another unit; check port and unit") from None
         if reply.isError():
-            meaning = _EXCEPTIONS.get(reply.exception_code, "the meter's own fault; look it up in its manual")
-            raise MeterError(f"it answered exception {reply.exception_code} for address {address}: {meaning}")
+            raise MeterError(f"it answered exception {reply.exception_code} for address {address}; {_ADVICE}")
         if len(reply.registers) != count:
             raise MeterError(f"it gave {len(reply.registers)} registers and not {count}; check address and format")
         return list(reply.registers)

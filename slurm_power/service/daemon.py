@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -66,13 +67,12 @@ class Daemon:
         return self.live.current
 
     def record(self, record: Record, *, keep: bool = True, should_log: bool = True) -> None:
-        """Send it to the recorder. `keep` spools it until it is confirmed, and `is_news` also logs an event."""
+        """Send it to the recorder. `keep` spools it until it is confirmed, and `should_log` also logs an event."""
         if isinstance(record, Event) and should_log:
             log.log(LEVELS[rule_of(record.kind).severity], "%s: %s", record.kind, printable(record.summary))
         self._to_recorder.post(record, keep=keep)
 
     def send_status(self, status: DaemonStatus) -> None:
-        """Send the recorder this daemon's current status."""
         self._to_recorder.post_status(status)
 
     @contextmanager
@@ -113,7 +113,7 @@ class Daemon:
     ) -> None:
         """Call `cycle` until stopped. It returns the longest sleep, which ends early when a source has input.
 
-        systemd restarts a daemon whose loop hangs, or whose `is_well` stays false.
+        systemd restarts a daemon whose loop hangs, or whose `is_healthy` stays false.
         """
         if is_ready:
             self.notify_ready()
@@ -132,9 +132,7 @@ class Daemon:
         self._notify_systemd("READY=1")
 
     def _notify_systemd(self, state: str) -> None:
-        if address := self._systemd_socket:
-            if address.startswith("@"):  # an abstract socket
-                address = "\0" + address[1:]
+        if address := re.sub("^@", "\0", self._systemd_socket):  # @ marks an abstract socket.
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
                 connection.sendto(state.encode(), socket.MSG_DONTWAIT, address)
 

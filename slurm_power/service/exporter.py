@@ -4,7 +4,6 @@ The daemon's loop leaves a snapshot of its metrics here, and the server's thread
 takes no lock of the daemon's, and is answered even while the loop hangs.
 """
 
-import gzip
 import logging
 import math
 import os
@@ -13,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast, get_args
-from wsgiref.types import StartResponse, WSGIEnvironment
+from wsgiref.types import WSGIEnvironment
 
 from prometheus_client import Metric as Family
 from prometheus_client import ProcessCollector, disable_created_metrics, generate_latest
@@ -25,7 +24,7 @@ from slurm_power import __version__
 from slurm_power.config.types import ModeName
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.metrics import PREFIX, Metric, gauge, gauge_by
-from slurm_power.service.wsgi import wsgi_server
+from slurm_power.service.wsgi import Response, http_server
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +36,9 @@ _MIN_PAGE_LIFE_S, _PAGE_LIFE_FACTOR = 0.5, 10
 _SAMPLES_PER_STEP = 25
 _MAX_WAIT_FOR_LOOP_S = 2.0  # for one page, in all
 MAX_CONNECTIONS = 100
-_THREADS = 2
-_MAX_HEADER_BYTES = 16_384
 _CHECK_CONFIG_S = 1.0  # also between tries at a port that is taken
 _POLL_GAP_S = 0.005
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 class Exporter:
@@ -59,11 +56,12 @@ class Exporter:
         self._loop_is_idle.set()
         self._page_lock = threading.Lock()
         self._page = b""
+        self._failed_address: tuple[str, int] | None = None
         self._next_snapshot_s = self._page_expires_s = self._wait_for_loop_until_s = -math.inf
 
     def wrap_cycle(self, cycle: Callable[[], float]) -> Callable[[], float]:
         """Start to serve, and return the cycle to run in place of this one."""
-        threading.Thread(target=self._follow_config, name="metrics", daemon=True).start()
+        self._daemon.repeat_on_thread("metrics", self._serve, _CHECK_CONFIG_S)
 
         def cycle_with_snapshot() -> float:
             self._loop_is_idle.clear()
@@ -91,34 +89,24 @@ class Exporter:
             return None
         return str(settings.listen), settings.ports[self._daemon.name]
 
-    def _follow_config(self) -> None:
-        """Serve wherever the config says, as soon as that port is free. No failure here reaches the daemon."""
-        failed_address = None
-        while not self._daemon.stopping.is_set():
-            address = self._address()
-            try:
-                if address:
-                    self._serve(address)
-                failed_address = None
-            except OSError as error:
-                if address and address != failed_address:
-                    step = f"free it, or change `[metrics] listen` or `{self._daemon.name}_port`. All else goes on"
-                    log.warning("no metrics on %s port %d: %s; %s", *address, os.strerror(error.errno or 0), step)
-                failed_address = address
-            self._daemon.stopping.wait(_CHECK_CONFIG_S)
-
-    def _serve(self, address: tuple[str, int]) -> None:
-        """Return once the config no longer names this address."""
-        is_ipv6 = ":" in address[0]
-        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
-        listener = socket.create_server(address, family=family, dualstack_ipv6=is_ipv6 and socket.has_dualstack_ipv6())
+    def _serve(self) -> float:
+        """Serve wherever the config says, until it says otherwise. Return the time until the next try."""
+        if not (address := self._address()):
+            return _CHECK_CONFIG_S
+        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        try:
+            listener = socket.create_server(address, family=family, dualstack_ipv6=is_dual)
+        except OSError as error:
+            if address != self._failed_address:
+                step = f"free it, or change `[metrics] listen` or `{self._daemon.name}_port`. All else goes on"
+                log.warning("no metrics on %s port %d: %s; %s", *address, os.strerror(error.errno or 0), step)
+            self._failed_address = address
+            return _CHECK_CONFIG_S
+        self._failed_address = None
         channels: dict[int, Any] = {}
-        limits = {
-            "threads": _THREADS,
-            "connection_limit": MAX_CONNECTIONS,
-            "max_request_header_size": _MAX_HEADER_BYTES,
-        }
-        server = wsgi_server(self._app, listener, map=channels, **limits)
+        limits = {"threads": 2, "connection_limit": MAX_CONNECTIONS, "max_request_header_size": 16_384}
+        server = http_server(self._respond, listener, map=channels, **limits)
         log.info("metrics on %s port %d", *address)
         try:
             while self._address() == address:
@@ -127,21 +115,16 @@ class Exporter:
         finally:
             server.task_dispatcher.shutdown()
             wasyncore.close_all(channels)
+        return 0
 
-    def _app(self, request: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+    def _respond(self, request: WSGIEnvironment) -> Response:
         """prometheus-client's own application would write the page afresh for every request."""
-        status, headers = "200 OK", [("Content-Type", _CONTENT_TYPE)]
         if request["REQUEST_METHOD"] != "GET":
-            status, body = "405 Method Not Allowed", b""
-        elif request["PATH_INFO"] not in ("/", "/metrics"):
-            status, body = "404 Not Found", b"The metrics are at /metrics\n"
-        elif not (body := self._daemon.attempt(self.page) or b""):
-            status = "500 Internal Server Error"
-        elif "gzip" in request.get("HTTP_ACCEPT_ENCODING", ""):
-            body = gzip.compress(body, 1)
-            headers.append(("Content-Encoding", "gzip"))
-        start_response(status, headers)
-        return [body]
+            return 405, _HEADERS, b""
+        if request["PATH_INFO"] not in ("/", "/metrics"):
+            return 404, _HEADERS, b"The metrics are at /metrics\n"
+        page = self._daemon.attempt(self.page)
+        return (200, _HEADERS, page) if page else (500, _HEADERS, b"")
 
     def page(self) -> bytes:
         with self._page_lock:

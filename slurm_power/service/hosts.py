@@ -31,8 +31,5 @@ def _resolves_to_this_host(name: str) -> bool:
 
 def own_index_in(hosts: Sequence[str]) -> int | None:
     """This host's index in the list, found by its name or else by one of its addresses. It may wait for DNS."""
-    for is_this_host in (names_this_host, _resolves_to_this_host):
-        for index, host in enumerate(hosts):
-            if is_this_host(host):
-                return index
-    return None
+    checks = (names_this_host, _resolves_to_this_host)
+    return next((index for is_ours in checks for index, host in enumerate(hosts) if is_ours(host)), None)

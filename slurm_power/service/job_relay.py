@@ -175,24 +175,18 @@ class JobRelay:
     def _send_requeues(self, slurm: Slurm, requeues: _Requeues, snapshots: dict[int, _UserSnapshot]) -> None:
         """A requeue counts as done only when a later snapshot shows it."""
         due: list[tuple[Job, _RequeueProgress]] = []
-        for (uid, request), progress in _round_robin_by_user(requeues):
+        turns = defaultdict[int, Iterator[int]](itertools.count)  # Nobody waits behind another user's many jobs.
+        for (uid, request), progress in sorted(requeues.items(), key=lambda item: next(turns[item[0][0]])):
             job = snapshots[uid].jobs.get(request.job_id)
             if _is_due(request, job, progress) and job and len(due) < _REQUEUES_PER_CYCLE:
                 progress.is_sent = True
                 due.append((job, progress))
-        running = [job.whole_label for job, _ in due if job.state in HOLDS_NODES]
-        if running:
+        if running := [job.whole_label for job, _ in due if job.state in HOLDS_NODES]:
             slurm.scontrol_script(f"requeue Incomplete {label}" for label in running)
         if timed_out := [(job, progress) for job, progress in due if job.state == "TIMEOUT"]:
             _requeue_timed_out(slurm, timed_out)
         for _, progress in due:
             progress.tries += 1
-
-
-def _round_robin_by_user(requeues: _Requeues) -> list[tuple[tuple[int, RequeueRequest], _RequeueProgress]]:
-    """So that nobody waits behind another user's many jobs."""
-    turns = defaultdict[int, Iterator[int]](itertools.count)
-    return sorted(requeues.items(), key=lambda item: next(turns[item[0][0]]))
 
 
 def _is_due(request: RequeueRequest, job: Job | None, progress: _RequeueProgress) -> bool:

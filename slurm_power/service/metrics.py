@@ -17,7 +17,6 @@ class Metric(NamedTuple):
 
 
 def gauge(name: str, about: str, value: float) -> Metric:
-    """A gauge with no labels."""
     return Metric(name, about, [value])
 
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from slurm_power.config.schema import Config
 from slurm_power.config.types import PartName
@@ -89,7 +89,7 @@ def pause_of(config: Config, part: PartName, now: float) -> Pause | None:
 
 
 def pause_event(part: PartName, pause: Pause) -> Event:
-    return Event(kind="pause", summary=pause.describe(part), details={"part": part, **msgspec.structs.asdict(pause)})
+    return Event(kind="pause", summary=pause.describe(part), details={"part": part, **asdict(pause)})
 
 
 def unpause_event(part: PartName, why: str) -> Event:
@@ -97,55 +97,40 @@ def unpause_event(part: PartName, why: str) -> Event:
 
 
 def check_request(request: PauseRequest) -> Collection[PartName]:
-    """Return the parts that the request is about, or raise ValueError."""
+    """Return the parts that the request is about."""
     if request.for_s is not None and not 0 < request.for_s <= MAX_PAUSE_S:
-        raise ValueError(f"--for is {request.for_s:g} s; make it above 0 and at most 365 days")
+        raise SlurmPowerError(f"--for is {request.for_s:g} s; make it above 0 and at most 365 days")
     if len(request.reason) > MAX_REASON_CHARACTERS:
-        raise ValueError(f"--reason has {len(request.reason)} characters; keep it to {MAX_REASON_CHARACTERS}")
+        raise SlurmPowerError(f"--reason has {len(request.reason)} characters; keep it to {MAX_REASON_CHARACTERS}")
     parts = [part for part in PAUSABLE_PARTS if request.part in (None, part)]
     if not parts:
-        raise ValueError(
-            f"{quoted(request.part or '')} cannot be paused; name one of {', '.join(PAUSABLE_PARTS)}, or none"
-        )
+        raise SlurmPowerError(f"{quoted(request.part or '')} cannot be paused; name one of {', '.join(PAUSABLE_PARTS)}")
     return parts
-
-
-def _change(config: Config, caller: Caller, request: PauseRequest, record: Callable[[Event], None], now: float) -> None:
-    folder = config.paths.shared_dir
-    try:
-        parts = check_request(request)
-    except ValueError as error:
-        raise SlurmPowerError(str(error)) from None
-    for part in parts:
-        path = pause_file(folder, part)
-        if request.verb == "pause":
-            ends_at = now + request.for_s if request.for_s else None
-            pause = Pause(set_by=caller.name, set_at=now, ends_at=ends_at, reason=request.reason)
-            run_with_timeout(folder, partial(write_atomically, path, pack(pause), durable=True))
-            record(pause_event(part, pause))
-        elif pause_of(config, part, now):
-            run_with_timeout(folder, path.unlink)
-            record(unpause_event(part, f"{caller.name} has lifted the pause"))
 
 
 def handle_pause_request(
     config: Config, access: Access, caller: Caller, request: PauseRequest, record: Callable[[Event], None]
 ) -> dict[str, Any]:
     """Make the requested change, if any, and return the pauses that are then in force."""
-    hosts, now = config.controller.hosts, time.time()
+    hosts, folder, now = config.controller.hosts, config.paths.shared_dir, time.time()
     if len(hosts) > 1 and not config.paths.shared and own_index_in(hosts):
         raise SlurmPowerError(f"with no `[paths] shared`, only {hosts[0]} keeps pauses; start the daemons there")
     if request.verb != "list":
         if not access.is_admin(caller.uid):
             raise SlurmPowerError(f"{caller.name} may not {request.verb}; run this as root or as the Slurm user")
-        _change(config, caller, request, record, now)
-    pauses = {part: pause for part in PAUSABLE_PARTS if (pause := pause_of(config, part, now))}
-    return {
-        "pauses": [
-            {"part": part, **msgspec.structs.asdict(pause), "summary": pause.describe(part)}
-            for part, pause in pauses.items()
-        ]
-    }
+        for part in check_request(request):
+            path = pause_file(folder, part)
+            if request.verb == "pause":
+                ends_at = now + request.for_s if request.for_s else None
+                pause = Pause(set_by=caller.name, set_at=now, ends_at=ends_at, reason=request.reason)
+                run_with_timeout(folder, partial(write_atomically, path, pack(pause), durable=True))
+                record(pause_event(part, pause))
+            elif pause_of(config, part, now):
+                run_with_timeout(folder, path.unlink)
+                record(unpause_event(part, f"{caller.name} has lifted the pause"))
+    pauses = {part: in_force for part in PAUSABLE_PARTS if (in_force := pause_of(config, part, now))}
+    rows = [{"part": part, **asdict(pause), "summary": pause.describe(part)} for part, pause in pauses.items()]
+    return {"pauses": rows}
 
 
 def ask_pause(config: Config, request: PauseRequest) -> dict[str, Any]:
@@ -160,9 +145,5 @@ def ask_pause(config: Config, request: PauseRequest) -> dict[str, Any]:
             continue
         except SlurmPowerError as error:
             refusals.append(error)
-    if refusals:
-        raise refusals[0]
-    raise NoResponseError(
-        f"neither the recorder ({hosts[0]} port {query_port}) nor a watchdog ({', '.join(hosts)} port {control_port}) "
-        "answers; check that one of them runs"
-    )
+    where = f"the recorder ({hosts[0]} port {query_port}) nor a watchdog ({', '.join(hosts)} port {control_port})"
+    raise refusals[0] if refusals else NoResponseError(f"neither {where} answers; check that one of them runs")

@@ -1,6 +1,7 @@
 """Where the page listens: a TCP address, or a Unix socket whose permissions say who may look."""
 
 import contextlib
+import errno
 import grp
 import ipaddress
 import os
@@ -47,7 +48,12 @@ def is_exposed(listener: socket.socket) -> bool:
 def listening(address: Address | Path, group: str | None = None) -> Iterator[socket.socket]:
     with contextlib.ExitStack() as cleanup:
         try:
-            listener = _bind_path(address, group, cleanup) if isinstance(address, Path) else _bind_address(address)
+            if isinstance(address, Path):
+                listener = _bind_path(address, group, cleanup)
+            else:
+                family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+                found = socket.getaddrinfo(address.host.strip("[]").encode(), address.port, family, socket.SOCK_STREAM)
+                listener = socket.create_server(found[0][4], family=family)
         except OSError as error:
             where = address if isinstance(address, Path) else f"{address.host}:{address.port}"
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
@@ -55,14 +61,11 @@ def listening(address: Address | Path, group: str | None = None) -> Iterator[soc
         yield cleanup.enter_context(listener)
 
 
-def _bind_address(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    *_, resolved = socket.getaddrinfo(address.host.strip("[]").encode(), address.port, family, socket.SOCK_STREAM)[0]
-    return socket.create_server(resolved, family=family)
-
-
 def _bind_path(path: Path, group: str | None, cleanup: contextlib.ExitStack) -> socket.socket:
-    _remove_if_abandoned(path)
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # A killed server has left it.
+            path.unlink()
     listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
     listener.bind(str(path))
     cleanup.callback(path.unlink, missing_ok=True)
@@ -75,13 +78,3 @@ def _bind_path(path: Path, group: str | None, cleanup: contextlib.ExitStack) -> 
             raise SlurmPowerError(f"--socket-group: {quoted(group)} is not a group of this user; see `id`") from None
     listener.listen()
     return listener
-
-
-def _remove_if_abandoned(path: Path) -> None:
-    if path.is_socket():
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(1)
-            try:
-                connection.connect(str(path))
-            except ConnectionRefusedError:
-                path.unlink()

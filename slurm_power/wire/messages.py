@@ -56,10 +56,8 @@ class Curtailment(Struct, frozen=True, kw_only=True):
         names = [self.device] if self.device in digests else []
         if self.node_digest and digests.get(self.device) != self.node_digest:
             same_nodes = [name for name, digest in digests.items() if digest == self.node_digest]
-            same_budget = [name for name in same_nodes if tree.devices[name].budget == self.full_w]
-            names += same_budget
-            if not names:
-                names = same_nodes
+            names += [name for name in same_nodes if tree.devices[name].budget == self.full_w]
+            names = names or same_nodes
         return [
             msgspec.structs.replace(self, device=name, node_digest=digests[name], full_w=tree.devices[name].budget)
             for name in names
@@ -79,20 +77,13 @@ class Curtailments(Struct, frozen=True):
 
     def lowest_budgets_w(self, devices: Mapping[str, Device], now: float) -> dict[str, float]:
         """The budgets for safe caps: the lowest point of each ramp, since a cut-off node cannot follow a ramp."""
-        lowest_budgets_w: dict[str, float] = {}
+        lowest_w: dict[str, float] = {}
         for curtailment in self.curtailments:
             if curtailment.is_in_force(now) and curtailment.device in devices:
-                from_w = (
-                    curtailment.from_w
-                    if curtailment.from_w and now < curtailment.starts_at + curtailment.ramp_s
-                    else curtailment.to_w
-                )
-                lowest_budgets_w[curtailment.device] = min(
-                    from_w,
-                    curtailment.to_w,
-                    lowest_budgets_w.get(curtailment.device, devices[curtailment.device].budget),
-                )
-        return lowest_budgets_w
+                device, is_ramping = curtailment.device, now < curtailment.starts_at + curtailment.ramp_s
+                from_w = curtailment.from_w if curtailment.from_w and is_ramping else curtailment.to_w
+                lowest_w[device] = min(from_w, curtailment.to_w, lowest_w.get(device, devices[device].budget))
+        return lowest_w
 
 
 # dimmerd keeps one for each GPU, and a garbage collection that walked them all would stall it.
@@ -126,7 +117,7 @@ class PowerReport(Struct, frozen=True, kw_only=True, gc=False, tag="report"):
 
 
 class Lease(Struct, frozen=True, kw_only=True, tag="lease"):
-    """dimmerd's reply to a Report. It ends at `report_sent_s + lease_s` on the node's clock, so no delay extends it."""
+    """dimmerd's reply to a report. It ends at `report_sent_s + lease_s` on the node's clock, so no delay extends it."""
 
     report_sent_s: Finite
     lease_s: Seconds
@@ -384,35 +375,13 @@ class RpcResponse(Struct, frozen=True, kw_only=True, tag="answer"):
 
 
 RelayRequest = JobStateQuery | RequeueRequest
-RecorderRequest = (
-    SeriesQuery
-    | AnonymousQuery
-    | RunSummary
-    | FailureRateQuery
-    | JobQuery
-    | EventsQuery
-    | PageQuery
-    | PowerQuery
-    | LivenessQuery
-    | FetchQuery
-    | OverviewQuery
-)
+_HistoryQuery = JobQuery | EventsQuery | PageQuery | PowerQuery | SeriesQuery | FailureRateQuery
+RecorderRequest = _HistoryQuery | LivenessQuery | OverviewQuery | AnonymousQuery | FetchQuery | RunSummary
 WatchdogRequest = RestartRequest | NodeQuery | ReleaseRequest | PauseRequest
 RpcRequest = RecorderRequest | WatchdogRequest | RelayRequest | CurtailRequest
 HealthMessage = Finding | Heartbeat | Diagnostics  # from an agent to the watchdog
-Message = (
-    PowerReport
-    | Lease
-    | HealthMessage
-    | HeartbeatReply
-    | Event
-    | Usage
-    | PowerMinute
-    | Hello
-    | DaemonStatus
-    | RpcRequest
-    | RpcResponse
-)
+_ToRecorder = Event | Usage | PowerMinute | Hello | DaemonStatus
+Message = PowerReport | Lease | HealthMessage | HeartbeatReply | _ToRecorder | RpcRequest | RpcResponse
 
 
 class WireError(SlurmPowerError):

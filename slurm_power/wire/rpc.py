@@ -18,16 +18,15 @@ import os
 import pwd
 import queue
 import socket
-import socketserver
 import struct
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
+from weakref import WeakValueDictionary
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
@@ -99,31 +98,20 @@ def ask(
     if len(payload) > _MAX_REQUEST_BYTES // 2:  # The rest is for the credential.
         raise SlurmPowerError(f"the question is over {_MAX_REQUEST_BYTES // 2048} kB; name fewer nodes or jobs")
     for host in hosts:
-        try:
-            response = _call_with_any_credential(host, port, config, payload, only or chain(signers(config), [None]))
-        except OSError:
-            continue
-        if response.is_busy:
-            raise BusyError(response.error)
-        if response.error:
-            raise SlurmPowerError(response.error)
-        return response.data
+        refusals = []
+        for signer in only or chain(signers(config), [None]):
+            try:
+                return _call(host, port, config, signer, payload)
+            except CredentialError as error:
+                refusals.append(str(error))
+            except OSError:
+                break
+        else:
+            raise CredentialError("\n".join(dict.fromkeys(refusals)))
     raise NoResponseError(f"{daemon} does not answer at {', '.join(hosts)} port {port}; check that it runs")
 
 
-def _call_with_any_credential(
-    host: str, port: int, config: Config, payload: bytes, choices: Iterable[Signer | None]
-) -> RpcResponse:
-    failures = []
-    for signer in choices:
-        try:
-            return _call(host, port, config, signer, payload)
-        except CredentialError as error:
-            failures.append(str(error))
-    raise CredentialError("\n".join(dict.fromkeys(failures)))
-
-
-def _call(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> RpcResponse:
+def _call(host: str, port: int, config: Config, signer: Signer | None, payload: bytes) -> dict[str, Any]:
     """With no signer, use MUNGE."""
     request = b"" if signer else munge.seal(payload, config.slurm.munge_socket)
     with socket.create_connection((host, port), CONNECT_TIMEOUT_S) as connection:
@@ -142,89 +130,27 @@ def _call(host: str, port: int, config: Config, signer: Signer | None, payload: 
     if response.is_credential_refused:
         source = signer.path if signer else "munged"
         raise CredentialError(f"{host} refuses the credential from {source}: {response.error}")
-    return response
+    if response.is_busy:
+        raise BusyError(response.error)
+    if response.error:
+        raise SlurmPowerError(response.error)
+    return response.data
 
 
-class _Listener(socketserver.ThreadingTCPServer):
-    """Reads each request on its own thread. Nobody is authenticated yet, so time, size and number are all limited."""
+class Gate:
+    """Lets a few callers in at once and a few more wait, and turns the rest away with a BusyError."""
 
-    daemon_threads = True
-
-    def __init__(self, address: str, port: int, respond: Callable[[socket.socket, bytes, bytes], None]) -> None:
-        """`respond` takes the connection, the challenge if there was one, and the request."""
-        self._respond = respond
-        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
-        self._lock = threading.Lock()
-        self._unfinished: dict[socket.socket, None] = {}  # oldest first
-        super().__init__((address, port), socketserver.BaseRequestHandler, bind_and_activate=False)
-        self.socket.close()
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self.socket = socket.create_server(("" if address == "*" else address, port), family=family, backlog=1024)
-
-    def get_request(self) -> tuple[socket.socket, Any]:
-        try:
-            connection, address = super().get_request()
-        except OSError as error:
-            if not isinstance(error, ConnectionError):
-                time.sleep(1)  # With no file descriptor left, the same caller would wake us again at once.
-            raise
-        self._free_connections.acquire()
-        with self._lock:
-            self._unfinished[connection] = None
-            if len(self._unfinished) > MAX_UNFINISHED_REQUESTS:  # Drop the oldest, since a real caller sends at once.
-                del self._unfinished[oldest := next(iter(self._unfinished))]
-                with contextlib.suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)
-        return connection, address
-
-    def finish_request(self, connection: Any, _address: Any) -> None:
-        deadline_s, challenge = time.monotonic() + CONNECT_TIMEOUT_S, b""
-        with contextlib.suppress(OSError):
-            connection.settimeout(CONNECT_TIMEOUT_S)
-            if connection.recv(1, socket.MSG_PEEK) == WANTS_CHALLENGE:
-                connection.recv(1)
-                challenge = os.urandom(CHALLENGE_BYTES)
-                connection.sendall(challenge)
-            request = _read_to_end(connection, _MAX_REQUEST_BYTES, deadline_s)
-            with self._lock:
-                if connection not in self._unfinished:
-                    return  # It was dropped, so its request may be cut short.
-                del self._unfinished[connection]
-            self._respond(connection, challenge, request)
-
-    def close_request(self, connection: Any) -> None:
-        with self._lock:
-            self._unfinished.pop(connection, None)
-        connection.close()
-        self._free_connections.release()
-
-
-class _UserLimits:
-    """One user's flood of requests, or responses left unread, must not delay another user or fill the memory."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting = Counter[int]()
-        self._slots: dict[int, threading.Semaphore] = {}
+    def __init__(self, max_active: int, max_callers: int, timeout_s: float) -> None:
+        self._limits = (threading.Semaphore(max_callers), 0.0), (threading.Semaphore(max_active), timeout_s)
 
     @contextlib.contextmanager
-    def slot_for(self, uid: int) -> Iterator[None]:
-        with self._lock:
-            self._waiting[uid] += 1
-            is_flood = self._waiting[uid] > MAX_WAITING_PER_USER
-            slots = self._slots.setdefault(uid, threading.Semaphore(MAX_ACTIVE_PER_USER))
-        try:
-            if is_flood or not slots.acquire(timeout=RESPONSE_TIMEOUT_S):
-                raise BusyError("too many of your questions are waiting for an answer; ask fewer at a time")
-            try:
-                yield
-            finally:
-                slots.release()
-        finally:
-            with self._lock:
-                self._waiting[uid] -= 1
-                if not self._waiting[uid]:
-                    del self._waiting[uid], self._slots[uid]
+    def entered(self, refusal: str) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for semaphore, timeout_s in self._limits:
+                if not semaphore.acquire(timeout=timeout_s):
+                    raise BusyError(refusal)
+                held.callback(semaphore.release)
+            yield
 
 
 class RpcServer:
@@ -236,20 +162,25 @@ class RpcServer:
     def __init__(
         self, config: Config, port: int, kind: Any, immediate_handlers: Mapping[Any, RequestHandler] | None = None
     ) -> None:
-        """`kind` is the union of the requests to accept. Those in `at_once` are handled without the daemon's loop."""
+        """`kind` is the union of the requests to accept. `immediate_handlers` run without the daemon's loop."""
         self._config = config
         self._kind = kind
-        self._at_once = immediate_handlers or {}
+        self._immediate_handlers = immediate_handlers or {}
         self._queue: queue.SimpleQueue[tuple[Caller, Any, Future[dict[str, Any]]]] = queue.SimpleQueue()
-        self._user_limits = _UserLimits()
+        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
+        self._lock = threading.Lock()
+        self._unfinished: dict[socket.socket, None] = {}  # oldest first
+        # By uid. One user's flood of requests, or responses left unread, must not delay another or fill the memory.
+        self._gates = WeakValueDictionary[int, Gate]()
         self._wakeup = Wakeup()
         self.handle = self._wakeup.handle
         address = config.controller.listen_address
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
-            listener = _Listener(address, port, self._respond)
+            listener = socket.create_server(("" if address == "*" else address, port), family=family, backlog=1024)
         except OSError as error:
             raise listen_error(address, port, error.errno) from None
-        threading.Thread(target=listener.serve_forever, args=(None,), name="rpc", daemon=True).start()
+        threading.Thread(target=self._accept_forever, args=(listener,), name="rpc", daemon=True).start()
 
     def serve(self, handler: RequestHandler) -> None:
         """Handle at most one request, so that the daemon's own work runs between any two."""
@@ -263,6 +194,47 @@ class RpcServer:
         except SlurmPowerError as error:
             result.set_exception(error)
 
+    def _accept_forever(self, listener: socket.socket) -> None:
+        """Each request is read on its own thread. Nobody is authenticated yet, so time, size and number are limited."""
+        while True:
+            self._free_connections.acquire()
+            try:
+                connection, _ = listener.accept()
+                threading.Thread(target=self._serve_connection, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError) as error:
+                self._free_connections.release()
+                if not isinstance(error, ConnectionError):
+                    time.sleep(1)  # With no file descriptor or thread left, the next try would fail at once too.
+
+    def _serve_connection(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._unfinished[connection] = None
+            if len(self._unfinished) > MAX_UNFINISHED_REQUESTS:  # Drop the oldest, since a real caller sends at once.
+                del self._unfinished[oldest := next(iter(self._unfinished))]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        try:
+            with contextlib.suppress(OSError):
+                self._respond(connection, *self._read_request(connection))
+        finally:
+            connection.close()
+            self._free_connections.release()
+
+    def _read_request(self, connection: socket.socket) -> tuple[bytes, bytes]:
+        """Return the challenge, if the caller wanted one, and what it then sent."""
+        deadline_s, challenge = time.monotonic() + CONNECT_TIMEOUT_S, b""
+        try:
+            connection.settimeout(CONNECT_TIMEOUT_S)
+            if connection.recv(1, socket.MSG_PEEK) == WANTS_CHALLENGE:
+                connection.recv(1)
+                connection.sendall(challenge := os.urandom(CHALLENGE_BYTES))
+            return challenge, _read_to_end(connection, _MAX_REQUEST_BYTES, deadline_s)
+        finally:
+            with self._lock:
+                if connection not in self._unfinished:
+                    raise ConnectionAbortedError  # It was dropped, so its request may be cut short.
+                del self._unfinished[connection]
+
     def _respond(self, connection: socket.socket, challenge: bytes, data: bytes) -> None:
         connection.settimeout(RESPONSE_TIMEOUT_S)
         try:
@@ -270,8 +242,10 @@ class RpcServer:
         except CredentialError as error:
             connection.sendall(encode(RpcResponse(error=str(error), is_credential_refused=True)))
             return
+        with self._lock:
+            gate = self._gates.setdefault(uid, Gate(MAX_ACTIVE_PER_USER, MAX_WAITING_PER_USER, RESPONSE_TIMEOUT_S))
         try:
-            with self._user_limits.slot_for(uid):
+            with gate.entered("too many of your questions are waiting for an answer; ask fewer at a time"):
                 result = self._dispatch(_caller(uid, verifiable, connection), decode(payload, self._kind))
                 connection.sendall(encode(RpcResponse(data=result)))
         except SlurmPowerError as error:
@@ -296,7 +270,7 @@ class RpcServer:
         )
 
     def _dispatch(self, caller: Caller, request: Any) -> dict[str, Any]:
-        for kind, handler in self._at_once.items():
+        for kind, handler in self._immediate_handlers.items():
             if isinstance(request, kind):
                 return _handle_unless_late(handler, caller, request)
         result: Future[dict[str, Any]] = Future()

@@ -40,10 +40,10 @@ class HeartbeatSource(Protocol):
 
 class SpooledSender:
     def __init__(
-        self, spool: Spool, hosts: Sequence[str], port: int, key: Key, speaker: HeartbeatSource | None = None
+        self, spool: Spool, hosts: Sequence[str], port: int, key: Key, heartbeats: HeartbeatSource | None = None
     ) -> None:
         self._spool = spool
-        self._heartbeats = speaker
+        self._heartbeats = heartbeats
         self._last_heartbeats: dict[Link, tuple[Message, float]] = {}
         self._is_leaving = False
         self._unconfirmed_links: set[Link] | None = None  # those that have yet to confirm the goodbye
@@ -71,7 +71,6 @@ class SpooledSender:
         self._wakeup.wake()
 
     def send_heartbeat_now(self) -> None:
-        """Send the heartbeat now, since it has changed."""
         self._wakeup.wake()
 
     def send_goodbye(self) -> None:
@@ -99,14 +98,14 @@ class SpooledSender:
             wait([self._wakeup, *self._links], min(sleep_s, _RECONNECT_S if has_backlog else RESEND_S))
             self._wakeup.clear_wakeup()
 
-    def _send_heartbeats(self, speaker: HeartbeatSource) -> float:
+    def _send_heartbeats(self, source: HeartbeatSource) -> float:
         """Return the time until the next is due. An absent host gets only the newest when it is back."""
         if self._is_leaving:
             if self._unconfirmed_links is None:
-                data = encode(speaker.current_heartbeat()[0])
+                data = encode(source.current_heartbeat()[0])
                 self._unconfirmed_links = {link for link in self._links if link.send(_GOODBYE.encode(), data)}
             return math.inf
-        message, every_s = speaker.current_heartbeat()
+        message, every_s = source.current_heartbeat()
         now_s = time.monotonic()
         sleep_s = every_s
         for link in self._links:

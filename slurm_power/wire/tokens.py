@@ -34,6 +34,8 @@ _SACK_VERSION = 40 << 8  # of Slurm 23.11. No release up to 26.05 looks at it.
 _SACK_CREATE, _SACK_VERIFY = 64001, 64002
 _SACK_TIMEOUT_S = 2.5
 _NUMBER = struct.Struct("!I")
+RUN = Path("/run")
+_MIN_SECRET_BYTES = 16
 
 
 class CredentialError(SlurmPowerError):
@@ -126,10 +128,6 @@ def _length_prefixed(data: bytes) -> bytes:
 Signer = KeyFile | Sack
 
 
-RUN = Path("/run")
-_MIN_SECRET_BYTES = 16
-
-
 class _WebKey(msgspec.Struct):
     k: str
     use: str = ""
@@ -138,12 +136,6 @@ class _WebKey(msgspec.Struct):
 
 class _WebKeys(msgspec.Struct):
     keys: list[_WebKey]
-
-
-def _secrets_in_jwks(content: bytes) -> list[bytes]:
-    keys = msgspec.json.decode(content, type=_WebKeys, strict=False).keys
-    keys.sort(key=lambda key: key.use.lower() != "default")
-    return [from_base64url(key.k.encode()) for key in keys if time.time() <= (key.exp or math.inf)]
 
 
 def slurm_key_file(config: Config) -> tuple[Path, bool]:
@@ -162,7 +154,11 @@ def slurm_keys(config: Config) -> list[KeyFile]:
     try:
         if path.stat().st_mode & stat.S_IRWXO:  # Slurm refuses it too.
             return []
-        found = _secrets_in_jwks(path.read_bytes()) if is_set else [path.read_bytes()]
+        found = [path.read_bytes()]
+        if is_set:
+            keys = msgspec.json.decode(found[0], type=_WebKeys, strict=False).keys
+            keys.sort(key=lambda key: key.use.lower() != "default")
+            found = [from_base64url(key.k.encode()) for key in keys if time.time() <= (key.exp or math.inf)]
     except (OSError, ValueError, msgspec.DecodeError):
         return []
     return [KeyFile(path, secret) for secret in found if len(secret) >= _MIN_SECRET_BYTES]

@@ -96,7 +96,7 @@ def test_scattered_currents_in_input_registers(server):
         ([0xFFFF], {"format": "uint16"}, "address 0 holds all ones"),
         ([0x7FFF], {"format": "int16"}, "means no value"),
         ([0xFFFF, 0x7FFF], {"format": "int32", "word_order": "low-first"}, "means no value"),
-        ([1], {"format": "uint16", "address": 4000}, "exception 2 for address 4000: illegal address"),
+        ([1], {"format": "uint16", "address": 4000}, "exception 2 for address 4000; check unit, registers"),
     ],
 )
 def test_what_is_no_reading(server, words, keys, message):

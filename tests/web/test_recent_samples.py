@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from slurm_power.history.power_packing import SeriesPoint
 from slurm_power.recorder.status.model import Freshness
-from slurm_power.web.recent_samples import KEPT_S, RecentSamples, join_series
+from slurm_power.web.page_data import KEPT_S, RecentSamples, join_series
 from tests.web.campus import Campus
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from slurm_power.service import wsgi
 from slurm_power.web import app
-from slurm_power.web.cache import MAX_WAITING
+from slurm_power.web.page_data import MAX_WAITING
 from slurm_power.wire.messages import SeriesQuery
 from tests.web.campus import EVIDENCE, Campus
 from tests.web.serving import serving

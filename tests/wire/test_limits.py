@@ -10,7 +10,7 @@ import pytest
 
 from slurm_power.config.schema import Config
 from slurm_power.lab.cluster import wait_for
-from slurm_power.wire import handshake_guard, rpc
+from slurm_power.wire import rpc, sockets
 from slurm_power.wire.messages import JobQuery, RpcResponse, decode, encode
 from slurm_power.wire.rpc import RpcServer
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES, Hub, Link
@@ -67,7 +67,7 @@ def test_a_hub_disconnects_a_peer_without_the_key(is_agent_connected, call, data
 
 
 def test_a_full_hub_drops_its_oldest_peers_without_the_key(monkeypatch, is_agent_connected, call):
-    monkeypatch.setattr(handshake_guard, "MAX_UNAUTHENTICATED", 3)
+    monkeypatch.setattr(sockets, "MAX_UNAUTHENTICATED", 3)
     connections = [call() for _ in range(10)]
     assert len(read_to_end(connections[0])) <= len(GREETING)
     assert is_agent_connected()
@@ -75,13 +75,13 @@ def test_a_full_hub_drops_its_oldest_peers_without_the_key(monkeypatch, is_agent
 
 @pytest.mark.parametrize("begins_with", ["the opening", "a welcome"])
 def test_in_a_burst_more_may_wait_for_their_handshakes(monkeypatch, key, port, call, begins_with):
-    monkeypatch.setattr(handshake_guard, "MAX_UNAUTHENTICATED", 3)
-    monkeypatch.setattr(handshake_guard, "MAX_IN_BURST", 8)
-    monkeypatch.setattr(handshake_guard, "BURST_S", 600 if begins_with == "the opening" else 0)
+    monkeypatch.setattr(sockets, "MAX_UNAUTHENTICATED", 3)
+    monkeypatch.setattr(sockets, "MAX_IN_BURST", 8)
+    monkeypatch.setattr(sockets, "BURST_S", 600 if begins_with == "the opening" else 0)
     with contextlib.ExitStack() as stack:
         hub = stack.enter_context(contextlib.closing(Hub(HOST, port, key)))
         if begins_with == "a welcome":
-            monkeypatch.setattr(handshake_guard, "BURST_S", 600)
+            monkeypatch.setattr(sockets, "BURST_S", 600)
             link = stack.enter_context(contextlib.closing(Link(HOST, port, key)))
             wait_for("the message", lambda: link.send(b"!") and dict(hub.receive()), DEADLINE_S)
         connections = []

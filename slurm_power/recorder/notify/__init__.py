@@ -1,5 +1,5 @@
 """Sends events to webhooks, Slack, PagerDuty and Alertmanager.
 
 `senders` runs a thread for each target. The thread reads new events from the history into the target's `backlog`,
-formats each message with `payloads`, and sends it with `post`.
+and sends each message with `post`.
 """

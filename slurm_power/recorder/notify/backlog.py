@@ -11,16 +11,8 @@ from msgspec.structs import replace
 from slurm_power.config.notify import Notify
 from slurm_power.config.schema import Config
 from slurm_power.files import StateFile
-from slurm_power.history.alerts import (
-    RESOLVED_BY_HAND,
-    RULES,
-    SEVERITIES,
-    Severity,
-    dedup_key,
-    is_trouble,
-    resolved_keys,
-    rule_of,
-)
+from slurm_power.history import alerts
+from slurm_power.history.alerts import RULES, SEVERITIES, Severity, is_trouble, resolved_keys, rule_of
 from slurm_power.history.records import Event
 from slurm_power.slurm import hostlist
 
@@ -50,7 +42,6 @@ class Notification(Struct, kw_only=True):
 
 
 def wants(target: Notify, kind: str) -> bool:
-    """Whether this kind of event is sent to the target."""
     return (
         SEVERITIES.index(rule_of(kind).severity) >= SEVERITIES.index(target.lowest_severity)
         and (not target.kinds or kind in target.kinds)
@@ -69,7 +60,7 @@ class Backlog(Struct, kw_only=True):
     """Each severity has its own queue, so that a storm can neither delay nor push out anything more urgent."""
 
     sequence: int  # of the last event taken from the history
-    lines: dict[Severity, list[Notification]] = {}
+    lines: dict[Severity, list[Notification]] = {}  # the queues
     open: dict[str, Notification] = {}
     held_nodes: str = ""
     failures: int = 0
@@ -84,13 +75,10 @@ class Backlog(Struct, kw_only=True):
             self._queue(replace(self.open.pop(key), status="resolved", ended_by=event, queued_at=now))
         if ended or not wants(target, event.kind):
             return
-        rule, key = rule_of(event.kind), dedup_key(event)
-        message = Notification(
-            status="notice", key=key, severity=rule.severity, event=event, opened_at=now, queued_at=now
-        )
-        if rule.resolved_by:
-            self._fire(message)
-        else:
+        key, severity = alerts.dedup_key(event), rule_of(event.kind).severity
+        status: Status = "firing" if rule_of(event.kind).resolved_by else "notice"
+        message = Notification(status=status, key=key, severity=severity, event=event, opened_at=now, queued_at=now)
+        if status == "notice" or not self._open_or_update(message):
             self._queue(message)
 
     def _track_held_nodes(self, event: Event) -> None:
@@ -98,12 +86,11 @@ class Backlog(Struct, kw_only=True):
         if event.kind in ("hold", "unhold"):
             held = set(hostlist.expand(self.held_nodes))
             self.held_nodes = hostlist.fold(held | _nodes(event) if event.kind == "hold" else held - _nodes(event))
-        elif event.kind == RESOLVED_BY_HAND and "hold" in resolved_keys(event):
+        elif event.kind == alerts.RESOLVED_BY_HAND and "hold" in resolved_keys(event):
             self.held_nodes = ""
 
-    def _fire(self, message: Notification) -> None:
-        """Open an alert. If an earlier message for it is still queued, this one takes its place."""
-        message.status = "firing"
+    def _open_or_update(self, message: Notification) -> bool:
+        """Open an alert. Return whether this message has taken the place of an earlier one that was still queued."""
         earlier, self.open[message.key] = self.open.get(message.key), message
         if earlier:
             message.opened_at, message.count = earlier.opened_at, earlier.count + 1
@@ -111,8 +98,8 @@ class Backlog(Struct, kw_only=True):
             for index in reversed(range(len(queue))):
                 if queue[index].event.id == earlier.event.id:
                     queue[index] = message
-                    return
-        self._queue(message)
+                    return True
+        return False
 
     def _queue(self, message: Notification) -> None:
         self.lines.setdefault(message.severity, []).append(message)
@@ -125,9 +112,9 @@ class Backlog(Struct, kw_only=True):
             by_importance = sorted(range(len(fresh)), key=lambda index: _DROP_ORDER.index(fresh[index].status))
             self.lines[severity] = [fresh[index] for index in sorted(by_importance[-MAX_WAITING:])]
         self.dropped += before - self.waiting()
-        alerts = [alert for alert in self.open.values() if now - alert.queued_at < MAX_OPEN_S]
-        alerts.sort(key=lambda alert: (SEVERITIES.index(alert.severity), alert.queued_at))
-        self.open = {alert.key: alert for alert in alerts[-MAX_OPEN:]}
+        kept = [alert for alert in self.open.values() if now - alert.queued_at < MAX_OPEN_S]
+        kept.sort(key=lambda alert: (SEVERITIES.index(alert.severity), alert.queued_at))
+        self.open = {alert.key: alert for alert in kept[-MAX_OPEN:]}
         if "hold" not in self.open:
             self.held_nodes = ""
 

@@ -1,6 +1,8 @@
-"""Sends one request to a target. httpx's errors and the server's words may repeat a secret, so neither is shown."""
+"""Formats a message and sends it. httpx's errors and the server's words may repeat a secret, so neither is shown."""
 
 import email.utils
+import hashlib
+import html
 import logging
 import os
 import re
@@ -9,7 +11,9 @@ import ssl
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -19,15 +23,119 @@ from msgspec.structs import replace
 from slurm_power import __version__
 from slurm_power.config.notify import Notify
 from slurm_power.errors import SlurmPowerError
+from slurm_power.history.alerts import event_view, subject
 from slurm_power.history.records import Event
 from slurm_power.meters.http import network_cause
 from slurm_power.meters.source import read_secret_file, tls_context
-from slurm_power.recorder.notify.backlog import Notification
-from slurm_power.recorder.notify.payloads import payload
+from slurm_power.recorder.notify.backlog import Notification, Status
+from slurm_power.text import printable
 
+JSON_SCHEMA = 1
+_MAX_TEXT = 1024  # PagerDuty's limit for a summary
+_MAX_PAGERDUTY_KEY = 255
+_MAX_SLACK_TEXT = 3000
+# Alertmanager knows only alerts that last, so a notice is given a length.
+_NOTICE_S = 3600
+# An open alert outlasts this many missed repeats, as when the recorder's host reboots.
+_LAPSE_RESENDS = 10
 _PAGERDUTY_URL = "https://events.pagerduty.com/v2/enqueue"
 _ALERTS_PATH = "/api/v2/alerts"
 _ROUTING_KEY_LENGTH = 32
+_TRANSIENT_4XX = (408, 425, 429)
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each whole URL, which may be a secret.
+
+
+def _text(value: object) -> str:
+    text = printable(str(value)[: _MAX_TEXT + 1])
+    return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
+
+
+def _instant(epoch_s: float) -> str:
+    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds")
+
+
+def _details(message: Notification) -> dict[str, str]:
+    event = message.event
+    details = event.details | {"node": event.node, "job_id": event.job_id, "event": event.incident}
+    return {name: _text(value) for name, value in (details | {"count": message.count}).items() if value is not None}
+
+
+def _generic(message: Notification, cluster: str) -> dict[str, Any]:
+    latest = message.ended_by or message.event
+    return {
+        "schema": JSON_SCHEMA,
+        "id": latest.id,
+        "cluster": cluster,
+        "status": message.status,
+        "key": message.key,
+        "severity": message.severity,
+        "count": message.count,
+        "event": event_view(latest, with_evidence=True),
+    }
+
+
+def _slack(message: Notification, cluster: str) -> dict[str, Any]:
+    """Slack reads neither markup nor mentions in `plain_text`. `text` is what a phone shows; it has only our words."""
+    state = "resolved" if message.status == "resolved" else message.severity
+    title = f"[{state}] {cluster}: {message.event.kind}" + (f" ({message.count} events)" if message.count > 1 else "")
+    latest = message.ended_by or message.event
+    blocks = [
+        {"type": "section", "text": {"type": "plain_text", "text": _escaped(line), "emoji": False}}
+        for line in (title, latest.summary, latest.details.get("evidence"))
+        if line
+    ]
+    return {"text": _escaped(title), "mrkdwn": False, "blocks": blocks}
+
+
+def _escaped(text: str) -> str:
+    return html.escape(_text(text), quote=False)[:_MAX_SLACK_TEXT]
+
+
+def _pagerduty(message: Notification, cluster: str, routing_key: str | None) -> dict[str, Any]:
+    key, event = f"{cluster}/{message.key}", message.event
+    if len(key.encode()) > _MAX_PAGERDUTY_KEY:
+        key = hashlib.sha256(key.encode()).hexdigest()
+    if message.status == "resolved":
+        return {"routing_key": routing_key, "event_action": "resolve", "dedup_key": key}
+    payload = {
+        "summary": _text(f"{cluster}: {event.summary}"),
+        "source": event.node or event.details.get("device") or cluster,
+        "severity": message.severity,
+        "timestamp": _instant(event.time),
+        "group": cluster,
+        "class": event.kind,
+        "custom_details": _details(message),
+    }
+    return {"routing_key": routing_key, "event_action": "trigger", "dedup_key": key, "payload": payload}
+
+
+def _alert(message: Notification, cluster: str, resend_s: float, now: float) -> dict[str, Any]:
+    """Labels are an alert's identity, so they hold only what all events with its key share."""
+    event = message.event
+    name = "SlurmPower" + event.kind.title().replace("_", "")
+    labels = {"alertname": name, "severity": message.severity, "cluster": cluster, "key": message.key}
+    lasts_s = {"notice": _NOTICE_S, "firing": _LAPSE_RESENDS * resend_s, "resolved": 0}[message.status]
+    annotations = _details(message) | {"summary": _text(event.summary)}
+    if message.ended_by:
+        annotations["resolution"] = _text(message.ended_by.summary)
+    return {
+        "labels": subject(event) | labels,
+        "annotations": annotations,
+        "startsAt": _instant(min(message.opened_at, now)),
+        "endsAt": _instant(now + lasts_s),
+    }
+
+
+def _payload(target: Notify, messages: Sequence[Notification], routing_key: str | None) -> object:
+    """Only Alertmanager takes more than one message at a time."""
+    cluster = target.cluster or socket.gethostname().split(".")[0]
+    if target.type == "alertmanager":
+        return [_alert(message, cluster, target.resend_s, time.time()) for message in messages]
+    (message,) = messages
+    if target.type == "pagerduty":
+        return _pagerduty(message, cluster, routing_key)
+    return _slack(message, cluster) if target.type == "slack" else _generic(message, cluster)
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,39 +155,25 @@ def _read_word(path: Path | None, key: str) -> str | None:
     return secret.decode()
 
 
-def _is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-
-
 def read_address(target: Notify) -> TargetAddress:
     """Called for each request, so that a changed secret needs no reload. No error repeats what a file holds."""
     url = _read_word(target.url_file, "url_file") or target.url or _PAGERDUTY_URL
-    if not _is_url(url):
-        raise SlurmPowerError(f"{target.url_file} does not hold a URL; write it like https://HOST/PATH")
-    if target.type == "alertmanager":
+    try:
         parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise SlurmPowerError(f"{target.url_file} does not hold a URL; write it like https://HOST/PATH") from None
+    if target.type == "alertmanager":
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(_ALERTS_PATH) + _ALERTS_PATH).geturl()
     routing_key = _read_word(target.routing_key_file, "routing_key_file")
     if routing_key and len(routing_key) != _ROUTING_KEY_LENGTH:
-        raise SlurmPowerError(
-            f"{target.routing_key_file} holds {len(routing_key)} characters, not {_ROUTING_KEY_LENGTH}; "
-            "put the key of an Events API v2 integration in it"
-        )
+        cause = f"{target.routing_key_file} holds {len(routing_key)} characters, not {_ROUTING_KEY_LENGTH}"
+        raise SlurmPowerError(f"{cause}; put the key of an Events API v2 integration in it")
     return TargetAddress(url, routing_key, _read_word(target.token_file, "token_file"), tls_context(target.ca_file))
 
 
-# httpx logs each whole URL, which may be a secret.
-logging.getLogger("httpx").setLevel(logging.WARNING)
-
-_TRANSIENT_4XX = (408, 425, 429)
-
-
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     cause: str  # with the next step
     is_final: bool = False  # Trying again would not help.
     retry_after_s: float = 0.0
@@ -112,11 +206,10 @@ def _explain(error: BaseException, target: Notify) -> str:
         return "its certificate is not trusted, has expired or is for another name; check that, or set ca_file"
     if isinstance(cause, ssl.SSLError):
         return "TLS failed; check that the port in its URL speaks TLS"
-    if isinstance(cause, socket.gaierror):
-        return "its host's name cannot be looked up; check its URL, or set proxy"
-    why = os.strerror(cause.errno) if cause and cause.errno else type(error).__name__
-    settings = "URL and proxy" if target.proxy else "URL"
-    return f"the request failed ({why}); check its {settings}, and that the server runs"
+    why = type(error).__name__
+    if cause and cause.errno:
+        why = "its host's name cannot be looked up" if isinstance(cause, socket.gaierror) else os.strerror(cause.errno)
+    return f"the request failed ({why}); check its URL and proxy, and that the server runs"
 
 
 def post(target: Notify, messages: Sequence[Notification]) -> Failure | None:
@@ -124,8 +217,7 @@ def post(target: Notify, messages: Sequence[Notification]) -> Failure | None:
         address = read_address(target)
     except SlurmPowerError as error:
         return Failure(str(error))
-    cluster = target.cluster or socket.gethostname().split(".")[0]
-    body = msgspec.json.encode(payload(target, messages, cluster, address.routing_key, time.time()))
+    body = msgspec.json.encode(_payload(target, messages, address.routing_key))
     headers = {"Content-Type": "application/json", "User-Agent": f"slurm-power/{__version__}"}
     if address.token:
         headers["Authorization"] = f"Bearer {address.token}"
@@ -147,14 +239,9 @@ def post(target: Notify, messages: Sequence[Notification]) -> Failure | None:
 def send_test(target: Notify) -> Failure | None:
     """Send a test message the way that the recorder would. If it opens an alert, resolve that too."""
     event, now = Event(kind="test", summary=f"a test of the target {target.name}; nothing is wrong"), time.time()
-    message = Notification(
-        status="firing" if target.can_page else "notice",
-        key=f"test/{event.id}",
-        severity=target.lowest_severity,
-        event=event,
-        opened_at=now,
-        queued_at=now,
-    )
+    status: Status = "firing" if target.can_page else "notice"
+    key, severity = f"test/{event.id}", target.lowest_severity
+    message = Notification(status=status, key=key, severity=severity, event=event, opened_at=now, queued_at=now)
     if (failure := post(target, [message])) or not target.can_page:
         return failure
     failure = post(target, [replace(message, status="resolved", ended_by=event)])

@@ -11,15 +11,7 @@ from pathlib import Path
 from slurm_power.config.notify import Notify
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.store import Store
-from slurm_power.recorder.notify.backlog import (
-    MAX_WAIT_S,
-    MAX_WAITING,
-    Backlog,
-    Notification,
-    backlog_file,
-    backlog_file_name,
-    kind_mistakes,
-)
+from slurm_power.recorder.notify.backlog import Backlog, Notification, backlog_file, backlog_file_name, kind_mistakes
 from slurm_power.recorder.notify.post import post
 
 log = logging.getLogger(__name__)
@@ -53,32 +45,25 @@ class Sender(threading.Thread):
         self._resent_s = -math.inf
         self._logged_s: dict[str, float] = {}
 
-    def stop(self) -> None:
-        self.stopping.set()
-        self.wakeup.set()
-
     def run(self) -> None:
         while not self.stopping.is_set():
             try:
                 with closing(Store(self._history)) as store:
-                    self._deliver_until_stopped(store)
+                    while not self.stopping.is_set():
+                        self._cycle(store)
             except Exception as error:
                 self._log_error(error)
                 self.stopping.wait(_RETRY_S)
 
-    def _deliver_until_stopped(self, store: Store) -> None:
-        while not self.stopping.is_set():
-            self.wakeup.clear()
-            self._read_new_events(store)
-            if not self.backlog.wait_s(time.time()):
-                self._send_next()
-            self._file.save(self.backlog)
-            self.stopping.wait(_GAPS_S[self.target.type])
-            self.wakeup.wait(self._sleep_s())
-
-    def _sleep_s(self) -> float:
+    def _cycle(self, store: Store) -> None:
+        self.wakeup.clear()
+        self._read_new_events(store)
+        if not self.backlog.wait_s(time.time()):
+            self._send_next()
+        self._file.save(self.backlog)
+        self.stopping.wait(_GAPS_S[self.target.type])
         due_s = 0 if self.backlog.waiting() else min(self._resend_in_s(), _IDLE_S)
-        return max(due_s, self.backlog.wait_s(time.time()))
+        self.wakeup.wait(max(due_s, self.backlog.wait_s(time.time())))
 
     def _resend_in_s(self) -> float:
         if self.target.type != "alertmanager" or not self.backlog.open:
@@ -96,10 +81,7 @@ class Sender(threading.Thread):
             backlog.trim(time.time())
             is_behind = len(rows) == _BATCH
         if backlog.dropped > dropped:
-            self._log(
-                f"messages are dropped, since over {MAX_WAITING} of one severity wait, or some have waited "
-                f"{MAX_WAIT_S // 3600} h; see `slurm-power notify`, and narrow its kinds if it cannot keep up"
-            )
+            self._log("too many or too old messages are dropped; see `slurm-power notify`, and narrow its kinds")
 
     def _send_next(self) -> None:
         first = self.backlog.first()
@@ -134,9 +116,6 @@ class Sender(threading.Thread):
             log.error("notify %s: %s", self.target.name, text)
 
 
-log = logging.getLogger(__name__)
-
-
 class Senders:
     """Keeps one Sender running for each target in the config."""
 
@@ -162,24 +141,21 @@ class Senders:
         self._applied, wanted = None, {backlog_file_name(target): target for target in targets}
         for name, sender in list(self._running.items()):
             if name not in wanted:
-                sender.stop()
+                sender.stopping.set()
+                sender.wakeup.set()
             if not sender.is_alive():
                 del self._running[name]
         for name, target in wanted.items():
             self._start_or_update(name, target, store)
-        self._delete_backlogs_except(wanted.keys() | self._running.keys())
+        # A target that comes back after a month must not be sent that month.
+        for path in set(self._folder.glob("*.json")) - {self._folder / name for name in (*wanted, *self._running)}:
+            path.unlink()
         is_one_ending = any(sender.stopping.is_set() for sender in self._running.values())
         if wanted.keys() == self._running.keys() and not is_one_ending:
             self._applied = targets
             for target in targets:
                 for mistake in kind_mistakes(target):
                     log.warning("notify %s: %s", target.name, mistake)
-
-    def _delete_backlogs_except(self, names: set[str]) -> None:
-        """A target that comes back after a month must not be sent that month."""
-        for path in self._folder.glob("*.json"):
-            if path.name not in names:
-                path.unlink()
 
     def _start_or_update(self, name: str, target: Notify, store: Store) -> None:
         if name in self._running:
