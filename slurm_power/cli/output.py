@@ -17,25 +17,33 @@ def print_json(data: Mapping[str, object]) -> None:
     click.echo(json.dumps({"schema": JSON_SCHEMA, **data}))
 
 
+def _width(text: str) -> int:
+    """The columns that a terminal gives the text: two for a Chinese character, and none for a combining accent."""
+    if text.isascii():  # This spares most commands the import.
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
 class Table:
     """A table that can be printed in several batches. Columns only ever widen, so later rows still line up."""
 
     def __init__(self, header: Sequence[str], *, noheader: bool = False, parsable: bool = False) -> None:
         self._unprinted_header = [] if noheader else [list(header)]
-        self._widths = [len(title) for title in header]
+        self._widths = [_width(title) for title in header]
         self._parsable = parsable
 
     def print(self, rows: Iterable[Sequence[object]]) -> None:
-        lines = self._unprinted_header + [
-            ["-" if cell is None else printable(str(cell)) for cell in row] for row in rows
-        ]
+        lines = self._unprinted_header + [["-" if c is None else printable(str(c)) for c in row] for row in rows]
         self._unprinted_header = []
-        self._widths = [max([width, *(len(line[i]) for line in lines)]) for i, width in enumerate(self._widths)]
+        self._widths = [max([width, *(_width(line[i]) for line in lines)]) for i, width in enumerate(self._widths)]
         for line in lines:
             if self._parsable:
                 click.echo("|".join(cell.replace("|", r"\x7c") for cell in line))
             else:
-                click.echo("  ".join(map(str.ljust, line, self._widths)).rstrip())
+                cells = (cell + " " * (width - _width(cell)) for cell, width in zip(line, self._widths, strict=False))
+                click.echo("  ".join(cells).rstrip())
 
 
 _CLEAR_LINE = "\r\x1b[K"

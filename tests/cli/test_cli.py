@@ -4,6 +4,7 @@ import pytest
 
 from slurm_power.cli.job import describe_queue_position
 from slurm_power.cli.main import main
+from slurm_power.cli.output import Table
 from slurm_power.setup.files import asset
 
 SAMPLE = str(asset("etc/slurm-power.toml"))
@@ -78,3 +79,8 @@ def test_a_pending_job_is_not_said_to_have_a_time_limit_that_it_lacks(limit_s, b
     queue = dict.fromkeys(numbers.split(), 1) | dict.fromkeys(("reason", "policy", "rule", "set_by", "partitions"), "")
     lines = describe_queue_position("7", queue | {"time_limit_s": limit_s, "predicted_from": "time limit"})
     assert f"Expected  to run 1.0 s, {basis}" in lines
+
+
+def test_a_table_lines_up_wide_characters_and_combining_accents(capsys):
+    Table(("NAME", "GPUS")).print([("训练任务", 8), ("e\u0301", 4)])
+    assert capsys.readouterr().out == "NAME      GPUS\n训练任务  8\ne\u0301         4\n"
