@@ -4,7 +4,7 @@ import itertools
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -19,7 +19,6 @@ from slurm_power.config.load import ConfigError, config_digest, load_config, loa
 from slurm_power.config.location import find_config
 from slurm_power.config.mistakes import explain
 from slurm_power.config.review import ConfigProblem, TreeReview, curve_problems, takeover_problems
-from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schema import Config
 from slurm_power.config.text import read_config_text
 from slurm_power.curves.sheet import read_curve
@@ -37,7 +36,7 @@ from slurm_power.text import printable, quoted
 from slurm_power.wire.key import create_key
 from slurm_power.wire.status import lost_curtailment
 
-_MAX_DEVICES_SHOWN = 3
+_MAX_SHOWN = 3  # of the devices that bind one safe cap
 
 
 @click.group()
@@ -61,21 +60,30 @@ def check(file: Path | None, as_json: bool) -> None:
     review = TreeReview(loaded)
     problems = [*review.problems(), *takeover_problems(loaded), *curve_problems(loaded), *_lost_curtailments(loaded)]
     caps = review.safe_caps()
+    by_watts = {cap_w: list(group) for cap_w, group in itertools.groupby(caps, lambda cap: cap.cap_w)}
+    nodes = {cap_w: hostlist.fold(node for cap in group for node in caps[cap]) for cap_w, group in by_watts.items()}
     counts = {"overrides": len(loaded.override), "cap_rules": len(loaded.caps.rule), "devices": len(loaded.device)}
     if loaded.dimmer.curve:
         counts["curves"] = len(loaded.dimmer.curve)
     has_fault = any(problem.level == "fault" for problem in problems)
     if as_json:
+        safe_caps = [{"nodes": names, "cap_w": cap_w} for cap_w, names in nodes.items()]
+        bindings = [
+            {"nodes": hostlist.fold(names), "cap_w": cap_w, "device": rating.device.name, "rating": rating.name}
+            for (cap_w, rating), names in caps.items()
+            if rating
+        ]
         found = [{"level": p.level, "code": p.code, "message": p.message, "fix": p.fix, **p.facts} for p in problems]
-        print_json({"mistakes": [], "mode": loaded.mode, **counts, **_caps_as_json(caps), "problems": found})
+        summary: dict[str, object] = {"mistakes": [], "mode": loaded.mode, **counts}
+        print_json({**summary, "safe_caps": safe_caps, "bindings": bindings, "problems": found})
     else:
         click.echo(f"{path} loads, but its power tree has faults." if has_fault else f"{path} is valid.")
         click.echo(f"mode: {loaded.mode}, " + ", ".join(f"{name.replace('_', ' ')}: {n}" for name, n in counts.items()))
-        for cap_w, nodes, limiting_devices in _group_by_watts(caps):
-            bound_by = ", ".join(limiting_devices[:_MAX_DEVICES_SHOWN])
-            if len(limiting_devices) > _MAX_DEVICES_SHOWN:
-                bound_by += f" and {len(limiting_devices) - _MAX_DEVICES_SHOWN} more"
-            click.echo(f"safe cap of {nodes}: {cap_w} W per GPU, bound by {bound_by}")
+        for cap_w, group in by_watts.items():
+            bound_by = ", ".join(c.bound_by.name if c.bound_by else "the GPU's maximum" for c in group[:_MAX_SHOWN])
+            if len(group) > _MAX_SHOWN:
+                bound_by += f" and {len(group) - _MAX_SHOWN} more"
+            click.echo(f"safe cap of {nodes[cap_w]}: {cap_w} W per GPU, bound by {bound_by}")
         for problem in problems:
             click.echo(f"{problem.level}: {problem.message}; {problem.fix}")
     if has_fault:
@@ -88,32 +96,12 @@ def _lost_curtailments(config: Config) -> list[ConfigProblem]:
     StateFile is not used, since it would move a damaged file aside, and a check must change nothing.
     """
     try:
-        envelope = msgspec.json.decode(
-            (config.paths.state / "dimmerd" / CURTAILMENTS_FILE).read_bytes(), type=VersionedJson
-        )
-        saved = msgspec.json.decode(envelope.data, type=SavedCurtailments)
+        stored = (config.paths.state / "dimmerd" / CURTAILMENTS_FILE).read_bytes()
+        saved = msgspec.json.decode(msgspec.json.decode(stored, type=VersionedJson).data, type=SavedCurtailments)
     except (OSError, msgspec.DecodeError):
         return []
     lost = saved.at(time.time()).matched_to(config.tree).lost
     return [ConfigProblem("warning", "curtail_lost", *lost_curtailment(device), {"device": device}) for device in lost]
-
-
-def _group_by_watts(caps: dict[SafeCap, list[str]]) -> Iterator[tuple[int, str, list[str]]]:
-    for cap_w, group in itertools.groupby(caps, lambda cap: cap.cap_w):
-        same_watts = list(group)
-        limiting_devices = [cap.bound_by.name if cap.bound_by else "the GPU's maximum" for cap in same_watts]
-        yield cap_w, hostlist.fold(node for cap in same_watts for node in caps[cap]), limiting_devices
-
-
-def _caps_as_json(caps: dict[SafeCap, list[str]]) -> dict[str, object]:
-    return {
-        "safe_caps": [{"nodes": nodes, "cap_w": cap_w} for cap_w, nodes, _ in _group_by_watts(caps)],
-        "bindings": [
-            {"nodes": hostlist.fold(nodes), "cap_w": cap_w, "device": rating.device.name, "rating": rating.name}
-            for (cap_w, rating), nodes in caps.items()
-            if rating
-        ],
-    }
 
 
 @contextmanager
@@ -124,12 +112,10 @@ def _mistakes_as_json(path: Path, as_json: bool) -> Iterator[None]:
     except SlurmPowerError as error:
         if as_json:
             # A line that names another file is about a file that this one includes.
-            matches = re.findall(
-                rf"(?m)^(?:(?:{re.escape(str(path))}|(/.+?)(?=:[0-9]+: )):([0-9]*):? )?(.+)$", str(error)
-            )
+            pattern = rf"(?m)^(?:(?:{re.escape(str(path))}|(/.+?)(?=:[0-9]+: )):([0-9]*):? )?(.+)$"
             mistakes = [
                 {"file": other or str(path), "line": int(line) if line else None, "message": why}
-                for other, line, why in matches
+                for other, line, why in re.findall(pattern, str(error))
             ]
             print_json({"mistakes": mistakes})
         raise
@@ -178,9 +164,7 @@ def import_(file: Path, derating: float | None, as_json: bool) -> None:
 @click.option("-q", "--qos", help="Use the curve for the jobs of these QOS names.")
 @click.option("-A", "--account", help="Use the curve for the jobs of these accounts.")
 @click.option("-w", "--nodelist", "nodes", type=folded_nodes_type, help="Use the curve only on these nodes.")
-@click.option(
-    "--gpu-max", help="Give the maximum power of the GPUs that were measured. The default is the curve's highest cap."
-)
+@click.option("--gpu-max", help="Give the measured GPUs' maximum power. The default is the curve's highest cap.")
 def curve(file: Path, **keys: str | None) -> None:
     """Convert a throughput curve to the config lines that give it to dimmerd, and print them.
 
@@ -221,13 +205,6 @@ def _fetch(loaded: Config, *, with_key: bool) -> Fetched:
     return fetch(loaded.controller.hosts[0], loaded, with_key=with_key)
 
 
-def _is_same_config(path: Path, text: str) -> bool:
-    try:
-        return config_digest(load_with_text(path)[1]) == config_digest(text)
-    except ConfigError:
-        return False
-
-
 @config.command("fetch")
 @config_option
 def fetch_() -> None:
@@ -239,15 +216,17 @@ def fetch_() -> None:
     path = find_config(given_config())
     old, source = read_config_text(path), ConfigFile.read(path)
     new = _fetch(load_contact(path), with_key=False).config_text
-    if new == old or (source.names and _is_same_config(path, new)):
+    is_same = new == old
+    if source.names and not is_same:
+        with suppress(ConfigError):
+            is_same = config_digest(load_with_text(path)[1]) == config_digest(new)
+    if is_same:
         click.echo("Nothing changed.")
         return
     if source.names:  # It may be the controller's own file, or shared with it.
-        raise SlurmPowerError(
-            f"{path}:{source.line}: include: this differs from the config in force on the controller, but a fetch "
-            "would end the include, and later trees would be ignored; copy the controller's files here and run "
-            "`slurm-power config check`, or delete that line and fetch again"
-        )
+        why = "this differs from the controller's config, but a fetch would end the include, and hide later trees"
+        fix = "copy the controller's files here, or delete that line and fetch again"
+        raise SlurmPowerError(f"{path}:{source.line}: include: {why}; {fix}")
     parse_config(new, "the controller's config")  # It may be from a newer release.
     backup = path.with_name(f"{path.name}.old")
     write_files([PlannedFile(backup, old.encode()), PlannedFile(path.resolve(), new.encode())])
@@ -255,9 +234,7 @@ def fetch_() -> None:
 
 
 @config.command()
-@click.option(
-    "--fetch", "from_controller", is_flag=True, help="Instead, copy the controller's key, if this host has no key yet."
-)
+@click.option("--fetch", "from_controller", is_flag=True, help="Instead, copy the controller's key if there is none.")
 @config_option
 def key(from_controller: bool) -> None:
     """Create the cluster key, with which the agents and daemons authenticate each other."""

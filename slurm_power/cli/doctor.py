@@ -4,6 +4,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -21,19 +22,11 @@ if TYPE_CHECKING:
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
-def _installation_results() -> Iterator[tuple[str, "CheckResult"]]:
-    from slurm_power.setup.doctor.run import run_checks
-    from slurm_power.setup.layout import InstallLayout
-
-    return run_checks(InstallLayout(config=find_config(given_config())))
-
-
-def _hardware_results(node: str | None, *, try_cap: bool) -> Iterator[tuple[str, "CheckResult"]]:
+def _hardware_results(path: Path, node: str | None, *, try_cap: bool) -> Iterator[tuple[str, "CheckResult"]]:
     from slurm_power.config.load import load_config, parse_config
     from slurm_power.setup.doctor.hardware import check_hardware, try_caps
     from slurm_power.setup.doctor.results import CheckResult
 
-    path = find_config(given_config())
     is_installed = path != DEFAULT_PATH or os.path.lexists(path)
     config = load_config(path) if is_installed else parse_config("")
     # Slurm's name for a node need not be its host name, and a lab has several nodes on one host.
@@ -41,24 +34,15 @@ def _hardware_results(node: str | None, *, try_cap: bool) -> Iterator[tuple[str,
     if try_cap and node and agents and node not in agents:  # Slurm would vouch for other GPUs than these.
         raise SlurmPowerError(f"this host is {', '.join(agents)}, not {node}, so no cap was tried; run this on {node}")
     for name in [node] if node else agents or [socket.gethostname().split(".")[0]]:
-        yield (
-            "node",
-            CheckResult("ok", f"{name}, by {path if is_installed else 'the defaults'}", json_fields={"node": name}),
-        )
+        yield "node", CheckResult("ok", f"{name}, by {path if is_installed else 'the defaults'}", "", {"node": name})
         yield from check_hardware(config, name)
         if try_cap:
             yield from (("try-cap", result) for result in try_caps(config, name))
 
 
 @click.command()
-@click.option(
-    "--hardware",
-    is_flag=True,
-    help="Instead of the usual checks, time this node's GPU calls and say what would drain the node.",
-)
-@click.option(
-    "--try-cap", is_flag=True, help="With --hardware, also set a limit on each GPU, read it back and restore it."
-)
+@click.option("--hardware", is_flag=True, help="Instead, time this node's GPU calls and say what would drain the node.")
+@click.option("--try-cap", is_flag=True, help="With --hardware, also set, read back and restore each GPU's limit.")
 @click.option("--node", type=Parsed("name", check_name), help="With --hardware, give Slurm's name for this node.")
 @json_option
 @config_option
@@ -71,7 +55,11 @@ def doctor(hardware: bool, try_cap: bool, node: str | None, as_json: bool) -> No
     """
     if (try_cap or node) and not hardware:
         raise click.UsageError("--try-cap and --node go with --hardware; add that")
-    results = _hardware_results(node, try_cap=try_cap) if hardware else _installation_results()
+    from slurm_power.setup.doctor.run import run_checks
+    from slurm_power.setup.layout import InstallLayout
+
+    path = find_config(given_config())
+    results = _hardware_results(path, node, try_cap=try_cap) if hardware else run_checks(InstallLayout(config=path))
     found = []
     for check, result in results:
         fields = {"check": check, "level": result.level, "message": result.message, "fix": result.fix}

@@ -2,6 +2,8 @@
 
 import shlex
 import time
+from functools import partial
+from typing import Any
 
 import click
 
@@ -11,6 +13,9 @@ from slurm_power.lab.gpu_board import read_gpus
 from slurm_power.lab.hardware import KINDS, write_log
 from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, LabSpec
 from slurm_power.lab.machine import typed_command
+
+_MODES = click.Choice(("off", "observe", "enforce"), case_sensitive=False)
+_option = partial(click.option, show_default=True)
 
 
 @click.group()
@@ -23,17 +28,9 @@ def lab() -> None:
 
 
 @lab.command()
-@click.option("--nodes", type=click.IntRange(1, MAX_NODES), default=4, show_default=True, help="Start this many nodes.")
-@click.option(
-    "--gpus", type=click.IntRange(1, MAX_GPUS), default=4, show_default=True, help="Give each node this many GPUs."
-)
-@click.option(
-    "--mode",
-    type=click.Choice(("off", "observe", "enforce"), case_sensitive=False),
-    default="enforce",
-    show_default=True,
-    help="Set the mode in the lab's config.",
-)
+@_option("--nodes", type=click.IntRange(1, MAX_NODES), default=4, help="Start this many nodes.")
+@_option("--gpus", type=click.IntRange(1, MAX_GPUS), default=4, help="Give each node this many GPUs.")
+@_option("--mode", type=_MODES, default="enforce", help="Set the mode in the lab's config.")
 @click.option(
     "--gres",
     "gres_layouts",
@@ -44,20 +41,12 @@ def lab() -> None:
 )
 @click.option("--no-tree", is_flag=True, help="Leave out the power tree, so that only per-job caps limit the GPUs.")
 @click.option("--no-fence", is_flag=True, help="Leave out the emulated BMCs, so that the config has no [[fence]].")
-def up(nodes: int, gpus: int, mode: str, gres_layouts: tuple[str, ...], no_tree: bool, no_fence: bool) -> None:
+def up(no_tree: bool, no_fence: bool, **choices: Any) -> None:
     """Start a new lab."""
     from slurm_power.lab.cluster import running
 
     began_s = time.monotonic()
-    spec = LabSpec(
-        nodes=nodes,
-        gpus=gpus,
-        mode=mode,
-        gres_layouts=gres_layouts,
-        has_tree=not no_tree,
-        has_fence=not no_fence,
-        has_web=True,
-    )
+    spec = LabSpec(has_tree=not no_tree, has_fence=not no_fence, has_web=True, **choices)
     with running(Lab(), spec, keep=True) as started:
         click.echo(f"The lab is up in {started.folder} after {time.monotonic() - began_s:.1f} s. To use it:")
         click.echo(f'    eval "$({typed_command()} lab env)"')
@@ -74,22 +63,13 @@ def down() -> None:
 
 @lab.command()
 def env() -> None:
-    """Print the export commands that point a shell at the lab.
-
-    Use it as `eval "$(slurm-power lab env)"`.
-    """
+    """Print the export commands that point a shell at the lab, for `eval "$(slurm-power lab env)"`."""
     for name, value in Lab().require_up().environment().items():
         click.echo(f"export {name}={shlex.quote(value)}")
 
 
 @lab.command()
-@click.option(
-    "--steps",
-    type=click.IntRange(1, 10_000_000),
-    default=3000,
-    show_default=True,
-    help="Run this many steps. Each takes 0.1 s at full power.",
-)
+@_option("--steps", type=click.IntRange(1, 10**7), default=3000, help="Run this many steps, of 0.1 s at full power.")
 def train(steps: int) -> None:
     """Run an emulated training job.
 
@@ -106,10 +86,7 @@ def train(steps: int) -> None:
 @parsable_option
 @json_option
 def gpus(noheader: bool, parsable: bool, as_json: bool) -> None:
-    """Show the emulated GPUs' limits and draw.
-
-    The values come from the emulated hardware itself, not from the agents.
-    """
+    """Show the GPUs' limits and draw, as the emulated hardware itself has them."""
     found = read_gpus(Lab().require_up())
     columns = ("node", "index", "minor", "limit_w", "draw_w", "state")
     if as_json:
@@ -130,9 +107,7 @@ def _lab_with(nodes: list[str]) -> Lab:
 @lab.command(epilog="\b\nKinds:\n" + "\n".join(f"  {kind:14} {meaning}" for kind, meaning in KINDS.items()))
 @nodes_argument
 @click.argument("kind", metavar="KIND", type=click.Choice(list(KINDS), case_sensitive=False))
-@click.option(
-    "--gpu", "index", type=int, help="Break the GPU with this index. The default is the first busy GPU, or else GPU 0."
-)
+@click.option("--gpu", "index", type=int, help="Break this GPU. The default is the first busy GPU, or else GPU 0.")
 def fault(nodes: list[str], kind: str, index: int | None) -> None:
     """Cause a fault of the given KIND on emulated nodes."""
     from slurm_power.lab.faults import inject
@@ -147,10 +122,7 @@ def fault(nodes: list[str], kind: str, index: int | None) -> None:
 @lab.command()
 @nodes_argument
 def repair(nodes: list[str]) -> None:
-    """Repair the emulated hardware of nodes.
-
-    A node that is off is also booted. The watchdog then returns the nodes to service.
-    """
+    """Repair the emulated hardware of nodes, and boot those that are off."""
     from slurm_power.lab import faults
 
     current = _lab_with(nodes)

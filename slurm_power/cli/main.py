@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import click
-from click.shell_completion import (
-    BashComplete,
-    CompletionItem,
-    FishComplete,
-    ShellComplete,
-    ZshComplete,
-    add_completion_class,
-)
+from click import shell_completion
+from click.shell_completion import CompletionItem, ShellComplete, add_completion_class
 
 from slurm_power import __version__
 from slurm_power.cli.options import config_option
@@ -101,7 +95,7 @@ class _Completer(ShellComplete):
 
 COMPLETERS: dict[str, type[ShellComplete]] = {
     shell.name: add_completion_class(type(shell.__name__, (_Completer, shell), {}))
-    for shell in (BashComplete, ZshComplete, FishComplete)
+    for shell in (shell_completion.BashComplete, shell_completion.ZshComplete, shell_completion.FishComplete)
 }
 
 

@@ -88,12 +88,8 @@ def config_page() -> str:
     for table in tables():
         lines += [f".SS {_roff(table.heading)}", _roff(table.about)]
         for key, default, meaning in table.rows:
-            heading = f"`{key}`"
-            if default == "required":
-                heading += " (required)"
-            elif default:
-                heading += f" = {default}"
-            lines += [".TP", _roff(heading), _roff(meaning)]
+            suffix = {"": "", "required": " (required)"}.get(default, f" = {default}")
+            lines += [".TP", _roff(f"`{key}`{suffix}"), _roff(meaning)]
     page = _page("slurm-power.toml", "the config of slurm-power")
     page.description = "\n".join([*lines, ".SH SEE ALSO", _roff("`slurm-power`(1)")])
     return str(page).replace('"1"', '"5"', 1).replace(".SH SYNOPSIS\n.B slurm-power.toml\n\n", "")

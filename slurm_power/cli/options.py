@@ -22,7 +22,7 @@ _COMPLETION_COMMANDS = {
     **dict.fromkeys(("nodes", "hostlist"), ("sinfo", "--noheader", "--Node", "--format=%N")),
     **dict.fromkeys(("job", "jobs"), ("squeue", "--noheader", "--me", "--format=%A")),
 }
-_COMPLETION_TIMEOUT_S = 2  # A slurmctld that is down must not hang the prompt.
+_TAB_TIMEOUT_S = 2  # A slurmctld that is down must not hang the prompt.
 
 
 def _remember_config(context: click.Context, _option: click.Parameter, path: Path | None) -> None:
@@ -75,9 +75,7 @@ class Parsed(click.ParamType, Generic[T]):  # type: ignore[type-arg]
         values = list(self.examples)
         if argv := _COMPLETION_COMMANDS.get(self.name):
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                values = subprocess.run(
-                    argv, capture_output=True, text=True, timeout=_COMPLETION_TIMEOUT_S
-                ).stdout.split()
+                values = subprocess.run(argv, capture_output=True, text=True, timeout=_TAB_TIMEOUT_S).stdout.split()
         return [CompletionItem(value) for value in dict.fromkeys(values) if value.startswith(incomplete)]
 
 

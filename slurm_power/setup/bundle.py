@@ -1,6 +1,4 @@
-"""Makes and reads a bundle: a folder with all that an image needs, so that installing into the image needs no network,
-compiler or Slurm.
-"""
+"""A bundle: a folder with all that an image needs, so that installing there needs no network, compiler or Slurm."""
 
 import hashlib
 import os
@@ -8,7 +6,6 @@ import platform
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -20,7 +17,7 @@ from slurm_power.files import StateFile, make_folder
 from slurm_power.libraries import node_requirements, requirements
 from slurm_power.setup.files import PlannedFile, asset, path_under
 from slurm_power.setup.hooks import PLUGIN
-from slurm_power.setup.layout import InstallLayout, Role
+from slurm_power.setup.layout import Role
 from slurm_power.setup.site import Site
 
 IMAGE_VENV = Path("/opt/slurm-power/image")
@@ -79,20 +76,16 @@ def _library_files(names: Iterable[str]) -> dict[Path, Path]:
     return files
 
 
-def _copy_packages(files: dict[Path, Path], folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    for name, source in files.items():
-        shutil.copyfile(source, make_folder((folder / name).parent) / name.name)
-
-
 def make_bundle(folder: Path, site: Site, config_text: str, plugin: bytes) -> None:
     info = StateFile(folder / "bundle.json", _BundleInfo, lambda: _BundleInfo("", "", "", site))
     if folder.exists() and any(folder.iterdir()) and not info.path.exists():
         raise SlurmPowerError(f"{folder} holds other files; name a new folder for the bundle")
     node_files = _own_files() | _library_files(node_requirements())
     more_files = {name: source for name, source in _library_files(requirements()).items() if name not in node_files}
-    _copy_packages(node_files, folder / _NODE_PACKAGES)
-    _copy_packages(more_files, folder / _MORE_PACKAGES)
+    for packages, files in ((folder / _NODE_PACKAGES, node_files), (folder / _MORE_PACKAGES, more_files)):
+        shutil.rmtree(packages, ignore_errors=True)
+        for name, source in files.items():
+            shutil.copyfile(source, make_folder((packages / name).parent) / name.name)
     (folder / PLUGIN).write_bytes(plugin)
     (folder / _CONFIG).write_text(config_text, encoding="utf-8")
     python = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -101,70 +94,33 @@ def make_bundle(folder: Path, site: Site, config_text: str, plugin: bytes) -> No
     info.path.chmod(0o644)
 
 
-@dataclass(frozen=True)
 class Bundle:
-    folder: Path
-    info: _BundleInfo
-
-    @classmethod
-    def open(cls, folder: Path) -> "Bundle":
+    def __init__(self, folder: Path) -> None:
         def refuse_missing() -> _BundleInfo:
             raise SlurmPowerError(f"{folder} is no bundle; make one with `slurm-power install --make-bundle FOLDER`")
 
-        info = StateFile(folder / "bundle.json", _BundleInfo, refuse_missing).load()
-        if info.build != build_digest():
-            # Our templates would otherwise be put around another release's code.
-            raise SlurmPowerError(
-                f"{folder} is from another build of slurm-power; make it again, or install with its own code: "
-                f"PYTHONPATH={folder}/{_NODE_PACKAGES} {info.python} -m slurm_power install ..."
-            )
-        return cls(folder, info)
+        self._folder = folder
+        self.info = info = StateFile(folder / "bundle.json", _BundleInfo, refuse_missing).load()
+        if info.build != build_digest():  # Our templates would be put around another release's code.
+            command = f"PYTHONPATH={folder}/{_NODE_PACKAGES} {info.python} -m slurm_power install ..."
+            raise SlurmPowerError(f"{folder} is from another build of slurm-power; make it again, or run: {command}")
+        self.plugin = (folder / PLUGIN).read_bytes()
+        self.config_text = (folder / _CONFIG).read_text(encoding="utf-8")
+        self.packages = IMAGE_VENV / "lib" / info.python / "site-packages"
 
-    @property
-    def plugin(self) -> bytes:
-        return (self.folder / PLUGIN).read_bytes()
-
-    @property
-    def config_text(self) -> str:
-        return (self.folder / _CONFIG).read_text(encoding="utf-8")
-
-    @property
-    def _site_packages(self) -> Path:
-        return IMAGE_VENV / "lib" / self.info.python / "site-packages"
-
-    def image_layout(self, layout: InstallLayout) -> InstallLayout:
-        return replace(layout, python=IMAGE_VENV / "bin/python", assets=self._site_packages / "slurm_power/share")
-
-    def environment(self, root: Path, roles: Collection[Role]) -> list[PlannedFile]:
+    def environment(self, root: Path, roles: Collection[Role]) -> Iterator[PlannedFile]:
         """The files of a virtual environment on the image's own Python."""
-        python = self._find_python(root)
-        files = [
-            PlannedFile(
-                IMAGE_VENV / "pyvenv.cfg", f"home = {python.parent}\ninclude-system-site-packages = false\n".encode()
-            ),
-            PlannedFile(IMAGE_VENV / "bin/python", python),
-            PlannedFile(IMAGE_VENV / "lib64", Path("lib")),  # Red Hat's Python looks there.
-        ]
-        folders = [self.folder / _NODE_PACKAGES]
-        if set(roles) != {"node"}:
-            folders.append(self.folder / _MORE_PACKAGES)
-            if not folders[-1].exists():
-                raise SlurmPowerError(
-                    "the bundle was made on a compute node, and lacks the libraries that other roles need; make it on "
-                    "a controller or a login host"
-                )
-        for folder in folders:
-            files += [
-                PlannedFile(self._site_packages / p.relative_to(folder), p.read_bytes()) for p in _files_in(folder)
-            ]
-        return files
-
-    def _find_python(self, root: Path) -> Path:
-        candidates = [Path(folder) / self.info.python for folder in ("/usr/bin", "/usr/local/bin")]
-        for path in candidates:
-            if os.path.lexists(path_under(root, path)):
-                return path
-        raise SlurmPowerError(
-            f"{root} has no {candidates[0]}, which the bundle's packages are built for ({self.info.machine}); "
-            "install it in the image, or make the bundle with the image's Python"
-        )
+        pythons = [Path(folder) / self.info.python for folder in ("/usr/bin", "/usr/local/bin")]
+        if not (python := next((path for path in pythons if os.path.lexists(path_under(root, path))), None)):
+            fix = "install it in the image, or make the bundle with the image's Python"
+            raise SlurmPowerError(f"{root} has no {pythons[0]} ({self.info.machine}), which the bundle needs; {fix}")
+        settings = f"home = {python.parent}\ninclude-system-site-packages = false\n"
+        yield PlannedFile(IMAGE_VENV / "pyvenv.cfg", settings.encode())
+        yield PlannedFile(IMAGE_VENV / "bin/python", python)
+        yield PlannedFile(IMAGE_VENV / "lib64", Path("lib"))  # Red Hat's Python looks there.
+        names = [_NODE_PACKAGES] if set(roles) == {"node"} else [_NODE_PACKAGES, _MORE_PACKAGES]
+        for name in names:
+            if not (folder := self._folder / name).exists():
+                raise SlurmPowerError(f"the bundle was made on a compute node, and lacks {name}/; use another host")
+            for path in _files_in(folder):
+                yield PlannedFile(self.packages / path.relative_to(folder), path.read_bytes())

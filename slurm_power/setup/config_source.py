@@ -1,10 +1,8 @@
-"""Where a host's config comes from. The first controller gets a starter config, made from Slurm's nodes. Other hosts
-fetch the config and the key from that controller.
-"""
+"""Where a host's config comes from: a starter config on the first controller, from which other hosts fetch it."""
 
 import hashlib
 import os
-from collections import defaultdict
+import textwrap
 from dataclasses import dataclass
 
 import msgspec
@@ -22,41 +20,23 @@ from slurm_power.wire.tokens import untrusted_sacks
 _USUAL_BIN_DIRS = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
-def _commented_out(tables: dict[str, object]) -> str:
-    return "".join(f"# {line}".rstrip() + "\n" for line in tomlkit.dumps(tables).splitlines())
-
-
-def _site_tables(site: Site) -> str:
-    document = tomlkit.document()
-    document["controller"] = {"hosts": ",".join(site.controllers)}
+def starter_config(site: Site) -> str:
+    tables = tomlkit.document()
+    tables["controller"] = {"hosts": ",".join(site.controllers)}
     if site.shared_folder:
-        about = (
-            "What a backup controller needs to take over. Every controller must mount it, and root must write there."
-        )
-        document["paths"] = tomlkit.table().add(tomlkit.comment(about)).add("shared", str(site.shared_folder))
+        about = "What a backup controller needs to take over. Every controller must mount it, and let root write there."
+        tables["paths"] = tomlkit.table().add(tomlkit.comment(about)).add("shared", str(site.shared_folder))
     # Not slurm.conf's path, which differs on configless nodes. Each host's units and command carry that.
-    slurm = {}
-    if site.bin_dir and site.bin_dir not in _USUAL_BIN_DIRS:
-        slurm["bin"] = site.bin_dir
+    slurm = {"bin": site.bin_dir} if site.bin_dir and site.bin_dir not in _USUAL_BIN_DIRS else {}
     if site.munge_socket:
         slurm["munge_socket"] = str(site.munge_socket)
     if slurm:
-        document["slurm"] = slurm
-    return tomlkit.dumps(document)
-
-
-def _example_tree(site: Site) -> dict[str, object]:
-    nodes_by_gpus = defaultdict(list)
-    for name, node in site.nodes.items():
-        nodes_by_gpus[node.gpus].append(name)
-    hardware = [
-        {"nodes": hostlist.fold(names), "gpus": gpus, "gpu_max": "700W", "overhead": "2kW"}
-        for gpus, names in sorted(nodes_by_gpus.items(), reverse=True)
-    ]
-    return {"hardware": hardware, "device": [{"name": "rpp1", "budget": "190kW", "nodes": hostlist.fold(site.nodes)}]}
-
-
-def starter_config(site: Site) -> str:
+        tables["slurm"] = slurm
+    hardware = []
+    for gpus in sorted({node.gpus for node in site.nodes.values()}, reverse=True):
+        nodes = hostlist.fold(name for name, node in site.nodes.items() if node.gpus == gpus)
+        hardware.append({"nodes": nodes, "gpus": gpus, "gpu_max": "700W", "overhead": "2kW"})
+    device = {"name": "rpp1", "budget": "190kW", "nodes": hostlist.fold(site.nodes)}
     return f"""\
 # slurm-power's config: the same on every host. Check edits with `slurm-power config check`, and copy them to
 # the other hosts with `slurm-power config fetch` there.
@@ -65,7 +45,7 @@ version = 1
 # off: change nothing. observe: decide and record, but change nothing. enforce: act.
 mode = "observe"
 
-{_site_tables(site)}
+{tomlkit.dumps(tables)}
 # What jobs may ask for with --gpu-power. With no max, no job can go above the limit that its GPUs had.
 [caps]
 # min = "200W"
@@ -73,7 +53,7 @@ mode = "observe"
 
 # dimmerd needs the power tree. The nodes and GPU counts are Slurm's; the watts are examples, which only your
 # panel schedule and data sheets can replace.
-{_commented_out(_example_tree(site))}"""
+{textwrap.indent(tomlkit.dumps({"hardware": hardware, "device": [device]}), "# ")}"""
 
 
 @dataclass(frozen=True)
@@ -95,9 +75,7 @@ def fetch(host: str, config: Config, *, with_key: bool) -> Fetched:
     port, recipient, root_uids = config.controller.query_port, Recipient(), (0, os.geteuid())
     next_step = "find out what listens there"  # Any user could, while the recorder is down.
     if untrusted_sacks(config):
-        next_step = (
-            f"if this cluster's sackd is in /run/slurm-NAME, set SLURM_SACK_SOCKET to its socket, or else {next_step}"
-        )
+        next_step = f"if sackd is in /run/slurm-NAME, set SLURM_SACK_SOCKET to its socket, or else {next_step}"
     not_from_root = SlurmPowerError(f"the answer from {host} port {port} is not root's; {next_step}")
     answer = ask("the recorder", [host], port, config, FetchQuery(with_key, recipient.public_key))
     try:

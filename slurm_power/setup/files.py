@@ -64,9 +64,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def asset(name: str) -> Path:
-    """The path of a file that ships with us. A wheel has prolog/, epilog/, spank/ and etc/ under share/, and a checkout
-    at its top.
-    """
+    """A file of prolog/, epilog/, spank/ or etc/, which a wheel has under share/, and a checkout at its top."""
     share = _PACKAGE / "share"
     return (share if share.is_dir() else _PACKAGE.parent) / name
 

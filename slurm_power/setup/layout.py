@@ -73,9 +73,7 @@ class InstallLayout:
 
 
 def check_plain_path(path: Path, next_step: str) -> None:
-    """Refuse special characters: plugstack.conf cannot quote a path, and slurm.conf and systemd interpret `%`, `#` and
-    `*`.
-    """
+    """plugstack.conf cannot quote a path, and slurm.conf and systemd interpret `%`, `#` and `*`."""
     if special := re.search(r"[^\w/.+@~-]", str(path)):
         raise SlurmPowerError(f"Slurm's config files cannot name {path}, which has {quoted(special[0])}; {next_step}")
 
@@ -91,20 +89,14 @@ def _trusted_gids(uids: set[int]) -> set[int]:
 
 
 def untrusted_writer(path: Path, trusted_uids: set[int]) -> str | None:
-    """Describe how an untrusted user could replace this file or a folder above it, if one could.
-
-    Root runs our files, so such a user could become root.
-    """
+    """Describe how an untrusted user could replace this file or a folder above it, and so become root."""
     for part in dict.fromkeys((path.resolve(), *path.resolve().parents, *path.parents)):
         status = part.stat()
+        is_sticky = status.st_mode & stat.S_ISVTX
         if status.st_uid not in {0, *trusted_uids}:
             return f"{part} belongs to uid {status.st_uid}"
-        if status.st_mode & stat.S_IWOTH and not (part.is_dir() and status.st_mode & stat.S_ISVTX):
+        if status.st_mode & stat.S_IWOTH and not (part.is_dir() and is_sticky):
             return f"anybody can write to {part}"
-        if (
-            status.st_mode & stat.S_IWGRP
-            and not status.st_mode & stat.S_ISVTX
-            and status.st_gid not in _trusted_gids(trusted_uids)
-        ):
+        if status.st_mode & stat.S_IWGRP and not is_sticky and status.st_gid not in _trusted_gids(trusted_uids):
             return f"group {status.st_gid} can write to {part}"
     return None

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from slurm_power.config.schema import Config
 from slurm_power.service.hosts import names_this_host
 from slurm_power.setup.layout import Role
 from slurm_power.slurm.client import USUAL_CONFS, Slurm
@@ -54,10 +53,6 @@ class Site(Struct, frozen=True, kw_only=True):
     @property
     def has_auth_slurm(self) -> bool:
         return self.has_flag("AuthType", "slurm")
-
-    def with_munge_socket(self, config: Config) -> Config:
-        """`config` with Slurm's MUNGE socket, for a host that has no config of ours yet to name it."""
-        return config.model_copy(update={"slurm": config.slurm.model_copy(update={"munge_socket": self.munge_socket})})
 
     @property
     def munge_socket(self) -> Path | None:

@@ -19,6 +19,11 @@ from slurm_power.setup.site import Site
 
 _MAX_SCRIPT_BYTES = 2**20
 _MAX_INCLUDE_DEPTH = 8
+_NEEDED_FLAGS = (  # with doctor's check, and what happens without each
+    ("prolog-flags", "PrologFlags", "Alloc", "a job's other nodes run the prolog late or never"),
+    ("filter", "JobSubmitPlugins", "lua", "bad requests are not refused"),
+)
+_INCLUDE = re.compile(r"(?i)include\s+(\S+)")
 _HOOK_SETTING = re.compile(r'(?i)\b(?:Prolog|Epilog)\s*=\s*"?([^\s"]+)')
 
 
@@ -56,11 +61,7 @@ def uncommented_lines(path: Path, depth: int = 0) -> Iterator[SourceLine]:
         line = re.split(r"--" if path.suffix == ".lua" else r"(?:^|\s)#", raw)[0].strip()
         if line:
             yield SourceLine(path, number, line, is_indented=raw[:1].isspace())
-        if (
-            path.suffix == ".conf"
-            and depth < _MAX_INCLUDE_DEPTH
-            and (match := re.fullmatch(r"(?i)include\s+(\S+)", line))
-        ):
+        if path.suffix == ".conf" and depth < _MAX_INCLUDE_DEPTH and (match := _INCLUDE.fullmatch(line)):
             for included in sorted(glob.glob(str(path.parent / match[1].replace("%c", "*")))):  # the cluster
                 yield from uncommented_lines(Path(included), depth + 1)
 
@@ -182,23 +183,16 @@ def _missing_filter_line(site: Site, lib: Path) -> MissingLine | None:
     else:
         mistake = "does not load our filter"
     consequence = f"{site.job_submit} {mistake}, so bad requests are not refused"
-    return MissingLine(
-        "filter", consequence, f"{site.job_submit}, at its end (before a last `return`)", filter_call(lib)
-    )
-
-
-def _with_flag(site: Site, key: str, flag: str) -> str:
-    return f"{key}={','.join(filter(None, (site.setting(key), flag)))}"
+    file = f"{site.job_submit}, at its end (before a last `return`)"
+    return MissingLine("filter", consequence, file, filter_call(lib))
 
 
 def missing_lines(site: Site, config: Config, layout: InstallLayout, roles: Collection[Role]) -> list[MissingLine]:
     found = [_missing_hook_line(site, layout, kind, roles) for kind in HOOKS]
-    if not site.has_flag("PrologFlags", "alloc"):
-        consequence = "without PrologFlags=Alloc, a job's other nodes run the prolog late or never"
-        found.append(MissingLine("prolog-flags", consequence, "slurm.conf", _with_flag(site, "PrologFlags", "Alloc")))
-    if not site.has_flag("JobSubmitPlugins", "lua"):
-        consequence = "JobSubmitPlugins lacks lua, so bad requests are not refused"
-        found.append(MissingLine("filter", consequence, "slurm.conf", _with_flag(site, "JobSubmitPlugins", "lua")))
+    for check, key, flag, effect in _NEEDED_FLAGS:
+        if not site.has_flag(key, flag.lower()):
+            line = f"{key}={','.join(filter(None, (site.setting(key), flag)))}"
+            found.append(MissingLine(check, f"{key} lacks {flag}, so {effect}", "slurm.conf", line))
     if not site.is_on("JobFileAppend") and config.ever_acts("watchdog"):
         found.append(MissingLine("requeue", "a requeue truncates the job's output", "slurm.conf", "JobFileAppend=1"))
     if not (plugin_line(site) or site.is_configless):
@@ -211,19 +205,14 @@ def missing_lines(site: Site, config: Config, layout: InstallLayout, roles: Coll
 
 
 def references_to(conf: Path, site: Site | None, ours: Collection[Path]) -> list[str]:
-    """Describe each place where Slurm's settings or files still lead to one of `ours`. `site` is None while slurmctld
-    is down.
-    """
+    """Describe each place where Slurm still leads to one of `ours`. `site` is None while slurmctld is down."""
     names, real_paths = {path.name for path in ours}, set(map(os.path.realpath, ours))
 
     def is_ours(path: Path) -> bool:
         return path.name in names and os.path.realpath(path) in real_paths
 
-    hooks = [
-        (f"{line}: {line.text}", pattern)
-        for line in uncommented_lines(conf)
-        for pattern in _HOOK_SETTING.findall(line.text)
-    ]
+    lines = uncommented_lines(conf)
+    hooks = [(f"{line}: {line.text}", pattern) for line in lines for pattern in _HOOK_SETTING.findall(line.text)]
     files = [conf, conf.with_name("plugstack.conf"), conf.with_name("job_submit.lua")]
     found = []
     if site:

@@ -16,14 +16,8 @@ from slurm_power.text import printable
 WATCHDOG_TIMEOUTS_S = {"dimmerd": 10, "watchdog": 300, "prioritizer": 120, "recorder": 120, "pager": 120}
 _SYSTEMCTL_TIMEOUT_S = 900
 _SEE_JOURNAL = "see why with `journalctl -u 'slurm-power*'`"
+_WANTS = "multi-user.target.wants"
 _ENABLED_UNITS = {"controller": "slurm-power.target", "node": "slurm-power-agent.service"}
-
-
-def _shared_folder_lines(config: Config, daemon: str) -> dict[str, str]:
-    """A unit's lines for the shared folder. dimmerd and the pager never write there, and must start if it hangs."""
-    if not config.paths.shared or daemon in ("dimmerd", "pager"):
-        return {"after_mounts": "", "shared": ""}
-    return {"after_mounts": " remote-fs.target", "shared": f"\nReadWritePaths=-{config.paths.shared}"}
 
 
 def unit_files(
@@ -45,22 +39,18 @@ def unit_files(
     if "controller" in roles:
         daemons = site.daemons_here(config.controller.hosts)
         for name in daemons:
-            shared = _shared_folder_lines(config, name)
-            unit = render_template(
-                "etc/systemd/daemon.service.in", name=name, watchdog_s=WATCHDOG_TIMEOUTS_S[name], **shared, **values
-            )
-            texts[f"slurm-power-{name}.service"] = unit
+            own = {"name": name, "watchdog_s": WATCHDOG_TIMEOUTS_S[name], "after_mounts": "", "shared": ""}
+            if config.paths.shared and name not in ("dimmerd", "pager"):  # Those two must start even if it hangs.
+                own |= {"after_mounts": " remote-fs.target", "shared": f"\nReadWritePaths=-{config.paths.shared}"}
+            texts[f"slurm-power-{name}.service"] = render_template("etc/systemd/daemon.service.in", **own, **values)
         for kind in ("path", "service"):
             texts[f"slurm-power-filter.{kind}"] = render_template(f"etc/systemd/filter.{kind}.in", **values)
         wanted = [*(f"slurm-power-{name}.service" for name in daemons), "slurm-power-filter.path"]
         texts[_ENABLED_UNITS["controller"]] = render_template("etc/systemd/target.in", wanted=" ".join(wanted))
+    files = [PlannedFile(layout.units / name, text) for name, text in texts.items()]
     # The links that `systemctl enable` would make, which also works in an image.
-    links = [
-        PlannedFile(layout.units / "multi-user.target.wants" / name, layout.units / name)
-        for name in _ENABLED_UNITS.values()
-        if name in texts
-    ]
-    return [*(PlannedFile(layout.units / name, text) for name, text in texts.items()), *links]
+    enabled = [name for name in _ENABLED_UNITS.values() if name in texts]
+    return files + [PlannedFile(layout.units / _WANTS / name, layout.units / name) for name in enabled]
 
 
 def long_running_units(paths: Iterable[str | Path]) -> list[str]:
@@ -82,9 +72,7 @@ def _run(*arguments: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=_SYSTEMCTL_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise SlurmPowerError(
-            f"`systemctl {arguments[0]}` did not end in {_SYSTEMCTL_TIMEOUT_S} s; {_SEE_JOURNAL}"
-        ) from None
+        raise SlurmPowerError(f"`systemctl {arguments[0]}` did not end in time; {_SEE_JOURNAL}") from None
 
 
 def systemctl(*arguments: str) -> None:

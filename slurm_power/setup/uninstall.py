@@ -20,7 +20,7 @@ from slurm_power.service.pause import PAUSABLE_PARTS, pause_file
 from slurm_power.setup import slurm_files, systemd
 from slurm_power.setup.files import HOST_ROOT, path_under
 from slurm_power.setup.hooks import make_slurmctld_reload
-from slurm_power.setup.install import file_digest, remove_shared_notes
+from slurm_power.setup.install import SHARED_NOTES_NAME, file_digest
 from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site, read_site
 from slurm_power.slurm import reservations
@@ -29,6 +29,8 @@ from slurm_power.slurm.reservations import RESERVATION_PREFIX
 from slurm_power.text import printable
 from slurm_power.watchdog.apply import Applier
 from slurm_power.watchdog.journal import REASON_PREFIX, journal_file
+
+_OWN_FOLDERS = ("node", "filter", *systemd.WATCHDOG_TIMEOUTS_S)
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,15 @@ class Uninstaller:
             self._remove_data(config)
             return
         files = list(map(Path, manifest.files))
-        scripts = [
-            Path(path) for path, digest in manifest.site_script_digests.items() if self._is_unedited(path, digest)
-        ]
+        scripts = []  # those that we made for Slurm to run, unless they were edited since
+        for name, digest in manifest.site_script_digests.items():
+            if (path := path_under(layout.root, Path(name))).is_file() and file_digest(path.read_bytes()) == digest:
+                scripts.append(Path(name))
 
         site = None
         if is_live_host:
             site = self._read_site(config, needs_slurm=is_controller)
-            if self.force:
-                scripts = self._removable_scripts(config, site, files, scripts)
-            else:
-                self._refuse_while_referenced(config, site, {*files, *scripts})
+            scripts = self._removable_scripts(config.slurm.client().conf, site, files, scripts)
             with self._forgiven_if_forced():
                 self._stop_daemons(config, manifest.files)
             if is_controller and site:
@@ -80,16 +80,24 @@ class Uninstaller:
         if systemd.manages(layout) and not self.dry_run:
             systemd.systemctl("daemon-reload")
 
+    def _refuse(self, message: str) -> None:
+        """Stop here, or with --force, report the message and go on."""
+        if not self.force:
+            raise SlurmPowerError(message) from None
+        for line in message.splitlines():
+            self.report(f"Going on despite this: {printable(line)}")
+
     @contextlib.contextmanager
     def _forgiven_if_forced(self) -> Iterator[None]:
-        """With --force, report a step's failure and go on."""
         try:
             yield
         except SlurmPowerError as error:
-            if not self.force:
-                raise
-            for line in str(error).splitlines():
-                self.report(f"Going on despite this: {printable(line)}")
+            self._refuse(str(error))
+
+    def _announce(self, verb: str, what: str) -> bool:
+        """Report an action, as "Would remove" or "Removing", and return whether to take it."""
+        self.report(f"Would {verb} {what}" if self.dry_run else f"{verb.title().removesuffix('e')}ing {what}")
+        return not self.dry_run
 
     def _load_config(self) -> Config | None:
         """Load the config, or else an agent's copy. On a shared /etc/slurm, another host may have removed it."""
@@ -100,18 +108,8 @@ class Uninstaller:
                 with self._forgiven_if_forced():
                     return load_with_text(path, layout.root)[0]
         if "node" in layout.load_manifest().roles and layout.root == HOST_ROOT and not self.release_caps:
-            with self._forgiven_if_forced():
-                raise SlurmPowerError(
-                    f"{layout.config} is gone, and with it the safe caps; restore it, or add --release-caps"
-                )
+            self._refuse(f"{layout.config} is gone, and with it the safe caps; restore it, or add --release-caps")
         return None
-
-    def _is_unedited(self, path: str, original_digest: str) -> bool:
-        full_path = path_under(self.layout.root, Path(path))
-        return full_path.is_file() and file_digest(full_path.read_bytes()) == original_digest
-
-    def _report_action(self, verb: str, past: str, what: str) -> None:
-        self.report(f"Would {verb} {what}" if self.dry_run else f"{past} {what}")
 
     def _read_site(self, config: Config, *, needs_slurm: bool) -> Site | None:
         with self._forgiven_if_forced():
@@ -119,31 +117,21 @@ class Uninstaller:
                 return read_site(config.slurm.client())
             except SlurmError as error:
                 if needs_slurm:
-                    raise SlurmPowerError(
-                        f"{error}\nour site factors and reservations can be cleared only while slurmctld runs"
-                    ) from None
+                    self._refuse(f"{error}\nour site factors and reservations can be cleared only while slurmctld runs")
         return None
 
-    def _refuse_while_referenced(self, config: Config, site: Site | None, files: set[Path]) -> None:
-        if named := slurm_files.references_to(config.slurm.client().conf, site, files):
+    def _removable_scripts(self, conf: Path, site: Site | None, files: list[Path], scripts: list[Path]) -> list[Path]:
+        """Slurm can do without our own files, which --force removes, but not without a script of ours that it names."""
+        if not self.force:
+            if not (named := slurm_files.references_to(conf, site, {*files, *scripts})):
+                return scripts
             lines = "\n".join(f"  {printable(line, 200)}" for line in named)
-            raise SlurmPowerError(
-                f"Slurm still names our files, so nothing was removed:\n{lines}\n"
-                "take those lines out, restart slurmctld and the slurmds, and run this again"
-            )
-
-    def _removable_scripts(
-        self, config: Config, site: Site | None, files: list[Path], scripts: list[Path]
-    ) -> list[Path]:
-        """With --force: Slurm can do without our own files, but not without a generated script that it names."""
-        conf = config.slurm.client().conf
-        kept = [
-            path
-            for path in scripts
-            if (not site and not conf.exists()) or slurm_files.references_to(conf, site, {path})
-        ]
+            fix = "take those lines out, restart slurmctld and the slurmds, and run this again"
+            raise SlurmPowerError(f"Slurm still names our files, so nothing was removed:\n{lines}\n{fix}")
         for line in slurm_files.references_to(conf, site, set(files)):
             self.report(f"Take this line out, since its file is going: {printable(line, 200)}")
+        is_unknown = not site and not conf.exists()
+        kept = [path for path in scripts if is_unknown or slurm_files.references_to(conf, site, {path})]
         for path in kept:
             self.report(f"Keeping {path} for Slurm; it does nothing now, so take it out of slurm.conf and delete it")
         return [path for path in scripts if path not in kept]
@@ -154,38 +142,32 @@ class Uninstaller:
         if systemd.manages(self.layout) and (units := systemd.long_running_units(files)):
             systemd.systemctl("stop", *units)
         run = config.paths.run
-        for lock in (
-            *(run / name / f"{name}.lock" for name in systemd.WATCHDOG_TIMEOUTS_S),
-            *run.glob("node/*/agent.lock"),
-        ):
+        locks = [run / name / f"{name}.lock" for name in systemd.WATCHDOG_TIMEOUTS_S]
+        for lock in (*locks, *run.glob("node/*/agent.lock")):
             try:
                 with contextlib.suppress(FileNotFoundError), locked(lock, timeout_s=5):
                     pass
             except LockBusyError:
-                raise SlurmPowerError(
-                    f"the {lock.stem} still runs, and holds {lock}; stop it, and run this again"
-                ) from None
+                raise SlurmPowerError(f"the {lock.stem} still runs, holding {lock}; stop it, and try again") from None
         for folder in run.glob("node/*"):  # An agent that was killed may have left jobs suspended.
             resume_abandoned(folder)
 
     def _clear_slurm(self, config: Config, site: Site) -> None:
         """Take back our site factors, boosts and reservations. Drains stay, since those nodes may be broken."""
-        if site.is_backup_here and _is_primary_running(config):
-            # Its reservations may be guarding a panel, or holding nodes for a job that is moving.
-            self.report("Leaving our site factors and reservations to the first controller, whose daemons still run")
-            return
+        if site.is_backup_here:
+            with contextlib.suppress(SlurmPowerError):
+                ask_liveness(config)  # Its reservations may be guarding a panel, or holding nodes for a moving job.
+                self.report("Leaving our site factors and reservations to the first controller, which still runs")
+                return
         slurm = config.slurm.client()
         if cleared := clear_site_factors(config, dry_run=self.dry_run):
-            self._report_action("clear", "Cleared", f"our site factors on {cleared} pending jobs")
-        if (journal := journal_file(config.paths.shared_dir).load()).placements or journal.second_requeues:
-            if not self.dry_run:
-                Applier(config.slurm).abandon(journal)
-            self._report_action("take", "Took", f"back our boosts of {len(journal.placements)} requeued jobs")
+            self._announce("clear", f"our site factors on {cleared} pending jobs")
+        journal = journal_file(config.paths.shared_dir).load()
+        if (journal.placements or journal.second_requeues) and self._announce("take", "back our jobs' boosts"):
+            Applier(config.slurm).abandon(journal)
         for name in reservations.names(slurm):
-            if name.startswith(RESERVATION_PREFIX):
-                if not self.dry_run:
-                    reservations.delete(slurm, name)
-                self._report_action("delete", "Deleted", f"the reservation {name}")
+            if name.startswith(RESERVATION_PREFIX) and self._announce("delete", f"the reservation {name}"):
+                reservations.delete(slurm, name)
         for node in slurm.nodes().values():
             if node.is_drained and node.reason.startswith(REASON_PREFIX):
                 resume = f"scontrol update NodeName={node.name} State=RESUME"
@@ -196,9 +178,7 @@ class Uninstaller:
         off = Override(mode="off", parts=("caps", "dimmer") if self.release_caps else ("caps",))
         final_config = config.model_copy(update={"override": (*config.override, off)})
         for node in sorted(path.parent.name for path in config.paths.state.glob("node/*/standing.json")):
-            if self.dry_run:
-                also = ", and any safe cap" if self.release_caps else ""
-                self.report(f"Would lift the jobs' caps on {node}{also}")
+            if not self._announce("lift", f"{'all caps' if self.release_caps else 'the caps of jobs'} on {node}"):
                 continue
             with standalone_caps(node, final_config) as caps:
                 caps.give_up_leases(for_good=True)
@@ -207,18 +187,16 @@ class Uninstaller:
                 raise SlurmPowerError(f"NVML does not answer on {node}, so its GPUs are still capped; try again")
             for gpu in view.gpus:
                 if (site_w := view.original_limits_w.get(gpu.uuid, gpu.limit_w)) != gpu.limit_w:
-                    self.report(
-                        f"{node} gpu{gpu.index} stays at {gpu.limit_w} W until the next reboot, so that its panel is "
-                        f"safe; to lift that: nvidia-smi -i {gpu.index} -pl {site_w}"
-                    )
+                    why = f"until the next reboot, for its panel; to lift that: nvidia-smi -i {gpu.index} -pl {site_w}"
+                    self.report(f"{node} gpu{gpu.index} stays at {gpu.limit_w} W {why}")
 
     def _remove_files(self, files: list[Path], created_folders: set[Path]) -> None:
         ours = (self.layout.lib, Path("/opt/slurm-power"))
         for path in files:
+            if "site-packages" not in path.parts:
+                self._announce("remove", str(path))
             if not self.dry_run:
                 path_under(self.layout.root, path).unlink(missing_ok=True)
-            if "site-packages" not in path.parts:
-                self._report_action("remove", "Removed", str(path))
         if self.dry_run:
             return
         folders = {folder for path in files for folder in path.parents if any(map(folder.is_relative_to, ours))}
@@ -233,29 +211,18 @@ class Uninstaller:
         has_history = path_under(self.layout.root, paths.state / "recorder").exists()
         shared = [paths.shared] if paths.shared and paths.shared != paths.state and has_history else []
         kept = [] if self.purge else [self.layout.config, old_config, paths.key, paths.state, *shared]
+        notes = path_under(self.layout.root, notes_path(paths))
         if self.purge and has_history and not self.dry_run:
-            remove_shared_notes(path_under(self.layout.root, notes_path(paths)))
+            with contextlib.suppress(OSError):  # It is no link, unless it is shared with a backup controller.
+                if notes.readlink().name == SHARED_NOTES_NAME:
+                    notes.readlink().unlink()
         for path in (paths.run, *shared, paths.state, paths.key, self.layout.config, old_config):
-            full_path = path_under(self.layout.root, path)
-            if not full_path.exists():
+            if not (full_path := path_under(self.layout.root, path)).exists():
                 continue
             if path in kept:
                 self.report(f"Keeping {path}; --purge removes it")
-                continue
-            if not self.dry_run:
-                _remove_own(
-                    full_path,
-                    ("watchdog", "prioritizer") if path in shared else ("node", "filter", *systemd.WATCHDOG_TIMEOUTS_S),
-                )
-            self._report_action("remove", "Removed", str(path))
-
-
-def _is_primary_running(config: Config) -> bool:
-    try:
-        ask_liveness(config)
-    except SlurmPowerError:
-        return False
-    return True
+            elif self._announce("remove", str(path)):
+                _remove_own(full_path, ("watchdog", "prioritizer") if path in shared else _OWN_FOLDERS)
 
 
 def _remove_own(path: Path, folders: tuple[str, ...]) -> None:

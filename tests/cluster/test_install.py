@@ -131,7 +131,7 @@ def test_a_host_that_slurm_knows_by_another_name_keeps_it_and_its_other_roles(la
     apply_plan(plan_host(layout, node="n2"))
     upgrade = plan_host(layout)
     assert (upgrade.roles, upgrade.changes) == ([*others, "node"], [])
-    assert "agent --node n2" in upgrade.daemons
+    assert "agent --node n2" in upgrade.daemons_to_start_by_hand
     assert " agent --node n2\n" in (layout.units / "slurm-power-agent.service").read_text()
 
 

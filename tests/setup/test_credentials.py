@@ -7,8 +7,8 @@ import pytest
 
 from slurm_power.config.schema import Config
 from slurm_power.setup.config_source import starter_config
-from slurm_power.setup.doctor import credentials
-from slurm_power.setup.doctor.credentials import credential_problem
+from slurm_power.setup.doctor import host
+from slurm_power.setup.doctor.host import credential_problem
 from slurm_power.wire import munge, tokens
 from slurm_power.wire.tokens import CredentialError
 from tests.setup.test_slurm_files import site_with
@@ -55,8 +55,8 @@ def test_doctor_does_not_call_a_useless_key_file_missing(tmp_path, monkeypatch, 
     (tmp_path / name).chmod(mode)
     monkeypatch.setenv("SLURM_SACK_SOCKET", str(tmp_path / "sack.socket"))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    monkeypatch.setattr(credentials, "ask", lambda *_: {})
+    monkeypatch.setattr(host, "ask", lambda *_: {})
     config = Config(paths={"key": tmp_path / "key"}, slurm={"conf": tmp_path / "slurm.conf"})
     context = SimpleNamespace(config=config, site=site_with(tmp_path, AuthType="auth/slurm"), roles=["controller"])
-    (result,) = credentials.check_credentials(context)
+    (result,) = host.check_credentials(context)
     assert f"{tmp_path / name} holds no key that can be used" in result.message

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from slurm_power.setup.doctor.host import check_priority
 from slurm_power.setup.doctor.results import split_fix
-from slurm_power.setup.doctor.slurm import check_priority
 from slurm_power.setup.site import Site
 
 

@@ -1,7 +1,7 @@
 """Checks that reach beyond this host: the agents, the daemons and the power tree."""
 
+import re
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +12,8 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.recorder.client import ask_events, ask_liveness
 from slurm_power.service.hosts import first_label
 from slurm_power.service.pause import ask_pause
-from slurm_power.setup.doctor.results import CheckContext, CheckResult, fault, skipped, split_fix, warning
-from slurm_power.setup.doctor.slurm import scripts_that_set_limits
+from slurm_power.setup import slurm_files
+from slurm_power.setup.doctor.results import CheckContext, CheckResult, SkippedError, fault, require, warning
 from slurm_power.slurm import hostlist, reservations
 from slurm_power.slurm.reservations import POWER_HOLD
 from slurm_power.wire.messages import MAX_EVENTS, EventsQuery, PauseRequest
@@ -22,18 +22,18 @@ from slurm_power.wire.rpc import NoResponseError
 _MAX_MISSED_HEARTBEATS = 3
 _MAX_PROBLEMS_SHOWN = 10
 _PARTS: dict[str, PartName] = {"dimmerd": "dimmer", "watchdog": "watchdog", "prioritizer": "prioritizer"}
+_SETS_LIMITS = r"nvidia-smi\b.*\s(-pl|--power-limit)\b|dcgmi\s+config\b.*\s(-P|--powerlimit)\b|SetPowerManagementLimit"
 _OFFLINE_STATES = {"DOWN", "FUTURE", "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP"}
 
 
-def check_backend(context: CheckContext) -> Iterator[CheckResult]:
-    if "controller" not in context.roles:
-        yield skipped("the daemons run on the controller")
-        return
-    # These are the calls that the watchdog and the prioritizer make. run_checks reports a failure as a fault.
+def check_backend(context: CheckContext) -> list[CheckResult]:
+    """Make the calls that the watchdog and the prioritizer make. run_checks reports a failure as a fault."""
+    require("controller" in context.roles, "the daemons run on the controller")
     slurm = context.config.slurm.client(may_use_pyslurm=True)
     slurm.settings()
     slurm.job_requests()
     slurm.jobs()
+    return []
 
 
 def _running_processes(context: CheckContext) -> tuple[list[dict[str, Any]], bool]:
@@ -64,33 +64,24 @@ def check_pause(context: CheckContext) -> Iterator[CheckResult]:
     try:
         pauses = ask_pause(context.config, PauseRequest())["pauses"]
     except NoResponseError:
-        yield skipped("neither the recorder nor a watchdog answers")
-        return
+        raise SkippedError("neither the recorder nor a watchdog answers") from None
     for pause in pauses:
         if pause["is_presumed"]:
-            yield fault(*split_fix(pause["summary"]))
+            yield fault(pause["summary"])
         else:
             yield warning(pause["summary"], f"slurm-power unpause {pause['part']}")
 
 
 def check_takeover(context: CheckContext) -> Iterator[CheckResult]:
     config, host_count = context.config, len(context.config.controller.hosts)
-    if host_count == 1 and len(context.site.controllers) > 1:
-        fix = (
-            "add it to `[controller] hosts`, set `[paths] shared`, and run `slurm-power install` on each controller, "
-            "on a backup after `slurm-power config fetch`"
-        )
+    if host_count == 1:
+        require(len(context.site.controllers) > 1, "there is one controller")
+        fix = "add it to `[controller] hosts`, set `[paths] shared`, `config fetch` there, and `install` on both"
         yield warning("Slurm has a backup controller, but no daemon of ours can take over there", fix)
-    elif host_count == 1:
-        yield skipped("there is one controller")
-    elif problems := takeover_problems(config):
+        return
+    if problems := takeover_problems(config):
         yield from (warning(problem.message, problem.fix) for problem in problems)
-    else:
-        yield from _missing_standbys(context)
-
-
-def _missing_standbys(context: CheckContext) -> Iterator[CheckResult]:
-    config, host_count = context.config, len(context.config.controller.hosts)
+        return
     controllers, active = config.slurm.client().controllers()
     running, is_certain = _running_processes(context)
     for name in ("watchdog", "prioritizer"):
@@ -109,9 +100,7 @@ def check_agents(context: CheckContext) -> Iterator[CheckResult]:
     running, is_certain = _running_processes(context)
     agents = {entry["host"] for entry in running if entry["part"] == "agent"}
     nodes = context.config.slurm.client().nodes()
-    if silent := [
-        n for n, node in nodes.items() if node.gpus and n not in agents and not node.states & _OFFLINE_STATES
-    ]:
+    if silent := {name for name, node in nodes.items() if node.gpus and not node.states & _OFFLINE_STATES} - agents:
         fix = "there, see `systemctl status slurm-power-agent`, and check the key and the firewall"
         yield _not_reporting(f"the agent of {hostlist.fold(silent)} has not been heard from", fix, is_certain)
     if unknown := agents - nodes.keys():
@@ -126,21 +115,15 @@ def check_same_everywhere(context: CheckContext) -> Iterator[CheckResult]:
     if others := {entry["host"] for entry in running if entry["config"] != reference}:
         fix = "run `slurm-power config fetch` there, and see their logs for an edit that they refused"
         yield fault(f"the config on {hostlist.fold(others)} differs from the controller's", fix)
-    by_version = defaultdict(set)
-    for entry in running:
-        by_version[entry["version"]].add(entry["host"])
-    for version in sorted(by_version.keys() - {__version__}):
-        yield warning(
-            f"{hostlist.fold(by_version[version])} has {version}, and this host {__version__}", "upgrade both"
-        )
+    for version in sorted({entry["version"] for entry in running} - {__version__}):
+        hosts = {entry["host"] for entry in running if entry["version"] == version}
+        yield warning(f"{hostlist.fold(hosts)} has {version}, and this host {__version__}", "upgrade both")
 
 
 def check_tree(context: CheckContext) -> Iterator[CheckResult]:
     tree, nodes = context.config.tree, context.site.nodes
-    if not tree.devices:
-        yield skipped("the config has no power tree")
-        return
-    # Review, below, reports the nodes that have a [[hardware]] but no [[device]].
+    require(tree.devices, "the config has no power tree")
+    # TreeReview, below, reports the nodes that have a [[hardware]] but no [[device]].
     if missing := [name for name, node in nodes.items() if node.gpus and name not in tree.hardware]:
         fix = "add it to its panel, and to a [[hardware]]"
         yield fault(f"{hostlist.fold(missing)} is in no [[device]], so dimmerd cannot dim it", fix)
@@ -155,9 +138,7 @@ def check_tree(context: CheckContext) -> Iterator[CheckResult]:
 
 def check_power(context: CheckContext) -> Iterator[CheckResult]:
     config = context.config
-    if not config.device or not config.ever_acts("dimmer"):
-        yield skipped("dimmerd has no work")
-        return
+    require(config.device and config.ever_acts("dimmer"), "dimmerd has no work")
     if held := reservations.nodes_of(config.slurm.client(), POWER_HOLD):
         fix = "see `over_budget` in `slurm-power events`, and `slurm-power curtail`"
         yield warning(f"dimmerd keeps new jobs off {hostlist.fold(held)} for lack of power", fix)
@@ -169,13 +150,14 @@ def check_power(context: CheckContext) -> Iterator[CheckResult]:
 
 
 def check_other_tools(context: CheckContext) -> Iterator[CheckResult]:
-    yield from scripts_that_set_limits(context)
+    for key in ("Prolog", "Epilog", "TaskProlog", "HealthCheckProgram"):
+        for script in slurm_files.with_called_scripts(slurm_files.configured_scripts(context.site, key)):
+            if lines := [line for line in slurm_files.uncommented_lines(script) if re.search(_SETS_LIMITS, line.text)]:
+                yield fault(f"{lines[0]} ({key}) sets power limits too, and would undo ours", "take that command out")
     try:
         events = ask_events(context.config, EventsQuery(since=time.time() - 86_400, limit=MAX_EVENTS))["events"]
     except SlurmPowerError:
         return  # check_daemons reports why the recorder does not answer.
     if nodes := {event["node"] for event in events if event["kind"] == "limit_reset"}:
-        yield warning(
-            f"in the last day, a driver reload or another tool changed our limits on {hostlist.fold(nodes)}",
-            "see `slurm-power events`, and look for cron jobs and DCGM policies",
-        )
+        fix = "see `slurm-power events`, and look for cron jobs and DCGM policies"
+        yield warning(f"in the last day, a driver reload or a tool changed our limits on {hostlist.fold(nodes)}", fix)

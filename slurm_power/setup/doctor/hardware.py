@@ -1,14 +1,13 @@
 """`doctor --hardware`: what a node's driver supports, how fast it answers, and what would drain the node.
 
-That changes nothing, and needs neither Slurm nor a config. `--try-cap` also sets and restores each GPU's limit, on a
-node that is drained and empty.
+That needs neither Slurm nor a config. Only `--try-cap` changes anything: it sets and restores each GPU's limit.
 """
 
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -20,17 +19,17 @@ from slurm_power.agent.probes import host as host_checks
 from slurm_power.agent.probes.gpu_health import GpuHealthChecker
 from slurm_power.agent.probes.gpu_history import GpuHistory, history_file, inventory_file
 from slurm_power.agent.probes.infiniband import PortChecker, read_ports
-from slurm_power.agent.probes.symptoms import ProbeResult, Symptom
+from slurm_power.agent.probes.symptoms import Symptom
 from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
 from slurm_power.faults.log_parser import LogParser
 from slurm_power.faults.triage import faults_in
-from slurm_power.gpu.driver import Driver, NvmlUnavailableError
+from slurm_power.gpu.driver import NvmlUnavailableError
 from slurm_power.gpu.records import CallTime, Gpu, GpuHealth, HealthReading
-from slurm_power.setup.doctor.host import gpu_faults
-from slurm_power.setup.doctor.results import CheckResult, fault, faults_from, open_driver, skipped, warning
+from slurm_power.setup.doctor.host import CHECK_NVML, gpu_faults
+from slurm_power.setup.doctor.results import CheckResult, fault, open_driver, warning
 from slurm_power.wire.messages import Inventory
 
 _NVML_TIMEOUT_S = 30.0  # for a call, once NVML has started
@@ -55,7 +54,7 @@ NamedResult = tuple[str, CheckResult]  # with its check's name
 
 
 def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
-    with open_driver(config, node, _NVML_TIMEOUT_S) as driver:
+    with open_driver(config, node, _NVML_TIMEOUT_S) as driver, ExitStack() as undo:
         try:
             began_s = time.monotonic()
             driver.read()
@@ -63,28 +62,19 @@ def check_hardware(config: Config, node: str) -> Iterator[NamedResult]:
             gpus = driver.read(with_clocks=True)
             yield "nvml", _speed_result(config, started_s - began_s, time.monotonic() - started_s)
             yield from (("call", _call_result(call)) for call in driver.time_calls())
-            found = _examine_in_time(driver)
+            (timer := threading.Timer(_NVML_TIMEOUT_S, driver.close)).start()  # examine() has no timeout of its own.
+            undo.callback(timer.cancel)
+            found = driver.examine()
         except NvmlUnavailableError as error:
-            yield "nvml", fault(str(error), "check that nvidia-smi works, or set nvml_library under [agent]")
+            yield "nvml", fault(str(error), CHECK_NVML)
             view, found = NodeSnapshot(nvml_error=error, read_at=time.time()), HealthReading()
         else:
             view = NodeSnapshot(gpus=tuple(gpus), known_gpus=tuple(gpus), read_at=time.time())
     exams = {exam.uuid: exam for exam in found.gpus}
-    for gpu in view.gpus:
-        if not gpu.error:
-            yield "gpu", _gpu_result(gpu, exams.get(gpu.uuid), found.driver_version)
+    yield from (("gpu", _gpu_result(gpu, exams.get(gpu.uuid), found)) for gpu in view.gpus if not gpu.error)
     yield from (("gpu", result) for result in gpu_faults(node, list(view.gpus)))
     yield from _probe_results(config, node, view, found)
     yield from _kernel_log_results(config, for_node(config.agent.kernel_log, node))
-
-
-def _examine_in_time(driver: Driver) -> HealthReading:
-    timer = threading.Timer(_NVML_TIMEOUT_S, driver.close)
-    timer.start()
-    try:
-        return driver.examine()
-    finally:
-        timer.cancel()
 
 
 def _speed_result(config: Config, start_s: float, read_s: float) -> CheckResult:
@@ -105,8 +95,8 @@ def _call_result(call: CallTime) -> CheckResult:
     return CheckResult("note", f"{call.name:44}{call.error}; {loss}", "", fields)
 
 
-def _gpu_result(gpu: Gpu, exam: GpuHealth | None, driver_version: str | None) -> CheckResult:
-    facts = [f"gpu{gpu.index} is {gpu.model or 'of an unknown model'} at {gpu.pci}", f"driver {driver_version}"]
+def _gpu_result(gpu: Gpu, exam: GpuHealth | None, found: HealthReading) -> CheckResult:
+    facts = [f"gpu{gpu.index} is {gpu.model or 'of an unknown model'} at {gpu.pci}, driver {found.driver_version}"]
     if gpu.limit_w:
         facts.append(f"limit {gpu.limit_w} W of {gpu.min_w} to {gpu.max_w} W")
     if gpu.draw_w is not None:
@@ -118,44 +108,38 @@ def _gpu_result(gpu: Gpu, exam: GpuHealth | None, driver_version: str | None) ->
     return CheckResult("ok", ", ".join(facts), json_fields={name: getattr(gpu, name) for name in names})
 
 
-def _run_probes(
-    config: Config, node: str, view: NodeSnapshot, found: HealthReading, baseline: Inventory
-) -> Iterator[ProbeResult]:
+def _probe_results(config: Config, node: str, view: NodeSnapshot, found: HealthReading) -> Iterator[NamedResult]:
     """Run each of the agent's built-in probes once."""
     checks, timing, hardware = config.checks, config.checks.timing, config.tree.hardware.get(node)
-    expected = max(hardware.gpus if hardware else 0, baseline.get(gpu_checks.COUNT, 0))
+    baseline: Inventory = {}
     history = GpuHistory()
     with suppress(OSError):
-        history = history_file(config.paths.run / "node" / node).load()
-    yield gpu_checks.judge_driver(view, expected, timing)
-    yield gpu_checks.judge_gpus(view, expected, timing)
-    yield gpu_checks.judge_fabric(view, expected, timing, has_joined=True)
-    yield GpuHealthChecker(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, history)
-    ports = list(read_ports(for_node(checks.infiniband.sysfs, node)))
-    yield PortChecker().judge(ports, baseline, checks, time.monotonic())
-    yield host_checks.check_memory(baseline, timing)
-    for path in (for_node(path, node) for path in checks.storage.mounts):
-        yield host_checks.check_mount(path, host_checks.statfs_program(path, node), timing)
-    for path in (for_node(path, node) for path in checks.storage.disks):
-        yield host_checks.check_disk(path, host_checks.statfs_program(path, node), checks)
-
-
-def _probe_results(config: Config, node: str, view: NodeSnapshot, found: HealthReading) -> Iterator[NamedResult]:
-    baseline: Inventory = {}
-    with suppress(OSError):
         baseline = inventory_file(config.paths.run / "node" / node).load()
-    outcomes = _run_probes(config, node, view, found, baseline)
-    symptoms = [s for outcome in outcomes for s in outcome.symptoms if s.check not in config.checks.off]
+    with suppress(OSError):
+        history = history_file(config.paths.run / "node" / node).load()
+    expected = max(hardware.gpus if hardware else 0, baseline.get(gpu_checks.COUNT, 0))
+    ports = list(read_ports(for_node(checks.infiniband.sysfs, node)))
+    probed = [
+        gpu_checks.judge_driver(view, expected, timing),
+        gpu_checks.judge_gpus(view, expected, timing),
+        gpu_checks.judge_fabric(view, expected, timing, has_joined=True),
+        GpuHealthChecker(checks, baseline, time.time(), time.monotonic()).judge(found.gpus, view.gpus, history),
+        PortChecker().judge(ports, baseline, checks, time.monotonic()),
+        host_checks.check_memory(baseline, timing),
+    ]
+    for path in (for_node(path, node) for path in checks.storage.mounts):
+        probed.append(host_checks.check_mount(path, host_checks.statfs_program(path, node), timing))
+    for path in (for_node(path, node) for path in checks.storage.disks):
+        probed.append(host_checks.check_disk(path, host_checks.statfs_program(path, node), checks))
+
+    symptoms = [symptom for result in probed for symptom in result.symptoms if symptom.check not in checks.off]
     yield from ((symptom.check, _symptom_result(symptom, config)) for symptom in symptoms)
     if not any(symptom.is_serious for symptom in symptoms):
         yield "checks", CheckResult("ok", "no built-in probe would drain this node")
     if not baseline:
-        yield (
-            "checks",
-            CheckResult("note", "no baseline is here yet, so links, ports and memory are taken to be complete"),
-        )
-    for command in config.checks.command:
-        yield command.name, skipped("the site's own commands are not run, since they may change things")
+        yield "checks", CheckResult("note", "with no baseline yet, links, ports and memory are taken to be complete")
+    for command in checks.command:
+        yield command.name, CheckResult("skipped", "the site's own commands are not run, since they may change things")
 
 
 def _symptom_result(symptom: Symptom, config: Config) -> CheckResult:
@@ -178,7 +162,7 @@ def _kernel_log_results(config: Config, path: Path) -> Iterator[NamedResult]:
     try:
         scan = LogParser().scan(last_lines(path, _LOG_LINES))
     except OSError as error:
-        yield KERNEL_LOG, skipped(f"{path} cannot be read: {error.strerror}")
+        yield KERNEL_LOG, CheckResult("skipped", f"{path} cannot be read: {error.strerror}")
         return
     serious = [found for found in faults_in(scan, config.kernel_log.actions) if found.action != "ignore"]
     for found in serious:
@@ -186,17 +170,6 @@ def _kernel_log_results(config: Config, path: Path) -> Iterator[NamedResult]:
         yield KERNEL_LOG, CheckResult("warning", message, found.advice, {"code": found.code, "action": found.action})
     if not serious:
         yield KERNEL_LOG, CheckResult("ok", f"none of its last {scan.lines:,} lines would drain this node")
-
-
-def _require_out_of_service(config: Config, name: str) -> None:
-    node = config.slurm.client().nodes([name]).get(name)
-    if not node:
-        raise SlurmPowerError(f"Slurm knows no node {name}, so no cap was tried; give its name with --node")
-    if not node.states & {"DRAIN", "DOWN", "FAIL"}:
-        drain = f"scontrol update NodeName={name} State=DRAIN Reason=test"
-        raise SlurmPowerError(f"a job could start on {name}, so no cap was tried; drain it first: {drain}")
-    if node.states & {"ALLOCATED", "MIXED", "COMPLETING"}:
-        raise SlurmPowerError(f"{name} still has jobs, so no cap was tried; wait until `squeue -w {name}` is empty")
 
 
 def _trial_result(gpu: Gpu, trial: CapTrial) -> CheckResult:
@@ -214,7 +187,13 @@ def _trial_result(gpu: Gpu, trial: CapTrial) -> CheckResult:
 
 def try_caps(config: Config, node: str) -> Iterator[CheckResult]:
     try:
-        _require_out_of_service(config, node)
+        if not (found := config.slurm.client().nodes([node]).get(node)):
+            raise SlurmPowerError(f"Slurm knows no node {node}, so no cap was tried; give its name with --node")
+        if not found.states & {"DRAIN", "DOWN", "FAIL"}:
+            drain = f"scontrol update NodeName={node} State=DRAIN Reason=test"
+            raise SlurmPowerError(f"a job could start on {node}, so no cap was tried; drain it first: {drain}")
+        if found.states & {"ALLOCATED", "MIXED", "COMPLETING"}:
+            raise SlurmPowerError(f"{node} still has jobs, so no cap was tried; wait until `squeue -w {node}` is empty")
         # While this session has the GPUs open, the next starts at once, and so holds the agent's lock only briefly.
         with open_driver(config, node, config.agent.nvml_timeout_s) as driver:
             gpus = [gpu for gpu in driver.read() if gpu.limit_w and gpu.min_w != gpu.max_w]
@@ -222,6 +201,6 @@ def try_caps(config: Config, node: str) -> Iterator[CheckResult]:
                 for gpu in gpus:
                     yield _trial_result(gpu, caps.try_cap(gpu.uuid))
     except SlurmPowerError as error:
-        yield from faults_from(error)
+        yield from map(fault, str(error).splitlines())
     except PermissionError as error:
         yield fault(f"cannot use {error.filename}, so no cap was tried", "run this as root")

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Literal
 
 from slurm_power.config.schema import Config, for_node
-from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.driver import MAX_SILENCE_S, Driver, NvmlUnavailableError
 from slurm_power.gpu.records import Gpu
 from slurm_power.setup.layout import InstallLayout, Role
@@ -44,23 +43,19 @@ class CheckContext:
         nodes = self.site.local_nodes
         if self.node and self.node in self.site.nodes and self.node not in nodes:
             nodes = [self.node]
-        return {node: self._read_gpus(node) for node in nodes if self.site.nodes[node].gpus}
-
-    def _read_gpus(self, node: str) -> list[Gpu] | str:
-        try:
-            with open_driver(self.config, node, self.config.agent.nvml_timeout_s) as driver:
-                return driver.read()
-        except NvmlUnavailableError as error:
-            return str(error)
+        found: dict[str, list[Gpu] | str] = {}
+        for node in (node for node in nodes if self.site.nodes[node].gpus):
+            try:
+                with open_driver(self.config, node, self.config.agent.nvml_timeout_s) as driver:
+                    found[node] = driver.read()
+            except NvmlUnavailableError as error:
+                found[node] = str(error)
+        return found
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """One line of doctor's report. A check that yields none has passed.
-
-    `skipped` means that this host or user cannot make the check. A `note` gives a consequence of a choice that the
-    site is free to make.
-    """
+    """One line of doctor's report. A `note` gives a consequence of a choice that the site is free to make."""
 
     level: Literal["ok", "note", "skipped", "warning", "fault"]
     message: str
@@ -68,23 +63,24 @@ class CheckResult:
     json_fields: dict[str, object] = field(default_factory=dict)  # more keys for --json
 
 
-def fault(message: str, fix: str) -> CheckResult:
-    return CheckResult("fault", message, fix)
+class SkippedError(Exception):
+    """This host or user cannot make the rest of a check."""
 
 
-def warning(message: str, fix: str) -> CheckResult:
-    return CheckResult("warning", message, fix)
-
-
-def skipped(why: str) -> CheckResult:
-    return CheckResult("skipped", why)
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise SkippedError(otherwise)
 
 
 def split_fix(text: str) -> tuple[str, str]:
-    """Split one of our error messages, which end with "; " and the next step, into a message and a fix."""
+    """Split one of our messages, which end with "; " and the next step, into a message and a fix."""
     message, separator, fix = text.rpartition("; ")
     return (message, fix) if separator else (text, "")
 
 
-def faults_from(error: SlurmPowerError) -> list[CheckResult]:
-    return [fault(*split_fix(line)) for line in str(error).splitlines()]
+def fault(message: str, fix: str = "") -> CheckResult:
+    return CheckResult("fault", message, fix) if fix else CheckResult("fault", *split_fix(message))
+
+
+def warning(message: str, fix: str) -> CheckResult:
+    return CheckResult("warning", message, fix)
