@@ -83,13 +83,12 @@ def overhead_s(user: LabUser) -> float:
 
 def on_slurm(policy: str, workload: Workload) -> tuple[float, float]:
     """Return the lab's overhead, and the mean wait."""
-    requests = workload.requests
     with lab_for(policy) as user:
         overhead, began_at, sent = overhead_s(user), time.time(), {}
         for job in range(JOBS):
-            time.sleep(max(0, began_at + requests.submit_s[job] - time.time()))
-            at, limit = time.time(), f"--time={requests.limit_s[job] / 60:.0f}"
-            sent[submit(user, requests.gpus[job], workload.run_s[job], limit)] = at
+            time.sleep(max(0, began_at + workload.submit_s[job] - time.time()))
+            at, limit = time.time(), f"--time={workload.limit_s[job] / 60:.0f}"
+            sent[submit(user, workload.gpus[job], workload.run_s[job], limit)] = at
         return overhead, statistics.mean(np.subtract(started_at(user, list(sent)), list(sent.values())))
 
 

@@ -3,15 +3,17 @@
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import twin
 from slurm_power.sim.power.baselines import FixedStrategy
 from slurm_power.sim.power.hall import Hall, example_config
-from slurm_power.sim.power.jobs import steady_schedule
+from slurm_power.sim.power.jobs import ScheduledJob, job_size
 from slurm_power.sim.power.summary import summarize
 
 SEEDS = range(1, 21)
@@ -23,11 +25,25 @@ LONGEST_RUN_S = 30
 SETTLING_S = 150
 
 
+def steady_schedule(
+    hall: Hall, curves: Sequence[Curve], duration_s: int, rng: np.random.Generator
+) -> list[ScheduledJob]:
+    """Every node under full load throughout."""
+    jobs = []
+    for partition in hall.partitions():
+        free = partition
+        while len(free):
+            nodes, free = np.split(free, [job_size(partition, rng)])
+            curve = curves[int(rng.integers(len(curves)))].scaled_to(hall.max_w[nodes[0]])
+            jobs.append(ScheduledJob(nodes, 0, np.ones(duration_s), curve))
+    return jobs
+
+
 def steady_shares(hall: Hall, seed: int) -> dict[str, float]:
     """For scale: every node under constant full load, counted once the caps have settled."""
     duration_s = SETTLING_S + 30
     jobs = steady_schedule(hall, MEASURED, duration_s, np.random.default_rng(seed))
-    run = twin.compare(hall, jobs, seed, duration_s, known_curves=True)
+    run = twin.compare(hall, jobs, seed, duration_s, (), known_curves=True)
     one_cap = twin.run_strategy(hall, jobs, FixedStrategy(np.full(len(hall.nodes), hall.safe_cap_w.min())), duration_s)
     best_gpu_s = run.optimum_gpu_s[SETTLING_S:].sum()
     results = run.results | {"one cap": one_cap}

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from slurm_power.text import quoted
 from slurm_power.units import format_duration, format_instant, format_power, parse_amount, parse_duration_s, parse_start
 
 _DURATION = Parsed("duration", parse_duration_s)
+_START = Parsed("time", lambda text: parse_start(text, time.time()))
 
 
 def _budget(text: str) -> str:
@@ -44,36 +46,24 @@ def _print_curtailments(answer: dict[str, Any]) -> None:
         )
         for row in rows
     )
+    warn = partial(click.echo, err=True)
     for row in rows:
+        device, floor_w = row["device"], row["floor_w"]
         if (lower_w := row["held_lower_to_w"]) is not None:
-            click.echo(
-                f"note: {row['device']}'s curtailment to {format_power(lower_w)} still holds in place of "
-                f"{format_power(row['to_w'])}, since the lowest one counts. To raise the budget, "
-                f"run `slurm-power curtail {row['device']} --clear` and curtail it again",
-                err=True,
-            )
+            held = f"{format_power(lower_w)} still holds in place of {format_power(row['to_w'])}"
+            step = f"To raise the budget, run `slurm-power curtail {device} --clear` and curtail it again"
+            warn(f"note: {device}'s curtailment to {held}, since the lowest one counts. {step}")
         if count := row["nodes_not_enforced"]:
-            click.echo(
-                f"warning: {row['device']} has nodes that are not in enforce mode ({count}); they keep their limits",
-                err=True,
-            )
-        if row["safe_cap_w"] is not None and row["safe_cap_w"] < row["floor_w"]:
-            floor = format_power(row["floor_w"])
-            click.echo(
-                f"warning: at full load {row['device']} passes this even at the floor of {floor} a GPU",
-                err=True,
-            )
+            warn(f"warning: {device} has nodes that are not in enforce mode ({count}); they keep their limits")
+        if row["safe_cap_w"] is not None and row["safe_cap_w"] < floor_w:
+            warn(f"warning: at full load {device} passes this even at the floor of {format_power(floor_w)} a GPU")
 
 
 @click.command()
 @click.argument("device", required=False, type=Parsed("device", str))
 @click.option("--to", type=Parsed("power", _budget), help="The new budget: 80% or 150kW.")
 @click.option(
-    "--at",
-    "--begin",
-    "starts_at",
-    type=Parsed("time", lambda text: parse_start(text, time.time())),
-    help="Begin then: 18:00, 2027-03-01T18:00, now+2hours. Default: now.",
+    "--at", "--begin", "starts_at", type=_START, help="Begin then: 18:00, 2027-03-01T18:00, now+2hours. Default: now."
 )
 @click.option(
     "--for", "for_s", type=_DURATION, help="End it this long after it begins: 2h, 30m. Default: until --clear."

@@ -12,7 +12,6 @@ from slurm_power.config.mistakes import IncludeStart
 from slurm_power.config.text import MAX_BYTES, ConfigError, parse_toml, read_config_text
 from slurm_power.text import printable, quoted
 
-_TREE = ("device", "hardware")
 _KEY = re.compile(r"""(?m)^[ \t]*["']?include["']?[ \t]*=(?:\s*\[(?:"[^"\n]*"|'[^'\n]*'|#.*|[^]"'#])*+\])?.*""")
 
 
@@ -32,9 +31,8 @@ class ConfigFile:
             return cls(path, text)
         names, line = [given] if isinstance(given, str) else given, text.count("\n", 0, key.start()) + 1
         if not isinstance(names, list) or not all(isinstance(n, str) and n and n.isprintable() for n in names):
-            raise ConfigError(
-                f'{path}:{line}: include: {printable(repr(given), 60)} names no file; write include = "tree.toml"'
-            )
+            shown = printable(repr(given), 60)
+            raise ConfigError(f'{path}:{line}: include: {shown} names no file; write include = "tree.toml"')
         comment = "# " + key[0].replace("\n", "\n# ")
         return cls(path, text[: key.start()] + comment + text[key.end() :], tuple(names), line)
 
@@ -66,11 +64,9 @@ class ConfigFile:
         first = re.search(r"(?m)^[ \t]*([^#\s])", text)
         for key, value in tables.items():
             # A key above the first heading would become part of the table before it.
-            if key not in _TREE or not isinstance(value, list) or not first or first[1] != "[":
+            if key not in ("device", "hardware") or not isinstance(value, list) or not first or first[1] != "[":
                 found = re.search(rf"(?m)^[ \t\[\"']*{re.escape(key)}\b", text)
                 line = text.count("\n", 0, found.start() if found else 0) + 1
-                raise ConfigError(
-                    f"{path}:{line}: {quoted(key)}: an included file holds only tables headed [[device]] or "
-                    f"[[hardware]]; move anything else to {self.path}"
-                )
+                rule = "an included file holds only tables headed [[device]] or [[hardware]]"
+                raise ConfigError(f"{path}:{line}: {quoted(key)}: {rule}; move anything else to {self.path}")
         return text

@@ -20,21 +20,12 @@ MAX_NAME = 64  # Each GPU's report carries it.
 _MOST_DRAW = 1.5
 
 
-def _figures(value: Any) -> Any:
-    if not isinstance(value, list | tuple):
-        raise ValueError("this is a list with a figure for each cap; write it like [350, 500, 700]")
-    if not 2 <= len(value) <= MAX_POINTS:
-        raise ValueError(f"give 2 to {MAX_POINTS} figures, not {len(value)}")
-    return value
-
-
 def _rounded(value: Any) -> Any:
     """A measured figure may be pasted with more digits than a power can have."""
     return round(value, 3) if isinstance(value, float) else value
 
 
-_Figures = BeforeValidator(_figures)
-_Powers = Annotated[tuple[Annotated[PositiveWatts, BeforeValidator(_rounded)], ...], _Figures]
+_Powers = tuple[Annotated[PositiveWatts, BeforeValidator(_rounded)], ...]
 
 
 class JobCurve(JobSelector):
@@ -53,9 +44,7 @@ class JobCurve(JobSelector):
         "`cap_w`.",
     )
     cap_w: _Powers = Field(description="The caps at which the job was measured, in watts.")
-    throughput: Annotated[tuple[Number, ...], _Figures] = Field(
-        description="The job's throughput at each cap, as a rate in any unit."
-    )
+    throughput: tuple[Number, ...] = Field(description="The job's throughput at each cap, as a rate in any unit.")
     draw_w: _Powers | None = Field(
         None,
         description="The average draw of one GPU at each cap, in watts. Without it, a GPU is taken to draw its whole "
@@ -64,12 +53,13 @@ class JobCurve(JobSelector):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for key, figures in (("throughput", self.throughput), ("draw_w", self.draw_w or self.cap_w)):
-            if len(figures) != len(self.cap_w):
+        if not 2 <= len(self.cap_w) <= MAX_POINTS:
+            raise ValueError(f"give 2 to {MAX_POINTS} figures in cap_w, not {len(self.cap_w)}")
+        for key, figures in (("throughput", self.throughput), ("draw_w", self.draw_w)):
+            if figures is not None and len(figures) != len(self.cap_w):
                 raise ValueError(f"cap_w has {len(self.cap_w)} figures and {key} {len(figures)}; give one for each cap")
-        (cap_w, times), *_ = Counter(self.cap_w).most_common(1)
-        if times > 1:
-            raise ValueError(f"cap_w has {cap_w:g} twice; keep one figure for each cap")
+        if len(set(self.cap_w)) < len(self.cap_w):
+            raise ValueError(f"cap_w has {max(self.cap_w, key=self.cap_w.count):g} twice; keep one figure for each cap")
         if max(self.cap_w) > self.max_w:
             raise ValueError(f"cap_w has {max(self.cap_w):g}, above gpu_max ({self.max_w:g}W); correct one of them")
         (_, slowest, _), *_, (_, fastest, _) = points = self.points

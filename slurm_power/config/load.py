@@ -1,11 +1,11 @@
 """Reads and validates the config file."""
 
-import contextlib
 import hashlib
 import json
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -36,9 +36,7 @@ def load_contact(given: Path | None = None) -> Config:
     text = read_config_text(path)
     try:
         tables = tomllib.loads(text)
-        wanted: dict[str, object] = {
-            name: tables[name] for name in ("version", "controller", "slurm") if name in tables
-        }
+        wanted: dict[str, Any] = {key: tables[key] for key in ("version", "controller", "slurm") if key in tables}
         if isinstance(paths := tables.get("paths"), dict) and "key" in paths:
             wanted["paths"] = {"key": paths["key"]}
         return Config.model_validate(wanted)
@@ -64,14 +62,6 @@ def parse_config(text: str, name: str = "config", starts: Sequence[IncludeStart]
     if mistakes:
         raise ConfigError(describe(mistakes, text, name, starts))
     return config
-
-
-def parse_with_digest(text: str, name: str, starts: Sequence[IncludeStart] = ()) -> tuple[Config, str]:
-    """The digest is made first, so that the config reuses its memory: a daemon never gives that back."""
-    digest = ""
-    with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):  # `parse_config` reports these
-        digest = config_digest(text)
-    return parse_config(text, name, starts), digest
 
 
 def config_digest(text: str) -> str:

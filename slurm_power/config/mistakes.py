@@ -82,10 +82,10 @@ def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
         return key_path, f"this is a list of tables; head each one [[{table}]]"
     if kind in ("model_type", "model_attributes_type", "union_tag_not_found"):
         return key_path, f"this is one table; head it [{table}]"
-    shown = _shown(value)
     if kind == "too_short":
-        return key_path, f"{shown} names nothing; add a name, or remove the key"
-    return key_path, f"{shown} is not allowed; {error['msg'].replace('Input should', 'it must')}"
+        return key_path, f"{_shown(value)} names nothing; add a name, or remove the key"
+    rule = error["msg"].replace("Input should", "it must").replace("a valid tuple", "a list, in [brackets]")
+    return key_path, f"{_shown(value)} is not allowed; {rule}"
 
 
 def _dotted(key_path: KeyPath) -> str:

@@ -78,6 +78,8 @@ class Device(Section):
     )
     correction: Number | None = Field(
         None,
+        ge=LEAST_CORRECTION,
+        le=MOST_CORRECTION,
         description="The true watts for each watt that the device's nodes report, from 0.8 to 1.25. "
         "[Calibration](../planning.md) measures it.",
     )
@@ -106,16 +108,6 @@ class Device(Section):
         if len(set(wirings)) < len(wirings):
             raise ValueError(f"{max(wirings, key=wirings.count)} is given twice, in two spellings; join their nodes")
         return table
-
-    @field_validator("correction")
-    @classmethod
-    def _is_bounded(cls, factor: float | None) -> float | None:
-        if factor is not None and not LEAST_CORRECTION <= factor <= MOST_CORRECTION:
-            raise ValueError(
-                f"{factor:g} is outside {LEAST_CORRECTION} to {MOST_CORRECTION}; "
-                "give the factor that `slurm-power calibrate` prints, such as 0.96"
-            )
-        return factor
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -216,16 +208,11 @@ class Dimmer(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.lease_s < 3 * self.interval_s:
-            raise ValueError(
-                f"lease_s ({self.lease_s:g}) would run out between cycles; "
-                f"make it at least {3 * self.interval_s:g} (3 x interval_s)"
-            )
+            raise ValueError(f"lease_s ({self.lease_s:g}) is too short; make it at least {3 * self.interval_s:g}")
         if self.window_s < self.interval_s:
             raise ValueError(f"window_s ({self.window_s:g}) is shorter than interval_s; lengthen it")
         if (self.flexible_up_to_gpus or 0) >= (self.critical_from_gpus or math.inf):
-            raise ValueError(
-                f"a job of {self.critical_from_gpus} GPUs would be in two tiers; lower flexible_up_to_gpus"
-            )
+            raise ValueError("a job could be in two tiers; lower flexible_up_to_gpus to below critical_from_gpus")
         return self
 
     def floors(self, tier: TierName) -> list[Amount]:

@@ -122,8 +122,8 @@ class PowerTree:
         self.devices = {device.name: device for device in devices}
         self.hardware = {node: kind for kind in hardware for node in kind.nodes}
         self.paths: dict[str, tuple[DevicePath, ...]] = {}  # by node, one for each of its feeds
-        self._other_w: dict[str, float] = defaultdict(float)
-        self._wiring: dict[str, dict[str, str]] = {}  # by device, then node; only where phases are given
+        self.other_w: dict[str, float] = defaultdict(float)  # by device, with that of those below it
+        self.wiring: dict[tuple[str, str], str] = {}  # by device and node, only where phases are given
         self._feed_of: dict[str, str] = {}  # by device, as `Rating.without` spells it
         self._ratings: dict[str, list[Rating]] = {}
         for device in devices:
@@ -132,9 +132,8 @@ class PowerTree:
                 self.paths[node] = self.paths.get(node, ()) + alone
             self._feed_of[device.name] = sys.intern(f"feed {_feed(alone[0], self.devices)}")
             for name in alone[0]:
-                self._other_w[name] += device.other_load
-            if phases := device.phases:
-                self._wiring[device.name] = {node: lines for lines, nodes in phases.items() for node in nodes}
+                self.other_w[name] += device.other_load
+            self.wiring |= {(device.name, node): lines for lines, nodes in device.phases.items() for node in nodes}
 
     @cached_property
     def feeds(self) -> dict[str, tuple[str, ...]]:
@@ -166,7 +165,7 @@ class PowerTree:
     def _bundles_under(self) -> dict[str, list[_Bundle]]:
         alike: dict[tuple[tuple[DevicePath, ...], tuple[str | None, ...]], list[str]] = defaultdict(list)
         for node, paths in self.paths.items():
-            alike[paths, tuple(self._wiring.get(path[0], {}).get(node) for path in paths)].append(node)
+            alike[paths, tuple(self.wiring.get((path[0], node)) for path in paths)].append(node)
         under: dict[str, list[_Bundle]] = {name: [] for name in self.devices}
         for (paths, wirings), nodes in alike.items():
             bundle = _Bundle(nodes, paths, wirings, sum(self.hardware[node].overhead for node in nodes))
@@ -185,7 +184,7 @@ class PowerTree:
     def _rating(self, name: str, line: int | None, lost: str | None, fractions: Sequence[float]) -> Rating:
         shares: dict[str, float] = {}
         moved: dict[str, float] = {}
-        overhead_w = self._other_w[name] / (1 if line is None else len(LINES))
+        overhead_w = self.other_w[name] / (1 if line is None else len(LINES))
         for bundle, fraction in zip(self._bundles_under[name], fractions, strict=True):
             # Where several cords of a node pass through the device, any one of them may be the last.
             cords = zip(bundle.paths, bundle.wirings, strict=True)
@@ -249,8 +248,6 @@ def node_corrections(tree: PowerTree) -> dict[str, float]:
 
 def device_corrections(tree: PowerTree) -> dict[str, float]:
     """Each device takes its own `correction`, or else the highest of its nodes'."""
-    if not any(device.correction for device in tree.devices.values()):
-        return dict.fromkeys(tree.devices, 1.0)
     by_node = node_corrections(tree)
     return {
         name: device.correction or max(map(by_node.__getitem__, tree.nodes_under[name]), default=1.0)

@@ -1,11 +1,13 @@
 """Reloads the config when its file changes, or a file that it includes."""
 
+import contextlib
 import logging
 import time
+import tomllib
 from pathlib import Path
 
 from slurm_power.config.include import ConfigFile
-from slurm_power.config.load import parse_with_digest
+from slurm_power.config.load import config_digest, parse_config
 from slurm_power.config.schema import Config
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,10 @@ class LiveConfig:
         source = ConfigFile.read(self.path)
         self._loaded |= {path: _stamp(path) for path in source.included()}
         text, starts = source.joined()
-        return text, *parse_with_digest(text, str(self.path), starts)
+        # The digest is made first, so that the config reuses its memory: a daemon never gives that back.
+        with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):  # `parse_config` raises for these.
+            digest = config_digest(text)
+        return text, parse_config(text, str(self.path), starts), digest
 
     def refresh(self, *, force: bool = False) -> bool:
         """Return whether a new config came into force. Raise ConfigError once for each bad edit."""

@@ -69,9 +69,9 @@ def test_a_pool_and_one_large_node_both_match_plain_easy_backfill(jobs, name):
 def test_no_policy_starts_a_job_early_or_uses_more_than_there_is(jobs, name, nodes, way):
     workload = workload_of(jobs, ClusterShape(3, 4), nodes)
     start_s = replay(workload, POLICIES[name], SchedulerRules(backfill=way)).start_s
-    assert (start_s >= workload.requests.submit_s).all()
+    assert (start_s >= workload.submit_s).all()
     for now_s in start_s:
-        assert workload.requests.gpus[(start_s <= now_s) & (now_s < start_s + workload.run_s)].sum() <= 12
+        assert workload.gpus[(start_s <= now_s) & (now_s < start_s + workload.run_s)].sum() <= 12
 
 
 @settings(max_examples=300)
@@ -120,7 +120,7 @@ def test_the_figures_of_a_small_schedule():
     workload = workload_of([(0, 2000, 0, 3), (0, 5, 0, 2), (0, 9, 0, 9)], ClusterShape(1, 4))
     figures = measure(workload, replay(workload, POLICIES["fifo"]))
     assert [(size["gpus"], size["jobs"]) for size in figures.pop("by_size")] == [("2-4", 2)]
-    assert workload.too_large == 1
+    assert [skipped.count for skipped in workload.skipped] == [1]
     assert figures == pytest.approx(
         {"jobs": 2, "wait_mean_s": 1000, "wait_median_s": 1000, "wait_p99_s": 2000, "wait_max_s": 2000, "starved": 1}
         | {"utilization": 6010 / 8020, "jobs_per_hour": 7200 / 2005, "makespan_s": 2005, "fragmentation": 2010 / 8020}
@@ -155,7 +155,7 @@ def test_no_policy_sees_a_duration_before_its_job_ends(name):
         return replay(workload, Policy(spy, "")).start_s, told
 
     start_s, before = passes()
-    job = int((start_s - workload.requests.submit_s).argmax())
+    job = int((start_s - workload.submit_s).argmax())
     end_s = start_s[job] + workload.run_s[job]
     workload.run_s[job] *= 1.5
     again_s, after = passes()

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from benchmarks.twin import steady_schedule
 from slurm_power.config.load import parse_config
 from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
@@ -13,7 +14,7 @@ from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy
 from slurm_power.sim.power.dimmer import SimulatedAgent
 from slurm_power.sim.power.hall import Hall
 from slurm_power.sim.power.hardware import Gpus, Meters
-from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, steady_schedule, training_load
+from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.sim.power.optimum import Optimum
 from slurm_power.sim.power.twin import run_strategy
 from slurm_power.wire.messages import Lease
@@ -145,7 +146,7 @@ def test_an_agent_takes_a_lease_reports_the_change_and_falls_back_when_it_ends(p
     agent.reconcile(0)
     uuids = [gpu.uuid for gpu in agent.report((7,), [390, 390], 0).gpus]
     assert (agent.is_due((7,), 2), agent.is_due((8,), 1), agent.is_due((7,), 3)) == (False, True, True)
-    agent.receive(Lease(report_sent_s=0, lease_s=9, limits_w=dict.fromkeys(uuids, 650), safe_cap_w=400))
+    agent.arrived = Lease(report_sent_s=0, lease_s=9, limits_w=dict.fromkeys(uuids, 650), safe_cap_w=400)
     assert agent.limits_w == [400, 400]
     agent.reconcile(1)
     assert (agent.limits_w, agent.is_due((7,), 1)) == ([650, 650], True)

@@ -4,7 +4,6 @@ The trip curves pass through figures reported for Facebook's Dynamo (ISCA 2016).
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,31 +13,21 @@ AVERAGE_S = 7
 _COOLING_S = 300
 
 
-@dataclass(frozen=True)
-class TripCurve:
-    """A straight line on log-log paper through two overloads (0.1 is 10% over) and the seconds that each is held."""
-
-    mild: tuple[float, float]
-    heavy: tuple[float, float]
-
-    def heat_per_s(self, overload: Floats) -> Floats:
-        """The breaker trips at a heat of one."""
-        slope = math.log(self.mild[1] / self.heavy[1]) / math.log(self.heavy[0] / self.mild[0])
-        return np.asarray((np.maximum(overload, 0) / self.mild[0]) ** slope / self.mild[1])
-
-
-PANEL = TripCurve((0.10, 17 * 60), (0.40, 60))
-SWITCHBOARD = TripCurve((0.05, 120), (0.15, 60))
+# A straight line on log-log paper through two overloads (0.1 is 10% over) and the seconds that each is held.
+TripCurve = tuple[tuple[float, float], tuple[float, float]]
+PANEL = ((0.10, 17 * 60), (0.40, 60))
+SWITCHBOARD = ((0.05, 120), (0.15, 60))
 
 
 def trip_time_s(loads: Floats, curve: TripCurve) -> int | None:
-    """`loads` are shares of the budget, one a second."""
+    """`loads` are shares of the budget, one a second. The breaker trips at a heat of one."""
+    (mild, mild_s), (heavy, heavy_s) = curve
+    slope = math.log(mild_s / heavy_s) / math.log(heavy / mild)
     heat, cooling = 0.0, math.exp(-1 / _COOLING_S)
-    if loads.max() > 1:
-        for time_s, more in enumerate(curve.heat_per_s(loads - 1).tolist(), 1):
-            heat = heat + more if more else heat * cooling
-            if heat >= 1:
-                return time_s
+    for time_s, more in enumerate(((np.maximum(loads - 1, 0) / mild) ** slope / mild_s).tolist(), 1):
+        heat = heat + more if more else heat * cooling
+        if heat >= 1:
+            return time_s
     return None
 
 

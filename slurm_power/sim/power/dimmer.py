@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from slurm_power.agent.caps.state import HeldLease
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.power import LINES
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import PowerTree, line_share
+from slurm_power.config.tree import line_share
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.dimmer.controller import Controller
 from slurm_power.meters.reading import MeterReading
+from slurm_power.sim.power.baselines import Strategy
 from slurm_power.sim.power.hall import Hall, NodeSums
 from slurm_power.sim.power.hardware import Meters, SecondResult
 from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
@@ -36,17 +38,13 @@ class SimulatedAgent:
         self._report_every_s = config.dimmer.interval_s - config.agent.interval_s / 2
         self._own_safe_cap_w = self._safe_cap_w = safe_cap_w
         self._held: list[HeldLease] = []
-        self._arrived: Lease | None = None
+        self.arrived: Lease | None = None  # It takes effect at the next `reconcile`.
         self._allowed: list[Limit] = []
         self._reported: object = None
         self._reported_s = -math.inf
 
-    def receive(self, lease: Lease) -> None:
-        """The lease takes effect at the next `reconcile`."""
-        self._arrived = lease
-
     def reconcile(self, now_s: float) -> None:
-        lease, self._arrived = self._arrived, None
+        lease, self.arrived = self.arrived, None
         if lease:
             self._held = [HeldLease(lease.limits_w, min(lease.report_sent_s, now_s) + lease.lease_s, lease.lease_s)]
             self._safe_cap_w = min(self._own_safe_cap_w, lease.safe_cap_w)
@@ -80,21 +78,16 @@ class SimulatedAgent:
         return PowerReport(node=self.node, sent_s=now_s, gpus=tuple(gpus))
 
 
-class DimmerStrategy:
+class DimmerStrategy(Strategy):
     def __init__(self, hall: Hall, rng: np.random.Generator, known: Sequence[ScheduledJob] = ()) -> None:
         """`known` is the whole schedule, if the config is to have each job's curve."""
         names = {curve: f"curve{i}" for i, curve in enumerate(dict.fromkeys(job.curve for job in known))}
         self._curve_names = {i: names[job.curve] for i, job in enumerate(known)}
         curves = tuple(for_config(name, curve) for curve, name in names.items())
         config = hall.config.model_copy(update={"dimmer": hall.config.dimmer.model_copy(update={"curve": curves})})
-        self.held_node_s = 0
-        self._hall = hall
-        self._controller = Controller(config, 0.0)
+        self._hall, self._controller = hall, Controller(config, 0.0)
         self._held: frozenset[str] = frozenset()
-        self._agents = {
-            node: SimulatedAgent(node, config, int(safe_w))
-            for node, safe_w in zip(hall.nodes, hall.safe_cap_w, strict=True)
-        }
+        self._agents = {node: SimulatedAgent(node, config, safe_w) for node, safe_w in config.safe_caps_w().items()}
         self._metered = [device.name for device in config.device if device.meter]
         self._flows = _flows(hall, self._metered)
         meter_rng, self._rng = rng.spawn(2)
@@ -111,7 +104,7 @@ class DimmerStrategy:
             decision = self._controller.tick(readings, now_s, _WALL_CLOCK_START + now_s)
             self._held = decision.held
             for node, lease in decision.leases.items():
-                self._agents[node].receive(lease)
+                self._agents[node].arrived = lease
         self.held_node_s += len(self._held)
         # Should a node's GPUs differ, the highest limit is the worst case for power.
         return np.array([max(agent.limits_w, default=0) for agent in self._agents.values()], dtype=float)
@@ -124,7 +117,7 @@ class DimmerStrategy:
                 read_w, curve = node_draws_w[: len(agent.limits_w)].tolist(), self._curve_names.get(job, "")
                 report = agent.report(job_ids, read_w, float(moment.time_s), curve)
                 if lease := self._controller.take_report(report, float(moment.time_s)):
-                    agent.receive(lease)
+                    agent.arrived = lease
 
     def _readings(self) -> dict[str, MeterReading]:
         tree, readings = self._hall.tree, {}
@@ -143,22 +136,14 @@ def for_config(name: str, curve: Curve) -> JobCurve:
 
 
 def _flows(hall: Hall, devices: list[str]) -> NodeSums:
-    """What each meter's channels carry while every feed is up."""
+    """What each meter's channels carry while every feed is up. A node draws evenly from its cords."""
     tree, shares, other_w = hall.tree, [], []
-    for name in devices:
-        # A device's first rating is its total power.
-        whole_w = hall.loads.other_w[hall.ratings.index(tree.ratings_of(name)[0])]
-        for line in _CHANNELS:
-            shares.append({node: _share(tree, node, name, line) for node in tree.nodes_under[name]})
-            other_w.append(whole_w if line is None else whole_w / len(LINES))
+
+    def share(node: str, device: str, line: int | None) -> float:
+        wirings = (tree.wiring.get((path[0], node)) for path in tree.paths[node] if device in path)
+        return sum(line_share(wiring, line) for wiring in wirings) / len(tree.paths[node])
+
+    for name, line in product(devices, _CHANNELS):
+        shares.append({node: share(node, name, line) for node in tree.nodes_under[name]})
+        other_w.append(tree.other_w[name] * line_share(None, line))
     return NodeSums(shares, other_w, hall.nodes)
-
-
-def _share(tree: PowerTree, node: str, device: str, line: int | None) -> float:
-    """The share of a node's draw that passes through a device's channel. A node draws evenly from its cords."""
-    share = 0.0
-    for path in tree.paths[node]:
-        if device in path:
-            wiring = next((lines for lines, nodes in tree.devices[path[0]].phases.items() if node in nodes), None)
-            share += line_share(wiring, line)
-    return share / len(tree.paths[node])

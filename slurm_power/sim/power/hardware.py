@@ -32,9 +32,8 @@ class Gpus:
         """With a `floor`, every job runs the power smoother."""
         self._hall = hall
         self._floor_w = np.array([floor.watts(max_w) for max_w in hall.max_w]) if floor else None
-        self._computes_from_s = np.array([*(job.computes_from_s for job in jobs), np.inf])
-        curves = list(dict.fromkeys(job.curve for job in jobs))
-        self._curves = list(enumerate(curves))
+        self._computes_from_s = np.array([*(job.start_s + np.argmax(job.load > 0) for job in jobs), np.inf])
+        self._curves = curves = list(dict.fromkeys(job.curve for job in jobs))
         self._curve_of = np.array([*(curves.index(job.curve) for job in jobs), -1])
 
     def run(self, moment: JobsInSecond, limit_w: Floats, cap_w: Floats | None = None) -> SecondResult:
@@ -44,7 +43,7 @@ class Gpus:
         lowest_w = np.full(len(self._curve_of), np.inf)
         np.minimum.at(lowest_w, moment.job, limit_w)
         pace, busy_w, curve_of = np.zeros(len(limit_w)), hall.idle_w.copy(), self._curve_of[moment.job]
-        for i, curve in self._curves:
+        for i, curve in enumerate(self._curves):
             on = curve_of == i
             caps_w = np.array([limit_w[on], lowest_w[moment.job[on]]])
             (own, slowest), (own_w, slowest_w) = curve.throughput(caps_w), curve.draw_w(caps_w)
@@ -58,9 +57,8 @@ class Gpus:
             gap_w = np.maximum(gap_w, np.minimum(self._floor_w, limit_w) * is_filling)
         gpu_w = gap_w + moment.load * (busy_w - gap_w)
         node_w = hall.overhead_w(moment.load) + hall.gpus * gpu_w
-        return SecondResult(
-            limit_w, gpu_w, node_w, float(hall.gpus @ (pace * moment.load)), float(hall.gpus @ is_dimmed)
-        )
+        work_gpu_s, dimmed_gpus = float(hall.gpus @ (pace * moment.load)), float(hall.gpus @ is_dimmed)
+        return SecondResult(limit_w, gpu_w, node_w, work_gpu_s, dimmed_gpus)
 
 
 class Meters:
@@ -69,11 +67,8 @@ class Meters:
     def __init__(self, shape: tuple[int, ...], interval_s: float, rng: np.random.Generator) -> None:
         self.watts = np.zeros(shape)  # the newest answers, by meter
         self.taken_s = np.full(shape[0], -np.inf)
-        self._in_flight_w = self.watts.copy()
-        self._asked_s = self.taken_s.copy()
-        self._answered_s = self.taken_s.copy()
-        self._period_s = interval_s / 2
-        self._rng = rng
+        self._in_flight_w, self._asked_s, self._answered_s = self.watts.copy(), self.taken_s.copy(), self.taken_s.copy()
+        self._period_s, self._rng = interval_s / 2, rng
 
     def step(self, true_w: Floats, now_s: float) -> None:
         """`true_w` is the mean over the second that ends now."""

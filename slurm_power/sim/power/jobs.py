@@ -1,20 +1,16 @@
 """Schedules the twin's jobs. That is done beforehand, so that every strategy runs the same jobs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.sim.power.hall import Hall, Ints
 
-
-class LoadPattern(Protocol):
-    """Gives a job's load: for each second, the share of the time in which its GPUs compute."""
-
-    def __call__(self, rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
-        """`idle_share` is what the job's nodes draw when idle, over what they draw at full load with no cap."""
+# Gives a job's load: for each second, the share of the time in which its GPUs compute. It takes the number of seconds,
+# and what the job's nodes draw when idle as a share of what they draw at full load with no cap.
+LoadPattern = Callable[[np.random.Generator, int, float], Floats]
 
 
 def training_load(rng: np.random.Generator, seconds: int, idle_share: float) -> Floats:
@@ -53,11 +49,6 @@ class ScheduledJob:
     curve: Curve  # of its GPUs' model
 
     @property
-    def computes_from_s(self) -> int:
-        """The second in which it has finished loading and starts to compute."""
-        return self.start_s + int(np.argmax(self.load > 0))
-
-    @property
     def end_s(self) -> int:
         return self.start_s + len(self.load)
 
@@ -87,35 +78,23 @@ def jobs_by_second(hall: Hall, jobs: Sequence[ScheduledJob], duration_s: int) ->
 def schedule(
     hall: Hall, curves: Sequence[Curve], load: LoadPattern, duration_s: int, rng: np.random.Generator
 ) -> list[ScheduledJob]:
-    jobs = []
+    jobs, idle_w = [], hall.overhead_w(np.zeros(1)) + hall.gpus * hall.idle_w
     for partition in hall.partitions():
         for nodes, start_s, end_s in _bookings(partition, duration_s, rng):
             if end_s > 0 and start_s < duration_s:
-                curve = _curve_for(hall, nodes, curves, rng)
-                seconds = load(rng, end_s - start_s, _idle_share(hall, nodes, curve))
+                curve = curves[int(rng.integers(len(curves)))].scaled_to(hall.max_w[nodes[0]])
+                full_w = hall.overhead_w(np.ones(1)) + hall.gpus * curve.draws_w[-1]
+                seconds = load(rng, end_s - start_s, float(idle_w[nodes].sum() / full_w[nodes].sum()))
                 seconds[: rng.integers(*_LOADING_S)] = 0
                 jobs.append(ScheduledJob(nodes, start_s, seconds, curve))
     return sorted(jobs, key=lambda job: job.start_s)
-
-
-def steady_schedule(
-    hall: Hall, curves: Sequence[Curve], duration_s: int, rng: np.random.Generator
-) -> list[ScheduledJob]:
-    """Every node under full load throughout."""
-    jobs = []
-    for partition in hall.partitions():
-        free = partition
-        while len(free):
-            nodes, free = np.split(free, [_size(partition, rng)])
-            jobs.append(ScheduledJob(nodes, 0, np.ones(duration_s), _curve_for(hall, nodes, curves, rng)))
-    return jobs
 
 
 def _bookings(partition: Ints, duration_s: int, rng: np.random.Generator) -> Iterator[tuple[Ints, int, int]]:
     """First come, first served, with backfill. Nodes stand idle while a large job waits for the last of them."""
     free_s = np.full(len(partition), -_WARM_UP_S)
     while free_s.min() < duration_s:
-        chosen = np.argsort(free_s, kind="stable")[: _size(partition, rng)]
+        chosen = np.argsort(free_s, kind="stable")[: job_size(partition, rng)]
         start_s = int(free_s[chosen].max() + rng.integers(*_LAUNCH_S))
         for since_s in np.unique(free_s[chosen]):
             filler_s = int(since_s + rng.integers(*_LAUNCH_S))
@@ -126,15 +105,5 @@ def _bookings(partition: Ints, duration_s: int, rng: np.random.Generator) -> Ite
         yield partition[chosen], start_s, end_s
 
 
-def _size(partition: Ints, rng: np.random.Generator) -> int:
+def job_size(partition: Ints, rng: np.random.Generator) -> int:
     return int(rng.choice(_SIZES[: np.searchsorted(_SIZES, max(1, len(partition) / 3), side="right")]))
-
-
-def _curve_for(hall: Hall, nodes: Ints, curves: Sequence[Curve], rng: np.random.Generator) -> Curve:
-    return curves[int(rng.integers(len(curves)))].scaled_to(hall.max_w[nodes[0]])
-
-
-def _idle_share(hall: Hall, nodes: Ints, curve: Curve) -> float:
-    idle_w = hall.overhead_w(np.zeros(1)) + hall.gpus * hall.idle_w
-    full_w = hall.overhead_w(np.ones(1)) + hall.gpus * curve.draws_w[-1]
-    return float(idle_w[nodes].sum() / full_w[nodes].sum())

@@ -8,7 +8,7 @@ import numpy as np
 
 from slurm_power.curves.curve import Floats
 from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.twin import SeedResult, StrategyResult
+from slurm_power.sim.power.twin import SeedResult
 from slurm_power.units import Amount
 
 
@@ -21,7 +21,7 @@ def summarize(hall: Hall, runs: Sequence[SeedResult]) -> dict[str, Any]:
         "seeds": [run.seed for run in runs],
         "jobs": sum(run.jobs for run in runs),
         "strategies": [_strategy_row(name, runs) for name in runs[0].results],
-        "smoother": smoother_rows(runs),
+        "smoother": [_smoother_row(name, floor, runs) for name, floor in runs[0].smoothed],
     }
 
 
@@ -30,6 +30,7 @@ def _strategy_row(name: str, runs: Sequence[SeedResult]) -> dict[str, Any]:
     results = {run.seed: run.results[name] for run in runs}
     seed = max(results, key=lambda seed: results[seed].overload.seconds)
     worst = results[seed].overload
+    worst_at = {"seed": seed, "device": worst.rating, "time_s": worst.from_s}
     trips = [
         {"seed": seed, "device": device, "time_s": time_s}
         for seed, result in results.items()
@@ -41,9 +42,7 @@ def _strategy_row(name: str, runs: Sequence[SeedResult]) -> dict[str, Any]:
         "lowest_share_of_optimum": min(shares),
         "breaker_trips": len(trips),
         "longest_overload_s": worst.seconds,
-        "longest_overload_at": {"seed": seed, "device": worst.rating, "time_s": worst.from_s}
-        if worst.seconds
-        else None,
+        "longest_overload_at": worst_at if worst.seconds else None,
         "peak_share_of_budget": max(float(result.fullest.max()) for result in results.values()),
         "held_node_s": sum(result.held_node_s for result in results.values()),
         "trips": trips,
@@ -59,15 +58,13 @@ def swing_w(power_w: Floats) -> float:
     return float(np.sqrt(np.mean((power_w[TREND_S // 2 : -(TREND_S // 2)] - trend_w) ** 2)))
 
 
-def smoother_rows(runs: Sequence[SeedResult]) -> list[dict[str, Any]]:
-    """What the power smoother gains and costs: each strategy with it, against the same strategy without."""
-    return [_smoother_row(name, floor, runs) for name, floor in runs[0].smoothed]
-
-
 def _smoother_row(name: str, floor: Amount, runs: Sequence[SeedResult]) -> dict[str, Any]:
+    """What the power smoother gains and costs: a strategy with it, against the same strategy without."""
     results = [run.smoothed[name, floor] for run in runs]
-    swing_before_w, energy_before_j, work_before = _totals([run.results[name] for run in runs])
-    swing_after_w, energy_j, work = _totals(results)
+    both = [run.results[name] for run in runs], results
+    swing_before_w, swing_after_w = (fmean(swing_w(result.hall_w) for result in side) for side in both)
+    energy_before_j, energy_j = (sum(float(result.hall_w.sum()) for result in side) for side in both)
+    work_before, work = (sum(float(result.work_gpu_s.sum()) for result in side) for side in both)
     return {
         "strategy": name,
         "floor_share": floor.value / 100 if floor.is_percent else None,
@@ -83,11 +80,3 @@ def _smoother_row(name: str, floor: Amount, runs: Sequence[SeedResult]) -> dict[
         "breaker_trips": sum(len(result.trips_s) for result in results),
         "longest_overload_s": max(result.overload.seconds for result in results),
     }
-
-
-def _totals(results: Sequence[StrategyResult]) -> tuple[float, float, float]:
-    return (
-        fmean(swing_w(result.hall_w) for result in results),
-        sum(float(result.hall_w.sum()) for result in results),
-        sum(float(result.work_gpu_s.sum()) for result in results),
-    )

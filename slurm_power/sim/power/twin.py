@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,11 +31,10 @@ WITH_CURVES = "dimmer+curves"
 SMOOTHED = ("dimmer", "static")
 
 
-@dataclass(frozen=True)
-class Overload:
+class Overload(NamedTuple):
     seconds: int
-    rating: str
     from_s: int
+    rating: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,22 +74,14 @@ def simulate(
     known_curves: bool = False,
 ) -> SeedResult:
     if (gpu_hours := hall.gpus.sum() * duration_s / 3600) > MAX_GPU_HOURS:
-        raise SlurmPowerError(
-            f"{hall.gpus.sum():,.0f} GPUs for {duration_s:,} s make {gpu_hours:,.0f} GPU-hours, "
-            f"and the twin takes {MAX_GPU_HOURS:,}; shorten --duration"
-        )
+        problem = f"{hall.gpus.sum():,.0f} GPUs for {duration_s:,} s make {gpu_hours:,.0f} GPU-hours"
+        raise SlurmPowerError(f"{problem}, and the twin takes {MAX_GPU_HOURS:,}; shorten --duration")
     jobs = schedule(hall, curves, load, duration_s, np.random.default_rng([seed, 0]))
     return compare(hall, jobs, seed, duration_s, floors, known_curves=known_curves)
 
 
 def compare(
-    hall: Hall,
-    jobs: Sequence[ScheduledJob],
-    seed: int,
-    duration_s: int,
-    floors: Sequence[Amount] = (),
-    *,
-    known_curves: bool = False,
+    hall: Hall, jobs: list[ScheduledJob], seed: int, duration_s: int, floors: Sequence[Amount], *, known_curves: bool
 ) -> SeedResult:
     """With `known_curves`, dimmerd runs once more, with each job's curve in its config."""
     from slurm_power.sim.power.optimum import Optimum  # The node package has no solver, but lists every command.
@@ -114,9 +106,8 @@ def run_strategy(
     hall: Hall, jobs: Sequence[ScheduledJob], strategy: Strategy, duration_s: int, floor: Amount | None = None
 ) -> StrategyResult:
     gpus = Gpus(hall, jobs, floor)
-    cap_w = (
-        None if isinstance(strategy, FixedStrategy) else hall.max_w
-    )  # A limit that never moves is the job's own cap.
+    # A limit that never moves is the job's own cap, so it dims nobody.
+    cap_w = None if isinstance(strategy, FixedStrategy) else hall.max_w
     work_gpu_s, mean_limit_w, hall_w = np.zeros((3, duration_s))
     dimmed_gpu_s = busy_gpu_s = 0.0
     loads = np.zeros((len(hall.ratings), duration_s))
@@ -129,26 +120,14 @@ def run_strategy(
         hall_w[moment.time_s] = second.node_w.sum()
         mean_limit_w[moment.time_s] = busy @ second.limit_w / busy.sum() if busy.any() else np.nan
         loads[:, moment.time_s] = hall.loads.total_w(second.node_w) / hall.budget_w
-    fullest = np.max([breakers.averaged(row) for row in loads], axis=0)
-    overload = _longest_overload(hall, loads)
-    trips_s, dimmed_share = _trips_s(hall, loads), dimmed_gpu_s / max(busy_gpu_s, 1)
-    return StrategyResult(
-        work_gpu_s, mean_limit_w, fullest, hall_w, trips_s, overload, strategy.held_node_s, dimmed_share
-    )
-
-
-def _trips_s(hall: Hall, loads: Floats) -> dict[str, int]:
     parents = {device.parent for device in hall.config.device}
     trips_s: dict[str, int] = {}
+    overloads = []
     for rating, row in zip(hall.ratings, loads, strict=True):
         name = rating.device.name
+        overloads.append(Overload(*breakers.longest_overload(row), rating.name))
         if time_s := breakers.trip_time_s(row, breakers.SWITCHBOARD if name in parents else breakers.PANEL):
             trips_s[name] = min(time_s, trips_s.get(name, time_s))
-    return trips_s
-
-
-def _longest_overload(hall: Hall, loads: Floats) -> Overload:
-    (seconds, from_s), name = max(
-        (breakers.longest_overload(row), rating.name) for rating, row in zip(hall.ratings, loads, strict=True)
-    )
-    return Overload(seconds, name, from_s)
+    fullest = np.max([breakers.averaged(row) for row in loads], axis=0)
+    longest, dimmed = max(overloads), dimmed_gpu_s / max(busy_gpu_s, 1)
+    return StrategyResult(work_gpu_s, mean_limit_w, fullest, hall_w, trips_s, longest, strategy.held_node_s, dimmed)

@@ -2,33 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from slurm_power.prioritizer.policies import Floats, Ints
-from slurm_power.sim.queue.machines import GpuNodes, GpuPool, Running, choose_as_slurm
-from slurm_power.sim.queue.workload import Requests
+from slurm_power.sim.queue.machines import GpuNodes, Running, choose_as_slurm
+from slurm_power.sim.queue.workload import Workload
 
 _DEPTH = 500  # Slurm's bf_max_job_test
 
 
 def easy_backfill(
-    machine: GpuNodes | GpuPool,
-    requests: Requests,
-    jobs: Ints,
-    scores: Floats | None,
-    started: list[int],
-    room_s: float,
+    machine: GpuNodes, workload: Workload, jobs: Ints, scores: Floats | None, started: list[int], room_s: float
 ) -> Iterator[int]:
     """EASY backfill protects only the first job that does not fit, which is due to start in `room_s`.
 
     Give GPUs to the jobs that cannot delay it, and yield their positions in `jobs`.
     """
-    gpus, is_short = requests.gpus[jobs], requests.limit_s[jobs] <= room_s
+    gpus, is_short = workload.gpus[jobs], workload.limit_s[jobs] <= room_s
     may_fit = (gpus <= machine.free) & (is_short | (gpus <= machine.spare))
-    if started:
-        may_fit[started] = False
+    may_fit[started] = False
     positions = may_fit.nonzero()[0]
     if scores is not None:
         positions = positions[np.argsort(-scores[positions], kind="stable")]
@@ -39,14 +32,8 @@ def easy_backfill(
             yield position
             positions = positions[1:][gpus[positions[1:]] <= machine.free]
         else:  # Then no other of its shape will fit either.
-            is_unlike = (gpus[positions] != gpus[position]) | (requests.nodes[jobs[positions]] != requests.nodes[job])
+            is_unlike = (gpus[positions] != gpus[position]) | (workload.nodes[jobs[positions]] != workload.nodes[job])
             positions = positions[is_unlike if is_short[position] else is_unlike | is_short[positions]]
-
-
-class _Candidate(NamedTuple):
-    job: int
-    shape: tuple[int, int]  # GPUs on each node, and nodes
-    limit_s: float
 
 
 class SlurmBackfill:
@@ -59,25 +46,24 @@ class SlurmBackfill:
         self._ready_s: dict[int, Floats] = {}
         self._kept: list[tuple[float, float, Ints]] = []
 
-    def backfill(self, requests: Requests, jobs: Ints, scores: Floats | None, started: int) -> Iterator[int]:
+    def backfill(self, workload: Workload, jobs: Ints, scores: Floats | None, started: int) -> Iterator[int]:
         """Give nodes to the jobs that cannot delay any job ahead of them, and yield their positions in `jobs`."""
         order = np.arange(started, len(jobs)) if scores is None else np.argsort(-scores, kind="stable")
         positions = order[: min(len(jobs) - started, _DEPTH)].tolist()
-        waiting = [
-            _Candidate(job, (self._machine.share(job), requests.nodes.item(job)), requests.limit_s.item(job))
-            for job in jobs[positions].tolist()
-        ]
-        may_start = dict(enumerate(waiting))
-        for turn, (job, shape, limit_s) in enumerate(waiting):
-            longest_s = {shape: self._longest_s(*shape) for shape in {c.shape for c in may_start.values()}}
-            may_start = {n: c for n, c in may_start.items() if n >= turn and c.limit_s <= longest_s[c.shape]}
+        waiting = jobs[positions].tolist()
+        # A job's shape is its GPUs on each node, and its nodes.
+        shapes = [(self._machine.share(job), workload.nodes.item(job)) for job in waiting]
+        limits_s, may_start = workload.limit_s[waiting].tolist(), list(range(len(waiting)))
+        for turn, job in enumerate(waiting):
+            longest_s = {shape: self._longest_s(*shape) for shape in {shapes[n] for n in may_start}}
+            may_start = [n for n in may_start if n >= turn and limits_s[n] <= longest_s[shapes[n]]]
             if not may_start:
                 return
-            if turn in may_start:
-                self._start(job, *shape, limit_s)
+            if may_start[0] == turn:
+                self._start(job, *shapes[turn], limits_s[turn])
                 yield positions[turn]
             else:
-                self._keep(*shape, limit_s, within_s=max(c.limit_s for c in may_start.values()))
+                self._keep(*shapes[turn], limits_s[turn], within_s=max(limits_s[n] for n in may_start))
 
     def _ready(self, share: int) -> Floats:
         """When each node has that many GPUs free, by the running jobs' limits."""

@@ -1,8 +1,10 @@
-"""Places jobs on nodes, or in one pool of GPUs. Both can also keep room for a job that does not fit yet."""
+"""Places jobs on nodes, and keeps room for a job that does not fit yet."""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+
+from slurm_power.sim.queue.workload import Workload
 
 Running = Iterable[tuple[float, int]]  # each job's latest end and its number, soonest first
 
@@ -31,55 +33,16 @@ def choose_as_slurm(usable: Iterable[int], free: Sequence[int], count: int) -> l
     return chosen
 
 
-class GpuPool:
-    """Any GPUs will do, as with one GPU to a node."""
-
-    stranded = 0
-
-    def __init__(self, size: int, gpus: Sequence[int]) -> None:
-        self.free = size
-        self.spare = 0  # the most that a job could take and keep past the reserved start
-        self._gpus = gpus
-
-    def take(self, job: int) -> bool:
-        if self._gpus[job] > self.free:
-            return False
-        self.free -= self._gpus[job]
-        return True
-
-    def release(self, job: int) -> None:
-        self.free += self._gpus[job]
-
-    def reserve(self, job: int, running: Running) -> float:
-        """Keep room for a job that does not fit yet. Return when it can start at the latest."""
-        gpus, start_s = self._gpus, math.inf
-        spare = self.free - gpus[job]
-        for end_s, other in running:
-            if end_s > start_s:
-                break
-            spare += gpus[other]
-            if spare >= 0:
-                start_s = end_s
-        self.spare = spare
-        return start_s
-
-    def take_spare(self, job: int) -> bool:
-        """Take GPUs that the reserved job does not need."""
-        if self._gpus[job] > self.spare or not self.take(job):
-            return False
-        self.spare -= self._gpus[job]
-        return True
-
-
 class GpuNodes:
     """A job takes an even share of each of its nodes, and the fullest nodes that have room, or Slurm's choice."""
 
-    def __init__(self, count: int, size: int, gpus: Sequence[int], nodes: Sequence[int], *, as_slurm: bool) -> None:
-        self._as_slurm = as_slurm
-        self.free = self.spare = count * size
-        self._size, self._gpus, self._nodes = size, gpus, nodes
-        self.free_by_node = [size] * count
-        self._by_free: list[dict[int, None]] = [*({} for _ in range(size)), dict.fromkeys(range(count))]
+    def __init__(self, workload: Workload, *, as_slurm: bool) -> None:
+        self._as_slurm, self._size = as_slurm, workload.shape.gpus_per_node
+        self._gpus: list[int] = workload.gpus.tolist()
+        self._nodes: list[int] = workload.nodes.tolist()
+        self.free = self.spare = workload.shape.gpus  # `spare` is what a job could keep past the reserved start.
+        self.free_by_node = [self._size] * workload.shape.nodes
+        self._by_free = [*({} for _ in range(self._size)), dict.fromkeys(range(workload.shape.nodes))]
         self.held: dict[int, list[tuple[int, int]]] = {}
         self._reserved_share = self._spare_nodes = 0
         self._free_then: dict[int, int] = {}
@@ -124,6 +87,7 @@ class GpuNodes:
             self._change(node, gpus)
 
     def reserve(self, job: int, running: Running) -> float:
+        """Keep room for a job that does not fit yet. Return when it can start at the latest."""
         share, start_s = self.share(job), math.inf
         freed: dict[int, int] = {}
         spare_nodes, spare = self._count_with_room(share) - self._nodes[job], self.free - self._gpus[job]

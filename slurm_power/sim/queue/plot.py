@@ -4,26 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.queue.compare import Comparison
 
-_COLORS = {
-    "fifo": "#bbbbbb",
-    "backfill": "#444444",
-    "sjf": "#ddcc77",
-    "shortest": "#88ccee",
-    "shortest-gpu": "#44aa99",
-    "hps": "#d55e00",
-    "pbs": "#cc79a7",
-    "sbs": "#999933",
-    "balanced": "#0072b2",
-}
+_COLORS = {name: f"C{position}" for position, name in enumerate(POLICIES)}
 _BARS = {"wait_mean_s": "Mean wait", "wait_p99_s": "99th percentile", "wait_max_s": "Longest wait"}
 _POINTS = 400
 
 
 def draw(comparison: Comparison, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
 
     rows = comparison.policies
     names = [row["name"] for row in rows]
@@ -33,9 +23,8 @@ def draw(comparison: Comparison, title: str, path: Path) -> None:
     for key, label in _BARS.items():
         bars = axes[key].barh(names, [row[key] / unit_s for row in rows], color=[_COLORS[name] for name in names])
         axes[key].bar_label(bars, fmt="%.1f", padding=2)
-        axes[key].set_title(f"{label}, in {unit}", loc="left")
+        axes[key].set(title=f"{label}, in {unit}", xmargin=0.15)
         axes[key].invert_yaxis()
-        axes[key].margins(x=0.15)
     tail, size = axes["tail"], axes["size"]
     for row in rows:
         name = row["name"]
@@ -45,13 +34,9 @@ def draw(comparison: Comparison, title: str, path: Path) -> None:
         tail.plot(longest_first[counts - 1] / unit_s, counts / len(longest_first), color=color, lw=width, label=name)
         means = [part["wait_mean_s"] / unit_s for part in row["by_size"]]
         size.plot([part["gpus"] for part in row["by_size"]], means, "o-", color=color, lw=width)
-    tail.set(yscale="log", xlabel=unit, xlim=0)
-    tail.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
-    tail.set_title("Jobs that waited at least this long", loc="left")
+    tail.set(title="Jobs that waited at least this long", yscale="log", xlabel=unit, xlim=0)
+    tail.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     tail.legend(frameon=False)
-    size.set(xlabel="GPUs", ylim=0)
-    size.set_title(f"Mean wait by job size, in {unit}", loc="left")
-    for one in axes.values():
-        one.spines[["top", "right"]].set_visible(False)
+    size.set(title=f"Mean wait by job size, in {unit}", xlabel="GPUs", ylim=0)
     figure.suptitle(title, parse_math=False)
     figure.savefig(path, dpi=100)

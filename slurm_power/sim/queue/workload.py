@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.jobs.trace import JobTrace
-from slurm_power.prioritizer.policies import Floats, Ints
+from slurm_power.inputs.skipped import Skipped
+from slurm_power.prioritizer.policies import Floats
 
 # What a job with no time limit is given: the next of these at or above its run time.
 LIMITS_H = (1, 4, 12, 24, 72, 168, 720)
@@ -23,25 +25,10 @@ class ClusterShape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Requests:
-    """What a scheduler knows of each job, in order of arrival."""
+class Workload(JobTrace):
+    """The jobs that fit, each with a time limit and a number of nodes."""
 
-    submit_s: Floats
-    limit_s: Floats
-    gpus: Ints
-    nodes: Ints
-    user: Ints
-    name: Ints
-    array: Ints
-
-
-@dataclass(frozen=True)
-class Workload:
     shape: ClusterShape
-    requests: Requests
-    run_s: Floats
-    too_large: int  # jobs that were left out
-    without_limit: int
 
 
 def usual_limit_s(run_s: Floats) -> Floats:
@@ -53,18 +40,21 @@ def usual_limit_s(run_s: Floats) -> Floats:
 
 def prepare(trace: JobTrace, shape: ClusterShape) -> Workload:
     fits = trace.gpus <= shape.gpus
-    gpus, run_s, limit_s = trace.gpus[fits], trace.run_s[fits], trace.limit_s[fits]
-    fewest_nodes = -(-gpus // shape.gpus_per_node)
-    requests = Requests(
-        submit_s=trace.submit_s[fits],
-        limit_s=np.where(np.isnan(limit_s), usual_limit_s(run_s), limit_s),
-        gpus=gpus,
-        nodes=np.clip(trace.nodes[fits], fewest_nodes, np.minimum(gpus, shape.nodes)),
-        user=trace.user[fits],
-        name=trace.name[fits],
-        array=trace.array[fits],
-    )
-    return Workload(shape, requests, run_s, int((~fits).sum()), int(np.isnan(limit_s).sum()))
+    if not fits.any():
+        problem = f"its smallest job needs {trace.gpus.min():,} GPUs, and the cluster has {shape.gpus:,}"
+        raise SlurmPowerError(f"{trace.source}: {problem}; raise --nodes or --gpus-per-node")
+    fields = dict(vars(trace))
+    fields |= {key: value[fits] for key, value in vars(trace).items() if isinstance(value, np.ndarray)}
+    gpus, limit_s = trace.gpus[fits], trace.limit_s[fits]
+    fields["limit_s"] = np.where(np.isnan(limit_s), usual_limit_s(trace.run_s[fits]), limit_s)
+    fields["nodes"] = np.clip(trace.nodes[fits], -(-gpus // shape.gpus_per_node), np.minimum(gpus, shape.nodes))
+    if too_large := int((~fits).sum()):
+        why, example = f"need more than the cluster's {shape.gpus:,} GPUs", f"the largest needs {trace.gpus.max():,}"
+        fields["skipped"] = [*trace.skipped, Skipped(why, too_large, example)]
+    if unlimited := np.isnan(limit_s).sum():
+        limit = f"the next of {', '.join(map(str, LIMITS_H))} hours at or above its run time"
+        fields["notes"] = [*trace.notes, f"{unlimited:,} jobs have no time limit, so each got {limit}."]
+    return Workload(shape=shape, **fields)
 
 
 JOBS, SHAPE, LOAD = 1000, ClusterShape(nodes=8, gpus_per_node=8), 0.9
