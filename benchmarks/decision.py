@@ -19,7 +19,7 @@ from slurm_power.curves.measured import MEASURED
 from slurm_power.dimmer.controller import Controller
 from slurm_power.dimmer.daemon import settle_heap
 from slurm_power.meters.reading import MeterReading
-from slurm_power.sim.power.dimmer import for_config
+from slurm_power.sim.power.strategies import for_config
 
 TARGET_MS = 100
 MAX_GROWTH = 15  # for ten times the size

@@ -13,17 +13,16 @@ from msgspec import Struct
 
 from slurm_power.config.schema import Config
 from slurm_power.dimmer import curtail
-from slurm_power.dimmer.allocate.decide import decide
-from slurm_power.dimmer.estimate import demand
+from slurm_power.dimmer.arrays import TreeArrays, TreeChange
+from slurm_power.dimmer.decide import decide
 from slurm_power.dimmer.estimate.devices import DeviceEstimator
-from slurm_power.dimmer.estimate.fleet import OBSERVE, Fleet
-from slurm_power.dimmer.estimate.meter_levels import SavedLevels
+from slurm_power.dimmer.estimate.fleet import OBSERVE, Fleet, learn_peaks
+from slurm_power.dimmer.estimate.meter_readings import SavedLevels
 from slurm_power.dimmer.estimate.meter_state import PlanFeedback
 from slurm_power.dimmer.estimate.snapshot import FleetView
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
+from slurm_power.dimmer.events import JobEvents, MeterEvents
 from slurm_power.dimmer.load_shedding import LoadShedder, Requeue
-from slurm_power.dimmer.model import NO_CAUSE, DeviceReading, NodeStates, Plan, Snapshot
-from slurm_power.dimmer.output.events import JobEvents, MeterEvents
+from slurm_power.dimmer.model import NO_CAUSE, NodeStates, Plan, Snapshot
 from slurm_power.history.records import Event
 from slurm_power.meters.reading import MeterReading
 from slurm_power.wire.messages import Curtailments, Lease, PowerReport
@@ -116,15 +115,17 @@ class Controller:
         """Make one decision. `readings` is by device, and `errors` says why each meter that failed did so."""
         tree, fleet, settings = self.tree, self.fleet, self.config.dimmer
         is_starting, is_early = self.is_starting(now_s), now_s < self._next_regular_s
-        self._schedule_next(now_s)
+        if not is_early:  # A late decision does not shift the later ones, unless it has nearly reached the next.
+            self._next_regular_s = max(self._next_regular_s + settings.interval_s, now_s + settings.interval_s / 2)
+        self._wants_early, self._next_early_s = False, now_s + min(_EARLY_GAP_S, settings.interval_s / 2)
         self._apply_curtailments(now)
 
         # Estimate what the GPUs want and what the devices draw.
         nodes = self._node_states(now_s)
-        demand.learn(fleet, tree.slopes, settings, max(1e-3, now_s - self._decided_s))
-        view = FleetView(tree, fleet, nodes, settings, is_starting=is_starting, is_dry_run=False)
+        learn_peaks(fleet, tree.slopes, settings, max(1e-3, now_s - self._decided_s))
+        view = FleetView(fleet, nodes, settings, is_starting=is_starting)
         self.devices.meters.windows.take(readings, self._budget_w)
-        reading = self.devices.read(view.telemetry, self._budget_w, self._feedback(), settings, now_s)
+        reading = self.devices.read(view.telemetry(self._budget_w, now_s), self._feedback())
         snapshot = view.snapshot(reading, self._budget_w, is_early=is_early)
 
         # Share the watts out, and lease them.
@@ -139,7 +140,11 @@ class Controller:
         alerts: list[Event] = []
         requeues: list[Requeue] = []
         if not is_starting and self.config.ever_acts("dimmer"):
-            alerts += self._meter_alerts(reading, readings, errors or {}, now_s)
+            problems, errors = reading.meter_problems, errors or {}
+            if now_s - self._configured_s < _FIRST_READING_S:
+                problems = {device: why for device, why in problems.items() if device in readings or device in errors}
+            alerts += self._meter_events.changes(problems, errors, now_s)
+            alerts += self._meter_events.unlisted_load(self.devices.overhead.unlisted_w(), now_s)
             alerts += self._shedder.alerts(snapshot, plan, settings, now_s)
             if self.may_requeue:
                 requeues = self._shedder.requeues(snapshot, plan, settings, now_s)
@@ -163,7 +168,8 @@ class Controller:
     def configure(self, config: Config, now: float) -> None:
         tree, self._configured_s = TreeArrays(config), self._decided_s
         self.fleet.resize(tree)
-        self.devices = self.devices.for_tree(tree)
+        old, self.devices = self.devices, DeviceEstimator(tree)
+        self.devices.inherit(old, TreeChange(self.tree, tree))
         self._next_regular_s = min(self._next_regular_s, self._decided_s + config.dimmer.interval_s)
         if [rating.name for rating in tree.ratings] != [rating.name for rating in self.tree.ratings]:
             self.fleet.leases.cause[:] = self.fleet.dry_run_leases.cause[:] = NO_CAUSE
@@ -211,13 +217,6 @@ class Controller:
     def safe_cap_w(self, node: str) -> int:
         return int(self._safe_w[self.tree.node_rows[node]])
 
-    def _schedule_next(self, now_s: float) -> None:
-        interval_s = self.config.dimmer.interval_s
-        if now_s >= self._next_regular_s:
-            # A late decision does not shift the later ones, unless it has nearly reached the next.
-            self._next_regular_s = max(self._next_regular_s + interval_s, now_s + interval_s / 2)
-        self._wants_early, self._next_early_s = False, now_s + min(_EARLY_GAP_S, interval_s / 2)
-
     def _apply_curtailments(self, now: float) -> None:
         """Budgets follow a curtailment's ramp. Safe caps go straight to its end."""
         config = self.config
@@ -257,20 +256,11 @@ class Controller:
         is_limiting[plan.cause[plan.cause >= 0].astype(int)] = True
         return PlanFeedback(is_limiting, self.last.snapshot.reading.overhead_w + plan.spare_w)
 
-    def _meter_alerts(
-        self, reading: DeviceReading, readings: Mapping[str, MeterReading], errors: Mapping[str, str], now_s: float
-    ) -> Iterator[Event]:
-        problems = reading.meter_problems
-        if now_s - self._configured_s < _FIRST_READING_S:
-            problems = {device: why for device, why in problems.items() if device in readings or device in errors}
-        yield from self._meter_events.changes(problems, errors, now_s)
-        yield from self._meter_events.unlisted_load(self.devices.overhead.unlisted_w(), now_s)
-
     def _dry_run(self, real: Snapshot) -> tuple[Snapshot, Plan] | None:
         if not (self.fleet.gpus.mode == OBSERVE).any():
             return None
         settings = self.config.dimmer
-        view = FleetView(self.tree, self.fleet, real.nodes, settings, is_starting=real.is_starting, is_dry_run=True)
+        view = FleetView(self.fleet, real.nodes, settings, is_starting=real.is_starting, is_dry_run=True)
         snapshot = view.snapshot(real.reading, self._budget_w, is_early=real.is_early)
         plan = decide(snapshot, settings)
         view.store_leases(plan)

@@ -53,9 +53,8 @@ class SavedCurtailments(Struct, frozen=True):
         return SavedCurtailments(current.revision, current.curtailments, tuple(ended), self.lost)
 
     def matched_to(self, tree: PowerTree) -> "SavedCurtailments":
-        lasting, ended = (
-            Curtailments(0, some).matched_to(tree).curtailments for some in (self.curtailments, self.ended)
-        )
+        lasting = self.current.matched_to(tree).curtailments
+        ended = Curtailments(0, self.ended).matched_to(tree).curtailments
         lost = sorted({c.device for c in lasting if c.device not in tree.devices})
         return SavedCurtailments(self.revision, lasting, ended, tuple(lost))
 
@@ -124,9 +123,8 @@ def budgets_w(current: Curtailments, config: Config, now: float) -> dict[str, fl
 def _ramp_start_w(curtailment: Curtailment, others: Iterable[Curtailment], config: Config, now: float) -> float:
     # Just before, so that one which follows another without a gap does not begin by lifting it.
     before_w = budgets_w(Curtailments(0, tuple(others)), config, max(now, curtailment.starts_at - 1))
-    return max(
-        curtailment.to_w, min(before_w.get(curtailment.device, math.inf), curtailment.from_w or curtailment.full_w)
-    )
+    from_w = min(before_w.get(curtailment.device, math.inf), curtailment.from_w or curtailment.full_w)
+    return max(curtailment.to_w, from_w)
 
 
 def _revised(current: Curtailments, curtailments: Iterable[Curtailment], config: Config, now: float) -> Curtailments:
@@ -152,7 +150,7 @@ def amend(current: Curtailments, request: CurtailRequest, config: Config, user: 
     if request.clear:
         others = (c for c in current.curtailments if request.device not in (None, c.device))
         return _revised(current, others, config, now)
-    curtailment = _new_curtailment(request, current, config, user, now)
+    curtailment = _requested(request, current, config, user, now)
     kept = [old for old in current.curtailments if not _covers(curtailment, old, now)]
     if len(kept) >= MAX_CURTAILMENTS:
         raise SlurmPowerError(f"there are {len(kept)} curtailments, which is the most; clear some, or curtail a parent")
@@ -175,9 +173,7 @@ def lower_than(curtailment: Curtailment, current: Curtailments, now: float) -> C
     return min((c for c in others if c.to_w < curtailment.to_w), key=lambda c: c.to_w, default=None)
 
 
-def _new_curtailment(
-    request: CurtailRequest, current: Curtailments, config: Config, user: str, now: float
-) -> Curtailment:
+def _requested(request: CurtailRequest, current: Curtailments, config: Config, user: str, now: float) -> Curtailment:
     if request.device is None or request.to is None:
         raise SlurmPowerError("name a device and its new budget, as in: curtail rpp1 --to 80%")
     full_w = config.tree.devices[request.device].budget
@@ -257,11 +253,8 @@ def reload_events(before: SavedCurtailments, after: SavedCurtailments, tree: Pow
                 summary = f"{what} holds for {placed.device}, which has its nodes in the config now"
                 details = {"device": placed.device, "to_w": curtailment.to_w, "starts_at": curtailment.starts_at}
                 yield Event(kind="curtail", summary=summary, details=details)
-    for device in after.lost:
-        if device not in before.lost:
-            summary = "; ".join(lost_curtailment(device))
-            yield Event(kind="curtail_lost", summary=summary, details={"device": device})
-    for device in before.lost:
-        if device not in after.lost:
-            summary = f"{device}'s curtailment holds again, or is over"
-            yield Event(kind="curtail_lost_ended", summary=summary, details={"device": device})
+    for device in sorted({*after.lost} - {*before.lost}):
+        yield Event(kind="curtail_lost", summary="; ".join(lost_curtailment(device)), details={"device": device})
+    for device in sorted({*before.lost} - {*after.lost}):
+        summary = f"{device}'s curtailment holds again, or is over"
+        yield Event(kind="curtail_lost_ended", summary=summary, details={"device": device})

@@ -2,9 +2,12 @@
 
 import ctypes
 import gc
+import math
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,10 @@ import msgspec
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.controller import Controller, SavedState
 from slurm_power.dimmer.curtail import SavedCurtailments
+from slurm_power.dimmer.load_shedding import Requeue
 from slurm_power.dimmer.output.metrics import DimmerMetrics
 from slurm_power.dimmer.output.minutes import MinuteSummarizer
 from slurm_power.dimmer.output.status import StatusBuilder
-from slurm_power.dimmer.slurm_thread import SlurmThread
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
@@ -25,7 +28,11 @@ from slurm_power.meters.poller import Poller
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
-from slurm_power.wire.messages import Curtailment, Curtailments, CurtailRequest, PowerReport, WireError, decode, encode
+from slurm_power.service.pause import pause_of
+from slurm_power.slurm import hostlist, reservations
+from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, SlurmError
+from slurm_power.slurm.reservations import POWER_HOLD
+from slurm_power.wire.messages import Curtailment, CurtailRequest, PowerReport, WireError, decode, encode
 from slurm_power.wire.rpc import Caller, RpcServer
 from slurm_power.wire.sockets import Hub
 
@@ -40,23 +47,19 @@ _SAVE_S = 5.0
 class Dimmerd:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("dimmerd", config_path)
-        self._curtailments_file = StateFile(
-            self._daemon.state_dir / curtail.CURTAILMENTS_FILE, SavedCurtailments, SavedCurtailments
-        )
-        self._state_file = StateFile(self._daemon.state_dir / "keepsake.json", SavedState, SavedState, durable=False)
+        folder = self._daemon.state_dir
+        self._curtailments_file = StateFile(folder / curtail.CURTAILMENTS_FILE, SavedCurtailments, SavedCurtailments)
+        self._state_file = StateFile(folder / "keepsake.json", SavedState, SavedState, durable=False)
         self._save_s = time.monotonic() + _SAVE_S
         self._poller = Poller({}, 1)
         self._peers: dict[str, bytes] = {}
         self._events: deque[Iterator[Event]] = deque()
         self._was_standby = False
-        self._saved = SavedCurtailments()
-        self._minutes = MinuteSummarizer()
-        self._status = StatusBuilder(self._daemon.host)
+        self._minutes, self._status = MinuteSummarizer(), StatusBuilder(self._daemon.host)
 
     def run(self) -> None:
         daemon, config = self._daemon, self._daemon.config
         with daemon.running():
-            address = config.controller.listen_address
             self._controller = Controller(config, time.monotonic())
             self._saved = self._curtailments_file.load()
             self._revisions = curtail.Revisions(self._saved.revision)
@@ -66,7 +69,7 @@ class Dimmerd:
             self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._slurm = SlurmThread(daemon)
             self._slurm.start()
-            self._hub = Hub(address, config.controller.dimmerd_port, daemon.key, _QUEUE)
+            self._hub = Hub(config.controller.listen_address, config.controller.dimmerd_port, daemon.key, _QUEUE)
             self._rpc = RpcServer(config, config.controller.curtail_port, CurtailRequest)
             self._apply_config()
             self._metrics = DimmerMetrics(self._controller)
@@ -110,7 +113,9 @@ class Dimmerd:
                 continue
             self._peers[report.node] = peer
             if report.curtailments.revision != self._saved.revision:
-                self._learn_curtailments(report.curtailments)
+                ours = self._saved.current
+                if (merged := self._revisions.learn(ours, report.curtailments, controller.config, time.time())) != ours:
+                    self._set_curtailments(self._saved.with_current(merged))
             if lease := controller.take_report(report, time.monotonic()):
                 self._hub.send(peer, encode(lease))
 
@@ -142,7 +147,7 @@ class Dimmerd:
             self._events.append(self._standby_events(decision.events))
         else:
             self._events.append(decision.events)
-            slurm.requeue(decision.requeues)
+            slurm.requeues.extend(decision.requeues)
             if self._was_standby:
                 summary = f"the standby dimmerd on {self._daemon.host} has taken over; look at the first one"
                 self._daemon.record(Event(kind="takeover", summary=summary))
@@ -172,17 +177,11 @@ class Dimmerd:
             for event in curtail.reload_events(saved, self._saved, tree):
                 self._daemon.record(event)
 
-    def _learn_curtailments(self, theirs: Curtailments) -> None:
-        ours = self._saved.current
-        if (merged := self._revisions.learn(ours, theirs, self._controller.config, time.time())) != ours:
-            self._set_curtailments(self._saved.with_current(merged))
-
     def _change_curtailments(self, saved: SavedCurtailments, user: str | None, now: float) -> None:
         """With no `user`, the change is the clock's doing."""
         before, config = self._controller.curtailments, self._controller.config
-        events = list(
-            curtail.change_events(before, self._events_until, saved.current, now, config, user or "the clock")
-        )
+        by = user or "the clock"
+        events = list(curtail.change_events(before, self._events_until, saved.current, now, config, by))
         self._events_until = now
         if events or saved != self._saved:
             self._set_curtailments(saved)
@@ -201,9 +200,7 @@ class Dimmerd:
             self._change_curtailments(self._saved.with_current(amended, cleared), caller.name, now)
         elif self._access.hides("nodes", caller.uid):
             raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}; run this as root")
-        listed = [
-            self._describe(c, now) for c in controller.curtailments.curtailments if c.device in config.tree.devices
-        ]
+        listed = [self._describe(c, now) for c in self._saved.curtailments if c.device in config.tree.devices]
         return {"curtailments": listed, "lost": list(self._saved.lost)}
 
     def _describe(self, curtailment: Curtailment, now: float) -> dict[str, Any]:
@@ -212,9 +209,8 @@ class Dimmerd:
         if curtailment.is_in_force(now):
             safe_w = {node: controller.safe_cap_w(node) for node in nodes}
         else:
-            safe_w = config.safe_caps_w(
-                controller.curtailments.lowest_budgets_w(tree.devices, curtailment.starts_at), nodes
-            )
+            then_w = controller.curtailments.lowest_budgets_w(tree.devices, curtailment.starts_at)
+            safe_w = config.safe_caps_w(then_w, nodes)
         lowest = min(safe_w, key=safe_w.__getitem__, default=None)
         lower = curtail.lower_than(curtailment, controller.curtailments, now)
         return msgspec.structs.asdict(curtailment) | {
@@ -227,11 +223,6 @@ class Dimmerd:
         }
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 64 * 2**20
-_LARGEST_ARRAY_BYTES = 16 * 2**20
-
-
 def settle_heap() -> None:
     """Keep memory management out of a decision's time. Call this whenever a config has been loaded."""
     # A large tree is a great many objects that last, and walking them would stall a decision now and then.
@@ -240,5 +231,107 @@ def settle_heap() -> None:
     gc.freeze()
     # glibc hands numpy's scratch arrays back to the kernel, and faulting them in again is a quarter of a decision.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_ARRAY_BYTES)
+        mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD: how much is kept
+        mallopt(-3, 16 * 2**20)  # M_MMAP_THRESHOLD: above the largest array
+
+
+# The reservation is renewed while it is needed, so a dimmerd that dies leaves no node held for long.
+_HOLD_MINUTES = 10
+_RENEW_S = 60.0
+_ASK_S = 5.0
+# How long Slurm's list of powered-down nodes is trusted. No node boots and takes a job in this time.
+_ASLEEP_VALID_S = 30.0
+_DAY_S = 86_400
+
+
+class SlurmThread(threading.Thread):
+    """Makes all calls to Slurm and reads the shared folder, either of which can hang and must not delay a lease."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        super().__init__(name="slurm", daemon=True)
+        self.nodes_to_hold: frozenset[str] | None = None  # None leaves the reservation to another dimmerd
+        self.has_silent_nodes = False
+        self.is_paused = True  # until it is known not to be
+        self._service = daemon
+        self._held: frozenset[str] | None = None  # None until Slurm has been asked
+        self._renewed_s = self._changed_s = -math.inf
+        self._asleep: tuple[float, frozenset[str]] = -math.inf, frozenset()
+        self.requeues: deque[Requeue] = deque()
+        self._requeued: list[tuple[int, float]] = []  # the job and the time of each of our requeues in the last day
+
+    @property
+    def asleep(self) -> frozenset[str]:
+        asked_s, nodes = self._asleep
+        return nodes if time.monotonic() - asked_s < _ASLEEP_VALID_S else frozenset()
+
+    def run(self) -> None:
+        attempt = self._service.attempt
+        while True:
+            has_failed = not attempt(self._hold)
+            attempt(self._read_pause)
+            while self.requeues:
+                attempt(partial(self._requeue, self.requeues.popleft()))
+            has_failed |= not attempt(self._find_asleep)
+            time.sleep(_ASK_S if has_failed else 0.5)
+
+    def _read_pause(self) -> None:
+        config = self._service.config
+        self.is_paused = config.dimmer.requeue_flexible and pause_of(config, "dimmer", time.time()) is not None
+
+    def _find_asleep(self) -> bool:
+        now_s = time.monotonic()
+        if self.has_silent_nodes and now_s - self._asleep[0] >= _ASK_S:
+            self._asleep = now_s, self._service.config.slurm.client().powered_down()
+        return True
+
+    def _hold(self) -> bool:
+        wanted, slurm, now_s = self.nodes_to_hold, self._service.config.slurm.client(), time.monotonic()
+        if wanted is None:
+            self._held = None
+            return True
+        # Until slurmctld has saved a change, a crash can undo it.
+        is_saved = self._renewed_s - self._changed_s >= SLURM_SAVES_S
+        every_s = _RENEW_S if is_saved else _ASK_S  # Even with no node to hold: a standby may have held some.
+        if wanted == self._held and now_s - self._renewed_s < every_s:
+            return True
+        before = reservations.nodes_of(slurm, POWER_HOLD)
+        # Slurm refuses the whole list for one node that it does not know.
+        after = wanted.intersection(slurm.node_states()) if wanted else wanted
+        if after:
+            reservations.hold_nodes(slurm, POWER_HOLD, after, _HOLD_MINUTES)
+        elif before:
+            reservations.delete(slurm, POWER_HOLD)
+        self._held, self._renewed_s = wanted, now_s
+        if after != before:
+            self._changed_s = time.monotonic()
+        if added := hostlist.fold(after - before):
+            summary = f"no new job starts on {added} until there is power for it (reservation {POWER_HOLD})"
+            self._service.record(Event(kind="hold", summary=summary, details={"nodes": added}))
+        if freed := hostlist.fold(before - after):
+            self._service.record(Event(kind="unhold", summary=f"jobs may start on {freed}", details={"nodes": freed}))
+        return True
+
+    def _requeue(self, requeue: Requeue) -> None:
+        slurm, job_id = self._service.config.slurm.client(may_use_pyslurm=True), requeue.job_id
+        job = slurm.jobs([job_id]).get(job_id)
+        self._read_pause()  # A slow slurmctld may have kept this waiting since before a pause.
+        if self.is_paused or not job or job.state not in HOLDS_NODES:
+            return
+        why = f"{requeue.device} is over its budget with every cap as low as it may go"
+        now_s = time.monotonic()
+        self._requeued = [(other, at_s) for other, at_s in self._requeued if now_s - at_s < _DAY_S]
+        times = sum(other == job_id for other, _ in self._requeued)
+        try:
+            if not job.can_requeue:
+                raise SlurmError("it was submitted with --no-requeue, or is not a batch job")
+            if times >= self._service.config.watchdog.max_requeues:
+                raise SlurmError(f"dimmerd has requeued it {times} times in a day, which is [watchdog] max_requeues")
+            slurm.requeue(job)
+        except SlurmError as error:
+            summary = f"{why}, but flexible job {job.id} cannot be requeued: {error}"
+            self._service.record(Event(kind="requeue_failed", job_id=job_id, summary=summary))
+        else:
+            self._requeued.append((job_id, now_s))
+            details = {"device": requeue.device, "attempt": job.attempt, "cause": f"no power on {requeue.device}"}
+            summary = f"flexible job {job.id} requeued: {why}"
+            self._service.record(Event(kind="requeue", job_id=job_id, summary=summary, details=details))

@@ -1,14 +1,14 @@
 """What dimmerd does when the floors are not enough: alert, keep new jobs off the nodes, and perhaps requeue. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from slurm_power.config.power import Dimmer
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
+from slurm_power.dimmer.arrays import TreeArrays
+from slurm_power.dimmer.events import format_draw
 from slurm_power.dimmer.model import Plan, Snapshot
-from slurm_power.dimmer.output.events import format_draw
 from slurm_power.history.records import Event
 
 # A device counts as short for this long after it last was, so that a checkpoint's dip lets no new job in.
@@ -20,8 +20,7 @@ _LEAVING_S = 60.0
 _RETRY_S = 600.0
 
 
-@dataclass(frozen=True)
-class Requeue:
+class Requeue(NamedTuple):
     job_id: int
     device: str
 
@@ -33,8 +32,6 @@ class LoadShedder:
         self._short: dict[str, tuple[str, float]] = {}  # the device, and when the rating was last short
         self._stuck_since_s: dict[str, float] = {}
         self._requested_s: dict[int, float] = {}  # by job
-        self._held: frozenset[str] = frozenset()
-        self._held_for: tuple[TreeArrays, set[str]] | None = None  # what `_held` was worked out from
 
     @property
     def short(self) -> dict[str, str]:
@@ -64,11 +61,9 @@ class LoadShedder:
 
     def held_nodes(self, tree: TreeArrays) -> frozenset[str]:
         """The nodes that should take no new job."""
-        if self._held_for != (tree, set(self._short)):
-            nodes = {node for rating in tree.ratings if rating.name in self._short for node in rating.shares}
-            self._held = frozenset(node for node in nodes if tree.is_enforced[tree.node_rows[node]])
-            self._held_for = tree, set(self._short)
-        return self._held
+        is_short = np.array([rating.name in self._short for rating in tree.ratings], bool)
+        rows = np.unique(tree.link_node[is_short[tree.link_rating]])
+        return frozenset(tree.nodes[row] for row in rows[tree.is_enforced[rows]].tolist())
 
     def requeues(self, snapshot: Snapshot, plan: Plan, settings: Dimmer, now_s: float) -> list[Requeue]:
         """Choose the newest flexible jobs first, since they have the least to lose."""

@@ -11,9 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from slurm_power.dimmer.estimate.slopes import draw_at
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
-from slurm_power.dimmer.tables import Array
+from slurm_power.config.power import Dimmer
+from slurm_power.dimmer.allocate.marginal_throughput import draw_at
+from slurm_power.dimmer.arrays import Array, TreeArrays
 
 # The cause of a low cap is the row of a rating, or one of these.
 NO_CAUSE = -1
@@ -40,6 +40,9 @@ class NodeStates:
 class Telemetry:
     """A row for each rating: what the agents and the config say about it, without any meter."""
 
+    now_s: float
+    settings: Dimmer
+    budget_w: Array
     known_w: Array  # the draw of the GPUs that reported one
     unreported_w: Array  # how much more those GPUs may draw by now
     unknown_w: Array  # the most that the other GPUs can draw

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.decide import DEADBAND_W
-from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
-from slurm_power.dimmer.estimate.slopes import Slopes, pinned
+from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput, Slopes, pinned
+from slurm_power.dimmer.decide import DEADBAND_W
 from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import Hall, device, hardware
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_power.dimmer.allocate.decide import DEADBAND_W
+from slurm_power.dimmer.decide import DEADBAND_W
 from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import panel
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from slurm_power.dimmer import slurm_thread
+from slurm_power.dimmer import daemon
 from slurm_power.dimmer.load_shedding import Requeue
 from tests.dimmer.hall import IDLE_W, Hall, device, hardware, panel
 
@@ -159,10 +159,10 @@ def test_the_requeue_limit_counts_dimmerds_own_requeues_in_a_day_and_no_other_re
     slurm = SimpleNamespace(jobs=lambda ids: dict.fromkeys(ids, job), requeue=lambda job: None)
     config = SimpleNamespace(slurm=SimpleNamespace(client=lambda **_: slurm), watchdog=SimpleNamespace(max_requeues=2))
     config.dimmer, events = SimpleNamespace(requeue_flexible=True), []
-    monkeypatch.setattr(slurm_thread, "pause_of", lambda *_: None)
-    thread = slurm_thread.SlurmThread(SimpleNamespace(config=config, record=events.append))
+    monkeypatch.setattr(daemon, "pause_of", lambda *_: None)
+    thread = daemon.SlurmThread(SimpleNamespace(config=config, record=events.append))
     for job_id, hour in ((7, 0), (7, 1), (7, 2), (8, 3), (7, 24)):
-        monkeypatch.setattr(slurm_thread, "time", SimpleNamespace(monotonic=lambda hour=hour: 3600 * hour, time=int))
+        monkeypatch.setattr(daemon, "time", SimpleNamespace(monotonic=lambda hour=hour: 3600 * hour, time=int))
         thread._requeue(Requeue(job_id, "a"))
     assert [event.kind for event in events] == ["requeue", "requeue", "requeue_failed", "requeue", "requeue"]
     assert "requeued it 2 times in a day" in events[2].summary

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.decide import DEADBAND_W
+from slurm_power.dimmer.decide import DEADBAND_W
 from tests.dimmer.hall import METER, Hall, device, hardware
 
 FLOORS_W = {"flexible": 200, "normal": 250, "critical": 300}

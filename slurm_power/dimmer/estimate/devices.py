@@ -7,46 +7,39 @@ import math
 
 import numpy as np
 
-from slurm_power.config.power import Dimmer
+from slurm_power.dimmer.arrays import Array, RatingTable, TreeArrays
 from slurm_power.dimmer.estimate.meter_state import MeterState, MeterStates, PlanFeedback
 from slurm_power.dimmer.estimate.overhead import DeclaredOverhead, OverheadEstimator
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays, TreeChange
 from slurm_power.dimmer.model import DeviceReading, Telemetry
-from slurm_power.dimmer.tables import Array
 
 
-class DeviceEstimator:
+class DeviceEstimator(RatingTable):
+    """Joins the meters' states and the overhead into the `DeviceReading` from which caps are set."""
+
     def __init__(self, tree: TreeArrays) -> None:
-        self._tree, self.ratings = tree, tree.ratings
-        self.meters, self.overhead = MeterStates(tree), OverheadEstimator(tree)
+        super().__init__(tree)
+        self.ratings, self.meters, self.overhead = tree.ratings, MeterStates(tree), OverheadEstimator(tree)
         self.reading: DeviceReading | None = None  # the latest
 
-    def for_tree(self, tree: TreeArrays) -> "DeviceEstimator":
-        """An estimator for a reloaded tree. It keeps what this one has learned of the ratings that remain."""
-        new, change = DeviceEstimator(tree), TreeChange(self._tree, tree)
-        new.meters.inherit(self.meters, change)
-        new.overhead.inherit(self.overhead, change)
-        return new
-
-    def read(
-        self, telemetry: Telemetry, budget_w: Array, feedback: PlanFeedback, settings: Dimmer, now_s: float
-    ) -> DeviceReading:
+    def read(self, telemetry: Telemetry, feedback: PlanFeedback) -> DeviceReading:
+        budget_w, settings = telemetry.budget_w, telemetry.settings
         tree, meters, known_w, unknown_w = self._tree, self.meters, telemetry.known_w, telemetry.unknown_w
 
         # What do the meters read? One that already shows the whole draw is on a feed that really is alone.
-        average_w, latest_w = meters.read(telemetry, settings, now_s)
+        average_w, latest_w = meters.read(telemetry)
         moved_w = telemetry.moved_w * (latest_w < known_w + telemetry.declared_w / 2)
         average_w, latest_w = average_w + moved_w, latest_w + moved_w
 
         # What overhead does that imply, and are they believed?
-        metered = self.overhead.take(telemetry, average_w, latest_w, meters.proven_w, budget_w, settings, now_s)
-        meters.judge(telemetry, metered, budget_w, feedback, settings, now_s)
+        metered = self.overhead.take(telemetry, average_w, latest_w, meters.proven_w)
+        meters.judge(telemetry, metered, feedback)
         is_believed, has_meter = meters.is_believed, meters.state != MeterState.NONE
         is_estimate = (meters.state != MeterState.OK) | tree.assumes_lost_feed
 
         # The overhead that counts is the highest of what a meter shows, what it has not disproven, and, where it
         # is not fully believed, what the config declares. So a correction never lowers what a meter has shown.
-        by_meter_w = self.overhead.learn(metered, is_believed, meters.is_doubted)
+        reads_low = np.isin(meters.state, (MeterState.LOW, MeterState.FALLEN, MeterState.UNPROVEN))
+        by_meter_w = self.overhead.learn(metered, is_believed, is_doubted=reads_low)
         by_meter_w = np.fmax(by_meter_w, np.where(has_meter, meters.least_overhead_w, math.nan))
         declared = DeclaredOverhead(tree, telemetry)
 
@@ -54,7 +47,7 @@ class DeviceEstimator:
             highest_w: Array = np.fmax(by_meter_w, declared_w * is_estimate)
             return highest_w
 
-        mean_gpus_w, mean_known_w = self.overhead.mean_gpus_w(settings.window_s, now_s)
+        mean_gpus_w, mean_known_w = self.overhead.mean_gpus_w(settings.window_s, telemetry.now_s)
         mean_overhead_w = overhead_w(declared.beside(mean_gpus_w - unknown_w))
         overhead_now_w = overhead_w(declared.beside(known_w))
         least_overhead_w = np.where(is_estimate, overhead_now_w, meters.least_overhead_w)

@@ -11,15 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from slurm_power.config.power import Dimmer
-from slurm_power.dimmer.estimate.meter_gain import MeterGain
-from slurm_power.dimmer.estimate.meter_levels import MeterLevels
-from slurm_power.dimmer.estimate.meter_test import DOUBTFUL, MeterTest
-from slurm_power.dimmer.estimate.meter_window import MeterWindows
+from slurm_power.dimmer.arrays import Array, RatingTable, TreeArrays, TreeChange, column
+from slurm_power.dimmer.estimate.meter_gain import DOUBTFUL, STANDARD_ERRORS, MeterGain, MeterTest
+from slurm_power.dimmer.estimate.meter_readings import MeterLevels, MeterWindows
 from slurm_power.dimmer.estimate.overhead import MeteredOverhead
-from slurm_power.dimmer.estimate.plateaus import STANDARD_ERRORS
-from slurm_power.dimmer.estimate.tree_arrays import RatingTable, TreeArrays, TreeChange
 from slurm_power.dimmer.model import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.tables import Array, column
 
 # A meter that has failed must read well for this long, or caps would follow it as it comes and goes.
 PROBATION_S = 30.0
@@ -70,12 +66,6 @@ class PlanFeedback(NamedTuple):
     most_overhead_w: Array  # the overhead that would put every job at its floor
 
 
-class _OverheadBounds(NamedTuple):
-    expected_w: Array  # what was declared or has been seen, unless the meter has proven less
-    counted_w: Array  # the same, but low enough to leave room for a test
-    fallen_w: Array  # the declared overhead where the meter has fallen, and otherwise -inf
-
-
 class MeterStates(RatingTable):
     _failed_s = column(-math.inf)  # when it last had a problem
     # Where it has failed a test, the least share of its GPUs and declared overhead that it has shown since.
@@ -83,8 +73,8 @@ class MeterStates(RatingTable):
 
     def __init__(self, tree: TreeArrays) -> None:
         super().__init__(tree)
-        self.windows, self.levels, self.test = MeterWindows(tree), MeterLevels(tree), MeterTest(tree)
-        self._gain = MeterGain(tree)
+        self.windows, self.levels = MeterWindows(tree), MeterLevels(tree)
+        self._gain, self.test = MeterGain(tree), MeterTest(tree)
         # The results, by rating.
         self.state = np.where(tree.has_meter, MeterState.AWAITED, MeterState.NONE)
         self.least_overhead_w = tree.overhead_w
@@ -97,103 +87,81 @@ class MeterStates(RatingTable):
         super().inherit(old, change)
         self._failed_share[change.has_other_nodes] = math.nan  # It was judged against other GPUs.
         self._started_s = old._started_s
-        self.windows.inherit(old.windows, change)
-        self.levels.inherit(old.levels, change)
-        self.test.inherit(old.test, change)
-        self._gain.inherit(old._gain, change)
 
     @property
     def is_believed(self) -> Array:
-        is_believed: Array = (self.state == MeterState.OK) | (self.state == MeterState.PROBATION)
-        return is_believed
+        return np.isin(self.state, (MeterState.OK, MeterState.PROBATION))
 
-    @property
-    def is_doubted(self) -> Array:
-        """It gives readings, but they seem too low."""
-        return np.isin(self.state, (MeterState.LOW, MeterState.FALLEN, MeterState.UNPROVEN))
-
-    def read(self, telemetry: Telemetry, settings: Dimmer, now_s: float) -> tuple[Array, Array]:
+    def read(self, telemetry: Telemetry) -> tuple[Array, Array]:
         """Return the average and the latest readings, with NaN where a meter is absent, stale or frozen."""
-        average_w, latest_w = self.windows.read(now_s - settings.window_s)
-        self.windows.detect_frozen(latest_w, telemetry, settings, now_s)
+        average_w, latest_w = self.windows.read(telemetry)
         self._is_stale = np.isnan(latest_w)
         average_w[self.windows.is_frozen] = latest_w[self.windows.is_frozen] = math.nan
         # Supplies share unevenly between feeds, so the meter of a rating that assumes a lost feed proves nothing.
         meter_w = np.where(self._tree.assumes_lost_feed, math.nan, latest_w)
-        shift_w = self._gain.take(telemetry, meter_w, self.levels.unlisted_w, settings, now_s)
-        self.levels.update_lowest(telemetry, self._gain.plateau, -shift_w, settings.lease_s, now_s)
+        shift_w = self._gain.take(telemetry, meter_w, self.levels.unlisted_w)
+        self.levels.update_lowest(telemetry, self._gain.plateaus.present, -shift_w)
         self.test.allow_at_once((shift_w > 0) & ~self.is_believed)  # It may have been repaired.
         return average_w, latest_w
 
-    def judge(
-        self,
-        telemetry: Telemetry,
-        metered: MeteredOverhead,
-        budget_w: Array,
-        feedback: PlanFeedback,
-        settings: Dimmer,
-        now_s: float,
-    ) -> None:
+    def judge(self, telemetry: Telemetry, metered: MeteredOverhead, feedback: PlanFeedback) -> None:
         """Update `least_overhead_w` and `state`, and run the tests."""
-        gain, plateau, load_w = self._gain, self._gain.plateau, telemetry.load_w
+        gain, plateau, load_w = self._gain, self._gain.plateaus.present, telemetry.load_w
         is_sure = (metered.samples >= _SURE_SAMPLES) & (telemetry.unknown_w < _SLACK * load_w)
-        bounds = self._bound_overhead(telemetry, metered, is_sure, budget_w, feedback, now_s)
+        expected_w, counted_w, fallen_w = self._bound_overhead(telemetry, metered, is_sure, feedback)
 
         # Tests and alerts go by plateaus, which a late meter does not upset.
         most_metered_w = plateau.overhead_w + STANDARD_ERRORS * np.sqrt(plateau.variance)
-        level_w = np.fmax.reduce([most_metered_w, metered.median_w, bounds.fallen_w])
+        level_w = np.fmax.reduce([most_metered_w, metered.median_w, fallen_w])
         may_test = feedback.is_limiting & self._tree.has_enforced & metered.has_reading
         to_free_w = np.where(may_test & plateau.exists, self.least_overhead_w - level_w, 0)
-        self.test.advance(gain, telemetry, level_w, to_free_w, np.isfinite(self._failed_share), settings, now_s)
+        self.test.advance(gain, telemetry, level_w, to_free_w, np.isfinite(self._failed_share))
 
         working_w = np.minimum(telemetry.working_w, metered.working_w)
-        is_too_low = metered.median_w < _LEAST_OVERHEAD * working_w - _NOISE * budget_w
-        is_doubtful = plateau.exists & (bounds.counted_w - most_metered_w > DOUBTFUL * load_w)
-        has_verdict = self.test.is_verdict_due(settings, now_s) | gain.is_low | (is_too_low & is_sure)
+        is_too_low = metered.median_w < _LEAST_OVERHEAD * working_w - _NOISE * telemetry.budget_w
+        is_doubtful = plateau.exists & (counted_w - most_metered_w > DOUBTFUL * load_w)
+        has_verdict = self.test.is_verdict_due(telemetry) | gain.is_low | (is_too_low & is_sure)
         self._note_failures(is_doubtful & has_verdict, telemetry, may_test)
-        shortfall_w = bounds.expected_w - np.fmax(plateau.overhead_w, metered.median_w)
+        shortfall_w = expected_w - np.fmax(plateau.overhead_w, metered.median_w)
         self._failed_share[plateau.exists & (shortfall_w < DOUBTFUL / 2 * load_w)] = math.nan
-        self._classify(metered, is_too_low, now_s)
+        self._classify(metered, is_too_low, telemetry.now_s)
 
     def _bound_overhead(
-        self,
-        telemetry: Telemetry,
-        metered: MeteredOverhead,
-        is_sure: Array,
-        budget_w: Array,
-        feedback: PlanFeedback,
-        now_s: float,
-    ) -> _OverheadBounds:
-        """Set `least_overhead_w`: the declared overhead or the most that was seen, until the meter has proven less."""
+        self, telemetry: Telemetry, metered: MeteredOverhead, is_sure: Array, feedback: PlanFeedback
+    ) -> tuple[Array, Array, Array]:
+        """Set `least_overhead_w`: the declared overhead or the most that was seen, until the meter has proven less.
+
+        Return that with no slack; the same, low enough to leave room for a test; and its floor after a fall.
+        """
         gain, levels, declared_w, load_w = self._gain, self.levels, telemetry.declared_w, telemetry.load_w
         sure_w, fans_w = np.where(is_sure, metered.median_w, math.nan), WAKING_SHARE * telemetry.resting_w
         gain.raise_overhead(sure_w)
         fallen_w = np.where(levels.has_fallen, declared_w, -math.inf)
         by_proof_w = np.maximum(gain.most_overhead_w(telemetry.known_w), fallen_w)  # NaN with no proof
-        levels.update_highest(telemetry, np.where(metered.has_reading, sure_w, math.nan), by_proof_w + fans_w, now_s)
+        levels.update_highest(telemetry, np.where(metered.has_reading, sure_w, math.nan), by_proof_w + fans_w)
         unlisted_w = levels.unlisted_w
         expected_w = np.fmin(declared_w + unlisted_w, by_proof_w)
         self.proven_w = np.where(gain.follows_gpus, expected_w, math.nan)
 
         # A load that may be gone must leave room for the test that would tell, or it would hold jobs down for good.
-        room_w = np.where(gain.is_low, math.inf, feedback.most_overhead_w - _ROOM_FOR_A_TEST * budget_w)
+        room_w = np.where(gain.is_low, math.inf, feedback.most_overhead_w - _ROOM_FOR_A_TEST * telemetry.budget_w)
         without_proof_w = declared_w + np.clip(room_w - declared_w, 0, unlisted_w)
         counted_w = np.fmin(without_proof_w, by_proof_w)
 
         # A meter that reads a little less than that is given some slack. One that reads far less loses its proof.
         gap_w = counted_w - metered.median_w
-        slack_w = _SLACK * np.minimum(load_w, budget_w) + np.minimum(fans_w, _RESTING_SLACK * load_w)
+        slack_w = _SLACK * np.minimum(load_w, telemetry.budget_w) + np.minimum(fans_w, _RESTING_SLACK * load_w)
         is_near = gain.follows_gpus & ~(gap_w > DOUBTFUL * load_w)
         is_far = gap_w > DOUBTFUL * load_w + fans_w
         self.least_overhead_w = np.where(is_far, without_proof_w, counted_w - slack_w * is_near)
-        return _OverheadBounds(expected_w, counted_w, fallen_w)
+        return expected_w, counted_w, fallen_w
 
     def _note_failures(self, fails: Array, telemetry: Telemetry, may_test: Array) -> None:
         """Where no test can be made, a meter that reads clearly more than when it failed is taken to be repaired.
 
         That ends its alert, but frees no watts.
         """
-        plateau = self._gain.plateau
+        plateau = self._gain.plateaus.present
         load_w = np.where(plateau.exists, np.maximum(1, plateau.gpus_w + telemetry.declared_w), math.nan)
         share = (plateau.gpus_w + plateau.overhead_w) / load_w
         has_failed = fails | np.isfinite(self._failed_share)
@@ -225,7 +193,7 @@ class MeterStates(RatingTable):
 
     def problems(self, settings: Dimmer) -> dict[str, str]:
         """By device, why its meter is not believed. The rating of its watts speaks for it."""
-        may_be_a_node = (self.state == MeterState.FALLEN) & self.levels.is_fall_recent
+        may_be_a_node = (self.state == MeterState.FALLEN) & np.isfinite(self.levels.fell_s)
         states = np.where(may_be_a_node | self._may_be_late, MeterState.AWAITED, self.state)[self._tree.first_rating]
         return {
             self._tree.devices[device]: _PROBLEMS[states[device]].format(window_s=settings.window_s)

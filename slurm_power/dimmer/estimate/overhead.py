@@ -7,10 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from slurm_power.config.power import Dimmer
-from slurm_power.dimmer.estimate.tree_arrays import RatingTable, TreeArrays, TreeChange
+from slurm_power.dimmer.arrays import Array, RatingTable, Table, TreeArrays, TreeChange, column, column_median
 from slurm_power.dimmer.model import WAKING_SHARE, Telemetry
-from slurm_power.dimmer.tables import Array, Table, column, column_median
 
 _MEDIAN_OVER_S = 40.0
 _SURGE_FOR_S = 25.0  # until the median has caught up
@@ -92,21 +90,12 @@ class OverheadEstimator(RatingTable):
             sample.clear(change.has_other_nodes | change.has_other_meter)
             self._samples.append((taken_s, sample))
 
-    def take(
-        self,
-        telemetry: Telemetry,
-        average_w: Array,
-        latest_w: Array,
-        proven_w: Array,
-        budget_w: Array,
-        settings: Dimmer,
-        now_s: float,
-    ) -> MeteredOverhead:
+    def take(self, telemetry: Telemetry, average_w: Array, latest_w: Array, proven_w: Array) -> MeteredOverhead:
         """Add the meters' readings as a sample. `proven_w` is NaN where a meter has proven no overhead."""
-        self._add_sample(telemetry, average_w, latest_w, budget_w, settings, now_s)
+        self._add_sample(telemetry, average_w, latest_w)
         oldest, *later = (sample for _, sample in self._samples)
         history = oldest.map(lambda *columns: np.array(columns), *later)  # indexed by sample, and then by rating
-        age_s = now_s - np.array([[taken_s] for taken_s, _ in self._samples])
+        age_s = telemetry.now_s - np.array([[taken_s] for taken_s, _ in self._samples])
 
         # Samples from when fewer agents reported took those agents' GPUs for overhead.
         overhead_w = np.where(history.unknown_w <= 1.01 * telemetry.unknown_w, history.overhead_w, math.nan)
@@ -119,14 +108,16 @@ class OverheadEstimator(RatingTable):
         median_w = column_median(bounded_w)
 
         # Samples from while a job loads or writes a checkpoint lack what its nodes will draw when it goes on.
-        self._note_busiest(median_w, history.working_w.mean(axis=0))
+        working_w = history.working_w.mean(axis=0)
+        np.fmax(self._most_working_w, working_w, out=self._most_working_w)
+        np.copyto(self._busiest_w, median_w, where=(working_w >= _AS_BUSY * self._most_working_w) & ~np.isnan(median_w))
         most_w = np.minimum(self._busiest_w, telemetry.declared_w)
         waking_w = np.minimum(WAKING_SHARE * (telemetry.due_w - history.working_w), most_w - bounded_w)
         awake_w = column_median(bounded_w + np.fmax(0, waking_w))
 
         # An overload that the GPUs cannot explain counts at once, unless later readings show it to be a spike.
         surges_w = (history.overload_w - history.explained_w) * (np.isfinite(overhead_w) & (age_s <= _SURGE_FOR_S))
-        confirmed_w = np.fmax.reduce(np.where(age_s <= settings.window_s, overhead_w, math.nan))
+        confirmed_w = np.fmax.reduce(np.where(age_s <= telemetry.settings.window_s, overhead_w, math.nan))
         surge_w = np.minimum(np.fmax.reduce(surges_w), confirmed_w)
         return MeteredOverhead(
             median_w=median_w,
@@ -163,9 +154,8 @@ class OverheadEstimator(RatingTable):
     def _within(self, age_s: float, now_s: float) -> list[_Sample]:
         return [sample for taken_s, sample in self._samples if now_s - taken_s <= age_s]
 
-    def _add_sample(
-        self, telemetry: Telemetry, average_w: Array, latest_w: Array, budget_w: Array, settings: Dimmer, now_s: float
-    ) -> None:
+    def _add_sample(self, telemetry: Telemetry, average_w: Array, latest_w: Array) -> None:
+        budget_w, settings, now_s = telemetry.budget_w, telemetry.settings, telemetry.now_s
         while self._samples and now_s - self._samples[0][0] > max(_MEDIAN_OVER_S, settings.window_s):
             self._samples.popleft()
         # The meter includes the unknown GPUs at what they draw now. They must count once, at their most.
@@ -188,7 +178,3 @@ class OverheadEstimator(RatingTable):
         for earlier in self._within(2 * settings.interval_s, now_s):
             np.maximum(earlier.explained_w, telemetry.expected_w, out=earlier.explained_w)
         self._samples.append((now_s, sample))
-
-    def _note_busiest(self, median_w: Array, working_w: Array) -> None:
-        np.fmax(self._most_working_w, working_w, out=self._most_working_w)
-        np.copyto(self._busiest_w, median_w, where=(working_w >= _AS_BUSY * self._most_working_w) & ~np.isnan(median_w))

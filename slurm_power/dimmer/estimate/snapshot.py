@@ -8,25 +8,12 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.decide import DEADBAND_W
-from slurm_power.dimmer.estimate.demand import peak_w, seen_peak_w
-from slurm_power.dimmer.estimate.fleet import ENFORCE, NO_REPORT, OBSERVE, Fleet
-from slurm_power.dimmer.estimate.slopes import draw_at, pinned
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
-from slurm_power.dimmer.model import (
-    NO_CAUSE,
-    NO_CURVE,
-    Demand,
-    DeviceReading,
-    IdleGpus,
-    Loads,
-    NodeStates,
-    Plan,
-    Ratings,
-    Snapshot,
-    Telemetry,
-)
-from slurm_power.dimmer.tables import Array
+from slurm_power.dimmer import model
+from slurm_power.dimmer.allocate.marginal_throughput import draw_at, pinned
+from slurm_power.dimmer.arrays import Array
+from slurm_power.dimmer.decide import DEADBAND_W
+from slurm_power.dimmer.estimate.fleet import ENFORCE, NO_REPORT, OBSERVE, Fleet, peak_w, seen_peak_w
+from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE
 
 _FLEXIBLE, _NORMAL, _CRITICAL = map(TIERS.index, ("flexible", "normal", "critical"))
 _WORKING = 0.25  # A node is working if its GPUs draw this share of their maximum.
@@ -115,15 +102,9 @@ class FleetView:
     """The fleet as one decision sees it. In a dry run, GPUs in observe mode count as if they had obeyed every lease."""
 
     def __init__(
-        self,
-        tree: TreeArrays,
-        fleet: Fleet,
-        nodes: NodeStates,
-        settings: Dimmer,
-        *,
-        is_starting: bool,
-        is_dry_run: bool,
+        self, fleet: Fleet, nodes: model.NodeStates, settings: Dimmer, *, is_starting: bool, is_dry_run: bool = False
     ) -> None:
+        tree = fleet.tree
         self._tree, self._fleet, self._nodes, self._settings = tree, fleet, nodes, settings
         self._is_starting, self._is_dry_run = is_starting, is_dry_run
         self._leases = fleet.dry_run_leases if is_dry_run else fleet.leases
@@ -156,14 +137,14 @@ class FleetView:
         # By rating.
         self._unseen_w = tree.total(self._node_unseen_w)
         self._fixed_w = self._total(self._counted_w, self._is_live & ~self._is_busy) + self._unseen_w
-        self.telemetry = self._telemetry()
+        self._declared_w = tree.overhead_w - tree.total(tree.node_overhead_w * nodes.is_asleep)
 
         live_linked_nodes = [name for name in fleet.linked_jobs if nodes.is_live[tree.node_rows[name]]]
         self._groups = _GpuGroups(fleet, self._is_busy, live_linked_nodes)
 
-    def snapshot(self, reading: DeviceReading, budget_w: Array, *, is_early: bool) -> Snapshot:
+    def snapshot(self, reading: model.DeviceReading, budget_w: Array, *, is_early: bool) -> model.Snapshot:
         idle = self._idle()
-        return Snapshot(
+        return model.Snapshot(
             tree=self._tree,
             nodes=self._nodes,
             reading=reading,
@@ -177,7 +158,7 @@ class FleetView:
             is_dry_run=self._is_dry_run,
         )
 
-    def store_leases(self, plan: Plan) -> Array:
+    def store_leases(self, plan: model.Plan) -> Array:
         """Return, by node, whether a lease has changed."""
         leases, cells, load = self._leases, self._groups.cells, np.repeat(self._groups.load, self._groups.size)
         before_w = leases.lease_w.copy()
@@ -194,7 +175,7 @@ class FleetView:
         """Each rating's sum over the chosen GPUs."""
         return self._tree.total(_by_node(np.add, by_gpu * chosen))
 
-    def _telemetry(self) -> Telemetry:
+    def telemetry(self, budget_w: Array, now_s: float) -> model.Telemetry:
         tree, gpus, is_asleep = self._tree, self._fleet.gpus, self._nodes.is_asleep
         draw_w, is_known, is_busy = self._draw_w, self._is_known, self._is_busy
         allowed_w = np.minimum(self._held_w, gpus.cap_w)
@@ -210,19 +191,22 @@ class FleetView:
         working_from_w = _WORKING * tree.gpus * tree.gpu_max_w
         is_due = _by_node(np.add, np.maximum(draw_w, self._peak_w * is_busy)) > working_from_w
         used = _by_node(np.add, draw_w * (gpus.job_id > 0)) / np.maximum(1, _by_node(np.add, gpus.limit_w * is_known))
-        return Telemetry(
+        return model.Telemetry(
+            now_s=now_s,
+            settings=self._settings,
+            budget_w=budget_w,
             known_w=tree.total(known_w),
             unreported_w=self._total(np.maximum(0, unreported_w), is_busy & is_known),
             unknown_w=self._total(self._held_w, self._is_live & ~is_known) + self._unseen_w,
             expected_w=self._total(np.maximum(np.maximum(peaking_w, self._least_w), draw_w), is_busy) + self._fixed_w,
-            declared_w=tree.overhead_w - tree.total(tree.node_overhead_w * is_asleep),
+            declared_w=self._declared_w,
             working_w=tree.total(overhead_w * (known_w > working_from_w)),
             due_w=tree.total(overhead_w * is_due),
             resting_w=tree.total(overhead_w * np.maximum(0, 1 - used)),
             moved_w=tree.moved(known_w + overhead_w),
         )
 
-    def _ratings(self, reading: DeviceReading, budget_w: Array, idle: IdleGpus) -> Ratings:
+    def _ratings(self, reading: model.DeviceReading, budget_w: Array, idle: model.IdleGpus) -> model.Ratings:
         tree, history = self._tree, self._fleet.history
         usable_w = budget_w * self._settings.trigger_percent / 100
         average_w = np.fmax(reading.average_w, reading.least_average_w)
@@ -231,7 +215,11 @@ class FleetView:
         # Idle nodes are taken to be the ones whose overhead is below what was declared.
         resting_share = np.minimum(1, _by_node(np.add, self._is_resting) / np.maximum(1, tree.gpus))
         idle_overhead_w = tree.total(tree.node_overhead_w * resting_share)
-        return Ratings(
+        # Where a standby leases alone, the first dimmerd may be alive, and raising the nodes that are silent here.
+        # Nor does the standby know what the first one's meter has shown.
+        is_taken_over = tree.total(self._nodes.is_taken_over) > 0
+        raised_w = np.maximum(0, tree.total(self._unseen_gpus * tree.gpu_max_w - self._node_unseen_w))
+        return model.Ratings(
             budget_w=budget_w,
             usable_w=usable_w,
             is_hot=(average_w >= usable_w) | (latest_w > budget_w),
@@ -239,20 +227,12 @@ class FleetView:
             sag_w=self._total(np.maximum(0, seen_peak_w(history) - history.usual_w), self._is_busy),
             idle_draw_w=self._total(self._counted_w, self._is_resting),
             ending_w=self._total(np.maximum(0, self._counted_w - idle.floor_w[:, None]), has_just_ended),
-            waking_w=np.clip(self.telemetry.declared_w - reading.overhead_w, 0, idle_overhead_w),
-            contested_w=self._contested_w(reading),
+            waking_w=np.clip(self._declared_w - reading.overhead_w, 0, idle_overhead_w),
+            contested_w=np.where(is_taken_over, np.where(reading.is_unread, np.inf, raised_w), 0),
             has_silent=self._unseen_w > 0,
         )
 
-    def _contested_w(self, reading: DeviceReading) -> Array:
-        """Where a standby leases alone, the first dimmerd may be alive, and raising the nodes that are silent here."""
-        tree = self._tree
-        is_taken_over = tree.total(self._nodes.is_taken_over) > 0
-        more_w = np.maximum(0, tree.total(self._unseen_gpus * tree.gpu_max_w - self._node_unseen_w))
-        # Nor does the standby know what the first one's meter has shown.
-        return np.where(is_taken_over, np.where(reading.is_unread, np.inf, more_w), 0)
-
-    def _loads(self) -> Loads:
+    def _loads(self) -> model.Loads:
         groups, gpus, history, settings = self._groups, self._fleet.gpus, self._fleet.history, self._settings
         count = groups.load_sum(groups.size)
         tier = groups.load_max(groups.combine(np.maximum, gpus.tier))
@@ -269,7 +249,7 @@ class FleetView:
         has_silent = np.isfinite(silent_safe_w)
         dipping = groups.load_sum(groups.combine(np.add, (history.dipped_s > 0) & history.has_worked))
         is_observed = groups.load_sum(groups.first(gpus.mode) == OBSERVE) > 0
-        return Loads(
+        return model.Loads(
             job_id=groups.load_job_ids,
             gpus=count,
             tier=tier.astype(int),
@@ -310,7 +290,7 @@ class FleetView:
             np.minimum.at(safe_w, load[load >= 0], self._nodes.fallback_w[node[load >= 0]])
         return safe_w
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> model.Demand:
         tree, groups, gpus = self._tree, self._groups, self._fleet.gpus
         limit_w, peaks_w = groups.mean(gpus.limit_w), groups.mean(self._peak_w)
         # A new job has not confirmed its curve yet, and may be raised a long way at once.
@@ -318,7 +298,7 @@ class FleetView:
         curve = np.where(is_confirmed, groups.first(gpus.curve), NO_CURVE)
         rise, fall = tree.slopes.at(curve, limit_w, peaks_w, groups.mean(self._pinned))
         group, links = tree.links_of(groups.node)
-        return Demand(
+        return model.Demand(
             load=groups.load[group],
             rating=tree.link_rating[links],
             gpus=tree.link_share[links] * groups.size[group],
@@ -331,14 +311,14 @@ class FleetView:
             least_w=groups.mean(self._least_w)[group],
         )
 
-    def _idle(self) -> IdleGpus:
+    def _idle(self) -> model.IdleGpus:
         tree, gpus, is_idle = self._tree, self._fleet.gpus, self._is_idle
         # One that refuses its lease counts here too. Without it the lease would rise, and it would seem to obey.
         count = _by_node(np.add, is_idle)
         links = np.flatnonzero(count[tree.link_node])
         min_w = np.maximum(1, _by_node(np.maximum, gpus.min_w * is_idle))
         max_w = np.maximum(1, _by_node(np.maximum, gpus.max_w * is_idle))
-        return IdleGpus(
+        return model.IdleGpus(
             node=tree.link_node[links],
             rating=tree.link_rating[links],
             gpus=tree.link_share[links] * count[tree.link_node[links]],

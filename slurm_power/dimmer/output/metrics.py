@@ -8,10 +8,10 @@ import numpy as np
 from prometheus_client import Histogram
 
 from slurm_power.config.types import TIERS
+from slurm_power.dimmer.arrays import Array
 from slurm_power.dimmer.controller import Controller
 from slurm_power.dimmer.estimate.fleet import NO_REPORT, Fleet
 from slurm_power.dimmer.model import Plan, Snapshot
-from slurm_power.dimmer.tables import Array
 from slurm_power.service.metrics import PREFIX, Metric, gauge, gauge_by
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 3)
@@ -37,9 +37,8 @@ class DimmerMetrics:
         if not last or age_s > config.dimmer.lease_s or last.snapshot.is_starting:
             return
         if last.snapshot.tree.ratings and config.ever_acts("dimmer"):
-            yield gauge(
-                "dimmer_trigger_ratio", "The load that it keeps devices to.", config.dimmer.trigger_percent / 100
-            )
+            trigger = config.dimmer.trigger_percent / 100
+            yield gauge("dimmer_trigger_ratio", "The load that it keeps devices to.", trigger)
             yield from _device_metrics(last.snapshot, last.plan, self._controller.short_devices)
             yield from _job_metrics(last.snapshot, last.plan)
             if last.snapshot.tree is self._controller.tree:  # Otherwise a reload has moved the fleet's rows.

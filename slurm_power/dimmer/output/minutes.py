@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from slurm_power.config.tree import Rating
+from slurm_power.dimmer.arrays import Array
 from slurm_power.dimmer.estimate.devices import DeviceEstimator
 from slurm_power.dimmer.model import Snapshot
-from slurm_power.dimmer.tables import Array
 from slurm_power.history.power_packing import MinuteDraws, MinuteLimits, pack_draws, pack_limits, pack_names
 from slurm_power.history.records import PowerMinute
 from slurm_power.percentiles import percentiles

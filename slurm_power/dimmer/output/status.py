@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from slurm_power.dimmer.arrays import Array, TreeArrays
 from slurm_power.dimmer.controller import Controller, Decision
-from slurm_power.dimmer.estimate.tree_arrays import TreeArrays
 from slurm_power.dimmer.model import NO_CAUSE, Plan, Snapshot
-from slurm_power.dimmer.tables import Array
 from slurm_power.wire.status import CurtailmentRow, DeviceRow, DimmedJobRow, PowerStatus, cut_to_fit
 
 
@@ -71,16 +70,13 @@ def _devices(snapshot: Snapshot) -> list[DeviceRow]:
     load = draw_w / budget_w
     fullest, watts = _highest(tree, load), _highest(tree, np.where(tree.is_phase, np.nan, draw_w))
     is_plain = ~tree.is_phase & ~tree.assumes_lost_feed
-    lines = list(
-        map(
-            DeviceRow,
-            tree.devices,
-            budget_w[watts].round().tolist(),
-            draw_w[watts].round().tolist(),
-            load[fullest].round(3).tolist(),
-            [None if is_plain[row] else tree.ratings[row].name for row in fullest.tolist()],
-            reading.is_estimate[fullest].tolist(),
-            snapshot.demand.mean_limit_w(len(load))[watts].round().tolist(),
-        )
+    columns = (
+        budget_w[watts].round().tolist(),
+        draw_w[watts].round().tolist(),
+        load[fullest].round(3).tolist(),
+        [None if is_plain[row] else tree.ratings[row].name for row in fullest.tolist()],
+        reading.is_estimate[fullest].tolist(),
+        snapshot.demand.mean_limit_w(len(load))[watts].round().tolist(),
     )
+    lines = list(map(DeviceRow, tree.devices, *columns))
     return [lines[device] for device in np.argsort(-load[fullest], kind="stable").tolist()]

@@ -11,11 +11,10 @@ from slurm_power.curves.curve import Curve, Floats
 from slurm_power.curves.measured import MEASURED
 from slurm_power.errors import SlurmPowerError
 from slurm_power.sim.power import breakers
-from slurm_power.sim.power.baselines import FixedStrategy, PerNodeStrategy, Strategy
-from slurm_power.sim.power.dimmer import DimmerStrategy
 from slurm_power.sim.power.hall import Hall
 from slurm_power.sim.power.hardware import Gpus
 from slurm_power.sim.power.jobs import LoadPattern, ScheduledJob, jobs_by_second, schedule, training_load
+from slurm_power.sim.power.strategies import DimmerStrategy, FixedStrategy, PerNodeStrategy, Strategy
 from slurm_power.units import Amount
 
 DURATION_S = 1800

@@ -11,8 +11,7 @@ import numpy as np
 
 from slurm_power.prioritizer.policies import Cluster, Floats, Ints, Policy, Queue, arrival, backlogs_s
 from slurm_power.prioritizer.predict import JobKind, Predictor
-from slurm_power.sim.queue.backfill import SlurmBackfill, easy_backfill
-from slurm_power.sim.queue.machines import GpuNodes
+from slurm_power.sim.queue.machines import GpuNodes, SlurmBackfill, easy_backfill
 from slurm_power.sim.queue.workload import Workload
 
 _PROGRESS_JOBS = 2048

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from slurm_power.config.tree import Rating
+from slurm_power.dimmer.arrays import Array
 from slurm_power.dimmer.estimate.meter_state import PROBATION_S
 from slurm_power.dimmer.model import NO_CAUSE, SILENT_PEER, Plan, Snapshot
-from slurm_power.dimmer.tables import Array
 from slurm_power.history.records import Event
 from slurm_power.units import format_power
 

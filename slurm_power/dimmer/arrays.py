@@ -1,15 +1,62 @@
-"""The power tree as arrays, and how the state that is kept by rating follows a reload of the config. No I/O."""
+"""Tables with a numpy array for each column, since a decision may cover 83,000 GPUs; and the power tree as arrays."""
 
-from collections.abc import Iterator, Mapping
-from typing import Self, TypeVar
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import device_corrections
-from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput
-from slurm_power.dimmer.estimate.slopes import Slopes
-from slurm_power.dimmer.tables import Array, Table
+from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput, Slopes
+
+Array = NDArray[Any]
+
+
+def column(blank: float) -> Array:
+    """Declare a column of a `Table`, and the value of its empty rows. Anything but a bool is stored as a float."""
+    return np.array(blank, bool if isinstance(blank, bool) else float)
+
+
+class Table:
+    """A subclass declares its columns as class attributes, with `column`. Those that are not given start blank."""
+
+    blanks: ClassVar[dict[str, Array]]
+
+    def __init_subclass__(cls) -> None:
+        cls.blanks = {name: value for name, value in vars(cls).items() if isinstance(value, np.ndarray)}
+
+    def __init__(self, shape: int | tuple[int, int], **columns: Array) -> None:
+        for name, blank in self.blanks.items():
+            setattr(self, name, columns[name] if name in columns else np.full(shape, blank))
+
+    def clear(self, rows: Any) -> None:
+        for name, blank in self.blanks.items():
+            getattr(self, name)[rows] = blank
+
+    def copy_rows(self, rows: Any, source: Self, source_rows: Any) -> None:
+        for name in self.blanks:
+            getattr(self, name)[rows] = getattr(source, name)[source_rows]
+
+    def update(self, source: Self, where: Array) -> None:
+        for name in self.blanks:
+            np.copyto(getattr(self, name), getattr(source, name), where=where)
+
+    def map(self, function: Callable[..., Array], *others: Self) -> Self:
+        """Return a table of `function` applied to each column, and to the same column of the other tables."""
+        result = copy.copy(self)
+        for name in self.blanks:
+            setattr(result, name, function(*(getattr(table, name) for table in (self, *others))))
+        return result
+
+
+def column_median(samples: Array) -> Array:
+    """The upper median of each column's finite values, or NaN. It is several times faster than `np.nanmedian`."""
+    count = np.isfinite(samples).sum(axis=0)
+    median: Array = np.sort(samples, axis=0)[count // 2, np.arange(len(count))]  # NaN sorts last.
+    return median
+
 
 _Value = TypeVar("_Value")
 
@@ -102,7 +149,7 @@ class TreeChange:
 
 
 class RatingTable(Table):
-    """State with a row for each rating. Its declared columns outlast a reload; other attributes start afresh."""
+    """State with a row for each rating. Its columns and the tables in it outlast a reload; the rest starts afresh."""
 
     def __init__(self, tree: TreeArrays) -> None:
         super().__init__(len(tree.ratings))
@@ -110,13 +157,17 @@ class RatingTable(Table):
 
     def inherit(self, old: Self, change: TreeChange) -> None:
         self.copy_rows(change.rows, old, change.old_rows)
+        for name, part in vars(self).items():
+            if isinstance(part, RatingTable):
+                part.inherit(getattr(old, name), change)
+            elif isinstance(part, Table):
+                part.copy_rows(change.rows, getattr(old, name), change.old_rows)
 
     def _by_name(self, values: Array, chosen: Array) -> dict[str, float]:
         """The chosen rows' values, by the ratings' names, as they are saved."""
         return {self._tree.ratings[row].name: values.item(row) for row in np.flatnonzero(chosen).tolist()}
 
-    def _metered_rows(self, by_name: Mapping[str, _Value]) -> Iterator[tuple[int, _Value]]:
+    def _metered_rows(self, by_name: Mapping[str, _Value]) -> list[tuple[int, _Value]]:
         """The row for each saved value whose rating still exists and has a meter."""
-        for row, rating in enumerate(self._tree.ratings):
-            if rating.device.meter and rating.name in by_name:
-                yield row, by_name[rating.name]
+        ratings = enumerate(self._tree.ratings)
+        return [(row, by_name[r.name]) for row, r in ratings if r.device.meter and r.name in by_name]
