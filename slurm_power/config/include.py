@@ -41,7 +41,7 @@ class ConfigFile:
         return [root / name.lstrip("/") if name.startswith("/") else self.path.parent / name for name in self.names]
 
     def joined(self, root: Path = Path("/")) -> tuple[str, list[IncludeStart]]:
-        """The text, and where in it each included file starts."""
+        """One text that is a whole config, for hosts to compare, fetch and keep; and where each file starts in it."""
         text, starts = self.text, []
         for name, path in zip(self.names, self.included(root), strict=True):
             text += f"\n\n# From {json.dumps(name)}:\n"

@@ -108,4 +108,5 @@ def _are_distinct(curves: Sequence[JobCurve]) -> Sequence[JobCurve]:
     return curves
 
 
+# The figures are in the config itself, so that a standby has the same ones, and an edit is a reload like any other.
 JobCurves = Annotated[tuple[JobCurve, ...], AfterValidator(_are_distinct)]

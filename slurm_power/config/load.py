@@ -1,4 +1,4 @@
-"""Reads and validates the config file."""
+"""Reads the config and the files that it includes, validates them, and reloads them when they change."""
 
 import hashlib
 import json

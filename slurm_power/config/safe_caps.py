@@ -17,10 +17,10 @@ class SafeCap(NamedTuple):
 def safe_caps(
     tree: PowerTree, nodes: Iterable[str], usable_w: Callable[[Rating], float], is_controlled: Callable[[str], bool]
 ) -> dict[str, SafeCap]:
-    """Each node's safe cap. Different models under one device get the same share of their maximum.
+    """Each node's safe cap: the static cap at which no device can pass its budget.
 
-    Nodes that we do not control count at their maximum. Their own figure is the even share, which is what they
-    would get if all were controlled. A figure below the GPU's minimum means that no cap is safe.
+    Different models under one device get the same share of their maximum. Nodes that we do not control count at their
+    maximum, and are given what they would get if all were controlled. Below the GPU's minimum, no cap is safe.
     """
     is_controlled = cache(is_controlled)
 

@@ -3,12 +3,12 @@
 `Controller.tick` is where a meter reading becomes a cap:
 
 1. `estimate` turns the meters' readings and the agents' reports into a `Snapshot`.
-2. `allocate` turns that into a `Plan`, which has a cap for each job. The caps go to the agents as leases.
+2. `decide` turns that into a `Plan`, which has a cap for each job. The caps go to the agents as leases.
 3. `load_shedding` holds nodes and requeues jobs where the lowest caps are not enough.
-4. `output` reports the decision as events, status, metrics and history.
+4. `events` and `reporting` show the decision as events, status, metrics and history.
 
-Read `model` first, for the types that these steps exchange, and then `controller`. `daemon` adds the sockets and the
-clocks, `slurm_thread` the calls to Slurm, and `curtail` the budgets that an admin has lowered.
+Read `model` first, for the types that these steps exchange, and then `controller`. `arrays` and `curve_tables` hold
+the config as arrays. `daemon` adds the sockets, the clocks and Slurm, and `curtail` the budgets that an admin lowers.
 
 Four words recur:
 

@@ -15,10 +15,9 @@ from slurm_power.config.schema import Config
 from slurm_power.dimmer import curtail
 from slurm_power.dimmer.arrays import TreeArrays, TreeChange
 from slurm_power.dimmer.decide import decide
-from slurm_power.dimmer.estimate.devices import DeviceEstimator
 from slurm_power.dimmer.estimate.fleet import OBSERVE, Fleet, learn_peaks
 from slurm_power.dimmer.estimate.meter_readings import SavedLevels
-from slurm_power.dimmer.estimate.meter_state import PlanFeedback
+from slurm_power.dimmer.estimate.meter_state import DeviceEstimator, PlanFeedback
 from slurm_power.dimmer.estimate.snapshot import FleetView
 from slurm_power.dimmer.events import JobEvents, MeterEvents
 from slurm_power.dimmer.load_shedding import LoadShedder, Requeue

@@ -6,7 +6,7 @@ import numpy as np
 
 from slurm_power.config.tree import Rating
 from slurm_power.dimmer.arrays import Array
-from slurm_power.dimmer.estimate.devices import DeviceEstimator
+from slurm_power.dimmer.estimate.meter_state import DeviceEstimator
 from slurm_power.dimmer.model import Snapshot
 from slurm_power.history.power_packing import MinuteDraws, MinuteLimits, pack_draws, pack_limits, pack_names
 from slurm_power.history.records import PowerMinute
@@ -17,6 +17,8 @@ _SLOTS = 20
 
 
 class MinuteSummarizer:
+    """Summarizes each minute of every rating's draw, budget and caps, for the history."""
+
     def __init__(self) -> None:
         self._ratings: list[Rating] = []
         self._names = b""

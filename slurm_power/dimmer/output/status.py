@@ -1,4 +1,4 @@
-"""Summarizes a decision for `slurm-power status`, after its leases have gone out. No I/O."""
+"""Reports a decision after its leases have gone out: for `status`, as metrics, and as minutes of history. No I/O."""
 
 from collections.abc import Iterator, Mapping
 

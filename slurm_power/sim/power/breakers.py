@@ -1,7 +1,4 @@
-"""Thermal breakers, and overloads that last.
-
-The trip curves pass through figures reported for Facebook's Dynamo (ISCA 2016).
-"""
+"""Thermal breakers, and overloads that last."""
 
 import math
 
@@ -15,6 +12,7 @@ _COOLING_S = 300
 
 # A straight line on log-log paper through two overloads (0.1 is 10% over) and the seconds that each is held.
 TripCurve = tuple[tuple[float, float], tuple[float, float]]
+# These pass through figures reported for Facebook's Dynamo (ISCA 2016).
 PANEL = ((0.10, 17 * 60), (0.40, 60))
 SWITCHBOARD = ((0.05, 120), (0.15, 60))
 

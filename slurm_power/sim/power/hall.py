@@ -1,4 +1,4 @@
-"""The hall that the twin runs: a power tree as arrays, and an example of one."""
+"""The hall that the twin runs, and its jobs. They are scheduled beforehand, so every strategy runs the same ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The twin's GPUs, which draw power and do work under their limits, and its meters, which are noisy and late."""
+"""The twin's hardware: GPUs that work under their limits, meters that are noisy and late, and thermal breakers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

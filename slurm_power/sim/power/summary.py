@@ -1,4 +1,4 @@
-"""Summarizes the results of several seeds, as `simulate power --json` prints them."""
+"""Summarizes the results of several seeds, as `simulate power --json` prints them, and plots one seed."""
 
 from collections.abc import Sequence
 from statistics import fmean

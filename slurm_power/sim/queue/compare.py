@@ -1,4 +1,4 @@
-"""Replays the same jobs under several policies, and measures what each schedule was like."""
+"""Replays the same jobs under several policies, and measures and plots what each schedule was like."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
