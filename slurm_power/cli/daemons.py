@@ -9,11 +9,12 @@ import click
 from slurm_power.cli.options import Parsed, config_option, given_config
 from slurm_power.config.location import find_config
 from slurm_power.config.types import check_name
-from slurm_power.service.logs import start_logging
 from slurm_power.text import counted
 
 
 def _start() -> Path:
+    from slurm_power.service.logs import start_logging
+
     start_logging()
     return find_config(given_config())
 

@@ -5,6 +5,7 @@ The login goes only to the configured server, a refused login is not repeated at
 
 import asyncio
 import base64
+import contextlib
 import json
 import ssl
 import time
@@ -90,12 +91,10 @@ class HttpClient:
 
     def resolve_link(self, base_url: str, link: str) -> str:
         """Refuse a link to any other server, which would be sent our login."""
-        try:
+        with contextlib.suppress(httpx.InvalidURL, ValueError):
             target, server = httpx.URL(base_url).join(link), httpx.URL(self._server.url)
             if (target.scheme, target.host, target.port) == (server.scheme, server.host, server.port):
                 return str(target)
-        except (httpx.InvalidURL, ValueError):
-            pass
         raise MeterError(f"it points to another server, {self.redact(link)}; if that is right, put it in url")
 
     async def request(self, method: str, url: str, body: object = None) -> Response:

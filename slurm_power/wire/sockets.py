@@ -20,8 +20,6 @@ from slurm_power.wire.key import Key
 
 MAX_MESSAGE_BYTES = 2**20
 _DOMAIN = "slurm-power"
-# pyzmq's flags are enums, and its multipart calls spend more on those than on a small message.
-_NOBLOCK, _NOBLOCK_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _MAX_FILES = 65_536
 _MAX_BATCH = 20_000  # A flood of messages must not keep a daemon from its decisions.
 _authenticators: list[object] = []  # One that is collected stops, and then anybody would be let in.
@@ -83,27 +81,10 @@ def listen_error(address: str, port: int, number: int | None) -> SlurmPowerError
     )
 
 
-def _receive_pending(opened: zmq.Socket[bytes], addresses: dict[bytes, str] | None = None) -> Iterator[list[bytes]]:
-    """Yield the messages that have arrived, and record each new peer's address in `addresses`."""
-    for _ in range(_MAX_BATCH):
-        try:
-            frames = [opened.recv(_NOBLOCK, copy=False)]
-        except zmq.Again:
-            return
-        while frames[-1].more:
-            frames.append(opened.recv(_NOBLOCK, copy=False))
-        parts = [frame.bytes for frame in frames]
-        if addresses is not None and parts[0] not in addresses:
-            if len(addresses) > _MAX_FILES:  # Each reconnection is a new peer.
-                addresses.clear()
-            addresses[parts[0]] = str(frames[-1].get("Peer-Address"))
-        yield parts
-
-
-def _send(opened: zmq.Socket[bytes], *frames: bytes) -> None:
-    for frame in frames[:-1]:
-        opened.send(frame, _NOBLOCK_MORE)
-    opened.send(frames[-1], _NOBLOCK)
+def _receive_pending(opened: zmq.Socket[bytes]) -> Iterator[list[zmq.Frame]]:
+    with contextlib.suppress(zmq.Again):
+        for _ in range(_MAX_BATCH):
+            yield opened.recv_multipart(zmq.NOBLOCK, copy=False)
 
 
 @cache
@@ -150,15 +131,19 @@ class Hub:
             raise listen_error(address, port, error.errno) from None
 
     def receive(self) -> Iterator[tuple[bytes, list[bytes]]]:
-        for peer, *frames in _receive_pending(self.handle, self._addresses):
-            yield peer, frames
+        for identity, *frames in _receive_pending(self.handle):
+            if (peer := identity.bytes) not in self._addresses:
+                if len(self._addresses) > _MAX_FILES:  # Each reconnection is a new peer.
+                    self._addresses.clear()
+                self._addresses[peer] = str(frames[-1].get("Peer-Address"))
+            yield peer, [frame.bytes for frame in frames]
 
     def address_of(self, peer: bytes) -> str:
         return self._addresses.get(peer, "")
 
     def send(self, peer: bytes, *frames: bytes) -> None:
         """The message is dropped if the peer is gone or stalled."""
-        _send(self.handle, peer, *frames)
+        self.handle.send_multipart([peer, *frames], zmq.NOBLOCK)
 
     def close(self) -> None:
         self.handle.close()
@@ -183,13 +168,13 @@ class Link:
 
     def send(self, *frames: bytes) -> bool:
         try:
-            _send(self.handle, *frames)
+            self.handle.send_multipart(frames, zmq.NOBLOCK)
         except zmq.Again:
             return False
         return True
 
     def receive(self) -> Iterator[list[bytes]]:
-        return _receive_pending(self.handle)
+        return ([frame.bytes for frame in frames] for frames in _receive_pending(self.handle))
 
     def close(self) -> None:
         self.handle.close()

@@ -167,31 +167,29 @@ class Envelope(NamedTuple):
     message: Any
 
 
-class Inbox:
+class Inbox(Hub):
     """The receiving end. Whatever it does not confirm is sent again."""
 
     def __init__(self, address: str, port: int, key: Key, kind: Any) -> None:
-        self._hub = Hub(address, port, key)
+        super().__init__(address, port, key)
         self._kind = kind
-        self.handle = self._hub.handle
-        self.address_of = self._hub.address_of
 
     def collect(self) -> list[Envelope]:
         envelopes = []
-        for peer, frames in self._hub.receive():
+        for peer, frames in self.receive():
             try:
                 envelopes.append(Envelope(peer, frames[0], decode(frames[-1], self._kind)))
             except WireError as error:
                 # It can never be read, and unconfirmed it would block its sender's spool for ever.
                 log.error("dropped a message: %s", error)
-                self._hub.send(peer, frames[0])
+                self.send(peer, frames[0])
         return envelopes
 
     def reply(self, peer: bytes, message: Message) -> None:
         """Reply to a heartbeat. The reply may be lost."""
-        self._hub.send(peer, b"", encode(message))
+        self.send(peer, b"", encode(message))
 
     def confirm(self, envelopes: Iterable[Envelope]) -> None:
         for envelope in envelopes:
             if envelope.name:
-                self._hub.send(envelope.peer, envelope.name)
+                self.send(envelope.peer, envelope.name)
