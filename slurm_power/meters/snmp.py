@@ -17,13 +17,13 @@ from slurm_power.config.meters import SnmpMeter, SnmpPreset
 from slurm_power.meters.reading import MeterError, MeterReading, measured, usable_amps
 from slurm_power.meters.source import Source, read_secret
 
+_MIN_PASSWORD_BYTES = 8  # RFC 3414, 11.2
+_MAX_DIGITS = 9
 _SIGNATURE_BYTES = {"md5": 12, "sha1": 12, "sha224": 16, "sha256": 24, "sha384": 32, "sha512": 48}
 _MAX_DATAGRAM_BYTES = 8192
 _SEQUENCE, _REPORT = 0x30, 0xA8
 
 _Element = tuple[int, int, int]  # its tag, and where its content starts and ends
-_MIN_PASSWORD_BYTES = 8  # RFC 3414, 11.2
-_MAX_DIGITS = 9
 
 
 def _children(message: bytes, element: _Element) -> list[_Element]:

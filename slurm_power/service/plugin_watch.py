@@ -9,7 +9,7 @@ from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.plugin import find_plugin, plugin_release, release_name
 from slurm_power.slurm.records import SlurmError
 
-_EVERY_S = 30.0
+_PLUGIN_EVERY_S = 30.0
 
 
 def check_plugin(config: Config, host: str, state_dir: Path, record: Callable[[Event], None]) -> bool:
@@ -36,10 +36,12 @@ def check_plugin(config: Config, host: str, state_dir: Path, record: Callable[[E
 
 
 def watch_plugin(daemon: Daemon) -> None:
+    """Raise an alert when an upgrade of Slurm has outdated this host's SPANK plugin, and end it after a rebuild."""
+
     def cycle() -> float:
         config = daemon.config
         is_on = config.mode != "off"
         daemon.has_outdated_plugin = is_on and check_plugin(config, daemon.host, daemon.state_dir, daemon.record)
-        return _EVERY_S
+        return _PLUGIN_EVERY_S
 
-    daemon.repeat_on_thread("plugin", cycle, _EVERY_S)
+    daemon.repeat_on_thread("plugin", cycle, _PLUGIN_EVERY_S)

@@ -41,6 +41,8 @@ class PoolQueue(Struct, frozen=True, kw_only=True):
 
 
 class QueuePositions(Struct, frozen=True, kw_only=True):
+    """The prioritizer writes this file, and the recorder reads it for `job`."""
+
     time: float
     valid_until: float
     policy: str

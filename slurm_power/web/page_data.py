@@ -21,27 +21,24 @@ from slurm_power.wire.messages import EventsQuery, OverviewQuery, SeriesQuery
 from slurm_power.wire.rpc import Gate
 
 log = logging.getLogger(__name__)
-EventJson = Mapping[str, Any]  # as `events --json` has it
-
-# Details are never passed on whole: for root they hold lines of the kernel log.
-_PUBLIC_FIELDS = ("time", "kind", "severity", "node", "job", "event", "summary")
-KEPT_S = 900
-_SAMPLE_S = 8  # Samples over twice as far apart are not joined.
-_GAP_FACTOR = 9  # After a request, the recorder is left alone for this many times as long as it took.
-MAX_WAITING = 4
-_MAX_ENTRIES = 128
-_MIN_FETCH_GAP_S = 0.05
-_MAX_FETCH_GAP_S = 5.0
 
 Ask = Callable[[OverviewQuery | EventsQuery | SeriesQuery], dict[str, Any]]
+EventJson = Mapping[str, Any]  # as `events --json` has it
 
 SCHEMA = 1
 POLL_S = 2.0
-_MAX_GAP_S = 6.0  # well below the age at which the page shows its data as stale
+KEPT_S = 900  # of samples
+MAX_WAITING = 4  # viewers' requests for the recorder
+_SAMPLE_S = 8  # Samples over twice as far apart are not joined.
+_GAP_FACTOR = 9  # After a request, the recorder is left alone for this many times as long as it took.
+_MIN_FETCH_GAP_S, _MAX_FETCH_GAP_S = 0.05, 5.0
+_MAX_POLL_GAP_S = 6.0  # well below the age at which the page shows its data as stale
 _MINUTES_LIFE_S = 20.0
-_MAX_EVENTS = 30
-_MAX_INCIDENTS = 30
+_MAX_CACHED = 128
+_MAX_EVENTS = _MAX_INCIDENTS = 30
 _MAX_STEPS = 1000
+# Details are never passed on whole: for root they hold lines of the kernel log.
+_PUBLIC_FIELDS = ("time", "kind", "severity", "node", "job", "event", "summary")
 
 
 def _public_fields(event: EventJson) -> dict[str, Any]:
@@ -179,7 +176,7 @@ class _Cache:
         self._next_fetch_s = now_s + min(max(_GAP_FACTOR * (now_s - began_s), _MIN_FETCH_GAP_S), _MAX_FETCH_GAP_S)
         self._entries.pop(key, None)
         entry = self._entries[key] = now_s + life_s, value
-        if len(self._entries) > _MAX_ENTRIES:
+        if len(self._entries) > _MAX_CACHED:
             del self._entries[next(iter(self._entries))]
         return entry
 
@@ -220,7 +217,7 @@ class PageData:
         while True:
             began_s = time.monotonic()
             self.poll()
-            time.sleep(min(max(POLL_S, _GAP_FACTOR * (time.monotonic() - began_s)), _MAX_GAP_S))
+            time.sleep(min(max(POLL_S, _GAP_FACTOR * (time.monotonic() - began_s)), _MAX_POLL_GAP_S))
 
     def poll(self) -> None:
         """After a failure, the last data stays, with its age and the cause."""

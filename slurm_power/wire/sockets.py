@@ -23,6 +23,8 @@ _DOMAIN = "slurm-power"
 _MAX_FILES = 65_536
 _MAX_BATCH = 20_000  # A flood of messages must not keep a daemon from its decisions.
 _authenticators: list[object] = []  # One that is collected stops, and then anybody would be let in.
+
+# The limits on peers that have not shown the key.
 MAX_UNAUTHENTICATED = 1000  # Each holds about 20 kB.
 # After a restart or an outage every agent comes at once, and one that is dropped starts its handshake over.
 MAX_IN_BURST = 12_000
