@@ -1,4 +1,4 @@
-"""Starts and stops a lab, and sends commands to its service manager."""
+"""Starts and stops a lab, sends commands to its service manager, and uses it as a person would."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from slurm_power.agent.caps.state import BootState
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, StateFile, locked, make_folder
-from slurm_power.lab.build import build, remove_run_dir
+from slurm_power.lab.configs import build, remove_run_dir
 from slurm_power.lab.layout import BACKUP_HOST, BACKUP_SERVICES, Lab, LabSpec
 from slurm_power.lab.machine import MachineError, check_machine
 from slurm_power.lab.service_manager import identity, started_file

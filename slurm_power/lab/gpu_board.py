@@ -1,7 +1,6 @@
-"""Reads and changes one node's emulated GPUs directly, not through NVML.
+"""Reads and changes one node's emulated hardware directly: its GPUs, InfiniBand adapters and scratch mount.
 
-Their state is the file `board` in the node's folder. The structures here must have the same layout as those in
-nvml.c.
+The GPUs' state is the file `board` in the node's folder, whose structures must have the same layout as in nvml.c.
 """
 
 import ctypes
@@ -17,8 +16,8 @@ from typing import Any
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.lab import sysfs
 from slurm_power.lab.layout import GPU_IDLE_W, GPU_MAX_W, GPU_MIN_W, MAX_GPUS, Lab
+from slurm_power.lab.sysfs import restore_host
 
 LIBRARY = "libnvidia-ml.so.1"
 OUTDATED_LAB_MESSAGE = "an older slurm-power started this lab; run `slurm-power lab down`, and then `lab up`"
@@ -92,7 +91,7 @@ class GpuBoard:
             gpu.slices = 2 if first_is_split and index == 0 else 0
         # Any user's job may load a GPU.
         write_atomically(folder / "board", bytes(state), mode=0o666)
-        sysfs.restore(folder)
+        restore_host(folder)
         board = cls(folder)
         with board.edit():  # This starts the energy counters.
             return board

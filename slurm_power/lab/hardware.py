@@ -4,9 +4,10 @@ import time
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
-from slurm_power.lab import gpu_board, sysfs
+from slurm_power.lab import gpu_board
 from slurm_power.lab.gpu_board import FABRIC_COMPLETED, LIBRARY, NVLINKS, PCIE_LANES, WRITE_US, BoardState, GpuState
 from slurm_power.lab.layout import GPU_IDLE_W, Lab
+from slurm_power.lab.sysfs import break_host, restore_host
 
 # By kind: what happens, and the fields that it sets on the GPU or on the node's board. `apply_fault` does the rest.
 _GPU_FAULTS: dict[str, tuple[str, dict[str, int]]] = {
@@ -135,7 +136,7 @@ def _apply_node_fault(state: BoardState, kind: str) -> None:
     elif kind == "nvml-mismatch":
         _install_library(state, is_mismatched=True)
     elif kind.startswith(("ib-", "mount-")):
-        sysfs.break_host(state.folder, kind)
+        break_host(state.folder, kind)
     for gpu in state.gpus:
         if kind == "fabric-pending":
             gpu.fabric_state = gpu_board.FABRIC_IN_PROGRESS
@@ -161,7 +162,7 @@ def repair_hardware(state: BoardState) -> None:
     state.is_hung = state.is_stalled = state.busy_until_ns = state.start_ms = state.read_us = 0
     state.write_us = WRITE_US
     _install_library(state, is_mismatched=False)
-    sysfs.restore(state.folder)
+    restore_host(state.folder)
     for gpu in state.gpus:
         gpu.refuses_limits = gpu.ignores_limits = gpu.lacks_persistence = gpu.overdraws = False
         gpu.is_sram_failing = gpu.has_remap_failed = gpu.slowdown = 0

@@ -1,4 +1,4 @@
-"""What a lab is made of, and where it keeps its files."""
+"""What a lab is made of, what it needs of this machine, and where it keeps its files."""
 
 import fcntl
 import os
@@ -82,6 +82,7 @@ class Lab:
         self.folder = (folder or Path(os.environ.get("SLURM_POWER_LAB") or cache / "slurm-power/lab")).resolve()
         self.etc = self.folder / "etc"
         self.logs = self.folder / "log"
+        self.links_path = self.folder / "state/links"  # which nodes are cut off; see network.c
         self.manager_lock = self.folder / "keeper.lock"
         self.backup_slurm_conf = self.etc / "slurm-backup.conf"
         self.backup_config_path = self.etc / "slurm-power-backup.toml"

@@ -3,7 +3,7 @@
  *
  * Node N has the address NODE_NETWORK + N, which its processes find in $EMULATED_ADDRESS and connect from. Every other
  * address is the controller's, host 0. Byte N of the file LINKS is set while node N is unreachable, and byte 0 while
- * any node is. network.py writes that file, and listens on BLACK_HOLE_PORT.
+ * any node is. services.py writes that file, and listens on BLACK_HOLE_PORT.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE

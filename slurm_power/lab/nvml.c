@@ -396,19 +396,16 @@ double emulated_speed(const struct gpu *gpu)
 	return speed * (gpu->slowdown & HW_SLOWDOWN ? 0.5 : gpu->slowdown & (SW_THERMAL | CLOCK_SETTING) ? 0.7 : 1);
 }
 
-int nvmlDeviceGetClockInfo(handle_t handle, unsigned kind, unsigned *out)
-{
-	READ_GPU(handle, out);
-	*out = gpu.draw_mw == gpu.idle_mw ? IDLE_MHZ : TOP_MHZ * emulated_speed(&gpu);
-	return kind == SM_CLOCK ? SUCCESS : NOT_SUPPORTED;
-}
+#define CLOCK_GETTER(name, mhz) \
+	int name(handle_t handle, unsigned kind, unsigned *out) \
+	{ \
+		READ_GPU(handle, out); \
+		*out = (mhz); \
+		return kind == SM_CLOCK ? SUCCESS : NOT_SUPPORTED; \
+	}
 
-int nvmlDeviceGetMaxClockInfo(handle_t handle, unsigned kind, unsigned *out)
-{
-	READ_GPU(handle, out);
-	*out = TOP_MHZ;
-	return kind == SM_CLOCK ? SUCCESS : NOT_SUPPORTED;
-}
+CLOCK_GETTER(nvmlDeviceGetClockInfo, gpu.draw_mw == gpu.idle_mw ? IDLE_MHZ : TOP_MHZ * emulated_speed(&gpu))
+CLOCK_GETTER(nvmlDeviceGetMaxClockInfo, TOP_MHZ)
 
 int nvmlDeviceGetUtilizationRates(handle_t handle, struct utilization *out)
 {

@@ -27,11 +27,10 @@ from slurm_power.config.load import ConfigError
 from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked
-from slurm_power.lab import configs, hardware, services
-from slurm_power.lab.build import build_hardware, new_boot_id, remove_run_dir
+from slurm_power.lab import hardware, services
+from slurm_power.lab.configs import build_hardware, new_boot_id, remove_run_dir, write_backup_configs
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.network import Network
 from slurm_power.lab.redfish import serve_bmcs, serve_meters
 from slurm_power.lab.services import is_alive, node_processes, send_signal, service_names, with_descendants
 from slurm_power.setup.files import write_files
@@ -65,9 +64,15 @@ def _has_notified_ready(connection: socket.socket) -> bool:
     return False
 
 
-def _accepts_tcp(port: int) -> bool:
-    with socket.socket() as connection:
-        return connection.connect_ex(("127.0.0.1", port)) == 0
+def _listen(path: Path) -> socket.socket:
+    draft, listener = path.with_suffix(".new"), socket.socket(socket.AF_UNIX)
+    draft.unlink(missing_ok=True)
+    listener.bind(str(draft))
+    draft.chmod(0o600)
+    listener.listen()
+    listener.settimeout(0.1)
+    draft.replace(path)  # Only now, so that whoever finds it can connect.
+    return listener
 
 
 def _wait_for_file(path: Path) -> None:
@@ -86,7 +91,7 @@ class ServiceManager:
         self._started: StartedProcesses = {"keeper": identity(os.getpid())}
         self._config: LiveConfig | None = None
         self._lock = threading.Lock()  # between the main loop and the BMCs' threads
-        self._network = Network(lab)
+        self._network = services.Network(lab)
         self._cut_nodes: set[str] = set()
         # By frozen node, the processes that were stopped before the freeze. A thaw must not continue those.
         self._stopped_before: dict[str, set[psutil.Process]] = {}
@@ -112,24 +117,13 @@ class ServiceManager:
             undo.callback(self._lock.acquire)  # No BMC may boot a node from here on.
             if not lab.spec.in_containers:
                 self._start_all()
-            listener = undo.enter_context(self._listen())
+            listener = undo.enter_context(_listen(lab.manager_socket(f"slurmd:{self._node}")))
             while not received and self._owner_pid in (None, os.getppid()):
                 self._follow_config()
                 self._serve_one_request(listener)
                 with self._lock:
                     self._reap()
                     self._finish_boots()
-
-    def _listen(self) -> socket.socket:
-        path, listener = self._lab.manager_socket(f"slurmd:{self._node}"), socket.socket(socket.AF_UNIX)
-        draft = path.with_suffix(".new")
-        draft.unlink(missing_ok=True)
-        listener.bind(str(draft))
-        draft.chmod(0o600)
-        listener.listen()
-        listener.settimeout(0.1)
-        draft.replace(path)  # Only now, so that whoever finds it can connect.
-        return listener
 
     def _start_all(self) -> None:
         for name in service_names(self._lab):
@@ -282,22 +276,23 @@ class ServiceManager:
         kind, _, node = name.partition(":")
         if kind == "slurmd":
             return name in self._children
-        if kind == "web":
-            return _accepts_tcp(self._lab.spec.ports["web"])
         if kind.startswith("prioritizer"):  # It may have no port. It takes its lock once it has read the config.
             with contextlib.suppress(KeyError, psutil.Error):
                 files = psutil.Process(self._children[name].pid).open_files()
                 return any(file.path.endswith("/prioritizer.lock") for file in files)
             return False
-        if not self._config:
+        with contextlib.suppress(OSError):
+            if kind == "web":
+                socket.create_connection(("127.0.0.1", self._lab.spec.ports["web"])).close()
+            elif self._config and kind in _PORT_KEYS:
+                port = getattr(self._config.current.controller, _PORT_KEYS[kind])
+                socket.create_connection(("127.0.0.1", port)).close()
+            elif self._config and kind == "agent":
+                folder = self._config.current.paths.run / "node" / node
+                with contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as connection:
+                    connection.connect(SOCKET_NAME)
             return True
-        config = self._config.current
-        if kind == "agent":
-            folder = config.paths.run / "node" / node
-            with contextlib.suppress(OSError), contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as connection:
-                return connection.connect_ex(SOCKET_NAME) == 0
-            return False
-        return kind not in _PORT_KEYS or _accepts_tcp(getattr(config.controller, _PORT_KEYS[kind]))
+        return False
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -312,7 +307,7 @@ class ServiceManager:
             lib = InstallLayout.lib if lab.spec.in_containers else lab.etc / "slurm-power"
             if self._config.refresh() and (lib / FILTER).exists():
                 if lab.spec.has_backup:
-                    configs.write_backup_configs(lab)
+                    write_backup_configs(lab)
                 write_files([filter_item(self._config.current, lib)])
                 make_slurmctld_reload(lab.slurm_conf.with_name("job_submit.lua"))
 

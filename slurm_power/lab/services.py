@@ -1,7 +1,8 @@
-"""Starts each of a lab's services, and finds, signals and waits for their processes."""
+"""Starts each of a lab's services, finds and signals their processes, and cuts nodes off from the network."""
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -9,9 +10,10 @@ from collections.abc import Iterable
 
 import psutil
 
-from slurm_power.lab import configs, network
+from slurm_power.lab.configs import write_backup_configs
 from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab
 from slurm_power.lab.machine import find
+from slurm_power.lab.network import library_path
 from slurm_power.setup.layout import InstallLayout
 
 
@@ -70,13 +72,13 @@ def _environment(lab: Lab, name: str, kind: str, node: str) -> dict[str, str]:
             environment["SLURM_POWER_CONF"] = str(lab.backup_config_path)
     elif kind.startswith("slurm"):
         preloads.insert(0, f"{lab.folder}/lib/loopback.so")
-    return environment | {"LD_PRELOAD": " ".join([str(network.library_path(lab)), *preloads])}
+    return environment | {"LD_PRELOAD": " ".join([str(library_path(lab)), *preloads])}
 
 
 def start_service(lab: Lab, name: str, *options: str, notify_socket: str = "") -> subprocess.Popen[bytes]:
     kind, _, node = name.removesuffix("-backup").partition(":")
     if name in BACKUP_SERVICES:
-        configs.write_backup_configs(lab)
+        write_backup_configs(lab)
     log_path = lab.logs / log_name(name)
     if kind.startswith("slurm"):  # Slurm writes that file itself. Its stderr adds only its earliest errors.
         log_path = log_path.with_suffix(".log.stderr")
@@ -144,3 +146,36 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+class Network:
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self._holes: dict[tuple[str, str], contextlib.ExitStack] = {}  # by node, and the port's name
+
+    def block(self, node: str, port: str = "black-hole") -> None:
+        """Open a port whose queue is full. The kernel then ignores new connections, as a host that is gone would.
+
+        With the default port, network.c cuts the node off. The user's own commands do not load that library, so a node
+        that is off needs the port of its slurmd, which has the node's name, blocked too.
+        """
+        if (node, port) not in self._holes:
+            address = (self._lab.spec.address(node), self._lab.spec.ports[port])
+            with contextlib.ExitStack() as sockets:
+                sockets.enter_context(socket.create_server(address, backlog=0))
+                filler = sockets.enter_context(socket.socket())
+                filler.setblocking(False)
+                filler.connect_ex(address)
+                self._holes[node, port] = sockets.pop_all()
+            self._publish()
+
+    def unblock(self, node: str, port: str = "black-hole") -> None:
+        if hole := self._holes.pop((node, port), None):
+            self._publish()
+            hole.close()
+
+    def _publish(self) -> None:
+        """Write the cuts to the links file. It is written in place, since every process has it mapped."""
+        are_cut = [(node, "black-hole") in self._holes for node in self._lab.spec.node_names]
+        with self._lab.links_path.open("r+b", buffering=0) as file:
+            file.write(bytes([any(are_cut), *are_cut]))

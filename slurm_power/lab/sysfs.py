@@ -21,7 +21,7 @@ def set_port(folder: Path, adapter: str, files: dict[str, str]) -> None:
         write_atomically(path, f"{text}\n".encode(), mode=0o644)
 
 
-def restore(folder: Path) -> None:
+def restore_host(folder: Path) -> None:
     """Create the files, or put them back to their healthy state."""
     for adapter, pci in ADAPTERS.items():
         set_port(folder, adapter, (_DOWN if adapter == _UNCABLED else _UP) | {_DROPS: "0"})

@@ -85,7 +85,7 @@ def _find_site(config_text: str | None, layout: InstallLayout) -> tuple[Site, bo
     access = parse_config(config_text or "", str(layout.config)).slurm
     try:
         return read_site(access.client(), access.bin), False
-    except SlurmError as error:
+    except SlurmPowerError as error:
         with contextlib.suppress(OSError, msgspec.DecodeError, SlurmError):
             site = msgspec.json.decode(layout.saved_site_path.read_bytes(), type=Site)
             return msgspec.structs.replace(site, release=access.client().version()), True

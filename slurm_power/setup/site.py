@@ -104,10 +104,7 @@ class Site(Struct, frozen=True, kw_only=True):
 
     @property
     def shared_folder(self) -> Path | None:
-        """Our suggestion for `[paths] shared`, if Slurm has a backup controller.
-
-        It is inside StateSaveLocation, since the folder above that may be on each controller's own disk.
-        """
+        """With a backup controller, a `[paths] shared` inside StateSaveLocation, whose parent may be a local disk."""
         location = Path(self.setting("StateSaveLocation"))
         return location / "slurm-power" if len(self.controllers) > 1 and location.is_absolute() else None
 

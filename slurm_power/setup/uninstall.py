@@ -211,8 +211,8 @@ class Uninstaller:
         has_history = path_under(self.layout.root, paths.state / "recorder").exists()
         shared = [paths.shared] if paths.shared and paths.shared != paths.state and has_history else []
         kept = [] if self.purge else [self.layout.config, old_config, paths.key, paths.state, *shared]
-        notes = path_under(self.layout.root, notes_path(paths))
         if self.purge and has_history and not self.dry_run:
+            notes = path_under(self.layout.root, notes_path(paths))
             with contextlib.suppress(OSError):  # It is no link, unless it is shared with a backup controller.
                 if notes.readlink().name == SHARED_NOTES_NAME:
                     notes.readlink().unlink()
