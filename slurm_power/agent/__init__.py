@@ -3,7 +3,7 @@
 `daemon` starts the threads. `caps` decides and sets each GPU's limit. `health` reports faults to the watchdog, from the
 kernel log and from `probes`; to follow a GPU fault, start at health/__init__.py.
 
-Slurm's prolog and epilog run `hook`, which asks the agent's `hook_server`, or with no agent does the work in
+Slurm's prolog and epilog run `hook`, which asks the agent over its socket, or with no agent does the work in
 `standalone`. `run_notes` and `late_prolog` make up for a prolog that Slurm 22.05 skips. The helpers are `steps` (the
 jobs' processes), `last_good` (a copy of the config), `reset_helper` and `metrics`.
 """

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from slurm_power.agent import last_good, run_notes
 from slurm_power.errors import SlurmPowerError
@@ -35,14 +35,8 @@ _REPORT_FAILURE_FOR_S = 600.0
 _POLL_S = 2.0
 # The beginnings of the names of the epilog's variables that hold for the next run too.
 _KEPT_PREFIXES = (
-    "SPANK_",
-    "SLURMD_NODENAME",
-    "SLURM_CONF",
-    "SLURM_CLUSTER_NAME",
-    "SLURM_JOB_USER",
-    "SLURM_JOB_WORK_DIR",
-    "SLURM_JOB_STD",
-    "SLURM_JOB_NTASKS",
+    *("SPANK_", "SLURMD_NODENAME", "SLURM_CONF", "SLURM_CLUSTER_NAME"),
+    *("SLURM_JOB_USER", "SLURM_JOB_WORK_DIR", "SLURM_JOB_STD", "SLURM_JOB_NTASKS"),
 )
 # With the second, our own prolog leaves the note in place, so that the job's other steps wait for the rest.
 _CONTEXT = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd", "SLURM_POWER_LATE_PROLOG": "1"}
@@ -118,14 +112,8 @@ class LateProlog:
         deadline_s = time.monotonic() + (self._settings.prolog_timeout_s or math.inf)
         with tempfile.TemporaryFile() as output:  # A pipe would stay open in whatever the script leaves running.
             try:
-                child = subprocess.Popen(
-                    [script],
-                    env=self._variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                child = subprocess.Popen([script], env=self._variables, start_new_session=True, **streams)
             except OSError as error:
                 return f"cannot be run: {error.strerror}"
             while child.poll() is None:

@@ -55,12 +55,6 @@ def is_resetting(run_dir: Path) -> bool:
     return False
 
 
-def _nvidia_smi(command: Sequence[str]) -> Sequence[str]:
-    """The nvidia-smi that the command names, with whatever starts it, since it need not be on the PATH."""
-    names = [Path(word).name for word in command]
-    return command[: names.index("nvidia-smi") + 1] if "nvidia-smi" in names else ["nvidia-smi"]
-
-
 def _processes_holding(gpu: Gpu) -> list[str]:
     found = set()
     for folder in Path("/proc").glob("[0-9]*"):
@@ -89,7 +83,9 @@ class _Reset:
             # Fabric Manager is left alone: A100s need it for a reset, and later GPUs to rejoin the fabric.
             if services := self._running_services():
                 self._change(undo, ["systemctl", "stop", *services], ["systemctl", "start", *services])
-            smi = _nvidia_smi(request.command)
+            # The nvidia-smi that the command names, with whatever starts it, since it need not be on the PATH.
+            names = [Path(word).name for word in request.command]
+            smi = request.command[: names.index("nvidia-smi") + 1] if "nvidia-smi" in names else ["nvidia-smi"]
             for uuid in request.persistent_uuids:
                 self._change(undo, [*smi, "-pm", "0", "-i", uuid], [*smi, "-pm", "1", "-i", uuid])
             for gpu in request.gpus:

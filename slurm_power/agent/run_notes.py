@@ -7,7 +7,7 @@ A job that runs with no call of our prolog gets no note. Like the hooks, this im
 
 import os
 
-_VERSION = b"1"
+_VERSION = b"1"  # of announcements too, as in spank/gpupower.c
 # By count and not by age, since a job's first step on a node may come days after its start.
 _KEPT, _MOST = 1000, 1200
 
@@ -24,11 +24,6 @@ def _write(node_dir: str, folder: str, job_id: str, data: bytes) -> None:
     os.replace(draft, f"{node_dir}/{folder}/{job_id}")
 
 
-def _has_missed_launch(node_dir: str, job_id: str) -> bool:
-    """slurmd remembers the end of a job that never reached it, too. On 22.05 the plugin announces any that does."""
-    return not os.path.exists(f"{node_dir}/announced/{job_id}")
-
-
 def note_hook(kind: str, node_dir: str) -> None:
     job_id = str(int(os.environ["SLURM_JOB_ID"]))
     if kind == "prolog":
@@ -36,8 +31,9 @@ def note_hook(kind: str, node_dir: str) -> None:
         return
     begun = f"{node_dir}/begun/{job_id}"
     has_begun = os.path.exists(begun)
-    if has_begun or _has_missed_launch(node_dir, job_id):
-        _write(node_dir, "ended", job_id, b"\0".join([_VERSION, *map(b"=".join, os.environb.items())]))
+    # slurmd remembers the end of a job that never reached it, too. On 22.05 the plugin announces any that does.
+    if has_begun or not os.path.exists(f"{node_dir}/announced/{job_id}"):
+        _write(node_dir, "ended", job_id, encode(list(os.environ.items())))
         if len(ended := list(os.scandir(f"{node_dir}/ended"))) > _MOST:
             for entry in sorted(ended, key=lambda entry: entry.stat().st_mtime_ns)[:-_KEPT]:
                 os.unlink(entry)
@@ -67,17 +63,21 @@ def parse_variables(entries: list[bytes]) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def variables_in(note: bytes, version: bytes = _VERSION) -> dict[str, str]:
+def encode(variables: list[tuple[str, str]]) -> bytes:
+    return b"\0".join([_VERSION, *(os.fsencode(f"{name}={value}") for name, value in variables)])
+
+
+def variables_in(note: bytes) -> dict[str, str]:
     """Empty if the note is of another version."""
-    found_version, *entries = note.split(b"\0")
-    return parse_variables(entries) if found_version == version else {}
+    version, *entries = note.split(b"\0")
+    return parse_variables(entries) if version == _VERSION else {}
 
 
-def read_variables(path: str, version: bytes = _VERSION) -> dict[str, str]:
+def read_variables(path: str) -> dict[str, str]:
     """Empty too if the file has gone."""
     try:
         with open(path, "rb") as file:
-            return variables_in(file.read(), version)
+            return variables_in(file.read())
     except FileNotFoundError:
         return {}
 

@@ -9,27 +9,20 @@ from slurm_power.agent import last_good
 from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.records import Record
 from slurm_power.history.spool import Spool
 from slurm_power.service.daemon import sender_to_recorder
 from slurm_power.wire.messages import encode
-
-_FLUSH_TIMEOUT_S = 0.3
 
 
 @contextlib.contextmanager
 def standalone_caps(node: str, config: Config) -> Iterator[NodeCaps]:
     state_dir = config.paths.state / "node" / node
     spool = Spool(state_dir / "spool")
-
-    def record(record: Record, *, keep: bool = True) -> None:
-        spool.put(encode(record))
-
-    with contextlib.closing(NodeCaps(node, lambda: config, record)) as caps:
+    with contextlib.closing(NodeCaps(node, lambda: config, lambda record, **_: spool.put(encode(record)))) as caps:
         yield caps
     # Caps alone need no key and no recorder. The records then wait in the spool.
     with contextlib.suppress(SlurmPowerError):
-        sender_to_recorder(config, state_dir).flush(_FLUSH_TIMEOUT_S)
+        sender_to_recorder(config, state_dir).flush(0.3)
 
 
 def run_hook(kind: str, node: str, run_dir: str, config_path: str) -> None:

@@ -28,6 +28,14 @@ class Step(NamedTuple):
     stepd: psutil.Process
 
 
+def proc_text(pid: int, name: str) -> str:
+    """A file of the process's folder in /proc. It is empty if the process has gone."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 def _step_sockets(node: str) -> list[tuple[str, str, str]]:
     """The inode, folder and job id of each. A host can run several slurmds, and a socket has its node's name."""
     # Only those that listen, since each connection to one has its name too.
@@ -55,12 +63,8 @@ class NodeSteps:
     def __init__(self, node: str, run_dir: Path) -> None:
         self.node = node
         self._file = StateFile(run_dir / "spool.json", str, str, durable=False)
-        self._spool = self._file.load_or_last_saved()  # An agent that starts in a cut cannot ask.
+        self.spool = self._file.load_or_last_saved()  # An agent that starts in a cut cannot ask.
         self._is_current = False
-
-    @property
-    def has_spool(self) -> bool:
-        return bool(self._spool)
 
     def find_spool(self, slurm: Slurm) -> None:
         """Until this has worked once, no step counts as this node's."""
@@ -68,13 +72,13 @@ class NodeSteps:
             spool = read_settings(slurm, self.node).spool_dir
             if not spool.is_dir():
                 raise SlurmError(f"SlurmdSpoolDir is {spool}, which this node lacks; correct conf under [slurm]")
-            self._spool, self._is_current = str(spool), True
-            self._file.save(self._spool)
+            self.spool, self._is_current = str(spool), True
+            self._file.save(self.spool)
 
     def sockets(self) -> dict[str, int]:
         """The job of each, by the name that /proc gives an open socket. It is far cheaper than `steps`."""
         found = _step_sockets(self.node)
-        return {f"socket:[{inode}]": int(job_id) for inode, folder, job_id in found if str(Path(folder)) == self._spool}
+        return {f"socket:[{inode}]": int(job_id) for inode, folder, job_id in found if str(Path(folder)) == self.spool}
 
     def steps(self) -> list[Step]:
         if not (sockets := self.sockets()):
@@ -89,19 +93,13 @@ def _holds_socket(step: Step, sockets: Mapping[str, int]) -> bool:
     if step.job_id not in sockets.values():
         return False
     try:
-        links = list(Path(f"/proc/{step.stepd.pid}/fd").iterdir())
-        return any(_target(link) in sockets for link in links)
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    except PermissionError:  # With no CAP_SYS_PTRACE, its job's id must do.
-        return True
-
-
-def _target(link: Path) -> str:
-    try:
-        return os.readlink(link)
-    except FileNotFoundError:
-        return ""
+        for link in Path(f"/proc/{step.stepd.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+                if os.readlink(link) in sockets:
+                    return True
+    except OSError as error:
+        return isinstance(error, PermissionError)  # With no CAP_SYS_PTRACE, its job's id must do.
+    return False
 
 
 def _parent(pid: int) -> int | None:
@@ -111,16 +109,9 @@ def _parent(pid: int) -> int | None:
         return None
 
 
-def _cgroups(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def is_frozen(pid: int) -> bool:
     """Whether Slurm has suspended it with the freezer of cgroup v1, in which even SIGKILL waits for the thaw."""
-    if found := re.search(r"(?m)^\d+:freezer:(/.+)$", _cgroups(pid)):
+    if found := re.search(r"(?m)^\d+:freezer:(/.+)$", proc_text(pid, "cgroup")):
         with contextlib.suppress(OSError):
             return Path(f"{_CGROUP_ROOT}/freezer{found[1]}/freezer.state").read_text().strip() != "THAWED"
     return False
@@ -129,7 +120,7 @@ def is_frozen(pid: int) -> bool:
 def _job_cgroups(step: Step) -> set[str]:
     """The cgroups of the step's job, found by where its slurmstepd is. Another slurmd may have a job of that number."""
     folder = rf"(?m):/(.*/job_{step.job_id}(?=/|$)|.*(?=/step_{step.name}/slurm$))"
-    return set(re.findall(folder, _cgroups(step.stepd.pid)))
+    return set(re.findall(folder, proc_text(step.stepd.pid, "cgroup")))
 
 
 def kill_stepd(step: Step) -> None:
@@ -165,7 +156,7 @@ class ProcessTable:
 
     @cached_property
     def _in_steps(self) -> dict[int, str]:
-        return {pid: lines for pid in psutil.pids() if "/step_" in (lines := _cgroups(pid))}
+        return {pid: lines for pid in psutil.pids() if "/step_" in (lines := proc_text(pid, "cgroup"))}
 
     def pids_of(self, step: Step) -> list[int]:
         """The step's processes but slurmstepd, parents first. One that has left its parent is still in its cgroup."""

@@ -14,7 +14,6 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -32,7 +31,7 @@ _SLOW_FACTOR = 3  # of the timeout, after an answer that came late
 class NvmlUnavailableError(SlurmPowerError):
     def __init__(self, message: str, kind: FailureKind = "other") -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.at_s = kind, time.monotonic()
 
 
 class _Reply(msgspec.Struct):
@@ -41,12 +40,6 @@ class _Reply(msgspec.Struct):
     calls: list[CallTime] = []
     error: str | None = None
     failure: FailureKind = "other"
-
-
-class _Failure(NamedTuple):
-    message: str
-    kind: FailureKind
-    at_s: float
 
 
 class Driver:
@@ -60,7 +53,7 @@ class Driver:
         self._start_wait_s = max(start_wait_s, _START_FACTOR * timeout_s)
         self._child: subprocess.Popen[bytes] | None = None
         self._health_socket: socket.socket | None = None
-        self._failure: _Failure | None = None
+        self._failure: NvmlUnavailableError | None = None
         self._is_reply_pending = self._is_slow = False
         self._received = b""
         self._replace_after_s = MAX_SILENCE_S
@@ -101,13 +94,13 @@ class Driver:
             if self._child.poll() is not None:
                 self._child = None
             elif not self._failure:  # Its pipes may be closed, so it must not be asked again.
-                self._failure = _Failure("NVML's last process has not ended", "hang", time.monotonic())
+                self._failure = NvmlUnavailableError("NVML's last process has not ended", "hang")
 
     def _ask(self, request: dict[str, object]) -> _Reply:
         if self.is_paused:
             raise NvmlUnavailableError("NVML is closed, so that a GPU can be reset", "paused")
         if self._failure and not self._may_try_again(self._failure):
-            raise NvmlUnavailableError(self._failure.message, self._failure.kind)
+            raise NvmlUnavailableError(str(self._failure), self._failure.kind)
         was_running = self._child is not None
         reply = self._exchange(request)
         if reply and reply.error and was_running:  # A driver reload ends the session; a new one may work.
@@ -119,15 +112,15 @@ class Driver:
             return reply
         if reply:
             self.close()
-            self._failure = _Failure(f"NVML: {reply.error}", reply.failure, time.monotonic())
+            self._failure = NvmlUnavailableError(f"NVML: {reply.error}", reply.failure)
         elif was_running or self._replace_after_s > MAX_SILENCE_S:
-            self._failure = _Failure(f"NVML gave no answer in {self.timeout_s:g} s", "hang", time.monotonic())
+            self._failure = NvmlUnavailableError(f"NVML gave no answer in {self.timeout_s:g} s", "hang")
         else:
             message = f"NVML has not started in {self._start_wait_s:g} s, as can happen without persistence mode"
-            self._failure = _Failure(message, "starting", time.monotonic())
-        raise NvmlUnavailableError(self._failure.message, self._failure.kind)
+            self._failure = NvmlUnavailableError(message, "starting")
+        raise NvmlUnavailableError(str(self._failure), self._failure.kind)
 
-    def _may_try_again(self, failure: _Failure) -> bool:
+    def _may_try_again(self, failure: NvmlUnavailableError) -> bool:
         waited_s = time.monotonic() - failure.at_s
         if self._is_reply_pending:
             if reply := self._receive(0):  # Its readings are too old to use.
@@ -135,12 +128,13 @@ class Driver:
                 if not reply.error:
                     return True
                 # Otherwise a start that always fails late would look like one that is still under way, for ever.
-                self._failure, waited_s = _Failure(f"NVML: {reply.error}", reply.failure, time.monotonic()), 0
+                self._failure, waited_s = NvmlUnavailableError(f"NVML: {reply.error}", reply.failure), 0
             elif waited_s < self._replace_after_s:
                 return False
             else:
                 self._replace_after_s *= 2
-                self._failure = failure._replace(message=f"NVML gave no answer in {waited_s:.0f} s", kind="hang")
+                self._failure = NvmlUnavailableError(f"NVML gave no answer in {waited_s:.0f} s", "hang")
+                self._failure.at_s = failure.at_s
         self.close()
         return not self._child and waited_s >= RETRY_S  # Never pile up stuck processes.
 

@@ -13,9 +13,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
 
-import pynvml
+# pynvml imports ctypes.util and never uses it. With subprocess, shutil and tempfile, that is 1 MB of the agent's 60.
+with contextlib.ExitStack() as _undo:
+    if "ctypes.util" not in sys.modules:
+        sys.modules["ctypes.util"] = cast(ModuleType, SimpleNamespace(find_library=lambda _name: None))
+        _undo.callback(sys.modules.pop, "ctypes.util")
+    import pynvml
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -60,12 +67,14 @@ def _optional(call: Callable[..., T], *arguments: Any) -> T | None:
         return None
 
 
-def _whole_watts(milliwatts: int | None) -> int | None:
-    return None if milliwatts is None else round(milliwatts / 1000)
-
-
-def _from_milli(value: int | None) -> float | None:
+def _from_milli(call: Callable[[Any], int], handle: Any) -> float | None:
+    value = _optional(call, handle)
     return None if value is None else value / 1000
+
+
+def _whole_watts(call: Callable[[Any], int], handle: Any) -> int | None:
+    watts = _from_milli(call, handle)
+    return None if watts is None else round(watts)
 
 
 def _is_split(handle: Any) -> bool:
@@ -82,28 +91,23 @@ def _mig(handle: Any) -> Json:
     uuids = tuple(map(pynvml.nvmlDeviceGetUUID, devices))
     if not _slices.get(uuids):
         with contextlib.suppress(OSError, KeyError, ValueError):
-            _slices[uuids] = _optional(_describe_slices, handle, devices) or []
+            _slices[uuids] = _optional(lambda: [_describe_slice(handle, device) for device in devices]) or []
     return {"mig_uuids": uuids, "mig_slices": _slices.get(uuids, [])}
 
 
-def _describe_slices(handle: Any, devices: list[Any]) -> list[Json]:
+def _describe_slice(handle: Any, device: Any) -> Json:
     with open(_MIG_MINORS) as file:
         caps = dict(line.split() for line in file)
-    described, minor = [], pynvml.nvmlDeviceGetMinorNumber(handle)
-    for device in devices:
-        sizes = pynvml.nvmlDeviceGetAttributes(device)
-        instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(device)}"
-        compute = f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(device)}"
-        described.append(
-            {
-                "name": pynvml.nvmlDeviceGetName(device),
-                "gpu_slices": sizes.gpuInstanceSliceCount,
-                "compute_slices": sizes.computeInstanceSliceCount,
-                "memory_mb": sizes.memorySizeMB,
-                "caps": [int(caps[f"{path}/access"]) for path in (instance, compute)],
-            }
-        )
-    return described
+    sizes = pynvml.nvmlDeviceGetAttributes(device)
+    instance = f"gpu{pynvml.nvmlDeviceGetMinorNumber(handle)}/gi{pynvml.nvmlDeviceGetGpuInstanceId(device)}"
+    compute = f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(device)}"
+    return {
+        "name": pynvml.nvmlDeviceGetName(device),
+        "gpu_slices": sizes.gpuInstanceSliceCount,
+        "compute_slices": sizes.computeInstanceSliceCount,
+        "memory_mb": sizes.memorySizeMB,
+        "caps": [int(caps[f"{path}/access"]) for path in (instance, compute)],
+    }
 
 
 def _recovery_action(handle: Any, has_draw: bool) -> int:
@@ -127,14 +131,14 @@ def _range(handle: Any) -> Json:
 
 def _limit_w(handle: Any, facts: Json) -> int | None:
     """The requested limit, kept inside the range, since it is written back when a job ends."""
-    limit_w = _whole_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle))
+    limit_w = _whole_watts(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
     return max(facts["min_w"], min(facts["max_w"], limit_w)) if limit_w and "min_w" in facts else limit_w
 
 
 def _external_w(handle: Any, known_w: int | None) -> int | None:
     """A limit set from outside, as by a BMC. It shows only below the requested one, so it is remembered."""
-    requested_w = _whole_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle))
-    enforced_w = _whole_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle))
+    requested_w = _whole_watts(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
+    enforced_w = _whole_watts(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     if not (requested_w and enforced_w):
         return None
     if enforced_w < requested_w - 1:
@@ -205,22 +209,21 @@ def _facts_of(index: int, count: int) -> _SlowChanging:
         "fabric": _fabric(handle),
     }
     is_settled = fields["fabric"] in ("ready", None) and "min_w" in fields
-    cache_s = _CACHE_S if is_settled else 0
-    _facts[index] = _SlowChanging(handle, fields, count, time.monotonic() + cache_s)
+    _facts[index] = _SlowChanging(handle, fields, count, time.monotonic() + _CACHE_S if is_settled else 0)
     return _facts[index]
 
 
 def _read_gpu(index: int, count: int, with_clocks: bool) -> Json:
     try:
         handle, facts, *_ = _facts_of(index, count)
-        draw_w = _from_milli(_optional(pynvml.nvmlDeviceGetPowerUsage, handle))
+        draw_w = _from_milli(pynvml.nvmlDeviceGetPowerUsage, handle)
         return {
             "index": index,
             **facts,
             **_mig(handle),
             "limit_w": _limit_w(handle, facts),
             "draw_w": draw_w,
-            "energy_j": _from_milli(_optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)),
+            "energy_j": _from_milli(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle),
             "clocks": _clocks(handle) if with_clocks else None,
             "recovery_action": _recovery_action(handle, draw_w is not None),
         }
@@ -263,23 +266,47 @@ def _set_limit(uuid: str, limit_w: int, until_s: float) -> Json:
         if time.monotonic() > until_s:  # After a stall, the lease behind it may be long over.
             return {"error": "NVML was too slow"}
         pynvml.nvmlDeviceSetPowerManagementLimit(handle, limit_w * 1000)
-        return {"limit_w": _whole_watts(pynvml.nvmlDeviceGetPowerManagementLimit(handle))}
+        return {"limit_w": round(pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000)}
     except pynvml.NVMLError as error:
         return {"error": str(error)}
 
 
-def _ask_everything() -> None:
-    _facts.clear()
-    _identities.clear()
-    _read_gpus(with_clocks=True)
-    _examine_gpus()
+def _time_calls() -> list[Json]:
+    """Time each query that a reading and an examination make, so that no list of our calls can go stale."""
+    times_ms: dict[str, list[float]] = {}
+    errors: dict[str, list[str]] = {}
+
+    def timed(name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        began_s = time.perf_counter()
+        try:
+            return call(*arguments)
+        except pynvml.NVMLError as error:
+            errors.setdefault(name, []).append(str(error))
+            raise
+        finally:
+            times_ms.setdefault(name, []).append(round((time.perf_counter() - began_s) * 1000, 3))
+
+    calls = {name: call for name, call in vars(pynvml).items() if name.startswith(("nvmlDeviceGet", "nvmlSystemGet"))}
+    vars(pynvml).update({name: partial(timed, name, call) for name, call in calls.items()})
+    try:
+        for _ in range(5):
+            _facts.clear()
+            _identities.clear()
+            _read_gpus(with_clocks=True)
+            _examine_gpus()
+    finally:
+        vars(pynvml).update(calls)
+    # Only a call that never worked has failed: some lists end with an error, as that of a GPU's links does.
+    failed = {name: texts[0] for name, texts in errors.items() if len(texts) == len(times_ms[name])}
+    return [
+        {"name": name, "median_ms": sorted(ms)[len(ms) // 2], "max_ms": max(ms), "error": failed.get(name)}
+        for name, ms in times_ms.items()
+    ]
 
 
 def _answer(request: Json) -> Json:
     if "time_calls" in request:
-        from slurm_power.gpu.timing import time_calls
-
-        return {"calls": time_calls(pynvml, _ask_everything)}
+        return {"calls": _time_calls()}
     if "limits_w" not in request:
         return {"gpus": _read_gpus(request["with_clocks"])}
     return {"written": {uuid: _set_limit(uuid, w, request["until_s"]) for uuid, w in request["limits_w"].items()}}
@@ -309,11 +336,8 @@ def _bad_memory(handle: Any) -> Json:
     """Ampere and later remap rows; older GPUs retire pages."""
     if rows := _optional(pynvml.nvmlDeviceGetRemappedRows, handle):
         corrected, uncorrected, pending, failed = rows
-        return {
-            "remapped_rows": corrected + uncorrected,
-            "is_remap_pending": pending > 0,
-            "has_remap_failed": failed > 0,
-        }
+        count = corrected + uncorrected
+        return {"remapped_rows": count, "is_remap_pending": pending > 0, "has_remap_failed": failed > 0}
     if (pending := _optional(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)) is None:
         return {}
     causes = range(pynvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
@@ -353,12 +377,6 @@ def _examine_gpus() -> Json:
     return {"gpus": gpus, "driver_version": version}
 
 
-def _loaded_library() -> str:
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        path = next((line[line.index("/") :] for line in maps if "/libnvidia-ml.so" in line), "")
-    return os.path.join(os.path.dirname(path), _LIBRARY)
-
-
 def _file_identity(path: str) -> str:
     try:
         status = os.stat(path)
@@ -388,10 +406,11 @@ def main(health_descriptor: str, library: str | None = None) -> None:
         if library:
             ctypes.CDLL(library)  # pynvml asks for the library by its soname, and then finds this one.
         pynvml.nvmlInit()
-        path = _loaded_library()
-        threading.Thread(
-            target=_serve_health_queries, args=(int(health_descriptor), path, _file_identity(path)), daemon=True
-        ).start()
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            loaded = next((line[line.index("/") :] for line in maps if "/libnvidia-ml.so" in line), "")
+        path = os.path.join(os.path.dirname(loaded), _LIBRARY)
+        serve = partial(_serve_health_queries, int(health_descriptor), path, _file_identity(path))
+        threading.Thread(target=serve, daemon=True).start()
         for line in sys.stdin:
             print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
     except (pynvml.NVMLError, OSError) as error:

@@ -78,19 +78,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
     def identity(self) -> "Gpu":
         """This GPU without its readings: what stays true after it stops answering."""
-        return Gpu(
-            index=self.index,
-            uuid=self.uuid,
-            minor=self.minor,
-            pci=self.pci,
-            serial=self.serial,
-            model=self.model,
-            mig_uuids=self.mig_uuids,
-            mig_slices=self.mig_slices,
-            min_w=self.min_w,
-            max_w=self.max_w,
-            is_persistent=self.is_persistent,
-        )
+        names = ("uuid", "minor", "pci", "serial", "model", "mig_uuids", "mig_slices", "min_w", "max_w")
+        return Gpu(index=self.index, is_persistent=self.is_persistent, **{name: getattr(self, name) for name in names})
 
 
 class WriteResult(Struct, frozen=True):

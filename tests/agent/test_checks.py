@@ -11,9 +11,9 @@ import pytest
 
 from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.caps.state import Claim
-from slurm_power.agent.health.checks import NvmlStalls
-from slurm_power.agent.health.diagnostics import fitted
 from slurm_power.agent.health.findings import ProbedFaults
+from slurm_power.agent.health.heartbeat import fitted
+from slurm_power.agent.health.monitor import NvmlStalls
 from slurm_power.agent.probes import host
 from slurm_power.agent.probes.gpu_health import GpuHealthChecker
 from slurm_power.agent.probes.gpu_history import GpuHistory
@@ -79,7 +79,7 @@ def test_a_passing_symptom_is_no_fault_but_leaves_the_node_in_cannot_tell():
     node, slow = Node(), ProbeResult([symptom("hw-slowdown", "hot", gpu=gpu()).lasting(30)])
     for result in [slow, slow, slow, ProbeResult()] * 3:
         assert node.see(result) == []
-        assert node.probed.has_unconfirmed(lambda check: True) == (result is slow)
+        assert bool(node.probed.unconfirmed_checks()) == (result is slow)
     assert [len(node.see(slow)) for _ in range(4)] == [0, 0, 0, 1]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_power.agent.caps import node as node_module
 from slurm_power.agent.caps.node import NodeCaps
-from slurm_power.agent.hook_server import HookServer
+from slurm_power.agent.daemon import HookServer
 from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.load import load_config
 from slurm_power.files import locked
@@ -143,8 +143,9 @@ def test_our_own_failure_never_fails_the_hook(node, breakage):
 
 def test_a_users_own_variables_cannot_crowd_slurms_out_of_the_request(node):
     (folder := node.folder / "run/node/n1").mkdir(parents=True)
-    server, heard = HookServer(folder), {}
-    threading.Thread(target=server.serve_one, args=[lambda _, told: not heard.update(told)], daemon=True).start()
+    heard = {}
+    server = HookServer(folder, lambda _, variables: heard.update(variables) or b"done\n")
+    threading.Thread(target=server.serve_one, daemon=True).start()
     node.hook("prolog", **{f"{FLAG}{number}": "x" * 4096 for number in range(300)}, SLURM_JOB_ACCOUNT="low")
     assert (heard["SLURM_JOB_ACCOUNT"], [name for name in heard if "SPANK" in name]) == ("low", [FLAG])
     assert (folder / "agent.sock").stat().st_mode & 0o077 == 0

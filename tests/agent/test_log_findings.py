@@ -37,6 +37,7 @@ class Ring:
         self._written = self._next = 0
         os.mkfifo(folder / "kmsg")
         real_read, inode = os.read, (folder / "kmsg").stat().st_ino
+        mocker.patch("slurm_power.agent.health.kernel_log.time").monotonic.return_value = UPTIME_S
         mocker.patch("os.read", lambda fd, size: self._read() if os.fstat(fd).st_ino == inode else real_read(fd, size))
 
     def log(self, text, age_s=0):
@@ -64,7 +65,7 @@ class Ring:
 
     def start_agent(self, boot_id="boot"):
         self._next = self._written - len(self._records)
-        self._log = KernelLog(self._folder / "kmsg", self._folder / "cursor", boot_id, lambda: UPTIME_S)
+        self._log = KernelLog(self._folder / "kmsg", self._folder / "cursor", boot_id)
         self._faults = LoggedFaults("n1")
         return self
 

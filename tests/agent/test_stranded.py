@@ -6,16 +6,16 @@ import psutil
 import pytest
 
 from slurm_power.agent import steps
-from slurm_power.agent.health import stranded_steps
-from slurm_power.agent.health.stranded_steps import StrandedSteps
+from slurm_power.agent.health import old_runs
+from slurm_power.agent.health.old_runs import StrandedSteps
 from slurm_power.lab.cluster import wait_for
 from tests.agent.stepd import stepds
 
 
 @pytest.fixture
 def step(monkeypatch):
-    monkeypatch.setattr(stranded_steps, "_EMPTY_S", 0)
-    monkeypatch.setattr(stranded_steps, "_POLL_S", 0)
+    monkeypatch.setattr(old_runs, "_EMPTY_S", 0)
+    monkeypatch.setattr(old_runs, "_STRANDED_POLL_S", 0)
     with stepds() as start:
         yield start
 
@@ -53,7 +53,7 @@ def test_a_step_of_the_next_run_and_an_old_order_are_left_alone(step):
 def test_a_process_that_has_left_its_parent_still_counts(step, monkeypatch, own, orphans):
     process = step("unit_7.0")
     cgroups = {process.pid: own, psutil.Process().pid: orphans}
-    monkeypatch.setattr(steps, "_cgroups", lambda pid: cgroups.get(pid, "0::/scope/job_7/step_01/user"))
+    monkeypatch.setattr(steps, "proc_text", lambda pid, _: cgroups.get(pid, "0::/scope/job_7/step_01/user"))
     StrandedSteps(step.on_node).end_empty({7: -5}, time.monotonic())
     assert survivors(process) == [True]
 
@@ -61,7 +61,7 @@ def test_a_process_that_has_left_its_parent_still_counts(step, monkeypatch, own,
 def test_an_ended_step_leaves_no_cgroup_and_another_slurmds_tasks_do_not_count(step, monkeypatch, tmp_path):
     process = step("unit_7.0")
     cgroups = {process.pid: "5:freezer:/slurm_unit/job_7", psutil.Process().pid: "5:freezer:/slurm_other/job_7/step_0"}
-    monkeypatch.setattr(steps, "_cgroups", lambda pid: cgroups.get(pid, ""))
+    monkeypatch.setattr(steps, "proc_text", lambda pid, _: cgroups.get(pid, ""))
     monkeypatch.setattr(steps, "_CGROUP_ROOT", tmp_path)
     for folder in ("step_0/task_0", "step_batch"):
         (tmp_path / "freezer/slurm_unit/job_7" / folder).mkdir(parents=True)

@@ -1,6 +1,5 @@
 """Makes a job's claim from its prolog's environment, and checks claims against Slurm when an epilog may be missed."""
 
-import os
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -22,7 +21,6 @@ from slurm_power.text import quoted
 # A hook may be waiting, and slurmctld is often busiest when many jobs start.
 _LOOKUP_TIMEOUT_S = 1.5
 _HOOK_LASTS_S = 10
-_ANNOUNCEMENT_VERSION = b"1"  # as in spank/gpupower.c
 
 
 def job_id_in(environment: Mapping[str, str]) -> int:
@@ -41,21 +39,16 @@ def _option_text(environment: Mapping[str, str], option: JobOption) -> str | Non
     return None if text is None else text[:64].encode(errors="replace").decode()
 
 
-def with_options(claim: Claim, environment: Mapping[str, str]) -> Claim:
-    """The claim, with the job's options as a hook's environment or an announcement has them."""
-    return replace(claim, **{option.claim_field: _option_text(environment, option) for option in JOB_OPTIONS})
+def options_for_task(environment: Mapping[str, str]) -> dict[str, str]:
+    """The options in a hook's environment, under the names by which a step inherits them."""
+    texts = {option.step_variable: _option_text(environment, option) for option in JOB_OPTIONS}
+    return {name: text for name, text in texts.items() if text is not None}
 
 
 def options_in_task(environment: Mapping[str, str]) -> dict[str, str]:
     """The options in a task's environment, under the names that a prolog has for them."""
     given = [option for option in JOB_OPTIONS if option.step_variable in environment]
     return {option.hook_variable: environment[option.step_variable] for option in given}
-
-
-def options_for_task(environment: Mapping[str, str]) -> dict[str, str]:
-    """The options in a hook's environment, under the names by which a step inherits them."""
-    texts = {option.step_variable: _option_text(environment, option) for option in JOB_OPTIONS}
-    return {name: text for name, text in texts.items() if text is not None}
 
 
 def prolog_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -85,7 +78,7 @@ def claim_from(environment: Mapping[str, str], node: str) -> Claim:
         visible_devices=environment.get("CUDA_VISIBLE_DEVICES", ""),
         slurm_conf=environment.get("SLURM_CONF", ""),
     )
-    return with_options(claim, environment)
+    return replace(claim, **{option.claim_field: _option_text(environment, option) for option in JOB_OPTIONS})
 
 
 def is_repeat(claim: Claim, earlier: Claim) -> bool:
@@ -140,23 +133,17 @@ class Announcements:
     """
 
     def __init__(self, run_dir: Path) -> None:
-        self._folder = run_dir / "announced"
-
-    def prepare(self) -> None:
-        """The plugin makes no folder."""
-        make_folder(self._folder, 0o700)
+        self.folder = run_dir / "announced"
 
     def written_at(self) -> dict[int, float]:
         """By job id. The time tells a job's announcement from that of its earlier run."""
-        return run_notes.written_at(str(self._folder))
+        return run_notes.written_at(str(self.folder))
 
     def read(self, job_id: int) -> dict[str, str]:
-        return run_notes.read_variables(f"{self._folder}/{job_id}", _ANNOUNCEMENT_VERSION)
+        return run_notes.read_variables(f"{self.folder}/{job_id}")
 
     def write(self, job_id: int, variables: Mapping[str, str]) -> None:
-        self.prepare()
-        pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
-        write_atomically(self._folder / str(job_id), b"\0".join([_ANNOUNCEMENT_VERSION, *pairs]))
+        write_atomically(make_folder(self.folder, 0o700) / str(job_id), run_notes.encode(list(variables.items())))
 
     def remove(self, job_id: int) -> None:
-        (self._folder / str(job_id)).unlink(missing_ok=True)
+        (self.folder / str(job_id)).unlink(missing_ok=True)

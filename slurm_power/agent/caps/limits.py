@@ -1,7 +1,7 @@
 """Decides each GPU's limit: the lowest of its job's cap, its lease and its hardware's maximum. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.caps import Bounds, Caps
@@ -17,8 +17,7 @@ from slurm_power.text import quoted
 _PERIODS_BEFORE_RISING = 3
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     watts: int
     source: str  # flag, bound, default, site, shared, dimmer, safe_cap
     device: str | None = None
@@ -30,8 +29,7 @@ class Limit:
         return self.source == "dimmer" and not self.is_lapsed
 
 
-@dataclass(frozen=True)
-class GpuRange:
+class GpuRange(NamedTuple):
     """One GPU's limits: its hardware's, and the one that the site had set."""
 
     min_w: int
@@ -42,20 +40,14 @@ class GpuRange:
         return max(self.min_w, min(self.max_w, int(watts + 1e-6)))
 
 
-@dataclass(frozen=True)
-class Grant:
-    """What a job gets of what it asked for."""
-
+class Grant(NamedTuple):
     cap: Limit
     tier: TierName
     correction: str | None = None
 
 
-@dataclass(frozen=True)
-class Target:
-    """The limit that a GPU should have now."""
-
-    limit: Limit
+class Target(NamedTuple):
+    limit: Limit  # that the GPU should have now
     cap_w: int  # without dimmerd
     is_ours: bool  # False once the GPU is back in the site's hands
     dimmer_mode: ModeName

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from slurm_power.agent.caps import claims
 from slurm_power.agent.caps.claims import Announcements
@@ -19,8 +18,8 @@ from slurm_power.config.types import PartName
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked, make_folder, write_atomically
 from slurm_power.gpu.driver import RETRY_S, Driver, NvmlUnavailableError
-from slurm_power.gpu.records import Gpu, HealthReading, WriteResult
-from slurm_power.history.records import Event, Record
+from slurm_power.gpu.records import Gpu, WriteResult
+from slurm_power.history.records import Event
 from slurm_power.wire.messages import MAX_FINDING_AGE_S, Lease, PastRun, PowerReport
 
 log = logging.getLogger(__name__)
@@ -34,10 +33,6 @@ _IDLE_SAVE_S = 10.0
 _JOB_FILE_VERSION = "1"
 _PARTS: tuple[PartName, ...] = ("caps", "dimmer", "watchdog")  # those that need the GPUs
 _MAX_PAST_RUNS = 200  # A broken GPU can fail job after job.
-
-
-class RecordSink(Protocol):
-    def __call__(self, record: Record, *, keep: bool = True) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ def _job_file_text(claim: Claim, gpus: Collection[Gpu]) -> str:
 
 
 class NodeCaps:
-    def __init__(self, name: str, config: Callable[[], Config], record: RecordSink) -> None:
+    def __init__(self, name: str, config: Callable[[], Config], record: Callable[..., object]) -> None:
         paths, settings = config().paths, config().agent
         self.name = name
         self.run_dir = make_folder(paths.run / "node" / name)
@@ -98,18 +93,11 @@ class NodeCaps:
         self._node_file = StateFile(paths.state / "node" / name / "standing.json", NodeState, NodeState)
         library = settings.nvml_library and for_node(settings.nvml_library, name)
         self._boot_id_file = for_node(settings.boot_id_file, name)
-        self._lock_file = self.run_dir / "lock"
         self._driver = Driver(library, settings.nvml_timeout_s)
+        self.close, self.examine = self._driver.close, self._driver.examine  # These two need no lock.
         self._safe_cap: tuple[Config, dict[str, float], int | None] | None = None
         self._published: dict[int, bytes] = {}
         self._is_closed_for_reset = False
-
-    def close(self) -> None:
-        self._driver.close()
-
-    def examine(self) -> HealthReading:
-        """Make the health queries. It takes no lock, since they may be slow."""
-        return self._driver.examine()
 
     @contextmanager
     def without_nvml(self) -> Iterator[bool]:
@@ -119,9 +107,8 @@ class NodeCaps:
                 if not current.boot_state.claims:
                     self._is_closed_for_reset = self._driver.is_paused = True
                     # A reset loses the limit that the site had set, so that must be put back too.
-                    current.node_state.original_limits_w = (
-                        current.boot_state.read_w | current.node_state.original_limits_w
-                    )
+                    for uuid, limit_w in current.boot_state.read_w.items():
+                        current.node_state.original_limits_w.setdefault(uuid, limit_w)
                     current.boot_state.written_w.clear()
                     current.observe(self._driver)
             if self._is_closed_for_reset:
@@ -178,8 +165,7 @@ class NodeCaps:
         return is_new
 
     def _is_off_for(self, claim: Claim) -> bool:
-        modes = {self._config().mode_of(part, self.name, [claim.partition]) for part in _PARTS}
-        return modes == {"off"}
+        return all(self._config().mode_of(part, self.name, [claim.partition]) == "off" for part in _PARTS)
 
     def _start_job(self, claim: Claim) -> None:
         config, usage = self._config(), claim.usage
@@ -191,9 +177,8 @@ class NodeCaps:
             self._end(current, usage.job_id, "its epilog never ran")
             current.boot_state.claims[usage.job_id] = claim
         # Either the GPU is shared, or an epilog was missed. Finding out can be slow, so it is done outside the lock.
-        on_same_gpus = [
-            c for c in self.view.claims if c.usage.job_id != usage.job_id and set(c.usage.gpus) & set(usage.gpus)
-        ]
+        others = (other for other in self.view.claims if other.usage.job_id != usage.job_id)
+        on_same_gpus = [other for other in others if set(other.usage.gpus) & set(usage.gpus)]
         if over := claims.finished(on_same_gpus, config):
             with self._pass() as current:
                 self._drop(current, over)
@@ -217,10 +202,8 @@ class NodeCaps:
                 expires_s = min(lease.report_sent_s, current.now_s) + lease.lease_s
                 current.boot_state.leases[host] = HeldLease(lease.limits_w, expires_s, lease.lease_s, lease.causes)
                 if lease.curtailments.revision >= current.node_state.curtailments.revision:
-                    current.node_state.curtailments, current.node_state.safe_cap_w = (
-                        lease.curtailments,
-                        lease.safe_cap_w,
-                    )
+                    current.node_state.curtailments = lease.curtailments
+                    current.node_state.safe_cap_w = lease.safe_cap_w
             if send_usage:
                 for claim in current.boot_state.claims.values():
                     self._send_usage(claim, keep=False)
@@ -256,15 +239,9 @@ class NodeCaps:
     @contextmanager
     def _pass(self, lock_timeout_s: float = _LOCK_TIMEOUT_S, *, must_observe: bool = False) -> Iterator[ReconcilePass]:
         """Observe; let the caller change claims and leases; then decide and apply."""
-        make_folder(self.run_dir)
-        with locked(self._lock_file, lock_timeout_s):
-            current = ReconcilePass(
-                self.name,
-                self._config(),
-                self._boot_file.load(),
-                self._node_file.load_or_last_saved(),
-                time.monotonic(),
-            )
+        with locked(make_folder(self.run_dir) / "lock", lock_timeout_s):
+            states = self._boot_file.load(), self._node_file.load_or_last_saved()
+            current = ReconcilePass(self.name, self._config(), *states, time.monotonic())
             self._notice_boot(current)
             # A reset goes on without the agent that began it.
             self._driver.is_paused = self._is_closed_for_reset or is_resetting(self.run_dir)
@@ -326,8 +303,7 @@ class NodeCaps:
         if not claim:
             return
         claim.usage.has_ended = True
-        indices = tuple(gpu.index for gpu in current.boot_state.known_gpus if gpu.uuid in claim.usage.gpus)
-        past_run = PastRun(job_id, claim.usage.attempt, indices, current.now_s)
+        past_run = PastRun(job_id, claim.usage.attempt, claim.gpu_indices(current.boot_state.known_gpus), current.now_s)
         current.boot_state.past_runs = [*_recent_runs(current), past_run][-_MAX_PAST_RUNS:]
         if missed_because:
             claim.usage.energy_is_estimate = True
@@ -336,14 +312,11 @@ class NodeCaps:
         self._send_usage(claim)
         self._published.pop(job_id, None)
         self.announcements.remove(job_id)
-        self._job_file(job_id).unlink(missing_ok=True)
+        (self.run_dir / "jobs" / str(job_id)).unlink(missing_ok=True)
 
     def _send_usage(self, claim: Claim, *, keep: bool = True) -> None:
         claim.usage.sequence += 1
         self._record(claim.usage, keep=keep)
-
-    def _job_file(self, job_id: int) -> Path:
-        return self.run_dir / "jobs" / str(job_id)
 
     def _publish(self, claim: Claim, gpus: Collection[Gpu]) -> None:
         """The SPANK plugin reads this file as the job's user, and sets the job's variables from it."""
@@ -351,22 +324,14 @@ class NodeCaps:
         content = _job_file_text(claim, gpus).encode()
         if self._published.get(usage.job_id) != content:
             try:
-                make_folder(self.run_dir / "jobs")
-                write_atomically(self._job_file(usage.job_id), content, mode=0o644)
+                write_atomically(make_folder(self.run_dir / "jobs") / str(usage.job_id), content, mode=0o644)
                 self._published[usage.job_id] = content
             except OSError as error:
                 log.error("job %d will not see its cap: %s: %s", usage.job_id, error.filename, error.strerror)
 
     def _view(self, current: ReconcilePass) -> NodeSnapshot:
-        report = None
-        if current.gpus and self.name in current.config.tree.feeds:
-            gpus = tuple(current.reports())
-            report = PowerReport(
-                node=self.name, sent_s=current.now_s, gpus=gpus, curtailments=current.node_state.curtailments
-            )
-        expiries_s = {
-            h: lease.expires_s for h, lease in current.boot_state.leases.items() if lease.expires_s > current.now_s
-        }
+        leases = current.boot_state.leases
+        expiries_s = {host: lease.expires_s for host, lease in leases.items() if lease.expires_s > current.now_s}
         return NodeSnapshot(
             gpus=tuple(current.gpus),
             nvml_error=current.nvml_error,
@@ -375,7 +340,7 @@ class NodeCaps:
             claims=tuple(current.boot_state.claims.values()),
             past_runs=_recent_runs(current),
             original_limits_w=dict(current.node_state.original_limits_w),
-            report=report,
+            report=current.power_report(),
             next_expiry_s=min(expiries_s.values(), default=None),
             lease_hosts=expiries_s.keys(),
         )

@@ -1,6 +1,6 @@
 """One pass over a node's GPUs: read them, decide their limits, record that, write the limits, and read them back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -18,17 +18,12 @@ from slurm_power.gpu.numbering import job_uuids
 from slurm_power.gpu.records import Gpu
 from slurm_power.history.records import DIMMED_SOURCES, Event, LimitSpan
 from slurm_power.slurm.gres import read_as_slurmd
-from slurm_power.wire.messages import GpuReport
+from slurm_power.wire.messages import GpuReport, PowerReport
 
 
-def _with_known_identity(failing: Gpu, known: Gpu) -> Gpu:
-    return replace(
-        known,
-        is_lost=failing.is_lost,
-        is_forbidden=failing.is_forbidden,
-        recovery_action=failing.recovery_action,
-        error=failing.error,
-    )
+def _with_known_identity(gpu: Gpu, known: Gpu) -> Gpu:
+    failure = {name: getattr(gpu, name) for name in ("is_lost", "is_forbidden", "recovery_action", "error")}
+    return replace(known, **failure)
 
 
 def _problem_key(kind: str, subject: str = "", job_id: int | None = None) -> str:
@@ -130,22 +125,16 @@ class ReconcilePass:
             self.boot_state.over_limit_s.pop(gpu.uuid, None)  # The next job tries it afresh.
         elif ignores_limit(gpu, self.boot_state.over_limit_s, self.now_s):
             self._disobedient.add(gpu.uuid)
-            summary = (
-                f"gpu{gpu.index} draws {gpu.draw_w or 0:.0f} W under a limit of {gpu.limit_w} W, so other GPUs must "
-                "make room for it; reset it, and check its firmware"
-            )
-            self._report("cap_ignored", summary, gpu.uuid)
+            summary = f"gpu{gpu.index} draws {gpu.draw_w or 0:.0f} W under a limit of {gpu.limit_w} W"
+            self._report("cap_ignored", f"{summary}, so others make room; reset it, and check its firmware", gpu.uuid)
 
     def _check_safe_cap(self, gpu: Gpu, gpu_range: GpuRange, safe_cap_w: int) -> None:
         was_leased = any(gpu.uuid in lease.limits_w for lease in self.boot_state.leases.values())
         if was_leased and self._allowed[gpu.uuid].source == "safe_cap":
             self._report("lease_expired", f"no lease from dimmerd; GPUs keep to the safe cap, {safe_cap_w} W")
         if safe_cap_w < gpu_range.min_w:
-            summary = (
-                f"the safe cap, {safe_cap_w} W, is below the GPUs' minimum of {gpu_range.min_w} W, so caps alone "
-                "cannot keep the budget at full load; run fewer jobs under this device"
-            )
-            self._report("safe_cap_too_low", summary)
+            summary = f"the safe cap, {safe_cap_w} W, is below the GPUs' minimum of {gpu_range.min_w} W"
+            self._report("safe_cap_too_low", f"{summary}, so caps cannot keep the budget; run fewer jobs there")
 
     def apply(self, driver: Driver, save: Callable[[], bool]) -> None:
         is_recorded = save()
@@ -168,21 +157,17 @@ class ReconcilePass:
 
     def _record_limits_in_force(self) -> None:
         for gpu in self.gpus:
-            target = self._targets.get(gpu.uuid)
-            if not target or gpu.limit_w != target.limit.watts:
-                continue
-            if target.is_ours:
-                self.boot_state.written_w[gpu.uuid] = target.limit.watts
-            else:
-                self.node_state.original_limits_w.pop(gpu.uuid, None)
+            if (target := self._targets.get(gpu.uuid)) and gpu.limit_w == target.limit.watts:
+                if target.is_ours:
+                    self.boot_state.written_w[gpu.uuid] = target.limit.watts
+                else:
+                    self.node_state.original_limits_w.pop(gpu.uuid, None)
 
     def _check_outside_change(self, gpu: Gpu, target: Target) -> None:
         written_w = self.boot_state.written_w.pop(gpu.uuid, None)
         if written_w not in (None, gpu.limit_w) and gpu.limit_w != target.limit.watts:
-            summary = (
-                f"gpu{gpu.index} went from {written_w} W to {gpu.limit_w} W, by a driver reload or another "
-                f"tool; setting {target.limit.watts} W"
-            )
+            change = f"gpu{gpu.index} went from {written_w} W to {gpu.limit_w} W"
+            summary = f"{change}, by a driver reload or another tool; setting {target.limit.watts} W"
             self._report("limit_reset", summary, gpu.uuid, next(iter(target.grants), None))
 
     def _write(self, driver: Driver, changes_w: dict[str, int]) -> None:
@@ -235,25 +220,29 @@ class ReconcilePass:
             source = own.source if own.watts == gpu.limit_w else "shared"
         return LimitSpan(gpu.enforced_w or 0, source, device=target.limit.device if source == "dimmer" else None)
 
-    def reports(self) -> Iterable[GpuReport]:
-        """Each GPU's report for dimmerd, on a node that is in the power tree."""
-        assumed_w = int(self.config.tree.hardware[self.node].gpu_max)
-        for gpu in self.gpus:
-            target, claims, max_w = self._targets.get(gpu.uuid), self._claims_on(gpu), gpu.max_w or assumed_w
-            yield GpuReport(
-                uuid=gpu.uuid or f"gpu{gpu.index}",
-                job_ids=tuple(claim.usage.job_id for claim in claims),
-                tier=max((claim.tier for claim in claims), key=TIERS.index, default="normal"),
-                mode=target.dimmer_mode if target else "off",
-                obeys=target is not None and gpu.uuid not in self._disobedient,
-                min_w=gpu.min_w or 0,
-                max_w=max_w,
-                cap_w=target.cap_w if target else max_w,
-                lease_w=self._allowed[gpu.uuid].watts if target else max_w,
-                limit_w=gpu.limit_w or max_w,
-                draw_w=gpu.draw_w,
-                has_lease=target is not None and self._allowed[gpu.uuid].is_leased,
-                het_ids=tuple(claim.het_id for claim in claims if claim.het_id),
-                attempt=claims[0].usage.attempt if claims else 0,
-                curve=limits.curve_name(claims, self.config.dimmer.curve, self.node, max_w),
-            )
+    def power_report(self) -> PowerReport | None:
+        if not (self.gpus and self.node in self.config.tree.feeds):
+            return None
+        gpus = tuple(map(self._gpu_report, self.gpus))
+        return PowerReport(node=self.node, sent_s=self.now_s, gpus=gpus, curtailments=self.node_state.curtailments)
+
+    def _gpu_report(self, gpu: Gpu) -> GpuReport:
+        target, claims = self._targets.get(gpu.uuid), self._claims_on(gpu)
+        max_w = gpu.max_w or int(self.config.tree.hardware[self.node].gpu_max)
+        return GpuReport(
+            uuid=gpu.uuid or f"gpu{gpu.index}",
+            job_ids=tuple(claim.usage.job_id for claim in claims),
+            tier=max((claim.tier for claim in claims), key=TIERS.index, default="normal"),
+            mode=target.dimmer_mode if target else "off",
+            obeys=target is not None and gpu.uuid not in self._disobedient,
+            min_w=gpu.min_w or 0,
+            max_w=max_w,
+            cap_w=target.cap_w if target else max_w,
+            lease_w=self._allowed[gpu.uuid].watts if target else max_w,
+            limit_w=gpu.limit_w or max_w,
+            draw_w=gpu.draw_w,
+            has_lease=target is not None and self._allowed[gpu.uuid].is_leased,
+            het_ids=tuple(claim.het_id for claim in claims if claim.het_id),
+            attempt=claims[0].usage.attempt if claims else 0,
+            curve=limits.curve_name(claims, self.config.dimmer.curve, self.node, max_w),
+        )

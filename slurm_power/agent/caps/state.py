@@ -1,5 +1,7 @@
 """What a node remembers of its jobs and limits. The agent and the hooks share these files, under one lock."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, field
 
 from slurm_power.config.types import TierName
@@ -25,6 +27,9 @@ class Claim(Struct, kw_only=True):
     slurm_conf: str = ""
     tier: TierName = "normal"
     in_force: LimitSpan | None = None
+
+    def gpu_indices(self, gpus: Iterable[Gpu]) -> tuple[int, ...]:
+        return tuple(gpu.index for gpu in gpus if gpu.uuid in self.usage.gpus)
 
 
 class HeldLease(Struct):

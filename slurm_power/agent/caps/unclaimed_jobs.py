@@ -5,17 +5,17 @@ no GPUs, as Slurm 22.05 does just after slurmctld has restarted.
 """
 
 import contextlib
-import time
-from collections.abc import Callable, Mapping
 
 import psutil
 
 from slurm_power.agent.caps import claims
-from slurm_power.agent.caps.node import NodeCaps, RecordSink
-from slurm_power.agent.caps.state import Claim
+from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.steps import Step, find_steps, jobs_with_steps
+from slurm_power.config.job_options import HOOK_VARIABLES
 from slurm_power.config.schema import Config
-from slurm_power.history.records import Event, Usage
+from slurm_power.files import make_folder
+from slurm_power.history.records import Event
+from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, Job
 
@@ -34,40 +34,30 @@ def _options_of(steps: list[Step]) -> dict[str, str]:
     return {}
 
 
-def _claim_by_slurm(slurm: Slurm, job: Job, node: str, options: Mapping[str, str]) -> Claim | None:
-    """None if the job has no GPU here. Only its options come from the user, and the node bounds those."""
+def _prolog_variables(slurm: Slurm, job: Job, node: str) -> dict[str, str]:
+    """What a prolog would have been told, but for the options. Empty if the job has no GPU here."""
     if not slurm.may_hold_gpus(job.id.raw):
-        return None
+        return {}
     partition, account, positions = slurm.allocation(job.id.raw)
-    if not positions.get(node):
-        return None
-    usage = Usage(
-        job_id=job.id.raw, attempt=job.attempt, node=node, uid=job.uid, started_at=time.time(), account=account[:128]
-    )
-    claim = Claim(
-        usage=usage,
-        het_id=job.id.het_id,
-        partition=partition,
-        account=account,
-        qos=job.qos,
-        positions=",".join(map(str, positions[node])),
-    )
-    return claims.with_options(claim, options)
+    gpus = ",".join(map(str, positions.get(node, ())))
+    told = {"ID": job.id.raw, "RESTART_COUNT": job.attempt, "UID": job.uid, "QOS": job.qos, "GPUS": gpus}
+    told |= {"PARTITION": partition, "ACCOUNT": account}
+    variables = {f"SLURM_JOB_{name}": str(value) for name, value in told.items()}
+    return variables | {"SLURM_HET_JOB_ID": str(job.id.het_id or 0)} if gpus else {}
 
 
 class UnclaimedJobs:
-    def __init__(self, caps: NodeCaps, config: Callable[[], Config], record: RecordSink) -> None:
+    def __init__(self, caps: NodeCaps, daemon: Daemon) -> None:
         self._caps = caps
         self._announcements = caps.announcements
-        self._config = config
-        self._record = record
+        self._daemon = daemon
         self._handled: set[tuple[int, float]] = set()  # the announcements that need no claim, with their times
         self._handled_under: Config | None = None
         self._has_announced_running = False
 
     def _announce_running(self) -> None:
         """At the agent's start. A job that began before the plugin was there may never launch another step."""
-        self._announcements.prepare()
+        make_folder(self._announcements.folder, 0o700)  # The plugin makes none.
         known = {*self._announcements.written_at(), *(claim.usage.job_id for claim in self._caps.view.claims)}
         job_ids = jobs_with_steps(self._caps.name) - known
         if not job_ids:
@@ -82,7 +72,7 @@ class UnclaimedJobs:
         if not self._has_announced_running:
             self._announce_running()
             self._has_announced_running = True
-        config = self._config()
+        config = self._daemon.config
         if config.mode == "off":
             return False
         announced = set(self._announcements.written_at().items())
@@ -111,13 +101,12 @@ class UnclaimedJobs:
         if not (job and job.state in HOLDS_NODES and node in job.nodes):
             self._announcements.remove(job_id)  # So that its next run is announced afresh.
             return False
-        claim = _claim_by_slurm(slurm, job, node, variables)
-        if not (claim and self._caps.pick_up(claim)):
+        # Only the options come from the user, and the node bounds those.
+        options = {name: value for name, value in variables.items() if name in HOOK_VARIABLES}
+        from_slurm = _prolog_variables(slurm, job, node)
+        if not (from_slurm and self._caps.pick_up(claims.claim_from(from_slurm | options, node))):
             return False
         if _WAS_RUNNING not in variables:
-            summary = (
-                f"job {job_id} started a step, but no prolog had told of its GPUs; "
-                "they are claimed now, but the site's own prolog may have missed them"
-            )
-            self._record(Event(kind="missed_prolog", summary=summary, node=node, job_id=job_id))
+            summary = f"job {job_id}'s GPUs are claimed only at its first step; the site's prolog may have missed them"
+            self._daemon.record(Event(kind="missed_prolog", summary=summary, node=node, job_id=job_id))
         return True

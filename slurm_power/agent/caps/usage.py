@@ -39,14 +39,8 @@ def _add_reading(throttling: Throttling, gpu: Gpu, clocks: Clocks, elapsed_s: fl
     throttling.top_mhz = clocks.top_mhz or throttling.top_mhz
     throttling.limit_w_s += round((gpu.enforced_w or 0) * elapsed_s)
     reasons = clocks.reasons or 0
-    causes: list[str] = []
-    if slowdown := slowdown_cause(reasons):
-        causes.append(slowdown)
-    if _is_at_limit(gpu, clocks):
-        causes.append("power")
-    if reasons & ClockReason.CLOCK_SETTING:
-        causes.append("setting")
-    for name in causes:
+    at_limit, is_set = _is_at_limit(gpu, clocks), reasons & ClockReason.CLOCK_SETTING
+    for name in filter(None, (slowdown_cause(reasons), "power" if at_limit else None, "setting" if is_set else None)):
         throttling.held_s[name] = round(throttling.held_s.get(name, 0) + elapsed_s, 3)
 
 

@@ -9,9 +9,11 @@ A fault arrives in one of two ways, and both end in `_finding`:
 """
 
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,11 +21,12 @@ from msgspec.structs import replace
 from slurm_power.agent.caps.node import NodeSnapshot
 from slurm_power.agent.health.kernel_log import LogLine
 from slurm_power.agent.probes.symptoms import ProbeResult, Symptom
-from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS, LogParser, MatchedLines
+from slurm_power.faults.log_parser import MAX_EVIDENCE_CHARS, LogParser
 from slurm_power.faults.nvidia import RESET_REQUIRED
 from slurm_power.faults.rules import ACTIONS, Actions, LogMatch, Rule, rule_for
 from slurm_power.gpu.records import Gpu
-from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding
+from slurm_power.history.records import Usage
+from slurm_power.wire.messages import MAX_FINDING_AGE_S, Finding, crash_lead_s
 
 # A storm is over after this long without a line. Briefly for a serious one, since the node may be resumed at once.
 _QUIET_S = {"ignore": 60.0, "drain": 1.0, "requeue": 1.0}
@@ -75,9 +78,6 @@ class _Storm:
     sent_at: float
     seen_at: float
 
-    def is_over(self, now: float) -> bool:
-        return not 0 <= now - self.seen_at < _QUIET_S[self.finding.action]
-
 
 class LoggedFaults:
     def __init__(self, node: str) -> None:
@@ -89,17 +89,16 @@ class LoggedFaults:
     def findings(self, lines: Iterable[LogLine], view: NodeSnapshot, now: float, actions: Actions) -> list[DueFinding]:
         """The new counts of earlier findings, under their old ids, and then the new findings, the worst first."""
         updates = [DueFinding(finding, is_first=False) for finding in self._count_updates(now)]
-        new = []
+        new: list[Finding] = []
         for is_old, group in groupby(lines, lambda line: line.age_s > MAX_FINDING_AGE_S):
-            for finding in self._parse(list(group), view, now, actions):
-                if self._starts_storm(finding, is_old, view, now):
-                    new.append(finding)
+            parsed = self._parse(list(group), view, now, actions)
+            new += [finding for finding in parsed if self._starts_storm(finding, is_old, view, now)]
         new.sort(key=lambda finding: (ACTIONS.index(finding.action), finding.is_node_wide), reverse=True)
         return updates + [DueFinding(finding, is_first=True) for finding in new]
 
     def _count_updates(self, now: float) -> Iterator[Finding]:
         for key, storm in list(self._storms.items()):
-            is_over = storm.is_over(now)
+            is_over = not 0 <= now - storm.seen_at < _QUIET_S[storm.finding.action]
             if storm.count > storm.finding.count and (is_over or now - storm.sent_at >= _UPDATE_COUNT_S):
                 storm.finding, storm.sent_at = replace(storm.finding, count=storm.count), now
                 yield storm.finding
@@ -115,7 +114,9 @@ class LoggedFaults:
             matched, rule = matches[match], rule_for(match, actions)
             age_s = lines[matched.last_line - 1].age_s
             pci = self._address_of(match, rule, view, now - age_s)
-            finding = self._from_lines(matched, rule, pci, view, now)
+            gpu = next((gpu for gpu in view.known_gpus if gpu.pci == (pci or "").partition(".")[0]), None)
+            finding = _finding(self._node, rule, gpu, matched.evidence, view, now)
+            finding = replace(finding, pci=pci, count=matched.count)
             yield _backdated(finding, view, age_s) if age_s else finding
 
     def _address_of(self, match: LogMatch, rule: Rule, view: NodeSnapshot, at: float) -> str | None:
@@ -128,13 +129,6 @@ class LoggedFaults:
         if pci and match.code.startswith(("xid", "gpu")) and rule.action != "ignore":
             self._last_broken = pci, at
         return pci
-
-    def _from_lines(
-        self, matched: MatchedLines, rule: Rule, pci: str | None, view: NodeSnapshot, now: float
-    ) -> Finding:
-        device = (pci or "").partition(".")[0]
-        gpu = next((gpu for gpu in view.known_gpus if gpu.pci == device), None)
-        return replace(_finding(self._node, rule, gpu, matched.evidence, view, now), pci=pci, count=matched.count)
 
     def _starts_storm(self, finding: Finding, is_old: bool, view: NodeSnapshot, now: float) -> bool:
         """If it does not, it is added to its storm's count. A job that lands on the fault starts a new storm."""
@@ -163,14 +157,12 @@ def _backdated(finding: Finding, view: NodeSnapshot, age_s: float) -> Finding:
     return replace(finding, time=logged_at, unread_s=age_s, attempts=attempts, node_attempts=node_attempts)
 
 
-class _FaultKey(NamedTuple):
-    probe: str
-    code: str
-    where: str
+_FaultKey = tuple[str, str, str]  # the probe, the code, and the device or path
 
 
 @dataclass
 class _OpenFault:
+    probe: str
     symptom: Symptom  # the latest
     since_s: float
     is_confirmed: bool = False
@@ -194,24 +186,20 @@ class ProbedFaults:
         self._repeat_by_s = -math.inf
         self._alerted_s: dict[_FaultKey, float] = {}  # It outlasts the symptom, so one that comes and goes is quiet.
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._faults
-
     def update(self, probe: str, result: ProbeResult, now_s: float, *, at_epilog: bool = False) -> None:
         """Open or confirm a fault for each symptom, and close the probe's faults that have been gone long enough."""
         seen = {}
         for symptom in result.symptoms:
             where = _subject(symptom) or (symptom.gpu and symptom.gpu.pci) or ""
-            seen[_FaultKey(probe, symptom.rule.code, where)] = symptom
+            seen[probe, symptom.rule.code, where] = symptom
         for key, symptom in seen.items():
-            fault = self._faults.setdefault(key, _OpenFault(symptom, now_s))
+            fault = self._faults.setdefault(key, _OpenFault(probe, symptom, now_s))
             if symptom.rule != fault.symptom.rule:
                 fault.due_s = -math.inf
             fault.symptom, fault.gone_since_s = symptom, None
             fault.is_confirmed |= now_s - fault.since_s >= symptom.confirm_s or (at_epilog and symptom.is_urgent)
         for key, fault in list(self._faults.items()):
-            if key.probe != probe or key in seen or (fault.symptom.is_serious and not result.is_conclusive):
+            if fault.probe != probe or key in seen or (fault.symptom.is_serious and not result.is_conclusive):
                 continue
             if fault.gone_since_s is None:
                 fault.gone_since_s = now_s
@@ -220,7 +208,7 @@ class ProbedFaults:
 
     def keep_only(self, probes: Collection[str], checks_off: Collection[str]) -> None:
         for key, fault in list(self._faults.items()):
-            if key.probe not in probes or fault.symptom.check in checks_off:
+            if fault.probe not in probes or fault.symptom.check in checks_off:
                 del self._faults[key]
 
     def repeat_by(self, due_s: float) -> None:
@@ -259,6 +247,36 @@ class ProbedFaults:
         faults = self._faults.values()
         return tuple(sorted({f.finding_key for f in faults if f.finding_key and is_enforced(f.symptom.check)}))
 
-    def has_unconfirmed(self, is_enforced: Callable[[str], bool]) -> bool:
-        faults = self._faults.values()
-        return any(not f.is_confirmed and f.symptom.is_serious and is_enforced(f.symptom.check) for f in faults)
+    def unconfirmed_checks(self) -> set[str]:
+        """The checks that have a serious symptom which has yet to last long enough."""
+        return {f.symptom.check for f in self._faults.values() if f.symptom.is_serious and not f.is_confirmed}
+
+
+class EndedScripts:
+    """Notices the batch scripts that have ended, of jobs that still hold their GPUs: slurmstepd removes their files.
+
+    While slurmctld does not answer, such a job shows as running, so it would pass for the victim of a later fault.
+    """
+
+    def __init__(self) -> None:
+        self._ended_s: dict[tuple[int, int], float] = {}  # by raw id and restart count; infinite while it runs
+
+    def update(self, spool: Path, runs: Iterable[Usage], now_s: float) -> None:
+        """A script that was never seen runs on another node, or has yet to begin."""
+        known, self._ended_s = self._ended_s, {}
+        for usage in runs:
+            run = usage.job_id, usage.attempt
+            if os.access(spool / f"job{usage.job_id:05}" / "slurm_script", os.F_OK):
+                self._ended_s[run] = math.inf
+            elif run in known:
+                self._ended_s[run] = min(known[run], now_s)
+
+    def before(self, fault_s: float, *, is_probed: bool) -> tuple[int, ...]:
+        """The raw ids of the jobs that this fault came too late to end."""
+        lead_s = crash_lead_s(is_probed=is_probed)
+        ended = [run for run, at_s in self._ended_s.items() if at_s < fault_s - lead_s]
+        self._ended_s |= dict.fromkeys(ended, -math.inf)  # A probe may yet report the fault that was just logged.
+        return tuple(sorted(job_id for job_id, _ in ended))
+
+    def ended_runs(self) -> tuple[tuple[int, int], ...]:
+        return tuple(sorted(run for run, at_s in self._ended_s.items() if at_s < math.inf))

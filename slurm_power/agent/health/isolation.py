@@ -22,7 +22,7 @@ from slurm_power.agent.health.suspension import Suspension
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.service.daemon import Daemon
-from slurm_power.slurm.probe import REACHED, ProbeResult, probe, probe_first
+from slurm_power.slurm.probe import REACHED, probe, probe_first
 from slurm_power.wire.isolation import ARMED_S, EVIDENCE_S, PROBE_EVERY_S, PROBE_TIMEOUT_S, PROMISED_S, ROUNDS, SPAN_S
 from slurm_power.wire.messages import Endpoint, IsolationPromise
 
@@ -127,7 +127,7 @@ class IsolationGuard:
 
     def _accept_offer(self, watchdog: Endpoint, peers: tuple[Endpoint, ...]) -> None:
         self._offer, self._retry_s = (watchdog, *peers), time.monotonic() + _RETRY_S
-        usable = peers if peers and self._daemon.attempt(self._check_can_suspend) is not None else ()
+        usable = peers if peers and bool(self._daemon.attempt(self._check_can_suspend)) else ()
         with ThreadPoolExecutor(1 + len(usable)) as pool:
             host, *checked = pool.map(_reachable_at, (watchdog, *usable))
         if not host:
@@ -141,22 +141,17 @@ class IsolationGuard:
             self._update_promise()
             self._armed_ticket = self._heartbeats.new_ticket()
 
-    def _check_can_suspend(self) -> float:
+    def _check_can_suspend(self) -> bool:
         """A node that could not suspend its jobs, or not find out whether to resume them, must promise nothing."""
         if not _may_signal_users():
-            raise SlurmPowerError(
-                "the agent lacks CAP_KILL, so this node's jobs cannot be suspended if it is cut off; "
-                "run `slurm-power install` here again"
-            )
+            raise SlurmPowerError("the agent lacks CAP_KILL to suspend jobs in a cut; run `slurm-power install` again")
         self._suspension.steps.find_spool(self._daemon.config.slurm.client())
-        return 0
+        return True
 
     def _update_promise(self) -> None:
         heartbeats = self._heartbeats
         is_lasting = time.monotonic() - heartbeats.answered_s < PROMISED_S
-        promise = None
-        if is_lasting and self._targets and self._targets[-1].peers:
-            promise = self._targets[-1].promise
+        promise = self._targets[-1].promise if is_lasting and self._targets and self._targets[-1].peers else None
         if promise != heartbeats.promise:
             heartbeats.promise = promise
             heartbeats.send_now()
@@ -212,10 +207,6 @@ class IsolationGuard:
         return _IDLE_S
 
 
-def _probe(suspect: Endpoint) -> ProbeResult:
-    return probe_first(suspect.hosts, suspect.port, PROBE_TIMEOUT_S, waits=False)
-
-
 class PeerProber:
     """One thread repeats `probe`, which returns the time to sleep."""
 
@@ -232,7 +223,8 @@ class PeerProber:
         reached = {key for key in heartbeats.reply.suspects if heartbeats.unreachable.get(key) is False}
         asked = {key: suspect for key, suspect in suspects.items() if key not in reached}
         with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-            answers = dict(zip(asked, pool.map(_probe, asked.values()), strict=True))
+            results = pool.map(lambda s: probe_first(s.hosts, s.port, PROBE_TIMEOUT_S, waits=False), asked.values())
+            answers = dict(zip(asked, results, strict=True))
         known = self._since_s if began_s - self._probed_s < _MAX_GAP_S else {}
         self._since_s = {key: known.get(key, began_s) for key, answer in answers.items() if answer == "unreachable"}
         self._probed_s = began_s

@@ -5,12 +5,12 @@ import re
 import stat
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from slurm_power.files import StateFile
 
@@ -34,43 +34,35 @@ class _Cursor(Struct):
     is_in_long_line: bool = False
 
 
-def last_lines(path: Path, count: int) -> list[str]:
-    """Read afresh, so that it reaches back before this agent's start."""
-    lines: deque[bytes] = deque(maxlen=count)
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-            lines += os.pread(descriptor, _TAIL_BYTES, max(0, status.st_size - _TAIL_BYTES)).splitlines()
-        else:
-            lines += _records(descriptor)
-    finally:
-        os.close(descriptor)
-    return [line.decode(errors="replace") for line in lines]
-
-
 def _records(descriptor: int) -> Iterator[bytes]:
-    for _ in range(_MAX_TAIL_READS):  # A storm may never let us reach the end.
+    """The first line of each record of /dev/kmsg, with the header that marks where its text begins."""
+    while True:
         try:
-            if not (record := os.read(descriptor, _MAX_RECORD_BYTES)):
-                return
-        except BrokenPipeError:
+            record = os.read(descriptor, _MAX_RECORD_BYTES)
+        except BrokenPipeError:  # The ring overtook us; the next record's number shows by how much.
             continue
         except BlockingIOError:
             return
         yield record.partition(b"\n")[0]
 
 
+def last_lines(path: Path, count: int) -> list[str]:
+    """Read afresh, so that it reaches back before this agent's start."""
+    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            lines = os.pread(file.fileno(), _TAIL_BYTES, max(0, status.st_size - _TAIL_BYTES)).splitlines()
+        else:  # A storm may never let us reach the end.
+            lines = list(deque(islice(takewhile(bool, _records(file.fileno())), _MAX_TAIL_READS), count))
+    return [line.decode(errors="replace") for line in lines[-count:]]
+
+
 class KernelLog:
-    def __init__(
-        self, path: Path, cursor_file: Path, boot_id: str, uptime_s: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, path: Path, cursor_file: Path, boot_id: str) -> None:
         self._path = path
-        self._uptime_s = uptime_s
         self._file = StateFile(cursor_file, _Cursor, _Cursor, durable=False)
         saved = self._file.load()
         self._cursor = saved if saved.boot_id == boot_id and saved.path in ("", str(path)) else _Cursor(boot_id)
         self._cursor.path = str(path)
-        self._committed: _Cursor | None = None
         self._has_caught_up = False
         self.is_at_end = False  # The last read left nothing behind.
         self._descriptor: int | None = None
@@ -83,17 +75,10 @@ class KernelLog:
         self.is_at_end, self.handle = False, None
         if self._descriptor is None:
             self._descriptor = self._open()
-        descriptor = self._descriptor
-        if self._is_file:
-            return self._from_file(descriptor)
-        lines = self._from_device(descriptor)
-        if self.is_at_end and not lines:
-            self.handle = descriptor
-        return lines
+        return self._from_file(self._descriptor) if self._is_file else self._from_device(self._descriptor)
 
     def commit(self) -> None:
-        if self._cursor != self._committed and self._file.save(self._cursor):
-            self._committed = replace(self._cursor)
+        self._file.save(self._cursor)
 
     def _open(self) -> int:
         try:
@@ -105,17 +90,11 @@ class KernelLog:
         return descriptor
 
     def _from_device(self, descriptor: int) -> list[LogLine]:
-        lines, size, cursor = [], 0, self._cursor
-        while size < _MAX_BYTES_PER_READ:
-            try:
-                record = os.read(descriptor, _MAX_RECORD_BYTES)
-            except BrokenPipeError:  # The ring overtook us; the next record's number shows by how much.
-                continue
-            except BlockingIOError:
-                self._has_caught_up = self.is_at_end = True
-                break
+        lines: list[LogLine] = []
+        size, cursor = 0, self._cursor
+        for record in _records(descriptor):
             if not (head := _RECORD.match(record)):
-                break
+                return lines
             size += len(record)
             lost = int(head[1]) - cursor.position - 1
             if lost < 0:
@@ -124,9 +103,12 @@ class KernelLog:
                 lines.append(LogLine(f"** {lost} printk messages dropped **"))  # as the kernel says it on a console
             cursor.position = int(head[1])
             # The log's clock drifts from ours, so it is not trusted to call a record old that we saw arrive.
-            age_s = 0.0 if self._has_caught_up else max(0.0, self._uptime_s() - int(head[2]) / 1e6)
-            # With its header, which marks where the text begins.
-            lines.append(LogLine(record.partition(b"\n")[0].decode(errors="replace"), age_s))
+            age_s = 0.0 if self._has_caught_up else max(0.0, time.monotonic() - int(head[2]) / 1e6)
+            lines.append(LogLine(record.decode(errors="replace"), age_s))
+            if size >= _MAX_BYTES_PER_READ:
+                return lines
+        self._has_caught_up = self.is_at_end = True
+        self.handle = None if lines else descriptor
         return lines
 
     def _from_file(self, descriptor: int) -> list[LogLine]:

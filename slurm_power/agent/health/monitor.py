@@ -3,44 +3,164 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from slurm_power.agent.caps.node import NodeCaps, NodeSnapshot
-from slurm_power.agent.health.checks import NodeChecks
-from slurm_power.agent.health.diagnostics import DiagnosticsCollector
-from slurm_power.agent.health.ended_scripts import EndedScripts
-from slurm_power.agent.health.findings import DueFinding, LoggedFaults
+from slurm_power.agent.caps.state import Claim
+from slurm_power.agent.health.findings import DueFinding, EndedScripts, LoggedFaults, ProbedFaults
 from slurm_power.agent.health.heartbeat import HeartbeatSender, Outbox
 from slurm_power.agent.health.kernel_log import KernelLog
+from slurm_power.agent.health.old_runs import StrandedSteps
 from slurm_power.agent.health.reset import Resetter
-from slurm_power.agent.health.stranded_steps import StrandedSteps
-from slurm_power.agent.probes.catalog import ProbeCatalog
+from slurm_power.agent.probes import gpu_readings
 from slurm_power.agent.probes.gpu_history import GpuHistoryFile, inventory_file, monotonic_of
-from slurm_power.agent.probes.runner import ExpectedInventory
+from slurm_power.agent.probes.runner import ExpectedInventory, Probe, ProbeCatalog, ProbeRunner
 from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive
 from slurm_power.agent.steps import NodeSteps
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
 from slurm_power.service.daemon import Daemon
-from slurm_power.wire.messages import Heartbeat
+from slurm_power.wire.messages import Heartbeat, Inventory
+
+# After a change of mode, open faults are sent again. The pause lets the watchdog take up the same change.
+_RELOAD_S = 3.0
+# These probes need no thread, since their readings are taken anyway. By name, with their checks.
+_THREADLESS = {
+    KERNEL_LOG: (KERNEL_LOG,),
+    "(driver)": ("nvml",),
+    "(gpus)": ("gpu-count", "gpu-recovery"),
+    "(fabric)": ("fabric",),
+}
+
+
+@dataclass
+class _Stall:
+    began_at: float
+    runs: set[tuple[int, int]]  # the jobs that were there then, with their restart counts
+    excused_s: float = 0
+
+
+class NvmlStalls:
+    """Tells a driver that hangs from one that a job is holding up.
+
+    While a job pins host memory, the driver answers nobody: 700 GB have taken 12 minutes.
+    """
+
+    def __init__(self) -> None:
+        self._stalls: dict[str, _Stall] = {}  # by the probe that NVML does not answer
+
+    def allow_for(
+        self, probe: str, result: ProbeResult, claims: Iterable[Claim], asked_at: float, stall_s: float
+    ) -> ProbeResult:
+        """The result, with up to `stall_s` allowed before a hang counts as a fault.
+
+        Only the jobs that were there when the stall began excuse it, or a stream of new ones would for ever.
+        The usual time follows their end: a job that is cancelled ends with its stall, before NVML has answered.
+        """
+        if not (hang := next((symptom for symptom in result.symptoms if symptom.rule.code == "nvml-hang"), None)):
+            self._stalls.pop(probe, None)
+            return result
+        started_at = {(claim.usage.job_id, claim.usage.attempt): claim.usage.started_at for claim in claims}
+        present = {run for run, at in started_at.items() if at <= asked_at}
+        stall = self._stalls.setdefault(probe, _Stall(asked_at, present))
+        excused_s = stall.excused_s
+        if not stall.runs.isdisjoint(started_at):
+            excused_s, stall.excused_s = stall_s, asked_at - stall.began_at
+        allowed_s = max(hang.confirm_s, min(stall_s, excused_s + hang.confirm_s))
+        return result._replace(symptoms=[hang.lasting(allowed_s) if s is hang else s for s in result.symptoms])
+
+
+class NodeChecks:
+    """It has no lock of its own; the monitor's covers it."""
+
+    def __init__(self, node: str, config: Config) -> None:
+        self.runner = ProbeRunner()
+        self.diagnostics: dict[str, str] = {}  # the probes' latest raw readings, by file name
+        self._node = node
+        self._config = config
+        self._faults = ProbedFaults(node)
+        self._stalls = NvmlStalls()
+        self._has_joined_fabric = False
+        # These three are by probe.
+        self._checks = dict(_THREADLESS)
+        self._conclusive: set[str] = set()  # in their last run
+        self._inventories: dict[str, Inventory] = {}
+
+    def configure(self, config: Config, probes: Sequence[Probe]) -> None:
+        is_reload, self._config = config is not self._config, config
+        self.runner.set_probes([probe for probe in probes if not set(probe.checks) <= set(config.checks.off)])
+        self._checks = _THREADLESS | {probe.name: probe.checks for probe in self.runner.probes}
+        self._conclusive.intersection_update(self._checks)
+        self._inventories = {name: counts for name, counts in self._inventories.items() if name in self._checks}
+        self._faults.keep_only(self._checks, config.checks.off)
+        if is_reload:
+            self._faults.repeat_by(time.monotonic() + _RELOAD_S)
+
+    def is_enforced(self, check: str) -> bool:
+        return self._config.checks.mode_of(check) == "enforce"
+
+    def add_result(self, probe: str, result: ProbeResult, *, at_epilog: bool = False) -> None:
+        symptoms = [symptom for symptom in result.symptoms if symptom.check not in self._config.checks.off]
+        self._faults.update(probe, result._replace(symptoms=symptoms), time.monotonic(), at_epilog=at_epilog)
+        self.diagnostics.update(result.diagnostics)
+        if result.is_conclusive:
+            self._inventories[probe] = dict(result.inventory)
+            self._conclusive.add(probe)
+        else:
+            self._conclusive.discard(probe)
+
+    def expected_gpus(self, expected: ExpectedInventory | None) -> int:
+        hardware = self._config.tree.hardware.get(self._node)
+        return max(hardware.gpus if hardware else 0, expected.counts.get(gpu_readings.COUNT, 0) if expected else 0)
+
+    def run(self, view: NodeSnapshot, expected: ExpectedInventory | None, *, at_epilog: bool) -> list[DueFinding]:
+        """Judge the latest readings, start the probes that are due, and return the findings to send."""
+        timing, gpu_count, now_s = self._config.checks.timing, self.expected_gpus(expected), time.monotonic()
+
+        def allowing_stalls(probe: str, result: ProbeResult, timeout_s: float) -> ProbeResult:
+            return self._stalls.allow_for(probe, result, view.claims, time.time() - timeout_s, timing.stall_s)
+
+        driver = gpu_readings.judge_driver(view, gpu_count, timing)
+        self.add_result("(driver)", allowing_stalls("(driver)", driver, self._config.agent.nvml_timeout_s))
+        fabric = gpu_readings.judge_fabric(view, gpu_count, timing, has_joined=self._has_joined_fabric)
+        self.add_result("(fabric)", fabric)
+        self._has_joined_fabric |= bool(view.gpus) and all(gpu.fabric == "ready" for gpu in view.gpus)
+        self.add_result("(gpus)", gpu_readings.judge_gpus(view, gpu_count, timing), at_epilog=at_epilog)
+        for probe, result, is_for_epilog in self.runner.collect(now_s):
+            self.add_result(probe.name, allowing_stalls(probe.name, result, probe.timeout_s), at_epilog=is_for_epilog)
+        if view.read_at:
+            self.runner.start_due(expected, now_s, is_idle=not view.claims)
+        return list(self._faults.findings(view, time.time(), now_s))
+
+    def awaits_fabric(self) -> bool:
+        """Whether it is still unknown if CUDA can start here. A driver that fails shows nothing of the fabric."""
+        return any(map(self.is_enforced, self._faults.unconfirmed_checks() & {"fabric", "nvml"}))
+
+    def open_faults(self) -> tuple[str, ...]:
+        return self._faults.open_keys(self.is_enforced)
+
+    def is_checked(self, expected: ExpectedInventory | None) -> bool:
+        """Whether every enforced check has a firm result, so that no open fault means a healthy node."""
+        unsure = (self._checks.keys() - self._conclusive) | self.runner.not_compared_with(expected)
+        checks = self._faults.unconfirmed_checks().union(*(self._checks[probe] for probe in unsure))
+        return expected is not None and not any(map(self.is_enforced, checks))
+
+    def inventory_to_report(self, expected: ExpectedInventory | None) -> Inventory | None:
+        """What the probes have counted, or None if the watchdog already expects all of it."""
+        inventory = {key: count for part in self._inventories.values() for key, count in part.items()}
+        if expected and all(count <= expected.counts.get(key, 0) for key, count in inventory.items()):
+            return None
+        return inventory
+
 
 _GOODBYE_TIMEOUT_S = 1.0
 _CHECK_EVERY_S = 1.5  # at the most; a new reading is checked at once
-
-
-class _Checked(NamedTuple):
-    """What the checks last ran on."""
-
-    view: NodeSnapshot
-    expected: ExpectedInventory | None
-    log_result: ProbeResult
-    at_s: float
 
 
 class Monitor:
@@ -62,8 +182,9 @@ class Monitor:
         self._checks = NodeChecks(node, config)
         self._history = GpuHistoryFile(daemon.run_dir, self._boot_id)
         self._probes = ProbeCatalog(caps, self._history, lambda: self._checks.expected_gpus(self.heartbeats.expected))
-        self._checked: _Checked | None = None
-        self._new_view_s = -math.inf
+        self._checked_view = NodeSnapshot()
+        self._checked_with: tuple[ExpectedInventory | None, ProbeResult] = None, self._log_result
+        self._new_view_s = self._checked_s = -math.inf
         self.resetter = Resetter(caps, self._history, daemon)
         self._scripts = EndedScripts()
         self._stranded = StrandedSteps(steps)
@@ -71,8 +192,7 @@ class Monitor:
         self._goodbye = Heartbeat(node=node, boot_id=self._boot_id, is_goodbye=True)
         first = replace(self._goodbye, is_goodbye=self.is_off)
         self.heartbeats = HeartbeatSender(first, lambda: daemon.config.watchdog.pulse_s)
-        self._outbox = Outbox(daemon, self.heartbeats)
-        self._diagnostics = DiagnosticsCollector(node, self._log_path, self._outbox)
+        self._outbox = Outbox(daemon, self.heartbeats, self._log_path)
 
     @property
     def is_off(self) -> bool:
@@ -98,7 +218,9 @@ class Monitor:
         with self._lock:
             config, view = self._daemon.config, self._caps.view
             if config is not self._config:
-                self._configure(config)
+                self._config, self._checked_s = config, -math.inf
+                self._modes = config.possible_modes("watchdog", self._node)
+                self._checks.configure(config, [] if self.is_off else self._probes.probes_for(config))
             # The log first: its line says more than NVML's reading of the same fault.
             findings = self._read_log(config, view)
             if self.is_off:
@@ -108,7 +230,7 @@ class Monitor:
             for due in findings:
                 self._send(due)
             self.kernel_log.commit()
-            self._diagnostics.collect_if_due(view, self._checks.diagnostics)
+            self._outbox.collect_if_due(view, self._checks.diagnostics)
             if (stranded := self.heartbeats.stranded) and self.may_act():
                 self._stranded.end_empty(*stranded)
 
@@ -118,7 +240,7 @@ class Monitor:
         if finding.action == "requeue":
             finding = replace(finding, ended_jobs=self._scripts.before(time_s, is_probed=finding.check != KERNEL_LOG))
         self._outbox.sender.post(finding)
-        if due.is_first and finding.action != "ignore" and self._diagnostics.add(finding):
+        if due.is_first and finding.action != "ignore" and self._outbox.diagnose_soon(finding):
             self._checks.runner.read_hardware_again()
 
     def follow_scripts(self, spool: Path) -> None:
@@ -138,7 +260,7 @@ class Monitor:
 
     def awaits_fabric(self) -> bool:
         with self._lock:
-            is_judged = self._checked is not None and self._checked.view.has_started
+            is_judged = self._checked_view.has_started and self._checked_s > -math.inf
             is_enforced = self.may_act() and self._checks.is_enforced("fabric")
             return is_enforced and (not is_judged or self._checks.awaits_fabric())
 
@@ -146,10 +268,6 @@ class Monitor:
         """The watchdog confirms a finding once it has acted on it. Where it may not act, nobody waits."""
         if self.may_act():
             self._outbox.wait_for_receipts(self._checks.is_enforced, until_s)
-
-    def _configure(self, config: Config) -> None:
-        self._config, self._modes, self._checked = config, config.possible_modes("watchdog", self._node), None
-        self._checks.configure(config, [] if self.is_off else self._probes.probes_for(config))
 
     def _read_log(self, config: Config, view: NodeSnapshot) -> list[DueFinding]:
         """While the check is off its lines are passed over, so that turning it on replays nothing."""
@@ -165,22 +283,20 @@ class Monitor:
         return self._logged_faults.findings(lines, view, time.time(), config.kernel_log.actions) if is_on else []
 
     def _are_checks_due(self, view: NodeSnapshot) -> bool:
-        last = self._checked
-        if not last or time.monotonic() - last.at_s >= _CHECK_EVERY_S or self._checks.runner.has_results():
-            return True
-        return view is not last.view or last.expected != self.heartbeats.expected or last.log_result != self._log_result
+        is_new = view is not self._checked_view or self._checked_with != (self.heartbeats.expected, self._log_result)
+        return is_new or time.monotonic() - self._checked_s >= _CHECK_EVERY_S or self._checks.runner.has_results()
 
     def _run_checks(self, config: Config, view: NodeSnapshot, at_epilog: bool) -> list[DueFinding]:
-        last, expected, now_s = self._checked, self.heartbeats.expected, time.monotonic()
-        if not last or view is not last.view:
+        expected, now_s = self.heartbeats.expected, time.monotonic()
+        if view is not self._checked_view:
             self._new_view_s = now_s
             self._history.note(view)
-        if expected and (not last or expected != last.expected):
+        if expected and expected != self._checked_with[0]:
             inventory_file(self._daemon.run_dir).save(expected.counts)
         order, self.heartbeats.reset_order = self.heartbeats.reset_order, None
         if order and self.may_act() and "reset" in config.watchdog.remedies:
             self.resetter.follow_order(order)
-        self._checked = _Checked(view, expected, self._log_result, now_s)
+        self._checked_view, self._checked_with, self._checked_s = view, (expected, self._log_result), now_s
         self._checks.add_result(KERNEL_LOG, self._log_result)
         findings = self._checks.run(view, expected, at_epilog=at_epilog)
         is_fresh = now_s - self._new_view_s < config.agent.interval_s + 2 * config.agent.nvml_timeout_s
@@ -196,10 +312,7 @@ class Monitor:
             faults=self._checks.open_faults(),
             is_checked=is_fresh and self._checks.is_checked(expected),
             gpu_uuids=tuple(gpu.uuid for gpu in view.known_gpus if gpu.uuid),
-            runs=tuple(
-                (usage.job_id, usage.attempt, tuple(gpu.index for gpu in view.known_gpus if gpu.uuid in usage.gpus))
-                for usage in (claim.usage for claim in view.claims)
-            ),
+            runs=tuple((c.usage.job_id, c.usage.attempt, c.gpu_indices(view.known_gpus)) for c in view.claims),
             past_runs=view.past_runs,
             ended_runs=self._scripts.ended_runs(),
             reset_at=reset_at,

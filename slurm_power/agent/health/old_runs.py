@@ -1,18 +1,24 @@
 """After any gap in which Slurm may have moved this node's jobs, ends their old runs, and resumes the others."""
 
+import contextlib
+import logging
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+import psutil
 
 from slurm_power.agent.health.heartbeat import HeartbeatSender
 from slurm_power.agent.health.isolation import IsolationGuard
 from slurm_power.agent.health.suspension import Suspension, is_starting
-from slurm_power.agent.steps import Step, jobs_with_steps
+from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, jobs_with_steps, kill_stepd
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import CRASHED, RAN, Job, SlurmError
 from slurm_power.wire.isolation import ALONE_S
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 # A launch that was on its way in the gap can still arrive afterwards.
@@ -39,8 +45,6 @@ def _old_jobs(slurm: Slurm, node: str, job_ids: Collection[int]) -> set[int]:
 
 
 class OldRuns:
-    """One thread repeats `update`."""
-
     def __init__(
         self, daemon: Daemon, heartbeats: HeartbeatSender, suspension: Suspension, guard: IsolationGuard
     ) -> None:
@@ -72,7 +76,7 @@ class OldRuns:
         now_s = time.monotonic()
         if now_s < self._ask_s:
             return False
-        if self._is_due or self._suspension.is_active or (self._heartbeats.stranded and not self._steps.has_spool):
+        if self._is_due or self._suspension.is_active or (self._heartbeats.stranded and not self._steps.spool):
             return True
         return now_s < self._watch_until_s and not self._steps.sockets().keys() <= set(self._checked_sockets)
 
@@ -120,7 +124,7 @@ class OldRuns:
         self._ended = old | self._ended if self._suspension.is_active else old
         return is_settled
 
-    def leave(self) -> float:
+    def leave(self) -> None:
         """With no agent, nobody would resume a job. Those that Slurm has moved are ended first, if it answers."""
         settings = self._daemon.config.slurm
         try:
@@ -128,4 +132,50 @@ class OldRuns:
                 self._end_old_runs(Slurm(settings.conf, settings.bin, _LEAVING_TIMEOUT_S))
         finally:
             self._suspension.close("its agent is stopping", self._ended)
-        return 0
+
+
+_EMPTY_S = 1.0  # A step that can still end by itself does so well within this.
+_ORDER_LASTS_S = 5.0
+_STRANDED_POLL_S = 0.5
+
+
+def _is_alive(pid: int) -> bool:
+    """A process whose first thread has ended shows as a zombie, though another may be stuck in a GPU's driver."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+class StrandedSteps:
+    """Ends the empty job steps that a dead node leaves stranded on a healthy one.
+
+    A slurmstepd whose tasks are gone still reports to srun and to the step's other nodes. If one of those is dead it
+    retries for one to six minutes, and Slurm cannot start the requeued job until it has ended.
+    """
+
+    def __init__(self, steps: NodeSteps) -> None:
+        self._steps = steps
+        self._due_s = 0.0
+        self._empty_since_s: dict[psutil.Process, float] = {}
+
+    def end_empty(self, requeued_s_ago: Mapping[int, float], received_s: float) -> None:
+        """The watchdog repeats its order for as long as the steps could be in the way."""
+        now_s = time.monotonic()
+        if now_s < self._due_s:
+            return
+        known, self._empty_since_s = self._empty_since_s, {}
+        if now_s - received_s > _ORDER_LASTS_S:
+            return
+        received_at, table = time.time() - (now_s - received_s), ProcessTable()
+        # Only srun's steps: the batch and extern steps tidy up after the job.
+        for step in [step for step in self._steps.steps() if step.job_id in requeued_s_ago and step.name.isdigit()]:
+            with contextlib.suppress(psutil.Error):
+                is_of_old_run = step.stepd.create_time() < received_at - requeued_s_ago[step.job_id]
+                if is_of_old_run and not any(map(_is_alive, table.pids_of(step))):
+                    self._empty_since_s[step.stepd] = since_s = known.get(step.stepd, now_s)
+                    if now_s - since_s >= _EMPTY_S:
+                        kill_stepd(step)
+                        log.warning("ended step %d.%s, which was empty and waited for a lost node", *step[:2])
+        self._due_s = time.monotonic() + _STRANDED_POLL_S

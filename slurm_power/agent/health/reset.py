@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -40,11 +40,13 @@ def _helper_argv(run_dir: Path) -> list[str]:
 
 
 class Resetter:
+    """The methods that reset return what has failed, which is empty if nothing has."""
+
     def __init__(self, caps: NodeCaps, history: GpuHistoryFile, daemon: Daemon) -> None:
         self._caps = caps
         self._history = history
         self._daemon = daemon
-        self._thread: threading.Thread | None = None
+        self._thread = threading.Thread()
         self._lock = threading.Lock()  # The end of one reset opens NVML again, which would fail another.
         self._request_file, self._result_file = caps.run_dir / REQUEST_NAME, caps.run_dir / RESULT_NAME
         if self._request_file.exists():
@@ -52,13 +54,12 @@ class Resetter:
 
     def follow_order(self, order: HeartbeatReply) -> None:
         """An order that cannot be followed yet is dropped, since the watchdog repeats it."""
-        is_busy = self._caps.view.claims or (self._thread and self._thread.is_alive())
-        if not is_busy and not self._history.has_followed(order.reset_id):
+        if not (self._caps.view.claims or self._thread.is_alive() or self._history.has_followed(order.reset_id)):
             self._start(lambda: self._run(order))
 
-    def reset_by_hand(self, request: Mapping[str, str]) -> str | None:
-        """Return why it failed. It needs no permission from the config, since only root can ask."""
-        name, gpus = request.get("GPU", ""), [gpu for gpu in self._caps.view.known_gpus if gpu.uuid]
+    def reset_by_hand(self, name: str) -> str:
+        """It needs no permission from the config, since only root can ask."""
+        gpus = [gpu for gpu in self._caps.view.known_gpus if gpu.uuid]
         chosen = [gpu for gpu in gpus if name in ("all", gpu.uuid, str(gpu.index), f"gpu{gpu.index}")]
         if not chosen:
             known = ", ".join(str(gpu.index) for gpu in gpus) or "none"
@@ -71,11 +72,11 @@ class Resetter:
         except (SlurmPowerError, OSError) as error:
             return self._report(ResetResult(failures={gpu.uuid: str(error) for gpu in chosen}), chosen, reset_id="")
 
-    def _start(self, work: Callable[[], float]) -> None:
+    def _start(self, work: Callable[[], None]) -> None:
         self._thread = threading.Thread(target=self._daemon.attempt, args=(work,), daemon=True)
         self._thread.start()
 
-    def _run(self, order: HeartbeatReply) -> float:
+    def _run(self, order: HeartbeatReply) -> None:
         with self._lock, self._caps.without_nvml() as is_idle:
             if is_idle:
                 # First, so that a reset that takes the agent with it is not tried for ever.
@@ -87,10 +88,8 @@ class Resetter:
                 unknown = [uuid for uuid in order.reset_uuids if uuid not in gpus]
                 why = "the node has no such GPU; compare nvidia-smi -L"
                 self._report(ResetResult(failures=dict.fromkeys(unknown, why)), [], order.reset_id)
-        return 0
 
-    def _reset(self, gpus: list[Gpu], reset_id: str) -> str | None:
-        """Return why it failed."""
+    def _reset(self, gpus: list[Gpu], reset_id: str) -> str:
         settings, node = self._daemon.config.checks.gpu, self._caps.name
         # A GPU that loses persistence loses its settings, so those that the command leaves alone keep it.
         affected = gpus if any("%u" in word for word in settings.reset_command) else self._caps.view.known_gpus
@@ -111,7 +110,7 @@ class Resetter:
         self._wait_for_helper()
         return self._collect(request, exited.summary)
 
-    def _finish_earlier(self) -> float:
+    def _finish_earlier(self) -> None:
         """An agent was stopped or killed during a reset, and its helper went on."""
         with self._lock:
             try:
@@ -119,14 +118,13 @@ class Resetter:
             finally:
                 self._wait_for_helper()
             self._collect(request, "the agent was stopped")
-        return 0
 
     def _wait_for_helper(self) -> None:
         while is_resetting(self._caps.run_dir):
             time.sleep(_POLL_S)
         self._request_file.unlink(missing_ok=True)
 
-    def _collect(self, request: ResetRequest, why_no_result: str) -> str | None:
+    def _collect(self, request: ResetRequest, why_no_result: str) -> str:
         try:
             result = msgspec.json.decode(self._result_file.read_bytes(), type=ResetResult)
         except (FileNotFoundError, msgspec.DecodeError):
@@ -134,8 +132,7 @@ class Resetter:
             result = ResetResult(failures={gpu.uuid: why for gpu in request.gpus})
         return self._report(result, request.gpus, request.reset_id)
 
-    def _report(self, result: ResetResult, gpus: list[Gpu], reset_id: str) -> str | None:
-        """Return what failed."""
+    def _report(self, result: ResetResult, gpus: list[Gpu], reset_id: str) -> str:
         names = {gpu.uuid: f"gpu{gpu.index}" for gpu in gpus}
         for uuid, at in result.reset_at.items():
             log.info("%s has been reset", names[uuid])
@@ -143,14 +140,11 @@ class Resetter:
                 history.of(uuid).note_reset(at, monotonic_of(at))
             if not reset_id:
                 self._record("remedy", f"{names[uuid]} was reset by hand", uuid, reset_id)
-        failures = [
-            (uuid, f"{names.get(uuid, quoted(uuid))} could not be reset: {why}")
-            for uuid, why in result.failures.items()
-        ]
+        failures = [(u, f"{names.get(u, quoted(u))} could not be reset: {why}") for u, why in result.failures.items()]
         failures += [("", f"not all is as it was before the reset: {why}") for why in result.not_restored]
         for uuid, summary in failures:
             self._record("remedy_failed", printable(summary, 1000), uuid, reset_id)
-        return ". Also, ".join(summary for _, summary in failures) or None
+        return ". Also, ".join(summary for _, summary in failures)
 
     def _record(self, kind: str, summary: str, uuid: str, reset_id: str) -> None:
         details = {"remedy": "reset", "gpu_uuid": uuid, "reset_id": reset_id}

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, is_frozen, kill_stepd
+from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, is_frozen, kill_stepd, proc_text
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event
 
@@ -31,11 +31,8 @@ class _Stopped(Struct):
 
 
 def _started_s(pid: int) -> float | None:
-    try:
-        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    except (OSError, IndexError):
-        return None
-    return int(ticks) / os.sysconf("SC_CLK_TCK")
+    fields = proc_text(pid, "stat").rpartition(")")[2].split()
+    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if len(fields) > 19 else None
 
 
 def is_starting(step: Step) -> bool:
@@ -56,24 +53,12 @@ def _is_stopped(pid: int) -> bool:
         return True
 
 
-def _is_srun(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/comm").read_bytes() == b"srun\n"
-    except OSError:
-        return False
-
-
-def _job_list(job_ids: Collection[int]) -> str:
-    return f"{'job' if len(job_ids) == 1 else 'jobs'} {', '.join(map(str, sorted(job_ids)))}"
-
-
 class Suspension:
     """Any thread may call it."""
 
     def __init__(self, run_dir: Path, steps: NodeSteps, record: Callable[[Event], None]) -> None:
         self.lock = threading.RLock()
         self.steps = steps
-        self._node = steps.node
         self._record = record
         self._file = StateFile(run_dir / "suspended.json", _Stopped, _Stopped, durable=False)
         self._state = self._file.load_or_last_saved()
@@ -93,10 +78,7 @@ class Suspension:
             state.job_ids |= {step.job_id for step in steps}
             self._stop(steps)
             if steps and not had_jobs:
-                why = f"{self._node} can reach neither the watchdog's host nor its peers"
-                self._record_event(
-                    "jobs_suspended", f"{why}, so it has suspended {_job_list(state.job_ids)}", state.job_ids
-                )
+                self._record_event("suspended", "it can reach neither the watchdog's host nor its peers", state.job_ids)
 
     def _stop(self, steps: Collection[Step]) -> list[int]:
         """Return the steps' processes. Any that Slurm or its user has stopped is not ours to continue."""
@@ -129,8 +111,9 @@ class Suspension:
             if self._is_closed or not steps:
                 return
             pids = self._stop(steps)
+            sruns = [pid for pid in pids if proc_text(pid, "comm") == "srun\n"]
             # A parent's death can continue its stopped children, and an srun that wakes cancels the new run's step.
-            _signal_all([*filter(_is_srun, reversed(pids)), *reversed(pids)], signal.SIGKILL)
+            _signal_all([*reversed(sruns), *reversed(pids)], signal.SIGKILL)
             started = [step for step in steps if not is_starting(step)]
             stepds = [step.stepd.pid for step in started]
             if any(map(is_frozen, pids)):  # Only slurmstepd would thaw them, as Slurm aborts the job.
@@ -151,9 +134,7 @@ class Suspension:
             job_ids, self._state = self._state.job_ids, _Stopped()
             self._file.save(self._state)
             if job_ids:
-                left = job_ids - set(ended)
-                what = f"has resumed {_job_list(left)}" if left else "has no job left to resume"
-                self._record_event("jobs_resumed", f"{self._node} {what}, since {why}", left)
+                self._record_event("resumed", why, job_ids - set(ended))
 
     def close(self, why: str, ended: Collection[int] = ()) -> None:
         """Resume, and never suspend again."""
@@ -161,8 +142,12 @@ class Suspension:
             self._is_closed = True
             self.resume(why, ended)
 
-    def _record_event(self, kind: str, summary: str, job_ids: Collection[int]) -> None:
-        self._record(Event(kind=kind, summary=summary, node=self._node, details={"job_ids": sorted(job_ids)}))
+    def _record_event(self, verb: str, why: str, job_ids: Collection[int]) -> None:
+        node, ids = self.steps.node, sorted(job_ids)
+        jobs = ", ".join(f"job {job_id}" for job_id in ids) or "no job"
+        summary = f"{node} has {verb} {jobs}, since {why}"
+        kind = "jobs_suspended" if verb == "suspended" else "jobs_resumed"
+        self._record(Event(kind=kind, summary=summary, node=node, details={"job_ids": ids}))
 
 
 def resume_abandoned(run_dir: Path) -> None:

@@ -58,7 +58,7 @@ class GpuRecord(Struct, kw_only=True):
         if gpu.error and not needs_reset:
             return False
         has_restarted = gpu.energy_j is not None and self.energy_j is not None and gpu.energy_j < self.energy_j
-        should_log = has_restarted or needs_reset != self.needs_reset
+        is_news = has_restarted or needs_reset != self.needs_reset
         if has_restarted:
             # The counter tells how long ago. A fault since then must not pass for one that the reset has cleared.
             at = max(self.read_at, now - (gpu.energy_j or 0) / gpu.draw_w) if gpu.draw_w else now
@@ -68,7 +68,7 @@ class GpuRecord(Struct, kw_only=True):
         self.read_at, self.needs_reset = now, needs_reset
         if gpu.energy_j is not None:
             self.energy_j = gpu.energy_j
-        return should_log
+        return is_news
 
 
 class GpuHistory(Struct, kw_only=True):
@@ -79,9 +79,7 @@ class GpuHistory(Struct, kw_only=True):
     reset_ids: list[str] = []  # the last orders that were followed
 
     def of(self, uuid: str) -> GpuRecord:
-        if uuid not in self.gpus:
-            self.gpus[uuid] = GpuRecord()
-        return self.gpus[uuid]
+        return self.gpus.setdefault(uuid, GpuRecord())
 
     def note(self, gpus: Iterable[Gpu], now: float, now_s: float) -> bool:
         """Return whether more than the counters has changed."""
@@ -122,13 +120,14 @@ class GpuHistoryFile:
     def editing(self) -> Iterator[GpuHistory]:
         with self._lock:
             yield self._history
-            self._save()
+            self._file.save(self._history)
 
     def note(self, view: NodeSnapshot) -> None:
         with self._lock:
-            should_log = self._history.note(view.gpus, view.read_at, monotonic_of(view.read_at))
-            if should_log or time.monotonic() - self._saved_s >= _SAVE_S:
-                self._save()
+            is_news = self._history.note(view.gpus, view.read_at, monotonic_of(view.read_at))
+            if is_news or time.monotonic() - self._saved_s >= _SAVE_S:
+                self._file.save(self._history)
+                self._saved_s = time.monotonic()
 
     def reset_times(self) -> tuple[dict[str, float], dict[str, float]]:
         """By UUID: since the epoch, and on the monotonic clock."""
@@ -137,7 +136,3 @@ class GpuHistoryFile:
 
     def has_followed(self, reset_id: str) -> bool:
         return reset_id in self._history.reset_ids
-
-    def _save(self) -> None:
-        self._file.save(self._history)
-        self._saved_s = time.monotonic()

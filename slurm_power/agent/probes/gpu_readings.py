@@ -21,11 +21,9 @@ def judge_driver(view: NodeSnapshot, expected: int, timing: Timing) -> ProbeResu
     error = view.nvml_error
     if not view.read_at or (error and error.kind in ("paused", "starting")):
         return inconclusive()
-    if not error:
-        return ProbeResult()
-    if error.kind == "mismatch":
+    if error and error.kind == "mismatch":
         return ProbeResult([symptom("nvml-mismatch", str(error)).lasting(timing.confirm_s)])
-    if error.kind != "hang" and is_without_gpus(view, expected):
+    if not error or (error.kind != "hang" and is_without_gpus(view, expected)):
         return ProbeResult()
     alert = cannot_tell("nvml", str(error))
     if error.kind == "other":

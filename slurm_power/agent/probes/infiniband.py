@@ -71,9 +71,7 @@ _MAX_DROPS = 255  # The counter has 8 bits, and stays there.
 
 
 @dataclass
-class _Link:
-    """One port's recent history."""
-
+class _LinkHistory:
     drops: int | None = None
     dropped_s: list[float] = field(default_factory=list)
     troubled_s: float = -math.inf
@@ -96,16 +94,14 @@ class PortChecker:
     """Judges the ports against those that the node is expected to have. No I/O."""
 
     def __init__(self) -> None:
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _LinkHistory] = {}
 
     def judge(self, ports: Sequence[Port], expected: Inventory, checks: Checks, now_s: float) -> ProbeResult:
         for port in ports:
-            self._links.setdefault(port.address, _Link()).note(port, checks.infiniband.flap_window_s, now_s)
+            self._links.setdefault(port.address, _LinkHistory()).note(port, checks.infiniband.flap_window_s, now_s)
         usual_gbps = {key.removeprefix(_RATE): gbps for key, gbps in expected.items() if key.startswith(_RATE)}
-        symptoms: list[Symptom] = []
-        for port in ports:
-            if port.address in usual_gbps:
-                symptoms += self._degraded(port, usual_gbps[port.address], checks)
+        known = [port for port in ports if port.address in usual_gbps]
+        symptoms = [found for port in known for found in self._degraded(port, usual_gbps[port.address], checks)]
         # With as many up as ever, a card or a cable has only been moved.
         if sum(port.is_active for port in ports) < expected.get(_COUNT, 0):
             found = {port.address: port for port in ports}
@@ -114,9 +110,8 @@ class PortChecker:
         # A spare port that comes up for a moment must not be expected from then on.
         steady = [p for p in ports if now_s - self._links[p.address].troubled_s >= checks.timing.settle_s]
         inventory = {_RATE + port.address: port.rate_gbps or 1 for port in steady}
-        diagnostics = (
-            {"infiniband.txt": "".join(f"{port}, link_downed {port.drops}\n" for port in ports)} if ports else {}
-        )
+        listing = "".join(f"{port}, link_downed {port.drops}\n" for port in ports)
+        diagnostics = {"infiniband.txt": listing} if ports else {}
         return ProbeResult(symptoms, inventory | {_COUNT: len(steady)} if steady else {}, diagnostics=diagnostics)
 
     def _degraded(self, port: Port, usual_gbps: int, checks: Checks) -> Iterator[Symptom]:
