@@ -19,22 +19,26 @@ _AGENT_TIMEOUT_S = 6.0
 _VARIABLES = (b"CUDA_VISIBLE_DEVICES", *map(str.encode, HOOK_VARIABLES))
 
 
-def _ask_agent(folder: str, kind: str) -> bool:
-    """Return whether an agent took the request. Version, kind and variables are separated by NULs."""
-    names = [name for name in os.environb if name.startswith(b"SLURM") or name in _VARIABLES]
-    variables = [name + b"=" + os.environb[name][:4096] for name in names]
+def send_request(kind: str, variables: list[bytes], timeout_s: float) -> bytes:
+    """Return the agent's response. Call it in the node's run folder, since a socket's path may have only 107 bytes."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        connection.settimeout(_AGENT_TIMEOUT_S)
-        os.chdir(folder)  # A socket's path may have only 107 bytes.
+        connection.settimeout(timeout_s)
         connection.connect(SOCKET_NAME)
         connection.sendall(b"\0".join([REQUEST_VERSION, kind.encode(), *variables]))
         connection.shutdown(_socket.SHUT_WR)
-        return connection.recv(len(DONE)) == DONE
-    except OSError:
-        return False
+        return connection.recv(4096)
     finally:
         connection.close()
+
+
+def _ask_agent(folder: str, kind: str) -> bool:
+    names = [name for name in os.environb if name.startswith(b"SLURM") or name in _VARIABLES]
+    try:
+        os.chdir(folder)
+        return send_request(kind, [name + b"=" + os.environb[name][:4096] for name in names], _AGENT_TIMEOUT_S) == DONE
+    except OSError:
+        return False
 
 
 def main(kind: str) -> None:

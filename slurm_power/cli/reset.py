@@ -3,47 +3,16 @@
 import contextlib
 import os
 import socket
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from slurm_power.agent.hook import DONE, REQUEST_VERSION, SOCKET_NAME
+from slurm_power.agent.hook import DONE, SOCKET_NAME, send_request
 from slurm_power.cli.options import Parsed, config_option, given_config
 from slurm_power.config.types import check_name
 from slurm_power.errors import SlurmPowerError
 from slurm_power.text import printable
 
-if TYPE_CHECKING:
-    from slurm_power.config.schema import SlurmAccess
-
 _MOST_GPUS = 16
-
-
-def _own_node(folder: Path) -> str:
-    """Slurm's name for a node need not be its host name."""
-    names = [path.parent.name for path in folder.glob(f"*/{SOCKET_NAME}")]
-    return names[0] if len(names) == 1 else socket.gethostname().split(".")[0]
-
-
-def _takes_jobs(access: "SlurmAccess", name: str) -> bool:
-    """A slurmctld that does not answer starts no job either."""
-    try:
-        node = access.client().nodes([name]).get(name)
-    except SlurmPowerError:
-        return False
-    return node is not None and not node.states & {"DRAIN", "DOWN", "FAIL"}
-
-
-def _ask_agent(folder: Path, gpu: str, timeout_s: float) -> bytes:
-    # A socket's path may have only 107 bytes.
-    with contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(timeout_s)
-        connection.connect(SOCKET_NAME)
-        connection.sendall(b"\0".join([REQUEST_VERSION, b"reset", b"GPU=" + os.fsencode(gpu)]))
-        connection.shutdown(socket.SHUT_WR)
-        with connection.makefile("rb") as stream:
-            return stream.read()
 
 
 @click.command()
@@ -61,13 +30,18 @@ def reset(gpu: str, node: str | None) -> None:
 
     config = load_config(given_config())
     folder = config.paths.run / "node"
-    node = node or _own_node(folder)
-    if _takes_jobs(config.slurm, node):  # While NVML is closed, a new job would get neither its cap nor the safe one.
+    names = [path.parent.name for path in folder.glob(f"*/{SOCKET_NAME}")]  # Slurm's name need not be the host's.
+    node = node or (names[0] if len(names) == 1 else socket.gethostname().split(".")[0])
+    found = None
+    with contextlib.suppress(SlurmPowerError):  # A slurmctld that does not answer starts no job either.
+        found = config.slurm.client().nodes([node]).get(node)
+    if found and not found.states & {"DRAIN", "DOWN", "FAIL"}:  # While NVML is closed, a new job would get no cap.
         drain = f"scontrol update NodeName={node} State=DRAIN Reason=reset"
         raise SlurmPowerError(f"a job could start on {node} during the reset; drain it first: {drain}")
-    count = _MOST_GPUS if gpu == "all" else 1
+    timeout_s = config.checks.gpu.reset_timeout_s * (_MOST_GPUS if gpu == "all" else 1) + SPARE_S
     try:
-        answer = _ask_agent(folder / node, gpu, count * config.checks.gpu.reset_timeout_s + SPARE_S)
+        with contextlib.chdir(folder / node):
+            answer = send_request("reset", [b"GPU=" + os.fsencode(gpu)], timeout_s)
     except PermissionError:
         raise SlurmPowerError("only root may reset a GPU; use sudo") from None
     except TimeoutError:

@@ -32,17 +32,11 @@ BUILT_IN = (
 )
 
 
-def _not_a_line(value: Any) -> Any:
-    if isinstance(value, str):
-        raise ValueError(f'{quoted(value)} is one string, but no shell splits it; write a list, like ["nhc", "-a"]')
-    return value
-
-
-def _runnable(argv: tuple[str, ...]) -> tuple[str, ...]:
-    if not (argv and argv[0]):
-        raise ValueError('it names no program; write a list, like ["nhc", "-a"]')
-    if any("\0" in word for word in argv):
-        raise ValueError("an argument holds a NUL, which no program can be given; remove it")
+def _runnable(argv: Any) -> Any:
+    if isinstance(argv, str):
+        raise ValueError(f'{quoted(argv)} is one string, but no shell splits it; write a list, like ["nhc", "-a"]')
+    if isinstance(argv, list | tuple) and (not argv or not argv[0] or any("\0" in str(word) for word in argv)):
+        raise ValueError('it names no program, or holds a NUL; write a list, like ["nhc", "-a"]')
     return argv
 
 
@@ -56,7 +50,7 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-_Argv = Annotated[tuple[str, ...], BeforeValidator(_not_a_line), AfterValidator(_runnable)]
+_Argv = Annotated[tuple[str, ...], BeforeValidator(_runnable)]
 _Paths = Annotated[tuple[AbsolutePath, ...], Listed]
 _Exits = Annotated[tuple[Annotated[PositiveCount, Field(le=255)], ...], BeforeValidator(_as_list), Field(min_length=1)]
 _CheckNames = Annotated[tuple[Annotated[Name, CaseBlind], ...], Listed]

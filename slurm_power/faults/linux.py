@@ -7,7 +7,6 @@ characters of a user's choice followed by `[pid]`, so a pattern that can drain m
 import re
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
 
 from slurm_power.faults.rules import LogMatch
 
@@ -18,19 +17,13 @@ _PCI = r"(?P<pci>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])"
 _DISK = r"(?:nvme|sd|vd|xvd|md|dm-)\w+"
 
 
-@lru_cache(maxsize=4096)
-def _log_match(group: str, pci: str | None) -> LogMatch:
-    return LogMatch(group.replace("_", "-"), pci)
-
-
 def _reader(head: str, **codes: str) -> Reader:
     """`codes` are patterns for what follows `head`. The first to match names the fault."""
     pattern = re.compile(f"{head}(?:{'|'.join(f'(?:{text})(?P<{code}>)' for code, text in codes.items())})")
-    has_pci = "pci" in pattern.groupindex
 
     def read(line: str, start: int) -> LogMatch | None:
         match = pattern.match(line, start)
-        return _log_match(match.lastgroup, match["pci"] if has_pci else None) if match else None
+        return LogMatch(str(match.lastgroup).replace("_", "-"), match.groupdict().get("pci")) if match else None
 
     return read
 

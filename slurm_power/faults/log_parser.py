@@ -62,8 +62,6 @@ class MatchedLines:
 
 @dataclass
 class Scan:
-    """The result of reading some lines."""
-
     matches: dict[LogMatch, MatchedLines] = field(default_factory=dict)
     lines: int = 0
     doubted: MatchedLines | None = None  # lines that quote an Xid, but not as the kernel's own text
@@ -89,21 +87,15 @@ def _is_continuation(line: str, start: int) -> bool:
 
 def _is_quoted(match: LogMatch, line: str, start: int) -> bool:
     """A later line of a record may be the rest of a user's text, unless the driver's own first line announced it."""
-    if not _is_continuation(line, start):
-        return False
     was_announced = match.code == "xid79" and match.pci and not nvidia.read_gpu(line, start)
-    return not was_announced
-
-
-def _read_module(line: str, start: int) -> LogMatch | None:
-    return nvidia.read_switch(line, start) or nvidia.read_reset_required(line, start)
+    return _is_continuation(line, start) and not was_announced
 
 
 class LogParser:
     """Parses lines in order. It remembers a message that spans lines from one `scan` to the next."""
 
     def __init__(self) -> None:
-        self._readers = {**linux.READERS, "NVR": self._read_gpu, "nvi": _read_module}
+        self._readers = {**linux.READERS, "NVR": self._read_gpu, "nvi": nvidia.read_module}
         self._pcie = linux.PcieReader()
         self._announced: str | None = None
         self._lines_to_wait = 0

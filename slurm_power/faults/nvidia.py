@@ -98,9 +98,8 @@ def _link_variant(number: str, text: str) -> str:
 def read_gpu(line: str, start: int) -> LogMatch | None:
     if match := _XID.match(line, start):
         pci, number = match.groups()
-        return _xid_match(
-            pci, number, _variant(number, line[match.end() :]) if number in _NUMBERS_WITH_VARIANTS else ""
-        )
+        variant = _variant(number, line[match.end() :]) if number in _NUMBERS_WITH_VARIANTS else ""
+        return _xid_match(pci, number, variant)
     if match := _GPU.match(line, start):
         return _xid_match(match[1], "79", "") if match[2] else LogMatch("gpu-init", _address(match[1]))
     return None
@@ -112,9 +111,10 @@ def read_reset_required(line: str, start: int) -> LogMatch | None:
     return LogMatch(RESET_REQUIRED, match[1] and _address(match[1])) if match else None
 
 
-def read_switch(line: str, start: int) -> LogMatch | None:
+def read_module(line: str, start: int) -> LogMatch | None:
+    """A line of the NVSwitch or the UVM module."""
     match = _SXID.match(line, start)
-    return _sxid_match(*match.groups()) if match else None
+    return _sxid_match(*match.groups()) if match else read_reset_required(line, start)
 
 
 def announced_gpu(line: str, start: int) -> str | None:

@@ -61,12 +61,10 @@ def prebuild_plugins() -> list[Path]:
     """Build the plugin for the release of this host's Slurm headers, and for every release with the same headers."""
     own = plugin_release(compile_plugin())
     assert own
-    items = [
-        PlannedFile(
-            prebuilt_plugin((year, month)), compile_plugin("-s", f"-DFOR_RELEASE=0x{year:02x}{month:02x}00"), 0o755
-        )
-        for year, month in (SAME_HEADERS if own in SAME_HEADERS else [own])
-    ]
+    items = []
+    for year, month in SAME_HEADERS if own in SAME_HEADERS else [own]:
+        plugin = compile_plugin("-s", f"-DFOR_RELEASE=0x{year:02x}{month:02x}00")
+        items.append(PlannedFile(prebuilt_plugin((year, month)), plugin, 0o755))
     write_files(items)
     return [item.path for item in items]
 

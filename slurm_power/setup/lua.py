@@ -22,14 +22,9 @@ def _literal(value: object) -> str:
     if isinstance(value, list):
         return "{\n" + "".join(f"    {_literal(item)},\n" for item in value) + "}"
     if isinstance(value, str):
-        return '"' + "".join(map(_escaped, value.encode())) + '"'
+        escaped = re.sub(rb"[^\w.+%/-]", lambda byte: b"\\%03d" % ord(byte[0]), value.encode())
+        return f'"{escaped.decode()}"'
     return "true" if value is True else repr(value)
-
-
-def _escaped(byte: int) -> str:
-    character = chr(byte)
-    is_plain = character.isascii() and (character.isalnum() or character in "_.+-%/")
-    return character if is_plain else f"\\{byte:03d}"
 
 
 def _set(names: Iterable[str] | None) -> dict[str, bool] | None:
@@ -37,21 +32,13 @@ def _set(names: Iterable[str] | None) -> dict[str, bool] | None:
 
 
 def _rule(rule: Caps | CapRule) -> dict[str, object]:
-    selectors = {}
+    table: dict[str, object] = {}
     if isinstance(rule, CapRule):
-        selectors = {
-            "partition": _set(rule.partition),
-            "qos": _set([name.lower() for name in rule.qos or ()]),
-            "account": _set([name.lower() for name in rule.account or ()]),
-        }
-    return {
-        **selectors,
-        "min_w": rule.min,
-        "max_w": rule.max,
-        "default": rule.default and str(rule.default),
-        "default_tier": rule.default_tier,
-        "max_tier": rule.max_tier,
-    }
+        table["partition"] = _set(rule.partition)
+        table["qos"] = _set([name.lower() for name in rule.qos or ()])
+        table["account"] = _set([name.lower() for name in rule.account or ()])
+    table |= {"min_w": rule.min, "max_w": rule.max, "default": rule.default and str(rule.default)}
+    return table | {"default_tier": rule.default_tier, "max_tier": rule.max_tier}
 
 
 def render_filter(config: Config) -> str:
@@ -71,7 +58,5 @@ def render_filter(config: Config) -> str:
         "boost": BOOST,
         "boost_spread": BOOST_SPREAD,
     }
-    template = asset("spank/filter.lua").read_text()
-    return re.sub(
-        r"(?m)^local settings = .*@SETTINGS@.*$", lambda _: f"local settings = {_literal(settings)}", template
-    )
+    template, line = asset("spank/filter.lua").read_text(), f"local settings = {_literal(settings)}"
+    return re.sub(r"(?m)^local settings = .*@SETTINGS@.*$", lambda _: line, template)

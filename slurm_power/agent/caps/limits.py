@@ -15,6 +15,11 @@ from slurm_power.text import quoted
 # After its lease ends, a GPU below the safe cap stays there for this many lease periods. A dimmerd that is
 # alive but cut off needs that long to take back what it lent to others.
 _PERIODS_BEFORE_RISING = 3
+# Healthy GPUs have been measured a fifth above a low limit.
+_FAR_ABOVE = 1.25
+_CONFIRM_S = 5.0
+# A GPU is not cured because its job pauses for a checkpoint.
+_REMEMBER_S = 300.0
 
 
 class Limit(NamedTuple):
@@ -147,13 +152,6 @@ def target(gpu: GpuRange, claims: Sequence[Claim], allowed: Limit | None, config
         limit = Limit(gpu.clamp(allowed.watts), allowed.source, allowed.device)
     is_ours = dimmer_mode == "enforce" or limit.source != "site"
     return Target(limit, cap.watts, is_ours, dimmer_mode, grants)
-
-
-# Healthy GPUs have been measured a fifth above a low limit.
-_FAR_ABOVE = 1.25
-_CONFIRM_S = 5.0
-# A GPU is not cured because its job pauses for a checkpoint.
-_REMEMBER_S = 300.0
 
 
 def ignores_limit(gpu: Gpu, over_limit_s: dict[str, tuple[float, float]], now_s: float) -> bool:

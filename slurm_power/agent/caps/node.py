@@ -25,7 +25,6 @@ from slurm_power.wire.messages import MAX_FINDING_AGE_S, Lease, PastRun, PowerRe
 log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 5.0
-_CHILD_EXIT_S = 5.0
 # For the lock, and for each call to NVML, on the way to the safe cap. TimeoutStopSec in the agent's unit allows for it.
 _SAFE_CAP_TIMEOUT_S = 15.0
 _NVML_START_S = 60.0  # the same, for NVML's start
@@ -112,7 +111,7 @@ class NodeCaps:
                     current.boot_state.written_w.clear()
                     current.observe(self._driver)
             if self._is_closed_for_reset:
-                self._driver.close(_CHILD_EXIT_S)
+                self._driver.close(wait_s=5)
             yield self._is_closed_for_reset
         finally:
             self._is_closed_for_reset = False

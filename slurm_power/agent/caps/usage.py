@@ -45,14 +45,12 @@ def _add_reading(throttling: Throttling, gpu: Gpu, clocks: Clocks, elapsed_s: fl
 
 
 def _add_throttling(claim: Claim, span: LimitSpan | None, gpus: Sequence[Gpu], elapsed_s: float) -> None:
-    """`span` is that of the limit which was in force."""
     usage = claim.usage
     read = [(gpu, gpu.clocks) for gpu in gpus if gpu.uuid in usage.gpus and gpu.clocks]
     for gpu, clocks in read:
         throttling = next((known for known in usage.paces if known.index == gpu.index), None)
         if not throttling:
-            throttling = Throttling(gpu.index)
-            usage.paces.append(throttling)
+            usage.paces.append(throttling := Throttling(gpu.index))
         _add_reading(throttling, gpu, clocks, elapsed_s)
     if span and read:
         span.watched_s += elapsed_s
@@ -72,15 +70,15 @@ def _spent_j(gpu: Gpu, before_j: float | None, elapsed_s: float) -> tuple[float 
 
 
 def _add_time(claim: Claim, elapsed_s: float) -> LimitSpan | None:
+    """Return the span of the limit that was in force."""
     claim.usage.seconds += elapsed_s
-    span = None
-    if now := claim.in_force:
-        spans = claim.usage.limits
-        span = next((s for s in spans if (s.watts, s.source, s.device) == (now.watts, now.source, now.device)), None)
-        if not span:
-            span = LimitSpan(now.watts, now.source, device=now.device)
-            spans.append(span)
-        span.seconds += elapsed_s
+    if not (now := claim.in_force):
+        return None
+    spans = claim.usage.limits
+    span = next((s for s in spans if (s.watts, s.source, s.device) == (now.watts, now.source, now.device)), None)
+    if not span:
+        spans.append(span := LimitSpan(now.watts, now.source, device=now.device))
+    span.seconds += elapsed_s
     return span
 
 

@@ -42,18 +42,12 @@ class DueFinding(NamedTuple):
 
 
 def _finding(node: str, rule: Rule, gpu: Gpu | None, evidence: str, view: NodeSnapshot, now: float) -> Finding:
+    rule = rule._replace(is_node_wide=rule.is_node_wide or gpu is None)  # If the GPU is unknown, any job may be on it.
     return Finding(
+        **rule._asdict(),
         node=node,
         time=now,
-        check=rule.check,
-        code=rule.code,
-        meaning=rule.meaning,
-        action=rule.action,
-        remedy=rule.remedy,
-        advice=rule.advice,
         evidence=evidence[:MAX_EVIDENCE_CHARS],
-        # If the GPU is unknown, any job may be on it.
-        is_node_wide=rule.is_node_wide or gpu is None,
         gpu_index=gpu.index if gpu else None,
         gpu_uuid=gpu.uuid if gpu else None,
         gpu_serial=gpu.serial if gpu else None,
@@ -206,16 +200,13 @@ class ProbedFaults:
             if not fault.is_confirmed or now_s - fault.gone_since_s >= fault.symptom.settle_s:
                 del self._faults[key]
 
-    def keep_only(self, probes: Collection[str], checks_off: Collection[str]) -> None:
-        for key, fault in list(self._faults.items()):
-            if fault.probe not in probes or fault.symptom.check in checks_off:
-                del self._faults[key]
-
-    def repeat_by(self, due_s: float) -> None:
-        """Send every fault again by then, even one that is first found in the meantime."""
-        self._repeat_by_s = due_s
+    def reconfigure(self, probes: Collection[str], checks_off: Collection[str], repeat_by_s: float) -> None:
+        """Drop the faults of checks that have gone. Send the others again by then, even those first found meanwhile."""
+        faults = self._faults.items()
+        self._faults = {key: f for key, f in faults if f.probe in probes and f.symptom.check not in checks_off}
+        self._repeat_by_s = repeat_by_s
         for fault in self._faults.values():
-            fault.due_s = min(fault.due_s, due_s)
+            fault.due_s = min(fault.due_s, repeat_by_s)
 
     def findings(self, view: NodeSnapshot, now: float, now_s: float) -> Iterator[DueFinding]:
         """A serious fault is due at first, when its rule changes, when a job lands on it, and every few minutes."""

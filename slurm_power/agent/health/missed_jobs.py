@@ -39,6 +39,12 @@ _MAX_EPILOG_S = 300.0
 _POSTPONE_S = 20
 _RENEW_S = 5  # after which a job is put off again
 _MAX_POSTPONEMENTS = 60  # five minutes or more; the job may be able to run on other nodes
+_ASK_EVERY_S = 5.0  # slurmd waits for 20 s by default.
+_LAUNCH_S = 2.0  # for a step of the job's own, and for slurmd to forget the old run for certain
+_SPARE_S = 60.0  # for the job to be launched
+_STEP_S = 3600.0  # The step lasts as long as the prolog, and the end of srun would cancel it.
+_MOST_STEPS = 3
+_MAY_RUN = STARTED | {"PENDING", "REQUEUED", "REQUEUE_HOLD"}
 
 
 class _SavedSlurmd(Struct):
@@ -193,14 +199,6 @@ def _is_abort_over(
         return False
     # slurmd removes the job's container only after the epilog, and would take a new run's with it.
     return since_s > _MAX_EPILOG_S or (since_s >= _SETTLE_S and not _jobs_in_epilog(process))
-
-
-_ASK_EVERY_S = 5.0  # slurmd waits for 20 s by default.
-_LAUNCH_S = 2.0  # for a step of the job's own, and for slurmd to forget the old run for certain
-_SPARE_S = 60.0  # for the job to be launched
-_STEP_S = 3600.0  # The step lasts as long as the prolog, and the end of srun would cancel it.
-_MOST_STEPS = 3
-_MAY_RUN = STARTED | {"PENDING", "REQUEUED", "REQUEUE_HOLD"}
 
 
 class SkippedPrologs:

@@ -28,6 +28,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.service.daemon import Daemon
 from slurm_power.wire.messages import Heartbeat, Inventory
 
+_CHECK_EVERY_S = 1.5  # at the most; a new reading is checked at once
 # After a change of mode, open faults are sent again. The pause lets the watchdog take up the same change.
 _RELOAD_S = 3.0
 # These probes need no thread, since their readings are taken anyway. By name, with their checks.
@@ -84,7 +85,7 @@ class NodeChecks:
         self.diagnostics: dict[str, str] = {}  # the probes' latest raw readings, by file name
         self._node = node
         self._config = config
-        self._faults = ProbedFaults(node)
+        self.faults = ProbedFaults(node)
         self._stalls = NvmlStalls()
         self._has_joined_fabric = False
         # These three are by probe.
@@ -98,16 +99,15 @@ class NodeChecks:
         self._checks = _THREADLESS | {probe.name: probe.checks for probe in self.runner.probes}
         self._conclusive.intersection_update(self._checks)
         self._inventories = {name: counts for name, counts in self._inventories.items() if name in self._checks}
-        self._faults.keep_only(self._checks, config.checks.off)
         if is_reload:
-            self._faults.repeat_by(time.monotonic() + _RELOAD_S)
+            self.faults.reconfigure(self._checks, config.checks.off, time.monotonic() + _RELOAD_S)
 
     def is_enforced(self, check: str) -> bool:
         return self._config.checks.mode_of(check) == "enforce"
 
     def add_result(self, probe: str, result: ProbeResult, *, at_epilog: bool = False) -> None:
         symptoms = [symptom for symptom in result.symptoms if symptom.check not in self._config.checks.off]
-        self._faults.update(probe, result._replace(symptoms=symptoms), time.monotonic(), at_epilog=at_epilog)
+        self.faults.update(probe, result._replace(symptoms=symptoms), time.monotonic(), at_epilog=at_epilog)
         self.diagnostics.update(result.diagnostics)
         if result.is_conclusive:
             self._inventories[probe] = dict(result.inventory)
@@ -136,19 +136,12 @@ class NodeChecks:
             self.add_result(probe.name, allowing_stalls(probe.name, result, probe.timeout_s), at_epilog=is_for_epilog)
         if view.read_at:
             self.runner.start_due(expected, now_s, is_idle=not view.claims)
-        return list(self._faults.findings(view, time.time(), now_s))
-
-    def awaits_fabric(self) -> bool:
-        """Whether it is still unknown if CUDA can start here. A driver that fails shows nothing of the fabric."""
-        return any(map(self.is_enforced, self._faults.unconfirmed_checks() & {"fabric", "nvml"}))
-
-    def open_faults(self) -> tuple[str, ...]:
-        return self._faults.open_keys(self.is_enforced)
+        return list(self.faults.findings(view, time.time(), now_s))
 
     def is_checked(self, expected: ExpectedInventory | None) -> bool:
         """Whether every enforced check has a firm result, so that no open fault means a healthy node."""
         unsure = (self._checks.keys() - self._conclusive) | self.runner.not_compared_with(expected)
-        checks = self._faults.unconfirmed_checks().union(*(self._checks[probe] for probe in unsure))
+        checks = self.faults.unconfirmed_checks().union(*(self._checks[probe] for probe in unsure))
         return expected is not None and not any(map(self.is_enforced, checks))
 
     def inventory_to_report(self, expected: ExpectedInventory | None) -> Inventory | None:
@@ -157,10 +150,6 @@ class NodeChecks:
         if expected and all(count <= expected.counts.get(key, 0) for key, count in inventory.items()):
             return None
         return inventory
-
-
-_GOODBYE_TIMEOUT_S = 1.0
-_CHECK_EVERY_S = 1.5  # at the most; a new reading is checked at once
 
 
 class Monitor:
@@ -189,8 +178,7 @@ class Monitor:
         self._scripts = EndedScripts()
         self._stranded = StrandedSteps(steps)
 
-        self._goodbye = Heartbeat(node=node, boot_id=self._boot_id, is_goodbye=True)
-        first = replace(self._goodbye, is_goodbye=self.is_off)
+        first = Heartbeat(node=node, boot_id=self._boot_id, is_goodbye=self.is_off)
         self.heartbeats = HeartbeatSender(first, lambda: daemon.config.watchdog.pulse_s)
         self._outbox = Outbox(daemon, self.heartbeats, self._log_path)
 
@@ -211,7 +199,7 @@ class Monitor:
             self._probes.close()
             yield
         finally:
-            self._outbox.sender.wait_for_goodbye(_GOODBYE_TIMEOUT_S)
+            self._outbox.sender.wait_for_goodbye(1.0)
 
     def update(self, *, at_epilog: bool = False) -> None:
         """Deal with whatever is new, and send its findings. It never waits for NVML or a probe."""
@@ -224,7 +212,7 @@ class Monitor:
             # The log first: its line says more than NVML's reading of the same fault.
             findings = self._read_log(config, view)
             if self.is_off:
-                self.heartbeats.update(self._goodbye)
+                self.heartbeats.update(Heartbeat(node=self._node, boot_id=self._boot_id, is_goodbye=True))
             elif at_epilog or self._are_checks_due(view):
                 findings += self._run_checks(config, view, at_epilog)
             for due in findings:
@@ -259,10 +247,11 @@ class Monitor:
         self.update(at_epilog=True)
 
     def awaits_fabric(self) -> bool:
+        """Whether it is still unknown if CUDA can start here. A driver that fails shows nothing of the fabric."""
         with self._lock:
             is_judged = self._checked_view.has_started and self._checked_s > -math.inf
-            is_enforced = self.may_act() and self._checks.is_enforced("fabric")
-            return is_enforced and (not is_judged or self._checks.awaits_fabric())
+            unsure = self._checks.faults.unconfirmed_checks() & {"fabric", "nvml"} if is_judged else {"fabric"}
+            return self.may_act() and self._checks.is_enforced("fabric") and any(map(self._checks.is_enforced, unsure))
 
     def wait_for_receipts(self, until_s: float) -> None:
         """The watchdog confirms a finding once it has acted on it. Where it may not act, nobody waits."""
@@ -309,7 +298,7 @@ class Monitor:
         return Heartbeat(
             node=self._node,
             boot_id=self._boot_id,
-            faults=self._checks.open_faults(),
+            faults=self._checks.faults.open_keys(self._checks.is_enforced),
             is_checked=is_fresh and self._checks.is_checked(expected),
             gpu_uuids=tuple(gpu.uuid for gpu in view.known_gpus if gpu.uuid),
             runs=tuple((c.usage.job_id, c.usage.attempt, c.gpu_indices(view.known_gpus)) for c in view.claims),

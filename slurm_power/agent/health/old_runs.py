@@ -28,6 +28,9 @@ _RETRY_S, _MAX_RETRY_S = 1.0, 30.0
 _ONE_BY_ONE = 8  # For more than one job, squeue fetches the whole queue.
 _LEAVING_TIMEOUT_S = 2.0
 _OVER = RAN | CRASHED | {"PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
+_EMPTY_S = 1.0  # A step that can still end by itself does so well within this.
+_ORDER_LASTS_S = 5.0
+_STRANDED_POLL_S = 0.5
 
 
 def is_old(job: Job | None, node: str) -> bool:
@@ -132,11 +135,6 @@ class OldRuns:
                 self._end_old_runs(Slurm(settings.conf, settings.bin, _LEAVING_TIMEOUT_S))
         finally:
             self._suspension.close("its agent is stopping", self._ended)
-
-
-_EMPTY_S = 1.0  # A step that can still end by itself does so well within this.
-_ORDER_LASTS_S = 5.0
-_STRANDED_POLL_S = 0.5
 
 
 def _is_alive(pid: int) -> bool:

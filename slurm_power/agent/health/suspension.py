@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-import psutil
 from msgspec import Struct
 
 from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, is_frozen, kill_stepd, proc_text
@@ -30,9 +29,13 @@ class _Stopped(Struct):
     started_s: dict[int, float] = {}  # by pid, parents first: the time since boot that tells it from a later process
 
 
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on, or none if the process has gone."""
+    return proc_text(pid, "stat").rpartition(")")[2].split()
+
+
 def _started_s(pid: int) -> float | None:
-    fields = proc_text(pid, "stat").rpartition(")")[2].split()
-    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if len(fields) > 19 else None
+    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if (fields := _status(pid)) else None
 
 
 def is_starting(step: Step) -> bool:
@@ -44,13 +47,6 @@ def _signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-
-
-def _is_stopped(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return True
 
 
 class Suspension:
@@ -87,7 +83,8 @@ class Suspension:
             table = ProcessTable()
             pids = [pid for step in steps for pid in table.pids_of(step)]
             stepds = [step.stepd.pid for step in steps if step.stepd.is_running() and not is_starting(step)]
-            running = {pid: at_s for pid in (*stepds, *pids) if not _is_stopped(pid) and (at_s := _started_s(pid))}
+            not_stopped = [pid for pid in (*stepds, *pids) if _status(pid)[:1] != ["T"]]
+            running = {pid: at_s for pid in not_stopped if (at_s := _started_s(pid))}
             is_new = not running.items() <= ours.items()
             ours |= running
             self._file.save(self._state)  # first, so that a later agent can continue them

@@ -123,9 +123,8 @@ class GpuProbe:
             result = checker.judge(found.gpus, view.gpus, history)
         self._last |= {health.uuid: health for health in found.gpus}
         diagnostics = {"gpu-health.json": as_json({"driver": found.driver_version, "gpus": list(self._last.values())})}
-        return result._replace(
-            symptoms=[*result.symptoms, *self._check_new_library(found.new_library, config)], diagnostics=diagnostics
-        )
+        symptoms = [*result.symptoms, *self._check_new_library(found.new_library, config)]
+        return result._replace(symptoms=symptoms, diagnostics=diagnostics)
 
     def _check_new_library(self, library: str, config: Config) -> list[Symptom]:
         """Our process keeps the old library, and can still set caps. Only a new one meets what a new job would."""

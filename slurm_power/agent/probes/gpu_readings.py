@@ -47,8 +47,7 @@ def _symptoms_of_each_gpu(view: NodeSnapshot, timing: Timing) -> Iterator[Sympto
         if gpu.is_lost:
             yield symptom("gpu-lost", f"NVML: {gpu.error}", gpu=gpu)
         elif gpu.recovery_action:
-            rule = recovery_rule(gpu.recovery_action)
-            yield Symptom(rule, f"NVML: recovery action {gpu.recovery_action}", gpu=gpu)
+            yield Symptom(recovery_rule(gpu.recovery_action), f"NVML: recovery action {gpu.recovery_action}", gpu=gpu)
         elif gpu.is_forbidden:
             yield cannot_tell("gpu-count", f"NVML, of gpu{gpu.index}: {gpu.error}")
         elif gpu.error:
@@ -57,8 +56,7 @@ def _symptoms_of_each_gpu(view: NodeSnapshot, timing: Timing) -> Iterator[Sympto
         listed = {gpu.uuid for gpu in view.gpus}
         for gpu in view.known_gpus:
             if gpu.uuid not in listed:
-                gone = symptom("gpu-lost", "NVML no longer lists it", gpu=gpu)
-                yield gone.lasting(_VANISHED_S, is_urgent=True)
+                yield symptom("gpu-lost", "NVML no longer lists it", gpu=gpu).lasting(_VANISHED_S, is_urgent=True)
 
 
 def judge_fabric(view: NodeSnapshot, expected: int, timing: Timing, *, has_joined: bool) -> ProbeResult:

@@ -13,6 +13,9 @@ from slurm_power.config.checks import Checks
 from slurm_power.wire.messages import Inventory
 
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_COUNT = "ib-ports"
+_RATE = "ib-gbps "
+_MAX_DROPS = 255  # The counter has 8 bits, and stays there.
 
 
 class Port(NamedTuple):
@@ -63,11 +66,6 @@ def read_ports(sysfs: Path) -> Iterator[Port]:
             files = ("state", "phys_state", "rate", "counters/link_downed")
             state, physical, rate, drops = (_text(f"{sysfs}/{adapter}/ports/{number}/{name}") for name in files)
             yield Port(f"{pci}/{number}", adapter, state, physical, rate, int(drops) if drops.isdecimal() else None)
-
-
-_COUNT = "ib-ports"
-_RATE = "ib-gbps "
-_MAX_DROPS = 255  # The counter has 8 bits, and stays there.
 
 
 @dataclass

@@ -27,6 +27,10 @@ from slurm_power.faults.rules import RULES
 from slurm_power.wire.messages import Inventory
 
 log = logging.getLogger(__name__)
+_QUICK_S = 1.0  # how long an epilog waits for a built-in probe
+_COMMAND_AT_EPILOG_S = 3.0
+_KILL_S = 1.0  # for a program to die after its timeout
+_WARNING_STATUS = 1  # as with Nagios plugins
 
 
 class ExpectedInventory(NamedTuple):
@@ -37,8 +41,6 @@ class ExpectedInventory(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A reading that may hang, and so is taken in a thread of its own."""
-
     name: str
     checks: tuple[str, ...]
     run: Callable[[Inventory], ProbeResult]  # It is given the expected counts.
@@ -122,12 +124,6 @@ class ProbeRunner:
         self._due_s |= {probe.name: -math.inf for probe in self.probes if probe.uses_inventory}
 
 
-_QUICK_S = 1.0  # how long an epilog waits for a built-in probe
-_COMMAND_AT_EPILOG_S = 3.0
-_KILL_S = 1.0  # for a program to die after its timeout
-_WARNING_STATUS = 1  # as with Nagios plugins
-
-
 def _hung(check: str, what: str, timeout_s: float, subject: str = "") -> ProbeResult:
     return inconclusive(cannot_tell(check, f"{what} gave no answer in {timeout_s:g} s", subject))
 
@@ -162,8 +158,11 @@ class ProbeCatalog:
 
     def probes_for(self, config: Config) -> list[Probe]:
         checks, timing, node = config.checks, config.checks.timing, self._node
+        evidence = f"NVML gave no answer to the health queries in {timing.timeout_s:g} s"
+        hung = inconclusive(cannot_tell("nvml", evidence), symptom("nvml-hang", evidence).lasting(timing.hang_s))
+        gpus = _built_in("nvml", partial(self._gpus.run, config), timing)
         return [
-            self._gpu(config),
+            gpus._replace(checks=("nvml", *gpu_health.CHECKS), when_hung=hung, epilog_wait_s=_QUICK_S),
             _built_in("infiniband", partial(self._check_ports, checks), timing)._replace(epilog_wait_s=_QUICK_S),
             _built_in("memory", partial(host.check_memory, timing=timing), timing),
             *(self._storage(path, checks, is_mount=True) for path in dict.fromkeys(checks.storage.mounts)),
@@ -174,13 +173,6 @@ class ProbeCatalog:
     def close(self) -> None:
         for program in list(self._programs):
             program.kill()
-
-    def _gpu(self, config: Config) -> Probe:
-        timing = config.checks.timing
-        evidence = f"NVML gave no answer to the health queries in {timing.timeout_s:g} s"
-        hung = inconclusive(cannot_tell("nvml", evidence), symptom("nvml-hang", evidence).lasting(timing.hang_s))
-        probe = _built_in("nvml", partial(self._gpus.run, config), timing)
-        return probe._replace(checks=("nvml", *gpu_health.CHECKS), when_hung=hung, epilog_wait_s=_QUICK_S)
 
     def _check_ports(self, checks: Checks, expected: Inventory) -> ProbeResult:
         ports = list(read_ports(for_node(checks.infiniband.sysfs, self._node)))
