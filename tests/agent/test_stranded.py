@@ -67,4 +67,5 @@ def test_an_ended_step_leaves_no_cgroup_and_another_slurmds_tasks_do_not_count(s
         (tmp_path / "freezer/slurm_unit/job_7" / folder).mkdir(parents=True)
     StrandedSteps(step.on_node).end_empty({7: -5}, time.monotonic())
     assert survivors(process) == [False]
-    wait_for("the removal", lambda: [path.name for path in tmp_path.rglob("step_*")] == ["step_batch"], 30)
+    job = tmp_path / "freezer/slurm_unit/job_7"
+    wait_for("the removal", lambda: [path.name for path in job.iterdir()] == ["step_batch"], 30)

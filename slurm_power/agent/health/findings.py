@@ -1,4 +1,4 @@
-"""Where a fault becomes a Finding for the watchdog, and the only place on a node that holds back repeats. No I/O.
+"""Where a fault becomes a Finding for the watchdog, and the only place on a node that holds back repeats.
 
 A fault arrives in one of two ways, and both end in `_finding`:
 

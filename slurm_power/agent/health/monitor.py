@@ -28,7 +28,6 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.service.daemon import Daemon
 from slurm_power.wire.messages import Heartbeat, Inventory
 
-_CHECK_EVERY_S = 1.5  # at the most; a new reading is checked at once
 # After a change of mode, open faults are sent again. The pause lets the watchdog take up the same change.
 _RELOAD_S = 3.0
 # These probes need no thread, since their readings are taken anyway. By name, with their checks.
@@ -165,15 +164,14 @@ class Monitor:
 
         self._log_path = for_node(config.agent.kernel_log, node)
         self.kernel_log = KernelLog(self._log_path, daemon.run_dir / "kernel-log.json", self._boot_id)
-        self._log_result = inconclusive()  # whether the log itself can be read
         self._logged_faults = LoggedFaults(node)
 
         self._checks = NodeChecks(node, config)
         self._history = GpuHistoryFile(daemon.run_dir, self._boot_id)
         self._probes = ProbeCatalog(caps, self._history, lambda: self._checks.expected_gpus(self.heartbeats.expected))
         self._checked_view = NodeSnapshot()
-        self._checked_with: tuple[ExpectedInventory | None, ProbeResult] = None, self._log_result
-        self._new_view_s = self._checked_s = -math.inf
+        self._inventory_file = inventory_file(daemon.run_dir)
+        self._new_view_s = -math.inf
         self.resetter = Resetter(caps, self._history, daemon)
         self._scripts = EndedScripts()
         self._stranded = StrandedSteps(steps)
@@ -206,14 +204,13 @@ class Monitor:
         with self._lock:
             config, view = self._daemon.config, self._caps.view
             if config is not self._config:
-                self._config, self._checked_s = config, -math.inf
-                self._modes = config.possible_modes("watchdog", self._node)
+                self._config, self._modes = config, config.possible_modes("watchdog", self._node)
                 self._checks.configure(config, [] if self.is_off else self._probes.probes_for(config))
             # The log first: its line says more than NVML's reading of the same fault.
             findings = self._read_log(config, view)
             if self.is_off:
                 self.heartbeats.update(Heartbeat(node=self._node, boot_id=self._boot_id, is_goodbye=True))
-            elif at_epilog or self._are_checks_due(view):
+            else:
                 findings += self._run_checks(config, view, at_epilog)
             for due in findings:
                 self._send(due)
@@ -249,7 +246,7 @@ class Monitor:
     def awaits_fabric(self) -> bool:
         """Whether it is still unknown if CUDA can start here. A driver that fails shows nothing of the fabric."""
         with self._lock:
-            is_judged = self._checked_view.has_started and self._checked_s > -math.inf
+            is_judged = self._checked_view.has_started
             unsure = self._checks.faults.unconfirmed_checks() & {"fabric", "nvml"} if is_judged else {"fabric"}
             return self.may_act() and self._checks.is_enforced("fabric") and any(map(self._checks.is_enforced, unsure))
 
@@ -263,30 +260,25 @@ class Monitor:
         is_on = not self.is_off and KERNEL_LOG not in config.checks.off
         try:
             lines = self.kernel_log.read()
-            self._log_result = ProbeResult(is_conclusive=self.kernel_log.is_at_end)
+            self._checks.add_result(KERNEL_LOG, ProbeResult(is_conclusive=self.kernel_log.is_at_end))
         except OSError as error:
             failure = f"cannot read the kernel log {self._log_path}: {error.strerror}; correct [agent] kernel_log"
-            lines, self._log_result = [], inconclusive(cannot_tell(KERNEL_LOG, failure))
+            lines = []
             if is_on:
+                self._checks.add_result(KERNEL_LOG, inconclusive(cannot_tell(KERNEL_LOG, failure)))
                 self._daemon.log_error(SlurmPowerError(failure))
         return self._logged_faults.findings(lines, view, time.time(), config.kernel_log.actions) if is_on else []
-
-    def _are_checks_due(self, view: NodeSnapshot) -> bool:
-        is_new = view is not self._checked_view or self._checked_with != (self.heartbeats.expected, self._log_result)
-        return is_new or time.monotonic() - self._checked_s >= _CHECK_EVERY_S or self._checks.runner.has_results()
 
     def _run_checks(self, config: Config, view: NodeSnapshot, at_epilog: bool) -> list[DueFinding]:
         expected, now_s = self.heartbeats.expected, time.monotonic()
         if view is not self._checked_view:
-            self._new_view_s = now_s
+            self._checked_view, self._new_view_s = view, now_s
             self._history.note(view)
-        if expected and expected != self._checked_with[0]:
-            inventory_file(self._daemon.run_dir).save(expected.counts)
+        if expected:
+            self._inventory_file.save(expected.counts)
         order, self.heartbeats.reset_order = self.heartbeats.reset_order, None
         if order and self.may_act() and "reset" in config.watchdog.remedies:
             self.resetter.follow_order(order)
-        self._checked_view, self._checked_with, self._checked_s = view, (expected, self._log_result), now_s
-        self._checks.add_result(KERNEL_LOG, self._log_result)
         findings = self._checks.run(view, expected, at_epilog=at_epilog)
         is_fresh = now_s - self._new_view_s < config.agent.interval_s + 2 * config.agent.nvml_timeout_s
         # Before the findings are posted, so that no heartbeat that calls the node well can follow them.

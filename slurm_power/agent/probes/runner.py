@@ -85,9 +85,6 @@ class ProbeRunner:
     def set_probes(self, probes: Sequence[Probe]) -> None:
         self.probes, self._due_s, self._compared_with = probes, {}, {}
 
-    def has_results(self) -> bool:
-        return any(self._runs[probe.name].result for probe in self.probes if probe.name in self._runs)
-
     def collect(self, now_s: float) -> Iterator[tuple[Probe, ProbeResult, bool]]:
         """Each new result, with whether an epilog asked for it. A run that is overdue gives `when_hung` each time."""
         for probe in self.probes:
