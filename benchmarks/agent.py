@@ -4,6 +4,7 @@ The agent's figures include its NVML child, and its probes of the GPUs, three po
 default intervals, first in a tree of one node and then in one of 10,375.
 """
 
+import compileall
 import ctypes
 import re
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 from big_hall import NODES, tree_toml
 
+import slurm_power
 from slurm_power.lab import cluster
 from slurm_power.lab.layout import Lab, LabSpec
 
@@ -69,6 +71,7 @@ def restarted_agent(lab: Lab, config: str) -> psutil.Process:
 
 
 def main() -> None:
+    compileall.compile_dir(Path(slurm_power.__file__).parent, quiet=1)  # as an install leaves it
     with tempfile.TemporaryDirectory() as folder, cluster.running(Lab(Path(folder)), LabSpec(nodes=1, gpus=8)) as lab:
         print(f"{'':34}{'PROCESSES':>10}{'CPU':>8}{'MEMORY':>10}{'SUM OF RSS':>12}")
         plain = psutil.Popen([sys.executable, "-c", PLAIN], env={"LD_LIBRARY_PATH": str(lab.node_dir("n1"))})
