@@ -87,7 +87,8 @@ def test_a_mig_uuid_caps_its_parent(node):
 )
 def test_the_qos_comes_from_the_prolog_or_else_from_slurm(node, variables, squeue_says, watts):
     node.configure('[[caps.rule]]\nqos = "low"\nmax = 250')
-    answer = f"echo '7|7|N/A|N/A|N/A|RUNNING|0|1|1|1|1|n1|{squeue_says}|'" if squeue_says else "exit 1"
+    line = f"7|7|N/A|N/A|N/A|RUNNING|0|1|1|1|N/A|N/A|N/A|N/A|N/A|n1|{squeue_says}|"
+    answer = f"echo '{line}'" if squeue_says else "exit 1"
     (node.folder / "squeue").write_text(f"#!/bin/sh\n{answer}\n")
     (node.folder / "squeue").chmod(0o755)
     node.hook("prolog", **variables)
