@@ -1,5 +1,7 @@
 """Text that came from users, logs or hardware: its encoding, and how to show it safely."""
 
+from collections.abc import Iterable
+
 
 def encoding_of(data: bytes) -> str:
     """Whether a user's file is in ASCII, UTF-8, UTF-16 or Windows-1252, as the name of Python's codec."""
@@ -32,3 +34,9 @@ def quoted(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def some_of(names: Iterable[str], most: int = 8) -> str:
+    shown = [printable(name, 80) for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more

@@ -1,26 +1,39 @@
-"""`slurm-power calibrate`. Its work is imported only when it runs, so that --help stays quick."""
+"""`slurm-power calibrate`."""
 
 import re
 from datetime import tzinfo
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from slurm_power.cli.options import Parsed, config_option, given_config, json_option, noheader_option, parsable_option
-from slurm_power.cli.output import Table, print_json
-from slurm_power.cli.series_options import FILE, POWER, ZONE, dates_option, print_notes, read_series, timezone_option
+from slurm_power.cli.options import Parsed, config_option, given_config
+from slurm_power.cli.output import print_json
+from slurm_power.cli.series_options import (
+    FILE,
+    POWER,
+    ZONE,
+    Output,
+    dates_option,
+    output_options,
+    print_notes,
+    read_series,
+    timezone_option,
+)
+from slurm_power.config.load import load_config
+from slurm_power.config.types import check_name
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.labels import device_named
+from slurm_power.planning.calibration.panel import CalibrationRequest, NodeDescription
 from slurm_power.slurm import hostlist
 from slurm_power.text import quoted
 from slurm_power.units import format_duration, format_power, parse_duration_s, parse_power_w
 
-if TYPE_CHECKING:
-    from slurm_power.planning.calibration.calibrate import CalibrationRequest
-    from slurm_power.planning.calibration.panel import NodeDescription
-
 _HOSTS = Parsed("hostlist", hostlist.expand)
 _SHOWN = {"mean", *(f"P{percent}" for percent in (10, 30, 50, 60, 70, 80, 90, 99, 100))}
+_COLUMNS = {"STATISTIC": "{statistic}", "BIAS": "{bias:+z.2%}", "SCALE": "{scale:.4f}"}
+_COLUMNS |= {"TRAINING_ERROR": "{training_error:.2%}", "HELD_OUT_BIAS": "{held_out_bias:+z.2%}"}
+_COLUMNS |= {"HELD_OUT_ERROR": "{held_out_error:.2%}", "CHOSEN": "{chosen}"}
 
 
 def _offset_s(text: str) -> float:
@@ -33,9 +46,7 @@ def _offset_s(text: str) -> float:
 @click.command()
 @click.argument("samples", type=FILE)
 @click.argument("reference", type=FILE)
-@click.option(
-    "--device", metavar="NAME", help="The config's device that the meter is on. With two feeds, both: rpp1a,rpp1b."
-)
+@click.option("--device", metavar="NAME", help="The config's device under the meter; for two feeds, like rpp1a,rpp1b.")
 @click.option("--cap", "cap_w", type=POWER, help="The GPUs' cap while the samples were taken. Default: the safe cap.")
 @click.option(
     "--overhead-from",
@@ -61,9 +72,7 @@ def _offset_s(text: str) -> float:
 @click.option("--meter-timezone", "meter_zone", type=ZONE, help="Of REFERENCE, if that differs.")
 @dates_option
 @click.option("--toml", "as_toml", is_flag=True, help="Print only the config lines.")
-@json_option
-@noheader_option
-@parsable_option
+@output_options
 @config_option
 def calibrate(
     samples: Path,
@@ -72,9 +81,7 @@ def calibrate(
     meter_zone: tzinfo | None,
     dates: str | None,
     as_toml: bool,
-    as_json: bool,
-    noheader: bool,
-    parsable: bool,
+    output: Output,
     **options: Any,
 ) -> None:
     """Compare the nodes' power samples with a panel's meter, and propose a correction and a cap.
@@ -82,9 +89,9 @@ def calibrate(
     SAMPLES is a CSV file of node, time and watts, or of time and a column for each node. REFERENCE has the meter's time
     and watts. Exits 1, with the reason, if the data cannot support an answer.
     """
-    from slurm_power.planning.calibration.calibrate import calibrate as run
+    from slurm_power.planning.calibration.calibrate import calibrate as run  # Compute nodes lack its scipy.
 
-    if as_toml and as_json:
+    if as_toml and output.as_json:
         raise click.UsageError("--toml and --json exclude each other; give one")
     if str(samples) == str(reference):
         raise click.UsageError("SAMPLES and REFERENCE are the same file; give the nodes' and then the meter's")
@@ -94,28 +101,29 @@ def calibrate(
     meter = read_series(reference, meter_zone or zone, dates, meters, wants_total=not request.meter)
     nodes = request.config.tree.hardware if request.config else ()
     report = run(read_series(samples, zone, dates, {*nodes, *(request.only or ()), *request.excluded}), meter, request)
-    if as_json:
+    if output.as_json:
         print_json(report)
     else:
         print_notes(report["notes"])
         if as_toml and report["proposal"]:
             click.echo(report["proposal"]["config"], nl=False)
         elif "best" in report and not as_toml:
-            _print(report, noheader=noheader, parsable=parsable)
+            _print(report, output)
     if report["refusal"]:
         raise SlurmPowerError(f"nothing is proposed: {report['refusal']['message']}")
 
 
-def _request(device: str | None, **options: Any) -> "CalibrationRequest":
-    from slurm_power.config.load import load_config
-    from slurm_power.config.types import check_name
-    from slurm_power.inputs.series.labels import device_named
-    from slurm_power.planning.calibration.calibrate import CalibrationRequest
-
+def _request(device: str | None, **options: Any) -> CalibrationRequest:
     options["excluded"] = options["excluded"] or ()
-    described = {key: options.pop(key) for key in ("gpus_per_node", "gpu_max_w", "budget_w", "host_w")}
-    if any(described.values()) or (options["cap_w"] and not device and not given_config()):
-        gpus = _description(options["cap_w"], **described)
+    described = [options.pop(key) for key in ("gpus_per_node", "gpu_max_w", "budget_w", "host_w")]
+    if any(described) or (options["cap_w"] and not device and not given_config()):
+        gpus = NodeDescription(*described)
+        if not (gpus.per_node and gpus.max_w and options["cap_w"]):
+            raise click.UsageError("give all of --cap, --gpus-per-node and --gpu-max, or else --device and a config")
+        if options["cap_w"] > gpus.max_w:
+            raise click.UsageError("--cap is above --gpu-max; swap them")
+        if gpus.budget_w and not gpus.host_w:
+            raise click.UsageError("--budget needs --host-power, since the samples do not show what GPUs left unused")
         try:
             return CalibrationRequest(devices=(check_name(device),) if device else (), gpus=gpus, **options)
         except ValueError as error:
@@ -129,74 +137,32 @@ def _request(device: str | None, **options: Any) -> "CalibrationRequest":
     return CalibrationRequest(config=config, devices=tuple(dict.fromkeys(names)), **options)
 
 
-def _description(
-    cap_w: float | None,
-    gpus_per_node: int | None,
-    gpu_max_w: float | None,
-    budget_w: float | None,
-    host_w: float | None,
-) -> "NodeDescription":
-    from slurm_power.planning.calibration.panel import NodeDescription
-
-    if not (gpus_per_node and gpu_max_w and cap_w):
-        raise click.UsageError("give all of --cap, --gpus-per-node and --gpu-max, or else --device and a config")
-    if cap_w > gpu_max_w:
-        raise click.UsageError("--cap is above --gpu-max; swap them")
-    if budget_w and not host_w:
-        raise click.UsageError(
-            "--budget needs --host-power, since the samples do not show how much the GPUs left unused"
-        )
-    return NodeDescription(gpus_per_node, gpu_max_w, budget_w, host_w)
-
-
-def _print(report: dict[str, Any], *, noheader: bool, parsable: bool) -> None:
-    is_for_people, best = not (noheader or parsable), report["best"]
-    if is_for_people:
-        click.echo(_overview(report))
-    header = ("STATISTIC", "BIAS", "SCALE", "TRAINING_ERROR", "HELD_OUT_BIAS", "HELD_OUT_ERROR", "CHOSEN")
-    Table(header, noheader=noheader, parsable=parsable).print(
-        (
-            row["statistic"],
-            f"{row['bias']:+z.2%}",
-            f"{row['scale']:.4f}",
-            f"{row['training_error']:.2%}",
-            f"{row['held_out_bias']:+z.2%}",
-            f"{row['held_out_error']:.2%}",
-            "yes" if row == best else None,
-        )
-        for row in report["statistics"]
-        if row == best or row["statistic"] in _SHOWN or not is_for_people
+def _print(report: dict[str, Any], output: Output) -> None:
+    best, proposal = report["best"], report["proposal"]
+    output.echo(_overview(report))
+    rows = (
+        row for row in report["statistics"] if row == best or row["statistic"] in _SHOWN or not output.is_for_people
     )
-    if is_for_people:
-        other = f", beside {format_power(best['other_load_w'])} of other load" if best["other_load_w"] else ""
-        click.echo(
-            f"\nThe nodes' {best['statistic']} follows the meter best, and reads {abs(best['bias']):.1%} "
-            f"too {'high' if best['bias'] >= 0 else 'low'}{other}."
-        )
-        if report["proposal"]:
-            click.echo(_describe_proposal(report["proposal"]), nl=False)
+    output.print_formatted(_COLUMNS, (row | {"chosen": "yes" if row == best else "-"} for row in rows))
+    other = f", beside {format_power(best['other_load_w'])} of other load" if best["other_load_w"] else ""
+    bias = f"{abs(best['bias']):.1%} too {'high' if best['bias'] >= 0 else 'low'}"
+    output.echo(f"\nThe nodes' {best['statistic']} follows the meter best, and reads {bias}{other}.")
+    if proposal:
+        output.echo(f"Correction: {proposal['correction']}, with {proposal['margin']:.1%} for the held-out error.")
+        if proposal["cap_w"]:
+            caps = f"{proposal['cap_w']} W per GPU, against {proposal['cap_before_w']} W uncorrected"
+            bound_by = proposal["bound_by"] or "the GPU's maximum"
+            output.echo(f"Cap: {caps}; bound by {bound_by}.")
+        output.echo("\n" + proposal["config"].rstrip("\n"))
 
 
 def _overview(report: dict[str, Any]) -> str:
-    offset_s, uncertainty_s = report["offset_s"], report["offset_uncertainty_s"]
-    how = (
-        "as given"
-        if uncertainty_s is None
-        else f"to within {uncertainty_s:g} s; correlation {report['correlation']:.3f}"
-    )
+    offset_s, uncertainty_s, how = report["offset_s"], report["offset_uncertainty_s"], "as given"
+    if uncertainty_s is not None:
+        how = f"to within {uncertainty_s:g} s; correlation {report['correlation']:.3f}"
     common, held = (format_duration(report[key] * report["window_s"]) for key in ("minutes", "held_out_minutes"))
     return (
         f"{report['samples']:,} samples of {report['nodes']:,} nodes; a meter reading every "
         f"{report['meter_period_s']:.3g} s; {common} in common, of which {held} are held out\n"
         f"The meter's clock is {abs(offset_s):,.1f} s {'behind' if offset_s < 0 else 'ahead'} ({how}).\n"
     )
-
-
-def _describe_proposal(proposal: dict[str, Any]) -> str:
-    words = f"Correction: {proposal['correction']}, with {proposal['margin']:.1%} for the held-out error.\n"
-    if proposal["cap_w"]:
-        words += (
-            f"Cap: {proposal['cap_w']} W per GPU, against {proposal['cap_before_w']} W uncorrected; "
-            f"""bound by {proposal["bound_by"] or "the GPU's maximum"}.\n"""
-        )
-    return f"{words}\n{proposal['config']}"

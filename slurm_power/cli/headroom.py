@@ -1,29 +1,34 @@
-"""`slurm-power headroom`. Its work is imported only when it runs, so that --help stays quick."""
+"""`slurm-power headroom`."""
 
 import functools
 import time
 from datetime import tzinfo
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from slurm_power.cli.options import (
-    config_option,
-    given_config,
-    instant_type,
-    json_option,
-    noheader_option,
-    parsable_option,
+from slurm_power.cli.options import config_option, given_config, instant_type
+from slurm_power.cli.output import print_json
+from slurm_power.cli.series_options import (
+    FILE,
+    POWER,
+    Output,
+    dates_option,
+    output_options,
+    print_notes,
+    read_series,
+    timezone_option,
 )
-from slurm_power.cli.output import Table, print_json
-from slurm_power.cli.series_options import FILE, POWER, dates_option, print_notes, read_series, timezone_option
+from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.labels import device_named
+from slurm_power.planning.headroom.from_history import fetch_draws
+from slurm_power.planning.headroom.from_series import draws_of, with_own_budgets
+from slurm_power.planning.headroom.report import headroom_report
+from slurm_power.recorder.client import ask_power
 from slurm_power.text import printable
 from slurm_power.units import format_duration, format_power
-
-if TYPE_CHECKING:
-    from slurm_power.config.schema import Config
 
 _USUAL_PERIOD_S = 7 * 86_400
 
@@ -34,14 +39,10 @@ _USUAL_PERIOD_S = 7 * 86_400
 @click.option("--budget", "budget_w", type=POWER, help="In place of a config: that of each series in --csv.")
 @click.option("-S", "--starttime", "since", type=instant_type, help="Default: a week before -E, or all of --csv.")
 @click.option("-E", "--endtime", "until", type=instant_type, help="Default: now.")
-@click.option(
-    "--moves", type=click.IntRange(0, 50), default=5, show_default=True, help="The most rack moves to suggest."
-)
+@click.option("--moves", type=click.IntRange(0, 50), default=5, show_default=True, help="The most moves to suggest.")
 @timezone_option
 @dates_option
-@json_option
-@noheader_option
-@parsable_option
+@output_options
 @config_option
 def headroom(
     device: str | None,
@@ -52,20 +53,12 @@ def headroom(
     moves: int,
     zone: tzinfo | None,
     dates: str | None,
-    as_json: bool,
-    noheader: bool,
-    parsable: bool,
+    output: Output,
 ) -> None:
     """Show each power device's draw and stranded power, and rack moves that would free some.
 
     With DEVICE, only it and those below it.
     """
-    from slurm_power.inputs.series.labels import device_named
-    from slurm_power.planning.headroom.from_history import fetch_draws
-    from slurm_power.planning.headroom.from_series import draws_of, with_own_budgets
-    from slurm_power.planning.headroom.report import headroom_report
-    from slurm_power.recorder.client import ask_power
-
     if not path and (budget_w or zone or dates):
         raise click.UsageError("--budget, --timezone and --dates describe a file; give it with --csv")
     if since is not None and until is not None and since >= until:
@@ -74,7 +67,8 @@ def headroom(
     if path and budget_w:
         recording, config = with_own_budgets(read_series(path, zone, dates), budget_w)
     else:
-        config = _config()
+        if not (config := load_config(given_config())).device:
+            raise SlurmPowerError("the config has no [[device]]; describe the power tree, or give --csv and --budget")
         recording = read_series(path, zone, dates, {*config.tree.devices, *config.tree.hardware}) if path else None
     only = device_named(config.tree, device) if device else None
     if recording:
@@ -83,51 +77,43 @@ def headroom(
         until = time.time() if until is None else until
         since = until - _USUAL_PERIOD_S if since is None else since
         draws = fetch_draws(functools.partial(ask_power, config), config.tree, since, until)
-    is_for_people = not (noheader or parsable)
-    report = headroom_report(config, draws, moves if as_json or is_for_people else 0, only)
-    if as_json:
+    report = headroom_report(config, draws, moves if output.as_json or output.is_for_people else 0, only)
+    if output.as_json:
         print_json(report)
         return
     print_notes(report["notes"])
-    _print_devices(report["devices"], noheader=noheader, parsable=parsable)
-    if is_for_people:
-        click.echo(_site(report))
-        _print_moves(report["moves"])
-
-
-def _config() -> "Config":
-    from slurm_power.config.load import load_config
-
-    if not (config := load_config(given_config())).device:
-        raise SlurmPowerError("the config has no [[device]]; describe the power tree, or give --csv and --budget")
-    return config
+    header = ("DEVICE", "BUDGET", "P70", "PEAK", "LOAD", "HEADROOM", "STRANDED", "SOURCE", "BINDS")
+    output.print_table(header, (_device_cells(row, "" if output.parsable else "  ") for row in report["devices"]))
+    output.echo(_site(report))
+    if report["moves"]:
+        click.echo("\nMoves, in this order:")
+        header = ("RACK", "FROM", "TO", "FREES", "LOAD", "TARGET_LOAD", "GROWTH", "STRANDED", "RELIEVES")
+        output.print_table(header, map(_move_cells, report["moves"]))
 
 
 def _kw(watts: float | None) -> str | None:
     return None if watts is None else f"{watts / 1000:z.1f}kW"
 
 
-def _source(row: dict[str, Any]) -> str | None:
-    if not row["minutes"]:
-        return None
-    if not row["estimated_minutes"]:
-        return "meter"
-    return "estimate" if row["estimated_minutes"] == row["minutes"] else "mixed"
+def _device_cells(row: dict[str, Any], indent: str) -> list[str | None]:
+    source = {row["minutes"]: "estimate", 0: "meter"}.get(row["estimated_minutes"], "mixed") if row["minutes"] else None
+    load = None if row["load"] is None else f"{row['load']:.0%}"
+    draws = [_kw(row[key]) for key in ("budget_w", "p70_w", "peak_w")]
+    room = [_kw(row[key]) for key in ("headroom_w", "stranded_w")]
+    return [indent * row["depth"] + row["device"], *draws, load, *room, source, row["binds"]]
 
 
-def _print_devices(rows: list[dict[str, Any]], *, noheader: bool, parsable: bool) -> None:
-    header = ("DEVICE", "BUDGET", "P70", "PEAK", "LOAD", "HEADROOM", "STRANDED", "SOURCE", "BINDS")
-    Table(header, noheader=noheader, parsable=parsable).print(
-        (
-            row["device"] if parsable else "  " * row["depth"] + row["device"],
-            *(_kw(row[key]) for key in ("budget_w", "p70_w", "peak_w")),
-            None if row["load"] is None else f"{row['load']:.0%}",
-            *(_kw(row[key]) for key in ("headroom_w", "stranded_w")),
-            _source(row),
-            row["binds"],
-        )
-        for row in rows
-    )
+def _move_cells(move: dict[str, Any]) -> list[str | None]:
+    devices = [",".join(move[key]) for key in ("racks", "from_devices", "to_devices")]
+    loads = f"{move['load_before']:.0%}->{move['load_after']:.0%}", f"{move['target_load']:.0%}"
+    return [
+        *devices,
+        _kw(move["freed_w"]),
+        *loads,
+        f"{move['growth']:+z.1%}",
+        _kw(move["stranded_w"]),
+        move["relieves"],
+    ]
 
 
 def _site(report: dict[str, Any]) -> str:
@@ -140,21 +126,3 @@ def _site(report: dict[str, Any]) -> str:
         f"That strands {format_power(site['stranded_w'])} of {format_power(site['budget_w'])} "
         f"({site['stranded_w'] / max(1, site['budget_w']):.1%})."
     )
-
-
-def _print_moves(moves: list[dict[str, Any]]) -> None:
-    if moves:
-        click.echo("\nMoves, in this order:")
-        header = ("RACK", "FROM", "TO", "FREES", "LOAD", "TARGET_LOAD", "GROWTH", "STRANDED", "RELIEVES")
-        Table(header).print(
-            (
-                *(",".join(move[key]) for key in ("racks", "from_devices", "to_devices")),
-                _kw(move["freed_w"]),
-                f"{move['load_before']:.0%}->{move['load_after']:.0%}",
-                f"{move['target_load']:.0%}",
-                f"{move['growth']:+z.1%}",
-                _kw(move["stranded_w"]),
-                move["relieves"],
-            )
-            for move in moves
-        )

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from slurm_power.cli.options import Parsed, given_config, json_option, noheader_option, parsable_option
-from slurm_power.cli.output import Table, print_json
-from slurm_power.cli.series_options import FILE, print_notes
+from slurm_power.cli.options import Parsed, given_config
+from slurm_power.cli.output import print_json
+from slurm_power.cli.series_options import FILE, Output, output_options, print_notes
 from slurm_power.cli.simulate_queue import queue
 from slurm_power.config.load import load_config
 from slurm_power.curves.measured import MEASURED
@@ -26,6 +26,8 @@ from slurm_power.text import quoted
 from slurm_power.units import Amount, format_duration, parse_duration_s
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
+_STRATEGIES = {"STRATEGY": "{name}", "OF_OPTIMUM": "{share_of_optimum:.1%}", "TRIPS": "{breaker_trips}"}
+_STRATEGIES |= {"LONGEST_OVERLOAD": "{longest_overload_s}s", "PEAK_LOAD": "{peak_share_of_budget:.0%}"}
 
 
 def _duration_s(text: str) -> int:
@@ -45,13 +47,7 @@ def simulate() -> None:
 @click.option("--duration", "duration_s", type=Parsed("duration", _duration_s), help="Of each seed. Default: 30m.")
 @click.option("--config", "config_path", type=_FILE, help="Run this config's power tree. Default: an example hall.")
 @click.option("--trace", type=FILE, help="A CSV file of time and watts: the shape of every job's load.")
-@click.option(
-    "--curve",
-    "curves",
-    metavar="CURVE",
-    multiple=True,
-    help="A CSV file of cap_w and throughput, or a built-in curve; repeatable.",
-)
+@click.option("--curve", "curves", metavar="CURVE", multiple=True, help="A curve's file or built-in name; repeatable.")
 @click.option("--known-curves", is_flag=True, help="Also show dimmerd with every job's curve in its config.")
 @click.option(
     "--smoother",
@@ -61,9 +57,7 @@ def simulate() -> None:
     help="Also show the power smoother with this floor, like 80% or 500W; repeatable.",
 )
 @click.option("--plot", "plot_path", type=_FILE, help="Draw the first seed into a .png, .svg or .pdf file.")
-@json_option
-@noheader_option
-@parsable_option
+@output_options
 def power(
     seed: int,
     seeds: int,
@@ -74,9 +68,7 @@ def power(
     known_curves: bool,
     floors: tuple[Amount, ...],
     plot_path: Path | None,
-    as_json: bool,
-    noheader: bool,
-    parsable: bool,
+    output: Output,
 ) -> None:
     """Compare dimmerd with other ways of capping, in a twin of a hall."""
     if plot_path:
@@ -88,18 +80,17 @@ def power(
     if recorded:
         print_notes(recorded.notes)
     load = recorded.load if recorded else training_load
-    workloads = (
-        [curve for name in curves for curve in find_curves(name)] or list(map(as_curve, site.dimmer.curve)) or MEASURED
-    )
+    given = [curve for name in curves for curve in find_curves(name)]
+    workloads = given or list(map(as_curve, site.dimmer.curve)) or MEASURED
     known_curves, duration_s = known_curves or bool(site.dimmer.curve), duration_s or twin.DURATION_S
     with click.progressbar(range(seed, seed + seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as numbers:
         runs = [twin.simulate(hall, n, duration_s, workloads, load, floors, known_curves=known_curves) for n in numbers]
     summary = summarize(hall, runs)
-    if as_json:
+    if output.as_json:
         print_json(summary)
     else:
-        _print(summary, noheader=noheader, parsable=parsable)
-        _print_smoother(summary["smoother"], noheader=noheader, parsable=parsable)
+        _print(summary, output)
+        _print_smoother(summary["smoother"], output)
     if plot_path:
         plot.draw(runs[0], _describe(summarize(hall, runs[:1])), plot_path)
 
@@ -113,58 +104,30 @@ def _describe(summary: dict[str, Any]) -> str:
     )
 
 
-def _print(summary: dict[str, Any], *, noheader: bool, parsable: bool) -> None:
-    strategies = summary["strategies"]
-    is_for_people = not (noheader or parsable)
-    if is_for_people:
-        click.echo(f"{_describe(summary)}\n", err=True)
-    header = ("STRATEGY", "OF_OPTIMUM", "TRIPS", "LONGEST_OVERLOAD", "PEAK_LOAD")
-    Table(header, noheader=noheader, parsable=parsable).print(
-        (
-            row["name"],
-            f"{row['share_of_optimum']:.1%}",
-            row["breaker_trips"],
-            f"{row['longest_overload_s']}s",
-            f"{row['peak_share_of_budget']:.0%}",
-        )
-        for row in strategies
-    )
-    if is_for_people:
-        click.echo(
-            f"\nOverload and peak are of a device's {AVERAGE_S} s average, against its budget. "
-            "Throughput is counted as if tripped breakers had held.",
-            err=True,
-        )
-    for row in strategies:
+def _print(summary: dict[str, Any], output: Output) -> None:
+    output.echo(f"{_describe(summary)}\n", err=True)
+    output.print_formatted(_STRATEGIES, summary["strategies"])
+    legend = f"Overload and peak are of a device's {AVERAGE_S} s average, against its budget."
+    output.echo(f"\n{legend} Throughput is counted as if tripped breakers had held.", err=True)
+    for row in summary["strategies"]:
         if row["held_node_s"]:
-            click.echo(
-                f"warning: {row['name']} would have kept new jobs off nodes for {row['held_node_s']:,} node-seconds; "
-                "the twin started them all the same",
-                err=True,
-            )
+            held = f"{row['name']} would have kept new jobs off nodes for {row['held_node_s']:,} node-seconds"
+            click.echo(f"warning: {held}; the twin started them all the same", err=True)
 
 
-def _print_smoother(rows: list[dict[str, Any]], *, noheader: bool, parsable: bool) -> None:
+def _print_smoother(rows: list[dict[str, Any]], output: Output) -> None:
     note = "Add --smoother 80% to see how much swing the power smoother would remove, and for how much energy."
     if rows:
-        note = (
-            f"\nSwing is the hall's distance from its {TREND_S} s average (RMS). "
-            "Every job marks every gap, and fills none while it is dimmed."
-        )
+        note = f"\nSwing is the hall's distance from its {TREND_S} s average (RMS). "
+        note += "Every job marks every gap, and fills none while it is dimmed."
         click.echo()
         header = ("STRATEGY", "FLOOR", "DIMMED", "SWING_BEFORE", "SWING", "REMOVED", "ENERGY", "THROUGHPUT", "TRIPS")
-        Table(header, noheader=noheader, parsable=parsable).print(
-            (
-                row["strategy"],
-                f"{row['floor_w']:g}W" if row["floor_w"] else f"{row['floor_share'] * 100:g}%",
-                f"{row['dimmed_share']:.0%}",
-                *(f"{row[key] / 1000:.1f}kW" for key in ("swing_without_w", "swing_w")),
-                f"{row['swing_removed']:z.0%}",
-                f"{row['extra_energy']:+z.1%}",
-                f"{row['throughput_change']:+z.1%}",
-                row["breaker_trips"],
-            )
-            for row in rows
-        )
-    if not (noheader or parsable):
-        click.echo(note, err=True)
+        output.print_table(header, map(_smoother_cells, rows))
+    output.echo(note, err=True)
+
+
+def _smoother_cells(row: dict[str, Any]) -> list[object]:
+    floor = f"{row['floor_w']:g}W" if row["floor_w"] else f"{row['floor_share'] * 100:g}%"
+    swings = [f"{row[key] / 1000:.1f}kW" for key in ("swing_without_w", "swing_w")]
+    effects = f"{row['swing_removed']:z.0%}", f"{row['extra_energy']:+z.1%}", f"{row['throughput_change']:+z.1%}"
+    return [row["strategy"], floor, f"{row['dimmed_share']:.0%}", *swings, *effects, row["breaker_trips"]]

@@ -1,7 +1,6 @@
 """`slurm-power simulate queue`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
@@ -9,8 +8,9 @@ from typing import Literal
 import click
 from click.core import ParameterSource
 
-from slurm_power.cli.options import Parsed, json_option, noheader_option, parsable_option
-from slurm_power.cli.output import Table, print_json, showing_progress
+from slurm_power.cli.options import Parsed
+from slurm_power.cli.output import print_json, showing_progress
+from slurm_power.cli.series_options import Output, output_options, print_notes
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.jobs.trace import JobTrace
 from slurm_power.prioritizer.policies import POLICIES
@@ -63,25 +63,6 @@ def _check_usage(has_trace: bool, nodes: int | None, pools: Sequence[str], gener
         raise click.UsageError(f"--jobs times --seeds is {generated:,}; keep it within {_MAX_GENERATED:,}")
 
 
-def _read(path: Path, pools: Sequence[str]) -> JobTrace:
-    with showing_progress(f"Reading {printable(path.name, 40)}") as show:
-        names = [name.strip() for text in pools for name in text.split(",")]
-        return read_trace(path, pools=names, progress=show)
-
-
-@contextmanager
-def _counting(total: int) -> Iterator[Callable[[int], None]]:
-    with showing_progress("Replaying") as show:
-        done = 0
-
-        def count(more: int) -> None:
-            nonlocal done
-            done += more
-            show(done / total)
-
-        yield count
-
-
 @click.command()
 @click.argument("trace_path", metavar="[TRACE]", type=click.Path(path_type=Path, allow_dash=True), required=False)
 @click.option("--nodes", type=click.IntRange(1, 1_000_000), help="The cluster's. Default without a trace: 8.")
@@ -102,9 +83,7 @@ def _counting(total: int) -> Iterator[Callable[[int], None]]:
 @click.option("--jobs", type=click.IntRange(1), default=workload.JOBS, show_default=True, help="How many to generate.")
 @click.option("--load", type=Parsed("share", _load), default="90%", show_default=True, help="That they ask for.")
 @click.option("--plot", "plot_path", type=click.Path(path_type=Path, dir_okay=False), help="A .png, .svg or .pdf file.")
-@json_option
-@noheader_option
-@parsable_option
+@output_options
 def queue(
     trace_path: Path | None,
     nodes: int | None,
@@ -119,9 +98,7 @@ def queue(
     jobs: int,
     load: float,
     plot_path: Path | None,
-    as_json: bool,
-    noheader: bool,
-    parsable: bool,
+    output: Output,
 ) -> None:
     """Replay a history of jobs under each queue policy.
 
@@ -133,23 +110,33 @@ def queue(
         check_can_draw(plot_path)
     shape = ClusterShape(nodes or workload.SHAPE.nodes, gpus_per_node)
     names = list(dict.fromkeys(name for some in policies for name in some) or POLICIES)
-    traces = [_read(trace_path, pools)] if trace_path else []
-    traces = traces or [workload.generate(number, jobs, shape, load) for number in range(seed, seed + seeds)]
+    if trace_path:
+        with showing_progress(f"Reading {printable(trace_path.name, 40)}") as show:
+            pool_names = [name.strip() for text in pools for name in text.split(",")]
+            traces = [read_trace(trace_path, pools=pool_names, progress=show)]
+    else:
+        traces = [workload.generate(number, jobs, shape, load) for number in range(seed, seed + seeds)]
     rules = SchedulerRules(backfill=backfill, predicts=not no_prediction, overhead_s=overhead_s or 0)
-    with _counting(len(names) * sum(map(len, traces))) as count:
+    done, total = 0, len(names) * sum(map(len, traces))
+    with showing_progress("Replaying") as show:
+
+        def count(more: int) -> None:
+            nonlocal done
+            done += more
+            show(done / total)
+
         result = compare(traces, shape, names, rules, count)
     title = _title(traces, shape, result, seed)
-    if as_json:
+    if output.as_json:
         facts = {"trace": traces[0].source, "layout": traces[0].layout, **asdict(shape), "load": result.load}
         facts |= {"seeds": None if trace_path else list(range(seed, seed + seeds)), **asdict(rules)}
         facts |= {"skipped": list(map(asdict, result.skipped)), "notes": result.notes}
         print_json({**facts, "policies": result.policies})
     else:
-        _print(result.policies, title, noheader=noheader, parsable=parsable)
+        _print(result.policies, title, output)
     for skipped in result.skipped:
         click.echo(f"skipped: {skipped.count:,} rows {skipped.reason} ({skipped.first})", err=True)
-    for note in result.notes:
-        click.echo(f"note: {note}", err=True)
+    print_notes(result.notes)
     if plot_path:
         plot.draw(result, title, plot_path)
 
@@ -163,30 +150,25 @@ def _title(traces: Sequence[JobTrace], shape: ClusterShape, result: Comparison, 
     return f"{source}: {result.policies[0]['jobs']:,} jobs on {cluster} GPUs{load}"
 
 
-def _print(rows: Sequence[QueueMetrics], title: str, *, noheader: bool, parsable: bool) -> None:
+def _print(rows: Sequence[QueueMetrics], title: str, output: Output) -> None:
     def wait(seconds: float) -> str:
-        return f"{seconds:.1f}" if parsable else format_duration(seconds).replace(" ", "")
+        return f"{seconds:.1f}" if output.parsable else format_duration(seconds).replace(" ", "")
 
-    is_for_people = not (noheader or parsable)
-    if is_for_people:
-        click.echo(title + "\n")
-    header = ("POLICY", "UTILIZATION", "JOBS/H", "WAIT_MEAN", "WAIT_P99", "WAIT_MAX", "STARVED", "SLOWDOWN")
-    Table((*header, "VARIANCE_H2", "FRAGMENTED"), noheader=noheader, parsable=parsable).print(
-        (
-            row["name"],
-            f"{row['utilization']:.1%}",
-            f"{row['jobs_per_hour']:.1f}",
-            *(wait(row[key]) for key in ("wait_mean_s", "wait_p99_s", "wait_max_s")),
+    def cells(row: QueueMetrics) -> list[object]:
+        usage = f"{row['utilization']:.1%}", f"{row['jobs_per_hour']:.1f}"
+        waits = [wait(row[key]) for key in ("wait_mean_s", "wait_p99_s", "wait_max_s")]
+        fairness = (
             round(row["starved"]),
             f"{row['bounded_slowdown']:.1f}",
             f"{row['fairness_variance_s2'] / 3600**2:.2f}",
-            f"{row['fragmentation']:.1%}",
         )
-        for row in rows
-    )
-    if is_for_people:
+        return [row["name"], *usage, *waits, *fairness, f"{row['fragmentation']:.1%}"]
+
+    output.echo(title + "\n")
+    header = ("POLICY", "UTILIZATION", "JOBS/H", "WAIT_MEAN", "WAIT_P99", "WAIT_MAX", "STARVED", "SLOWDOWN")
+    output.print_table((*header, "VARIANCE_H2", "FRAGMENTED"), map(cells, rows))
+    if output.is_for_people:
         click.echo("\nMean wait by the job's GPUs:")
-        Table(("POLICY", *(size["gpus"] for size in rows[0]["by_size"]))).print(
-            (row["name"], *(wait(size["wait_mean_s"]) for size in row["by_size"])) for row in rows
-        )
+        by_size = ((row["name"], *(wait(size["wait_mean_s"]) for size in row["by_size"])) for row in rows)
+        output.print_table(("POLICY", *(size["gpus"] for size in rows[0]["by_size"])), by_size)
         click.echo(f"\nA starved job waited over {STARVED_S // 60} minutes. The variance is of waits.", err=True)

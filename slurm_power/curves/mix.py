@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.curves.measured import CREDITS
-from slurm_power.curves.sheet import matching, read_curves, some_of
+from slurm_power.curves.sheet import matching, read_curves
 from slurm_power.errors import SlurmPowerError
-from slurm_power.text import printable, quoted
+from slurm_power.text import printable, quoted, some_of
 
 MAX_CAP_W = 20_000
 _BUILT_IN = {curve.name: curve for curve in CREDITS}
@@ -50,19 +50,17 @@ class Mix:
 
     def throughput(self, cap_w: ArrayLike) -> Floats:
         """Of the average GPU, as a share of that at the highest cap."""
-        return self._mean([c.throughput(self._within(cap_w)) / c.throughput(self.highest_w) for c in self.curves])
+        shares = [curve.throughput(self._within(cap_w)) / curve.throughput(self.highest_w) for curve in self.curves]
+        return np.asarray(np.average(shares, axis=0, weights=self.shares))
 
     def draw_w(self, cap_w: ArrayLike) -> Floats:
-        return self._mean([curve.draw_w(self._within(cap_w)) for curve in self.curves])
+        return np.asarray(np.average([c.draw_w(self._within(cap_w)) for c in self.curves], axis=0, weights=self.shares))
 
     def _within(self, cap_w: ArrayLike) -> Floats:
         caps_w = np.asarray(cap_w, dtype=float)
         if caps_w.min() < self.lowest_w or caps_w.max() > self.highest_w:
             raise ValueError(f"the curves cover only {self.lowest_w} to {self.highest_w} W")
         return caps_w
-
-    def _mean(self, values: Sequence[Floats]) -> Floats:
-        return np.asarray(np.average(values, axis=0, weights=self.shares))
 
 
 def load_mix(names: Sequence[str], scale_to_w: float | None = None) -> tuple[Mix, list[str]]:
@@ -79,8 +77,7 @@ def load_mix(names: Sequence[str], scale_to_w: float | None = None) -> tuple[Mix
     for source, share in sources:
         found = find_curves(source)
         if len(found) > 1:
-            names_found = some_of(curve.name for curve in found)
-            notes.append(f"the {len(found)} workloads of {printable(source)} get equal shares: {names_found}")
+            notes.append(f"the workloads of {printable(source)} get equal shares: {some_of(c.name for c in found)}")
         curves += found
         whole_share = (1 - given) / unshared if share is None else share
         shares += [whole_share / len(found) for _ in found]

@@ -9,8 +9,8 @@ from pathlib import Path
 from slurm_power.curves.curve import Curve
 from slurm_power.inputs.source import MB, open_source
 from slurm_power.inputs.table import Column, ColumnMap, Row, Table
-from slurm_power.inputs.values import S_PER_UNIT, ValueReader, watts_per
-from slurm_power.text import printable, quoted
+from slurm_power.inputs.values import ValueReader, seconds_per, watts_per
+from slurm_power.text import quoted, some_of
 
 MAX_POINTS = 200
 MAX_WORKLOADS = 500
@@ -27,14 +27,11 @@ _FIGURES = {
     "draw_w": "draw, power per gpu, average power",
 }
 _COLUMNS = ColumnMap(_FIGURES | _LABELS, required=["cap_w"], measured=_FIGURES)
-_MOST_NAMED = 8
 
 
 def read_curve(path: Path) -> Curve:
-    """Throughput may be in any unit. Without a column draw_w, a GPU is taken to draw its whole cap."""
     sweep = _Sweep(path)
-    if len(sweep.workloads) > 1:
-        count = len(sweep.workloads)
+    if (count := len(sweep.workloads)) > 1:
         raise sweep.table.error(f"it holds {count} workloads ({some_of(sweep.workloads)}); keep the rows of one")
     return sweep.curves(list(sweep.workloads))[0]
 
@@ -55,12 +52,6 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for key, name in folded.items() if fnmatch.fnmatchcase(key, wanted)]
 
 
-def some_of(names: Iterable[str]) -> str:
-    shown = [printable(name, 60) for name in names]
-    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
-    return ", ".join(shown[:_MOST_NAMED]) + more
-
-
 def _label(row: Row, column: Column) -> str:
     """A spreadsheet may write a batch size as 1,024 or 1024.0."""
     text = row.text(column)
@@ -75,7 +66,7 @@ class _Sweep:
         cap, speed = table.column("cap_w"), table.column("throughput", "normalized_throughput", "time_per_epoch")
         if not (cap and speed):
             raise table.lacks("throughput", "time_per_epoch")
-        self._cap, self._speed_column, self._draw = cap, speed, table.column("draw_w") or cap
+        self._cap, self._speed, self._draw = cap, speed, table.column("draw_w") or cap
         self._values, self._is_time = ValueReader(table), speed.name == "time_per_epoch"
         self._mistakes: list[tuple[int, str]] = []
         self.workloads = self._grouped() or {Path(path.name.removesuffix(".gz")).stem: self._rows}
@@ -108,7 +99,13 @@ class _Sweep:
         if not 2 <= len(rows) <= MAX_POINTS:
             self._mistakes.append((line, f"{whose}give 2 to {MAX_POINTS} caps, not {len(rows)}"))
             return None
-        points = self._points(rows)
+        points: dict[float, tuple[float, float]] = {}  # by cap, the throughput and the draw
+        units: set[str] = set()
+        for row in rows:
+            try:
+                self._add_point(row, points, units)
+            except ValueError as error:
+                self._mistakes.append((row.line, str(error)))
         if len(points) < len(rows):
             return None
         caps_w = tuple(sorted(points))
@@ -120,43 +117,25 @@ class _Sweep:
             self._mistakes.append((line, whose + why))
         return Curve(name, caps_w, tuple(speed / max(speeds) for speed in speeds), draws_w)
 
-    def _points(self, rows: Sequence[Row]) -> dict[float, tuple[float, float]]:
-        """By cap, the throughput and the draw."""
-        points: dict[float, tuple[float, float]] = {}
-        first_unit = None
-        for row in rows:
-            try:
-                cap_w = self._scaled(row, self._cap, watts_per, "W")
-                if cap_w in points:
-                    raise ValueError(f"the cap of {cap_w:g} W is given twice; keep one workload, with one row a cap")
-                speed, unit = self._speed(row)
-                first_unit = unit if first_unit is None else first_unit
-                if unit != first_unit:
-                    raise ValueError(
-                        f"{quoted(row.text(self._speed_column))} is in another unit than the rows above; use one"
-                    )
-                points[cap_w] = speed, self._draw_w(row, cap_w)
-            except ValueError as error:
-                self._mistakes.append((row.line, str(error)))
-        return points
-
-    def _speed(self, row: Row) -> tuple[float, str]:
-        if self._is_time:
-            return 1 / self._scaled(row, self._speed_column, lambda unit: S_PER_UNIT.get(unit.lower()), "s"), ""
-        number, unit = self._positive(row, self._speed_column)
-        return number, unit.lower()
-
-    def _draw_w(self, row: Row, cap_w: float) -> float:
-        if (draw_w := self._scaled(row, self._draw, watts_per, "W")) > 2 * cap_w:
+    def _add_point(self, row: Row, points: dict[float, tuple[float, float]], units: set[str]) -> None:
+        cap_w, draw_w = self._scaled(row, self._cap, watts_per, "W"), self._scaled(row, self._draw, watts_per, "W")
+        if cap_w in points:
+            raise ValueError(f"the cap of {cap_w:g} W is given twice; keep one workload, with one row a cap")
+        if draw_w > 2 * cap_w:
             raise ValueError(f"a draw of {draw_w:g} W is far above the cap of {cap_w:g} W; give that of one GPU")
-        return draw_w
+        if self._is_time:
+            speed, unit = 1 / self._scaled(row, self._speed, seconds_per, "s"), ""
+        else:
+            speed, unit = self._positive(row, self._speed)
+        if units and unit.lower() not in units:
+            raise ValueError(f"{quoted(row.text(self._speed))} is in another unit than the rows above; use one")
+        units.add(unit.lower())
+        points[cap_w] = speed, draw_w
 
     def _positive(self, row: Row, column: Column) -> tuple[float, str]:
         number, unit = self._values.quantity(row.text(column), column)
-        if number <= 0:
-            raise ValueError(f"{quoted(column.heading)} is {number:g}; give a number above zero, or remove the row")
         if not 1e-30 < number < 1e30:
-            raise ValueError(f"{quoted(row.text(column))} is out of range; check its exponent")
+            raise ValueError(f"{quoted(row.text(column))} is out of range; give a number above zero, or remove the row")
         return number, unit
 
     def _scaled(self, row: Row, column: Column, factor_of: Callable[[str], float | None], base: str) -> float:

@@ -15,7 +15,7 @@ from slurm_power.text import quoted
 
 YEAR_FIRST = "write the year first, like 2026-03-01 08:00:05"
 _QUARTER_S = 900  # Every zone's offset changes on a quarter hour.
-_YEAR_2200_S = 7.3e9
+YEAR_2200_S = 7.3e9
 _CLOCK = re.compile(r"(?<![0-9+:])([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]{1,9})?))?(?![0-9:])")
 _YEAR_LAST = re.compile(r"(?:[A-Z]+,? )?([0-9]{1,2})([-/. ]) ?([0-9]{1,2})\2 ?([0-9]{2,4})(?![0-9])")
 # Only abbreviations with one meaning. CST, IST and BST each have several.
@@ -94,7 +94,7 @@ def in_zone(wall_s: NDArray[np.float64], zone: tzinfo | None) -> NDArray[np.floa
 
     An hour that the clocks repeat or skip gives NaN, since its samples cannot be placed.
     """
-    quarters, which = np.unique(np.clip(wall_s, 2 * 86_400, _YEAR_2200_S) // _QUARTER_S, return_inverse=True)
+    quarters, which = np.unique(np.clip(wall_s, 2 * 86_400, YEAR_2200_S) // _QUARTER_S, return_inverse=True)
 
     def shift_s(start_s: float) -> float:
         wall = datetime.fromtimestamp(start_s, UTC).replace(tzinfo=zone)
@@ -105,12 +105,6 @@ def in_zone(wall_s: NDArray[np.float64], zone: tzinfo | None) -> NDArray[np.floa
     return placed_s
 
 
-@functools.lru_cache(maxsize=2**16)
-def _offset_s(quarter_hour: int) -> float:
-    wall_s = quarter_hour * 900
-    return datetime.fromtimestamp(wall_s, UTC).replace(tzinfo=None).timestamp() - wall_s
-
-
 def as_local(wall_s: float) -> float:
-    """The trace readers take such a date as UTC. Beside -S and -E, it must mean what they do: this host's time."""
-    return wall_s + _offset_s(int(wall_s // 900)) if math.isfinite(wall_s) else wall_s
+    """Places one date that was read as if in UTC in this host's zone, which is what -S and -E mean."""
+    return datetime.fromtimestamp(wall_s, UTC).replace(tzinfo=None).timestamp() if math.isfinite(wall_s) else wall_s

@@ -29,8 +29,7 @@ _MAX_XZ_MEMORY_BYTES = 128 * MB  # twice what `xz -9` needs
 _NOT_READ = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a workbook or an archive; save the sheet as CSV, or unpack it",
     rb"(?s:.{256})\0ustar": "is a tar archive; unpack it, and give the one file that is needed",
-    rb"7z\xbc\xaf": "is packed with 7z; unpack it",
-    rb"\x28\xb5\x2f\xfd": "is packed with zstd; unpack it with zstdcat",
+    rb"7z\xbc\xaf|\x28\xb5\x2f\xfd": "is packed with 7z or zstd; unpack it with 7z or zstdcat",
     rb"\x1f\x8b": "is gzipped twice; gunzip it once",
 }
 
@@ -63,11 +62,7 @@ class _XzReader:
         return data
 
 
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]": bz2.open,
-    rb"\xfd7zXZ\0": _XzReader,
-}
+_UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh[1-9]": bz2.open, rb"\xfd7zXZ\0": _XzReader}
 
 
 class _CountingReader(io.RawIOBase):
@@ -87,39 +82,31 @@ class _CountingReader(io.RawIOBase):
         return len(data)
 
 
-class Unpacked(io.RawIOBase):
+class Unpacked(_CountingReader):
     """A file's bytes, after gzip, bzip2 or xz. Past `ratio_from_bytes`, it must not unpack to over MAX_RATIO times."""
 
     def __init__(self, file: IO[bytes], name: str, max_bytes: int = MAX_BYTES, ratio_from_bytes: int = 16 * MB) -> None:
         self._name, self._max_bytes, self._ratio_from_bytes = name, max_bytes, ratio_from_bytes
         self.packed = _CountingReader(file)
-        self._stream: Any = io.BufferedReader(self.packed)
-        self._count = 0
-        magic = self._stream.peek()
-        for pattern, unpack in _UNPACKERS.items():
-            if re.match(pattern, magic):
-                self._stream = unpack(self._stream)
-
-    def readable(self) -> bool:
-        return True
+        stream = io.BufferedReader(self.packed)
+        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, stream.peek())), None)
+        super().__init__(unpack(stream) if unpack else stream)
 
     def readinto(self, buffer: Any) -> int:
         try:
-            data = self._stream.read(len(buffer))
+            size = super().readinto(buffer)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, lzma.LZMAError) and "limit" in str(error):
                 raise self._error("needs over 128 MB to unpack; if you trust it, unpack it with xzcat") from None
             raise self._error(f"is damaged or cut short ({printable(str(error))}); copy or export it again") from None
         for pattern, problem in _NOT_READ.items():
-            if not self._count and re.match(pattern, data):
+            if size == self.count and re.match(pattern, buffer[:size]):
                 raise self._error(problem)
-        self._count += len(data)
-        if self._count > self._max_bytes:
+        if self.count > self._max_bytes:
             raise self._error(f"is larger than {self._max_bytes / MB:,g} MB; cut it down to the rows that are needed")
-        if self._count > max(self._ratio_from_bytes, MAX_RATIO * self.packed.count):
+        if self.count > max(self._ratio_from_bytes, MAX_RATIO * self.packed.count):
             raise self._error(f"unpacks to more than {MAX_RATIO} times its size; if you trust it, unpack it first")
-        buffer[: len(data)] = data
-        return len(data)
+        return size
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self._name} {problem}")

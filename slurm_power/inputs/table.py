@@ -49,7 +49,8 @@ class ColumnMap:
     units: Collection[str] = frozenset(_UNITS)  # that may end a heading without brackets, in lower case
 
     @functools.cached_property
-    def _names(self) -> dict[str, str]:
+    def names(self) -> dict[str, str]:
+        """By the key of each spelling, its column's name."""
         spelled = ((name, [name, *others.split(",")]) for name, others in self.spellings.items())
         return {heading_key(spelling): name for name, spellings in spelled for spelling in spellings if spelling}
 
@@ -57,7 +58,7 @@ class ColumnMap:
         columns = []
         for position, heading in enumerate(headings):
             stem, unit = split_unit(heading, self.units)
-            name = self._names.get(heading_key(heading)) or self._names.get(heading_key(stem))
+            name = self.names.get(heading_key(heading)) or self.names.get(heading_key(stem))
             columns.append(Column(position, heading, name or heading_key(stem), unit, name is not None))
         return columns
 
@@ -144,10 +145,6 @@ class Headings(NamedTuple):
     columns: list[Column]
     last_line: int  # of the headings, or of the row of units below them
     title_lines: Sequence[int] = ()
-
-    @property
-    def shown(self) -> str:
-        return quoted(self.separator.join(self.row.cells))
 
 
 def find_headings(source: Source, column_map: ColumnMap) -> Headings:
@@ -239,9 +236,19 @@ class Table:
             raise table.lacks(*missing)
         return table
 
+    @classmethod
+    def without_headings(cls, source: Source, columns: Iterable[tuple[str, str, str]]) -> "Table":
+        """For a layout that sets `records`. Each column is a heading for messages, a name and a unit."""
+        return cls(source, Headings(",", Row(0, []), [Column(at, *c, True) for at, c in enumerate(columns)], 0))
+
     def first(self, *names: str) -> Column | None:
         """The first column with the first of these names that any has."""
         return next((column for name in names for column in self.columns if column.name == name), None)
+
+    def fields(self, choices: Mapping[str, str], *, is_strict: bool = False) -> dict[str, Column]:
+        """For each field, the first that is there of the columns that may give it."""
+        find = self.column if is_strict else self.first
+        return {field: column for field, names in choices.items() if (column := find(*names.split()))}
 
     def column(self, *names: str) -> Column | None:
         """Like `first`, but it refuses two columns of that name."""
@@ -256,9 +263,9 @@ class Table:
         """One about the headings, or about the whole table."""
         return self.source.error(why, self.headings.row.line)
 
-    def lacks(self, *names: str) -> InputError:
-        seen = self.headings.shown
-        return self.error(f"no column is headed {' or '.join(names)} in {seen}; add or correct the heading")
+    def lacks(self, *names: str, step: str = "add or correct the heading") -> InputError:
+        seen = quoted(self.headings.separator.join(self.headings.row.cells))
+        return self.error(f"no column is headed {' or '.join(names)} in {seen}; {step}")
 
     def errors(self, mistakes: Iterable[tuple[int, str]]) -> InputError:
         """All the mistakes in one error, each with its line."""
@@ -353,16 +360,10 @@ class Table:
                 yield from self._gathered(self._fitted([(first, lines)], odd_start))
 
     def _gathered(self, records: Iterable[Record]) -> Iterator[Chunk]:
-        lines: list[int] = []
-        cells: list[str] = []
-        for line, row in records:
-            lines.append(line)
-            cells += row
-            if len(cells) >= _CHUNK_CELLS:
-                yield Chunk(lines, cells, len(self.columns))
-                lines, cells = [], []
-        if lines:
-            yield Chunk(lines, cells, len(self.columns))
+        records, width = iter(records), len(self.columns)
+        while some := list(itertools.islice(records, 1 + _CHUNK_CELLS // width)):
+            lines, rows = zip(*some, strict=True)
+            yield Chunk(lines, list(itertools.chain.from_iterable(rows)), width)
 
     def _fitted(self, runs: Iterable[tuple[int, list[str]]], odd_start: re.Pattern[str]) -> Iterator[Record]:
         """The rows that hold data, each with one cell for every column."""

@@ -8,7 +8,8 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -32,31 +33,19 @@ SPREADSHEET_EPOCH_DAYS = 25_569  # what a spreadsheet calls 1970-01-01
 TIME_FORMAT = re.compile(r"local|unix|epoch|iso.*|.*h:mm.*|yyyy.*", re.IGNORECASE)  # in a heading, in a unit's place
 
 
-def _unit_table(factors: Mapping[float, str]) -> dict[str, float]:
-    return {unit: factor for factor, units in factors.items() for unit in units.split()}
-
-
-S_PER_UNIT = _unit_table(
-    {
-        1e-9: "ns nanoseconds",
-        1e-6: "us \u00b5s \u03bcs usec microseconds",
-        1e-3: "ms msec millis milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86_400: "d day days",
-    }
-)
-W_PER_UNIT = _unit_table(
-    {
-        1e-6: "microwatts",
-        1e-3: "milliwatts",
-        1: "w watt watts вт 瓦",
-        1e3: "kw kilowatt kilowatts квт 千瓦",
-        1e6: "megawatts",
-    }
-)
-_PER_COUNT_UNIT = _unit_table({1: "gpu gpus node nodes", 1024: "k"})  # sacct writes 1,024 nodes as 1K.
+S_PER_UNIT: dict[str, float] = {
+    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("us", "\u00b5s", "\u03bcs", "usec", "microseconds"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+}
+W_PER_UNIT = {"microwatts": 1e-6, "milliwatts": 1e-3, "megawatts": 1e6}
+W_PER_UNIT |= dict.fromkeys(("w", "watt", "watts", "вт", "瓦"), 1)
+W_PER_UNIT |= dict.fromkeys(("kw", "kilowatt", "kilowatts", "квт", "千瓦"), 1e3)
+_PER_COUNT_UNIT = {"gpu": 1, "gpus": 1, "node": 1, "nodes": 1, "k": 1024}  # sacct writes 1,024 nodes as 1K.
 _NO_LIMIT = {"unlimited", "infinite", "infinity", "inf", "partition_limit", "invalid", "-1"}
 _SERIAL_DAYS = (32_874, 73_051)  # 1990 to 2100, as a spreadsheet counts
 _QUANTITY = re.compile(r"([+-]?)([.,]?[0-9](?:[0-9.,' ]{0,40}[0-9])?\.?)([eE][+-]?[0-9]{1,3})? ?([^\W\d]{0,12}|%)")
@@ -97,6 +86,10 @@ def watts_per(unit: str) -> float | None:
     return {"MW": 1e6, "mW": 1e-3}.get(unit) or W_PER_UNIT.get(unit.lower())
 
 
+def seconds_per(unit: str) -> float | None:
+    return S_PER_UNIT.get(unit.lower())
+
+
 def each(texts: Sequence[str], read: Callable[[str], float]) -> Floats:
     """Most columns repeat a few texts, so each is read once."""
     values = {text: read(text) for text in dict.fromkeys(texts)}
@@ -130,26 +123,20 @@ def _meanings(text: str) -> dict[str, tuple[float, str]]:
     return found
 
 
+@dataclass
 class ValueReader:
     """Reads the cells of one table, and learns from them how it writes numbers and dates."""
 
-    def __init__(
-        self,
-        table: Table,
-        *,
-        has_dates: bool = False,
-        is_whole: bool = False,
-        is_day_first: bool | None = None,
-        is_utc: bool = False,
-    ) -> None:
-        """`has_dates` is for a layout whose instants are all dates, and `is_whole` for one with no fractions.
+    table: Table
+    has_dates: bool = False  # The layout's instants are all dates.
+    is_whole: bool = False  # The layout has no fractions.
+    is_day_first: bool | None = None
+    is_utc: bool = False  # Dates with no zone are known to be in UTC.
 
-        `is_utc` says that dates with no zone are known to be in UTC.
-        """
-        self._table, self._has_dates, self._is_whole, self._is_day_first = table, has_dates, is_whole, is_day_first
+    def __post_init__(self) -> None:
         self._marks: dict[int, set[str]] = defaultdict(set)  # by column, the decimal marks that it has shown
         self._searched: set[int | None] = set()  # columns that were looked ahead in; None for the order of dates
-        self._is_utc, self._first_instant = is_utc, ""
+        self._first_instant = ""
         self.time_kind: str | None = None  # how the instants so far are written, such as LOCAL_DATE
         self.lacks_seconds: bool | None = None  # None until a date is seen
         self.has_cell_units = False
@@ -161,7 +148,7 @@ class ValueReader:
             yield
         except AmbiguousCellError as error:
             step = date_step if str(error).endswith(YEAR_FIRST) else ""
-            raise self._table.source.error(f"{error}{step}", self._table.line_of(error.text)) from None
+            raise self.table.source.error(f"{error}{step}", self.table.line_of(error.text)) from None
 
     def quantity(self, text: str, column: Column) -> tuple[float, str]:
         """A cell's number, and its own unit or else the heading's. Raises ValueError with the next step."""
@@ -191,7 +178,7 @@ class ValueReader:
 
     def durations_s(self, texts: Sequence[str], column: Column, *, is_limit: bool = False) -> Floats:
         if (numbers := self._plain_numbers(texts, column)) is not None:
-            return numbers * S_PER_UNIT.get(column.unit.lower(), 1)
+            return numbers * (seconds_per(column.unit) or 1)
         return each(texts, lambda t: MISSING if is_limit and t.lower() in _NO_LIMIT else self.duration_s(t, column))
 
     def duration_s(self, text: str, column: Column) -> float:
@@ -199,8 +186,7 @@ class ValueReader:
             days, hours, minutes, seconds = match.groups("0")
             return int(days) * 86_400 + int(hours) * 3600 + int(minutes) * 60 + float(seconds.replace(",", "."))
         if text.lower() in NO_VALUE or is_quantity(text):
-            unit_s = S_PER_UNIT.get(column.unit.lower(), 1)
-            return self._scaled(text, column, lambda unit: S_PER_UNIT.get(unit.lower()), unit_s)
+            return self._scaled(text, column, seconds_per, seconds_per(column.unit) or 1)
         if ":" in text and "-" not in text:  # 1:30 is 90 seconds to Slurm and 90 minutes to a spreadsheet.
             return UNREADABLE
         try:
@@ -225,7 +211,7 @@ class ValueReader:
         if found := self._number_and_unit(text, column):
             number, unit = found
             scale = self._time_scale(number, unit or column.unit)
-            if not scale or (unit and unit.lower() not in S_PER_UNIT):
+            if not scale or (unit and not seconds_per(unit)):
                 return UNREADABLE
             self._check_time_kind(scale.kind, text)
             return round((number - scale.origin) * scale.unit_s, scale.decimals)
@@ -255,7 +241,7 @@ class ValueReader:
         if len(set(meanings.values())) <= 1:
             return next(iter(meanings.values()), None)
         (low, unit), (high, _) = sorted(meanings.values(), key=lambda meaning: abs(meaning[0]))
-        if self._is_whole and not unit:
+        if self.is_whole and not unit:
             return high, ""
         if mark := self._decimal_mark(column, has_point="." in text):
             return meanings[mark]
@@ -263,19 +249,19 @@ class ValueReader:
 
     def _decimal_mark(self, column: Column, *, has_point: bool) -> str | None:
         """As its own column shows; else a point in a file with commas between cells; else as other figures show."""
-        is_point_usual = has_point and self._table.headings.separator in ", "
+        is_point_usual = has_point and self.table.headings.separator in ", "
         marks = self._marks_in(column, looks_far=not is_point_usual)
         if not marks and is_point_usual:
             return "."
         if not marks:  # Only measured columns can tell: elsewhere, 1,3 may be a pair of circuits.
-            marks.update(mark for other in self._table.measured for mark in self._marks_in(other, looks_far=True))
+            marks.update(mark for other in self.table.measured for mark in self._marks_in(other, looks_far=True))
         return next(iter(marks)) if len(marks) == 1 else None
 
     def _marks_in(self, column: Column, *, looks_far: bool) -> set[str]:
         marks = self._marks[column.position]
         if column.position not in self._searched:
             self._searched.add(column.position)
-            for chunk in self._table.upcoming():
+            for chunk in self.table.upcoming():
                 for meanings in map(_meanings, set(chunk.texts(column))):
                     if len(meanings) == 1:
                         marks.update(meanings)
@@ -293,7 +279,7 @@ class ValueReader:
         if "." in joined:
             if not re.search(r"\.[0-9]{3}\n", joined):
                 self._marks[column.position].add(".")
-            elif self._is_whole or self._decimal_mark(column, has_point=True) != ".":
+            elif self.is_whole or self._decimal_mark(column, has_point=True) != ".":
                 return None
         if "n" in joined or "\n\n" in joined or joined[0] == "\n":
             texts = list(map(dict.fromkeys(_USUAL_BLANKS, "nan").get, texts, texts))
@@ -324,9 +310,9 @@ class ValueReader:
         return np.where(np.isnat(instants), MISSING, instants.astype(np.float64) / 1e6 + shift_s)
 
     def _time_scale(self, number: float, unit: str) -> _TimeScale | None:
-        if unit_s := S_PER_UNIT.get(unit.lower()):
+        if unit_s := seconds_per(unit):
             return _TimeScale(_PLAIN_NUMBER, unit_s)
-        if self._has_dates and _SERIAL_DAYS[0] < number < _SERIAL_DAYS[1]:
+        if self.has_dates and _SERIAL_DAYS[0] < number < _SERIAL_DAYS[1]:
             return _TimeScale(LOCAL_DATE, 86_400, SPREADSHEET_EPOCH_DAYS, decimals=0)
         for name in ("milliseconds", "microseconds", "nanoseconds"):
             if EPOCH_S[0] < number * S_PER_UNIT[name] < EPOCH_S[1]:
@@ -337,23 +323,23 @@ class ValueReader:
         by_order = date.instants_s
         if len(by_order) == 1 and None not in by_order:
             (is_day_first,) = by_order
-            if self._is_day_first not in (None, is_day_first):
+            if self.is_day_first not in (None, is_day_first):
                 first = "day" if is_day_first else "month"
                 raise AmbiguousCellError(text, f"has the {first} first, unlike earlier dates; {YEAR_FIRST}")
-            self._is_day_first = is_day_first
-        elif self._is_day_first is None and len(set(by_order.values())) > 1:
+            self.is_day_first = is_day_first
+        elif self.is_day_first is None and len(set(by_order.values())) > 1:
             if None not in self._searched:
                 self._searched.add(None)
-                self._is_day_first = self._order_shown_later()
-            if self._is_day_first is None:
+                self.is_day_first = self._order_shown_later()
+            if self.is_day_first is None:
                 raise AmbiguousCellError(text, f"could have the day or the month first; {YEAR_FIRST}")
         self._check_time_kind(_ZONED_DATE if date.has_zone else LOCAL_DATE, text)
         self.lacks_seconds = self.lacks_seconds is not False and text.count(":") < 2
-        return by_order.get(self._is_day_first) or next(iter(by_order.values()))
+        return by_order.get(self.is_day_first) or next(iter(by_order.values()))
 
     def _order_shown_later(self) -> bool | None:
         """25/03/2026 shows that the day is first in 01/03/2026 too."""
-        for chunk in self._table.upcoming():
+        for chunk in self.table.upcoming():
             days = re.findall(r"\n[A-Za-z, ]*([0-9]{1,2}[-/][0-9]{1,2}[-/][0-9]{2,4})", "\n".join(["", *chunk.cells]))
             for date in map(parse_date, dict.fromkeys(days)):
                 if date and len(date.instants_s) == 1:
@@ -361,7 +347,7 @@ class ValueReader:
         return None
 
     def _check_time_kind(self, kind: str, text: str) -> None:
-        if self._is_utc and kind == LOCAL_DATE:
+        if self.is_utc and kind == LOCAL_DATE:
             kind = _ZONED_DATE
         if self.time_kind is None:
             self.time_kind, self._first_instant = kind, text

@@ -13,7 +13,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.dates import as_local
 from slurm_power.inputs.source import MB, Source, open_source
 from slurm_power.inputs.table import Column, ColumnMap, Row, Table, tidy
-from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE, NO_VALUE, S_PER_UNIT, ValueReader
+from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE, NO_VALUE, S_PER_UNIT, ValueReader, seconds_per
 from slurm_power.reports.model import DAY_S, STILL_OUT, FailureData, Fault, Selection, merge_storms
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
@@ -100,9 +100,8 @@ class _FaultTable:
         text = re.sub(r"(?<![,;\s])\s+(?=[0-9]+\b)", "_", row.text(self._node)).replace(";", ",")
         if text.lower() in NO_VALUE or not (nodes := hostlist.expand(text)):
             raise ValueError("the node is missing; name it, or remove the row")
-        if math.isnan(
-            at := self._instant(f"{row.text(self._start)} {row.text(self._time_of_day)}".strip(), self._start)
-        ):
+        start = f"{row.text(self._start)} {row.text(self._time_of_day)}".strip()
+        if math.isnan(at := self._instant(start, self._start)):
             raise ValueError(f"{quoted(self._start.heading)} has no time; give that of the fault, or remove the row")
         edge = _EDGES.get(row.text(self._edge).lower().replace(" ", "_")) if self._edge else "whole"
         if not edge:
@@ -123,7 +122,7 @@ class _FaultTable:
         return STILL_OUT if math.isnan(end) else max(at, end)
 
     def _duration_s(self, text: str, column: Column) -> float:
-        if column.unit.lower() not in S_PER_UNIT and re.fullmatch(r"[0-9.,]+", text):
+        if not seconds_per(column.unit) and re.fullmatch(r"[0-9.,]+", text):
             raise ValueError(f"{quoted(text)} has no unit; head the column like {column.name}_hours, or write 5h")
         if (seconds := self._values.duration_s(text, column)) < 0:
             raise ValueError(f"{quoted(text)} is not a duration; write it like 90m, 5h or 2-04:00:00")
@@ -134,7 +133,7 @@ class _FaultTable:
             column = replace(column, unit="days")
         if math.isnan(at := self._values.instant_s(text, column)):
             return at
-        unit_s = S_PER_UNIT.get(column.unit.lower())
+        unit_s = seconds_per(column.unit)
         self.is_dated = EPOCH_S[0] < at < EPOCH_S[1] and (not unit_s or unit_s <= 1)
         if not (self.is_dated or (unit_s and 0 <= at <= MAX_DAYS * DAY_S)):
             step = f"write it like 2026-03-01 08:00, or head the column like {column.name}_days"
@@ -161,30 +160,20 @@ def _json_records(source: Source) -> list[Any]:
     return lists[0] if len(lists) == 1 else [found]
 
 
-def _json_event(record: Any) -> _Event:
+def _json_event(source: Source, place: int, record: Any) -> _Event:
     fields = {key.lower(): value for key, value in record.items()} if isinstance(record, Mapping) else {}
     node, days, edge = (fields.get(key) for key in ("node_id", "event_time", "event_type"))
     if not isinstance(node, str | int) or not str(node).strip() or days is None or edge is None:
-        raise ValueError(f"it lacks a node_id, an event_time or an event_type; write it like {_SHAPE}")
+        raise source.error(f"it lacks a node_id, an event_time or an event_type; write it like {_SHAPE}", place)
     if (edge := str(edge).strip().lower()) not in ("fault_start", "fault_end"):
-        raise ValueError(f"event_type is {quoted(edge)}; write fault_start or fault_end")
+        raise source.error(f"event_type is {quoted(edge)}; write fault_start or fault_end", place)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?(e-[0-9]+)?", str(days).strip()) or float(days) > MAX_DAYS:
-        raise ValueError(f"event_time is {quoted(str(days))}; give the days since the trace began, like 3.5")
+        raise source.error(f"event_time is {quoted(str(days))}; give the days since the trace began, like 3.5", place)
     kind = fields.get("fault_type")
     parts = {key.lower(): tidy(str(value or "")) for key, value in kind.items()} if isinstance(kind, Mapping) else {}
     cause = ": ".join(filter(None, (parts.get("class"), parts.get("desc")))) or (kind if isinstance(kind, str) else "")
     fault = Fault(node=tidy(str(node)), at=float(days) * DAY_S, cause=tidy(cause), category=parts.get("level") or None)
-    return _Event("start" if edge == "fault_start" else "end", fault)
-
-
-def _json_events(source: Source) -> list[_Event]:
-    events = []
-    for place, record in enumerate(_json_records(source), 1):
-        try:
-            events.append(_json_event(record))
-        except ValueError as error:
-            raise SlurmPowerError(f"{source.name}: record {place}: {error}") from None
-    return events
+    return _Event(_EDGES[edge], fault)
 
 
 def _paired(events: Iterable[_Event], notes: list[str]) -> list[Fault]:
@@ -222,7 +211,8 @@ def _unify_spellings(faults: list[Fault]) -> None:
 def _read(path: Path) -> _FaultList:
     with open_source(path, max_bytes=MAX_BYTES) as source:
         if re.match(r'(?:\s|(?://|```).*\n)*(?:\[\s*(?:[{\]/]|$)|\{\s*["}/])', source.head):
-            events, is_dated = _json_events(source), False
+            records, source.place_word = _json_records(source), "record"
+            events, is_dated = [_json_event(source, place, record) for place, record in enumerate(records, 1)], False
         else:
             table = _FaultTable(source)
             events, is_dated = table.events(), table.is_dated

@@ -60,7 +60,7 @@ def test_a_sites_curve_is_sorted_and_made_relative(tmp_path, text, draws_w):
     [
         ("400,1", ":1: give 2 to 200 caps, not 1"),
         ("400,1\n400,2", ":3: the cap of 400 W is given twice"),
-        ("400,0\n700,1", ':2: "throughput" is 0'),
+        ("400,0\n700,1", ':2: "0" is out of range; give a number above zero'),
         ("400,fast\n700,1", ':2: "fast" is not a number'),
         ("60%,1\n100%,2", ':2: "cap_w" is in "%"'),
         ("400,27\n700,9", "give a rate, not a time"),

@@ -8,9 +8,9 @@ from slurm_power.config.load import parse_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.series.read import SeriesOptions, read_recording
 from slurm_power.inputs.series.series import Recording, Series
-from slurm_power.planning.calibration.calibrate import CalibrationRequest, calibrate
-from slurm_power.planning.calibration.fit import held_out
-from slurm_power.planning.calibration.panel import NodeDescription
+from slurm_power.planning.calibration.calibrate import calibrate
+from slurm_power.planning.calibration.minutes import held_out
+from slurm_power.planning.calibration.panel import CalibrationRequest, NodeDescription
 from tests.planning.recordings import START, load_w, meter_of, nodes_of, run, saved
 
 TRUE_W = load_w()
@@ -197,7 +197,7 @@ def test_a_meter_or_a_node_is_never_counted_twice():
     with pytest.raises(SlurmPowerError, match="rpp1 is below msb"):
         report(config=config, devices=("msb", "rpp1"))
     again = replace(NODES, series=[*NODES.series, replace(NODES.series[0], name="n1.example.org")])
-    with pytest.raises(SlurmPowerError, match="one node under several names"):
+    with pytest.raises(SlurmPowerError, match="one node or device under several names"):
         report(again, config=config)
 
 
@@ -240,7 +240,7 @@ def test_a_meters_phases_add_up_and_several_meters_need_a_choice():
     assert report(meter=phases)["statistics"][0]["bias"] == pytest.approx(0.06, abs=0.003)
     two = Recording("m", [replace(whole, name="rpp0", watts=whole.watts / 2), replace(whole, name="RPP1")], [])
     assert report(meter=two, config=tree())["refusal"] is None
-    with pytest.raises(SlurmPowerError, match="choose one with --meter"):
+    with pytest.raises(SlurmPowerError, match="choose with --meter"):
         report(meter=two)
 
 

@@ -8,8 +8,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.dates import parse_zone
 from slurm_power.inputs.series import read
 from slurm_power.inputs.series.read import SeriesOptions, read_recording
-from slurm_power.inputs.series.resample import TimeGrid
-from slurm_power.inputs.series.series import Recording, Series
+from slurm_power.inputs.series.series import Recording, Series, TimeGrid
 from slurm_power.percentiles import percentiles
 from tests.planning.recordings import START
 

@@ -96,7 +96,7 @@ def test_a_bad_row_is_named(sacct):
     [
         (HEADINGS, "lists no job that ran"),
         (ROWS, "has no row of sacct's headings"),
-        ("JobID|Start|End|State\n1|a|b|c\n", "there is no NodeList"),
+        ("JobID|Start|End|State\n1|a|b|c\n", "no column is headed NodeList"),
         ("JobID   State\n------- -----\n1       FAILED\n", "fixed-width"),
         (HEADINGS + ROWS.replace("n[", "n[[") * 9, "have an unusable NodeList"),
     ],

@@ -160,7 +160,7 @@ def test_an_export_that_a_spreadsheet_saved(read, jobs, quoting):
     ("text", "complaint"),
     [
         ("JobID      State \n---------- ------ \n1          FAILED \n", "jobs:1: this is sacct's fixed-width output"),
-        ("JobID|JobName|State\n1|a|FAILED\n", "jobs:1: there is no Submit or ElapsedRaw or AllocTRES"),
+        ("JobID|JobName|State\n1|a|FAILED\n", "jobs:1: no column is headed Submit or ElapsedRaw or AllocTRES"),
         (export({}).partition("\n")[2], "export without --noheader"),
     ],
 )

@@ -111,7 +111,7 @@ def test_a_reply_that_is_cut_anywhere_is_refused(refusal):
         (reply(job(), errors=[{"description": "Query failed"}]), 'holds Slurm\'s error "Query failed"'),
         (reply(), "jobs lists no jobs; check the period"),
         ('{"meta": {}, "nodes": [{"name": "n1"}]}', "is JSON with no list of jobs"),
-        (reply({"job_id": 1, "submit_time": T}), "jobs: record 1: Object missing required field `time`"),
+        (reply({"job_id": 1, "submit_time": T}), "jobs: record 1: it has no 'time'"),
         ('{"jobs":' + "[" * 5000 + "]" * 5000 + "}", "is not JSON as sacct writes it"),
     ],
     ids=lambda value: value[:20],

@@ -9,29 +9,8 @@ import numpy as np
 from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.sacct_json import sacct_json_table
 from slurm_power.inputs.source import Source
-from slurm_power.inputs.table import (
-    MAX_TITLE_ROWS,
-    Chunk,
-    Column,
-    ColumnMap,
-    Headings,
-    Record,
-    Row,
-    Table,
-    find_headings,
-    heading_key,
-)
-from slurm_power.inputs.values import (
-    MISSING,
-    NO_VALUE,
-    S_PER_UNIT,
-    TIME_FORMAT,
-    Floats,
-    Mask,
-    ValueReader,
-    each,
-    where,
-)
+from slurm_power.inputs.table import MAX_TITLE_ROWS, Chunk, Column, ColumnMap, Record, Table, find_headings, heading_key
+from slurm_power.inputs.values import MISSING, NO_VALUE, S_PER_UNIT, TIME_FORMAT, Floats, Mask, ValueReader, each, where
 from slurm_power.text import printable, quoted
 
 INSTANTS = ("submit", "eligible", "start", "end")
@@ -73,7 +52,7 @@ _CSV_FIELDS = {
     "gpus": "gpus requested_gpus gpus_per_node",
     "user": "user user_id",
 }
-_SACCT_FIELDS = {
+SACCT_FIELDS = {
     **{field: field for field in ("eligible", "start", "end", "state", "array", "het")},
     "submit": "submit eligible",
     "run": "elapsedraw elapsed",
@@ -92,6 +71,7 @@ _PUBLIC_LAYOUTS = {
     "philly": {"timestamp", "duration", "numgpus", "gputime"},
     "itp": {"jobid", "submissiontime", "duration", "numgpu"},
 }
+_TRES = ("alloctres", "allocgres", "reqtres")
 _SWF_WIDTH = 18
 # The Standard Workload Format's fields, numbered from 1 as in its definition.
 _SWF_FIELDS = {"submit": 2, "run": 4, "gpus": 5, "limit": 9, "user": 12, "name": 14, "partition": 16, "state": 11}
@@ -104,21 +84,21 @@ class Batch:
     chunk: Chunk
     numbers: dict[str, Floats]  # by field, in seconds or as counts
     labels: dict[str, list[str]]  # by field; an empty text stands for none
-    is_unstarted: Mask
-    is_unfinished: Mask
 
     def values(self, field: str) -> Floats:
         return self.numbers[field] if field in self.numbers else np.full(len(self.chunk.lines), MISSING)
+
+    def texts(self, field: str) -> list[str]:
+        return self.labels.get(field) or [""] * len(self.chunk.lines)
 
 
 class Layout:
     """A table, and which of its columns gives which field of a job."""
 
-    no_rows_step = no_jobs_step = "is it the right file?"
+    step_if_no_jobs = "is it the right file?"
 
-    def __init__(self, name: str, table: Table, fields: Mapping[str, Column], values: ValueReader) -> None:
-        self.name, self.table, self.fields, self.values = name, table, dict(fields), values
-        self.pools = list(filter(None, map(table.first, ("partition", "vc", "tenant", "pool", "cluster"))))
+    def __init__(self, name: str, table: Table, fields: dict[str, Column], values: ValueReader) -> None:
+        self.name, self.table, self.fields, self.values = name, table, fields, values
         self.notes: list[str] = []
 
     def batches(self) -> Iterator[Batch]:
@@ -131,6 +111,18 @@ class Layout:
             return printable(column.heading, 60)
         return None
 
+    def never_started(self, batch: Batch) -> Mask:
+        is_waiting = where(batch.texts("state"), _WAITING.match)
+        if "start" in self.fields:
+            is_waiting |= np.isnan(batch.numbers["start"]) & ~(batch.values("run") > 0)
+        return is_waiting
+
+    def not_ended(self, batch: Batch) -> Mask:
+        is_running = where(batch.texts("state"), _RUNNING.match)
+        if "end" in self.fields:
+            is_running |= np.isnan(batch.numbers["end"])
+        return is_running
+
     def _batch(self, chunk: Chunk) -> Batch:
         numbers, labels = {}, {}
         for field, column in self.fields.items():
@@ -139,59 +131,24 @@ class Layout:
                 numbers[field] = self.values.instants_s(texts, column)
             elif field in DURATIONS:
                 numbers[field] = self.values.durations_s(texts, column, is_limit=field == "limit")
+            elif column.name in _TRES:
+                numbers[field] = each(texts, sacct.gpus_in if field == "gpus" else sacct.nodes_in)
             elif field in ("gpus", "nodes"):
-                numbers[field] = self._counts(field, texts)
+                numbers[field] = self.values.counts(texts, column)
             else:
-                labels[field] = without_placeholders(texts)
-        if self.fields["gpus"].name == "gpus_per_node":
+                blanks = {text: "" for text in set(texts) if len(text) < 8 and text.lower() in NO_VALUE}
+                labels[field] = list(map(blanks.get, texts, texts))
+        if "gpus" in numbers and self.fields["gpus"].name == "gpus_per_node":
             with np.errstate(invalid="ignore", over="ignore"):
                 numbers["gpus"] *= abs(numbers["nodes"])
-        states = labels.pop("state", [""] * len(chunk.lines))
-        batch = Batch(chunk, numbers, labels, where(states, _WAITING.match), where(states, _RUNNING.match))
-        if "start" in numbers:
-            batch.is_unstarted |= np.isnan(numbers["start"]) & ~(batch.values("run") > 0)
-        if "end" in numbers:
-            batch.is_unfinished |= np.isnan(numbers["end"])
-        return batch
-
-    def _counts(self, field: str, texts: list[str]) -> Floats:
-        return self.values.counts(texts, self.fields[field])
+        return Batch(chunk, numbers, labels)
 
 
-def without_placeholders(texts: list[str]) -> list[str]:
-    """Cells such as n/a become empty."""
-    blanks = {text: "" for text in set(texts) if len(text) < 8 and text.lower() in NO_VALUE}
-    return list(map(blanks.get, texts, texts)) if blanks else texts
+class SacctLayout(Layout):
+    step_if_no_jobs = "check the period, and that AccountingStorageTRES in slurm.conf has gres/gpu"
 
-
-def find_layout(source: Source) -> Layout:
-    if table := sacct_json_table(source):
-        return _SacctLayout("sacct-json", table)
-    if table := sacct.sacct_table(source, sacct.EXPORT):
-        return _SacctLayout("sacct", table)
-    if _is_swf(source.head):
-        return _swf_layout(source)
-    headings = find_headings(source, _CSV_COLUMNS)
-    if sum(column.is_known for column in headings.columns) > 1:
-        return _csv_layout(source, headings)
-    step = "give sacct's output, SWF, or CSV with the headings submit, duration and gpus"
-    if re.search(r"(?:billing|cpu)=[0-9]", source.head):
-        step = f"export without --noheader: {sacct.EXPORT}"
-    if not (first := re.search(r"(?m)^[^#\n].*", source.head)):
-        raise source.error("is empty; is it the right file?")
-    line = source.head.count("\n", 0, first.start()) + 1
-    raise source.error(f"{quoted(first[0])} is not a row of headings that lists jobs; {step}", line)
-
-
-class _SacctLayout(Layout):
-    no_rows_step = "check the period, and note that a row with a point in its JobID is a job step"
-    no_jobs_step = "check the period, and that AccountingStorageTRES in slurm.conf has gres/gpu"
-
-    def __init__(self, name: str, table: Table) -> None:
-        fields = {field: column for field, names in _SACCT_FIELDS.items() if (column := table.first(*names.split()))}
-        has_run = "run" in fields or fields.keys() >= {"start", "end"}
-        needs: dict[str, object] = {"Submit": "submit" in fields, "ElapsedRaw": has_run, "AllocTRES": "gpus" in fields}
-        sacct.require_fields(table, needs, sacct.EXPORT)
+    def __init__(self, table: Table, choices: Mapping[str, str]) -> None:
+        fields, name = table.fields(choices), "sacct" if table.source.place_word == "line" else "sacct-json"
         if "limit" in fields:
             fields["limit"] = replace(fields["limit"], unit="min")
         super().__init__(name, table, fields, ValueReader(table, has_dates=True, is_whole=name == "sacct"))
@@ -204,29 +161,22 @@ class _SacctLayout(Layout):
             for column in filter(None, map(self.table.first, ("allocgres", "reqtres"))):
                 gpus = batch.numbers["gpus"]
                 batch.numbers["gpus"] = np.where(gpus == 0, each(batch.chunk.texts(column), sacct.gpus_in), gpus)
-            batch.is_unstarted |= self._was_never_placed(batch)
             if "id" in batch.labels:
                 self._label_groups(batch)
             yield batch
 
-    def _counts(self, field: str, texts: list[str]) -> Floats:
-        if field == "gpus":
-            return each(texts, sacct.gpus_in)
-        return (
-            each(texts, sacct.nodes_in) if self.fields[field].name.endswith("tres") else super()._counts(field, texts)
-        )
-
-    def _was_never_placed(self, batch: Batch) -> Mask:
+    def never_started(self, batch: Batch) -> Mask:
         """Before 22.05, a job that was cancelled while pending has its end as its start."""
         numbers, texts = batch.numbers, batch.chunk.texts
         took_no_time: Mask = numbers["run"] == 0 if "run" in numbers else numbers["start"] == numbers["end"]
+        has_no_node = np.zeros_like(took_no_time)
         if column := self.table.first("alloctres"):
-            return took_no_time & ~where(texts(column), bool)
-        if column := self.table.first("nodelist"):
-            return took_no_time & where(texts(column), lambda nodes: nodes.lower() == "none assigned")
-        if column := self.table.first("state"):
-            return took_no_time & where(texts(column), lambda state: state.upper().startswith(("CA", "DEAD")))
-        return np.zeros_like(took_no_time)
+            has_no_node = ~where(texts(column), bool)
+        elif column := self.table.first("nodelist"):
+            has_no_node = where(texts(column), lambda nodes: nodes.lower() == "none assigned")
+        elif column := self.table.first("state"):
+            has_no_node = where(texts(column), lambda state: state.upper().startswith(("CA", "DEAD")))
+        return super().never_started(batch) | (took_no_time & has_no_node)
 
     def _label_groups(self, batch: Batch) -> None:
         """An array's task is written 12_3, and a heterogeneous job's part 12+3. Each cluster counts by itself."""
@@ -240,46 +190,65 @@ class _SacctLayout(Layout):
                 labels[field] = [job and f"{job} {on}" for job, on in zip(labels[field], clusters, strict=True)]
 
 
-def _csv_layout(source: Source, headings: Headings) -> Layout:
-    typed = set(map(heading_key, headings.row.cells))
+def find_layout(source: Source) -> Layout:
+    if table := sacct_json_table(source) or sacct.sacct_table(source, sacct.EXPORT):
+        layout = SacctLayout(table, SACCT_FIELDS)
+        if missing := _missing(layout.fields, {"submit": "Submit", "run": "ElapsedRaw", "gpus": "AllocTRES"}):
+            raise table.lacks(*missing, step=f"export with: {sacct.EXPORT}")
+        return layout
+    if _is_swf(source.head):
+        return _swf_layout(source)
+    headings = find_headings(source, _CSV_COLUMNS)
+    if sum(column.is_known for column in headings.columns) > 1:
+        return _csv_layout(Table(source, headings._replace(columns=list(map(_checked, headings.columns))), _CSV_TIMES))
+    step = "give sacct's output, SWF, or CSV with the headings submit, duration and gpus"
+    if re.search(r"(?:billing|cpu)=[0-9]", source.head):
+        step = f"export without --noheader: {sacct.EXPORT}"
+    if not (first := re.search(r"(?m)^[^#\n].*", source.head)):
+        raise source.error("is empty; is it the right file?")
+    line = source.head.count("\n", 0, first.start()) + 1
+    raise source.error(f"{quoted(first[0])} is not a row of headings that lists jobs; {step}", line)
+
+
+def _missing(fields: Mapping[str, Column], headings: Mapping[str, str]) -> list[str]:
+    """The headings of the needed fields that are not there. A start and an end will do for a duration."""
+    given = {*fields, "run"} if fields.keys() >= {"start", "end"} else fields
+    return [heading for field, heading in headings.items() if field not in given]
+
+
+def _csv_layout(table: Table) -> Layout:
+    typed = set(map(heading_key, table.headings.row.cells))
     name = next((name for name, marks in _PUBLIC_LAYOUTS.items() if marks <= typed), "csv")
-    table = Table(source, headings._replace(columns=list(map(_checked_unit, headings.columns))), _CSV_TIMES)
-    fields = {field: column for field, names in _CSV_FIELDS.items() if (column := table.column(*names.split()))}
+    fields = table.fields(_CSV_FIELDS, is_strict=True)
     for column in fields.values():
         is_known = column.unit.lower() in ("", "utc", "gmt", "z", *S_PER_UNIT) or TIME_FORMAT.fullmatch(column.unit)
         if column.name in _CSV_TIMES and not is_known:
             why = f"{quoted(column.unit)} in {quoted(column.heading)} is not a unit of time; use ms, s, min, h or d"
             raise table.error(why)
-    _settle_csv_fields(name, table, fields)
+    # Kalos counts the wait into its durations. Beside a start and an end, a walltime is the time asked for.
+    if fields.keys() >= {"start", "end", "run"} and (name == "acme" or fields["run"].name == "walltime"):
+        del fields["run"]
+    if "limit" in fields and fields["limit"] is fields.get("run"):
+        del fields["limit"]
+    if missing := _missing(fields, {"submit": "submit", "run": "duration", "gpus": "gpus"}):
+        raise table.lacks(*missing)
+    if fields["gpus"].name == "gpus_per_node" and "nodes" not in fields:
+        raise table.lacks("nodes")
+    if name == "helios-fleetsim":
+        fields["submit"] = replace(fields["submit"], unit=fields["submit"].unit or "us")
     layout = Layout(name, table, fields, ValueReader(table, has_dates=name in ("helios", "acme", "philly")))
     if unitless := " and ".join(filter(None, map(layout.unitless_heading, DURATIONS))):
         layout.notes.append(f"Numbers with no unit under {unitless} are taken as seconds.")
     # A misspelt heading must not lose the time limits or the users unnoticed.
-    if name == "csv" and (unknown := [c.heading for c in headings.columns if c.heading and not c.is_known]):
+    if name == "csv" and (unknown := [c.heading for c in table.columns if c.heading and not c.is_known]):
         layout.notes.append(f"These columns are ignored: {printable(', '.join(unknown), 300)}.")
     return layout
 
 
-def _checked_unit(column: Column) -> Column:
+def _checked(column: Column) -> Column:
     """`gpu_hours` and `GPU (%)` are no counts of GPUs."""
     is_amount = column.unit.lower() in {*S_PER_UNIT, "%", "gb", "gib", "mb", "mib", "w", "pernode"}
     return replace(column, name="") if is_amount and column.name not in _CSV_TIMES else column
-
-
-def _settle_csv_fields(name: str, table: Table, fields: dict[str, Column]) -> None:
-    has_span = fields.keys() >= {"start", "end"}
-    # Kalos counts the wait into its durations. Beside a start and an end, a walltime is the time asked for.
-    if "run" in fields and has_span and (name == "acme" or fields["run"].name == "walltime"):
-        del fields["run"]
-    if "limit" in fields and fields["limit"] is fields.get("run"):
-        del fields["limit"]
-    needs = {"submit": "submit" in fields, "duration": "run" in fields or has_span, "gpus": "gpus" in fields}
-    if "gpus" in fields and fields["gpus"].name == "gpus_per_node":
-        needs["nodes"] = "nodes" in fields
-    if missing := [heading for heading, is_met in needs.items() if not is_met]:
-        raise table.lacks(*missing)
-    if name == "helios-fleetsim":
-        fields["submit"] = replace(fields["submit"], unit=fields["submit"].unit or "us")
 
 
 def _is_swf(head: str) -> bool:
@@ -292,10 +261,9 @@ def _is_swf(head: str) -> bool:
 
 
 def _swf_layout(source: Source) -> Layout:
-    columns = [Column(at, f"field {number}", name, "s", True) for at, (name, number) in enumerate(_SWF_FIELDS.items())]
-    table = Table(source, Headings(" ", Row(0, []), columns, 0))
+    table = Table.without_headings(source, ((f"field {number}", name, "s") for name, number in _SWF_FIELDS.items()))
     table.records = _swf_records(table)
-    layout = Layout("swf", table, {c.name: c for c in columns if c.name != "partition"}, ValueReader(table))
+    layout = Layout("swf", table, {c.name: c for c in table.columns if c.name != "partition"}, ValueReader(table))
     layout.notes.append("SWF counts processors, and each is taken as a GPU.")
     return layout
 

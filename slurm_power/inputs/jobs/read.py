@@ -1,7 +1,8 @@
 """Reads a job history as a trace of its finished GPU jobs. The rules are the same for every layout."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from slurm_power.inputs.jobs.layouts import INSTANTS, Batch, Layout, find_layout
 from slurm_power.inputs.jobs.trace import Ints, JobTrace
 from slurm_power.inputs.skipped import SkippedRows
 from slurm_power.inputs.source import Progress, open_source
-from slurm_power.inputs.table import Chunk
+from slurm_power.inputs.table import Chunk, Table
 from slurm_power.inputs.values import Floats, Mask, may_be_serial_days, where
 from slurm_power.slurm.records import name_stem
-from slurm_power.text import printable, quoted
+from slurm_power.text import quoted, some_of
 
 YEAR_S = 365 * 86_400
 MAX_JOBS = 10_000_000
@@ -23,7 +24,6 @@ MAX_GPUS = 10_000_000
 MAX_RUN_S = 5 * YEAR_S
 MAX_GAP_S = 10 * YEAR_S
 _COPIED_LIMITS_SHARE = 0.95
-_MAX_POOLS_LISTED = 30
 _MAX_POOLS_COUNTED = 10_000
 _NO_GPU = "used no GPU"
 _TIME_STEP = "write seconds, or a date like 2026-03-01 08:00:05, and put any other unit in the heading, as in submit_ms"
@@ -45,17 +45,17 @@ def read_trace(path: Path, *, pools: Collection[str] = (), progress: Progress | 
     """`pools` keeps only the jobs of those partitions, clusters or tenants."""
     with open_source(path, progress) as source:
         layout = find_layout(source)
-        chooser, skipped = _PoolChooser(layout, pools), layout.table.skipped
+        chooser, skipped = _PoolChooser(layout.table, pools), layout.table.skipped
         jobs = _gather(layout, chooser)
     skipped.check()
     chooser.check()
     if "id" in jobs:
         _drop_repeats(jobs, skipped)
         _join_heterogeneous(jobs, skipped)
-    if not skipped.rows:
-        raise source.error(f"lists no jobs; {layout.no_rows_step}")
     if not len(jobs.get("place", ())):
-        raise skipped.nothing_left("has no finished GPU job", layout.no_jobs_step)
+        raise skipped.nothing_left(
+            "has no finished GPU job" if skipped.rows else "lists no jobs", layout.step_if_no_jobs
+        )
     _keep(jobs, np.argsort(jobs["arrival_s"], kind="stable"))
     notes = [*layout.notes, *_check_arrivals(jobs, layout), *_check_limits(jobs, layout), *chooser.notes()]
     return JobTrace(
@@ -77,45 +77,36 @@ def read_trace(path: Path, *, pools: Collection[str] = (), progress: Progress | 
 class _PoolChooser:
     """Chooses among the partitions, virtual clusters or tenants that one file holds."""
 
-    def __init__(self, layout: Layout, wanted: Collection[str]) -> None:
-        self._layout, self._wanted = layout, set(wanted)
-        self._present: set[str] = set()
-        self._jobs = {column: Counter[str]() for column in layout.pools}
+    def __init__(self, table: Table, wanted: Collection[str]) -> None:
+        self._source, self._wanted, self._unseen = table.source, set(wanted), set(wanted)
+        columns = filter(None, map(table.first, ("partition", "vc", "tenant", "pool", "cluster")))
+        self._jobs = {column: Counter[str]() for column in columns}
 
     def chosen(self, chunk: Chunk) -> Mask:
-        if not self._wanted:
-            return np.ones(len(chunk.lines), np.bool_)
-        is_chosen = np.zeros(len(chunk.lines), np.bool_)
-        for texts in map(chunk.texts, self._layout.pools):
-            # A job that is pending in several partitions lists them all.
-            names = {name for name in set(texts) if name in self._wanted or "," not in name}
-            self._present |= names if len(self._present) < _MAX_POOLS_COUNTED else names & self._wanted
+        is_chosen = np.full(len(chunk.lines), not self._wanted)
+        for texts in map(chunk.texts, self._jobs):
+            self._unseen.difference_update(texts)
             is_chosen |= where(texts, self._wanted.__contains__)
         return is_chosen
 
     def count(self, chunk: Chunk, is_kept: Mask) -> None:
+        """With a choice made, the pools of all rows are counted, to offer them if the choice is wrong."""
         for column, jobs in self._jobs.items():
-            if not self._wanted and len(jobs) < _MAX_POOLS_COUNTED:
-                jobs.update(np.array(chunk.texts(column), object)[is_kept].tolist())
+            if len(jobs) < _MAX_POOLS_COUNTED:
+                jobs.update(chunk.texts(column) if self._wanted else itertools.compress(chunk.texts(column), is_kept))
 
     def check(self) -> None:
-        if unknown := sorted(self._wanted - self._present):
-            names = _listed([printable(name, 60) for name in sorted(self._present) if name])
-            step = f"choose from {names}" if names else "it names none, so choose none"
-            raise self._layout.table.source.error(f"has no pool {quoted(unknown[0])}; {step}")
+        if self._unseen:
+            # A job that is pending in several partitions lists them all.
+            names = sorted({name for jobs in self._jobs.values() for name in jobs if name and "," not in name})
+            step = f"choose from {some_of(names, 30)}" if names else "it names none, so choose none"
+            raise self._source.error(f"has no pool {quoted(min(self._unseen))}; {step}")
 
-    def notes(self) -> list[str]:
-        notes = []
+    def notes(self) -> Iterator[str]:
         for jobs in self._jobs.values():
-            names = [f"{printable(name, 60)} ({count:,})" for name, count in jobs.most_common() if name]
-            if len(names) > 1:
-                notes.append(f"The jobs of {len(names):,} pools are taken together: {_listed(names)}.")
-        return notes
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_POOLS_LISTED:,} more" if len(names) > _MAX_POOLS_LISTED else ""
-    return ", ".join(names[:_MAX_POOLS_LISTED]) + more
+            names = [f"{name} ({count:,})" for name, count in jobs.most_common() if name]
+            if len(names) > 1 and not self._wanted:
+                yield f"The jobs of {len(names):,} pools are taken together: {some_of(names, 30)}."
 
 
 class _JobFilter:
@@ -125,12 +116,11 @@ class _JobFilter:
         self._layout, self._batch, self.is_kept = layout, batch, is_chosen
         # Even a pending job has a submit time, so a row without one is no job at all.
         self._check("submit", is_needed=True)
-        self._skip("never started", batch.is_unstarted)
-        self._skip("had not ended", batch.is_unfinished)
+        self._skip("never started", layout.never_started(batch))
+        self._skip("had not ended", layout.not_ended(batch))
         self._check("gpus", is_needed=True)
         # A part of a heterogeneous job is judged when the parts are joined.
-        is_part = where(batch.labels["het"], bool) if "het" in batch.labels else np.False_
-        self._skip(_NO_GPU, (batch.numbers["gpus"] == 0) & ~is_part)
+        self._skip(_NO_GPU, (batch.numbers["gpus"] == 0) & ~where(batch.texts("het"), bool))
         self.run_s = self._run_s()
         for field in ("eligible", "limit", "nodes"):
             self._check(field, is_needed=False)
@@ -156,7 +146,7 @@ class _JobFilter:
         if is_needed:
             self._skip(f"have no {noun}", np.isnan(values), [field], step)
 
-    def _skip(self, reason: str, is_skipped: Mask, fields: Sequence[str] = (), step: str | None = None) -> None:
+    def _skip(self, reason: str, is_skipped: Mask, fields: Sequence[str] = (), step: str = "") -> None:
         if len(rows := np.flatnonzero(is_skipped & self.is_kept)):
             chunk, first = self._batch.chunk, int(rows[0])
             shown = ", ".join(chunk.shown(first, self._layout.fields[field]) for field in fields)

@@ -65,11 +65,6 @@ def sacct_table(source: Source, export: str, *, is_certain: bool = False) -> Tab
     return None
 
 
-def require_fields(table: Table, is_met: dict[str, object], export: str) -> None:
-    if missing := " or ".join(field for field, found in is_met.items() if not found):
-        raise table.error(f"there is no {missing} in {table.headings.shown}; export with: {export}")
-
-
 def without_steps(table: Table) -> Iterator[Chunk]:
     id_column, owner_column = table.first("jobid", "jobidraw"), table.first("user", "partition")
     last_job = None  # Its steps may be in the next chunk.
@@ -94,19 +89,13 @@ def gpus_in(tres: str) -> float:
     tres = re.sub(r"\([^()]*\)", "", tres.lower())
     if "gpu" not in tres:
         return 0 if "=" in tres or ":" in tres or tres in NO_VALUE else UNREADABLE
-    # Lists differ mostly in their memory, so the GPUs' part alone repeats far more often.
-    return _count_gpu_items(",".join([item.strip() for item in tres.split(",") if "gpu" in item]))
-
-
-@functools.lru_cache(maxsize=4096)
-def _count_gpu_items(items: str) -> float:
+    items = ",".join(item.strip() for item in tres.split(",") if "gpu" in item)
     items = re.sub(r"=([0-9]{1,4}(?:\.[0-9]{1,2})?)k\b", lambda kilo: f"={round(float(kilo[1]) * 1024)}", items)
     of_gpus = (item for item in items.split(",") if re.fullmatch(r"(?:gres[:/])?gpu(?:[:=].*)?", item))
     is_garbled = not all(re.fullmatch(r"[^=]+(?:=[0-9]{1,12})?", item) for item in of_gpus)
     return UNREADABLE if is_garbled or re.search("[0-9]{13}", items) else gpu_count(items)
 
 
-@functools.lru_cache(maxsize=2**14)
 def nodes_in(tres: str) -> float:
     return int(match[1]) if (match := re.search(r"(?:^|,)node=([0-9]{1,12})(?:,|$)", tres.lower())) else MISSING
 
@@ -137,12 +126,8 @@ class _LineSplitter:
                 cells = line.split(self._separator)
                 if len(cells) == self._width and '"' in line:
                     cells = _unquoted(cells)
-                if (
-                    len(cells) == self._width
-                    and not self._partial
-                    and cells[0].strip() not in odd_firsts
-                    and any(cells)
-                ):
+                is_usual = len(cells) == self._width and any(cells) and cells[0].strip() not in odd_firsts
+                if is_usual and not self._partial:
                     self._rows.append((number, cells))
                 elif line or self._partial:
                     self._add_odd_line(number, line)

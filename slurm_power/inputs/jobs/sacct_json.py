@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import ijson
-import msgspec
 import numpy as np
 
 from slurm_power.inputs.source import MB, Source
-from slurm_power.inputs.table import Column, Headings, Record, Row, Table
+from slurm_power.inputs.table import Record, Table
 from slurm_power.text import printable, quoted
 
 EXPORT = "sacct --allusers --allocations --duplicates --json --starttime=now-90days"
@@ -28,75 +27,21 @@ _SLURM_ERROR = re.compile(
 _WITHOUT_CONTROLS = bytes.maketrans(bytes(range(32)), b"".join(b" " if c in b"\t\n\r" else b"_" for c in range(32)))
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _UNSET = (0xFFFF_FFFE, 0xFFFF_FFFF)  # Slurm's NO_VAL and INFINITE
-# By each of sacct's fields, its place in a job and its unit, in the order of `_cells`.
-_FIELDS = {
+# By each of sacct's fields, its place in a job and its unit.
+_NUMBERS = {
     "submit": ("time.submission", "s"),
     "eligible": ("time.eligible", "s"),
     "start": ("time.start", "s"),
     "end": ("time.end", "s"),
-    "elapsedraw": ("time.elapsed", "s"),
+    "elapsedraw": ("time.elapsed", "s"),  # 21.08 writes the eligible time as the start, so this is no end minus start.
     "timelimitraw": ("time.limit", "min"),
     "nnodes": ("allocation_nodes", ""),
-    "alloctres": ("tres.allocated", ""),
-    "reqtres": ("tres.requested", ""),
-    **{name: (name, "") for name in ("jobid", "array", "het", "state", "user", "jobname", "partition", "cluster")},
-    **{name: (name, "") for name in ("account", "nodelist", "failednode")},
+    "array": ("array.job_id", ""),
+    "het": ("het.job_id", ""),
 }
-
-
-class _Wrapped(msgspec.Struct):
-    number: float = 0
-    set: bool = True
-    infinite: bool = False
-
-
-_Number = float | _Wrapped | None  # Numbers are plain up to 22.05. Later releases wrap more and more of them.
-
-
-class _Times(msgspec.Struct):
-    submission: _Number
-    start: _Number
-    end: _Number
-    elapsed: _Number  # 21.08 writes the eligible time as the start, so end minus start would include the wait.
-    eligible: _Number = None
-    limit: _Number = None
-
-
-class _Resource(msgspec.Struct):
-    type: str | None = None
-    name: str | None = None
-    count: float | None = None
-
-
-class _Tres(msgspec.Struct):
-    allocated: list[_Resource] | None = None
-    requested: list[_Resource] | None = None
-
-
-class _Group(msgspec.Struct):
-    job_id: _Number = None
-    task_id: _Number = None
-
-
-class _State(msgspec.Struct):
-    current: str | list[str] | None = None
-
-
-class _Job(msgspec.Struct):
-    time: _Times
-    tres: _Tres
-    job_id: _Number = None
-    array: _Group | None = None
-    het: _Group | None = None
-    state: _State | None = None
-    allocation_nodes: _Number = None
-    user: str | int | None = None
-    name: str | int | None = None
-    partition: str | None = None
-    cluster: str | None = None
-    account: str | int | None = None
-    nodes: str | None = None
-    failed_node: str | None = None
+_LABELS = {"jobname": "name", "nodelist": "nodes", "failednode": "failed_node"}
+_LABELS |= {name: name for name in ("user", "partition", "cluster", "account")}
+_DERIVED = {"alloctres": "tres.allocated", "reqtres": "tres.requested", "jobid": "job_id", "state": "state.current"}
 
 
 def sacct_json_table(source: Source) -> Table | None:
@@ -104,57 +49,56 @@ def sacct_json_table(source: Source) -> Table | None:
     if not (start := _START.match(source.head)):
         return None
     source.place_word = "record"
-    columns = [Column(at, heading, name, unit, True) for at, (name, (heading, unit)) in enumerate(_FIELDS.items())]
-    table = Table(source, Headings(",", Row(0, []), columns, 0))
+    texts = [(path, name, "") for name, path in (_LABELS | _DERIVED).items()]
+    table = Table.without_headings(source, [(path, name, unit) for name, (path, unit) in _NUMBERS.items()] + texts)
     table.records = _records(table, start.end())
     return table
 
 
 def _records(table: Table, start: int) -> Iterator[Record]:
-    for place, item in enumerate(_JobParser(table.source, start).jobs(), 1):
+    for place, job in enumerate(_JobParser(table.source, start).jobs(), 1):
         try:
-            yield place, _cells(msgspec.convert(item, _Job, strict=False))
-        except msgspec.ValidationError as error:
+            yield place, _cells(job)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            why = f"it has no {error}" if isinstance(error, KeyError) else str(error)
             reason = "are not jobs as sacct writes them"
-            table.skipped.add_undivided(reason, place, printable(str(error), 100), f"export with: {EXPORT}")
+            table.skipped.add_undivided(reason, place, printable(why, 100), f"export with: {EXPORT}")
 
 
-def _cells(job: _Job) -> list[str]:
-    time, array, het = job.time, job.array or _Group(), job.het or _Group()
-    task = _text(array.task_id, may_be_zero=True)
-    labels = job.user, job.name, job.partition, job.cluster, job.account, job.nodes, job.failed_node
+def _cells(job: dict[str, Any]) -> list[str]:
+    numbers = {name: _number(job, path) for name, (path, _) in _NUMBERS.items()}
+    task, state = _number(job, "array.task_id"), (job.get("state") or {}).get("current") or ""
+    # The base state comes first, and flags follow. A run that ended in a requeue has PENDING as its base.
+    if "REQUEUED" in state:
+        state = "REQUEUED"
     return [
-        *map(_text, (time.submission, time.eligible, time.start, time.end)),
-        _text(time.elapsed, may_be_zero=True),
-        *map(_text, (time.limit, job.allocation_nodes)),
-        *map(_tres_text, (job.tres.allocated, job.tres.requested)),
-        f"{_text(array.job_id)}_{task}" if _text(array.job_id) and task else _text(job.job_id),
-        *map(_text, (array.job_id, het.job_id)),
-        _state(job),
-        *(str(label or "") for label in labels),
+        *numbers.values(),
+        *(str(job.get(key) or "") for key in _LABELS.values()),
+        *(_tres_text(job["tres"].get(key)) for key in ("allocated", "requested")),
+        f"{numbers['array']}_{task}" if numbers["array"] and task else _number(job, "job_id"),
+        state if isinstance(state, str) else str(state[0]),
     ]
 
 
-def _state(job: _Job) -> str:
-    """The base state comes first, and flags follow. A run that ended in a requeue has PENDING as its base."""
-    if not job.state or not (current := job.state.current):
+def _number(job: dict[str, Any], path: str) -> str:
+    """Empty if it is unset, which most fields show with a 0."""
+    group, _, key = path.rpartition(".")
+    if group:
+        job = job["time"] if group == "time" else job.get(group) or {}
+    value = job.get(key)
+    if isinstance(value, dict):  # Numbers are plain up to 22.05. Later releases wrap more and more of them.
+        value = value.get("number", 0) if value.get("set") is not False and value.get("infinite") is not True else None
+    if value is None or (number := float(value)) in _UNSET or not (number or key in ("elapsed", "task_id")):
         return ""
-    if "REQUEUED" in current:
-        return "REQUEUED"
-    return current if isinstance(current, str) else current[0]
+    return f"{number:.15g}"
 
 
-def _text(number: _Number, *, may_be_zero: bool = False) -> str:
-    if isinstance(number, _Wrapped):
-        number = number.number if number.set and not number.infinite else None
-    return "" if number is None or number in _UNSET or not (number or may_be_zero) else f"{number:.15g}"
-
-
-def _tres_text(resources: list[_Resource] | None) -> str:
+def _tres_text(resources: list[dict[str, Any]] | None) -> str:
     """Only the GPUs matter, and whether the job had anything at all."""
     if not resources:
         return ""
-    return ",".join(f"gres/{r.name}={r.count or 0:.15g}" for r in resources if r.type == "gres") or "gres/gpu=0"
+    of_gres = (f"gres/{r.get('name')}={float(r.get('count') or 0):.15g}" for r in resources if r.get("type") == "gres")
+    return ",".join(of_gres) or "gres/gpu=0"
 
 
 class _JobParser:

@@ -1,6 +1,7 @@
 """Gives each column of a power series its role: the time, the watts, or what tells one series from another."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -42,6 +43,7 @@ _COLUMNS = ColumnMap(
     units={*W_PER_UNIT, "mw", *OTHER_UNITS, *S_PER_UNIT} - {"m", "d", "day"},
 )
 _GPU_MODEL = re.compile(r"(?i)(?:nvidia|tesla|geforce|quadro|rtx|amd|instinct)\b")
+_COUNTER = r"(?:unnamed[0-9]*|id|row|index)?"
 
 
 class SeriesColumns:
@@ -63,9 +65,10 @@ class SeriesColumns:
         names = (column for name in NAME_SPELLINGS for column in table.columns if column.name == name)
         self.name = next(filter(self._holds_names, names), None)
         if self.name and self.name.heading.lower().startswith("rack"):  # Its PDUs add up.
-            self.parts |= {
-                c: "pdu" for c in table.columns if c.name == "device" and c.heading.lower().startswith("pdu")
-            }
+            pdus = (c for c in table.columns if c.name == "device" and c.heading.lower().startswith("pdu"))
+            self.parts |= dict.fromkeys(pdus, "pdu")
+        # The columns whose cells say which series a row belongs to.
+        self.labelling = list(filter(None, (self.name, self.unit, *self.metrics, *self.parts)))
         taken = {self.time, self.date, *self.labelling}
         rest = [column for column in table.columns if column not in taken]
         labels = {column: _heading_label(column, is_shape_only) for column in rest}
@@ -86,26 +89,22 @@ class SeriesColumns:
         if ignored := ", ".join(column.heading for column in unused if column.heading):
             self.notes.append(f"These columns are ignored: {printable(ignored, 300)}.")
 
-    @property
-    def labelling(self) -> list[Column]:
-        """The columns whose cells say which series a row belongs to."""
-        return list(filter(None, (self.name, self.unit, *self.metrics, *self.parts)))
-
     def _cells(self, column: Column) -> list[str]:
         """Its filled cells near the top."""
         texts = self._first_rows.texts(column)[:2000] if self._first_rows else []
         return [text for text in texts if text.lower() not in NO_VALUE]
 
     def _holds_numbers(self, column: Column) -> bool:
-        if column.name in (*NAME_SPELLINGS, "index") or re.fullmatch(r"(?:unnamed[0-9]*|id|row)?", column.name):
+        if column.name in NAME_SPELLINGS or re.fullmatch(_COUNTER, column.name):
             return bool(column.heading) and not column.name  # A heading may be all signs.
         cells = self._cells(column)[:20]
         return not cells or any(map(is_quantity, cells)) or parse_label(column.heading).says_power
 
     def _numbers_rows(self, column: Column) -> bool:
+        if not re.fullmatch(_COUNTER, column.name):
+            return False
         cells = self._cells(column)
-        is_counter = re.fullmatch(r"(?:unnamed[0-9]*|id|row|index)?", column.name) is not None
-        return is_counter and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+        return len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
 
     def _holds_names(self, column: Column) -> bool:
         """nvidia-smi's `name` is the GPU's model."""
@@ -165,10 +164,9 @@ class SeriesColumns:
                 raise self.table.error(why)
         if not chosen:
             raise self.table.lacks("watts")
-        headings: dict[str, Column] = {}
-        for column in chosen:
-            if headings.setdefault(column.heading, column) is not column:
-                raise self.table.error(f"two columns are headed {quoted(column.heading)}; remove or rename one")
+        for heading, count in Counter(column.heading for column in chosen).items():
+            if count > 1:
+                raise self.table.error(f"two columns are headed {quoted(heading)}; remove or rename one")
 
 
 def _without_false_role(column: Column) -> Column:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from slurm_power.config.power import LINES
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.table import heading_key, split_unit
+from slurm_power.inputs.table import ColumnMap, heading_key, split_unit
 from slurm_power.inputs.values import W_PER_UNIT, watts_per
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
@@ -36,19 +36,8 @@ OTHER_UNITS = {"va", "kva", "var", "kvar", "wh", "kwh", "mwh", "kvah", "j", "jou
 OTHER_UNITS |= {"volts", "hz", "mhz", "%", "percent", "rpm", "°c", "°f", "celsius", "degc", "mib", "bytes", "hp"}
 _OTHER_UNITS_IN_BRACKETS = {"a", "ma", "c", "f", "btu/h", "btu/hr", "s", "ms"}
 _POWER_WORDS = {"power", "pwr", "watts", "watt", "draw", "load", "demand", "reference", "leistung", "功率", "有功功率"}
-_QUALIFIERS = {
-    "active",
-    "real",
-    "true",
-    "input",
-    "ac",
-    "consumed",
-    "consumption",
-    "usage",
-    "current",
-    "value",
-    "reading",
-}
+_QUALIFIERS = {"active", "real", "true", "input", "ac", "current"}
+_QUALIFIERS |= {"consumed", "consumption", "usage", "value", "reading"}
 _GENERIC_WORDS = {*_POWER_WORDS, *_QUALIFIERS, "p", "node", "psu", "meter", "system", "dcgm", "fi", "dev"}
 _STATISTICS = {"average", "avg", "mean", "min", "max", "minimum", "maximum", "peak", "instant"}
 _NOT_A_DRAW = re.compile(r"limit|cap|capacity|budget|rating|threshold|apparent|reactive|factor|energy|violation")
@@ -70,9 +59,8 @@ _PART_IN_NAME = {
         "feed": "(?:feed|side|inlet)[ _#-]*([0-9]|[a-d])|([a-d])[ _-](?:feed|side)",
     }.items()
 }
-_LINE_OF = {
-    letter: line for letters in ("123", "ABC", "XYZ", "RST") for letter, line in zip(letters, LINES, strict=True)
-}
+_LINE_OF = dict(zip("123ABCXYZRST", LINES * 4, strict=True))
+_NAME_LABELS, _PART_LABELS = ColumnMap(NAME_SPELLINGS).names, ColumnMap(PART_SPELLINGS).names
 
 Parts = tuple[tuple[str, str], ...]  # each a kind, such as "phase", and a value, such as "L1"
 
@@ -85,15 +73,6 @@ class Label(NamedTuple):
     kind: Literal["named", "generic", "statistic", "other"] = "named"
     says_power: bool = False
     is_placeholder: bool = False  # Its name is a query's or a metric's, which is of use only beside others.
-
-
-def _by_spelling(spellings: dict[str, str]) -> dict[str, str]:
-    return {
-        heading_key(text): name for name, others in spellings.items() for text in (name, *others.split(",")) if text
-    }
-
-
-_NAME_LABELS, _PART_LABELS = _by_spelling(NAME_SPELLINGS), _by_spelling(PART_SPELLINGS)
 
 
 def is_other_unit(unit: str) -> bool:
@@ -118,11 +97,9 @@ def parse_label(text: str) -> Label:
         return Label(stem, unit=unit, kind="other")
     if words <= _GENERIC_WORDS | _STATISTICS:
         return Label("", (), unit, "statistic" if words & _STATISTICS else "generic", says_power)
-    if re.fullmatch(r"(?i)value #\w|\w-series", stem) or (
-        says_power and re.fullmatch(r"[A-Za-z]+(?:[_:.][A-Za-z]+)+", stem)
-    ):
-        return Label(stem, (), unit, "named", says_power, is_placeholder=True)
-    return Label(stem, (), unit, "named", says_power)
+    is_metric = says_power and re.fullmatch(r"[A-Za-z]+(?:[_:.][A-Za-z]+)+", stem)
+    is_placeholder = bool(is_metric or re.fullmatch(r"(?i)value #\w|\w-series", stem))
+    return Label(stem, (), unit, "named", says_power, is_placeholder)
 
 
 def _words(text: str) -> set[str]:
@@ -132,20 +109,16 @@ def _words(text: str) -> set[str]:
 def _parse_query(text: str, unit: str) -> Label:
     """Grafana heads a series with its metric and labels, or with the query if that leaves no label."""
     pairs = re.findall(r'(?<![\w.])([\w.]+)\s*(?:=(?!~)|:)\s*(?:"([^"]*)"|([^,{}"]*))', text.partition("{")[2])
-    labels = {
-        heading_key(key) if key != "__name__" else key: in_quotes or bare.strip() for key, in_quotes, bare in pairs
-    }
-    metrics = [labels.get("__name__", ""), *re.findall(r"\w+", text.partition("{")[0])]
-    metric = parse_label(max(metrics, key=len))
+    labels = {key: in_quotes or bare.strip() for key, in_quotes, bare in pairs}
+    metric = parse_label(max([labels.pop("__name__", ""), *re.findall(r"\w+", text.partition("{")[0])], key=len))
+    labels = {heading_key(key): value for key, value in labels.items()}
     parts = tuple(part_of(_PART_LABELS[key], value) for key, value in labels.items() if key in _PART_LABELS)
     names = (value for kind in NAME_SPELLINGS for key, value in labels.items() if _NAME_LABELS.get(key) == kind)
     name = next((name for name in names if not is_gpu_device(name)), "")
     if not unit and not re.search(r"[*/]", text.rpartition("}")[2]):  # Arithmetic may change the metric's unit.
         unit = metric.unit
     kind: Literal["named", "other"] = "other" if metric.kind == "other" else "named"
-    if name or parts:
-        return Label(name, parts, unit, kind, metric.says_power)
-    return Label(text, (), unit, kind, metric.says_power, is_placeholder=True)
+    return Label(name if name or parts else text, parts, unit, kind, metric.says_power, not (name or parts))
 
 
 def is_gpu_device(name: str) -> bool:
@@ -193,14 +166,11 @@ def _split_name(name: str) -> tuple[str, Parts]:
             parts.append(part_of(kind, match[match.lastindex or 0]) if kind else (kind, TOTAL))
             name = f"{name[: match.start()]} {name[match.end() :]}"
     source = _without_power_words(name)
-    if parts:
-        return "" if _words(source) <= _GENERIC_WORDS else source, tuple(parts)
-    if match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z])|P([123]))", source):
-        before = match[1] or ""
-        return "" if _words(before) <= _GENERIC_WORDS else before, (
-            ("letter", match[2].upper() if match[2] else "ABC"[int(match[3]) - 1]),
-        )
-    return source or name, ()
+    if not parts and (match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z])|P([123]))", source)):
+        source, parts = match[1] or "", [("letter", match[2].upper() if match[2] else "ABC"[int(match[3]) - 1])]
+    if not parts:
+        return source or name, ()
+    return "" if _words(source) <= _GENERIC_WORDS else source, tuple(parts)
 
 
 def _without_power_words(name: str) -> str:
@@ -223,10 +193,11 @@ def matched(names: Iterable[str], known: Collection[str]) -> dict[str, str]:
     return found
 
 
-def spelled_twice(meant: dict[str, str]) -> list[str]:
-    """The names, as `matched` gives them, that mean the same as another."""
+def check_spelled_once(source: str, meant: dict[str, str]) -> None:
+    """Refuses names, as `matched` gives them, that mean the same as another, since it would count twice."""
     counts = Counter(meant.values())
-    return [name for name, known in meant.items() if counts[known] > 1]
+    if twice := [name for name, known in meant.items() if counts[known] > 1]:
+        raise SlurmPowerError(f"{source} has one node or device under several names: {listed(twice)}; keep to one")
 
 
 def _match_key(name: str) -> str:

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from slurm_power.inputs.dates import in_zone, parse_zone
+from slurm_power.inputs.dates import YEAR_2200_S, in_zone, parse_zone
 from slurm_power.inputs.series.columns import SeriesColumns, shape_unit
 from slurm_power.inputs.series.labels import Label, is_other_unit, listed, parse_label, part_of
-from slurm_power.inputs.series.series import Array, Recording, Series
-from slurm_power.inputs.series.sources import CLASHES, Key, Samples, SeriesBuilder, SourceId, identify
+from slurm_power.inputs.series.series import Array, Recording
+from slurm_power.inputs.series.sources import CLASHES, ZEROS, Key, Samples, SeriesBuilder, SourceId, identify
 from slurm_power.inputs.source import Progress, open_source
 from slurm_power.inputs.table import Chunk, Column
 from slurm_power.inputs.values import (
     LOCAL_DATE,
-    S_PER_UNIT,
     SPREADSHEET_EPOCH_DAYS,
     TIME_FORMAT,
     UNREADABLE,
     ValueReader,
     may_be_serial_days,
+    seconds_per,
     watts_per,
 )
 from slurm_power.text import printable, quoted
@@ -32,7 +32,6 @@ from slurm_power.text import printable, quoted
 MAX_SAMPLES = 50_000_000
 MAX_SERIES = 200_000
 _MAX_W = 1e10
-_YEAR_2200_S = 7.3e9
 _MAX_CLASH_SHARE = 0.2
 
 
@@ -67,24 +66,18 @@ class _SampleReader:
 
     def read(self) -> Recording:
         source, options, count = self._table.source, self._options, 0
-        with self._values.stopping_at_ambiguity(
-            "" if options.is_shape_only else ", or give --dates dmy or --dates mdy"
-        ):
+        date_step = "" if options.is_shape_only else ", or give --dates dmy or --dates mdy"
+        with self._values.stopping_at_ambiguity(date_step):
             for chunk in self._table.chunks():
                 for kept, values in zip(self._kept, self._samples(chunk), strict=True):
                     kept.append(values)
                 if (count := count + len(values)) > MAX_SAMPLES:
-                    raise source.error(
-                        f"has more than {MAX_SAMPLES:,} samples; export a shorter period, or fewer nodes"
-                    )
+                    raise source.error(f"has more than {MAX_SAMPLES:,} samples; export less time, or fewer nodes")
         self._table.skipped.check()
         sources = identify(self._keys, self._columns, options.known_names)
         builder = SeriesBuilder(self._columns, self._keys, self._dropped, is_shape_only=options.is_shape_only)
-        found: dict[SourceId, Series] = {}
-        if count:
-            found = {
-                own: series for own, samples in self._by_source(sources) if (series := builder.series(own, samples))
-            }
+        by_source = self._by_source(sources) if count else ()
+        found = {own: series for own, samples in by_source if (series := builder.series(own, samples))}
         if not found:
             under = f" under {listed(key.typed for key in self._keys)}" if self._keys else ""
             raise self._table.skipped.nothing_left(f"has no readings of power{under}", "is it the right file?")
@@ -105,15 +98,13 @@ class _SampleReader:
         heading, unit = self._columns.time.heading, self._columns.time.unit
         if re.search(r"(?<![a-z])(?:utc|gmt)(?![a-z+-])", heading.lower()):
             return UTC
-        if not unit or unit.lower() in S_PER_UNIT or TIME_FORMAT.fullmatch(unit):
+        if not unit or seconds_per(unit) or TIME_FORMAT.fullmatch(unit):
             return None
         try:
             return parse_zone(unit)
         except ValueError:
             why = f"{quoted(unit)} in {quoted(heading)} is no unit of time and no zone"
-            raise self._table.error(
-                f"{why}; write ms, s or a zone like Europe/Berlin there, or give --timezone"
-            ) from None
+            raise self._table.error(f"{why}; write ms, s or a zone like UTC there, or give --timezone") from None
 
     def _samples(self, chunk: Chunk) -> Samples:
         """The arrays here have a row for each of the chunk's, and a column for each column of watts."""
@@ -122,9 +113,9 @@ class _SampleReader:
         self._table.skipped.rows += watts.size
         is_bad = (watts == UNREADABLE) | (watts > _MAX_W)
         self._skip(chunk, is_bad, columns, "have no number of watts", "write it like 4590 or 4.59 kW")
-        self._dropped["are zero or less, and count as gaps"] += int(((watts < 0) & ~is_bad).sum())
+        self._dropped[ZEROS] += int(((watts < 0) & ~is_bad).sum())
         is_good = (watts >= 0) & ~is_bad
-        has_time = (np.abs(times_s) < _YEAR_2200_S) & ((times_s >= 0) | self._options.is_shape_only)
+        has_time = (np.abs(times_s) < YEAR_2200_S) & ((times_s >= 0) | self._options.is_shape_only)
         step = "write seconds, or the year first, like 2026-03-01 08:00:05"
         self._skip(chunk, is_good & ~has_time, [self._columns.time] * len(columns), "have no usable time", step)
         is_good &= has_time
@@ -149,12 +140,10 @@ class _SampleReader:
             self._table.skipped.add(reason, int(is_bad.sum()), chunk.lines[row], shown, step)
 
     def _times_s(self, chunk: Chunk) -> Array:
-        texts = chunk.texts(self._columns.time)
+        texts, date_column = chunk.texts(self._columns.time), self._columns.date
         # Beside a whole timestamp, a column of dates adds nothing.
-        if self._columns.date and any(":" in text[:3] for text in texts[:10]):
-            texts = [
-                f"{date} {time}".strip() for date, time in zip(chunk.texts(self._columns.date), texts, strict=True)
-            ]
+        if date_column and any(":" in text[:3] for text in texts[:10]):
+            texts = [f"{date} {time}".strip() for date, time in zip(chunk.texts(date_column), texts, strict=True)]
         return self._values.instants_s(texts, self._columns.time)
 
     def _watts(self, chunk: Chunk, keys: Array) -> Array:
@@ -178,9 +167,7 @@ class _SampleReader:
         rows = texts[0] if len(texts) == 1 else zip(*texts, strict=True)
         numbers = np.fromiter(map(self._row_numbers.__getitem__, rows), np.uint32, len(chunk.lines))
         if len(self._row_numbers) * width > MAX_SERIES:
-            raise self._table.source.error(
-                f"has more than {MAX_SERIES:,} series; is the column of names the right one?"
-            )
+            raise self._table.source.error(f"has more than {MAX_SERIES:,} series; is the column of names right?")
         if len(self._row_numbers) > known:
             distinct, firsts = np.unique(numbers, return_index=True)
             for row in firsts[distinct >= known].tolist():
@@ -222,14 +209,12 @@ class _SampleReader:
             samples = samples._replace(times_s=times_s)
         for source, (start, end) in zip(numbers, itertools.pairwise([0, *ends.tolist()]), strict=True):
             own = Samples(*(values[start:end] for values in samples))
-            if (is_unplaced := np.isnan(own.times_s)).any():
-                own = Samples(*(values[~is_unplaced] for values in own))
             if source:
-                yield source, own
+                yield source, own.only(~np.isnan(own.times_s))
 
     def _has_serial_days(self, times_s: Array) -> bool:
         """A spreadsheet saves dates as days since 1900. As seconds, they would be samples a millisecond apart."""
-        if self._columns.time.unit.lower() in S_PER_UNIT or not may_be_serial_days(times_s):
+        if seconds_per(self._columns.time.unit) or not may_be_serial_days(times_s):
             return False
         return len(steps := np.diff(np.unique(times_s[:1000]))) > 0 and float(np.median(steps)) < 0.05
 
@@ -243,8 +228,7 @@ class _SampleReader:
             yield "Powers with no unit are taken as watts."
         if self._is_in_host_zone:
             yield "Its dates have no time zone, and are taken to be in this host's; see --timezone."
-        for skip in self._table.skipped.skipped():
-            yield f"{skip.count:,} rows {skip.reason}, and are left out ({skip.first})."
+        yield from self._table.skipped.notes()
         yield from (f"{count:,} samples {reason}." for reason, count in self._dropped.items() if count)
 
 

@@ -13,6 +13,7 @@ from slurm_power.inputs.series.series import Array, Series
 from slurm_power.text import printable, quoted
 
 CLASHES = "share a time with a different reading, and are averaged"
+ZEROS = "are zero or less, and count as gaps"
 _SPIKE = 5  # times the 99th percentile
 _SPIKE_S = 120  # from the reading before to the one after
 _SENTINELS_W = (2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # what sensors answer when they have no reading
@@ -55,6 +56,11 @@ class Samples(NamedTuple):
     times_s: Array
     watts: Array
     unknown: Array  # for each column of unknown meaning, a hash of the row's cell
+
+    def only(self, rows: Array) -> "Samples":
+        if rows.dtype == bool and rows.all():
+            return self
+        return Samples(*(values[rows] for values in self))
 
 
 def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]) -> list[SourceId | None]:
@@ -103,15 +109,19 @@ class SeriesBuilder:
         if not len(samples.watts) and source.kinds == {"phase"} and source.part:
             self._unread_phases.append(source)
         # A sensor that has failed answers 0. But an outlet that is off, or a supply on standby, does draw nothing.
-        if not self._is_shape_only and not source.kinds & {"psu", "outlet", "feed"} and not samples.watts.all():
-            self._dropped["are zero or less, and count as gaps"] += int((samples.watts == 0).sum())
-            samples = Samples(*(values[samples.watts > 0] for values in samples))
+        if not self._is_shape_only and not source.kinds & {"psu", "outlet", "feed"}:
+            self._dropped[ZEROS] += int((samples.watts == 0).sum())
+            samples = samples.only(samples.watts > 0)
         if not len(samples.watts):
             return None
         if (goes_back := np.diff(samples.times_s) < 0).any():
             order = np.argsort(samples.times_s, kind="stable")
-            samples = Samples(*(values[order] for values in samples))
-            self._check_joined_files(source, samples.times_s, np.append(0, np.cumsum(goes_back))[order])
+            samples = samples.only(order)
+            # The stretches of the file in which time rises: a few if logs were joined, and very many if it is shuffled.
+            pieces = np.append(0, np.cumsum(goes_back))[order]
+            has_few = pieces.max() < len(pieces) / 10
+            if has_few and np.diff(samples.times_s).all() and _tells_apart(pieces, samples.times_s, is_number=False):
+                raise self._error(f"covers the same period several times for {source.shown}; {_LABEL_STEP}")
         self._check_one_source(source, samples)
         times_s, watts = samples.times_s, samples.watts
         if (is_spike := _spikes(times_s, watts, may_jump=bool(source.part) or self._is_shape_only)).any():
@@ -137,12 +147,6 @@ class SeriesBuilder:
             why = f"has {size} rows at almost the same time for {source.shown}, again and again"
             raise self._error(f"{why}, and nothing tells them apart; {_LABEL_STEP}")
 
-    def _check_joined_files(self, source: SourceId, times_s: Array, pieces: Array) -> None:
-        """`pieces` numbers the stretches of the file in which time rises. A shuffled file has very many."""
-        has_few = pieces.max() < len(pieces) / 10
-        if has_few and np.diff(times_s).all() and _tells_apart(pieces, times_s, is_number=False):
-            raise self._error(f"covers the same period several times for {source.shown}; {_LABEL_STEP}")
-
     def add_up(
         self, found: dict[SourceId, Series], *, wants_total: bool
     ) -> tuple[list[Series], list[Series], list[str]]:
@@ -156,10 +160,10 @@ class SeriesBuilder:
         for own in found:
             by_name[own.name].append(own)
         counted: dict[SourceId, Series] = {}
-        for name, sources in by_name.items():
-            addends = list(_without_included(sources))
-            self._check_addends(name, {own: found[own] for own in addends})
-            counted |= {own: found[own] for own in addends}
+        for sources in by_name.values():
+            addends = {own: found[own] for own in _without_included(sources)}
+            self._check_addends(addends)
+            counted |= addends
         summed_by_phase = {own.name for own in counted if own.part and "phase" in own.kinds}
         if unread := next((own for own in self._unread_phases if own.name in summed_by_phase), None):
             why = f"has no reading of {unread.shown}, so the other phases would pass for the whole"
@@ -173,16 +177,14 @@ class SeriesBuilder:
             notes.append(f"A total is used in place of its parts, {listed(series.part for series in included)}.")
         return list(counted.values()), included, notes
 
-    def _check_addends(self, name: str, addends: dict[SourceId, Series]) -> None:
+    def _check_addends(self, addends: dict[SourceId, Series]) -> None:
         first, *others = addends
         for other in others:
             if other.kinds != first.kinds or other.part == first.part:
                 why = f"has both {first.shown} and {other.shown}, of which one may include the other"
                 raise self._error(f"{why}; keep the readings of only one kind of part")
-        late, early = (
-            max(addends, key=lambda a: addends[a].times_s[0]),
-            min(addends, key=lambda a: addends[a].times_s[-1]),
-        )
+        late = max(addends, key=lambda own: addends[own].times_s[0])
+        early = min(addends, key=lambda own: addends[own].times_s[-1])
         if addends[late].times_s[0] > addends[early].times_s[-1] + max(60, 2 * addends[early].period_s):
             why = f"has {early.shown} and {late.shown} at different times only, so they cannot be added up"
             raise self._error(f"{why}; export a period that has both, or remove the column if they are no parts")

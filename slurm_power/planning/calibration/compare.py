@@ -6,19 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
-from slurm_power.inputs.series.series import Array, Recording, Series
-from slurm_power.planning.calibration.fit import Fit, best_of, fit_all
+from slurm_power.inputs.series.series import Recording, Series
+from slurm_power.planning.calibration import RefusedError
 from slurm_power.planning.calibration.minutes import (
     INSTANT,
     STATISTICS,
+    Fit,
     NodeSum,
     PairedMinutes,
     add_up,
+    best_of,
+    fit_all,
     pair_up,
     window_s,
 )
 from slurm_power.planning.calibration.offset import MAX_OFFSET_S, MIN_CORRELATION, Offset, estimate_offset
-from slurm_power.planning.calibration.refusal import CalibrationRefusedError
 from slurm_power.units import format_duration, format_power
 
 MIN_MINUTES = 30
@@ -59,7 +61,7 @@ class Comparison:
 
 
 def compare(nodes: Recording, meter: Recording, offset_s: float | None, other_w: float | None) -> Comparison:
-    """`meter` has one series. Raises CalibrationRefusedError."""
+    """`meter` has one series. Raises RefusedError."""
     (reference,) = meter.series
     for recording in (nodes, meter):
         _check_length(recording, window_s(reference))
@@ -67,13 +69,7 @@ def compare(nodes: Recording, meter: Recording, offset_s: float | None, other_w:
     if total.known_s < MIN_MINUTES * window_s(reference):
         raise _gaps(total, f"all nodes report together for only {format_duration(total.known_s)}")
     _check_variation(total, reference)
-    if offset_s is None:
-        # Times that count from a start of their own say nothing about where to look.
-        reach_s = MAX_OFFSET_S if nodes.is_dated == meter.is_dated else math.inf
-        _check_overlap(nodes, meter, 0, reach_s)
-        offset = _estimated(nodes, meter, total, reach_s)
-    else:
-        offset = Offset(offset_s)
+    offset = _estimated(nodes, meter, total) if offset_s is None else Offset(offset_s)
     _check_overlap(nodes, meter, offset.seconds, 0)
     minutes = pair_up(total, reference, offset.seconds)
     _check_minutes(minutes, total)
@@ -85,60 +81,49 @@ def compare(nodes: Recording, meter: Recording, offset_s: float | None, other_w:
     return comparison
 
 
-def _estimated(nodes: Recording, meter: Recording, total: NodeSum, reach_s: float) -> Offset:
-    (reference,) = meter.series
+def _estimated(nodes: Recording, meter: Recording, total: NodeSum) -> Offset:
+    # Times that count from a start of their own say nothing about where to look.
+    reach_s = MAX_OFFSET_S if nodes.is_dated == meter.is_dated else math.inf
+    _check_overlap(nodes, meter, 0, reach_s)
     try:
-        return estimate_offset(total, reference, max_offset_s=reach_s, tolerance_s=window_s(reference))
-    except CalibrationRefusedError:
-        _check_overlap(nodes, meter, 0, 0 if nodes.is_dated == meter.is_dated else reach_s)  # the likelier cause
+        return estimate_offset(total, meter.series[0], reach_s)
+    except RefusedError:
+        if nodes.is_dated == meter.is_dated:
+            _check_overlap(nodes, meter, 0, 0)  # the likelier cause
         raise
 
 
 def _check_length(recording: Recording, length_s: float) -> None:
     first_s, last_s = recording.span_s
     if last_s - first_s + length_s < MIN_MINUTES * length_s:
-        why = f" with a meter reading every {format_duration(length_s)}" if length_s > 90 else ""
-        raise CalibrationRefusedError(
-            "too_short",
-            f"{recording.source} covers {format_duration(last_s - first_s)}, and "
-            f"{format_duration(MIN_MINUTES * length_s)} are needed{why}; record for longer",
-        )
-
-
-def _variation(watts: Array) -> float:
-    return float(np.nanstd(watts) / np.nanmean(watts))
+        why = f"{recording.source} covers {format_duration(last_s - first_s)}"
+        why += f", and {format_duration(MIN_MINUTES * length_s)} are needed"
+        if length_s > 90:
+            why += f" with a meter reading every {format_duration(length_s)}"
+        raise RefusedError("too_short", why, "record for longer")
 
 
 def _check_variation(total: NodeSum, meter: Series) -> None:
-    if (variation := _variation(total.watts[:: max(1, len(total.watts) // 2**20) | 1])) < MIN_VARIATION:
-        raise CalibrationRefusedError(
-            "flat_load",
-            f"the nodes' load varies by only {variation:.2%}, so nothing shows that the meter sees these nodes; "
-            "record while jobs start and end",
-        )
+    watts = total.watts[:: max(1, len(total.watts) // 2**20) | 1]
+    if (variation := np.nanstd(watts) / np.nanmean(watts)) < MIN_VARIATION:
+        why = f"the nodes' load varies by only {variation:.2%}, so nothing shows that the meter sees these nodes"
+        raise RefusedError("flat_load", why, "record while jobs start and end")
     if meter.watts.min() == meter.watts.max():
-        raise CalibrationRefusedError(
-            "flat_meter",
-            f"the meter reads {format_power(float(meter.watts[0]))} throughout; check that it is not frozen",
-        )
+        why = f"the meter reads {format_power(float(meter.watts[0]))} throughout"
+        raise RefusedError("flat_meter", why, "check that it is not frozen")
 
 
 def _check_overlap(nodes: Recording, meter: Recording, offset_s: float, reach_s: float) -> None:
     times_s = meter.series[0].times_s
     low, high = np.searchsorted(times_s, np.add(nodes.span_s, (offset_s - reach_s, offset_s + reach_s)))
     if high - low < 2:
-        raise CalibrationRefusedError(
-            "no_overlap",
-            f"{nodes.describe_span()}, but {meter.describe_span()}; "
-            "export the same period, or check --timezone and --offset",
-        )
+        why = f"{nodes.describe_span()}, but {meter.describe_span()}"
+        raise RefusedError("no_overlap", why, "export the same period, or check --timezone and --offset")
 
 
-def _gaps(total: NodeSum, what: str) -> CalibrationRefusedError:
-    if total.incomplete_nodes:
-        step = f"{total.dropouts()} dropped out, so leave that out with --exclude, or record for longer"
-        return CalibrationRefusedError("gaps", f"{what}; {step}")
-    return CalibrationRefusedError("gaps", f"{what}; record for longer, with fewer gaps")
+def _gaps(total: NodeSum, what: str) -> RefusedError:
+    step = f"{total.dropouts} dropped out, so leave that out with --exclude, or record for longer"
+    return RefusedError("gaps", what, step if total.dropouts else "record for longer, with fewer gaps")
 
 
 def _check_minutes(minutes: PairedMinutes, total: NodeSum) -> None:
@@ -147,7 +132,7 @@ def _check_minutes(minutes: PairedMinutes, total: NodeSum) -> None:
         what = f"the nodes and the meter have only {len(minutes)} {unit} in common, and {MIN_MINUTES} are needed"
         if minutes.possible >= MIN_MINUTES:
             raise _gaps(total, what)
-        raise CalibrationRefusedError("too_short", f"{what}; record both for longer, over the same period")
+        raise RefusedError("too_short", what, "record both for longer, over the same period")
 
 
 def _check_fit(comparison: Comparison) -> None:
@@ -156,27 +141,22 @@ def _check_fit(comparison: Comparison) -> None:
     step = "check that the samples have every node on the meter and no others"
     if correlation < MIN_CORRELATION:
         why = f"the meter does not follow the nodes at that offset (correlation {correlation:.2f})"
-        raise CalibrationRefusedError("poor_fit", f"{why}; leave --offset out, or {step}")
+        raise RefusedError("poor_fit", why, f"leave --offset out, or {step}")
     if best.error > MAX_ERROR:
-        why = (
-            f"even {best.statistic}, the best, is off by {best.error:.1%} on held-out minutes (at most {MAX_ERROR:.0%})"
-        )
-        raise CalibrationRefusedError("poor_fit", f"{why}; {step}, and that its other load is steady")
+        why = f"{best.statistic}, the best, is off by {best.error:.1%} on held-out minutes (at most {MAX_ERROR:.0%})"
+        raise RefusedError("poor_fit", why, f"{step}, and that its other load is steady")
     if not LEAST_CORRECTION <= comparison.factor(math.inf, with_margin=False) <= MOST_CORRECTION:
         meter, nodes = (format_power(float(watts.mean())) for watts in (minutes.meter_w, minutes.mean_w))
         why = f"the meter averages {meter} and the nodes {nodes}, too far apart for a sensor's bias"
-        raise CalibrationRefusedError(
-            "implausible", f"{why}; check the units in the headings, give --other-load, or {step}"
-        )
+        raise RefusedError("implausible", why, f"check the units in the headings, give --other-load, or {step}")
 
 
 def _notes(nodes: Recording, meter: Recording, total: NodeSum, offset: Offset, minutes: PairedMinutes) -> list[str]:
     notes, period_s = [], meter.series[0].period_s
     if lost := minutes.possible - len(minutes):
-        dropouts = f" {total.dropouts()} dropped out for over a tenth of the time." if total.incomplete_nodes else ""
-        notes.append(f"{lost:,} of {minutes.possible:,} minutes are left out for gaps in the nodes' samples.{dropouts}")
-    elif total.incomplete_nodes:
-        notes.append(f"{total.dropouts()} dropped out for over a tenth of the time.")
+        notes.append(f"{lost:,} of {minutes.possible:,} minutes are left out for gaps in the nodes' samples.")
+    if total.dropouts:
+        notes.append(f"{total.dropouts} dropped out for over a tenth of the time.")
     if offset.uncertainty_s is not None and nodes.is_dated and meter.is_dated:
         halves = round(offset.seconds / 1800)
         if halves and abs(offset.seconds - 1800 * halves) < 300:

@@ -1,32 +1,41 @@
-"""Adds up the nodes' samples, and pairs the sum with the meter minute by minute. No I/O."""
+"""Adds up the nodes' samples, pairs the sum with the meter minute by minute, and fits one to the other. No I/O."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit
 
-from slurm_power.inputs.series.resample import TimeGrid
-from slurm_power.inputs.series.series import Array, Recording, Series
+from slurm_power.inputs.series.labels import listed
+from slurm_power.inputs.series.series import Array, Recording, Series, TimeGrid
 from slurm_power.percentiles import percentiles
-from slurm_power.slurm import hostlist
-from slurm_power.text import printable
 
 # A missing node adds nothing to the sum. That makes the nodes seem to read low, which errs on the safe side.
 MAX_MISSING_SHARE = 0.005
 _COMPLETE_SHARE = 0.9
+PERCENTILES = tuple(range(1, 101))
+INSTANT = "instant"  # the middle of the minute, for a slow meter that does not average
+STATISTICS = ("mean", *(f"P{percent}" for percent in PERCENTILES), INSTANT)
+_COVERED = 0.9  # of a minute, by the nodes
+_METERED = 0.7  # of the readings that the meter should have in it
+_SLOW_S = 31  # With longer between readings, each is compared with its own interval.
+_PIECE_CELLS = 2**20
+# Neighbouring minutes are alike, so whole blocks are held out: the third, sixth and ninth of nine.
+_BLOCKS, _EVERY = 9, 3
+# Steady other load can be distinguished from a bias only if the nodes' load varies by this share, and it shows clearly.
+_SPREAD_FOR_FIXED = 0.1
+_FIXED_MUST_LEAVE = 0.7  # of the error
+_BOUND_PERCENT = 99
 
 
 @dataclass(frozen=True, eq=False)
 class NodeSum:
     grid: TimeGrid
     watts: Array  # NaN where too much of the load is missing
-    incomplete_nodes: list[str]  # the nodes that miss over a tenth of the time
+    dropouts: str  # the nodes that miss over a tenth of the time, for messages
 
     @property
     def known_s(self) -> float:
         return float(np.count_nonzero(~np.isnan(self.watts))) * self.grid.step_s
-
-    def dropouts(self) -> str:
-        return printable(hostlist.fold(self.incomplete_nodes), 200)
 
 
 def add_up(recording: Recording) -> NodeSum:
@@ -42,18 +51,8 @@ def add_up(recording: Recording) -> NodeSum:
         known_cells.append(grid.cells - np.count_nonzero(is_missing))
     watts[missing_w > MAX_MISSING_SHARE * whole_w] = np.nan
     least = _COMPLETE_SHARE * max(known_cells)
-    return NodeSum(
-        grid, watts, [s.name for s, cells in zip(recording.series, known_cells, strict=True) if cells < least]
-    )
-
-
-PERCENTILES = tuple(range(1, 101))
-INSTANT = "instant"  # the middle of the minute, for a slow meter that does not average
-STATISTICS = ("mean", *(f"P{percent}" for percent in PERCENTILES), INSTANT)
-_COVERED = 0.9  # of a minute, by the nodes
-_METERED = 0.7  # of the readings that the meter should have in it
-_SLOW_S = 31  # With longer between readings, each is compared with its own interval.
-_PIECE_CELLS = 2**20
+    dropouts = [s.name for s, cells in zip(recording.series, known_cells, strict=True) if cells < least]
+    return NodeSum(grid, watts, listed(dropouts) if dropouts else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +98,9 @@ def pair_up(total: NodeSum, meter: Series, offset_s: float) -> PairedMinutes:
     chosen = firsts[is_covered]
     nodes_w, piece = np.empty((len(STATISTICS), len(chosen)), np.float32), max(1, _PIECE_CELLS // max(size, 100))
     for low in range(0, len(chosen), piece):
-        nodes_w[:-1, low : low + piece] = _statistics(total.watts[chosen[low : low + piece, None] + np.arange(size)])
+        watts = total.watts[chosen[low : low + piece, None] + np.arange(size)]
+        nodes_w[0, low : low + piece] = np.nanmean(watts, axis=1)
+        nodes_w[1:-1, low : low + piece] = percentiles(watts, PERCENTILES).T
     at_w = _at(total.watts, middles_s[is_covered] / grid.step_s - 0.5)
     nodes_w[-1] = np.where(np.isnan(at_w), nodes_w[0], at_w)
     return PairedMinutes(length_s, meter_w[is_covered], nodes_w, len(firsts))
@@ -112,5 +113,83 @@ def _at(watts: Array, places: Array) -> Array:
     return found_w
 
 
-def _statistics(watts: Array) -> Array:
-    return np.vstack([np.nanmean(watts, axis=1), percentiles(watts, PERCENTILES).T])
+@dataclass(frozen=True)
+class Fit:
+    """meter = scale x the statistic + fixed_w. Errors are shares of the meter's reading, and positive if too high."""
+
+    statistic: str
+    scale: float
+    fixed_w: float
+    training_error: float  # RMS
+    correlation: float
+    # On the held-out minutes:
+    raw_bias: float  # of the statistic as it is, against the meter less its other load
+    raw_error: float
+    bias: float
+    error: float
+    shortfall: float  # how far the meter was above the fit, at the 99th percentile, as a share of the fit
+
+    def meter_w(self, minutes: PairedMinutes) -> Array:
+        fitted_w: Array = self.scale * minutes.nodes_w[STATISTICS.index(self.statistic)].astype(float) + self.fixed_w
+        return fitted_w
+
+
+def held_out(count: int) -> Array:
+    is_held: Array = np.arange(count) * _BLOCKS // count % _EVERY == _EVERY - 1
+    return is_held
+
+
+def fit_all(minutes: PairedMinutes, other_w: float | None) -> list[Fit]:
+    """`other_w` is what the meter is said to see beside the nodes. Too much of it would pass for a bias."""
+
+    def fitted(fixed_w: float | None) -> list[Fit]:
+        rows = zip(STATISTICS, minutes.nodes_w, strict=True)
+        return [_fit(name, nodes_w.astype(float), minutes.meter_w, is_held, fixed_w) for name, nodes_w in rows]
+
+    is_held = held_out(len(minutes))
+    fits, (low_w, high_w) = fitted(other_w or 0.0), np.percentile(minutes.mean_w[~is_held], (5, 95))
+    if other_w != 0 and high_w - low_w > _SPREAD_FOR_FIXED * high_w:
+        with_fixed_load = fitted(None)
+        is_clear = best_of(with_fixed_load).training_error < _FIXED_MUST_LEAVE * best_of(fits).training_error - 1e-5
+        if is_clear and (other_w is None or best_of(with_fixed_load).fixed_w < other_w):
+            return with_fixed_load
+    return fits
+
+
+def best_of(fits: list[Fit]) -> Fit:
+    """The fit with the least error on the training minutes. A tie goes to the first, which is the mean."""
+    return min(fits, key=lambda fit: round(fit.training_error, 6))
+
+
+def _fit(name: str, nodes_w: Array, meter_w: Array, is_held: Array, fixed_w: float | None) -> Fit:
+    x, y = nodes_w[~is_held], meter_w[~is_held]
+    if fixed_w is None:
+        # Weighted, since errors are judged as shares.
+        scale, fixed_w = map(float, np.linalg.lstsq(np.array([x / y, 1 / y]).T, np.ones(len(y)), rcond=None)[0])
+    else:
+        scale = float((x / y) @ (1 - fixed_w / y) / ((x / y) @ (x / y)))
+    errors = (scale * nodes_w + fixed_w) / meter_w - 1
+    raw = (nodes_w / np.maximum(1, meter_w - fixed_w) - 1)[is_held]
+    spread = float(x.std() * y.std())
+    return Fit(
+        statistic=name,
+        scale=scale,
+        fixed_w=fixed_w,
+        training_error=_rms(errors[~is_held]),
+        correlation=float(np.mean((x - x.mean()) * (y - y.mean()))) / spread if spread else 0.0,
+        raw_bias=float(raw.mean()),
+        raw_error=_rms(raw),
+        bias=float(errors[is_held].mean()),
+        error=_rms(errors[is_held]),
+        shortfall=_shortfall(1 / np.maximum(0.01, 1 + errors[is_held]) - 1),
+    )
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _shortfall(excess: Array) -> float:
+    """A dozen minutes have no 99th percentile to speak of, so Student's prediction bound stands beside it."""
+    spread = float(stdtrit(len(excess) - 1, _BOUND_PERCENT / 100)) * excess.std(ddof=1) * (1 + 1 / len(excess)) ** 0.5
+    return max(0.0, float(np.percentile(excess, _BOUND_PERCENT, method="higher")), float(excess.mean() + spread))

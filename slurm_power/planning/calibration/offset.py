@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy import fft, ndimage
 
 from slurm_power.inputs.series.series import Array, Series
-from slurm_power.planning.calibration.minutes import NodeSum
-from slurm_power.planning.calibration.refusal import CalibrationRefusedError
+from slurm_power.planning.calibration import RefusedError
+from slurm_power.planning.calibration.minutes import NodeSum, window_s
 
 MAX_OFFSET_S = 26 * 3600  # between the farthest time zones
 MIN_CORRELATION = 0.5
@@ -32,45 +31,34 @@ class Offset:
     correlation: float | None = None
 
 
-class _OffsetScores(NamedTuple):
-    offsets_s: Array
-    correlations: Array
-    pairs: Array
-
-    def unexplained(self) -> Array:
-        """The share of the meter's variance. A shift with fewer pairs may fit by chance, so it is penalized."""
-        penalty = np.exp(_CHANCE_PENALTY * (self.pairs**-0.5 - self.pairs.max() ** -0.5))
-        shares: Array = (1 - np.clip(self.correlations, 0, 1) ** 2) * penalty
-        return shares
-
-
-def estimate_offset(total: NodeSum, meter: Series, *, max_offset_s: float, tolerance_s: float) -> Offset:
-    trials = min(_trials(total, meter, max_offset_s), key=lambda trials: float(trials.unexplained().min()))
-    (offsets_s, correlations, pairs), unexplained = trials, trials.unexplained()
+def estimate_offset(total: NodeSum, meter: Series, max_offset_s: float) -> Offset:
+    trials = _trials(total, meter, max_offset_s)
+    offsets_s, correlations, pairs = min(trials, key=lambda trial: float(_unexplained(*trial[1:]).min()))
+    unexplained = _unexplained(correlations, pairs)
     best = int(np.argmin(unexplained))
     if correlations[best] < MIN_CORRELATION:
-        raise CalibrationRefusedError(
-            "poor_fit",
-            f"the meter does not follow the nodes at any clock offset (correlation {max(0, correlations[best]):.2f} "
-            f"at best, and {MIN_CORRELATION} is needed); check that it is their panel's meter, on the same day",
-        )
+        why = "the meter does not follow the nodes at any clock offset"
+        why += f" (correlation {max(0, correlations[best]):.2f} at best, and {MIN_CORRELATION} is needed)"
+        raise RefusedError("poor_fit", why, "check that it is their panel's meter, on the same day")
     # These offsets fit almost as well as the best. With few readings the margin is wider, to allow for chance.
     near_best_s = offsets_s[unexplained <= unexplained[best] * (1 + max(0.1, 15 / pairs[best])) + 1e-6]
     best_s = float(offsets_s[best])
     farthest_s = float(near_best_s[np.argmax(np.abs(near_best_s - best_s))])
-    if abs(farthest_s - best_s) > tolerance_s:
-        raise CalibrationRefusedError(
-            "offset_unknown",
-            f"clock offsets of {best_s:+z,.0f} s and {farthest_s:+z,.0f} s fit about as well, since the load repeats "
-            "itself or changes too slowly; record a job's start or end, or give --offset (0 if both clocks follow NTP)",
-        )
-    return Offset(
-        best_s, max(math.ceil(abs(farthest_s - best_s)), total.grid.step_s), min(1, float(correlations[best]))
-    )
+    if (spread_s := abs(farthest_s - best_s)) > window_s(meter):
+        why = f"clock offsets of {best_s:+z,.0f} s and {farthest_s:+z,.0f} s fit about as well"
+        step = "record a job's start or end, or give --offset (0 if both clocks follow NTP)"
+        raise RefusedError("offset_unknown", f"{why}, since the load repeats itself or changes too slowly", step)
+    return Offset(best_s, max(math.ceil(spread_s), total.grid.step_s), min(1, float(correlations[best])))
 
 
-def _trials(total: NodeSum, meter: Series, max_offset_s: float) -> Iterator[_OffsetScores]:
-    """For each shape: every whole step, and the peaks again more finely.
+def _unexplained(correlations: Array, pairs: Array) -> Array:
+    """The share of the meter's variance. A shift with fewer pairs may fit by chance, so it is penalized."""
+    penalty = np.exp(_CHANCE_PENALTY * (pairs**-0.5 - pairs.max() ** -0.5))
+    return np.asarray((1 - np.clip(correlations, 0, 1) ** 2) * penalty)
+
+
+def _trials(total: NodeSum, meter: Series, max_offset_s: float) -> Iterator[tuple[Array, Array, Array]]:
+    """For each shape: offsets, their correlations and their pairs, at every whole step and finely around the peaks.
 
     Training repeats itself every few steps, and at whole steps alone a repeat may well beat the true offset.
     """
@@ -85,19 +73,16 @@ def _trials(total: NodeSum, meter: Series, max_offset_s: float) -> Iterator[_Off
     nodes_w = total.watts[first : first + len(meter_w) + 2 * reach].astype(float)
     centres_s = grid.centres_s(first, first + len(nodes_w))
     offsets_s = meter_start_s - grid.start_s - (first + np.arange(1 - len(meter_w), len(nodes_w))) * grid.step_s
-    sliding = _SlidingCorrelation(meter_w, np.abs(offsets_s) <= max_offset_s)
+    is_allowed = np.abs(offsets_s) <= max_offset_s
     for shape_w in _shapes(nodes_w, meter.period_s, grid.step_s):
-        correlations, pairs = sliding.correlations(shape_w)
+        correlations, pairs = _sliding_correlations(shape_w, meter_w, is_allowed)
         peaks = np.flatnonzero(correlations == ndimage.maximum_filter1d(correlations, 3))
         peaks = peaks[np.argsort(-correlations[peaks])[:_PEAKS]]
         peaks = peaks[correlations[peaks] > 0]
         fine_s = np.add.outer(offsets_s[peaks], _FINE_STEPS * grid.step_s).ravel()
         fine = [_correlation(stretch, offset_s, centres_s, shape_w) for offset_s in fine_s.tolist()]
-        yield _OffsetScores(
-            np.append(offsets_s, fine_s),
-            np.append(correlations, fine),
-            np.append(pairs, pairs[peaks].repeat(len(_FINE_STEPS))),
-        )
+        fine_pairs = pairs[peaks].repeat(len(_FINE_STEPS))
+        yield np.append(offsets_s, fine_s), np.append(correlations, fine), np.append(pairs, fine_pairs)
 
 
 def _correlation(meter: Series, offset_s: float, centres_s: Array, nodes_w: Array) -> float:
@@ -138,31 +123,25 @@ def _shapes(nodes_w: Array, period_s: float, step_s: int) -> Iterator[Array]:
                 yield np.where(is_gap, np.nan, ndimage.percentile_filter(filled_w, percent, size))
 
 
-class _SlidingCorrelation:
-    """Pearson's correlation at every shift of the meter along the nodes, over the cells that both know."""
+def _spectra(watts: Array, size: int) -> list[Array]:
+    """Of the standard scores to the powers 0, 1 and 2, with 0 in the gaps."""
+    is_known = ~np.isnan(watts)
+    known_w = watts[is_known] if is_known.any() else np.zeros(1)
+    scores = np.where(is_known, (watts - known_w.mean()) / (known_w.std() or 1), 0)
+    return [fft.rfft(values, size) for values in (is_known.astype(float), scores, scores**2)]
 
-    def __init__(self, meter_w: Array, is_allowed: Array) -> None:
-        self._is_allowed = is_allowed
-        self._size = fft.next_fast_len(len(is_allowed), real=True)
-        self._meter = self._spectra(meter_w[::-1])
 
-    def _spectra(self, watts: Array) -> list[Array]:
-        is_known = ~np.isnan(watts)
-        known_w = watts[is_known] if is_known.any() else np.zeros(1)
-        scores = np.where(is_known, (watts - known_w.mean()) / (known_w.std() or 1), 0)
-        return [fft.rfft(values, self._size) for values in (is_known.astype(float), scores, scores**2)]
+def _sliding_correlations(nodes_w: Array, meter_w: Array, is_allowed: Array) -> tuple[Array, Array]:
+    """Pearson's correlation at each shift of the meter along the nodes, and its pairs. Little overlap gives -1."""
+    size = fft.next_fast_len(len(is_allowed), real=True)
+    nodes, meter = _spectra(nodes_w, size), _spectra(meter_w[::-1], size)
 
-    def correlations(self, nodes_w: Array) -> tuple[Array, Array]:
-        """The correlations, and the number of pairs behind each. Shifts that leave little overlap get -1."""
-        nodes = self._spectra(nodes_w)
+    def total(nodes_power: int, meter_power: int) -> Array:
+        return np.asarray(fft.irfft(nodes[nodes_power] * meter[meter_power], size)[: len(is_allowed)])
 
-        def total(nodes_power: int, meter_power: int) -> Array:
-            sums: Array = fft.irfft(nodes[nodes_power] * self._meter[meter_power], self._size)
-            return sums[: len(self._is_allowed)]
-
-        pairs = np.where(self._is_allowed, np.rint(total(0, 0)), 0)
-        count, sum_x, sum_y = np.maximum(1, pairs), total(1, 0), total(0, 1)
-        spread_x, spread_y = total(2, 0) - sum_x**2 / count, total(0, 2) - sum_y**2 / count
-        is_fair = (pairs >= max(_MIN_PAIRS, pairs.max() / 2)) & (np.minimum(spread_x, spread_y) > 1e-6 * count)
-        together = total(1, 1) - sum_x * sum_y / count
-        return np.where(is_fair, together / np.sqrt(np.where(is_fair, spread_x * spread_y, 1)), -1), count
+    pairs = np.where(is_allowed, np.rint(total(0, 0)), 0)
+    count, sum_x, sum_y = np.maximum(1, pairs), total(1, 0), total(0, 1)
+    spread_x, spread_y = total(2, 0) - sum_x**2 / count, total(0, 2) - sum_y**2 / count
+    is_fair = (pairs >= max(_MIN_PAIRS, pairs.max() / 2)) & (np.minimum(spread_x, spread_y) > 1e-6 * count)
+    together = total(1, 1) - sum_x * sum_y / count
+    return np.where(is_fair, together / np.sqrt(np.where(is_fair, spread_x * spread_y, 1)), -1), count

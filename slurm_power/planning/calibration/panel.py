@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,9 @@ from slurm_power.config.power import Device, Hardware
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.series.labels import listed, matched, spelled_twice
-from slurm_power.inputs.series.resample import TimeGrid
-from slurm_power.inputs.series.series import Recording, Series
-from slurm_power.planning.calibration.compare import Comparison
-from slurm_power.planning.calibration.refusal import CalibrationRefusedError
+from slurm_power.inputs.series.labels import check_spelled_once, listed, matched
+from slurm_power.inputs.series.series import Recording, Series, TimeGrid
+from slurm_power.planning.calibration import RefusedError
 from slurm_power.text import quoted
 
 
@@ -28,44 +26,52 @@ class NodeDescription(NamedTuple):
     host_w: float | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CalibrationRequest:
+    config: Config | None = None  # needed if `devices` are to be looked up
+    devices: tuple[str, ...] = ()  # one for each feed
+    gpus: NodeDescription | None = None  # in place of a config
+    cap_w: float | None = None  # in force while the samples were taken; None for the safe cap
+    meter: str | None = None
+    only: Collection[str] | None = None
+    excluded: Collection[str] = ()
+    offset_s: float | None = None
+    other_w: float | None = None
+    overhead_from: Literal["meter", "supplies"] = "meter"
+
+
 @dataclass(frozen=True)
 class Panel:
-    config: Config
+    request: CalibrationRequest
+    config: Config  # made up, if the request describes the nodes
     names: tuple[str, ...]  # one for each feed
     sampled: list[str]  # those of its nodes that have samples
-    cap_w: float | None  # in force while they were taken; None for the safe cap
-    described: NodeDescription | None = None  # if the config is made up
-    has_supplies_overhead: bool = False  # The config's overhead came from the supplies that were sampled.
     found_w: int = 0  # other load that the meter showed, and that has been added to the config
 
     @property
     def name(self) -> str:
         return ",".join(self.names)
 
+    @property
+    def has_supplies_overhead(self) -> bool:
+        """Whether the config's overhead came from the supplies that were sampled."""
+        gpus = self.request.gpus
+        return self.request.overhead_from == "supplies" or (gpus is not None and gpus.host_w is None)
 
-def described_panel(
-    comparison: Comparison, name: str, nodes: int, gpus: NodeDescription, cap_w: float, *, has_supplies_overhead: bool
-) -> Panel:
+
+def described_panel(request: CalibrationRequest, nodes: int, peak_w: float, found_other_w: float) -> Panel:
     """If no budget is given, today's cap is taken to fill it by the nodes' own figures."""
-    names, gpus_w = [f"n{number}" for number in range(nodes)], gpus.per_node * cap_w
-    overhead_w = max(0.0, comparison.peak_w / nodes - gpus_w) if gpus.host_w is None else gpus.host_w
-    other_w = max(0.0, comparison.best.fixed_w)
+    gpus, name = request.gpus, next(iter(request.devices), "panel")
+    assert gpus
+    names, gpus_w = [f"n{number}" for number in range(nodes)], gpus.per_node * (request.cap_w or gpus.max_w)
+    overhead_w = max(0.0, peak_w / nodes - gpus_w) if gpus.host_w is None else gpus.host_w
+    other_w = max(0.0, found_other_w)
     full_w = nodes * (gpus_w + overhead_w) + other_w
     budget_w = gpus.budget_w or math.ceil(full_w * 100 / Config().dimmer.trigger_percent)
-    device = Device.model_validate(
-        {"name": name, "budget": round(budget_w), "nodes": names, "other_load": math.floor(other_w)}
-    )
-    kind = Hardware.model_validate(
-        {"nodes": names, "gpus": gpus.per_node, "gpu_max": round(gpus.max_w), "overhead": round(overhead_w, 3)}
-    )
-    return Panel(
-        Config(device=(device,), hardware=(kind,)),
-        (name,),
-        names,
-        cap_w,
-        gpus,
-        has_supplies_overhead or gpus.host_w is None,
-    )
+    device = {"name": name, "budget": round(budget_w), "nodes": names, "other_load": math.floor(other_w)}
+    kind = {"nodes": names, "gpus": gpus.per_node, "gpu_max": round(gpus.max_w), "overhead": round(overhead_w, 3)}
+    config = Config(device=(Device.model_validate(device),), hardware=(Hardware.model_validate(kind),))
+    return Panel(request, config, (name,), names)
 
 
 def one_meter(recording: Recording, name: str | None, devices: Sequence[str]) -> Recording:
@@ -79,10 +85,7 @@ def one_meter(recording: Recording, name: str | None, devices: Sequence[str]) ->
         wanted = {own.strip().casefold() for own in asked}
         if not wanted or wanted - folded:
             has = f"has no series {quoted(name)}, only" if name else "has several series:"
-            step = "choose one with --meter"
-            if len(devices) > 1:
-                step += " for each device, with commas between"
-            raise SlurmPowerError(f"{recording.source} {has} {listed(names)}; {step}")
+            raise SlurmPowerError(f"{recording.source} {has} {listed(names)}; choose with --meter, one for each device")
         chosen = [series for series in chosen if series.name.casefold() in wanted]
     if len(chosen) > 1:
         grid = TimeGrid.of(replace(recording, series=chosen))
@@ -119,15 +122,11 @@ def nodes_of(recording: Recording, tree: PowerTree, devices: Sequence[str]) -> t
         why = f"{recording.source} has {listed(names)}, but {shown} has {listed(nodes)}"
         raise SlurmPowerError(f"{why}; use Slurm's names in the file, or name another --device")
     sampled = list(set(kept.values()))
-    # Counted twice, a node would seem to read high.
-    if twice := spelled_twice(kept):
-        raise SlurmPowerError(f"{recording.source} has one node under several names: {listed(twice)}; keep to one")
+    check_spelled_once(recording.source, kept)
     if elsewhere := set(names) - set(kept):
         notes.append(f"Left out, as not on {shown}: {listed(elsewhere)}.")
     if absent := on_devices - set(sampled):
-        notes.append(
-            f"{listed(absent)} has no samples and counts as other load, so the bias may seem lower than it is."
-        )
+        notes.append(f"{listed(absent)} has no samples and counts as other load, so the bias may seem too low.")
     return Recording(recording.source, [s for s in recording.series if s.name in kept], notes), sampled
 
 
@@ -144,9 +143,6 @@ def check_all_cords(tree: PowerTree, devices: Sequence[str]) -> None:
         if len(both := [name for name in path if name in devices]) > 1:
             raise SlurmPowerError(f"{both[0]} is below {both[1]}, whose meter sees it too; name only one of them")
     if others := sorted({path[0] for path in paths if set(path).isdisjoint(devices)}):
-        raise CalibrationRefusedError(
-            "one_feed",
-            f"the nodes of {','.join(devices)} also draw through {listed(others)}, and one side's meter cannot tell "
-            "a bias from uneven sharing; put every side's readings in the meter's file, and name them all, "
-            "as in --device rpp1a,rpp1b",
-        )
+        why = f"the nodes of {','.join(devices)} also draw through {listed(others)}"
+        step = "put every side's readings in the meter's file, and name them all, as in --device rpp1a,rpp1b"
+        raise RefusedError("one_feed", f"{why}, and one side's meter cannot tell a bias from uneven sharing", step)

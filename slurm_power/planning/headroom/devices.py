@@ -5,7 +5,8 @@ what the others have left then is stranded.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from slurm_power.inputs.series.series import Array
 from slurm_power.percentiles import percentiles
 
 MAX_FIGURES = 140_000_000  # ratings times minutes, at 8 bytes each
+_ROWS_AT_ONCE = 256
+_FIGURES = ("p70_w", "peak_w", "peak_at", "headroom_w", "stranded_w", "binds", "load")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,40 +40,8 @@ class MinuteDraws:
         return cls(source, np.zeros(minutes), p70_w, peak_w, np.zeros(ratings, int), [])
 
 
-_ROWS_AT_ONCE = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeviceHeadroom:
-    """The figures are None if nothing is known of the device's draw."""
-
-    device: str
-    parent: str | None
-    depth: int
-    budget_w: float
-    minutes: int = 0
-    estimated_minutes: int = 0
-    p70_w: int | None = None
-    peak_w: int | None = None
-    peak_at: float | None = None
-    headroom_w: int | None = None
-    stranded_w: int | None = None
-    binds: str | None = None
-    load: float | None = None  # the peak of its own fullest rating, as a share of that rating's limit
-
-
-@dataclass(frozen=True)
-class SiteHeadroom:
-    binds: str
-    growth: float  # how far all load could rise before that rating is full
-    budget_w: int
-    peak_w: int
-    stranded_w: int
-
-
 def peaks_w(peak_w: Array) -> Array:
-    found_w: Array = np.fmax.reduce(peak_w, axis=1).astype(float)
-    return found_w
+    return np.asarray(np.fmax.reduce(peak_w, axis=1), float)
 
 
 class TreeIndex:
@@ -92,7 +63,8 @@ class TreeIndex:
             self.paths[name] = (name, *self.paths.get(tree.devices[name].parent or "", ()))
             waiting += self.children[name][::-1]
 
-    def headrooms(self, draws: MinuteDraws) -> list[DeviceHeadroom]:
+    def headrooms(self, draws: MinuteDraws) -> list[dict[str, Any]]:
+        """A device's figures are None if nothing is known of its draw. Its `load` is that of its own fullest rating."""
         highest_w = peaks_w(draws.peak_w)
         loads = np.nan_to_num(highest_w / self.limits_w, nan=-1)
         own = {name: max(rows, key=loads.__getitem__) for name, rows in self.rows.items()}
@@ -109,10 +81,10 @@ class TreeIndex:
         headrooms = []
         for (name, path), row, (p70_w,) in zip(self.paths.items(), shown, usual_w.tolist(), strict=True):
             device, peak_w = self.tree.devices[name], float(highest_w[row])
-            headroom = DeviceHeadroom(device=name, parent=device.parent, depth=len(path) - 1, budget_w=device.budget)
+            headroom: dict[str, Any] = {"device": name, "parent": device.parent, "depth": len(path) - 1}
+            headroom |= {"budget_w": device.budget, "minutes": 0, "estimated_minutes": 0, **dict.fromkeys(_FIGURES)}
             if not math.isnan(peak_w):
-                headroom = replace(
-                    headroom,
+                headroom.update(
                     minutes=int(np.count_nonzero(~np.isnan(draws.peak_w[row]))),
                     estimated_minutes=int(draws.estimated[row]),
                     p70_w=round(peak_w if math.isnan(p70_w) else p70_w),
@@ -126,8 +98,8 @@ class TreeIndex:
             headrooms.append(headroom)
         return headrooms
 
-    def site(self, highest_w: Array) -> SiteHeadroom | None:
-        """The whole site's figures, summed over the topmost devices whose draw is known."""
+    def site(self, highest_w: Array) -> dict[str, Any] | None:
+        """Sums over the topmost devices whose draw is known. All load could rise by `growth` until a rating is full."""
         loads = np.nan_to_num(highest_w / self.limits_w, nan=-1)
         if (load := float(loads.max())) <= 0:
             return None
@@ -138,9 +110,8 @@ class TreeIndex:
                 budget_w, peak_w = self.limits_w[row], highest_w[row]
                 figures_w = np.array([budget_w, peak_w, _stranded_w(budget_w, peak_w, load)])
                 totals_w += _usual_share(self.tree.ratings[row]) * figures_w
-        return SiteHeadroom(
-            self.tree.ratings[int(loads.argmax())].name, round(1 / load - 1, 4), *map(round, totals_w.tolist())
-        )
+        binding = {"binds": self.tree.ratings[int(loads.argmax())].name, "growth": round(1 / load - 1, 4)}
+        return binding | dict(zip(("budget_w", "peak_w", "stranded_w"), map(round, totals_w.tolist()), strict=True))
 
     def _power_row(self, name: str, highest_w: Array) -> int:
         """The row of the device's rating in watts, not of a phase, that is highest after the loss of a feed."""

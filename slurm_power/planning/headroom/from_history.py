@@ -14,10 +14,10 @@ from slurm_power.planning.headroom.devices import MinuteDraws
 from slurm_power.units import format_instant
 from slurm_power.wire.messages import PowerQuery
 
-PowerRequest = Callable[[PowerQuery], dict[str, Any]]
 
-
-def fetch_draws(request: PowerRequest, tree: PowerTree, since: float, until: float) -> MinuteDraws:
+def fetch_draws(
+    request: Callable[[PowerQuery], dict[str, Any]], tree: PowerTree, since: float, until: float
+) -> MinuteDraws:
     end = math.ceil(until / 60)
     page = request(PowerQuery(first=int(max(0, since) // 60), end=end))
     if not page["rows"]:
@@ -31,9 +31,8 @@ def fetch_draws(request: PowerRequest, tree: PowerTree, since: float, until: flo
     while page["following"] is not None:
         page = request(PowerQuery(first=page["following"], end=end))
         filled = _fill(draws, rows, page, filled)
-    return replace(
-        draws, times_s=draws.times_s[:filled], p70_w=draws.p70_w[:, :filled], peak_w=draws.peak_w[:, :filled]
-    )
+    kept = slice(filled)
+    return replace(draws, times_s=draws.times_s[kept], p70_w=draws.p70_w[:, kept], peak_w=draws.peak_w[:, kept])
 
 
 def _fill(draws: MinuteDraws, rows: dict[str, int], page: dict[str, Any], first: int) -> int:
@@ -51,9 +50,7 @@ def _fill(draws: MinuteDraws, rows: dict[str, int], page: dict[str, Any], first:
     stored_rows = [position for position, name in enumerate(names) if name in rows]
     tree_rows, columns = [rows[names[position]] for position in stored_rows], slice(first, first + len(minutes))
     draws.times_s[columns] = [60 * minute for minute, *_ in minutes]
-    draws.p70_w[tree_rows, columns], draws.peak_w[tree_rows, columns] = (
-        np.array(p70_w).T[stored_rows],
-        np.array(peak_w).T[stored_rows],
-    )
+    draws.p70_w[tree_rows, columns] = np.array(p70_w).T[stored_rows]
+    draws.peak_w[tree_rows, columns] = np.array(peak_w).T[stored_rows]
     draws.estimated[tree_rows] += (np.array(is_estimate) & ~np.isnan(peak_w)).sum(axis=0)[stored_rows]
     return columns.stop

@@ -10,11 +10,10 @@ from slurm_power.config.power import LINES, Device
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import DevicePath, PowerTree, Rating, node_corrections
 from slurm_power.errors import SlurmPowerError
-from slurm_power.inputs.series.labels import listed, matched, spelled_twice
-from slurm_power.inputs.series.resample import TimeGrid
-from slurm_power.inputs.series.series import Array, Recording, Series
+from slurm_power.inputs.series.labels import check_spelled_once, listed, matched
+from slurm_power.inputs.series.series import Array, Recording, Series, TimeGrid
 from slurm_power.percentiles import percentiles
-from slurm_power.planning.headroom.devices import MinuteDraws
+from slurm_power.planning.headroom.devices import MinuteDraws, TreeIndex
 from slurm_power.units import format_power
 
 # Up to this share of a rating may be missing, and counts at its most. With more, the rating is unknown.
@@ -33,9 +32,8 @@ class _WeightedSum:
 
 def with_own_budgets(recording: Recording, budget_w: float) -> tuple[Recording, Config]:
     """For a site with no config: each series is a device with this budget."""
-    series, breakdown = (
-        [replace(s, name=s.name or "total") for s in own] for own in (recording.series, recording.breakdown)
-    )
+    series = [replace(s, name=s.name or "total") for s in recording.series]
+    breakdown = [replace(s, name=s.name or "total") for s in recording.breakdown]
     recording = replace(recording, series=series, breakdown=breakdown)
     # Not validated, since these names are only shown, and may be in any script.
     devices = tuple(Device.model_construct(name=name, budget=float(round(budget_w))) for name in recording.names)
@@ -83,8 +81,7 @@ def _by_name(recording: Recording, tree: PowerTree) -> tuple[dict[str, list[Seri
     if not meant:
         why = f"{recording.source} names no device or node of the config, only {listed(recording.names)}"
         raise SlurmPowerError(f"{why}; head its columns with the config's names, or give --budget")
-    if twice := spelled_twice(meant):
-        raise SlurmPowerError(f"{recording.source} has one name in several spellings: {listed(twice)}; keep to one")
+    check_spelled_once(recording.source, meant)
     parts: dict[str, list[Series]] = defaultdict(list)
     for series in recording.series:
         if name := meant.get(series.name):
@@ -124,9 +121,7 @@ class _Formulas:
         self._factors = node_corrections(tree)
         self._node_w = {node: kind.gpus * kind.gpu_max + kind.overhead for node, kind in tree.hardware.items()}
         self._budgets_w = {_metered_name(rating): rating.budget_w({}) for rating in tree.ratings}
-        self._children: dict[str | None, list[str]] = defaultdict(list)
-        for name, device in tree.devices.items():
-            self._children[device.parent].append(name)
+        self._children = TreeIndex(tree).children
         self._usual_w = {  # the most that its nodes draw through it, with every feed up
             name: sum((share - rating.moved.get(node, 0)) * self._node_w[node] for node, share in rating.shares.items())
             for name, rating in {_metered_name(rating): rating for rating in tree.ratings}.items()

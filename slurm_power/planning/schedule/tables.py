@@ -16,8 +16,7 @@ from slurm_power.inputs.source import MB, open_source
 from slurm_power.inputs.table import Column
 from slurm_power.inputs.table import Table as Sheet
 from slurm_power.inputs.values import ValueReader
-from slurm_power.planning.schedule.limits import continuous_limits
-from slurm_power.planning.schedule.rows import COLUMNS, ScheduleRow, read_row
+from slurm_power.planning.schedule.rows import COLUMNS, ScheduleRow, continuous_limits, read_row
 from slurm_power.slurm import hostlist
 from slurm_power.text import printable, quoted
 
@@ -229,15 +228,10 @@ class _Importer:
 
     def _check_tree(self, grouped: list[_DeviceRows], tables: list[Table]) -> None:
         # Not validated, so that the tree's mistakes show beside those in its figures.
+        nodes_of = [tuple(node for nodes in device.each("nodes") for node in nodes) for device in grouped]
         devices = [
-            Device.model_construct(
-                name=device.name,
-                budget=0,
-                parent=table.get("parent"),
-                feed=table.get("feed"),
-                nodes=tuple(node for nodes in device.each("nodes") for node in nodes),
-            )
-            for device, table in zip(grouped, tables, strict=True)
+            Device.model_construct(name=t["name"], budget=0, parent=t.get("parent"), feed=t.get("feed"), nodes=nodes)
+            for t, nodes in zip(tables, nodes_of, strict=True)
         ]
         self._mistakes += [(grouped[i].line(key), why) for (_, i, key), why in shape_mistakes(devices)]
         for i, nodes, why in nodes_hung_twice(devices):
@@ -253,7 +247,8 @@ class _Importer:
         kinds: dict[tuple[Any, ...], list[str]] = defaultdict(list)
         first: dict[str, tuple[tuple[Any, ...], int]] = {}  # by node: its kind, and the line that gave it
         for row in described:
-            kind, nodes = tuple(map(row.values.get, _HARDWARE)), row.values.get("nodes", [])
+            kind = tuple((key, row.values[key]) for key in _HARDWARE if key in row.values)
+            nodes = row.values.get("nodes", [])
             self._check_kind(row)
             kinds[kind] += nodes
             odd = [node for node in nodes if first.setdefault(node, (kind, row.line))[0] != kind]
@@ -264,11 +259,8 @@ class _Importer:
             if bare := [node for node in row.values.get("nodes", ()) if node not in first]:
                 why = f"{hostlist.fold(bare)} has no hardware; fill in its GPUs, GPU max and Overhead"
                 self._mistakes.append((row.line, why))
-        return [
-            {"nodes": hostlist.fold(nodes)} | {k: v for k, v in zip(_HARDWARE, kind, strict=True) if v is not None}
-            for kind, nodes in kinds.items()
-            if nodes
-        ]
+        tables = ({"nodes": hostlist.fold(nodes), **dict(kind)} for kind, nodes in kinds.items() if nodes)
+        return list(tables)
 
     def _check_kind(self, row: ScheduleRow) -> None:
         values, texts = row.values, row.texts

@@ -38,9 +38,8 @@ def read_load_trace(path: Path) -> LoadTrace:
         names = " and ".join(quoted(f"{series.name} {series.part}".strip()) for series in (late, early))
         what = "the trace covers" if late is early else f"the series {names} share"
         step = f"give {MIN_S} to {longest_s:,} s, and put the times' unit in the heading, as in t_ms"
-        raise SlurmPowerError(
-            "\n".join([*recording.notes, f"{recording.source}: {what} {max(0, span_s):,.0f} s; {step}"])
-        )
+        why = f"{recording.source}: {what} {max(0, span_s):,.0f} s; {step}"
+        raise SlurmPowerError("\n".join([*recording.notes, why]))
     total_w = np.zeros(int(span_s))
     for series in recording.series:
         # A sample holds until the next. Interpolating would soften the very steps that a controller must meet.
