@@ -55,7 +55,7 @@ def test_files_as_people_save_them_read_like_clean_ones(read, data):
 
 def test_rows_keep_their_lines_and_other_columns_their_headings(read):
     table, rows = read('sep=,\nTitle\n\nname,budget,Inlet Temp (C)\na,1,"two\nlines"\n\nb,2\n')
-    assert table.headings.title_lines == [2]
+    assert table.title_lines == [2]
     assert [(row.line, row.cells) for row in rows] == [(5, ["a", "1", "two\nlines"]), (8, ["b", "2", ""])]
     assert [(c.name, c.unit) for c in table.columns if not c.is_known] == [("inlettemp", "C")]
 

@@ -17,15 +17,20 @@ from slurm_power.text import printable, quoted
 from slurm_power.units import parse_power_w
 
 
-def _positive_w(text: str) -> float:
-    if not 1 <= (watts := parse_power_w(text)) <= 1e10:
-        raise ValueError(f"{quoted(text)} is out of range; give 1W to 10000MW")
-    return watts
+def ranged(name: str, parse: Callable[[str], float], low: float, high: float, shown: str) -> Parsed[float]:
+    """An option's type, which refuses values outside the range that `shown` gives in words."""
+
+    def checked(text: str) -> float:
+        if not low <= (value := parse(text)) <= high:
+            raise ValueError(f"{quoted(text)} is out of range; give {shown}")
+        return value
+
+    return Parsed(name, checked)
 
 
 FILE = click.Path(path_type=Path, dir_okay=False, allow_dash=True)
 ZONE = Parsed("zone", parse_zone)
-POWER = Parsed("power", _positive_w)
+POWER = ranged("power", parse_power_w, 1, 1e10, "1W to 10000MW")
 timezone_option = click.option(
     "--timezone", "zone", type=ZONE, help="Of dates that name none, like Europe/Berlin or UTC. Default: this host's."
 )

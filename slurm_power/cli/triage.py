@@ -66,16 +66,6 @@ def _warnings(scan: "Scan", log: "SavedLog") -> list[str]:
     return warnings
 
 
-def _explain(fault: "Fault") -> None:
-    where = f" at {fault.pci}" if fault.pci else ""
-    hosts = f" on {', '.join(fault.hosts)}" if fault.hosts else ""
-    source = f" ({fault.action} by the site's config)" if fault.is_overridden else ""
-    click.echo()
-    click.echo(printable(f"{fault.code}{where}{hosts}: {fault.meaning}{source}"))
-    click.echo(f"  Line {fault.first_line}: {printable(fault.evidence)}")
-    click.echo(f"  To do: {fault.advice}")
-
-
 def _print(faults: list["Fault"], lines: int) -> None:
     from slurm_power.faults.triage import conclusion, worst_action
 
@@ -90,7 +80,11 @@ def _print(faults: list["Fault"], lines: int) -> None:
         click.echo(f"and {len(faults) - _MAX_ROWS:,} more, none of them worse; --json lists them all")
     earliest = {(fault.code, fault.meaning): fault for fault in reversed(faults)}
     for fault in [fault for fault in faults if earliest[fault.code, fault.meaning] is fault][:_MAX_EXPLAINED]:
-        _explain(fault)
+        where = f" at {fault.pci}" if fault.pci else ""
+        hosts = f" on {', '.join(fault.hosts)}" if fault.hosts else ""
+        source = f" ({fault.action} by the site's config)" if fault.is_overridden else ""
+        click.echo("\n" + printable(f"{fault.code}{where}{hosts}: {fault.meaning}{source}"))
+        click.echo(f"  Line {fault.first_line}: {printable(fault.evidence)}\n  To do: {fault.advice}")
 
 
 @click.command()

@@ -95,7 +95,7 @@ class _Sweep:
 
     def _curve(self, name: str) -> Curve | None:
         rows, is_alone = self.workloads[name], len(self.workloads) == 1
-        line, whose = (self.table.headings.row.line, "") if is_alone else (rows[0].line, f"{quoted(name)}: ")
+        line, whose = (self.table.headings.line, "") if is_alone else (rows[0].line, f"{quoted(name)}: ")
         if not 2 <= len(rows) <= MAX_POINTS:
             self._mistakes.append((line, f"{whose}give 2 to {MAX_POINTS} caps, not {len(rows)}"))
             return None

@@ -25,6 +25,7 @@ _LOOKAHEAD_CELLS = 1_000_000
 _MAX_PADDING_CELLS = 50_000_000
 _MAX_MISTAKES_SHOWN = 50
 _DECLARED_SEPARATOR = re.compile(r'\A"?sep=([^\w"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_QUOTING_STEP = "give each column a heading, and put quotes around a cell that holds the separator"
 _TOTAL = r"(?:(?:grand |sub)?totals?|sum|average|mean):?"
 
 Record = tuple[int, list[str]]  # a row's first line, and its cells
@@ -36,7 +37,7 @@ class Column:
     heading: str  # as typed
     name: str  # its name in the column map; else the heading in lower case, with no unit, spaces or punctuation
     unit: str  # as typed in the heading, such as "kW"; else empty
-    is_known: bool
+    is_known: bool = True
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Row(NamedTuple):
         return self.cells[column.position] if column else ""
 
 
+_NO_HEADINGS = Row(0, [])
+
+
 class Chunk(NamedTuple):
     """Some thousands of rows. All their cells are in one list, which is several times faster than a list for each."""
 
@@ -139,16 +143,8 @@ class Chunk(NamedTuple):
         return Chunk(list(itertools.compress(self.lines, is_kept)), cells, self.width)
 
 
-class Headings(NamedTuple):
-    separator: str
-    row: Row  # as typed
-    columns: list[Column]
-    last_line: int  # of the headings, or of the row of units below them
-    title_lines: Sequence[int] = ()
-
-
-def find_headings(source: Source, column_map: ColumnMap) -> Headings:
-    """The headings are the row near the top that, with some separator, names the most columns of the map."""
+def find_table(source: Source, column_map: ColumnMap) -> "Table":
+    """Its headings are the row near the top that, with some separator, names the most columns of the map."""
     text, separators = source.head, SEPARATORS
     if declared := _DECLARED_SEPARATOR.match(text):
         text, separators = text[declared.end() :], declared[1]
@@ -164,11 +160,13 @@ def find_headings(source: Source, column_map: ColumnMap) -> Headings:
     if not (rank.has_required and rank.has_several) and (best := max(ranked))[0].has_required and best[0] > rank:
         _, separator, row = best
     titles = [title.line for title in rows[separator] if title.line < row.line]
+    cells, last_line = row.cells, row.line + "".join(row.cells).count("\n")
     below = next((other for other in rows[separator] if other.line > row.line and other.cells != row.cells), None)
-    if below and (cells := _with_units(row.cells, below.cells, column_map)):
-        return Headings(separator, row, column_map.columns(cells), below.line, titles)
-    last_line = row.line + "".join(row.cells).count("\n")
-    return Headings(separator, row, column_map.columns(row.cells), last_line, titles)
+    if below and (with_units := _with_units(row.cells, below.cells, column_map)):
+        cells, last_line = with_units, below.line
+    table = Table(source, column_map.columns(cells), separator, row, last_line, titles)
+    table.measured = [column for column in table.columns if column.unit or column.name in column_map.measured]
+    return table
 
 
 class _Rank(NamedTuple):
@@ -214,32 +212,34 @@ def _with_units(headings: list[str], below: list[str], column_map: ColumnMap) ->
     return [f"{column.heading} ({unit})" if unit and not column.unit else column.heading for column, unit in pairs]
 
 
+@dataclass
 class Table:
     """Read it once: a small one whole by `rows`, or a long one by `chunks`.
 
     A layout that is not CSV sets `records` to its own rows, each with a cell for every column.
     """
 
-    def __init__(self, source: Source, headings: Headings, measured: Collection[str] = ()) -> None:
-        self.source, self.headings, self.columns = source, headings, headings.columns
-        self.measured = [column for column in self.columns if column.unit or column.name in measured]
-        self.skipped = SkippedRows(source)
+    source: Source
+    columns: list[Column]
+    separator: str = ","
+    headings: Row = _NO_HEADINGS  # as typed
+    last_line: int = 0  # of the headings, or of the row of units below them
+    title_lines: Sequence[int] = ()
+    measured: Sequence[Column] = ()  # These show which decimal mark the file has.
+
+    def __post_init__(self) -> None:
+        self.skipped = SkippedRows(self.source)
         self.records: Iterable[Record] | None = None
-        self._heading_cells = [cell.casefold() for cell in headings.row.cells if cell]
+        self._heading_cells = [cell.casefold() for cell in self.headings.cells if cell]
         self._unread = self._all_chunks()
         self._buffered: deque[Chunk] = deque()  # the current chunk, and those that have been looked ahead to
 
     @classmethod
     def of(cls, source: Source, column_map: ColumnMap) -> "Table":
-        table = cls(source, find_headings(source, column_map), column_map.measured)
+        table = find_table(source, column_map)
         if missing := [name for name in column_map.required if not table.first(name)]:
             raise table.lacks(*missing)
         return table
-
-    @classmethod
-    def without_headings(cls, source: Source, columns: Iterable[tuple[str, str, str]]) -> "Table":
-        """For a layout that sets `records`. Each column is a heading for messages, a name and a unit."""
-        return cls(source, Headings(",", Row(0, []), [Column(at, *c, True) for at, c in enumerate(columns)], 0))
 
     def first(self, *names: str) -> Column | None:
         """The first column with the first of these names that any has."""
@@ -261,10 +261,10 @@ class Table:
 
     def error(self, why: str) -> InputError:
         """One about the headings, or about the whole table."""
-        return self.source.error(why, self.headings.row.line)
+        return self.source.error(why, self.headings.line)
 
     def lacks(self, *names: str, step: str = "add or correct the heading") -> InputError:
-        seen = quoted(self.headings.separator.join(self.headings.row.cells))
+        seen = quoted(self.separator.join(self.headings.cells))
         return self.error(f"no column is headed {' or '.join(names)} in {seen}; {step}")
 
     def errors(self, mistakes: Iterable[tuple[int, str]]) -> InputError:
@@ -277,7 +277,7 @@ class Table:
     def rows(self, *, with_remarks: bool = False) -> list[Row]:
         """Blank rows and repeated headings are left out. So are comments and totals, unless `with_remarks`."""
         rows, width = [], len(self.columns)
-        for line, raw in self._csv_records(self.source.lines(self.headings.last_line)):
+        for line, raw in self._csv_records(self.source.lines(self.last_line)):
             cells = _trimmed(raw)
             if self.is_decoration(line, cells):
                 continue
@@ -289,8 +289,9 @@ class Table:
             raise self.error("there are no rows below the headings; is it the right sheet?")
         # An unquoted separator moves every later cell under the wrong heading.
         if long := [row for row in rows if len(row.cells) > width]:
-            why = f"is past the last heading; {self._quoting_step()}"
-            raise self.errors((line, f"{quoted(cells[-1])} {why}") for line, cells in long)
+            raise self.errors(
+                (n, f"{quoted(cells[-1])} is past the last heading; {_QUOTING_STEP}") for n, cells in long
+            )
         self._buffered.append(Chunk([row.line for row in rows], [cell for row in rows for cell in row.cells], width))
         self._unread = iter(())
         return rows
@@ -328,7 +329,7 @@ class Table:
         # Other headings would put every later value in the wrong column.
         needed = max(3, len(first) // 2)
         if again != first and len(again) >= needed and len(set(again) & set(first)) >= needed:
-            why = f"these headings differ from those on line {self.headings.row.line}; give every part the same columns"
+            why = f"these headings differ from those on line {self.headings.line}; give every part the same columns"
             raise self.source.error(why, line)
         return again == first
 
@@ -336,18 +337,15 @@ class Table:
         is_numbered = len(raw) >= len(self.columns) and re.match(r"\s*#\w", raw[0])  # A job may be written #12.
         return raw[0].lstrip().startswith(("#", "```")) and not is_numbered
 
-    def _quoting_step(self) -> str:
-        return f"give each column a heading, and put quotes around a cell that holds {quoted(self.headings.separator)}"
-
     def _all_chunks(self) -> Iterator[Chunk]:
         if self.records is not None:
             yield from self._gathered(self.records)
             return
-        separator, width = self.headings.separator, len(self.columns)
+        separator, width = self.separator, len(self.columns)
         # How a line begins that may be blank, a rule, a comment, a total or the headings again.
         words = "|".join([_TOTAL, *map(re.escape, self._heading_cells[:20])])
         odd_start = re.compile(rf"\n *(?![0-9])(?:[#`=\n-]|(?:{words})? *{re.escape(separator)})", re.IGNORECASE)
-        runs = self.source.lines(self.headings.last_line)
+        runs = self.source.lines(self.last_line)
         for first, lines in runs:
             text = "\n".join(lines)
             if '"' in text:  # A quoted cell may go on in the next run, so the csv module reads all the rest.
@@ -367,7 +365,7 @@ class Table:
 
     def _fitted(self, runs: Iterable[tuple[int, list[str]]], odd_start: re.Pattern[str]) -> Iterator[Record]:
         """The rows that hold data, each with one cell for every column."""
-        separator, width, padding = self.headings.separator, len(self.columns), 0
+        separator, width, padding = self.separator, len(self.columns), 0
         for line, raw in self._csv_records(runs, is_long=True):
             if len(raw) == width and not odd_start.match(f"\n{raw[0]}{separator}"):
                 yield line, raw
@@ -379,14 +377,14 @@ class Table:
                 self.skipped.add_undivided("are totals", line)
             elif len(cells) > width:
                 shown = quoted(separator.join(cells))
-                self.skipped.add_undivided("have more cells than headings", line, shown, self._quoting_step())
+                self.skipped.add_undivided("have more cells than headings", line, shown, _QUOTING_STEP)
             elif (padding := padding + max(0, width - len(raw))) > _MAX_PADDING_CELLS:
                 raise self.source.error("most rows have far fewer cells than headings; is it the right file?", line)
             else:
                 yield line, cells + [""] * (width - len(cells))
 
     def _csv_records(self, runs: Iterable[tuple[int, list[str]]], *, is_long: bool = False) -> Iterator[Record]:
-        runs, separator = iter(runs), self.headings.separator
+        runs, separator = iter(runs), self.separator
         first, lines = next(runs, (0, []))
         ended = (line + "\n" for run in itertools.chain([lines], (later for _, later in runs)) for line in run)
         # The end mark comes back as a row of its own, unless an open quote swallows it.

@@ -139,7 +139,6 @@ class ValueReader:
         self._first_instant = ""
         self.time_kind: str | None = None  # how the instants so far are written, such as LOCAL_DATE
         self.lacks_seconds: bool | None = None  # None until a date is seen
-        self.has_cell_units = False
 
     @contextlib.contextmanager
     def stopping_at_ambiguity(self, date_step: str = "") -> Iterator[None]:
@@ -169,7 +168,6 @@ class ValueReader:
         if (factor := factor_of(unit)) and (joined := "\n".join(texts) + "\n").count(f" {unit}\n") == len(texts):
             numbers = self._plain_numbers(joined.split(f" {unit}\n")[:-1], column)
             if numbers is not None:
-                self.has_cell_units = True
                 return numbers * factor
         return each(texts, lambda text: self._scaled(text, column, factor_of, bare_factor))
 
@@ -227,10 +225,8 @@ class ValueReader:
         if text.lower() in NO_VALUE:
             return MISSING
         number, unit = self._number_and_unit(text, column) or (UNREADABLE, "")
-        if not unit:
-            return number * bare_factor
-        self.has_cell_units = True
-        return number * factor if (factor := factor_of(unit)) else UNREADABLE
+        factor = factor_of(unit) if unit else bare_factor
+        return number * factor if factor else UNREADABLE
 
     def _number_and_unit(self, text: str, column: Column) -> tuple[float, str] | None:
         if text.isascii() and text.isdigit():
@@ -249,7 +245,7 @@ class ValueReader:
 
     def _decimal_mark(self, column: Column, *, has_point: bool) -> str | None:
         """As its own column shows; else a point in a file with commas between cells; else as other figures show."""
-        is_point_usual = has_point and self.table.headings.separator in ", "
+        is_point_usual = has_point and self.table.separator in ", "
         marks = self._marks_in(column, looks_far=not is_point_usual)
         if not marks and is_point_usual:
             return "."

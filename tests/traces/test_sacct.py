@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.inputs.jobs import sacct, sacct_json
+from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.read import read_trace
 
 JOB = {
@@ -175,7 +175,7 @@ def test_a_site_that_does_not_account_for_gpus_gets_the_setting(refusal):
 
 def test_the_manual_gives_the_commands_of_the_messages():
     page = (Path(__file__).parents[2] / "docs/reference/input-files.md").read_text().replace("\\\n    ", "")
-    assert (sacct.EXPORT in page, sacct_json.EXPORT in page) == (True, True)
+    assert (sacct.EXPORT in page, sacct.JSON_EXPORT in page) == (True, True)
 
 
 def test_production_exports(samples, read, jobs, skips):

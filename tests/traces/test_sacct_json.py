@@ -3,7 +3,7 @@ import json
 import pytest
 
 import slurm_power.inputs.source as source
-from slurm_power.inputs.jobs import sacct_json
+from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.read import read_trace
 
 T = 1_740_816_000
@@ -121,7 +121,7 @@ def test_other_json_is_refused(refusal, text, complaint):
 
 
 def test_a_job_with_no_end_does_not_fill_the_memory(refusal, monkeypatch):
-    monkeypatch.setattr(sacct_json, "MAX_JOB_BYTES", 2**20)
+    monkeypatch.setattr(sacct, "MAX_JOB_BYTES", 2**20)
     assert "has a job of more than 1 MB" in refusal('{"jobs": [{"name": "' + "x" * 2**21)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from slurm_power.inputs.jobs import sacct
 from slurm_power.inputs.jobs.layouts import SACCT_FIELDS, Batch, SacctLayout
-from slurm_power.inputs.jobs.sacct_json import sacct_json_table
 from slurm_power.inputs.source import Source
 from slurm_power.inputs.values import EPOCH_S, LOCAL_DATE
 from slurm_power.slurm import hostlist
@@ -46,8 +45,7 @@ class Attempt(NamedTuple):
 
 class AttemptReader:
     def __init__(self, source: Source) -> None:
-        table = sacct_json_table(source) or sacct.sacct_table(source, EXPORT, is_certain=True)
-        if not table:
+        if not (table := sacct.sacct_table(source, EXPORT, is_certain=True)):
             raise source.error(f"has no row of sacct's headings; export with: {EXPORT}")
         if missing := [field for field in _NEEDED if field not in table.fields(_NEEDED)]:
             raise table.lacks(*missing, step=f"export with: {EXPORT}")

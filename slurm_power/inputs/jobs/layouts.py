@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slurm_power.inputs.jobs import sacct
-from slurm_power.inputs.jobs.sacct_json import sacct_json_table
 from slurm_power.inputs.source import Source
-from slurm_power.inputs.table import MAX_TITLE_ROWS, Chunk, Column, ColumnMap, Record, Table, find_headings, heading_key
+from slurm_power.inputs.table import MAX_TITLE_ROWS, Chunk, Column, ColumnMap, Record, Table, find_table, heading_key
 from slurm_power.inputs.values import MISSING, NO_VALUE, S_PER_UNIT, TIME_FORMAT, Floats, Mask, ValueReader, each, where
 from slurm_power.text import printable, quoted
 
@@ -71,6 +70,8 @@ _PUBLIC_LAYOUTS = {
     "philly": {"timestamp", "duration", "numgpus", "gputime"},
     "itp": {"jobid", "submissiontime", "duration", "numgpu"},
 }
+# `gpu_hours` and `GPU (%)` are no counts of GPUs.
+_AMOUNT_UNITS = {*S_PER_UNIT, "%", "gb", "gib", "mb", "mib", "w", "pernode"}
 _TRES = ("alloctres", "allocgres", "reqtres")
 _SWF_WIDTH = 18
 # The Standard Workload Format's fields, numbered from 1 as in its definition.
@@ -191,16 +192,16 @@ class SacctLayout(Layout):
 
 
 def find_layout(source: Source) -> Layout:
-    if table := sacct_json_table(source) or sacct.sacct_table(source, sacct.EXPORT):
+    if table := sacct.sacct_table(source, sacct.EXPORT):
         layout = SacctLayout(table, SACCT_FIELDS)
         if missing := _missing(layout.fields, {"submit": "Submit", "run": "ElapsedRaw", "gpus": "AllocTRES"}):
             raise table.lacks(*missing, step=f"export with: {sacct.EXPORT}")
         return layout
     if _is_swf(source.head):
         return _swf_layout(source)
-    headings = find_headings(source, _CSV_COLUMNS)
-    if sum(column.is_known for column in headings.columns) > 1:
-        return _csv_layout(Table(source, headings._replace(columns=list(map(_checked, headings.columns))), _CSV_TIMES))
+    table = find_table(source, _CSV_COLUMNS)
+    if sum(column.is_known for column in table.columns) > 1:
+        return _csv_layout(table)
     step = "give sacct's output, SWF, or CSV with the headings submit, duration and gpus"
     if re.search(r"(?:billing|cpu)=[0-9]", source.head):
         step = f"export without --noheader: {sacct.EXPORT}"
@@ -216,15 +217,22 @@ def _missing(fields: Mapping[str, Column], headings: Mapping[str, str]) -> list[
     return [heading for field, heading in headings.items() if field not in given]
 
 
-def _csv_layout(table: Table) -> Layout:
-    typed = set(map(heading_key, table.headings.row.cells))
-    name = next((name for name, marks in _PUBLIC_LAYOUTS.items() if marks <= typed), "csv")
+def _csv_fields(table: Table) -> dict[str, Column]:
+    amounts = {c for c in table.columns if c.unit.lower() in _AMOUNT_UNITS and c.name not in _CSV_TIMES}
+    table.columns = [replace(column, name="") if column in amounts else column for column in table.columns]
     fields = table.fields(_CSV_FIELDS, is_strict=True)
     for column in fields.values():
         is_known = column.unit.lower() in ("", "utc", "gmt", "z", *S_PER_UNIT) or TIME_FORMAT.fullmatch(column.unit)
         if column.name in _CSV_TIMES and not is_known:
             why = f"{quoted(column.unit)} in {quoted(column.heading)} is not a unit of time; use ms, s, min, h or d"
             raise table.error(why)
+    return fields
+
+
+def _csv_layout(table: Table) -> Layout:
+    typed = set(map(heading_key, table.headings.cells))
+    name = next((name for name, marks in _PUBLIC_LAYOUTS.items() if marks <= typed), "csv")
+    fields = _csv_fields(table)
     # Kalos counts the wait into its durations. Beside a start and an end, a walltime is the time asked for.
     if fields.keys() >= {"start", "end", "run"} and (name == "acme" or fields["run"].name == "walltime"):
         del fields["run"]
@@ -245,12 +253,6 @@ def _csv_layout(table: Table) -> Layout:
     return layout
 
 
-def _checked(column: Column) -> Column:
-    """`gpu_hours` and `GPU (%)` are no counts of GPUs."""
-    is_amount = column.unit.lower() in {*S_PER_UNIT, "%", "gb", "gib", "mb", "mib", "w", "pernode"}
-    return replace(column, name="") if is_amount and column.name not in _CSV_TIMES else column
-
-
 def _is_swf(head: str) -> bool:
     lines = [line.strip() for line in head.split("\n")]
     rows = [line for line in lines if line and not line.startswith((";", "#"))][:MAX_TITLE_ROWS]
@@ -261,7 +263,8 @@ def _is_swf(head: str) -> bool:
 
 
 def _swf_layout(source: Source) -> Layout:
-    table = Table.without_headings(source, ((f"field {number}", name, "s") for name, number in _SWF_FIELDS.items()))
+    columns = [Column(at, f"field {number}", name, "s") for at, (name, number) in enumerate(_SWF_FIELDS.items())]
+    table = Table(source, columns, " ")
     table.records = _swf_records(table)
     layout = Layout("swf", table, {c.name: c for c in table.columns if c.name != "partition"}, ValueReader(table))
     layout.notes.append("SWF counts processors, and each is taken as a GPU.")

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slurm_power.inputs.skipped import Skipped
+from slurm_power.inputs.values import Floats
 
-Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 

@@ -11,8 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from slurm_power.inputs.dates import YEAR_2200_S, in_zone, parse_zone
-from slurm_power.inputs.series.columns import SeriesColumns, shape_unit
-from slurm_power.inputs.series.labels import Label, is_other_unit, listed, parse_label, part_of
+from slurm_power.inputs.series.labels import (
+    Label,
+    SeriesColumns,
+    is_other_unit,
+    listed,
+    parse_label,
+    part_of,
+    shape_unit,
+)
 from slurm_power.inputs.series.series import Array, Recording
 from slurm_power.inputs.series.sources import CLASHES, ZEROS, Key, Samples, SeriesBuilder, SourceId, identify
 from slurm_power.inputs.source import Progress, open_source
@@ -62,7 +69,6 @@ class _SampleReader:
         self._w_per_unit = np.zeros(0)  # by key
         self._kept: list[list[Array]] = [[] for _ in Samples._fields]
         self._dropped: Counter[str] = Counter()
-        self._has_unitless = False
 
     def read(self) -> Recording:
         source, options, count = self._table.source, self._options, 0
@@ -190,11 +196,9 @@ class _SampleReader:
             typed = f"{typed} in {unit}"
         elif not factor and not columns.metrics:
             raise self._table.source.error(f"{quoted(unit)} is not a unit of real power; use W, kW or MW", line)
-        self._has_unitless |= not unit and factor == 1
         parts = tuple(part_of(kind, cells[part]) for part, kind in columns.parts.items())
         name = cells[columns.name][:255] if columns.name else ""
-        if watts_per(unit):
-            label = label._replace(says_power=True)
+        label = label._replace(unit=unit, says_power=label.says_power or bool(watts_per(unit)))
         return Key(name, parts, label, typed, factor or np.nan)
 
     def _by_source(self, sources: list[SourceId | None]) -> Iterator[tuple[SourceId, Samples]]:
@@ -224,8 +228,8 @@ class _SampleReader:
             yield f"Left out, as no power: {printable(', '.join(sorted(others)), 300)}."
         if silent := {own.shown for own in sources if own and (own.name or own.part) and own not in found}:
             yield f"{listed(silent)} has no readings, and is left out."
-        if self._has_unitless and not self._values.has_cell_units and not self._options.is_shape_only:
-            yield "Powers with no unit are taken as watts."
+        if any(key.w_per_unit == 1 and not key.label.unit for key in self._keys) and not self._options.is_shape_only:
+            yield "Any powers with no unit in their cells are taken as watts."
         if self._is_in_host_zone:
             yield "Its dates have no time zone, and are taken to be in this host's; see --timezone."
         yield from self._table.skipped.notes()

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.values import EPOCH_S
 from slurm_power.units import format_instant
 
 Array = NDArray[Any]
 
-EPOCH_FROM_S = 6e8  # 1989; smaller times count from a start of their own
 MAX_CELLS = 15_000_000
 MAX_WORK = 150_000_000  # cells times series
 _STEPS_S = (1, 2, 3, 5, 10, 15, 30, 60)  # Each divides a minute.
@@ -56,7 +56,7 @@ class Recording:
 
     @property
     def is_dated(self) -> bool:
-        return self.span_s[1] > EPOCH_FROM_S
+        return self.span_s[1] > EPOCH_S[0]  # Smaller times count from a start of their own.
 
     def describe_span(self) -> str:
         first, last = map(_shown_time, self.span_s)
@@ -64,7 +64,7 @@ class Recording:
 
 
 def _shown_time(time_s: float) -> str:
-    if time_s <= EPOCH_FROM_S:
+    if time_s <= EPOCH_S[0]:
         return f"second {time_s:,.0f}"
     return format_instant(time_s) + datetime.fromtimestamp(time_s, UTC).astimezone().strftime("%z")
 

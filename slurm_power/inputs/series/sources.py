@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.inputs.series.columns import SeriesColumns
-from slurm_power.inputs.series.labels import TOTAL, Label, Parts, listed, matched, split_parts
+from slurm_power.inputs.series.labels import TOTAL, Label, Parts, SeriesColumns, listed, matched, split_parts
 from slurm_power.inputs.series.series import Array, Series
 from slurm_power.text import printable, quoted
 

@@ -32,6 +32,7 @@ from slurm_power.units import format_power
 # A supply's error changes with its load, so a bias seen far below full load says little about the limit.
 MIN_LOAD_SHARE = 0.7
 _LEAST_UNDECLARED = 0.01  # of the nodes' load
+_FIT_KEYS = ("bias", "raw_error", "scale", "training_error", "held_out_bias", "held_out_error")
 _NO_CAP = {"cap_before_w": None, "cap_w": None, "bound_by": None}
 
 
@@ -83,16 +84,8 @@ def _comparison_fields(comparison: Comparison) -> dict[str, Any]:
 
 
 def _row(fit: Fit) -> dict[str, Any]:
-    return {
-        "statistic": fit.statistic,
-        "bias": round(fit.raw_bias, 5) + 0.0,
-        "raw_error": round(fit.raw_error, 5),
-        "scale": round(fit.scale, 5),
-        "other_load_w": round(fit.fixed_w),
-        "training_error": round(fit.training_error, 5),
-        "held_out_bias": round(fit.bias, 5) + 0.0,
-        "held_out_error": round(fit.error, 5),
-    }
+    shares = {key: round(getattr(fit, key), 5) + 0.0 for key in _FIT_KEYS}  # Adding 0 turns -0.0 into 0.0.
+    return {"statistic": fit.statistic, "other_load_w": round(fit.fixed_w), **shares}
 
 
 def _propose_correction(comparison: Comparison) -> tuple[dict[str, Any], list[str]]:

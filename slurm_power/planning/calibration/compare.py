@@ -142,8 +142,8 @@ def _check_fit(comparison: Comparison) -> None:
     if correlation < MIN_CORRELATION:
         why = f"the meter does not follow the nodes at that offset (correlation {correlation:.2f})"
         raise RefusedError("poor_fit", why, f"leave --offset out, or {step}")
-    if best.error > MAX_ERROR:
-        why = f"{best.statistic}, the best, is off by {best.error:.1%} on held-out minutes (at most {MAX_ERROR:.0%})"
+    if best.held_out_error > MAX_ERROR:
+        why = f"even {best.statistic} is off by {best.held_out_error:.1%} on held-out minutes (at most {MAX_ERROR:.0%})"
         raise RefusedError("poor_fit", why, f"{step}, and that its other load is steady")
     if not LEAST_CORRECTION <= comparison.factor(math.inf, with_margin=False) <= MOST_CORRECTION:
         meter, nodes = (format_power(float(watts.mean())) for watts in (minutes.meter_w, minutes.mean_w))

@@ -69,8 +69,7 @@ class PairedMinutes:
 
     @property
     def mean_w(self) -> Array:
-        means_w: Array = self.nodes_w[0]
-        return means_w
+        return np.asarray(self.nodes_w[0])
 
 
 def window_s(meter: Series) -> float:
@@ -101,16 +100,11 @@ def pair_up(total: NodeSum, meter: Series, offset_s: float) -> PairedMinutes:
         watts = total.watts[chosen[low : low + piece, None] + np.arange(size)]
         nodes_w[0, low : low + piece] = np.nanmean(watts, axis=1)
         nodes_w[1:-1, low : low + piece] = percentiles(watts, PERCENTILES).T
-    at_w = _at(total.watts, middles_s[is_covered] / grid.step_s - 0.5)
+    places = middles_s[is_covered] / grid.step_s - 0.5
+    before = np.maximum(0, places).astype(int)
+    at_w = total.watts[before] + (total.watts.take(before + 1, mode="clip") - total.watts[before]) * (places - before)
     nodes_w[-1] = np.where(np.isnan(at_w), nodes_w[0], at_w)
     return PairedMinutes(length_s, meter_w[is_covered], nodes_w, len(firsts))
-
-
-def _at(watts: Array, places: Array) -> Array:
-    before = np.maximum(0, places).astype(int)
-    low_w, high_w = watts[before], watts.take(before + 1, mode="clip")
-    found_w: Array = low_w + (high_w - low_w) * (places - before)
-    return found_w
 
 
 @dataclass(frozen=True)
@@ -123,20 +117,18 @@ class Fit:
     training_error: float  # RMS
     correlation: float
     # On the held-out minutes:
-    raw_bias: float  # of the statistic as it is, against the meter less its other load
+    bias: float  # of the statistic as it is, against the meter less its other load
     raw_error: float
-    bias: float
-    error: float
+    held_out_bias: float
+    held_out_error: float
     shortfall: float  # how far the meter was above the fit, at the 99th percentile, as a share of the fit
 
     def meter_w(self, minutes: PairedMinutes) -> Array:
-        fitted_w: Array = self.scale * minutes.nodes_w[STATISTICS.index(self.statistic)].astype(float) + self.fixed_w
-        return fitted_w
+        return np.asarray(self.scale * minutes.nodes_w[STATISTICS.index(self.statistic)].astype(float) + self.fixed_w)
 
 
 def held_out(count: int) -> Array:
-    is_held: Array = np.arange(count) * _BLOCKS // count % _EVERY == _EVERY - 1
-    return is_held
+    return np.asarray(np.arange(count) * _BLOCKS // count % _EVERY == _EVERY - 1)
 
 
 def fit_all(minutes: PairedMinutes, other_w: float | None) -> list[Fit]:
@@ -177,10 +169,10 @@ def _fit(name: str, nodes_w: Array, meter_w: Array, is_held: Array, fixed_w: flo
         fixed_w=fixed_w,
         training_error=_rms(errors[~is_held]),
         correlation=float(np.mean((x - x.mean()) * (y - y.mean()))) / spread if spread else 0.0,
-        raw_bias=float(raw.mean()),
+        bias=float(raw.mean()),
         raw_error=_rms(raw),
-        bias=float(errors[is_held].mean()),
-        error=_rms(errors[is_held]),
+        held_out_bias=float(errors[is_held].mean()),
+        held_out_error=_rms(errors[is_held]),
         shortfall=_shortfall(1 / np.maximum(0.01, 1 + errors[is_held]) - 1),
     )
 

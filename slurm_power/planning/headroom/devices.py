@@ -16,7 +16,6 @@ from slurm_power.inputs.series.series import Array
 from slurm_power.percentiles import percentiles
 
 MAX_FIGURES = 140_000_000  # ratings times minutes, at 8 bytes each
-_ROWS_AT_ONCE = 256
 _FIGURES = ("p70_w", "peak_w", "peak_at", "headroom_w", "stranded_w", "binds", "load")
 
 
@@ -74,16 +73,14 @@ class TreeIndex:
         for name, path in self.paths.items():
             for above in path[1:]:
                 fullest[above] = max(fullest[above], own[name], key=loads.__getitem__)
-        shown = [self._power_row(name, highest_w) for name in self.paths]
-        usual_w = np.concatenate(
-            [percentiles(draws.p70_w[shown[i : i + _ROWS_AT_ONCE]], [70]) for i in range(0, len(shown), _ROWS_AT_ONCE)]
-        )
         headrooms = []
-        for (name, path), row, (p70_w,) in zip(self.paths.items(), shown, usual_w.tolist(), strict=True):
+        for name, path in self.paths.items():
+            row = self._power_row(name, highest_w)
             device, peak_w = self.tree.devices[name], float(highest_w[row])
             headroom: dict[str, Any] = {"device": name, "parent": device.parent, "depth": len(path) - 1}
             headroom |= {"budget_w": device.budget, "minutes": 0, "estimated_minutes": 0, **dict.fromkeys(_FIGURES)}
             if not math.isnan(peak_w):
+                p70_w = float(percentiles(draws.p70_w[[row]], [70])[0, 0])
                 headroom.update(
                     minutes=int(np.count_nonzero(~np.isnan(draws.peak_w[row]))),
                     estimated_minutes=int(draws.estimated[row]),

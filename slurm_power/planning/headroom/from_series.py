@@ -56,7 +56,7 @@ def draws_of(recording: Recording, tree: PowerTree, since: float | None, until: 
     for row, rating in enumerate(tree.ratings):
         # A phase may have no nodes, while its device has.
         if (formula := formulas.of(rating)).weights or (tree.nodes_under[rating.device.name] and not rating.shares):
-            minutes_w = _evaluate(formula, sampled, formulas).reshape(len(draws.times_s), -1)
+            minutes_w = formulas.evaluate(formula, sampled).reshape(len(draws.times_s), -1)
             draws.p70_w[row], draws.peak_w[row] = percentiles(minutes_w, (70, 100)).T
             if rating.name not in parts:
                 draws.estimated[row] = np.count_nonzero(~np.isnan(draws.peak_w[row]))
@@ -95,18 +95,6 @@ def _by_name(recording: Recording, tree: PowerTree) -> tuple[dict[str, list[Seri
             parts[name] = [series for phase in phases for series in parts[phase]]
     unmatched = set(recording.names) - set(meant)
     return dict(parts), [f"Left out, as not in the config: {listed(unmatched)}."] if unmatched else []
-
-
-def _evaluate(formula: _WeightedSum, sampled: dict[str, Array], formulas: "_Formulas") -> Array:
-    cells = len(next(iter(sampled.values())))
-    watts, missing_w = np.full(cells, formula.fixed_w, np.float32), np.full(cells, formula.unsampled_w, np.float32)
-    whole_w = formula.unsampled_w
-    for name, weight in formula.weights.items():
-        is_missing, most_w = np.isnan(sampled[name]), weight * formulas.most_w(name)
-        np.add(watts, np.float32(weight) * sampled[name], out=watts, where=~is_missing)
-        np.add(missing_w, most_w, out=missing_w, where=is_missing)
-        whole_w += most_w
-    return np.where(missing_w > MAX_MISSING_SHARE * whole_w, np.nan, watts + missing_w)
 
 
 class _Formulas:
@@ -152,6 +140,16 @@ class _Formulas:
             else:
                 formula.unsampled_w += share * self._node_w[node]
         return formula
+
+    def evaluate(self, formula: _WeightedSum, sampled: dict[str, Array]) -> Array:
+        cells, whole_w = len(next(iter(sampled.values()))), formula.unsampled_w
+        watts, missing_w = np.full(cells, formula.fixed_w, np.float32), np.full(cells, formula.unsampled_w, np.float32)
+        for name, weight in formula.weights.items():
+            is_missing, most_w = np.isnan(sampled[name]), weight * self.most_w(name)
+            np.add(watts, np.float32(weight) * sampled[name], out=watts, where=~is_missing)
+            np.add(missing_w, most_w, out=missing_w, where=is_missing)
+            whole_w += most_w
+        return np.where(missing_w > MAX_MISSING_SHARE * whole_w, np.nan, watts + missing_w)
 
     def _add(self, formula: _WeightedSum, node: str, share: float, sources: list[str]) -> None:
         if not share:

@@ -229,8 +229,7 @@ class MovePlanner:
         return np.nan_to_num(rack.draw_w(self._draws.p70_w))
 
     def _draw_with(self, row: int, weight: float, rack_w: Array) -> Array:
-        watts: Array = np.maximum(0, self._row_w(row) + np.float32(weight) * rack_w[line_of(self._ratings[row])])
-        return watts
+        return np.asarray(np.maximum(0, self._row_w(row) + np.float32(weight) * rack_w[line_of(self._ratings[row])]))
 
     def _load_without(self, row: int, weight: float, usual_w: Array) -> float:
         return float(np.fmax.reduce(self._draw_with(row, -weight, usual_w)) / self._limits_w[row])

@@ -91,7 +91,7 @@ def import_schedule(path: Path, derating: float | None = None) -> Schedule:
 class _Importer:
     def __init__(self, sheet: Sheet, derating: float | None) -> None:
         self._sheet, self._derating = sheet, derating
-        self._rows, self._heading_line = sheet.rows(with_remarks=True), sheet.headings.row.line
+        self._rows, self._heading_line = sheet.rows(with_remarks=True), sheet.headings.line
         self._mistakes: list[tuple[int, str]] = []
         self._notes: dict[str, list[int]] = defaultdict(list)
 
@@ -131,7 +131,7 @@ class _Importer:
                 close = [] if column.is_known else difflib.get_close_matches(column.name, _SPELLINGS, n=1, cutoff=0.8)
                 guess = f"{_GUESS} {close[0]}?" if close else ""
                 self._note(self._heading_line, f"column {title} is ignored{guess}")
-        for line in sheet.headings.title_lines:
+        for line in sheet.title_lines:
             self._note(line, "what stands above the headings is ignored")
         return used
 
@@ -259,8 +259,7 @@ class _Importer:
             if bare := [node for node in row.values.get("nodes", ()) if node not in first]:
                 why = f"{hostlist.fold(bare)} has no hardware; fill in its GPUs, GPU max and Overhead"
                 self._mistakes.append((row.line, why))
-        tables = ({"nodes": hostlist.fold(nodes), **dict(kind)} for kind, nodes in kinds.items() if nodes)
-        return list(tables)
+        return [{"nodes": hostlist.fold(nodes), **dict(kind)} for kind, nodes in kinds.items() if nodes]
 
     def _check_kind(self, row: ScheduleRow) -> None:
         values, texts = row.values, row.texts
