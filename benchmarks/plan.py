@@ -6,8 +6,8 @@ import time
 from big_hall import NODES, tree_toml
 
 from slurm_power.config.load import parse_config
-from slurm_power.planning.provisioning.options import PlanOptions, build_problem
-from slurm_power.planning.provisioning.search import CapSearch
+from slurm_power.planning.provisioning.search import CapPlan
+from slurm_power.planning.provisioning.site import PlanOptions, Site
 from slurm_power.planning.provisioning.summary import summarize
 
 TARGET_S = 10
@@ -22,16 +22,16 @@ def main() -> bool:
     config, is_met = parse_config(tree_toml(NODES)), True
     for name, options in CASES.items():
         began_s = time.perf_counter()
-        search = CapSearch(build_problem(options, config)[0])
-        plan = search.plan()
-        summarize([plan], config, [])
+        plan = CapPlan(Site(options, config))
+        summarize([plan])
         plan_s = time.perf_counter() - began_s
         began_s = time.perf_counter()
-        search = CapSearch(build_problem(options, config)[0])
-        most = max(search.candidate(cap_w).throughput for cap_w in search.caps_w)
+        most = max(plan.at(cap_w).throughput for cap_w in plan.caps_w)
         every_s = time.perf_counter() - began_s
         agrees = abs(most - plan.best.throughput) < 1e-6
-        print(f"{name}: {plan.best.cap_w} W in {plan_s:.1f} s; every cap takes {every_s:.1f} s; they agree: {agrees}")
+        print(
+            f"{name}: {plan.best.cap_w} W in {plan_s:.1f} s; the other caps take {every_s:.1f} s; they agree: {agrees}"
+        )
         is_met &= agrees and plan_s < TARGET_S
     return is_met
 

@@ -1,8 +1,9 @@
 """`slurm-power profile`."""
 
+import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,25 +12,41 @@ import click
 
 from slurm_power.cli.options import Parsed, config_option, given_config, json_option
 from slurm_power.cli.output import Table, print_json
+from slurm_power.cli.run import PERIOD
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
-from slurm_power.job.folder import ProgressReader
-from slurm_power.planning.profiling.curve import summarize
-from slurm_power.planning.profiling.options import ProfileOptions, check_arguments, choose_caps_w, parse_caps
-from slurm_power.planning.profiling.run_store import RunStore
-from slurm_power.planning.profiling.sweep import Sweep
+from slurm_power.job.folder import prepare_folder, read_steps
+from slurm_power.planning.profiling.curve import choose_caps_w, summarize
+from slurm_power.planning.profiling.sweep import RunStore, Sweep
 from slurm_power.recorder.client import ask_events, ask_job
-from slurm_power.text import printable, quoted
-from slurm_power.units import Amount, parse_duration_s
+from slurm_power.text import counted, printable, quoted
+from slurm_power.units import Amount, parse_amount, parse_duration_s
 from slurm_power.wire.messages import EventsQuery
 
 _INTERRUPTED = 130
+MAX_CAPS = 50
 
 
-def _duration_s(text: str) -> float:
-    if (seconds := parse_duration_s(text)) < 1:
-        raise ValueError(f"{quoted(text)} is too short; give 1s or more")
-    return seconds
+def check_arguments(arguments: Sequence[str]) -> None:
+    """Refuse arguments of sbatch that would defeat a profile."""
+    if not arguments[0].startswith("-") and not os.path.isfile(arguments[0]):
+        example = "-- --gres=gpu:8 --wrap 'srun python train.py'"
+        raise click.UsageError(f"{quoted(arguments[0])} is not a batch script here; for a command, write {example}")
+    for word in arguments:
+        name = word.partition("=")[0]
+        if name == "--gpu-power":
+            raise click.UsageError("the profile sets --gpu-power itself; choose the caps with --caps")
+        if name in ("--wait", "--test-only", "--clusters"):
+            raise click.UsageError(f"with sbatch's {name}, the job cannot be followed; leave it out")
+        if not word.startswith("-") and os.path.isfile(word):
+            return  # The rest are the script's own.
+
+
+def parse_caps(text: str) -> tuple[Amount, ...]:
+    amounts = tuple(parse_amount(part) for part in text.split(",") if part.strip())
+    if not 1 <= len(amounts) <= MAX_CAPS or min(amount.value for amount in amounts) < 1:
+        raise ValueError(f"{quoted(text)} is not 1 to {MAX_CAPS} caps above zero; write it like 400W,550W,700W")
+    return amounts
 
 
 def _log(text: str) -> None:
@@ -61,7 +78,7 @@ def _log(text: str) -> None:
 @click.option(
     "--duration",
     "duration_s",
-    type=Parsed("duration", _duration_s),
+    type=PERIOD,
     help="End a job that reports steps once this much of it is measured. Default: it runs to its end.",
 )
 @json_option
@@ -74,17 +91,26 @@ def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **values
     each time, or report its steps. Ctrl-C cancels the jobs and keeps what is measured; the same command goes on from
     there.
     """
-    try:
-        check_arguments(values["arguments"])
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
+    check_arguments(values["arguments"])
     config = load_config(given_config())
-    options, store = ProfileOptions(caps_w=choose_caps_w(caps, config), **values), RunStore(output)
+    values["caps_w"], store = choose_caps_w(caps, config), RunStore(output)
     ask_events(config, EventsQuery(limit=1))  # Without the recorder, every run would be wasted.
-    with store.opened(options.arguments), _catching_signals() as caught:
-        if kept := sum(not trial.result or trial.result.outcome == "ok" for trial in store.trials):
-            _log(f"going on from {kept} {'run' if kept == 1 else 'runs'} in {store.folder}")
-        sweep = Sweep(options, config, store, ask_job=partial(ask_job, config), step_source=ProgressReader, log=_log)
+    caught: list[int] = []  # Signals are only listed, so none can fall between submitting a job and noting its id.
+    with store.opened(values["arguments"]):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup has it ignored.
+                signal.signal(number, lambda which, _: caught.append(which))
+        if kept := sum(bool(trial.ok_result or not trial.result) for trial in store.trials):
+            _log(f"going on from {counted(kept, 'run')} in {store.folder}")
+        sweep = Sweep(
+            **values,
+            slurm=config.slurm.client(),
+            store=store,
+            ask_job=partial(ask_job, config),
+            log=_log,
+            prepare_folder=prepare_folder,
+            read_steps=read_steps,
+        )
         sweep.run(lambda: bool(caught))
         is_saved = store.save()
     summary = summarize(store.trials, store.path, sweep.missing_caps_w(), config)
@@ -101,27 +127,11 @@ def profile(caps: Sequence[Amount] | None, output: Path, as_json: bool, **values
         raise SlurmPowerError(summary["problem"])
 
 
-@contextmanager
-def _catching_signals() -> Iterator[list[int]]:
-    """They are only listed, so that none can fall between submitting a job and noting its id."""
-    caught: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
-        numbers.append(signal.SIGHUP)
-    earlier = {number: signal.signal(number, lambda which, _: caught.append(which)) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-
 def _print(summary: dict[str, Any]) -> None:
     if points := summary["points"]:
-        unit = summary["unit"].upper()
         energy = "J/STEP" if summary["unit"] == "steps/s" else "J/RUN"
         _log("")
-        Table(("CAP", unit, "OF_BEST", "DRAW", energy, "RUNS")).print(
+        Table(("CAP", summary["unit"].upper(), "OF_BEST", "DRAW", energy, "RUNS")).print(
             (
                 f"{point['cap_w']}W",
                 f"{point['throughput']:.4g}",
@@ -136,6 +146,4 @@ def _print(summary: dict[str, Any]) -> None:
         _log(f"note: {note}")
     if summary["config"]:
         click.echo(f"\nWrote {printable(summary['file'])}, for `slurm-power plan --curve`.")
-        click.echo(
-            f"An admin gives it to dimmerd with these lines in slurm-power.toml:\n\n{summary['config']}", nl=False
-        )
+        click.echo(f"An admin gives it to dimmerd with these lines:\n\n{summary['config']}", nl=False)

@@ -23,14 +23,14 @@ def _period_or_never_s(text: str) -> float:
     return 0 if text.strip().lower() in ("never", "off", "0", "unlimited", "infinite") else _period_s(text)
 
 
-_PERIOD, _PERIOD_OR_NEVER = Parsed("duration", _period_s), Parsed("duration", _period_or_never_s)
+PERIOD, _PERIOD_OR_NEVER = Parsed("duration", _period_s), Parsed("duration", _period_or_never_s)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
     "--margin",
     "margin_s",
-    type=_PERIOD,
+    type=PERIOD,
     help="Ask for a checkpoint this long before the time limit. Default: 5m, plus what steps and saves take.",
 )
 @click.option(
@@ -58,7 +58,7 @@ _PERIOD, _PERIOD_OR_NEVER = Parsed("duration", _period_s), Parsed("duration", _p
 @click.option(
     "--poll-every",
     "poll_every_s",
-    type=_PERIOD,
+    type=PERIOD,
     default=f"{POLL_EVERY_S:g}s",
     help=f"Ask Slurm about the job this often. Default: {POLL_EVERY_S:g}s.",
 )

@@ -72,7 +72,6 @@ _SLOW_VERDICT_TIMEOUT_S = 20.0  # once the wrapper has said that it is still ask
 _CHECKPOINT_NAME = re.compile(r"run-([0-9]+)-save-([0-9]+)-step-([0-9]+)")
 CHECKPOINT_VERSION = 1
 MANIFEST = "checkpoint.json"
-_PIECE_BYTES = 1 << 20
 
 
 class Checkpoint(NamedTuple):
@@ -104,8 +103,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         temporary.write_text(json.dumps({"version": VERSION, **content}))
         temporary.replace(path)
     except OSError:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        temporary.unlink(missing_ok=True)
         raise
 
 
@@ -266,9 +264,6 @@ class Session:
             self.decision = last._replace(next_call=(self._calls // 64 + 1) * 64, is_checkpoint=False)
         self._has_warned = not text
         self._decided_call, self._decided_s = self._calls, time.monotonic()
-        self._apply_decision(last)
-
-    def _apply_decision(self, last: Decision) -> None:
         if self.decision.is_checkpoint:
             self.is_checkpoint, self._saved_s = True, time.monotonic()
         if self.decision.is_preemptible and not last.is_preemptible and self.folder:
@@ -276,52 +271,44 @@ class Session:
 
     def should_stop(self) -> bool:
         if self.decision.is_stop and not self.progress.get("is_stopping"):
-            self.progress["is_stopping"] = True  # A program that never asks, and then exits, has finished.
-            self.report()
+            self.report(is_stopping=True)  # A program that never asks, and then exits, has finished.
         return self.decision.is_stop
 
     def note_save(self, blocked_s: float) -> None:
-        progress = self.progress
-        progress["saves"] += 1
-        progress["blocked_s"] += blocked_s
-        progress["saved_at_steps"], progress["saved_at"] = self._calls, time.time()
-        self._saved_s = time.monotonic()
-        self.report()
+        self._saved_s, saves, total_s = time.monotonic(), self.progress["saves"], self.progress["blocked_s"] + blocked_s
+        self.report(saves=saves + 1, blocked_s=total_s, saved_at_steps=self._calls, saved_at=time.time())
 
     def note_busy(self, change: int) -> None:
-        self.progress["busy"] += change
         self._stepped_s = time.monotonic()
-        self.report()
+        self.report(busy=self.progress["busy"] + change)
 
     def close(self) -> None:
         """The command may run another program, which must not take this one's decisions for its own."""
         if self.folder and self._calls and self.rank == 0 and os.getpid() == self._pid:
             set_mark(self.folder / f"over-{self._earlier_programs}", "1")
-        self.progress["has_ended"] = not hasattr(sys, "last_value")  # After an exception, the others may still spin.
-        self.report()
+        self.report(has_ended=not hasattr(sys, "last_value"))  # After an exception, the others may still spin.
 
-    def report(self) -> None:
+    def report(self, **changes: Any) -> None:
+        self.progress.update(changes)
         self._reported_s = time.monotonic()
         if self.folder and self.rank == 0 and os.getpid() == self._pid:
             with contextlib.suppress(OSError):
                 write_json(self.folder / "progress.json", {**self.progress, "at": time.time()})
 
 
-def _enable_stack_dumps() -> None:
-    """The wrapper finds this file among the process's open ones, sends the signal, and reads it."""
+def _install_hooks(folder: Path, rank: int) -> None:
+    """Let the wrapper dump this process's stacks, and learn of its exceptions."""
     import tempfile  # The wrapper imports this file too, and its command waits for that.
 
+    # The wrapper finds this file among the process's open ones, sends the signal, and reads it.
     with contextlib.suppress(OSError, RuntimeError):
         descriptor, path = tempfile.mkstemp(prefix=STACKS_PREFIX)
         os.unlink(path)
         faulthandler.register(STACKS_SIGNAL, descriptor, all_threads=True)
-
-
-def _mark_exceptions(folder: Path, rank: int) -> None:
-    """A rank that raises may leave the others waiting, and that must not pass for a hang."""
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        """A rank that raises may leave the others waiting, and that must not pass for a hang."""
         set_mark(folder / "raised", f"rank {rank} raised {kind.__name__}")
         earlier(kind, error, trace)
 
@@ -395,8 +382,7 @@ def _session(rank: int | None = None) -> Session:
                 _warn(str(error))
         _current = Session(folder, found_rank if rank is None else rank, ranks or 1)
         if folder:
-            _enable_stack_dumps()
-            _mark_exceptions(folder, _current.rank)
+            _install_hooks(folder, _current.rank)
             atexit.register(_current.close)
             _current.report()
     return _current
@@ -477,7 +463,7 @@ def saving() -> Iterator[None]:
 def checksum(path: Path) -> int:
     total = 0
     with open(path, "rb", buffering=0) as file:
-        while piece := file.read(_PIECE_BYTES):
+        while piece := file.read(2**20):
             total = zlib.crc32(piece, total)
     return total
 
@@ -510,17 +496,14 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(folder / match[0], int(match[3])) for match in in_order]
 
 
-class _ReadLock(NamedTuple):
-    descriptor: int  # an open file, whose shared lock keeps the training from pruning this checkpoint
-    checked: object  # the files as they were when their content was checked
-
-
-_read_locks: dict[str, _ReadLock] = {}  # by folder
+# By folder: an open file, whose shared lock keeps the training from pruning a checkpoint, and that checkpoint's files
+# as they were when their content was checked.
+_read_locks: dict[str, tuple[int, object]] = {}
 
 
 def release_read_lock(folder: Path) -> None:
     if read_lock := _read_locks.pop(os.path.realpath(folder), None):
-        os.close(read_lock.descriptor)
+        os.close(read_lock[0])
 
 
 def _lock_if_intact(path: Path, check_content: bool) -> bool:
@@ -534,10 +517,10 @@ def _lock_if_intact(path: Path, check_content: bool) -> bool:
         except OSError:
             _warn(f"{path} cannot be locked, so it may be pruned while it is read; train with a higher `keep`")
         files = {file: file.stat().st_ctime_ns for file in path.rglob("*")} if check_content else None
-        is_checked = not check_content or (key in _read_locks and _read_locks[key].checked == files)
+        is_checked = not check_content or (key in _read_locks and _read_locks[key][1] == files)
         if is_intact(path, None if is_checked else slice(None)):
             release_read_lock(path.parent)
-            _read_locks[key] = _ReadLock(os.dup(manifest.fileno()), files)
+            _read_locks[key] = os.dup(manifest.fileno()), files
             return True
     return False
 

@@ -1,7 +1,7 @@
 """Each attempt's summary: it is saved for the next attempt, sent to the recorder, and printed when a run ends."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,10 +10,12 @@ import msgspec
 
 from slurm_power.history.records import Ending, RunSummary
 from slurm_power.job.folder import Progress, RunFolder
-from slurm_power.job.policy import is_fruitless
+from slurm_power.text import counted
 from slurm_power.units import format_duration, format_energy
 
 _MAX_GPUS = 10**7
+_CAUSES = {"time_limit": "time limit", "preempted": "preemption", "node_fault": "node fault"}
+_CAUSES |= dict.fromkeys(("stopped", "lost"), "outside")
 
 
 def summarize(
@@ -30,11 +32,7 @@ def summarize(
 
     safe_at = max(progress.saved_at, progress.first_step_at)
     is_clean = ending == "finished" or (progress.is_stopping and progress.saved_at_steps == progress.steps)
-    lost_s = None
-    if is_clean:
-        lost_s = 0.0
-    elif safe_at:
-        lost_s = clamped(ended_at - safe_at)
+    unsaved_s = clamped(ended_at - safe_at) if safe_at else None
     return msgspec.structs.replace(
         summary,
         steps=int(progress.steps) if progress.steps > 0 else None,
@@ -42,7 +40,7 @@ def summarize(
         gpus=int(progress.gpus) if 0 < progress.gpus <= _MAX_GPUS else None,
         startup_s=clamped(progress.first_step_at - started_at) if progress.steps else None,
         blocked_s=clamped(progress.blocked_s),
-        lost_s=lost_s,
+        lost_s=0.0 if is_clean else unsaved_s,
     )
 
 
@@ -55,7 +53,11 @@ class Attempt:
 
     @property
     def is_fruitless(self) -> bool:
-        return is_fruitless(self.summary.ending, self.progress)
+        """Whether the next attempt will begin where this one did, as far as can be told."""
+        ending, progress = self.summary.ending, self.progress or Progress()
+        if ending in ("preempted", "stopped", "lost") or progress.saves:
+            return False
+        return ending in ("hang", "node_fault") or bool(progress.steps and not progress.is_stopping)
 
     def save(self, *, is_recorded: bool) -> None:
         self.folder.write("summary", {"summary": msgspec.to_builtins(self.summary), "is_recorded": is_recorded})
@@ -79,49 +81,25 @@ def _load_attempt(folder: RunFolder, job_id: int) -> Attempt | None:
     return Attempt(folder, summary, progress, is_recorded=False)
 
 
-_CAUSES = {
-    "time_limit": "time limit",
-    "preempted": "preemption",
-    "node_fault": "node fault",
-    "stopped": "outside",
-    "lost": "outside",
-}
-
-
-def _cause(run: RunSummary, report: dict[str, Any] | None) -> str:
-    """The recorder's cause comes first, since it names the fault."""
-    attempts = report["attempts"] if report else ()
-    known = next((a["cause"] for a in attempts if a["attempt"] == run.attempt and a["cause"]), None)
-    return str(known or _CAUSES.get(run.ending, run.ending))
-
-
-def _time_lost(runs: Sequence[RunSummary]) -> str | None:
-    if all(run.lost_s is None for run in runs):
-        return None
-    parts = {
-        "of unsaved work": sum(run.lost_s or 0 for run in runs),
-        "starting again": sum(run.seconds if run.startup_s is None else run.startup_s for run in runs[1:]),
-        "between attempts": sum(
-            max(0, after.started_at - before.started_at - before.seconds) for before, after in pairwise(runs)
-        ),
-        "in saves": sum(run.blocked_s or 0 for run in runs),
-    }
-    shown = ", ".join(f"{format_duration(seconds)} {what}" for what, seconds in parts.items() if seconds >= 0.05)
-    return f"time lost {format_duration(sum(parts.values()))}" + (f": {shown}" if shown else "")
-
-
-def summary_lines(runs: Sequence[RunSummary], report: dict[str, Any] | None, *, has_gpus: bool) -> list[str]:
-    """`runs` ends with this attempt. `report` is the recorder's, of the whole job so far."""
-    restarts = runs[-1].attempt
-    causes = ", ".join(dict.fromkeys(_cause(run, report) for run in runs[:-1]))
-    line = "1 restart" if restarts == 1 else f"{restarts or 'no'} restarts"
+def summary_lines(runs: Sequence[RunSummary], report: dict[str, Any] | None, *, has_gpus: bool) -> Iterator[str]:
+    """`runs` ends with this attempt. `report` is the recorder's, whose causes come first, since they name the fault."""
+    known = {attempt["attempt"]: attempt["cause"] for attempt in report["attempts"]} if report else {}
+    causes = dict.fromkeys(known.get(run.attempt) or _CAUSES.get(run.ending, run.ending) for run in runs[:-1])
+    line = counted(runs[-1].attempt, "restart") if runs[-1].attempt else "no restarts"
     if causes:
-        line += f" ({causes})"
+        line += f" ({', '.join(causes)})"
     if report and report["energy_j"] is not None:
         energy = f"GPU energy about {format_energy(report['energy_j'])}"
         line = f"{energy}; dimmed for {format_duration(report['dimmed_s'])}; {line}"
     elif has_gpus:
-        why = "not yet reported" if report else "unknown (no record)"
-        line = f"GPU energy and time dimmed {why}; {line}"
-    time_lost = _time_lost(runs)
-    return [line, time_lost] if time_lost else [line]
+        line = f"GPU energy and time dimmed {'not yet reported' if report else 'unknown (no record)'}; {line}"
+    yield line
+    if any(run.lost_s is not None for run in runs):
+        parts = {
+            "of unsaved work": sum(run.lost_s or 0 for run in runs),
+            "starting again": sum(run.seconds if run.startup_s is None else run.startup_s for run in runs[1:]),
+            "between attempts": sum(max(0, b.started_at - a.started_at - a.seconds) for a, b in pairwise(runs)),
+            "in saves": sum(run.blocked_s or 0 for run in runs),
+        }
+        shown = ", ".join(f"{format_duration(seconds)} {what}" for what, seconds in parts.items() if seconds >= 0.05)
+        yield f"time lost {format_duration(sum(parts.values()))}" + (f": {shown}" if shown else "")

@@ -42,7 +42,7 @@ class Child:
         self.on_signal: Callable[[int], None] = lambda _: None
         self.status: int | None = None
         self.ended_at: float | None = None
-        ignored = [int(number) for number in subreaper.PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
+        self._ignored = ignored = [int(n) for n in subreaper.PASSED_ON if signal.getsignal(n) == signal.SIG_IGN]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, subreaper.PASSED_ON)
         subreaper.adopt_orphans()
@@ -57,7 +57,6 @@ class Child:
         # Ignored ones too, since the command may set a handler for them.
         for number in subreaper.PASSED_ON:
             signal.signal(number, self._on_signal)
-        self._ignored = ignored
         signal.pthread_sigmask(signal.SIG_UNBLOCK, subreaper.PASSED_ON)
 
     def _start_subreaper(self) -> None:
@@ -78,12 +77,9 @@ class Child:
             self.signals[number] = time.monotonic()
             self.on_signal(number)
 
-    def _send_byte(self, byte: int) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._request_fd, bytes([byte]))
-
     def send(self, number: int) -> None:
-        self._send_byte(subreaper.FROM_WRAPPER + number)
+        with contextlib.suppress(OSError):
+            os.write(self._request_fd, bytes([subreaper.FROM_WRAPPER + number]))
 
     def wait(self, timeout_s: float | None = None) -> int | None:
         """The status, once the command and all that it started are gone."""
@@ -96,7 +92,7 @@ class Child:
         return self.status
 
     def end(self) -> None:
-        self._send_byte(subreaper.END)
+        self.send(subreaper.END)
         self.wait()
 
 

@@ -1,19 +1,19 @@
 """The end of an attempt: find out why it ended, report that, and requeue the job if that can help."""
 
 import contextlib
+import shutil
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from slurm_power.job import policy
 from slurm_power.job.attempts import Attempt, summarize, summary_lines
-from slurm_power.job.log import log
+from slurm_power.job.environment import log
 from slurm_power.job.policy import ENDING_SIGNALS, UNFINISHED, AttemptOutcome, CommandExit
-from slurm_power.job.readings import broken_nodes
 from slurm_power.job.supervisor import Supervisor
 from slurm_power.slurm import hostlist
+from slurm_power.slurm.own_job import JobState
 from slurm_power.slurm.records import SlurmError
 from slurm_power.units import format_duration
 from slurm_power.wire.limits import REQUEUE_REQUEST_LASTS_S
@@ -32,40 +32,32 @@ _RELAY_DELAY_S = 5.0  # from a daemon's last chance to requeue the job until we 
 _SIGNAL_LASTS_S = 600.0  # A command that has outlived a signal for so long did not end because of it.
 
 
-def finish(supervisor: Supervisor, *, other_tasks_hang: bool) -> int:
-    """Return the wrapper's exit status. With `other_tasks_hang`, our own command has ended well."""
-    supervisor.close()
-    status = AttemptEnd(supervisor, other_tasks_hang=other_tasks_hang).handle()
-    while status is None:
-        status = AttemptEnd(supervisor, other_tasks_hang=False).handle()
-    return status
-
-
 class AttemptEnd:
+    """With `other_tasks_hang`, our own command has ended well."""
+
     def __init__(self, supervisor: Supervisor, *, other_tasks_hang: bool) -> None:
         self._supervisor, self._other_tasks_hang = supervisor, other_tasks_hang
         self._child, self._options = supervisor.child, supervisor.options
         self._env, self._folder = supervisor.env, supervisor.folder
-        self._ended_at = time.time() if other_tasks_hang else self._child.ended_at or time.time()
+        ended_at = None if other_tasks_hang else self._child.ended_at
+        self._span = supervisor.started_at, ended_at or time.time()
         self._signals_since_s = time.monotonic() - _SIGNAL_LASTS_S
 
     def handle(self) -> int | None:
         """Return the wrapper's exit status, or None to decide anew, since the command has ended meanwhile."""
-        supervisor = self._supervisor
+        supervisor, env = self._supervisor, self._env
         status = None if self._other_tasks_hang else self._child.wait(0)  # None if it is we who end the attempt
         if status is None and supervisor.outcome:
             outcome = self._unless_stopped_from_outside(supervisor.outcome)
         else:
             outcome = policy.judge(self._options, self._examine(status or 0))
         if self._is_superseded():
-            log(f"attempt {self._env.attempt} of job {self._label} has ended late; a later one has taken over")
+            log(f"attempt {self._env.attempt} of job {supervisor.label} has ended late; a later one has taken over")
             self._child.end()
             return status or UNFINISHED
 
         progress = self._folder.progress()
-        summary = summarize(
-            self._env.job_id or 0, self._env.attempt, supervisor.started_at, self._ended_at, outcome.ending, progress
-        )
+        summary = summarize(env.job_id or 0, env.attempt, *self._span, outcome.ending, progress)
         attempt = Attempt(self._folder, summary, progress, is_recorded=False)
         why_not = supervisor.why_not_requeue(is_fruitless=attempt.is_fruitless)
         will_requeue = outcome.wants_requeue and not why_not
@@ -90,10 +82,6 @@ class AttemptEnd:
             return 1 if outcome.ending == "failed" else UNFINISHED
         is_unfinished = outcome.wants_requeue or bool(progress and progress.is_stopping)
         return UNFINISHED if is_unfinished and not status else status
-
-    @property
-    def _label(self) -> str:
-        return self._supervisor.slurm.job.label if self._supervisor.slurm else ""
 
     def _outside_signals(self) -> set[int]:
         recent = {number for number, at_s in self._child.signals.copy().items() if at_s > self._signals_since_s}
@@ -148,9 +136,7 @@ class AttemptEnd:
             if self._got_ending_signal() and not (state and state.is_preempted):
                 break
             time.sleep(0.1)
-        if stop and not status:
-            return next((other for other in ended.values() if other), 0)
-        return status
+        return next(filter(None, (status, *ended.values())), 0) if stop else status
 
     def _find_fault(self) -> str | None:
         """Only a broken GPU or a lost node counts. A drain may be for anything, and the watchdog knows its own."""
@@ -160,22 +146,19 @@ class AttemptEnd:
         if state.is_running and self._env.has_gpus:
             began_s = time.monotonic()
             readings = supervisor.sampler.all_nodes()
-            probe_s, broken = time.monotonic() - began_s, broken_nodes(readings)
+            probe_s = time.monotonic() - began_s
+            broken = [each.node for each in readings.values() if any(gpu.is_broken for gpu in each.gpus or ())]
             if not supervisor.sampler.is_complete(readings) and probe_s > _SLOW_PROBE_S:
                 timeout_s = _WAIT_IF_NODE_SILENT_S
             elif broken:
                 timeout_s = _WAIT_IF_GPU_BROKEN_S
             else:
                 timeout_s = _WAIT_IF_NO_FAULT_S - probe_s
-            self._wait(timeout_s, self._has_stopped_running)
+            self._wait(timeout_s, lambda: not (supervisor.poll() or JobState()).is_running)
             state = supervisor.poll() or state
             if broken:
                 return f"a GPU of {hostlist.fold(broken)} is broken"
         return f"{hostlist.fold(state.down)} is down" if state.down else None
-
-    def _has_stopped_running(self) -> bool:
-        state = self._supervisor.poll()
-        return not (state and state.is_running)
 
     def _is_superseded(self) -> bool:
         """Whether our node was frozen or cut off, and the next attempt has already reported this one."""
@@ -184,27 +167,22 @@ class AttemptEnd:
 
     # What follows
 
-    def _record(self, attempt: Attempt, *, will_requeue: bool) -> tuple[dict[str, Any] | None, bool]:
-        """Return the recorder's report of the job, and whether a restart will come early."""
-        attempt.save(is_recorded=False)
-        if not self._supervisor.slurm:
-            return None, False
-        is_recorded, report, restarts_early = self._supervisor.slurm.daemons.report_end(
-            attempt.summary, self._supervisor.record_earlier_attempts, will_requeue=will_requeue
-        )
-        if is_recorded:
-            attempt.save(is_recorded=True)
-        return report, restarts_early
-
     def _report(self, attempt: Attempt, outcome: AttemptOutcome, why_not: str | None, *, will_requeue: bool) -> None:
-        report, restarts_early = self._record(attempt, will_requeue=will_requeue)
+        supervisor, report, restarts_early = self._supervisor, None, False
+        attempt.save(is_recorded=False)
+        if supervisor.slurm:
+            is_recorded, report, restarts_early = supervisor.slurm.daemons.report_end(
+                attempt.summary, supervisor.record_earlier_attempts, will_requeue=will_requeue
+            )
+            if is_recorded:
+                attempt.save(is_recorded=True)
         has_stepped_in = outcome.wants_requeue or self._child.status is None or self._other_tasks_hang
         if self._options.is_quiet and not has_stepped_in:
             return
         text = f"after {format_duration(attempt.summary.seconds)}, "
         if attempt.progress and attempt.progress.steps:
             text += f"at step {attempt.progress.step}, "
-        text += f"job {self._label} {outcome.text}" if self._label else f"the command {outcome.text}"
+        text += f"job {supervisor.label} {outcome.text}" if supervisor.label else f"the command {outcome.text}"
         if will_requeue:
             text += "; requeueing it" if restarts_early else "; requeueing it, to start in two minutes or later"
         elif outcome.wants_requeue:
@@ -212,7 +190,7 @@ class AttemptEnd:
         elif outcome.ending == "failed" and not why_not:
             text += "; no node's fault shows, so no requeue"
         log(text)
-        if self._env.job_id is not None:
+        if supervisor.slurm:
             runs = [*(earlier.summary for earlier in self._supervisor.earlier), attempt.summary]
             for line in summary_lines(runs, report, has_gpus=bool(self._env.has_gpus)):
                 log(line)
@@ -235,7 +213,7 @@ class AttemptEnd:
         try:
             is_done = supervisor.slurm.requeue(is_ending, has_finished)
         except SlurmError as error:
-            log(f"cannot requeue the job: {error}; to run it again: scontrol requeue {self._label}")
+            log(f"cannot requeue the job: {error}; to run it again: scontrol requeue {supervisor.label}")
             return False
         if is_done is None:  # A daemon may yet carry out the request, so the rest of the script must not begin.
             self._wait(REQUEUE_REQUEST_LASTS_S + _RELAY_DELAY_S)
@@ -252,10 +230,9 @@ class AttemptEnd:
             self._folder.mark("closed", "1")  # It lets the followers exit.
             return
         if outcome.ending == "finished" and not self._options.ends_hangs:
-            self._folder.discard_stacks()  # It was only quiet.
-        for earlier in self._supervisor.earlier:
-            earlier.folder.discard()
-        self._folder.discard()
+            shutil.rmtree(self._folder.stacks_path, ignore_errors=True)  # It was only quiet.
+        for folder in (*(earlier.folder for earlier in self._supervisor.earlier), self._folder):
+            folder.discard()
 
     def _end_all_tasks(self, *, is_requeued: bool) -> None:
         self._child.end()

@@ -1,5 +1,6 @@
-"""What the wrapper starts with: its command-line options, and its job and role, as the environment shows them."""
+"""What the wrapper starts with: its options, its job and role as the environment shows them, and its error output."""
 
+import contextlib
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ from typing import Literal
 
 from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE
 from slurm_power.job.subreaper import PASSED_ON
-from slurm_power.text import quoted
+from slurm_power.text import printable, quoted
 
 # leader:   the one wrapper that talks to Slurm and the daemons
 # follower: under srun, the wrapper of each task but the first
@@ -18,6 +19,10 @@ from slurm_power.text import quoted
 # per_rank: started by mpirun or torchrun for each rank; it cannot find its peers, so it only runs the command
 Role = Literal["leader", "follower", "nested", "per_rank"]
 _FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # such as salloc's interactive one
+
+HANG_AFTER_S = 300.0  # The stacks are saved before NCCL's own timeout, which comes after ten minutes.
+MAX_RESTARTS = 50
+POLL_EVERY_S = 60.0
 
 
 def _number(environment: Mapping[str, str], name: str) -> int | None:
@@ -63,7 +68,7 @@ def has_gpus(environment: Mapping[str, str]) -> bool | None:
     if "SLURM_JOB_ID" not in environment:
         return None
     names = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE")
-    return any(environment.get(name) not in (None, "") for name in names)
+    return any(map(environment.get, names))
 
 
 def _role(environment: Mapping[str, str], task: int) -> Role:
@@ -73,13 +78,6 @@ def _role(environment: Mapping[str, str], task: int) -> Role:
     if (_number(environment, size) or 1) > 1:
         return "per_rank"
     return "follower" if task else "leader"
-
-
-def _components(environment: Mapping[str, str], job_id: int) -> tuple[Component, ...]:
-    # A job that a heterogeneous one has submitted inherits that one's variables.
-    if _number(environment, "SLURM_JOB_ID_HET_GROUP_0") != job_id:
-        return (_component(environment, None),)
-    return tuple(_component(environment, group) for group in range(_number(environment, "SLURM_HET_SIZE") or 1))
 
 
 def _component(environment: Mapping[str, str], het_group: int | None) -> Component:
@@ -108,8 +106,9 @@ def read_environment(environment: Mapping[str, str]) -> JobEnvironment:
     else:
         task, tasks = number("PROCID") or 0, number("STEP_NUM_TASKS") or 1
     array_id, array_task = number("ARRAY_JOB_ID"), number("ARRAY_TASK_ID")
-    components = _components(environment, job_id)
-    het_ids = (number(f"JOB_ID_HET_GROUP_{part.het_group}") for part in components if part.het_group is not None)
+    # A job that a heterogeneous one has submitted inherits that one's variables.
+    is_het = number("JOB_ID_HET_GROUP_0") == job_id
+    groups = range(number("HET_SIZE") or 1) if is_het else [None]
     return JobEnvironment(
         role=_role(environment, task),
         job_id=job_id,
@@ -123,15 +122,10 @@ def read_environment(environment: Mapping[str, str]) -> JobEnvironment:
         task=task,
         tasks=tasks,
         node=environment.get("SLURMD_NODENAME", ""),
-        components=components,
-        het_ids=tuple(filter(None, het_ids)),
+        components=tuple(_component(environment, group) for group in groups),
+        het_ids=tuple(filter(None, (number(f"JOB_ID_HET_GROUP_{group}") for group in groups))),
         has_gpus=has_gpus(environment),
     )
-
-
-HANG_AFTER_S = 300.0  # The stacks are saved before NCCL's own timeout, which comes after ten minutes.
-MAX_RESTARTS = 50
-POLL_EVERY_S = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,3 +150,9 @@ def parse_signal(text: str) -> int:
     if number not in PASSED_ON:
         raise ValueError(f"{quoted(text)} is not a signal that a program can be asked with; write it like USR1")
     return int(number)
+
+
+def log(text: str) -> None:
+    """In one write, so that it is not torn by the command's own output. A closed stream is no reason to stop."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"slurm-power: {printable(text)}\n".encode(errors="replace"))

@@ -15,23 +15,15 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slurm_power.job.api import (
-    FOLDER_VARIABLE,
-    JOB_VARIABLE,
-    VERSION,
-    read_json,
-    read_mark,
-    refresh_nfs_cache,
-    set_mark,
-    write_json,
-)
+from slurm_power.job import api
 from slurm_power.job.environment import JobEnvironment
 
+_UNWRAPPED = "bare/0-step0"
 _DECISIONS_KEPT = 200  # Ranks that are further apart than this do not step together.
 
 
@@ -56,8 +48,8 @@ class Progress:
     gpus: int = 0
 
     @property
-    def save_s(self) -> float | None:
-        return self.blocked_s / self.saves if self.saves else None
+    def save_s(self) -> float:
+        return self.blocked_s / self.saves if self.saves else 0
 
 
 def _root(given: Path | None) -> Path:
@@ -70,17 +62,12 @@ def _root(given: Path | None) -> Path:
     return Path(os.path.expanduser("~/.cache/slurm-power/runs"))
 
 
-def program_name(command: Sequence[str]) -> str:
-    """What tells one wrapped command of a script from another, while hosts and ports change with each attempt."""
-    scripts = (word for word in command[1:] if word.endswith((".py", ".sh")))
-    return " ".join(map(os.path.basename, (command[0], *scripts)))[:200]
-
-
 class RunFolder:
     """Only `create` raises OSError. Later, a full disk costs the wrapper's help but never the job."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.stacks_path = path.with_name(f"stacks-{path.name}")  # beside the folder, so that they outlast it
 
     @classmethod
     def of(cls, env: JobEnvironment, root: Path | None) -> "RunFolder":
@@ -114,7 +101,7 @@ class RunFolder:
         for name in ("decisions", "ended"):
             (self.path / name).mkdir(exist_ok=True)
         (self.path / "links-work").symlink_to("yes")  # Fail now if the file system has no symbolic links.
-        write_json(self.path / "orders.json", {})
+        api.write_json(self.path / "orders.json", {})
 
     def earlier(self, program: str) -> list["RunFolder"]:
         """This program's earlier attempts, oldest first. If it ran twice in an attempt, the later run counts."""
@@ -125,48 +112,41 @@ class RunFolder:
         ours.sort(key=lambda folder: (folder.attempt, records[folder].get("started_at", 0)))
         return list({folder.attempt: folder for folder in ours}.values())
 
-    def count_job_folders(self) -> int:
-        """How many jobs have a folder beside this job's, itself included."""
-        return len(_list_names(self.path.parents[1]))
-
     def read(self, name: str) -> dict[str, Any]:
-        refresh_nfs_cache(self.path)
-        found = read_json(self.path / f"{name}.json") or {}
-        return found if found.get("version") == VERSION else {}
+        api.refresh_nfs_cache(self.path)
+        found = api.read_json(self.path / f"{name}.json") or {}
+        return found if found.get("version") == api.VERSION else {}
 
     def write(self, name: str, content: dict[str, Any]) -> bool:
         try:
-            write_json(self.path / f"{name}.json", content)
+            api.write_json(self.path / f"{name}.json", content)
         except OSError:
             return False
         return True
 
     def progress(self) -> Progress | None:
         found = self.read("progress")
-        known = {field.name: found[field.name] for field in fields(Progress) if field.name in found}
+        known = {name: found[name] for name in Progress.__dataclass_fields__ if name in found}
         is_valid = all(isinstance(value, int | float) and abs(value) < 1e30 for value in known.values())
         return Progress(**known) if known and is_valid else None
 
     def mark(self, name: str, text: str) -> None:
-        set_mark(self.path / name, text)
+        api.set_mark(self.path / name, text)
 
     def read_mark(self, name: str) -> str | None:
-        return read_mark(self.path / name)
+        return api.read_mark(self.path / name)
 
     def ended_tasks(self) -> dict[int, int]:
         """Each follower's exit status, by task."""
-        names = (name.partition("=") for name in _list_names(self.path / "ended"))
+        names = (name.partition("=") for name in list_names(self.path / "ended"))
         return {int(task): int(status) for task, _, status in names if task.isdecimal()}
 
     def forget_old_decisions(self) -> None:
-        def changed_at(entry: os.DirEntry[str]) -> float:
-            return entry.stat(follow_symlinks=False).st_mtime
-
         with contextlib.suppress(OSError):
-            entries = list(os.scandir(self.path / "decisions"))
-            if len(entries) > _DECISIONS_KEPT:
-                for entry in sorted(entries, key=changed_at)[:-_DECISIONS_KEPT]:
-                    os.unlink(entry)
+            decisions = list((self.path / "decisions").iterdir())
+            if len(decisions) > _DECISIONS_KEPT:
+                for path in sorted(decisions, key=lambda path: path.lstat().st_mtime)[:-_DECISIONS_KEPT]:
+                    path.unlink()
 
     def shrink(self) -> None:
         """Keep only what a later attempt reads."""
@@ -181,16 +161,8 @@ class RunFolder:
             if self.path.parents[1].name == ".slurm-power":
                 self.path.parents[1].rmdir()
 
-    @property
-    def _stacks_path(self) -> Path:
-        """Beside the folder, so that they outlast it."""
-        return self.path.with_name(f"stacks-{self.path.name}")
-
-    def discard_stacks(self) -> None:
-        shutil.rmtree(self._stacks_path, ignore_errors=True)
-
     def save_stacks(self, stacks: dict[str, str]) -> Path | None:
-        folder = self._stacks_path
+        folder = self.stacks_path
         try:
             folder.mkdir(exist_ok=True)
             for node, text in stacks.items():
@@ -202,45 +174,34 @@ class RunFolder:
 
 def folders_in(job_path: Path) -> Iterator[RunFolder]:
     """One for each attempt of each wrapped command of that job."""
-    for name in _list_names(job_path):
+    for name in list_names(job_path):
         if re.fullmatch(r"[0-9]+-(step|pid)[0-9]+", name):
             yield RunFolder(job_path / name)
 
 
-def _list_names(folder: Path) -> list[str]:
+def list_names(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
         return []
 
 
-class ProgressReader:
-    """For `slurm-power profile`: follows a job's steps from outside the job, whether or not it uses the wrapper.
+def prepare_folder(root: Path) -> dict[str, str | None]:
+    """For `slurm-power profile`: make a folder for one job alone, and return the variables that send its steps there.
 
-    `folder` is for one job alone, and its nodes must see it.
+    The job need not use the wrapper. With no job named in the variables, one that does leads as it always does.
     """
+    root = root.absolute()
+    unwrapped = RunFolder(root / _UNWRAPPED)
+    unwrapped.create()
+    return {api.FOLDER_VARIABLE: str(unwrapped.path), api.JOB_VARIABLE: None, "SLURM_POWER_RUN_DIR": str(root)}
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self._unwrapped = RunFolder(self._folder / "bare" / "0-step0")
 
-    def prepare(self) -> dict[str, str | None]:
-        """Return the job's variables. With no job named in them, a wrapper in the script leads as it always does."""
-        self._unwrapped.create()
-        return {
-            FOLDER_VARIABLE: str(self._unwrapped.path),
-            JOB_VARIABLE: None,
-            "SLURM_POWER_RUN_DIR": str(self._folder),
-        }
-
-    def steps(self) -> list[tuple[float, float, int, float]]:
-        """For each program: when its first and latest steps ended, its steps, and the time in saves between them."""
-        self._unwrapped.forget_old_decisions()
-        refresh_nfs_cache(self._folder)
-        found = []
-        for folder in (self._unwrapped, *map(RunFolder, self._folder.glob("job-*/0-*"))):
-            progress = folder.progress()
-            # After a save that follows the latest step, blocked_s holds time that lies outside the span.
-            if progress and progress.step_at and progress.saved_at <= progress.step_at:
-                found.append((progress.first_step_at, progress.step_at, int(progress.steps), progress.blocked_s))
-        return found
+def read_steps(root: Path) -> list[tuple[float, float, int, float]]:
+    """For each program: when its first and latest steps ended, its steps, and the time in saves between them."""
+    RunFolder(root / _UNWRAPPED).forget_old_decisions()
+    api.refresh_nfs_cache(root)
+    found = (RunFolder(path).progress() for path in (root / _UNWRAPPED, *root.glob("job-*/0-*")))
+    # After a save that follows the latest step, blocked_s holds time that lies outside the span.
+    usable = (each for each in found if each and each.step_at and each.saved_at <= each.step_at)
+    return [(each.first_step_at, each.step_at, int(each.steps), each.blocked_s) for each in usable]

@@ -1,7 +1,7 @@
 """Tells a hang from slow work. Whatever cannot be read counts as work."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_power.job.folder import Progress
 from slurm_power.job.probe import Sampler
@@ -12,8 +12,7 @@ _BUSY_SAMPLES = 2  # in a row, before a program without the API counts as starte
 _GAP_FACTOR = 3
 
 
-@dataclass(frozen=True)
-class Hang:
+class Hang(NamedTuple):
     seconds: float
     has_lost_tasks: bool
 
@@ -66,20 +65,14 @@ class HangDetector:
     def _note_activity(self, now_s: float) -> None:
         self._quiet_since_s, self._first_probe = now_s, None
 
-    def _learn_resting_draws(self, sample: NodeReading) -> None:
-        """The other nodes are first seen when they may already spin, so this node's GPUs stand for theirs."""
+    def _sample_local_gpus(self, now_s: float) -> None:
+        sample, lowest_w = self._sampler.local_gpus(), self._lowest_resting_w
+        # The other nodes are first seen when they may already spin, so this node's GPUs stand for theirs.
         for index, gpu in enumerate(sample.gpus or ()):
             if gpu.resting_draw_w and gpu.max_w:
-                self._lowest_resting_w[index, gpu.max_w] = min(
-                    gpu.resting_draw_w, self._lowest_resting_w.get((index, gpu.max_w), math.inf)
-                )
-        self._resting_w = {}
-        for (_, max_w), resting_draw_w in self._lowest_resting_w.items():
-            self._resting_w[max_w] = max(resting_draw_w, self._resting_w.get(max_w, 0))
-
-    def _sample_local_gpus(self, now_s: float) -> None:
-        sample = self._sampler.local_gpus()
-        self._learn_resting_draws(sample)
+                lowest_w[index, gpu.max_w] = min(gpu.resting_draw_w, lowest_w.get((index, gpu.max_w), math.inf))
+        # Of each model's GPUs, the one that rests highest comes last, and counts.
+        self._resting_w = {max_w: draw_w for (_, max_w), draw_w in sorted(lowest_w.items(), key=lambda item: item[1])}
         state = gpu_state(self._last_sample or sample, sample, self._resting_w)
         self._last_sample, self._sampled_s = sample, now_s
         if self._busy_samples < _BUSY_SAMPLES:

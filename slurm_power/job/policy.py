@@ -4,8 +4,8 @@ import math
 import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from slurm_power.history.records import Ending
 from slurm_power.job.environment import RunOptions
 from slurm_power.job.folder import Progress
 from slurm_power.slurm import hostlist
@@ -13,18 +13,14 @@ from slurm_power.slurm.own_job import JobState
 from slurm_power.text import printable
 from slurm_power.units import format_duration
 
-if TYPE_CHECKING:
-    from slurm_power.history.records import Ending
-
 UNFINISHED = 75  # EX_TEMPFAIL: the command was stopped before its work was done.
 FIRST_INTERVAL_S = 300.0  # until a save has been timed
 MIN_INTERVAL_S, MAX_INTERVAL_S = 60.0, 4 * 3600.0
 MAX_FRUITLESS = 3
+STOPPED_FOR = {"time_limit": "its time limit", "preempted": "a preemption", "drain": "a drain"}
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 # What `scancel --signal` and `scancel JOB.STEP` leave of a command, or of the tasks that a launcher reports on.
-_KILLED_STATUSES = frozenset(
-    status for number in (*ENDING_SIGNALS, signal.SIGKILL) for status in (-number, 128 + number)
-)
+_KILLED_STATUSES = {status for n in (*ENDING_SIGNALS, signal.SIGKILL) for status in (-n, 128 + n)}
 _MARGIN_S = 300.0
 _REQUEUE_ALLOWANCE_S = 15.0  # before the job's end, to report and to requeue
 
@@ -33,21 +29,21 @@ _REQUEUE_ALLOWANCE_S = 15.0  # before the job's end, to report and to requeue
 class CheckpointRequest:
     """A reason to checkpoint now."""
 
-    reason: "Ending"
+    reason: Ending
     text: str
     deadline_at: float = math.inf  # when the job is requeued, checkpoint or not
 
 
 @dataclass(frozen=True)
 class AttemptOutcome:
-    ending: "Ending"
+    ending: Ending
     text: str
     wants_requeue: bool = False
 
 
-def best_interval_s(save_s: float | None, failures_per_s: float) -> float:
+def best_interval_s(save_s: float | None, failures_per_s: float | None) -> float:
     """Young's formula: the time spent on saves then equals the work that failures are expected to lose."""
-    if save_s is None:
+    if save_s is None or not failures_per_s:
         return FIRST_INTERVAL_S
     return min(MAX_INTERVAL_S, max(MIN_INTERVAL_S, math.sqrt(2 * save_s / failures_per_s)))
 
@@ -65,7 +61,7 @@ def margin_s(options: RunOptions, progress: Progress | None, limit_s: float) -> 
     """How long before the time limit to ask for a checkpoint. Never so long that an attempt would stop as it begins."""
     if options.margin_s is not None:
         return options.margin_s if options.margin_s < limit_s else limit_s / 2
-    needed_s = 3 * (progress.save_s or 0) + 2 * progress.longest_gap_s if progress else 0
+    needed_s = 3 * progress.save_s + 2 * progress.longest_gap_s if progress else 0
     return min(min(_MARGIN_S, limit_s / 4) + needed_s, limit_s / 2)
 
 
@@ -76,9 +72,8 @@ def find_request(
     if state.is_paused or not state.is_running:
         return None
     if state.is_preempted:  # For a job with no time limit, squeue does not show the end of the grace time.
-        return CheckpointRequest(
-            "preempted", "the job is preempted", (state.ends_at or math.inf) - _REQUEUE_ALLOWANCE_S / 5
-        )
+        deadline_at = (state.ends_at or math.inf) - _REQUEUE_ALLOWANCE_S / 5
+        return CheckpointRequest("preempted", "the job is preempted", deadline_at)
     if state.ends_at:
         left = format_duration(max(0, state.ends_at - now))
         limit_s = state.ends_at - (state.started_at or 0)
@@ -91,12 +86,6 @@ def find_request(
     if state.drained and not options.stays_on_drain and can_be_asked(options, progress):
         return CheckpointRequest("drain", f"{hostlist.fold(state.drained)} is draining")
     return None
-
-
-def describe_status(status: int) -> str:
-    if status >= 0:
-        return f"exit status {status}"
-    return f"signal {-status} ({signal.strsignal(-status)})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,11 +111,9 @@ def _has_stopped(options: RunOptions, end: CommandExit) -> bool:
     return end.status in (0, UNFINISHED) or (end.status != 1 and end.progress.saved_at_steps == end.progress.steps)
 
 
-STOPPED_FOR = {"time_limit": "its time limit", "preempted": "a preemption", "drain": "a drain"}
-
-
 def judge(options: RunOptions, end: CommandExit) -> AttemptOutcome:
-    state, how = end.state or JobState(), describe_status(end.status)
+    state = end.state or JobState()
+    how = f"exit status {end.status}" if end.status >= 0 else f"signal {-end.status} ({signal.strsignal(-end.status)})"
     has_stopped = bool(end.stop) and _has_stopped(options, end)
     is_signalled = not ENDING_SIGNALS.isdisjoint(end.signals)
     if state.is_preempted and (end.status or has_stopped or is_signalled):
@@ -144,13 +131,6 @@ def judge(options: RunOptions, end: CommandExit) -> AttemptOutcome:
         return AttemptOutcome("finished", "finished")
     raised = f": {printable(end.raised, 100)}" if end.raised else ""
     return AttemptOutcome("failed", f"failed with {how}{raised}")
-
-
-def is_fruitless(ending: str, progress: Progress | None) -> bool:
-    """Whether the next attempt will begin where this one did, as far as can be told."""
-    if ending in ("preempted", "stopped", "lost") or (progress and progress.saves):
-        return False
-    return ending in ("hang", "node_fault") or bool(progress and progress.steps and not progress.is_stopping)
 
 
 def why_not_requeue(

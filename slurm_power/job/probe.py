@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import psutil
@@ -26,6 +27,7 @@ from slurm_power.job.readings import GpuReading, NodeReading, StackPiece, choose
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.records import SlurmError
 
+Line = TypeVar("Line", NodeReading, StackPiece)
 _PROBE_TIMEOUT_S = 20.0
 _NVML_TIMEOUT_S = 3.0
 _MAX_STACKS_CHARACTERS = 256_000  # from one node
@@ -70,8 +72,8 @@ def _read_node(folder: str, node: str) -> NodeReading:
         env = read_environment(environment)
         if env.step is not None:
             tasks.setdefault((env.step, env.tasks), set()).add(env.task)
+        count += 1
         with contextlib.suppress(psutil.Error, OSError):
-            count += 1
             cpu_s += sum(process.cpu_times()[:4])  # its ended children's too
             is_in_io |= process.status() == psutil.STATUS_DISK_SLEEP
         with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):  # Some kernels keep no count.
@@ -81,11 +83,6 @@ def _read_node(folder: str, node: str) -> NodeReading:
     return NodeReading(
         node=node, at_s=at_s, gpus=gpus, processes=count, cpu_s=cpu_s, io_bytes=io_bytes, is_in_io=is_in_io, tasks=steps
     )
-
-
-def _catches(pid: int, number: int) -> bool:
-    mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()
-    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
 def _stacks_file(pid: int) -> Path | None:
@@ -98,7 +95,8 @@ def _stacks_file(pid: int) -> Path | None:
 
 def _python_stacks(pid: int) -> str:
     """From a process that uses the API; else from py-spy, if that is installed and may trace."""
-    if (path := _stacks_file(pid)) and _catches(pid, STACKS_SIGNAL):
+    caught = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()
+    if caught and int(caught[0], 16) >> (STACKS_SIGNAL - 1) & 1 and (path := _stacks_file(pid)):
         with path.open("rb") as file:
             file.seek(0, os.SEEK_END)
             os.kill(pid, STACKS_SIGNAL)
@@ -115,23 +113,19 @@ def _python_stacks(pid: int) -> str:
     return ""
 
 
-def _describe(process: psutil.Process, environment: Mapping[str, str]) -> Iterator[str]:
-    rank = environment.get("RANK") or environment.get("SLURM_PROCID", "0")
-    yield f"=== pid {process.pid}, rank {rank}, {process.status()}: {' '.join(process.cmdline())[:300]}\n"
-    waits = (path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/wchan"))
-    yield f"its threads wait in: {', '.join(sorted(set(waits))) or 'unknown'}\n"
-    yield _python_stacks(process.pid) + "\n"
-
-
-def _stacks(folder: str, node: str) -> str:
-    pieces, deadline_s = [], time.monotonic() + _STACKS_TIMEOUT_S
+def _stacks(folder: str, node: str) -> list[StackPiece]:
+    text, deadline_s = "", time.monotonic() + _STACKS_TIMEOUT_S
     for process, environment in _processes(folder, node):
         if time.monotonic() >= deadline_s:
             break
+        rank = environment.get("RANK") or environment.get("SLURM_PROCID", "0")
         with contextlib.suppress(psutil.Error, OSError, subprocess.TimeoutExpired):
-            for piece in _describe(process, environment):
-                pieces.append(piece)  # One by one, so that an error keeps what came before it.
-    return "".join(pieces)[:_MAX_STACKS_CHARACTERS].encode(errors="replace").decode()
+            text += f"=== pid {process.pid}, rank {rank}, {process.status()}: {' '.join(process.cmdline())[:300]}\n"
+            waits = {path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/wchan")}
+            text += f"its threads wait in: {', '.join(sorted(waits)) or 'unknown'}\n"
+            text += _python_stacks(process.pid) + "\n"
+    text = text[:_MAX_STACKS_CHARACTERS].encode(errors="replace").decode()
+    return [StackPiece(node, text[at : at + _PIECE_CHARACTERS]) for at in range(0, len(text), _PIECE_CHARACTERS)]
 
 
 class Sampler:
@@ -148,31 +142,24 @@ class Sampler:
 
     def all_nodes(self) -> dict[str, NodeReading]:
         """A reading of each node that answers. Two components of a job may share a node, each with GPUs of its own."""
-        return {
-            f"{line.node}+{component.het_group}": line
-            for component in self._env.components
-            for line in self._probe("reading", component)
-            if isinstance(line, NodeReading)
-        }
+        return {f"{line.node}+{het_group}": line for het_group, line in self._probe("reading", NodeReading)}
 
     def is_complete(self, readings: dict[str, NodeReading]) -> bool:
         return len(readings) == self._env.nodes
 
     def stacks(self) -> dict[str, str]:
         found: dict[str, str] = defaultdict(str)
-        for component in self._env.components:
-            for line in self._probe("stacks", component):
-                if isinstance(line, StackPiece):
-                    found[line.node] += line.text
+        for _, line in self._probe("stacks", StackPiece):
+            found[line.node] += line.text
         return found
 
-    def _probe(self, what: str, component: Component) -> list[NodeReading | StackPiece]:
-        lines, argv = [], [sys.executable, "-P", "-m", __name__, what, str(self._folder)]
-        with contextlib.suppress(SlurmError, OSError, subprocess.TimeoutExpired):
-            for line in self._run(argv, component).splitlines():
-                with contextlib.suppress(msgspec.DecodeError):  # A site's task prolog may print too.
-                    lines.append(msgspec.json.decode(line, type=NodeReading | StackPiece))
-        return lines
+    def _probe(self, what: str, kind: type[Line]) -> Iterator[tuple[int | None, Line]]:
+        argv = [sys.executable, "-P", "-m", __name__, what, str(self._folder)]
+        for component in self._env.components:
+            with contextlib.suppress(SlurmError, OSError, subprocess.TimeoutExpired):
+                for line in self._run(argv, component).splitlines():
+                    with contextlib.suppress(msgspec.DecodeError):  # A site's task prolog may print too.
+                        yield component.het_group, msgspec.json.decode(line, type=kind)
 
     def _run(self, argv: list[str], component: Component) -> bytes:
         env = self._env
@@ -192,12 +179,7 @@ def main(what: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     node = os.environ.get("SLURMD_NODENAME", "")
-    lines: list[NodeReading | StackPiece]
-    if what == "stacks":
-        text = _stacks(folder, node)
-        lines = [StackPiece(node, text[at : at + _PIECE_CHARACTERS]) for at in range(0, len(text), _PIECE_CHARACTERS)]
-    else:
-        lines = [_read_node(folder, node)]
+    lines = _stacks(folder, node) if what == "stacks" else [_read_node(folder, node)]
     for line in lines:
         sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
 

@@ -56,10 +56,7 @@ def choose_gpus(gpus: Sequence[Gpu], visible: str | None) -> list[GpuReading] | 
     """Those that CUDA_VISIBLE_DEVICES names; for a MIG slice, its parent."""
     allowed = [gpu for gpu in gpus if not gpu.is_forbidden]
     chosen = allowed if not visible else [_find_gpu(name.strip(), allowed) for name in visible.split(",")]
-    found = [gpu for gpu in chosen if gpu]
-    if not found or len(found) < len(chosen):
-        return None
-    return [_gpu_reading(gpu) for gpu in found]
+    return [_gpu_reading(gpu) for gpu in chosen if gpu] if chosen and all(chosen) else None
 
 
 def _gpu_reading(gpu: Gpu) -> GpuReading:
@@ -97,22 +94,19 @@ def gpu_state(before: NodeReading, after: NodeReading, resting_w: RestingDraws) 
     return "unknown" if "unknown" in states else "idle"
 
 
-def _is_node_idle(before: NodeReading, after: NodeReading, resting_w: RestingDraws, *, counts_cpu: bool) -> bool:
-    seconds = after.at_s - before.at_s
-    return (
-        gpu_state(before, after, resting_w) == "idle"
-        and not after.is_in_io
-        and abs(after.io_bytes - before.io_bytes) <= _BUSY_BYTES_PER_S * seconds
-        and not (counts_cpu and abs(after.cpu_s - before.cpu_s) > _BUSY_CORES * seconds)
-    )
-
-
 def is_idle(
     before: Mapping[str, NodeReading], after: Mapping[str, NodeReading], resting_w: RestingDraws, *, counts_cpu: bool
 ) -> bool:
     if before.keys() != after.keys() or not any(reading.processes for reading in after.values()):
         return False
-    return all(_is_node_idle(before[node], after[node], resting_w, counts_cpu=counts_cpu) for node in after)
+    for node, last in after.items():
+        first = before[node]
+        seconds = last.at_s - first.at_s
+        has_io = last.is_in_io or abs(last.io_bytes - first.io_bytes) > _BUSY_BYTES_PER_S * seconds
+        computes = counts_cpu and abs(last.cpu_s - first.cpu_s) > _BUSY_CORES * seconds
+        if has_io or computes or gpu_state(first, last, resting_w) != "idle":
+            return False
+    return True
 
 
 def has_lost_tasks(readings: Mapping[str, NodeReading]) -> bool:
@@ -133,7 +127,3 @@ def is_dimmed(reading: NodeReading, undimmed_w: int | None) -> bool:
     return any(
         not (gpu.limit_w and gpu.max_w) or gpu.limit_w < min(undimmed_w or gpu.max_w, gpu.max_w) for gpu in reading.gpus
     )
-
-
-def broken_nodes(readings: Mapping[str, NodeReading]) -> list[str]:
-    return [reading.node for reading in readings.values() if any(gpu.is_broken for gpu in reading.gpus or ())]

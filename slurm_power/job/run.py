@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from slurm_power.job.api import FOLDER_VARIABLE, JOB_VARIABLE, refresh_nfs_cache
 from slurm_power.job.child import Child, exit_with
-from slurm_power.job.environment import JobEnvironment, RunOptions, read_environment
-from slurm_power.job.folder import RunFolder, folders_in, program_name
-from slurm_power.job.log import log
+from slurm_power.job.environment import JobEnvironment, RunOptions, log, read_environment
+from slurm_power.job.folder import RunFolder, folders_in
 
 if TYPE_CHECKING:
     from slurm_power.slurm.own_job import JobState
@@ -42,7 +41,9 @@ def run(command: Sequence[str], options: RunOptions) -> NoReturn:
     if env.role == "follower":
         exit_with(_follow(Child(command, variables | corrected), env, folder))
 
-    started_at, program = time.time(), program_name(command)
+    # What tells one wrapped command of a script from another, while hosts and ports change with each attempt.
+    scripts = (word for word in command[1:] if word.endswith((".py", ".sh")))
+    started_at, program = time.time(), " ".join(map(os.path.basename, (command[0], *scripts)))[:200]
     try:
         folder.create(lambda: _is_superseded(env, options))
         record = {"program": program, "started_at": started_at, "cluster": env.cluster, "launch": env.launch}
@@ -56,12 +57,14 @@ def run(command: Sequence[str], options: RunOptions) -> NoReturn:
     child = Child(command, variables | corrected)
     try:
         child.wait(_HEAD_START_S)
-        from slurm_power.job.ending import finish
+        from slurm_power.job.ending import AttemptEnd
         from slurm_power.job.supervisor import Supervisor
 
         supervisor = Supervisor(child, options, env, folder, program, started_at)
         other_tasks_hang = supervisor.supervise()
-        exit_with(finish(supervisor, other_tasks_hang=other_tasks_hang))
+        while (status := AttemptEnd(supervisor, other_tasks_hang=other_tasks_hang).handle()) is None:
+            other_tasks_hang = False
+        exit_with(status)
     except Exception as error:  # Our own fault never costs a job.
         log(f"the wrapper has failed ({error!r}), and only waits for the command; please report this")
         exit_with(child.wait() or 0)
@@ -82,9 +85,9 @@ def _follow(child: Child, env: JobEnvironment, folder: RunFolder) -> int:
 
 
 def _ask_slurm(env: JobEnvironment, options: RunOptions) -> "JobState | None":
-    from slurm_power.job.slurm_link import POLL_TIMEOUT_S, SlurmLink
+    from slurm_power.job.slurm_link import POLL_TIMEOUT_S, connect
 
-    link = SlurmLink.connect(env, options)
+    link = connect(env, options)
     # It is worth the wait: with a wrong count, the wrapper would take its own run for an old one, and never requeue it.
     link.begin_poll(POLL_TIMEOUT_S, is_planned=True).join(POLL_TIMEOUT_S)
     return link.state if link.state and link.state.label else None

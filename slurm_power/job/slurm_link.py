@@ -1,5 +1,6 @@
-"""Reads the job's state and requeues the job: through a daemon if one answers, and else directly from Slurm.
+"""The wrapper's requests to Slurm and to our daemons. Any of them may go unanswered, and the job goes on.
 
+It reads the job's state and requeues the job through a daemon if one answers, and else directly.
 Direct requests are rationed. slurmctld's `rl_enable` gives a user two requests a second, for all their jobs and their
 own commands together, so the jobs of a user who has many spread their requests over time.
 """
@@ -12,16 +13,32 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from slurm_power.job.client import DaemonClient, RelayedState, load_site_config
-from slurm_power.job.environment import JobEnvironment, RunOptions
-from slurm_power.job.log import log
+import msgspec
+
+from slurm_power.config.load import load_contact
+from slurm_power.config.schema import Config
+from slurm_power.errors import SlurmPowerError
+from slurm_power.history.records import RunSummary
+from slurm_power.job.environment import JobEnvironment, RunOptions, log
+from slurm_power.job.folder import RunFolder, list_names
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.own_job import JobState, OwnJob
 from slurm_power.slurm.records import SlurmError
+from slurm_power.wire import messages
+from slurm_power.wire.rpc import BusyError, ask
+from slurm_power.wire.tokens import CredentialError
 
+_AGENT_REPORT_DELAY_S = 6.0  # from an attempt's start until a busy node has reported it to the recorder
+_END_TIMEOUT_S = 2.0  # for all the requests at an attempt's end
+_MIN_RELAY_TIMEOUT_S = 1.0
+_MAX_BUSY_DELAY_S = 2.0
+
+Response = dict[str, Any] | None  # None if there was none
+_log_once = cache(log)
 POLL_TIMEOUT_S = 45.0
 _COMMAND_TIMEOUT_S = 20.0
 _RELAY_SHARE = 0.6  # of a poll's timeout; the rest is for asking Slurm directly
@@ -43,6 +60,139 @@ _REQUEUE_TIMEOUT_S, _MAX_RETRY_DELAY_S = 3600.0, 5.0
 _TRANSIENT = re.compile(r"(?i)no answer|unable to contact|timed out|zero bytes|communication|standby|temporarily")
 
 
+class RelayedState(NamedTuple):
+    state: JobState
+    read_s: float  # when the daemon began to ask Slurm, on our monotonic clock
+    ended_jobs: list[int]  # among the other jobs that it was asked about
+
+
+def _call_in_parallel(timeout_s: float, *calls: Callable[[], Any]) -> list[Any]:
+    """Return each call's result, or None for one that has not returned in time."""
+    results: list[Any] = [None] * len(calls)
+
+    def call(index: int) -> None:
+        results[index] = calls[index]()
+
+    threads = [threading.Thread(target=call, args=(index,), daemon=True) for index in range(len(calls))]
+    deadline_s = time.monotonic() + timeout_s
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline_s - time.monotonic()))
+    return list(results)
+
+
+class DaemonClient:
+    """Without a config, it sends nothing and gets no answer."""
+
+    def __init__(self, config: Config | None, job: OwnJob, env: JobEnvironment) -> None:
+        self._config, self._job, self._env, self._job_id = config, job, env, env.job_id or 0
+        self._relays: list[tuple[str, int]] = []  # the daemons that speak to Slurm for us, in the order to try
+        if config:
+            # The recorder comes first, since the watchdog may be busy with a recovery.
+            self._relays.append((config.controller.hosts[0], config.controller.query_port))
+            self._relays += [(host, config.controller.control_port) for host in config.controller.hosts]
+
+    def failures_per_gpu_s(self) -> float | None:
+        response = self._ask_recorder(messages.FailureRateQuery())
+        return float(response["failures_per_gpu_s"]) if response else None
+
+    def job_report(self) -> Response:
+        """What `slurm-power job --json` prints."""
+        return self._ask_recorder(messages.JobQuery(self._job.address))
+
+    def record(self, summary: RunSummary) -> bool:
+        """The recorder refuses a summary until a node has reported the attempt, so a very short one needs retries."""
+        deadline_s = time.monotonic() + _AGENT_REPORT_DELAY_S - summary.seconds
+        while self._ask_recorder(summary) is None:
+            if (
+                time.monotonic() > deadline_s or self._ask_recorder(messages.FailureRateQuery()) is None
+            ):  # The recorder is away.
+                return False
+            time.sleep(0.2)
+        return True
+
+    def report_end(
+        self, summary: RunSummary, record_earlier: Callable[[], None], *, will_requeue: bool
+    ) -> tuple[bool, Response, bool]:
+        """Return whether the summary is recorded, the job's report, and whether the restart will come early."""
+        is_recorded, _, report, restarts_early = _call_in_parallel(
+            max(_END_TIMEOUT_S, _AGENT_REPORT_DELAY_S - summary.seconds),
+            partial(self.record, summary),
+            record_earlier,
+            self.job_report,
+            lambda: will_requeue and self._request_early_restart(),
+        )
+        return bool(is_recorded), report, bool(restarts_early)
+
+    def job_state(self, since_s: float, timeout_s: float, others: Collection[int]) -> RelayedState | None:
+        """The job's state, as a daemon has read it from Slurm at `since_s` or later."""
+
+        def query() -> messages.JobStateQuery:
+            return messages.JobStateQuery(self._job_id, self._env.attempt, time.monotonic() - since_s, tuple(others))
+
+        if not (response := self._ask_relays(query, timeout_s, lambda: False)):
+            return None
+        read_s = max(since_s, time.monotonic() - response["age_s"])
+        return RelayedState(msgspec.convert(response["standing"], JobState), read_s, response["ended"])
+
+    def requeue(self, timeout_s: float, is_cancelled: Callable[[], bool]) -> bool | None:
+        """Have a daemon requeue the job. False if this attempt was over already, and None if no daemon answers."""
+        request = messages.RequeueRequest(self._job_id, self._env.attempt)
+        response = self._ask_relays(lambda: request, timeout_s, is_cancelled)
+        return bool(response["is_done"]) if response else None
+
+    def _request_early_restart(self) -> bool:
+        """Slurm makes a requeued job wait two minutes. The watchdog outlives the job, so it can cut that short."""
+        if not self._config:
+            return False
+        request = messages.RestartRequest(job_id=self._job_id, attempt=self._env.attempt)
+        controller = self._config.controller
+        responses = (self._ask(host, controller.control_port, request) for host in controller.hosts)
+        return any(response is not None and not response.get("is_standby") for response in responses)
+
+    def _ask(self, host: str, port: int, request: messages.RpcRequest, *, may_wait: bool = True) -> Response:
+        """None is a failure. A busy daemon is asked again, or without `may_wait` gives {}, which means "not yet"."""
+        while self._config:
+            try:
+                return ask("the daemon", [host], port, self._config, request)
+            except BusyError:
+                if not may_wait:
+                    return {}
+                time.sleep(random.uniform(0.1, _MAX_BUSY_DELAY_S))
+            except CredentialError as error:
+                _log_once(f"going on without the daemons: {str(error).splitlines()[0]}")
+                break
+            except SlurmPowerError:
+                break
+        return None
+
+    def _ask_recorder(self, request: messages.RpcRequest) -> Response:
+        if not (self._config and self._env.has_gpus):  # It knows only jobs with GPUs.
+            return None
+        return self._ask(self._config.controller.hosts[0], self._config.controller.query_port, request)
+
+    def _ask_relays(
+        self, make_request: Callable[[], messages.RpcRequest], timeout_s: float, is_cancelled: Callable[[], bool]
+    ) -> Response:
+        """Repeat the request until a daemon has the answer. One that fails is tried last from then on."""
+        began_s, relays = time.monotonic(), list(self._relays)
+        while relays and (waited_s := time.monotonic() - began_s) < timeout_s:
+            # A frozen daemon still takes connections, so each try has its own timeout.
+            ask_first = partial(self._ask, *relays[0], make_request(), may_wait=False)
+            response: Response = _call_in_parallel(max(_MIN_RELAY_TIMEOUT_S, timeout_s / 3), ask_first)[0]
+            if response:
+                return response
+            if response is None:
+                failed = relays.pop(0)
+                self._relays = [*(relay for relay in self._relays if relay != failed), failed]
+            else:
+                time.sleep(min(0.1 + waited_s / 2, _MAX_BUSY_DELAY_S) * random.uniform(0.7, 1))
+            if is_cancelled():
+                break
+        return None
+
+
 def _state_from_environment() -> JobState | None:
     """Slurm 23.02 and later give a job its start and end times."""
     start, end = os.environ.get("SLURM_JOB_START_TIME", ""), os.environ.get("SLURM_JOB_END_TIME", "")
@@ -51,52 +201,31 @@ def _state_from_environment() -> JobState | None:
     return None
 
 
+@dataclass
 class SlurmLink:
     """Each poll has its own thread, so a slow response delays nothing and is still used when it comes."""
 
-    def __init__(
-        self,
-        daemons: DaemonClient,
-        job: OwnJob,
-        env: JobEnvironment,
-        interval_s: float,
-        count_job_folders: Callable[[], int] = lambda: 0,
-        *,
-        signals_step: bool = False,
-    ) -> None:
-        """With `signals_step`, a stop runs scancel, which costs the user's own requests even if a daemon answers."""
-        self.daemons, self.job, self._env, self._interval_s = daemons, job, env, interval_s
-        self._count_job_folders, self._signals_step = count_job_folders, signals_step
+    daemons: DaemonClient
+    job: OwnJob
+    env: JobEnvironment
+    interval_s: float
+    folder: RunFolder | None = None
+    signals_step: bool = False  # A stop then runs scancel, which costs the user's requests even if a daemon answers.
+
+    def __post_init__(self) -> None:
         self.state = _state_from_environment()  # The last state stands while Slurm gives none.
         self.read_s = self._poll_due_s = self._relayed_s = -math.inf
         self._began_s = self._jobs_counted_s = time.monotonic()
         self._slot = random.random()  # from 0 to 1: when this job's turn comes among its user's
-        self._user_jobs = env.array_size
+        self._user_jobs = self.env.array_size
         self._latency_s = 0.0
         self._has_warned = self._is_rate_limited = False
         self._regular_poll: threading.Thread | None = None
 
-    @classmethod
-    def connect(
-        cls,
-        env: JobEnvironment,
-        options: RunOptions,
-        count_job_folders: Callable[[], int] = lambda: 0,
-        *,
-        signals_step: bool = False,
-    ) -> Self:
-        if config := load_site_config(options.config):
-            slurm = Slurm(config.slurm.conf, config.slurm.bin, _COMMAND_TIMEOUT_S)
-        else:
-            slurm = Slurm(timeout_s=_COMMAND_TIMEOUT_S)
-        job = OwnJob(slurm, env.job_id or 0, env.label, env.attempt)
-        daemons = DaemonClient(config, job, env)
-        return cls(daemons, job, env, options.poll_every_s, count_job_folders, signals_step=signals_step)
-
     @property
     def lead_s(self) -> float:
         """How much earlier than usual to stop for the time limit, so that the requeue gets through."""
-        is_direct = self._signals_step or time.monotonic() - self._relayed_s >= 3 * self._interval_s
+        is_direct = self.signals_step or time.monotonic() - self._relayed_s >= 3 * self.interval_s
         spread_s = _DIRECT_SPREAD_S if self._is_rate_limited and is_direct else _RELAYED_SPREAD_S
         latency_s = self._latency_s if self._latency_s > 1 else 0
         return self._slot * self._further_jobs * spread_s + _REQUESTS_BEFORE_REQUEUE * latency_s
@@ -182,6 +311,9 @@ class SlurmLink:
     def _further_jobs(self) -> int:
         return max(0, self._user_jobs - _FEW_JOBS)
 
+    def _count_job_folders(self) -> int:
+        return len(list_names(self.folder.path.parents[1])) if self.folder else 0
+
     def _time_left_s(self) -> float:
         return self.state.ends_at - time.time() if self.state and self.state.ends_at else math.inf
 
@@ -192,10 +324,10 @@ class SlurmLink:
 
     def _poll_regularly(self) -> None:
         began_s = time.monotonic()
-        since_s = began_s - min(self._interval_s / 2, _MAX_AGE_S)
+        since_s = began_s - min(self.interval_s / 2, _MAX_AGE_S)
         if not self._ask_daemon(since_s, POLL_TIMEOUT_S) and self._is_our_turn():
-            self._ask_slurm(with_nodes=True, uid=self._env.uid)
-        interval_s = self._interval_s * random.uniform(0.8, 1)  # so that an array's tasks drift apart
+            self._ask_slurm(with_nodes=True, uid=self.env.uid)
+        interval_s = self.interval_s * random.uniform(0.8, 1)  # so that an array's tasks drift apart
         if self._relayed_s >= began_s:
             self._poll_due_s = self.read_s + interval_s
             return
@@ -212,8 +344,8 @@ class SlurmLink:
             share = self._slot if self._jobs_counted_s <= self._relayed_s else 1
             return waited_s >= share * self._further_jobs * _DIRECT_SPREAD_S
         # Slurm has not counted the user's jobs yet, so this is a guess.
-        self._user_jobs = max(self._env.array_size, self._count_job_folders())
-        return not self.state or waited_s >= self._slot * (self._further_jobs * _DIRECT_SPREAD_S + self._interval_s)
+        self._user_jobs = max(self.env.array_size, self._count_job_folders())
+        return not self.state or waited_s >= self._slot * (self._further_jobs * _DIRECT_SPREAD_S + self.interval_s)
 
     def _ask_daemon(self, since_s: float, timeout_s: float, other_jobs: Collection[int] = ()) -> RelayedState | None:
         began_s = time.monotonic()
@@ -222,7 +354,7 @@ class SlurmLink:
         if relayed:
             self._update(relayed.state, relayed.read_s, began_s)
             self._relayed_s = time.monotonic()
-        if self._signals_step or not relayed:
+        if self.signals_step or not relayed:
             with contextlib.suppress(SlurmError):
                 self._is_rate_limited = self.job.is_rate_limited()
         return relayed
@@ -251,3 +383,15 @@ class SlurmLink:
         if read_s >= self.read_s:
             self.state, self.read_s = state, read_s
             self.job.learn_label(state)
+
+
+def connect(env: JobEnvironment, options: RunOptions, folder: RunFolder | None = None) -> SlurmLink:
+    try:
+        config = load_contact(options.config)
+        slurm = Slurm(config.slurm.conf, config.slurm.bin, _COMMAND_TIMEOUT_S)
+    except SlurmPowerError as error:
+        config, slurm = None, Slurm(timeout_s=_COMMAND_TIMEOUT_S)
+        if options.config:  # Otherwise the site may just not run the daemons.
+            _log_once(f"going on without the daemons: {error}")
+    job, signals_step = OwnJob(slurm, env.job_id or 0, env.label, env.attempt), bool(options.signal) and env.tasks > 1
+    return SlurmLink(DaemonClient(config, job, env), job, env, options.poll_every_s, folder, signals_step)

@@ -15,7 +15,7 @@ import signal
 import sys
 import time
 
-END = 0  # A byte from the wrapper is this, or a signal to pass on, or a signal plus FROM_WRAPPER.
+END = 0  # A byte from the wrapper is a signal to pass on, or else FROM_WRAPPER plus this or a signal.
 FROM_WRAPPER = 128  # The signal is the wrapper's own, so the command cannot have had it yet.
 TERM_TIMEOUT_S = 5.0
 PASSED_ON = frozenset(signal.valid_signals()) - {
@@ -111,7 +111,8 @@ class _Subreaper:
             statuses.clear()
             if self._request_fd in select.select([self._request_fd, self._signal_fd], [], [])[0]:
                 byte = os.read(self._request_fd, 1)  # empty if the wrapper is gone
-                may_run = self._handle_request(byte[0] if byte else END)
+                if may_run := bool(byte) and byte[0] % FROM_WRAPPER != END:
+                    self._pass_on(byte[0])
             self._receive_signals()
         end_descendants(statuses, _LINGER_S if may_run else 0)
         return statuses.get(self._command_pid, -signal.SIGKILL)
@@ -133,17 +134,11 @@ class _Subreaper:
                 return False
             select.select([self._signal_fd], [], [], left_s)
 
-    def _handle_request(self, request: int) -> bool:
-        """Pass on a signal, and return True, unless the request is to end the command."""
-        if request == END:
-            return False
+    def _pass_on(self, request: int) -> None:
         with contextlib.suppress(OSError):
-            if request >= FROM_WRAPPER or not self._was_also_sent_to_us(request) or self._has_left_the_group():
+            is_duplicate = request < FROM_WRAPPER and self._was_also_sent_to_us(request)
+            if not is_duplicate or os.getpgid(self._command_pid) != os.getpgrp():  # It may have left our group.
                 os.kill(self._command_pid, request % FROM_WRAPPER)
-        return True
-
-    def _has_left_the_group(self) -> bool:
-        return os.getpgid(self._command_pid) != os.getpgrp()
 
 
 def main(request_fd: int, status_fd: int) -> None:

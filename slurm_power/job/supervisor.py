@@ -1,17 +1,15 @@
 """Supervises the running command: it asks for checkpoints, looks for hangs, and keeps the program informed.
 
-Slurm, the GPUs and the daemons each have a thread, so that neither a slow probe nor a slow daemon can make the job
-miss its time limit.
+Each duty has its own thread, so that neither a slow probe nor a slow daemon can make the job miss its time limit.
 """
 
 import contextlib
-import math
 import os
 import queue
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from slurm_power.history.failure_rate import failure_rate_per_gpu_s
@@ -19,11 +17,10 @@ from slurm_power.history.records import DIMMED_SOURCES
 from slurm_power.job import policy
 from slurm_power.job.attempts import earlier_attempts
 from slurm_power.job.child import Child
-from slurm_power.job.environment import JobEnvironment, RunOptions
+from slurm_power.job.environment import JobEnvironment, RunOptions, log
 from slurm_power.job.folder import Progress, RunFolder
 from slurm_power.job.hang import Hang, HangDetector
 from slurm_power.job.leftovers import sweep
-from slurm_power.job.log import log
 from slurm_power.job.policy import AttemptOutcome, CheckpointRequest
 from slurm_power.job.probe import Sampler
 from slurm_power.job.readings import is_dimmed
@@ -50,7 +47,11 @@ class Supervisor:
         self, child: Child, options: RunOptions, env: JobEnvironment, folder: RunFolder, program: str, started_at: float
     ) -> None:
         self.child, self.options, self.env, self.folder, self.started_at = child, options, env, folder, started_at
-        self.slurm = _connect(env, options, folder)
+        self.slurm: SlurmLink | None = None
+        if env.job_id is not None:
+            from slurm_power.job.slurm_link import connect  # The config's schema is slow to import.
+
+            self.slurm = connect(env, options, folder)
         self.sampler = Sampler(env, folder.path, self.slurm.job if self.slurm else None)
         self.earlier = earlier_attempts(folder, program, env.job_id or 0)
         self.stop: CheckpointRequest | None = None  # what the program has been asked to stop for
@@ -59,35 +60,30 @@ class Supervisor:
         self._is_closed = threading.Event()
         self._progress: Progress | None = None
         self._orders: dict[str, Any] = {"request": 0}  # for orders.json, which api.py reads
-        self._heartbeat_due_s = self._dimming_due_s = self._report_due_s = self._sweep_due_s = -math.inf
-        # for Slurm's thread
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._written_orders: dict[str, Any] = {}
-        self._requested_for: str | None = None
-        self._requested_at = 0.0
+        self._requested_for, self._requested_at = "", 0.0
         self._has_given_verdict = False
-        # for the daemons' thread
         self._to_record = list(self.earlier)
         self._failures_per_s: float | None = None
-        self._undimmed_limit_w = _undimmed_limit_w(None)
-        # for the GPUs' thread
-        self._hang_detector = HangDetector(options.hang_after_s, self.sampler)
-        self._hang_checked_s = time.monotonic()
-        self._continued_s: float | None = None
+        cap = os.environ.get("SLURM_POWER_CAP_W", "")
+        self._cap_w = self._undimmed_w = int(cap) if cap.isdecimal() else None
 
     def supervise(self) -> bool:
         """Return when the command has ended or `outcome` is set. True if it ended well, but other tasks hang."""
         watches_other_tasks = self.options.ends_hangs and self.env.tasks > 1
         if self.child.wait(0) is None or watches_other_tasks:
             self.child.on_signal = self._signals.put
-            for tick in (self._tick_slurm, self._tick_gpus, self._tick_daemons):
-                threading.Thread(target=self._repeat, args=(tick,), daemon=True).start()
+            for duty in (self._give_orders, self._beat, self._tidy, self._learn, self._watch_limit, self._find_hangs):
+                threading.Thread(target=self._guarded, args=(duty,), daemon=True).start()
         while self.child.wait(0.25) is None and not self.outcome:
             pass
-        return watches_other_tasks and self.child.status == 0 and not self.stop and self._await_other_tasks()
-
-    def close(self) -> None:
+        hang = watches_other_tasks and self.child.status == 0 and not self.stop and self._await_other_tasks()
         self._is_closed.set()
+        return hang
+
+    @property
+    def label(self) -> str:
+        return self.slurm.job.label if self.slurm else ""
 
     @property
     def job_state(self) -> JobState | None:
@@ -121,14 +117,17 @@ class Supervisor:
             if self.slurm and not attempt.is_recorded:
                 attempt.save(is_recorded=self.slurm.daemons.record(attempt.summary))
 
-    def _repeat(self, tick: Callable[[], None]) -> None:
+    def _guarded(self, duty: Callable[[], None]) -> None:
+        try:
+            duty()
+        except Exception as error:  # Our own fault never costs a job.
+            log(f"a part of the wrapper has failed ({error!r}), and the command goes on; please report this")
+
+    def _ticks(self, every_s: float = _TICK_S) -> Iterator[float]:
+        """Yield the monotonic time at intervals, for as long as the command is supervised."""
         while not (self._is_closed.is_set() or self.outcome):
-            try:
-                tick()
-            except Exception as error:  # Our own fault never costs a job.
-                log(f"a part of the wrapper has failed ({error!r}), and the command goes on; please report this")
-                return
-            self._is_closed.wait(_TICK_S)
+            yield time.monotonic()
+            self._is_closed.wait(every_s)
 
     def _await_other_tasks(self) -> bool:
         """Keep looking for a hang until the other tasks have ended. Return whether they hang."""
@@ -147,21 +146,15 @@ class Supervisor:
             time.sleep(0.25)
         return False
 
-    # Slurm's thread: time limits, preemptions and drains
-
-    def _tick_slurm(self) -> None:
-        self._progress = self.folder.progress() or self._progress
-        if self.slurm and policy.can_resume(self.options, self._progress):
-            self._follow_slurm(self.slurm)
-        self._orders["interval_s"] = self._checkpoint_interval_s()
-        orders = dict(self._orders)
-        if orders != self._written_orders and self.folder.write("orders", orders):
-            self._written_orders = orders
-        if time.monotonic() >= self._heartbeat_due_s:
-            self._heartbeat_due_s = time.monotonic() + _HEARTBEAT_EVERY_S
-            self.folder.forget_old_decisions()
-            with contextlib.suppress(OSError):
-                os.utime(self.folder.path / "run.json")  # If we are killed, this shows until when the attempt ran.
+    def _give_orders(self) -> None:
+        written = None
+        for _ in self._ticks():
+            self._progress = self.folder.progress() or self._progress
+            if self.slurm and policy.can_resume(self.options, self._progress):
+                self._follow_slurm(self.slurm)
+            self._orders["interval_s"] = self._checkpoint_interval_s()
+            if (orders := dict(self._orders)) != written and self.folder.write("orders", orders):
+                written = orders
 
     def _follow_slurm(self, slurm: "SlurmLink") -> None:
         if "is_preemptible" not in self._orders:
@@ -222,66 +215,62 @@ class Supervisor:
     def _checkpoint_interval_s(self) -> float | None:
         if self.options.checkpoint_every_s is not None:
             return self.options.checkpoint_every_s or None
-        if not self._failures_per_s:
-            return round(policy.FIRST_INTERVAL_S)
         newest_first = (self._progress, *(attempt.progress for attempt in reversed(self.earlier)))
         save_s = next((progress.save_s for progress in newest_first if progress and progress.saves), None)
         return round(policy.best_interval_s(save_s, self._failures_per_s))
 
-    # The daemons' thread: what the recorder knows, and tidying up
+    def _beat(self) -> None:
+        for _ in self._ticks(_HEARTBEAT_EVERY_S):
+            self.folder.forget_old_decisions()
+            with contextlib.suppress(OSError):
+                os.utime(self.folder.path / "run.json")  # If we are killed, this shows until when the attempt ran.
 
-    def _tick_daemons(self) -> None:
+    def _tidy(self) -> None:
         self.record_earlier_attempts()
-        if time.monotonic() >= self._sweep_due_s:
-            self._sweep_due_s = time.monotonic() + _SWEEP_EVERY_S
+        for _ in self._ticks(_SWEEP_EVERY_S):
             sweep(self.folder, self.env.cluster, self.slurm.ended_jobs if self.slurm else lambda _: ())
-        if self._progress and time.monotonic() >= self._report_due_s:
-            self._learn_from_recorder(self._progress)
 
-    def _learn_from_recorder(self, progress: Progress) -> None:
+    def _learn(self) -> None:
         """Learn the job's failure rate, for the checkpoint interval, and its limit when it is not dimmed."""
-        is_first = self._failures_per_s is None
-        self._report_due_s = time.monotonic() + (_SECOND_REPORT_S if is_first else _REPORT_EVERY_S)
-        report = rate_per_gpu_s = None
-        if self.slurm:
-            report, rate_per_gpu_s = self.slurm.daemons.job_report(), self.slurm.daemons.failures_per_gpu_s()
-        if progress.gpus:
-            gpus = progress.gpus
-        elif report and not is_first:
-            gpus = report["attempts"][-1]["gpus"]
-        else:
-            on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
-            gpus = self.env.nodes * (int(on_node) if on_node.isdecimal() else _GPUS_PER_NODE_IF_UNKNOWN)
-        self._failures_per_s = max(1, gpus) * (rate_per_gpu_s or failure_rate_per_gpu_s())
-        self._undimmed_limit_w = _undimmed_limit_w(report) or self._undimmed_limit_w
+        on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
+        gpus = self.env.nodes * (int(on_node) if on_node.isdecimal() else _GPUS_PER_NODE_IF_UNKNOWN)
+        for _ in self._ticks():
+            if not (progress := self._progress):
+                continue
+            is_first, report, rate_per_gpu_s = self._failures_per_s is None, None, None
+            if self.slurm:
+                report, rate_per_gpu_s = self.slurm.daemons.job_report(), self.slurm.daemons.failures_per_gpu_s()
+            if report:
+                gpus = gpus if is_first else report["attempts"][-1]["gpus"]
+                limits_w = [int(limit["watts"]) for limit in report["limits"] if limit["source"] not in DIMMED_SOURCES]
+                self._undimmed_w = self._cap_w or min(limits_w, default=self._undimmed_w)
+            self._failures_per_s = max(1, progress.gpus or gpus) * (rate_per_gpu_s or failure_rate_per_gpu_s())
+            self._is_closed.wait(_SECOND_REPORT_S if is_first else _REPORT_EVERY_S)
 
-    # The GPUs' thread: dimming and hangs
+    def _watch_limit(self) -> None:
+        for _ in self._ticks():
+            if self._progress and self.env.has_gpus:
+                self._orders["is_dimmed"] = is_dimmed(self.sampler.local_gpus(), self._undimmed_w)
+                self._is_closed.wait(_DIMMING_EVERY_S - _TICK_S)
 
-    def _tick_gpus(self) -> None:
-        now_s = time.monotonic()
-        if self._progress and self.env.has_gpus and now_s >= self._dimming_due_s:
-            self._dimming_due_s = now_s + _DIMMING_EVERY_S
-            self._orders["is_dimmed"] = is_dimmed(self.sampler.local_gpus(), self._undimmed_limit_w)
-        if self.options.hang_after_s:
-            self._check_for_hang(now_s)
-            self._hang_checked_s = time.monotonic()
-
-    def _check_for_hang(self, now_s: float) -> None:
-        # A suspension is no hang, and it takes two signs to see every one. A frozen process gets no SIGCONT, and a
-        # suspension that falls within a probe leaves no gap between checks.
-        continued_s = self.child.signals.get(signal.SIGCONT)
-        is_late = now_s - self._hang_checked_s > max(self.options.hang_after_s / 4, 4 * _TICK_S)
-        if is_late or continued_s != self._continued_s:
-            self._continued_s = continued_s
-            self._hang_detector.reset(now_s)
-        progress = self._progress
-        hang = self._hang_detector.check(now_s, progress, _output_bytes())
-        if not hang:
+    def _find_hangs(self) -> None:
+        if not (after_s := self.options.hang_after_s):
             return
-        if (state := self.poll()) and state.is_paused:
-            self._hang_detector.reset(time.monotonic())
-        elif self.folder.progress() in (None, progress) and not self._is_closed.is_set():
-            self._handle_hang(hang)
+        detector, checked_s, continued_s = HangDetector(after_s, self.sampler), time.monotonic(), None
+        for now_s in self._ticks():
+            # A suspension is no hang, and it takes two signs to see every one. A frozen process gets no SIGCONT, and
+            # a suspension that falls within a probe leaves no gap between checks.
+            before_s, continued_s = continued_s, self.child.signals.get(signal.SIGCONT)
+            if continued_s != before_s or now_s - checked_s > max(after_s / 4, 4 * _TICK_S):
+                detector.reset(now_s)
+            progress = self._progress
+            if hang := detector.check(now_s, progress, _output_bytes()):
+                if (state := self.poll()) and state.is_paused:
+                    detector.reset(time.monotonic())
+                elif self.folder.progress() in (None, progress) and not self._is_closed.is_set():
+                    self._handle_hang(hang)
+                    detector.back_off(hang, time.monotonic())
+            checked_s = time.monotonic()
 
     def _handle_hang(self, hang: Hang) -> None:
         text = f"no progress for {format_duration(hang.seconds)}, and no GPU at work"
@@ -289,7 +278,6 @@ class Supervisor:
             text += f"; stacks in {stacks_path}"
         if not self.options.ends_hangs:
             log(f"{text}; the job goes on, since it may only be quiet; --hang-after TIME restarts a job that hangs")
-            self._hang_detector.back_off(hang, time.monotonic())
             return
         log(text)
         # Ranks that only wait for one that has failed show a bug, which a restart would meet again.
@@ -299,23 +287,6 @@ class Supervisor:
             self.outcome = AttemptOutcome("failed", "was stuck after a task had ended")
         else:
             self.outcome = AttemptOutcome("hang", "hung", wants_requeue=True)
-
-
-def _connect(env: JobEnvironment, options: RunOptions, folder: RunFolder) -> "SlurmLink | None":
-    if env.job_id is None:
-        return None
-    from slurm_power.job.slurm_link import SlurmLink  # The config's schema is slow to import.
-
-    signals_step = bool(options.signal) and env.tasks > 1
-    return SlurmLink.connect(env, options, folder.count_job_folders, signals_step=signals_step)
-
-
-def _undimmed_limit_w(report: dict[str, Any] | None) -> int | None:
-    """The job's cap, or else a limit that the site has set on its GPUs."""
-    if (cap := os.environ.get("SLURM_POWER_CAP_W", "")).isdecimal():
-        return int(cap)
-    limits = report["limits"] if report else ()
-    return min((int(limit["watts"]) for limit in limits if limit["source"] not in DIMMED_SOURCES), default=None)
 
 
 def _output_bytes() -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, resume, runs, storage
+from slurm_power.job.checkpoint import Checkpointer, CheckpointError, SupersededError, runs, storage
 from slurm_power.job.checkpoint.storage import list_entries
 from tests.job.checkpoint_kills import at_call, check_whole, writing
 
@@ -475,7 +475,7 @@ def test_the_ranks_share_the_check_of_a_large_checkpoint_and_agree(folder, mocke
             saver.save(step, writing(step, saver.rank))
     for saver in savers:
         saver.close()
-    mocker.patch.object(resume, "_MAX_BYTES_FOR_ONE_RANK", 0)
+    mocker.patch.object(runs, "_MAX_BYTES_FOR_ONE_RANK", 0)
     reads = mocker.spy(api, "checksum")
     assert ([saver.resume_from.step for saver in meet(folder, 2)], reads.call_count) == ([2, 2], 6)
     flip_a_bit(folder / f"run-0001-save-000002-step-2/rank-{damaged}/weights")

@@ -164,7 +164,7 @@ def test_an_attempt_that_saved_no_summary_is_found_and_its_time_counts_as_lost(t
 
     last = summarize(7, 1, 1620, 2000, "finished", Progress(steps=4, first_step_at=1630))
     report = {"energy_j": 7.2e6, "dimmed_s": 12, "attempts": [{"attempt": 0, "cause": "xid79"}]}
-    assert summary_lines([lost, last], report, has_gpus=True) == [
+    assert list(summary_lines([lost, last], report, has_gpus=True)) == [
         "GPU energy about 2.00 kWh; dimmed for 12.0 s; 1 restart (xid79)",
         "time lost 2.8 min: 100.0 s of unsaved work, 10.0 s starting again, 20.0 s between attempts, 40.0 s in saves",
     ]

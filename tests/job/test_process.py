@@ -177,8 +177,8 @@ def test_by_default_a_quiet_program_is_reported_and_left_to_finish(tmp_path):
 def test_a_command_that_finishes_while_its_hang_is_reported_has_finished(tmp_path):
     shutil.copy(api.__file__, tmp_path)
     wrapper = (
-        "from slurm_power.job.ending import AttemptEnd; from slurm_power.cli.main import main; "
-        "AttemptEnd._record = lambda self, *_, **__: open('go', 'w') and self._child.wait() or (None, 0); main()"
+        "from slurm_power.job.ending import AttemptEnd as E; from slurm_power.cli.main import main; real = E._report; "
+        "E._report = lambda self, *a, **k: (open('go', 'w'), self._child.wait(), real(self, *a, **k)); main()"
     )
     program = "import api, os, time; api.step(1)\nwhile not os.path.exists('go'): time.sleep(0.1)"
     argv = [sys.executable, "-c", wrapper, "run", "--hang-after", "1s", sys.executable, "-Sc", program]

@@ -12,9 +12,8 @@ import pytest
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import policy, slurm_link
-from slurm_power.job.client import DaemonClient, RelayedState
 from slurm_power.job.environment import JobEnvironment, RunOptions
-from slurm_power.job.slurm_link import SlurmLink
+from slurm_power.job.slurm_link import DaemonClient, RelayedState, SlurmLink
 from slurm_power.lab.cluster import wait_for
 from slurm_power.service import job_relay
 from slurm_power.service.job_relay import JobRelay

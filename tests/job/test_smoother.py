@@ -42,7 +42,9 @@ class FakeMatrices:
 
 @pytest.fixture
 def matrices(mocker):
-    return mocker.patch.object(core, "_matrices_on", return_value=FakeMatrices()).return_value
+    fake = FakeMatrices()
+    mocker.patch.dict(sys.modules, {"slurm_power.job.smoother.matrices": mocker.Mock(Matrices=lambda device: fake)})
+    return fake
 
 
 def until(condition):
@@ -107,7 +109,7 @@ def test_it_follows_the_gpus_limit_and_draw(matrices, board, tmp_path, mocker):
     """Through the real pynvml, on an emulated GPU that stays at its idle 70 W."""
     admin = Driver(tmp_path / "n1" / LIBRARY, timeout_s=30)
     matrices.uuid = admin.read()[1].uuid
-    mocker.patch.object(core, "_driver", return_value=Driver(tmp_path / "n1" / LIBRARY, timeout_s=30))
+    mocker.patch("slurm_power.gpu.driver.Driver", return_value=Driver(tmp_path / "n1" / LIBRARY, timeout_s=30))
     mocker.patch.multiple(core, _READING_SPAN_S=0.02, _READINGS_EVERY_S=0.02)
     with Smoother("280W") as smoother, smoother.gap():
         until(lambda: smoother._duty.share == pytest.approx(2 / 3))  # twice the plan, which is as far as it goes

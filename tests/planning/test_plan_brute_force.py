@@ -12,16 +12,15 @@ from slurm_power.config.schema import Config
 from slurm_power.curves.measured import MEASURED, ZEUS
 from slurm_power.curves.sheet import read_curves
 from slurm_power.errors import SlurmPowerError
-from slurm_power.planning.provisioning import packing
-from slurm_power.planning.provisioning.options import PlanOptions, build_problem
-from slurm_power.planning.provisioning.search import CapSearch
+from slurm_power.planning.provisioning import search
+from slurm_power.planning.provisioning.site import PlanOptions, Site
 
 SEEDS = range(int(os.environ.get("PLAN_SEEDS", 12)))
 CURVES = (*MEASURED, *ZEUS)
 
 
 def best_of(config=None, **request):
-    return CapSearch(build_problem(PlanOptions(**request), config and Config.model_validate(config))[0]).plan()
+    return search.CapPlan(Site(PlanOptions(**request), config and Config.model_validate(config)))
 
 
 def paces(curve):
@@ -140,7 +139,7 @@ def check_tree(site, curve, expected, **request):
         return
     plan = best_of(config, curves=(curve.name,), **request)
     assert (plan.best.throughput, plan.is_exact) == (pytest.approx(expected), True)
-    assert min(map(plan.best.packing.room_w, plan.problem.site.limits)) > -1e-3
+    assert min(map(plan.best.room_w, plan.site.limits)) > -1e-3
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -163,9 +162,9 @@ def test_on_random_trees_filled_with_new_nodes(seed):
 
 
 def test_a_solver_that_runs_out_of_time_still_keeps_every_limit(monkeypatch):
-    monkeypatch.setattr(packing, "SOLVER_S", -1)
-    monkeypatch.setattr(packing, "_HURRIED_SOLVE_S", 0.0)
+    monkeypatch.setattr(search, "SOLVER_S", -1)
+    monkeypatch.setattr(search, "_HURRIED_SOLVE_S", 0.0)
     site = RandomSite(random.Random(2), 8, is_plain=False, are_alike=True)
     plan = best_of(site.config(400), curves=("pt_mpt_7b_fast",))
-    assert (plan.is_exact, plan.best.packing.gpus > 0) == (False, True)
-    assert min(map(plan.best.packing.room_w, plan.problem.site.limits)) > -1e-3
+    assert (plan.is_exact, plan.best.gpus > 0) == (False, True)
+    assert min(map(plan.best.room_w, plan.site.limits)) > -1e-3

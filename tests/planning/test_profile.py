@@ -1,15 +1,16 @@
 """What `profile` makes of what it sees. tests/cluster/test_profile.py runs it on real Slurm."""
 
+import click
 import pytest
 
+from slurm_power.cli.profile import check_arguments, parse_caps
 from slurm_power.config.load import parse_config
 from slurm_power.curves.sheet import read_curve
 from slurm_power.errors import SlurmPowerError
 from slurm_power.job import api
-from slurm_power.job.folder import ProgressReader
-from slurm_power.planning.profiling.curve import curve_of
-from slurm_power.planning.profiling.options import check_arguments, choose_caps_w, parse_caps
-from slurm_power.planning.profiling.run_store import RunStore
+from slurm_power.job.folder import prepare_folder, read_steps
+from slurm_power.planning.profiling.curve import MeasuredCurve, choose_caps_w
+from slurm_power.planning.profiling.sweep import RunStore
 from slurm_power.planning.profiling.trial import StepSample, Trial, TrialResult
 
 START = 1000.0
@@ -96,20 +97,20 @@ def test_a_long_run_keeps_few_samples_and_covers_itself_evenly():
     for second in range(1, 900):
         trial.add_step(START, StepSample(START + second, second + 1, 0))
     assert len(trial.steps) == 400
-    assert trial.measured_s(None) == pytest.approx(0.8 * 899, abs=5)
+    start, end = trial.window(None)
+    assert end.at - start.at == pytest.approx(0.8 * 899, abs=5)
 
 
 def test_the_progress_reader_reads_what_the_api_writes(tmp_path):
-    reader = ProgressReader(tmp_path)
-    session = api.Session(tmp_path / reader.prepare()[api.FOLDER_VARIABLE])
-    assert reader.steps() == []
+    session = api.Session(tmp_path / prepare_folder(tmp_path)[api.FOLDER_VARIABLE])
+    assert read_steps(tmp_path) == []
     for step in (51, 52, 53):
         session.step(step)
     session.note_save(9)
-    assert reader.steps() == []  # until a step ends the span that holds the save
+    assert read_steps(tmp_path) == []  # until a step ends the span that holds the save
     session.step(54)
     session.report()
-    assert [found[2:] for found in reader.steps()] == [(4, 9)]
+    assert [found[2:] for found in read_steps(tmp_path)] == [(4, 9)]
 
 
 def done(cap_w, **result):
@@ -118,13 +119,13 @@ def done(cap_w, **result):
 
 def test_repeats_give_their_median_and_one_measure_serves_all():
     runs = [done(400, steps_per_s=rate, run_s=90) for rate in (2, 9, 3)]
-    assert curve_of([*runs, done(700, steps_per_s=4)]).points[0].throughput == 3
-    assert [point.throughput for point in curve_of([*runs, done(700, run_s=60)]).points] == [40, 60]
+    assert MeasuredCurve([*runs, done(700, steps_per_s=4)]).points[0].throughput == 3
+    assert [point.throughput for point in MeasuredCurve([*runs, done(700, run_s=60)]).points] == [40, 60]
 
 
 def test_a_run_that_resumed_from_a_checkpoint_is_noticed():
-    profile = curve_of([done(700, run_s=600), done(400, run_s=5)])
-    assert (profile.falls, "did it resume" in profile.notes[-1]) == (True, True)
+    profile = MeasuredCurve([done(700, run_s=600), done(400, run_s=5)])
+    assert (profile.falls, "did it resume" in list(profile.notes())[-1]) == (True, True)
 
 
 def test_a_flat_curve_with_noise_suits_plan_and_dimmerd(tmp_path):
@@ -133,7 +134,7 @@ def test_a_flat_curve_with_noise_suits_plan_and_dimmerd(tmp_path):
         store.trials.extend([done(400, steps_per_s=1.234), done(600, steps_per_s=1.21)])
         assert store.save()
     assert read_curve(store.path).throughputs == pytest.approx((1, 1.21 / 1.234))
-    curve = parse_config(curve_of(store.trials).config_lines("my job", 700)).dimmer.curve[0]
+    curve = parse_config(MeasuredCurve(store.trials).config_lines("my job", 700)).dimmer.curve[0]
     assert (curve.name, curve.gpu_max, curve.draw_w) == ("my-job", 700, (395, 595))
 
 
@@ -170,5 +171,5 @@ def test_arguments_that_would_undo_a_profile_are_refused():
         (["--wait"], "leave it out"),
         (["srun"], "--wrap"),
     ):
-        with pytest.raises(ValueError, match=why):
+        with pytest.raises(click.UsageError, match=why):
             check_arguments(arguments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import operator
 import os
@@ -12,24 +11,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_power.job import api
-from slurm_power.job.checkpoint import resume, runs, storage
-from slurm_power.job.checkpoint.runs import Heartbeat
-from slurm_power.job.checkpoint.save import BackgroundWriter, PendingSave, RankInRun, StagingFolder, copy_into
-from slurm_power.job.checkpoint.storage import (
-    Checkpoint,
-    CheckpointError,
-    SupersededError,
-    claim_name,
-    describe_error,
-    entry_of,
-    list_entries,
-    part_name,
-    read_checkpoint,
-)
+from slurm_power.job.checkpoint import runs, storage
+from slurm_power.job.checkpoint.save import PendingSave, StagingFolder, copy_into
+from slurm_power.job.checkpoint.storage import Checkpoint, CheckpointError, SupersededError, describe_error
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,25 +32,15 @@ _DAMAGED = "has a file missing, cut short or changed"
 class BaseCheckpointer:
     """One start of the program, as one rank sees it. Subclasses say what a snapshot is."""
 
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        rank: int,
-        ranks: int,
-        broadcast: Callable[[Any], Any] | None,
-        keep: int | None,
-        patience_s: float,
-    ) -> None:
-        self.folder, self.rank, self.ranks = _checked_folder(folder), rank, ranks
-        _check_options(rank, ranks, keep, patience_s)
-        meet = functools.partial(resume.broadcast, folder=self.folder, rank=rank, ranks=ranks, patience_s=patience_s)
+    def __init__(self, context: runs.RankInRun, broadcast: Callable[[Any], Any] | None) -> None:
+        self.folder, self.rank, self.ranks, self._context = context.folder, context.rank, context.ranks, context
         self.resume_from: Checkpoint | None = None
         self._saves = 0
-        self._writer: BackgroundWriter | None = None
+        self._writer: PendingSave | None = None
         self._fatal_error: CheckpointError | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._heartbeat: runs.Heartbeat | None = None
         try:
-            self._context = self._begin(broadcast or meet, keep, patience_s)
+            self._begin(broadcast or partial(runs.broadcast_through_files, context))
         except BaseException:
             self._release_claim()
             raise
@@ -91,59 +70,49 @@ class BaseCheckpointer:
             self.close()
             return
         if self._writer:
-            self._writer.pending.has_program_failed = True
+            self._writer.has_program_failed = True
         try:
             self.close()
         except CheckpointError as error:
             log.error("slurm-power: %s", error)  # The program's own error is the one to raise.
 
-    def _begin(self, broadcast: Callable[[Any], Any], keep: int | None, patience_s: float) -> RankInRun:
+    def _begin(self, broadcast: Callable[[Any], Any]) -> None:
         """Rank 0 claims the folder and chooses the checkpoint. It broadcasts the result, or its failure."""
-        start: dict[str, Any] | None = None
+        start = self._claim_and_choose() if self.rank == 0 else {}
         try:
-            if self.rank == 0:
-                start = self._claim_and_choose(patience_s)
-            start = broadcast(start)
+            start = broadcast(start or None)
             if "error" in start:
                 raise (SupersededError if start["is_superseded"] else CheckpointError)(start["error"])
-            context = RankInRun(self.folder, start["run"], self.rank, self.ranks, keep, patience_s, (0, 0))
-            name = start["resume_from"] or resume.choose_with_all_ranks(context, start["unchecked"])
-            self._report_damage(start["latest"], name)
-            self.resume_from = read_checkpoint(self.folder / name) if name else None
+            self._context = self._context._replace(run=start["run"])
+            if name := start["resume_from"] or runs.choose_with_all_ranks(self._context, start["unchecked"]):
+                manifest = storage.read_json(self.folder / name / api.MANIFEST)
+                self.resume_from = Checkpoint(self.folder / name, manifest["step"], manifest["ranks"])
+                _, run, _, save, *_ = name.split("-")
+                self._context = self._context._replace(resumed=(int(run), int(save)))
         except OSError as error:
-            why = (
-                start["error"]
-                if start and "error" in start
-                else f"{self.folder}: rank {self.rank}: {describe_error(error)}"
-            )
+            why = start.get("error") or f"{self.folder}: rank {self.rank}: {describe_error(error)}"
             raise CheckpointError(why) from error
+        if start["latest"] and not name:
+            raise CheckpointError(f"{self.folder}: every checkpoint {_DAMAGED}; restore one, or remove them all")
         if self.rank == 0:
+            if start["latest"] != name:
+                log.warning("slurm-power: %s %s; resuming from %s", self.folder / start["latest"], _DAMAGED, name)
             # A dead run's draft may be terabytes, and whatever is left goes after the next save.
             threading.Thread(target=storage.empty_trash, args=(self.folder,), daemon=True).start()
-        resumed = entry_of(self.resume_from.path) if self.resume_from else None
-        return context._replace(resumed=resumed[:2]) if resumed else context
 
-    def _claim_and_choose(self, patience_s: float) -> dict[str, Any]:
+    def _claim_and_choose(self) -> dict[str, Any]:
         try:
-            run = runs.begin_run(self.folder, patience_s)
-            self._heartbeat = Heartbeat(self.folder / claim_name(run))
+            run = runs.begin_run(self.folder, self._context.patience_s)
+            self._heartbeat = runs.Heartbeat(self.folder / storage.claim_name(run))
             # Once the program has ended or has dropped this run, it must not keep the next one out.
             weakref.finalize(self, self._heartbeat.end)
             names = [checkpoint.path.name for checkpoint in api.list_checkpoints(self.folder)]
-            name, unchecked = resume.choose_on_rank_0(self.folder, names, self.ranks)
-            runs.check_is_latest(self.folder, run, list_entries(self.folder))
+            name, unchecked = runs.choose_on_rank_0(self.folder, names, self.ranks)
+            runs.check_is_latest(self.folder, run, storage.list_entries(self.folder))
         except Exception as error:
             why = str(error) if isinstance(error, CheckpointError) else f"{self.folder}: {describe_error(error)}"
             return {"error": why, "is_superseded": isinstance(error, SupersededError)}
         return {"run": run, "latest": names[0] if names else None, "resume_from": name, "unchecked": unchecked}
-
-    def _report_damage(self, latest: str | None, chosen: str | None) -> None:
-        if latest and not chosen:
-            raise CheckpointError(
-                f"{self.folder}: every checkpoint here {_DAMAGED}; restore one, or remove them all to start afresh"
-            )
-        if latest and latest != chosen and self.rank == 0:
-            log.warning("slurm-power: %s %s; resuming from %s", self.folder / latest, _DAMAGED, chosen)
 
     def _release_claim(self) -> None:
         if self._heartbeat and not self.is_saving:
@@ -160,7 +129,8 @@ class BaseCheckpointer:
         self._saves += 1
         pending = PendingSave(self._context, self._saves, step)
         try:
-            self._writer = BackgroundWriter(pending, snapshot(pending), self)
+            pending.start(snapshot(pending), self)
+            self._writer = pending
         except BaseException as error:
             failure = pending.abandon(error)
             if earlier_error:
@@ -202,11 +172,13 @@ class Checkpointer(BaseCheckpointer):
         patience_s: float = DEFAULT_PATIENCE_S,
     ) -> None:
         if rank is None and ranks is None:
-            rank, ranks = _launchers_rank()
-        if rank is None or ranks is None:
-            raise CheckpointError(f"rank is {rank} and ranks is {ranks}; give both, or neither")
+            try:
+                found_rank, ranks = api.find_rank()
+            except ValueError as error:
+                raise CheckpointError(str(error)) from None
+            rank, ranks = (0, 1) if ranks is None else (found_rank, ranks)
         self._staging = Path(staging or tempfile.gettempdir()).expanduser().absolute()
-        super().__init__(folder, rank, ranks, broadcast, keep, patience_s)
+        super().__init__(checked_context(folder, rank, ranks, keep, patience_s), broadcast)
 
     def save(self, step: int, write: Callable[[Path], object]) -> float:
         """`write` fills a folder on local disk now, and the background copies it."""
@@ -221,7 +193,7 @@ class Checkpointer(BaseCheckpointer):
 
             def copy() -> list[Path]:
                 try:
-                    return self._write_part(pending, functools.partial(copy_into, stage.path))
+                    return self._write_part(pending, partial(copy_into, stage.path))
                 finally:
                     stage.remove()
 
@@ -231,48 +203,30 @@ class Checkpointer(BaseCheckpointer):
 
     def save_snapshot(self, step: int, take: Callable[[], T], write: Callable[[T, Path], object]) -> float:
         """`take` copies the state in memory now, and the background has `write` put that copy into a folder."""
-
-        def snapshot(pending: PendingSave) -> Callable[[], Iterable[Path]]:
-            return functools.partial(self._write_part, pending, functools.partial(write, take()))
-
-        return self._save(step, snapshot)
+        return self._save(step, lambda pending: partial(self._write_part, pending, partial(write, take())))
 
     def _write_part(self, pending: PendingSave, write: Callable[[Path], object]) -> list[Path]:
-        part = pending.open() / part_name(self.rank)
+        part = pending.open() / f"rank-{self.rank}"
         part.mkdir()
         write(part)
         return [part]
 
 
-def _launchers_rank() -> tuple[int, int]:
-    try:
-        rank, ranks = api.find_rank()
-    except ValueError as error:
-        raise CheckpointError(str(error)) from None
-    return (0, 1) if ranks is None else (rank, ranks)
-
-
-def _checked_folder(folder: str | os.PathLike[str]) -> Path:
-    text = os.fspath(folder)
-    if not text or "://" in text:
+def checked_context(folder: Any, rank: Any, ranks: Any, keep: Any, patience_s: Any) -> runs.RankInRun:
+    if not (text := os.fspath(folder)) or "://" in text:
         raise CheckpointError(f"{text!r} cannot hold checkpoints; give a folder on a mounted file system")
-    # Absolute, since the program may change its working folder while the writer is busy.
-    return Path(text).expanduser().absolute()
-
-
-def _check_options(rank: int, ranks: int, keep: int | None, patience_s: float) -> None:
     if not (isinstance(rank, int) and isinstance(ranks, int) and 0 <= rank < ranks):
-        raise CheckpointError(f"rank is {rank!r} and ranks is {ranks!r}; give whole numbers, with 0 <= rank < ranks")
+        raise CheckpointError(f"rank is {rank!r} and ranks is {ranks!r}; give both, or neither, with 0 <= rank < ranks")
     if keep is not None and not (isinstance(keep, int) and keep >= 1):
         raise CheckpointError(f"keep is {keep!r}; give 1 or more, or None to keep every checkpoint")
     if not (isinstance(patience_s, (int, float)) and patience_s > 0):
         raise CheckpointError(f"patience_s is {patience_s!r}; give a number of seconds above 0")
+    # Absolute, since the program may change its working folder while the writer is busy.
+    return runs.RankInRun(Path(text).expanduser().absolute(), 0, rank, ranks, keep, patience_s)
 
 
 def _checked_step(step: int) -> int:
-    try:
+    with contextlib.suppress(TypeError):
         if operator.index(step) >= 0:
             return int(step)
-    except TypeError:
-        pass
     raise CheckpointError(f"the step is {step!r:.40}; give a whole number from 0, as the first argument")

@@ -86,11 +86,8 @@ def _no_first_step(value: Any) -> Iterator[None]:
 
 def _target(key: str, state: Mapping[str, Any], paths: set[tuple[Any, ...]]) -> Any:
     """It must have a place for everything that was saved under this key."""
-    saved = {path for path in paths if path[0] == key}
-    if isinstance(state[key], torch.optim.Optimizer):
-        content = _optimizer_target(key, state, saved)
-    else:
-        content = _content(key, state)
+    saved, is_optimizer = {path for path in paths if path[0] == key}, isinstance(state[key], torch.optim.Optimizer)
+    content = _optimizer_target(key, state, saved) if is_optimizer else _content(key, state)
     if lost := sorted(".".join(map(str, path)) for path in saved if not _has_path(content, path[1:])):
         raise CheckpointError(f"the state has no place for its {lost[0]}; was it saved from this model?")
     return content
@@ -133,9 +130,7 @@ def _model_of(key: str, state: Mapping[str, Any]) -> torch.nn.Module:
     for model in state.values():
         if isinstance(model, torch.nn.Module) and wanted <= set(map(id, model.parameters())):
             return model
-    raise CheckpointError(
-        f"no one module in the state has all the parameters of {key!r}; add its model, or join several in a ModuleDict"
-    )
+    raise CheckpointError(f"no one module has all the parameters of {key!r}; add its model or a ModuleDict")
 
 
 def _has_tensor(value: object) -> bool:

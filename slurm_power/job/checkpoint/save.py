@@ -10,7 +10,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import fcntl
-import json
 import logging
 import os
 import shutil
@@ -20,18 +19,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from slurm_power.job import api
 from slurm_power.job.checkpoint import runs, storage
-from slurm_power.job.checkpoint.storage import (
-    CheckpointError,
-    Entry,
-    SupersededError,
-    describe_error,
-    list_entries,
-    save_name,
-)
+from slurm_power.job.checkpoint.storage import CheckpointError, Entry, SupersededError, describe_error, list_entries
 
 log = logging.getLogger(__name__)
 
@@ -43,48 +34,56 @@ _STAGING_PREFIX = f"slurm-power-snapshot-{socket.gethostname()}."
 _unreported_errors: list[CheckpointError] = []
 
 
-class RankInRun(NamedTuple):
-    """What a rank knows of its run."""
-
-    folder: Path
-    run: int
-    rank: int
-    ranks: int
-    keep: int | None
-    patience_s: float
-    resumed: tuple[int, int]  # the run and save that it resumed from
-
-
 class PendingSave:
     """One rank's view of a save that is not published yet."""
 
-    def __init__(self, context: RankInRun, save: int, step: int) -> None:
+    def __init__(self, context: runs.RankInRun, save: int, step: int) -> None:
         self._context, self._save, self._step = context, save, step
-        self._name = save_name(context.run, save)
+        self._name = f"run-{context.run:04}-save-{save:06}"
         self._published = context.folder / f"{self._name}-step-{step}"
         self.path = context.folder / f".draft-{self._name}"
-        self.has_program_failed = False
+        self.has_program_failed, self.done = False, threading.Event()
+        self._error: CheckpointError | None = None
+
+    def start(self, write: Callable[[], Iterable[Path]], owner: object) -> None:
+        """The thread keeps `owner` alive, and with it the claim on the folder. Python waits for it at exit."""
+        threading.Thread(target=self._run, args=(write, owner), name="slurm-power-checkpoint", daemon=False).start()
+
+    def _run(self, write: Callable[[], Iterable[Path]], _owner: object) -> None:
+        try:
+            self._finish(write())
+        except BaseException as error:  # Not even SystemExit may pass for success.
+            self._error = self.abandon(error)
+            _unreported_errors.append(self._error)
+        finally:
+            self.done.set()
+
+    def join(self) -> CheckpointError | None:
+        """The caller must raise the error or show it."""
+        self.done.wait()
+        if self._error in _unreported_errors:
+            _unreported_errors.remove(self._error)
+        return self._error
 
     def open(self) -> Path:
         self._check(list_entries(self._context.folder))
         (self.path / _RECEIPTS).mkdir(parents=True, exist_ok=True)
         return self.path
 
-    def finish(self, written: Iterable[Path]) -> None:
+    def _finish(self, written: Iterable[Path]) -> None:
         """Sync what this rank wrote, leave its receipt, and return once the whole checkpoint is published."""
         context = self._context
         files = {str(path.relative_to(self.path)): path.stat().st_size for path in storage.sync_all(written)}
         sums = {name: api.checksum(self.path / name) for name in files}
-        storage.write_json(
-            self.path / _RECEIPTS / str(context.rank), {"step": self._step, "files": files, "crc32": sums}
-        )
+        receipt = {"step": self._step, "files": files, "crc32": sums}
+        storage.write_json(self.path / _RECEIPTS / str(context.rank), receipt)
         if context.rank:
             self._await_publication()
             return
         self._await_receipts()
         self._publish()
         try:
-            runs.prune(context.folder, context.run, self._save, context.keep, context.resumed)
+            runs.prune(context, self._save)
         except OSError as error:
             log.warning("slurm-power: %s: old checkpoints were not removed: %s", context.folder, describe_error(error))
 
@@ -155,15 +154,13 @@ class PendingSave:
             if not missing:
                 return
             self._check(list_entries(self._context.folder))
-        raise CheckpointError(
-            f"{len(missing)} of {self._context.ranks} parts did not come in time, first that of rank "
-            f"{min(map(int, missing))}; save on every rank, into shared storage, or raise patience_s"
-        )
+        late = f"{len(missing)} parts did not come in time, first that of rank {min(map(int, missing))}"
+        raise CheckpointError(f"{late}; save on every rank, into shared storage, or raise patience_s")
 
     def _publish(self) -> None:
         folder, files, sums = self._context.folder, {}, {}
         for rank in range(self._context.ranks):
-            receipt = json.loads((self.path / _RECEIPTS / str(rank)).read_bytes())
+            receipt = storage.read_json(self.path / _RECEIPTS / str(rank))
             if receipt["step"] != self._step:
                 raise CheckpointError(f"rank {rank} saved step {receipt['step']}; save at the same step on every rank")
             files.update(receipt["files"])
@@ -171,14 +168,8 @@ class PendingSave:
         if not files:  # It would become the latest, and push out those that can be loaded.
             raise CheckpointError("no rank wrote a file; write into the folder that the function is given")
         shutil.rmtree(self.path / _RECEIPTS, ignore_errors=True)
-        manifest = {
-            "version": api.CHECKPOINT_VERSION,
-            "step": self._step,
-            "ranks": self._context.ranks,
-            "files": files,
-            "crc32": sums,
-        }
-        storage.write_json(self.path / api.MANIFEST, manifest)
+        header = {"version": api.CHECKPOINT_VERSION, "step": self._step, "ranks": self._context.ranks}
+        storage.write_json(self.path / api.MANIFEST, {**header, "files": files, "crc32": sums})
         storage.sync(self.path)
         # A slow rank can make a swept draft again, half empty, but nothing makes `ready` again. So a later run either
         # shows in the check, or takes `ready` away before it chooses its checkpoint, or finds this one published.
@@ -189,37 +180,10 @@ class PendingSave:
         storage.sync(folder)
 
 
-class BackgroundWriter:
-    def __init__(self, pending: PendingSave, write: Callable[[], Iterable[Path]], run: object) -> None:
-        """The thread keeps `run` alive, and with it the claim on the folder."""
-        self.pending = pending
-        self.done = threading.Event()
-        self._error: CheckpointError | None = None
-        # Not a daemon thread, so that Python waits for it at exit.
-        threading.Thread(target=self._run, args=(write, run), name="slurm-power-checkpoint", daemon=False).start()
-
-    def join(self) -> CheckpointError | None:
-        """Wait for it. The caller must raise the error or show it."""
-        self.done.wait()
-        if self._error in _unreported_errors:
-            _unreported_errors.remove(self._error)
-        return self._error
-
-    def _run(self, write: Callable[[], Iterable[Path]], _run: object) -> None:
-        try:
-            self.pending.finish(write())
-        except BaseException as error:  # Not even SystemExit may pass for success.
-            self._error = self.pending.abandon(error)
-            _unreported_errors.append(self._error)
-        finally:
-            self.done.set()
-
-
 def _fail_at_exit() -> None:
     """A program whose last save failed must not end with status 0, and only `_exit` can change that now."""
     if _unreported_errors:
-        for error in _unreported_errors:
-            print(f"slurm-power: {error}", file=sys.stderr)
+        print(*(f"slurm-power: {error}" for error in _unreported_errors), sep="\n", file=sys.stderr)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
@@ -235,13 +199,18 @@ class StagingFolder:
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        _sweep(parent)
+        for path in parent.glob(f"{_STAGING_PREFIX}*"):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                stack.callback(os.close, descriptor)
+                if os.fstat(descriptor).st_uid == os.getuid():
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path)
         fresh = Path(tempfile.mkdtemp(prefix=f".{_STAGING_PREFIX}", dir=parent))
         self._lock = os.open(fresh, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Where nothing can be locked, nothing is swept either.
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self.path = fresh.with_name(fresh.name[1:])
-        fresh.rename(self.path)
+        self.path = fresh.rename(fresh.with_name(fresh.name[1:]))
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -256,15 +225,3 @@ def copy_into(source: Path, target: Path) -> None:
             copy_into(path, target / path.name)
         else:
             shutil.copyfile(path, target / path.name)
-
-
-def _sweep(parent: Path) -> None:
-    for path in parent.glob(f"{_STAGING_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                if os.fstat(descriptor).st_uid == os.getuid():
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(path)
-            finally:
-                os.close(descriptor)

@@ -17,22 +17,18 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.job.api import MANIFEST
 
 _TRASH = ".trash-"
 _NAME = re.compile(r"(?:\.(claim|draft|ready|failed)-)?run-(\d+)(?:-save-(\d+))?(?:-(step|rank)-\d+)?")
-_POLL_S = (0.002, 0.5)  # the first and the longest interval
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.002, 0.5
 _NEXT_STEPS = {
-    errno.ENOSPC: "free some space, or lower keep",
-    errno.EDQUOT: "free some of your quota, or lower keep",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "free some space or quota, or lower keep"),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "choose a folder that you may write to"),
+    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "choose a folder, not a file"),
     errno.ENOMEM: "ask Slurm for memory for one more copy of the state",
-    errno.EACCES: "choose a folder that you may write to",
-    errno.EROFS: "choose a folder that you may write to",
-    errno.ENOTDIR: "choose a folder, not a file",
-    errno.EEXIST: "choose a folder, not a file",
 }
 
 
@@ -62,7 +58,7 @@ class Checkpoint(NamedTuple):
 
     def part(self, rank: int) -> Path:
         """The folder that this rank wrote."""
-        return self.path / part_name(rank)
+        return self.path / f"rank-{rank}"
 
 
 class Entry(NamedTuple):
@@ -76,31 +72,15 @@ class Entry(NamedTuple):
 
 def list_entries(folder: Path) -> list[Entry]:
     """What is ours in the folder. Anything else in it is never touched."""
-    return sorted(filter(None, map(entry_of, folder.iterdir())))
-
-
-def entry_of(path: Path) -> Entry | None:
-    match = _NAME.fullmatch(path.name)
-    if match and (match[1] or (match[3] and match[4] == "step")):
-        return Entry(int(match[2]), int(match[3] or 0), match[1] or "checkpoint", path)
-    return None
-
-
-def read_checkpoint(path: Path) -> Checkpoint:
-    manifest = json.loads((path / MANIFEST).read_bytes())
-    return Checkpoint(path, manifest["step"], manifest["ranks"])
+    return sorted(
+        Entry(int(match[2]), int(match[3] or 0), match[1] or "checkpoint", folder / match[0])
+        for match in map(_NAME.fullmatch, os.listdir(folder))
+        if match and (match[1] or (match[3] and match[4] == "step"))
+    )
 
 
 def claim_name(run: int) -> str:
     return f".claim-run-{run:04}"
-
-
-def save_name(run: int, save: int) -> str:
-    return f"run-{run:04}-save-{save:06}"
-
-
-def part_name(rank: int) -> str:
-    return f"rank-{rank}"
 
 
 def sync(path: Path) -> None:
@@ -143,6 +123,10 @@ def rename(old: Path, new: Path) -> None:
             raise
 
 
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
 def write_json(path: Path, value: object) -> None:
     """Readers see all of it or no file."""
     temporary = path.with_name(f"{path.name}.part")
@@ -155,29 +139,23 @@ def write_json(path: Path, value: object) -> None:
 
 def move_to_trash(path: Path) -> None:
     """Rename it before any of its content is removed, so that no half of it can be loaded or published."""
-    try:
+    with contextlib.suppress(FileNotFoundError):
         os.rename(path, path.with_name(_TRASH + uuid.uuid4().hex))
-    except FileNotFoundError:
-        return
 
 
 def empty_trash(folder: Path) -> None:
     """What cannot go yet, such as a file that is open over NFS, goes the next time."""
     for path in folder.glob(_TRASH + "[0-9a-f]" * 32):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):  # It may be a file or a link.
+            path.unlink()
 
 
 def polls(timeout_s: float) -> Iterator[float]:
     """Yield the time waited so far, at growing intervals, until the timeout."""
-    start_s, (pause_s, longest_s) = time.monotonic(), _POLL_S
-    while True:
-        waited_s = time.monotonic() - start_s
+    start_s, pause_s = time.monotonic(), _FIRST_POLL_S
+    while (waited_s := time.monotonic() - start_s) < timeout_s:
         yield waited_s
-        if waited_s >= timeout_s:
-            return
         time.sleep(pause_s)
-        pause_s = min(pause_s * 1.3, longest_s)
+        pause_s = min(pause_s * 1.3, _LONGEST_POLL_S)
+    yield waited_s

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,7 +16,6 @@ from slurm_power.job.smoother.pacing import SLICE_S, Duty, Slice, parse_floor
 
 log = logging.getLogger(__name__)
 
-LONGEST_GAP_S = 60.0
 _MAX_GAPS_AHEAD = 1000  # that the host has queued and the GPU has not reached
 _READING_SPAN_S = 1.0  # NVML averages a GPU's draw over this time.
 _READINGS_EVERY_S = 5.0  # outside long gaps
@@ -30,9 +29,6 @@ class _Gap:
     start: Any
     end: Any = None
 
-    def is_over(self) -> bool:
-        return self.end is not None and bool(self.end.query())
-
 
 class Smoother:
     """Make one on each rank, after choosing its GPU. A floor of None turns it off.
@@ -40,12 +36,9 @@ class Smoother:
     Nothing but a bad argument raises: after any other failure it warns once, sets `failure`, and does nothing more.
     """
 
-    def __init__(
-        self, floor: str | float | None, *, device: object = None, longest_gap_s: float = LONGEST_GAP_S
-    ) -> None:
+    def __init__(self, floor: str | float | None, *, device: object = None, longest_gap_s: float = 60.0) -> None:
         self.failure: str | None = None
-        self.slices = 0
-        self.busy_s = 0.0
+        self.slices, self.busy_s = 0, 0.0
         self._longest_gap_s = longest_gap_s
         self._gaps: deque[_Gap] = deque(maxlen=_MAX_GAPS_AHEAD)
         self._open_gap: _Gap | None = None
@@ -58,8 +51,7 @@ class Smoother:
         if floor is None:
             self._stop.set()
             return
-        self._floor = parse_floor(floor)
-        self._duty = Duty(self._floor)
+        self._duty = Duty(parse_floor(floor))
         with self._catching_failures():
             self._start(device)
 
@@ -94,21 +86,20 @@ class Smoother:
         self.close()
 
     def _start(self, device: object) -> None:
-        self._matrices = _matrices_on(device)
-        if not (self._matrices.uuid or self._floor.is_percent):
+        from slurm_power.job.smoother.matrices import Matrices  # PyTorch may be missing.
+
+        self._matrices = Matrices(device)
+        if not (self._matrices.uuid or self._duty.floor.is_percent):
             raise ValueError("a floor in watts needs a GPU; on the CPU give a percentage")
         self._slice = Slice(self._matrices.largest)
         api.is_dimmed()  # Its first call sets it up, which the program's thread must do.
         # A daemon thread that is inside PyTorch when Python ends aborts the process.
         atexit.register(self.close)
-        self._spawn(self._fill_gaps)
-        if self._matrices.uuid:
-            self._spawn(self._watch_power)
-
-    def _spawn(self, work: Callable[[], None]) -> None:
-        thread = threading.Thread(target=self._catching_failures()(work), name="slurm-power-smoother", daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        duties = [self._fill_gaps, self._watch_power] if self._matrices.uuid else [self._fill_gaps]
+        for duty in duties:
+            thread = threading.Thread(target=self._catching_failures()(duty), name="slurm-power-smoother", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     @contextlib.contextmanager
     def _catching_failures(self) -> Iterator[None]:
@@ -140,7 +131,7 @@ class Smoother:
         due_s = time.monotonic()
         while (now_s := time.monotonic()) < deadline_s and not self._stop.is_set():
             share = 0.0 if self._is_limit_lowered or api.is_dimmed() else self._duty.share
-            if gap.is_over():
+            if gap.end is not None and gap.end.query():
                 break
             if not share:
                 self._filling_since_s = math.inf
@@ -164,13 +155,22 @@ class Smoother:
 
     def _watch_power(self) -> None:
         """In a thread of its own, since a reading takes longer than many slices."""
+        from slurm_power.gpu.driver import Driver, NvmlUnavailableError  # Its libraries may be missing too.
+
         highest_limit_w, read_s = 0, -math.inf
-        with contextlib.closing(_driver()) as driver:
+        with contextlib.closing(Driver(None, timeout_s=30)) as driver:
             while not self._stop.is_set():
                 since_s = self._filling_since_s
                 is_settled = time.monotonic() - max(since_s, read_s) >= _READING_SPAN_S
                 if is_settled or time.monotonic() - read_s >= _READINGS_EVERY_S:
-                    gpu = next((gpu for gpu in self._read(driver) if gpu.uuid == self._matrices.uuid), None)
+                    try:
+                        gpu = next((gpu for gpu in driver.read() if gpu.uuid == self._matrices.uuid), None)
+                    except NvmlUnavailableError as error:
+                        # The job itself can stall NVML for minutes. Nothing is filled while its limit is unknown.
+                        self._is_limit_lowered = True
+                        if error.kind not in ("hang", "starting") or self._stop.wait(_READING_SPAN_S):
+                            raise
+                        continue
                     if not (gpu and gpu.max_w and gpu.limit_w):
                         raise ValueError(f"NVML gives no power limit for {self._matrices.uuid}")
                     # This shows dimming even to a job that runs outside the wrapper.
@@ -181,27 +181,3 @@ class Smoother:
                         self._duty.learn_draw(gpu.draw_w)
                     read_s = time.monotonic()
                 self._stop.wait(_READING_SPAN_S / 4)
-
-    def _read(self, driver: Any) -> Any:
-        """The job itself can stall NVML for minutes. Its limit is unknown meanwhile, so nothing is filled."""
-        from slurm_power.gpu.driver import NvmlUnavailableError
-
-        while True:
-            try:
-                return driver.read()
-            except NvmlUnavailableError as error:
-                self._is_limit_lowered = True
-                if error.kind not in ("hang", "starting") or self._stop.wait(_READING_SPAN_S):
-                    raise
-
-
-def _matrices_on(device: object) -> Any:
-    from slurm_power.job.smoother.matrices import Matrices
-
-    return Matrices(device)
-
-
-def _driver() -> Any:
-    from slurm_power.gpu.driver import Driver
-
-    return Driver(None, timeout_s=30)

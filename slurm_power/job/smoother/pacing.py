@@ -22,7 +22,7 @@ class Duty:
     """The share of a gap's time for which the matrices run. They are taken to draw the GPU's maximum."""
 
     def __init__(self, floor: Amount) -> None:
-        self._floor = floor
+        self.floor = floor
         self._planned = _duty_for(floor.value / 100) if floor.is_percent else 0.0
         self._correction = 1.0
         self._floor_w = self._idle_w = 0.0
@@ -32,7 +32,7 @@ class Duty:
         return min(1.0, self._planned * self._correction)
 
     def learn_limits(self, max_w: float, limit_w: float) -> None:
-        self._floor_w = min(limit_w, self._floor.watts(max_w))
+        self._floor_w = min(limit_w, self.floor.watts(max_w))
         self._idle_w = IDLE_SHARE * max_w
         self._planned = _duty_for(self._floor_w / max_w)
 

@@ -1,5 +1,5 @@
 """`slurm-power plan`: finds the cap that gets the most throughput out of a power budget.
 
-`options` turns the command line into a problem, which holds a model of the `site`. `search` tries caps, and asks
-`packing` how many GPUs fit at each. `summary` and `config_lines` present the plan.
+`site` turns the options into groups of nodes and the limits on them. `search` tries caps, and finds how many GPUs fit
+at each. `summary` presents the plan as JSON and config lines.
 """
