@@ -275,8 +275,9 @@ class Session:
         return self.decision.is_stop
 
     def note_save(self, blocked_s: float) -> None:
-        self._saved_s, saves, total_s = time.monotonic(), self.progress["saves"], self.progress["blocked_s"] + blocked_s
-        self.report(saves=saves + 1, blocked_s=total_s, saved_at_steps=self._calls, saved_at=time.time())
+        self._saved_s = time.monotonic()
+        self.progress["blocked_s"] += blocked_s
+        self.report(saves=self.progress["saves"] + 1, saved_at_steps=self._calls, saved_at=time.time())
 
     def note_busy(self, change: int) -> None:
         self._stepped_s = time.monotonic()

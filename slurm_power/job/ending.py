@@ -5,7 +5,6 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from slurm_power.job import policy
 from slurm_power.job.attempts import Attempt, summarize, summary_lines
@@ -22,9 +21,7 @@ _CHECKPOINT_TIMEOUT_S = 600.0  # for the other tasks to finish their part of a c
 _OTHER_TASKS_TIMEOUT_S = 2.0  # for them to end, when no stop was asked for
 # After a crash, the watchdog gets time to requeue the job. Its requeue is the better one, since it drains the faulty
 # node and keeps the others. How long depends on what the probe has found.
-_WAIT_IF_NO_FAULT_S = 3.0
-_WAIT_IF_GPU_BROKEN_S = 10.0
-_WAIT_IF_NODE_SILENT_S = 30.0
+_WAIT_IF_NO_FAULT_S, _WAIT_IF_GPU_BROKEN_S, _WAIT_IF_NODE_SILENT_S = 3.0, 10.0, 30.0
 _SLOW_PROBE_S = 10.0
 _CHECK_EVERY_S = 3.0
 _SIGTERM_TIMEOUT_S = 30.0  # from a requeue until Slurm ends us
@@ -124,7 +121,7 @@ class AttemptEnd:
             is_moved = state is not None and state.is_requeued and bool(state.down)
             if is_moved or policy.judge(self._options, as_known_now()).ending == "failed":
                 fault = self._find_fault()
-        return replace(as_known_now(), raised=self._folder.read_mark("raised"), fault=fault)
+        return as_known_now()._replace(raised=self._folder.read_mark("raised"), fault=fault)
 
     def _await_other_tasks(self, status: int) -> int:
         """After a stop, return the first failure among all tasks, since a checkpoint needs every task's part."""

@@ -90,14 +90,11 @@ class RunFolder:
                 stale.discard()
         if self.path.exists():
             self.discard()
-        for tries_left in (2, 1, 0):
-            try:
+        for _ in range(3):
+            with contextlib.suppress(FileNotFoundError):  # Another wrapper may just have tidied up.
                 self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
                 self.path.mkdir(0o700, exist_ok=True)
                 break
-            except FileNotFoundError:  # Another wrapper has just tidied up.
-                if not tries_left:
-                    raise
         for name in ("decisions", "ended"):
             (self.path / name).mkdir(exist_ok=True)
         (self.path / "links-work").symlink_to("yes")  # Fail now if the file system has no symbolic links.
@@ -105,9 +102,8 @@ class RunFolder:
 
     def earlier(self, program: str) -> list["RunFolder"]:
         """This program's earlier attempts, oldest first. If it ran twice in an attempt, the later run counts."""
-        records = {
-            folder: folder.read("run") for folder in folders_in(self.path.parent) if folder.attempt < self.attempt
-        }
+        folders = (folder for folder in folders_in(self.path.parent) if folder.attempt < self.attempt)
+        records = {folder: folder.read("run") for folder in folders}
         ours = [folder for folder, record in records.items() if record.get("program") == program]
         ours.sort(key=lambda folder: (folder.attempt, records[folder].get("started_at", 0)))
         return list({folder.attempt: folder for folder in ours}.values())

@@ -3,7 +3,7 @@
 import math
 import signal
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_power.history.records import Ending
 from slurm_power.job.environment import RunOptions
@@ -25,8 +25,7 @@ _MARGIN_S = 300.0
 _REQUEUE_ALLOWANCE_S = 15.0  # before the job's end, to report and to requeue
 
 
-@dataclass(frozen=True)
-class CheckpointRequest:
+class CheckpointRequest(NamedTuple):
     """A reason to checkpoint now."""
 
     reason: Ending
@@ -34,8 +33,7 @@ class CheckpointRequest:
     deadline_at: float = math.inf  # when the job is requeued, checkpoint or not
 
 
-@dataclass(frozen=True)
-class AttemptOutcome:
+class AttemptOutcome(NamedTuple):
     ending: Ending
     text: str
     wants_requeue: bool = False
@@ -88,8 +86,7 @@ def find_request(
     return None
 
 
-@dataclass(frozen=True, kw_only=True)
-class CommandExit:
+class CommandExit(NamedTuple):
     """All that is known when the command has ended by itself."""
 
     status: int

@@ -114,6 +114,7 @@ def test_an_exception_is_forgotten_only_once_a_new_start_has_outlived_it(clock, 
 
 
 def test_the_interval_runs_from_the_end_of_the_last_save(clock, tmp_path):
+    clock.now_s = 0.0  # Earlier tests leave a fraction, with which six times 10 s may fall short of 60 s.
     folder = new_folder(tmp_path)
     folder.write("orders", {"interval_s": 60})
     session, saves = api.Session(folder.path), []

@@ -82,7 +82,7 @@ class OneJob:
         )
         self.cleared = []
 
-    def statuses(self, raw_ids):
+    def jobs(self, raw_ids):
         return {7: self.job}
 
     def clear_requeue_delays(self, jobs):

@@ -78,7 +78,8 @@ class PendingSave:
         receipt = {"step": self._step, "files": files, "crc32": sums}
         storage.write_json(self.path / _RECEIPTS / str(context.rank), receipt)
         if context.rank:
-            self._await_publication()
+            if not any(entry.path == self._published for found in self._polls() for entry in found):
+                raise CheckpointError("rank 0 did not publish in time; save on every rank, or raise patience_s")
             return
         self._await_receipts()
         self._publish()
@@ -131,21 +132,15 @@ class PendingSave:
                 why = entry.path.read_bytes().decode(errors="replace")
                 raise CheckpointError(why or f"rank {rank} failed; see its output, and check for a full disk")
 
-    def _polls(self) -> Iterator[None]:
+    def _polls(self) -> Iterator[list[Entry]]:
+        """Yield what is in the folder at intervals, for as long as this save may still succeed."""
         for waited_s in storage.polls(self._context.patience_s):
-            yield
+            yield (found := list_entries(self._context.folder))
+            self._check(found)
             # A rank that has crashed must end soon: the others may be waiting for it in a collective, not saving.
             has_crashed = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
             if (has_crashed or self.has_program_failed) and waited_s > _TIMEOUT_AFTER_CRASH_S:
                 return
-
-    def _await_publication(self) -> None:
-        for _ in self._polls():
-            found = list_entries(self._context.folder)
-            if any(entry.path == self._published for entry in found):
-                return
-            self._check(found)
-        raise CheckpointError("rank 0 did not publish in time; save on every rank, or raise patience_s")
 
     def _await_receipts(self) -> None:
         missing = {str(rank) for rank in range(self._context.ranks)}
@@ -153,7 +148,6 @@ class PendingSave:
             missing -= set(os.listdir(self.path / _RECEIPTS))
             if not missing:
                 return
-            self._check(list_entries(self._context.folder))
         late = f"{len(missing)} parts did not come in time, first that of rank {min(map(int, missing))}"
         raise CheckpointError(f"{late}; save on every rank, into shared storage, or raise patience_s")
 
