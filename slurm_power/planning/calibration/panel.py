@@ -85,7 +85,7 @@ def one_meter(recording: Recording, name: str | None, devices: Sequence[str]) ->
         wanted = {own.strip().casefold() for own in asked}
         if not wanted or wanted - folded:
             has = f"has no series {quoted(name)}, only" if name else "has several series:"
-            raise SlurmPowerError(f"{recording.source} {has} {listed(names)}; choose with --meter, one for each device")
+            raise SlurmPowerError(f"{recording.source} {has} {listed(names)}; choose with --meter, like a or a,b")
         chosen = [series for series in chosen if series.name.casefold() in wanted]
     if len(chosen) > 1:
         grid = TimeGrid.of(replace(recording, series=chosen))
