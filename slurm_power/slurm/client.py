@@ -301,7 +301,7 @@ class Slurm:
 
     # Changing jobs
 
-    def requeue(self, job: Job, *, is_held: bool = False) -> None:
+    def requeue(self, job: Job, is_held: bool = False) -> None:
         """A job that has ended or been cancelled since it was read stays so. pyslurm would bring it back."""
         only_if_running = ["Incomplete"] if job.state in HOLDS_NODES else []
         self.run("scontrol", "requeuehold" if is_held else "requeue", *only_if_running, job.whole_label)

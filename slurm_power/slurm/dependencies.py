@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -110,7 +110,9 @@ def park(slurm: Slurm, parents: Mapping[int, str]) -> None:
             slurm.update_job(job.label, f"Dependency=after:{parents[job.raw_id]}{_PARKED}", harmless=JOB_HAS_ENDED)
 
 
-def restore(slurm: Slurm, dependencies: Mapping[int, str]) -> None:
+def restore(slurm: Slurm, originals: Iterable[tuple[int, str]]) -> None:
+    """Undo `park`, given each job's raw id and real dependency."""
+    dependencies = dict(originals)
     for job in _waiting_jobs(slurm):
         if job.raw_id in dependencies and _plain(job.shown).endswith(_PARKED):
             slurm.update_job(job.label, f"Dependency={dependencies[job.raw_id]}", harmless=JOB_HAS_ENDED)

@@ -13,6 +13,8 @@ HOLDS_NODES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGN
 CRASHED = frozenset({"FAILED", "NODE_FAIL"})
 RAN = frozenset({"COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY"})  # It was not cut short by Slurm.
 STARTED = HOLDS_NODES | CRASHED | {"COMPLETING"}  # the states in which a node's fault can concern a job
+# Slurm lets nobody change a job that has ended, but its user may requeue it for as long as Slurm remembers it.
+CAN_CHANGE = HOLDS_NODES | {"PENDING", "REQUEUE_HOLD", "EXPEDITING"}
 # slurmctld saves its state up to 5 s late, and writing it takes time too. Until then a crash can undo a change.
 SLURM_SAVES_S = 15
 REQUEUE_FIXED_IN = (23, 11)  # Before this release, marking a node DOWN can leave a requeue unfinished.
@@ -235,11 +237,6 @@ class SlurmConfig:
         if not (found := re.match(r"\d+", self.get(name))):
             raise SlurmError(f"`scontrol show config` has no {name}; report it with `sinfo -V`")
         return int(found[0])
-
-    @property
-    def can_boost(self) -> bool:
-        """Under priority/basic a boost would wrap round, and put the job last."""
-        return self.get("PriorityType").startswith("priority/multifactor")
 
     @property
     def prolog_makes_container(self) -> bool:

@@ -51,6 +51,10 @@ def delete(slurm: Slurm, name: str) -> None:
         raise SlurmError(f"the reservation {name} is still there after its deletion; see slurmctld's log")
 
 
+def name_for_job(raw_id: int) -> str:
+    return f"{JOB_RESERVATION_PREFIX}{raw_id}"
+
+
 def job_reservations(slurm: Slurm) -> dict[str, list[int]]:
     """The reservations that we have made for jobs, each with the raw ids of the jobs in it."""
     ours = [name for name in names(slurm) if name.startswith(JOB_RESERVATION_PREFIX)]

@@ -11,7 +11,7 @@ back in service. A *recovery* is one job's way from that node to running again. 
     the node returns to service       nodes.return_to_service.advance
 
 `daemon` is the loop. Each turn, `listener` receives the agents' messages, `observe` reads Slurm, `decide` calls the
-functions above with no I/O, the journal is saved, and `apply` sends the `commands` to Slurm. The deciding functions
+functions above with no I/O, the journal is saved, and `apply` sends the commands to Slurm. The deciding functions
 share a `cycle.Cycle`, and `rate_limits` holds them back when many nodes fail at once.
 
 People see the results through `events`, `status`, and `rpc` (`slurm-power node` and `release`).

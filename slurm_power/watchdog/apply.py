@@ -1,98 +1,86 @@
-"""Sends the watchdog's commands to Slurm."""
+"""The watchdog's commands: the calls to Slurm that a decision asks for, and the order in which they are sent."""
 
-from typing import assert_never
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVarTuple
 
 from slurm_power.config.schema import SlurmAccess
 from slurm_power.slurm import dependencies, reservations
-from slurm_power.slurm.records import Job, SlurmError, boosted
-from slurm_power.watchdog import commands as c
-from slurm_power.watchdog.jobs.placement import CAN_CHANGE, reservation_name
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import CAN_CHANGE, Job, SlurmError, boosted
 from slurm_power.watchdog.journal import Journal
+
+Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(init=False, unsafe_hash=True)
+class Command:
+    """A call that is yet to be made. All but a reboot may be repeated without harm."""
+
+    action: Callable[..., object]
+    arguments: tuple[Any, ...]
+
+    def __init__(self, action: Callable[[Slurm, *Arguments], object], *arguments: *Arguments) -> None:
+        self.action, self.arguments = action, arguments
+
+
+def boost(slurm: Slurm, parts: tuple[str, ...], reservation: str | None, nice: int) -> None:
+    """Put a pending job in its reservation and at the head of the queue."""
+    if reservation:
+        try:
+            for part in parts:
+                reservations.move_job(slurm, part, reservation)
+        except SlurmError:
+            # A reservation that the job cannot enter would keep its own nodes from it.
+            reservations.delete_for_job(slurm, reservation)
+            raise
+    for part in parts:
+        slurm.set_nice(part, nice)
+
+
+def cancel_and_requeue(
+    slurm: Slurm,
+    jobs: tuple[tuple[Job, bool], ...],  # each with whether to hold it
+    dependents: tuple[tuple[int, str], ...],  # each by raw id, with the job that it waits for
+    downs: tuple[Command, ...],  # sent between the two steps, for the nodes on which the jobs are COMPLETING
+) -> None:
+    """Requeue jobs a second time, while their dependents wait for something else. See jobs/slurm_workarounds.py."""
+    # An array task with no GRES has no records to clear, and cancelling it can make its array count as failed.
+    due = [job for job, _ in jobs if not job.id.array_id or job.state == "CANCELLED" or slurm.may_have_gres(job.id.raw)]
+    if due and dependents:
+        dependencies.park(slurm, dict(dependents))
+    # As late as possible, since a user's own scancel between our cancellation and the requeue is lost.
+    cancelled = [job for job in due if job.state == "CANCELLED" or slurm.cancel_waiting(job.whole_label)]
+    for down in downs:
+        down.action(slurm, *down.arguments)
+    for job, is_held in jobs:
+        if job in cancelled:
+            slurm.requeue(job, is_held)
+
+
+# A reservation must exist before its nodes come free, a second requeue may have to begin before DOWN, and an old boost
+# or reservation must have ended before its job can start.
+ORDER: tuple[Callable[..., object], ...] = (
+    Slurm.drain,
+    *(Slurm.set_nice, reservations.move_job, reservations.delete_for_job, reservations.keep_for_job),
+    *(Slurm.requeue, Slurm.hold, Slurm.hold_waiting_tasks, Slurm.cancel_waiting, Slurm.postpone, cancel_and_requeue),
+    Slurm.set_down,
+    *(dependencies.restore, dependencies.revive, boost, Slurm.clear_requeue_delay, Slurm.notify),
+    *(Slurm.resume, Slurm.reboot),
+)
 
 
 class Applier:
     def __init__(self, access: SlurmAccess) -> None:
         self._slurm = access.client(may_use_pyslurm=True)
 
-    def run(self, command: c.Command) -> None:  # noqa: C901 (one flat case for each command)
-        match command:
-            case c.Drain(node, reason):
-                self._slurm.drain(node, reason)
-            case c.SetDown(node, reason):
-                self._slurm.set_down(node, reason)
-            case c.ResumeNode(node):
-                self._slurm.resume(node)
-            case c.Reboot(node):
-                self._slurm.reboot(node)
-            case c.Requeue(job, is_held):
-                self._slurm.requeue(job, is_held=is_held)
-            case c.UndoRequeue(label):
-                self._slurm.cancel_waiting(label)
-            case c.Hold(job):
-                self._slurm.hold(job.whole_label)
-            case c.HoldArray(array_id):
-                self._slurm.hold_waiting_tasks(array_id)
-            case c.ClearDelay(job):
-                self._slurm.clear_requeue_delay(job)
-            case c.Postpone(job):
-                self._slurm.postpone(str(job.id))
-            case c.Notify(job_id, text):
-                self._slurm.notify(str(job_id), text)
-            case c.ReserveNodes(name, nodes, uid, minutes):
-                reservations.keep_for_job(self._slurm, name, nodes, uid, minutes)
-            case c.Boost():
-                self._boost(command)
-            case c.SetNice(job, nice):
-                self._slurm.set_nice(str(job.id), nice)
-            case c.LeaveReservation(job):
-                reservations.move_job(self._slurm, str(job.id), "")
-            case c.DeleteReservation(name):
-                reservations.delete_for_job(self._slurm, name)
-            case c.RecheckDependents(ids):
-                dependencies.revive(self._slurm, ids)
-            case c.CancelAndRequeue():
-                self._cancel_and_requeue(command)
-            case c.RestoreDependencies(originals):
-                dependencies.restore(self._slurm, dict(originals))
-            case _:
-                assert_never(command)
-
-    def _boost(self, boost: c.Boost) -> None:
-        if boost.reservation:
-            try:
-                for _, job in boost.parts:
-                    reservations.move_job(self._slurm, job, boost.reservation)
-            except SlurmError:
-                # A reservation that the job cannot enter would keep its own nodes from it.
-                reservations.delete_for_job(self._slurm, boost.reservation)
-                raise
-        for _, job in boost.parts:
-            self._slurm.set_nice(job, boost.nice)
-
-    def _cancel_and_requeue(self, command: c.CancelAndRequeue) -> None:
-        """Cancel as late as possible, since a user's own scancel between our cancellation and the requeue is lost."""
-        due = [requeue for requeue in command.requeues if self._needs_second_requeue(requeue.job)]
-        if due and command.dependents:
-            dependencies.park(self._slurm, dict(command.dependents))
-        cancelled = [requeue for requeue in due if self._cancel(requeue.job)]
-        for down in command.downs:
-            self.run(down)
-        for requeue in cancelled:
-            self.run(requeue)
-
-    def _needs_second_requeue(self, job: Job) -> bool:
-        """An array task with no GRES has no records to clear, and cancelling it can make its array count as failed."""
-        return not job.id.array_id or job.state == "CANCELLED" or self._slurm.may_have_gres(job.id.raw)
-
-    def _cancel(self, job: Job) -> bool:
-        """Return whether we cancelled the job, now or in an earlier try that was cut short."""
-        return job.state == "CANCELLED" or self._slurm.cancel_waiting(job.whole_label)
+    def run(self, command: Command) -> None:
+        command.action(self._slurm, *command.arguments)
 
     def delete_unknown_reservations(self, journal: Journal) -> None:
-        known = {reservation_name(raw_id) for raw_id in journal.placements}
-        for name in reservations.names(self._slurm):
-            if name.startswith(reservations.JOB_RESERVATION_PREFIX) and name not in known:
-                reservations.delete_for_job(self._slurm, name)
+        known = set(map(reservations.name_for_job, journal.placements))
+        for name in reservations.job_reservations(self._slurm).keys() - known:
+            reservations.delete_for_job(self._slurm, name)
 
     def abandon(self, journal: Journal) -> None:
         """For uninstall: undo every boost and reservation, and give dependents their dependencies back."""
@@ -102,5 +90,5 @@ class Applier:
                 if detail and detail.nice == boosted(placement.nice) and job.state in CAN_CHANGE:
                     self._slurm.set_nice(str(job.id), placement.nice)
         for second_requeue in journal.second_requeues.values():
-            dependencies.restore(self._slurm, second_requeue.dependencies)
+            dependencies.restore(self._slurm, second_requeue.dependencies.items())
         self.delete_unknown_reservations(Journal())

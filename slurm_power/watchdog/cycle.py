@@ -1,7 +1,7 @@
 """What the deciding functions share: the snapshot that they read, the plan that they build, and helpers. No I/O."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from slurm_power.history.records import Event
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.dependencies import Dependent
 from slurm_power.slurm.records import Job, JobDetail, Node
-from slurm_power.watchdog.commands import Command
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.journal import DEAD, Incident, Journal
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat, Silence
@@ -149,6 +149,10 @@ class Cycle:
         if command not in self.plan.commands:
             self.plan.commands.append(command)
         self.wake_in(POLL_S)  # in case it fails
+
+    def planned(self, action: Callable[..., object]) -> dict[Any, Command]:
+        """This cycle's commands of one kind, by the node or job that each is for."""
+        return {command.arguments[0]: command for command in self.plan.commands if command.action is action}
 
     def try_once(self, command: Command) -> bool:
         """Issue an optional command whose effect Slurm does not show. Return True once it has succeeded or failed."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.records import Event
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
@@ -18,9 +17,9 @@ from slurm_power.service.job_relay import JobRelay
 from slurm_power.service.leader import Leadership
 from slurm_power.service.metrics import Metric
 from slurm_power.service.pause import handle_pause_request, pause_of
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import SlurmError
-from slurm_power.watchdog.apply import Applier
-from slurm_power.watchdog.commands import Command, Drain
+from slurm_power.watchdog.apply import Applier, Command
 from slurm_power.watchdog.cycle import FAST_POLL_S, CyclePlan, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.events import no_action_events
@@ -30,18 +29,11 @@ from slurm_power.watchdog.listener import Listener
 from slurm_power.watchdog.nodes.dead import dead_finding, needs_no_watching
 from slurm_power.watchdog.nodes.fence import Fences
 from slurm_power.watchdog.nodes.liveness import Silence
-from slurm_power.watchdog.observe import Observer, SlurmWait
+from slurm_power.watchdog.observe import SlurmWait, read_slurm
 from slurm_power.watchdog.rpc import NodeRequests
 from slurm_power.watchdog.status import figures, health_status
-from slurm_power.wire.messages import (
-    Finding,
-    NodeQuery,
-    PauseRequest,
-    RelayRequest,
-    ReleaseRequest,
-    RestartRequest,
-    WatchdogRequest,
-)
+from slurm_power.wire import messages
+from slurm_power.wire.messages import Finding, NodeQuery, PauseRequest, RelayRequest, ReleaseRequest, RestartRequest
 from slurm_power.wire.rpc import Caller, RequestHandler, RpcServer
 from slurm_power.wire.spooled_sender import RESEND_S, Envelope
 from slurm_power.wire.status import HealthStatus
@@ -58,7 +50,6 @@ _FINDINGS_COME_AGAIN_S = RESEND_S + 1
 class Watchdog:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("watchdog", config_path)
-        self._observer = Observer()
         self._fences = Fences()
         self._self_requeues = SelfRequeues()
         self._slurm_wait = SlurmWait(self._daemon)
@@ -79,13 +70,10 @@ class Watchdog:
             self._access = Access(config.slurm.client(may_use_pyslurm=True))
             self._listener = Listener(daemon)
             self._node_requests = NodeRequests(daemon, self._access, self._listener, self._slurm_wait)
-            immediate_handlers: dict[object, RequestHandler] = {
-                RelayRequest: JobRelay(daemon, self._access).answer,
-                RestartRequest: self._answer_self_requeue,
-            }
-            self._rpc = RpcServer(
-                config, config.controller.control_port, WatchdogRequest | RelayRequest, immediate_handlers
-            )
+            at_once: dict[object, RequestHandler] = {RelayRequest: JobRelay(daemon, self._access).answer}
+            at_once[RestartRequest] = self._answer_self_requeue
+            requests = messages.WatchdogRequest | RelayRequest
+            self._rpc = RpcServer(config, config.controller.control_port, requests, at_once)
             daemon.loop(Exporter(daemon, self._metrics).wrap_cycle(self._turn), [self._listener.inbox, self._rpc])
 
     def _turn(self) -> float:
@@ -93,7 +81,11 @@ class Watchdog:
         if not self._leadership.is_leader:
             self._is_leader = False
         elif not self._is_leader:
-            self._take_over()
+            self._journal_file = journal_file(self._daemon.config.paths.shared_dir)
+            self._journal = self._journal_file.load()
+            self._listener.take_over()
+            self._dropped_findings_s, self._decision_due_s = time.monotonic(), -math.inf
+            self._is_leader, self._has_swept, self._done = True, False, set()
         listener, config = self._listener, self._daemon.config
         self._has_all_findings = time.monotonic() - self._dropped_findings_s >= _FINDINGS_COME_AGAIN_S
         envelopes = listener.receive(is_leader=self._is_leader)
@@ -111,16 +103,6 @@ class Watchdog:
         listener.inbox.confirm(harmless)
         due_in_s = self._work_with_slurm([envelope for envelope in envelopes if envelope.message.action != "ignore"])
         return 0 if listener.unread else due_in_s
-
-    def _take_over(self) -> None:
-        self._journal_file = journal_file(self._daemon.config.paths.shared_dir)
-        self._journal = self._journal_file.load()
-        self._listener.take_over()
-        self._dropped_findings_s = time.monotonic()
-        self._has_swept = False
-        self._done = set()
-        self._decision_due_s = -math.inf
-        self._is_leader = True
 
     def _work_with_slurm(self, serious: list[Envelope]) -> float:
         """Do what needs Slurm, and return the seconds until more is due."""
@@ -186,31 +168,26 @@ class Watchdog:
         due_s = self._decision_due_s
         self._decision_due_s = time.monotonic() + 1  # in case Slurm does not answer
         Applier(self._daemon.config.slurm).delete_unknown_reservations(self._journal)
-        if findings := self._unjournalled_dead_nodes():
+        # Agents send their findings again, but nobody does for a node that we drained as dead with no journal.
+        known = {incident.node for incident in self._journal.incidents.values()}
+        nodes = self._daemon.config.slurm.client(may_use_pyslurm=True).nodes().values()
+        names = [node.name for node in nodes if node.is_drained and node.reason.startswith(f"{REASON_PREFIX}{DEAD} ")]
+        if findings := [dead_finding(name, time.time()) for name in names if name not in known]:
             self._decide_and_apply(findings)
             due_s = -math.inf
         self._has_swept, self._decision_due_s = True, due_s
 
-    def _unjournalled_dead_nodes(self) -> list[Finding]:
-        """The nodes drained as dead while the journal could not be written. Agents send other findings again."""
-        known = {incident.node for incident in self._journal.incidents.values()}
-        nodes = self._daemon.config.slurm.client(may_use_pyslurm=True).nodes().values()
-        names = [node.name for node in nodes if node.is_drained and node.reason.startswith(f"{REASON_PREFIX}{DEAD} ")]
-        return [dead_finding(name, time.time()) for name in names if name not in known]
-
     def _observe(self, findings: list[Finding], silences: dict[str, Silence]) -> Snapshot:
         config, listener = self._daemon.config, self._listener
         fences = self._fences.states()
-        snapshot = self._observer.snapshot(config.slurm, self._journal, findings, silences)
+        snapshot = read_slurm(config.slurm, self._journal, findings, silences)
         for name in silences:
             if name not in snapshot.nodes or needs_no_watching(snapshot.nodes[name]):
                 listener.liveness.stop_watching(name)
         pause, heartbeats = pause_of(config, "watchdog", time.time()), listener.heartbeats()
         # Slurm may have taken seconds to answer, in which a node that is about to return may have failed again.
-        has_all_findings = self._has_all_findings
         repaired = {incident.node for incident in self._journal.incidents.values() if incident.is_repaired}
-        if has_all_findings and repaired:
-            has_all_findings = repaired.isdisjoint(listener.nodes_with_new_findings())
+        has_relapse = self._has_all_findings and repaired and repaired & listener.nodes_with_new_findings()
         return replace(
             snapshot,
             heartbeats=heartbeats,
@@ -218,7 +195,7 @@ class Watchdog:
             done=self._done,
             refused=self._refused,
             fences=fences,
-            has_all_findings=has_all_findings,
+            has_all_findings=self._has_all_findings and not has_relapse,
             host=self._daemon.host,
         )
 
@@ -240,7 +217,7 @@ class Watchdog:
             self._apply(plan.commands)
         else:  # What is not on disk could be done twice, or never undone. A drain is harmless either way.
             self._fences.follow(config, ())
-            self._apply([command for command in plan.commands if isinstance(command, Drain)])
+            self._apply([command for command in plan.commands if command.action is Slurm.drain])
         return plan
 
     def _check_leadership(self) -> None:
@@ -266,7 +243,7 @@ class Watchdog:
             return None
         return figures(self._journal, len(self._listener.heartbeats()), self._daemon.config, time.time())
 
-    def _send_status(self) -> float:
+    def _send_status(self) -> None:
         daemon = self._daemon
         if time.monotonic() - self._status_sent_s >= _STATUS_EVERY_S:
             self._status_sent_s = time.monotonic()
@@ -275,7 +252,6 @@ class Watchdog:
                 daemon.send_status(health_status(daemon.host, self._journal, heartbeats, daemon.config, time.time()))
             else:
                 daemon.send_status(HealthStatus(host=daemon.host, is_standby=True))
-        return 0
 
     def _answer_self_requeue(self, caller: Caller, request: RestartRequest) -> dict[str, Any]:
         config = self._daemon.config
@@ -297,9 +273,5 @@ class Watchdog:
                 return self._node_requests.show(caller, request, self._journal)
             result = self._node_requests.release(caller, request, self._journal)
         self._journal_file.save(self._journal)
-        summary = f"{caller.name} released {request.node}"
-        if request.new_baseline:
-            summary += " with a new baseline"
-        self._daemon.record(Event(kind="release", node=request.node, summary=summary, details=result))
         self._decision_due_s = -math.inf
         return result

@@ -8,11 +8,11 @@ import msgspec
 
 from slurm_power.config.schema import Config
 from slurm_power.slurm.records import SLURM_SAVES_S
-from slurm_power.watchdog.commands import ORDER
+from slurm_power.watchdog.apply import ORDER
 from slurm_power.watchdog.cycle import SLOW_POLL_S, Cycle, CyclePlan, Snapshot
 from slurm_power.watchdog.events import emit_drain_event
-from slurm_power.watchdog.jobs import affected, blame, dependents, placement, slurm_workarounds
-from slurm_power.watchdog.jobs.recovery import RecoveryStep
+from slurm_power.watchdog.jobs import affected, blame, placement, slurm_workarounds
+from slurm_power.watchdog.jobs.recovery import RecoveryStep, recheck_dependents
 from slurm_power.watchdog.journal import Journal
 from slurm_power.watchdog.nodes import dead, return_to_service
 from slurm_power.watchdog.nodes.incident import add_finding, drain, follow_node_changes
@@ -42,7 +42,7 @@ def decide(journal: Journal, snapshot: Snapshot, config: Config, now: float) -> 
         is_settled = all(recovery.phase == "closed" for recovery in incident.recoveries)
         if not incident.is_open and is_settled and now - incident.phase_at >= SLURM_SAVES_S:
             del journal.incidents[incident.number]
-    cycle.plan.commands.sort(key=lambda command: ORDER.index(type(command)))
+    cycle.plan.commands.sort(key=lambda command: ORDER.index(command.action))
     return cycle.plan
 
 
@@ -67,7 +67,7 @@ def _decide_about_jobs(cycle: Cycle) -> None:
     blame.hold_arrays(cycle)
     for incident, recovery in cycle.journal.recoveries:
         RecoveryStep(cycle, incident, recovery).run()
-    dependents.recheck(cycle)
+    recheck_dependents(cycle)
     for raw_id, entry in list(cycle.journal.placements.items()):
         placement.advance(cycle, raw_id, entry)
 

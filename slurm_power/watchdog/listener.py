@@ -1,23 +1,28 @@
-"""The watchdog's end of the agents' connections. It receives heartbeats and findings, and replies to heartbeats."""
+"""The watchdog's end of the agents' connections: heartbeats, findings, hardware baselines and diagnostics."""
 
 import math
 import time
+from pathlib import Path
 
 from msgspec import Struct, field
 
 from slurm_power.config.checks import DEAD_NODE
+from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
+from slurm_power.history.records import new_id
 from slurm_power.service.daemon import Daemon
+from slurm_power.slurm.hostlist import check_name
 from slurm_power.watchdog.cycle import CyclePlan
 from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.nodes.inventory import NodeRecords
 from slurm_power.watchdog.nodes.liveness import Liveness, ReceivedHeartbeat, Silence
 from slurm_power.watchdog.nodes.probes import Peers, Prober
+from slurm_power.wire import messages
 from slurm_power.wire.messages import Diagnostics, Finding, HealthMessage, Heartbeat, HeartbeatReply, IsolationPromise
 from slurm_power.wire.spooled_sender import Envelope, Inbox
 
 _STALL_S = 2.0  # A longer gap between our own turns does not count towards any agent's silence.
 _SAVE_EVERY_S = 10.0
+_DIAGNOSTICS_KEPT = 3
 _COMPARE_SILENCES_EVERY_S = 0.4
 _ROSTER_LASTS_S = 60.0  # After a longer gap, too many agents may have said goodbye with no watchdog to receive it.
 
@@ -28,6 +33,58 @@ class _Roster(Struct):
     at: float = 0
     alive_at: dict[str, float] = {}  # by node
     promises: dict[str, IsolationPromise] = field(default_factory=dict, name="armings")
+
+
+class HardwareBaseline(Struct):
+    """The most that a node has ever had of each part."""
+
+    revision: str = field(default_factory=new_id)
+    inventory: messages.Inventory = field(default_factory=dict, name="shape")
+
+
+class NodeRecords:
+    """Each node has its own files, or a fleet's first heartbeats would rewrite one large file thousands of times."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._baselines: dict[str, HardwareBaseline] = {}
+
+    def _path(self, kind: str, node: str) -> Path:
+        try:
+            return self._folder / kind / f"{check_name(node)}.json"
+        except ValueError as error:
+            raise SlurmPowerError(str(error)) from None
+
+    def _baseline_file(self, node: str) -> StateFile[HardwareBaseline]:
+        return StateFile(self._path("baselines", node), HardwareBaseline, HardwareBaseline, durable=False)
+
+    def baseline(self, node: str) -> HardwareBaseline:
+        return self._baselines.get(node) or self._baseline_file(node).load()
+
+    def grow_baseline(self, heartbeat: Heartbeat) -> HardwareBaseline:
+        """A baseline never shrinks, so a part that dies while its node is off shows as missing at the next boot."""
+        node, reported = heartbeat.node, heartbeat.shape or {}
+        baseline = self._baselines[node] = self.baseline(node)
+        if more := {part: count for part, count in reported.items() if count > baseline.inventory.get(part, -1)}:
+            baseline = self._baselines[node] = HardwareBaseline(new_id(), baseline.inventory | more)
+            self._baseline_file(node).save(baseline)
+        return baseline
+
+    def forget_baseline(self, node: str) -> None:
+        file, empty = self._baseline_file(node), HardwareBaseline()
+        if not file.save(empty):
+            raise SlurmPowerError(f"cannot write {file.path}; free some space there")
+        self._baselines[node] = empty
+
+    def _diagnostics_file(self, node: str) -> StateFile[list[Diagnostics]]:
+        return StateFile(self._path("evidence", node), list[Diagnostics], list, durable=False)
+
+    def diagnostics(self, node: str) -> list[Diagnostics]:
+        return self._diagnostics_file(node).load()
+
+    def add_diagnostics(self, new: Diagnostics) -> None:
+        earlier = [other for other in self.diagnostics(new.node) if other.time != new.time]
+        self._diagnostics_file(new.node).save([*earlier, new][-_DIAGNOSTICS_KEPT:])
 
 
 def _peer_evidence(silence: Silence | None) -> tuple[bool, bool]:
@@ -82,7 +139,7 @@ class Listener:
                     self._daemon.log_error(error)
         if not is_leader:
             return []
-        self._daemon.attempt(self._update_peers)
+        self._daemon.attempt(lambda: self._peers.update(self._daemon.config, self._cutoff_s(), now_s))
         self.inbox.confirm(envelope for envelope in envelopes if not isinstance(envelope.message, Finding))
         if now_s - self._saved_s >= _SAVE_EVERY_S:
             self._saved_s = now_s
@@ -92,8 +149,7 @@ class Listener:
     def nodes_with_new_findings(self) -> set[str]:
         """Since the last `receive`. Nothing is answered, since an agent takes a reply to mean that we have acted."""
         self.unread += self.inbox.collect()
-        messages = (envelope.message for envelope in self.unread)
-        return {message.node for message in messages if isinstance(message, Finding) and message.action != "ignore"}
+        return {e.message.node for e in self.unread if isinstance(e.message, Finding) and e.message.action != "ignore"}
 
     def _note_heartbeat(self, heartbeat: Heartbeat, peer: bytes, now: float) -> bool:
         """Return whether it ends a silence."""
@@ -102,10 +158,6 @@ class Listener:
             self.changed_nodes.add(heartbeat.node)
             self._saved_s = min(self._saved_s, self._listened_s - _SAVE_EVERY_S + 1)  # Save the roster within 1 s.
         return was_silent
-
-    def _update_peers(self) -> float:
-        self._peers.update(self._daemon.config, self._cutoff_s(), self._listened_s)
-        return 0
 
     def _handle(self, envelope: Envelope, *, was_silent: bool) -> None:
         message = envelope.message

@@ -7,13 +7,12 @@ import msgspec
 
 from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
+from slurm_power.history.records import Event
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.slurm.hostlist import check_name
 from slurm_power.slurm.records import Node
 from slurm_power.text import printable, quoted
-from slurm_power.watchdog.apply import Applier
-from slurm_power.watchdog.commands import ResumeNode
 from slurm_power.watchdog.cycle import is_out_of_service
 from slurm_power.watchdog.events import describe, incident_details
 from slurm_power.watchdog.journal import REASON_PREFIX, Incident, Journal
@@ -96,25 +95,24 @@ class NodeRequests:
         faults = received.heartbeat.faults if received else ()
         # Only a healthy node's release can wait for Slurm: a failing check's next report would undo any other.
         can_wait = received is not None and not faults and not request.new_baseline
-        is_returned = is_waiting = False
-        if incident and incident.drain == "ours" and can_wait and self._is_slurm_away(caller):
-            incident.enter("returning", time.time())
-            is_waiting = True
-        else:
-            is_returned = self._resume(caller, request, incident, faults)
+        is_waiting = False
+        if incident and incident.drain == "ours" and can_wait:
+            self._slurm_wait.begin()
+            if is_waiting := self._slurm_wait.is_slurm_away(caller.deadline_s):
+                incident.enter("returning", time.time())
+        is_returned = not is_waiting and self._resume(caller, request, incident, faults)
         if incident and (is_returned or is_waiting or incident.drain == "withheld"):
             incident.returned_by = caller.name
-        return {
+        result = {
             "node": request.node,
             "is_returned": is_returned,
             "is_waiting": is_waiting,
             "strikes": len(journal.strikes.pop(request.node, ())),
             "is_new_baseline": request.new_baseline,
         }
-
-    def _is_slurm_away(self, caller: Caller) -> bool:
-        self._slurm_wait.begin()
-        return self._slurm_wait.is_slurm_away(caller.deadline_s)
+        summary = f"{caller.name} released {request.node}{' with a new baseline' if request.new_baseline else ''}"
+        self._daemon.record(Event(kind="release", node=request.node, summary=summary, details=result))
+        return result
 
     def _resume(
         self, caller: Caller, request: ReleaseRequest, incident: Incident | None, faults: tuple[str, ...]
@@ -129,47 +127,36 @@ class NodeRequests:
                 f'{node.name} is out of service for somebody else\'s reason ("{printable(node.reason, 80)}"); '
                 f"if that is settled: scontrol update NodeName={node.name} State=RESUME"
             )
-        if not request.force:
-            _check_no_faults(request, faults)
+        left = [fault for fault in faults if not (request.new_baseline and fault.startswith(_BELOW_BASELINE))]
+        if left and not request.force:
+            step = "repair that, or add --force, or --new-baseline if a part was taken out on purpose"
+            raise SlurmPowerError(f"{node.name} still shows {printable(', '.join(left))}; {step}")
         has_our_drain = is_out and is_ours
         if has_our_drain and (advice := registration_advice(node)):
             raise SlurmPowerError(f"{node.name} cannot return yet: {advice}")
         if request.new_baseline:
             self._listener.records.forget_baseline(node.name)
         if has_our_drain:
-            Applier(config.slurm).run(ResumeNode(node.name))
+            config.slurm.client(may_use_pyslurm=True).resume(node.name)
         return has_our_drain
-
-
-def _check_no_faults(request: ReleaseRequest, faults: tuple[str, ...]) -> None:
-    left = [fault for fault in faults if not (request.new_baseline and fault.startswith(_BELOW_BASELINE))]
-    if left:
-        message = f"{request.node} still shows {printable(', '.join(left))}; repair that, or add --force"
-        if all(fault.startswith(_BELOW_BASELINE) for fault in left):
-            message += ", or --new-baseline if a part was taken out on purpose"
-        raise SlurmPowerError(message)
 
 
 def _way_back(config: Config, journal: Journal, incident: Incident, node: Node, heartbeat: Heartbeat | None) -> str:
     """Say what the node's return to service is waiting for."""
     settings, release = config.watchdog, f"slurm-power release {node.name}"
+    if incident.drain == "theirs":
+        return "it has somebody else's reason; if that is lifted before a repair, the watchdog drains it"
     if incident.drain != "ours":
-        return {
-            "theirs": "it has somebody else's reason; if that is lifted before a repair, the watchdog drains it",
-            "withheld": "it is still in service: a pause or a brake holds its drain back",
-            "due": "its drain has not yet reached Slurm; see the watchdog's log",
-        }[incident.drain]
+        return "it is still in service: a pause or a brake holds its drain back, or else see the watchdog's log"
     if incident.phase == "returning" and not (heartbeat and heartbeat.is_checked):
         return f"it returns once its agent has run its checks; to return it anyway: {release}"
     if (strikes := journal.strike_count(node.name)) >= settings.max_strikes:
         return f"it was drained {strikes} times in 30 days, and stays out until: {release}"
     if not settings.auto_return:
         return f"auto_return is off; once it is repaired: {release}"
-    if incident.is_repaired and (advice := registration_advice(node)):
-        return f"it shows a repair, but {advice}"
     if incident.is_repaired:
-        left_s = incident.phase_at + probation_s(journal, node.name, settings.probation_s) - time.time()
-        return f"it shows a repair, and returns in {max(0, left_s):.0f} s if it stays well"
+        left_s = max(0, incident.phase_at + probation_s(journal, node.name, settings.probation_s) - time.time())
+        return f"it shows a repair; {registration_advice(node) or f'it returns in {left_s:.0f} s if it stays well'}"
     if not heartbeat and incident.proof == "fenced":
         return "it was powered off, and returns once you have powered it on and it shows a repair"
     if not heartbeat:

@@ -1,6 +1,5 @@
 """One contract for both back ends. `site.slurm`, the command back end, is the witness of what each one did."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -141,7 +140,9 @@ def test_a_node_that_is_asked_for_alone_is_empty_once_its_job_has_gone(site, slu
 
 def test_a_job_from_request_to_end(site, slurm):
     raw = site.submit("--hold", "--nodes=2", "--gres=gpu:3", "--time=90", "--job-name=train", *SLEEP)
-    held = dataclasses.replace(UNKNOWN, id=JobId(raw=raw), state="PENDING", uid=os.geteuid(), qos=site.status(raw).qos)
+    shown = site.status(raw)
+    held = Job(id=JobId(raw=raw), state="PENDING", uid=os.geteuid(), qos=shown.qos, submitted_at=shown.submitted_at)
+    assert time.time() - 600 < held.submitted_at <= time.time()
     assert slurm.jobs([raw]) == {raw: held}
     site.run("scontrol", "release", str(raw))
     running(site, slurm, 1)

@@ -7,7 +7,6 @@ from slurm_power.history.alerts import dedup_key, resolved_keys, rule_of
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.probe import probe
 from slurm_power.slurm.records import JobId
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Heartbeat
@@ -20,13 +19,13 @@ def test_a_dead_nodes_job_keeps_its_other_nodes_and_slurm_does_the_requeue():
     world.run_job(7, "n1", "n2")
     world.fall_silent("n1")
     world.settle()
-    assert world.command_names == ["Drain", "ReserveNodes", "SetDown", "Boost", "ClearDelay"]
+    assert world.command_names == ["drain", "keep_for_job", "set_down", "boost", "clear_requeue_delay"]
     assert world.nodes["n1"].reason.startswith("pwr:dead")
     assert (world.fenced, world.event("drain").details["proof"]) == (["n1"], "fenced")
     world.heartbeat(boot_id="second", cleared_jobs=(7,))
     world.wait(1)
     world.wait(300)
-    assert world.did(c.ResumeNode) == [c.ResumeNode("n1")]
+    assert world.did("resume") == [("n1",)]
 
 
 @pytest.mark.parametrize("verdict", ["answers", "unknown"])
@@ -66,12 +65,12 @@ def test_with_no_proof_a_dead_node_is_drained_and_pages_and_its_job_goes_on_when
     world.settle()
     world.wait(200)
     page = world.event("not_fenced")
-    assert (world.command_names, rule_of(page.kind).severity) == (["Drain"], "critical")
+    assert (world.command_names, rule_of(page.kind).severity) == (["drain"], "critical")
     assert world.event("drain").details["jobs"][0]["fate"] == "stays"
     assert ("fence_failed" in world.kinds, "State=DOWN" in page.summary) == (has_fence, True)
     world.heartbeat()
     world.settle()
-    assert (world.command_names, world.jobs[7].attempt) == (["Drain"], 0)
+    assert (world.command_names, world.jobs[7].attempt) == (["drain"], 0)
     assert resolved_keys(world.event("not_fenced_ended")) == [dedup_key(page)]
 
 
@@ -80,25 +79,25 @@ def test_its_peers_reports_are_proof_where_there_is_no_fence_or_it_has_failed(ha
     world = dead_under_a_job(has_fence=has_fence, awaits_peers=True)
     world.fence_error = "its BMC gives no answer"
     world.settle()
-    assert (world.command_names, "not_fenced" in world.kinds) == (["Drain"], False)
+    assert (world.command_names, "not_fenced" in world.kinds) == (["drain"], False)
     world.silences["n1"] = world.silences["n1"]._replace(is_isolated=True, awaits_peers=False)
     world.settle()
-    assert world.command_names == ["Drain", "ReserveNodes", "SetDown", "Boost", "ClearDelay"]
+    assert world.command_names == ["drain", "keep_for_job", "set_down", "boost", "clear_requeue_delay"]
 
 
 def test_a_job_that_slurms_own_timeout_requeues_keeps_slurms_delay_until_the_node_is_back():
     world = dead_under_a_job()
     world.settle()
-    world._obey(c.SetDown("n1", world.nodes["n1"].reason))
+    world.obey("set_down", "n1", world.nodes["n1"].reason)
     world.settle()
     assert (world.command_names, "not_fenced_ended" in world.kinds, world.journal.missed_jobs) == (
-        ["Drain"],
+        ["drain"],
         True,
         {"n1": [7]},
     )
     world.heartbeat()
     world.settle()
-    assert world.command_names == ["Drain", "ClearDelay"]
+    assert world.command_names == ["drain", "clear_requeue_delay"]
 
 
 def test_a_job_that_crashes_as_its_dead_node_wakes_is_requeued_once_it_has_ended():
@@ -107,10 +106,10 @@ def test_a_job_that_crashes_as_its_dead_node_wakes_is_requeued_once_it_has_ended
     world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.heartbeat()
     world.settle()
-    assert not world.did(c.Requeue), "Slurm would lose count of the nodes that have ended it"
+    assert not world.did("requeue"), "Slurm would lose count of the nodes that have ended it"
     world.set_state(7, "FAILED")
     world.settle()
-    assert len(world.did(c.Requeue)) == 1
+    assert len(world.did("requeue")) == 1
 
 
 def test_a_node_that_is_heard_while_it_is_being_fenced_still_has_its_job_moved():
@@ -132,7 +131,7 @@ def test_a_pause_or_an_empty_node_calls_for_no_fence():
     world.end_job(7, "COMPLETED")
     world.pause = None
     world.settle()
-    assert (world.fenced, world.command_names) == ([], ["Drain", "SetDown"])
+    assert (world.fenced, world.command_names) == ([], ["drain", "set_down"])
 
 
 def test_a_node_returns_only_once_its_slurmd_knows_of_the_jobs_that_ended_without_it():
@@ -176,7 +175,7 @@ def test_a_rack_with_no_proof_pages_once_and_comes_straight_back():
 
 def test_most_of_the_cluster_is_never_powered_off():
     world = rack("n1", "n2", "n3", nodes=4)
-    assert (world.fenced, world.command_names, world.kinds.count("brake")) == ([], ["Drain"] * 3, 1)
+    assert (world.fenced, world.command_names, world.kinds.count("brake")) == ([], ["drain"] * 3, 1)
     world.heartbeat("n2")
     world.heartbeat("n3")
     world.settle()
@@ -198,7 +197,7 @@ def test_the_last_of_a_rack_wait_for_their_peers_too():
         for name in names:
             world.silences[name] = world.silences[name]._replace(is_isolated=True, awaits_peers=False)
         world.settle()
-    assert (world.fenced, len(world.did(c.SetDown))) == ([], 4)
+    assert (world.fenced, len(world.did("set_down"))) == ([], 4)
 
 
 @pytest.mark.parametrize("boot_id", ["first", "second"])
@@ -215,7 +214,7 @@ def test_nodes_that_die_one_by_one_meet_the_limit_but_take_no_new_job():
     for node in ("n1", "n2", "n3"):
         world.fall_silent(node)
         world.wait(30)
-    assert (world.drained, len(world.did(c.SetDown)), world.kinds.count("brake")) == (["n1", "n2", "n3"], 2, 1)
+    assert (world.drained, len(world.did("set_down")), world.kinds.count("brake")) == (["n1", "n2", "n3"], 2, 1)
 
 
 def test_a_node_that_dies_again_and_again_trips_no_rate_limit():
@@ -226,7 +225,7 @@ def test_a_node_that_dies_again_and_again_trips_no_rate_limit():
         world.heartbeat()
         world.settle()
         world.wait(30)
-    assert (len(world.did(c.SetDown)), "brake" in world.kinds) == (4, False)
+    assert (len(world.did("set_down")), "brake" in world.kinds) == (4, False)
 
 
 @pytest.mark.parametrize("may_kill", [False, True])
@@ -236,10 +235,10 @@ def test_killing_a_job_for_good_is_opt_in(may_kill):
     world.run_job(7, "n1", can_requeue=False)
     world.fall_silent("n1")
     world.settle()
-    assert (world.drained, bool(world.did(c.SetDown)), "not_requeued" in world.kinds) == (["n1"], may_kill, True)
+    assert (world.drained, bool(world.did("set_down")), "not_requeued" in world.kinds) == (["n1"], may_kill, True)
     world.end_job(7, "CANCELLED")
     world.settle()
-    assert (len(world.did(c.SetDown)), world.fenced) == (1, ["n1"] if may_kill else [])
+    assert (len(world.did("set_down")), world.fenced) == (1, ["n1"] if may_kill else [])
 
 
 def verdicts(liveness, *answers):
@@ -320,7 +319,7 @@ def test_down_waits_until_slurmctld_has_given_up_on_a_launch_that_it_sent_to_the
     world.run_job(7, "n1", "n2", batch_host=batch_host, started_at=int(world.now - age_s))
     world.fall_silent("n1")
     world.settle()
-    assert (world.fenced, not world.did(c.SetDown)) == (["n1"], waits)
+    assert (world.fenced, not world.did("set_down")) == (["n1"], waits)
     world.wait(21)
     assert world.jobs[7].attempt == 1
 
@@ -336,13 +335,13 @@ def test_a_node_that_is_back_before_any_proof_costs_only_the_runs_that_its_reboo
     world.settle()
     world.heartbeat("n1", boot_id=boot_id)
     world.settle()
-    assert (world.jobs[7].attempt, world.did(c.SetDown)) == (moves, [])
+    assert (world.jobs[7].attempt, world.did("set_down")) == (moves, [])
 
 
 @pytest.mark.parametrize(("batch_host", "is_requeued"), [("n1", True), ("n2", True), ("n3", False)])
 def test_a_job_that_survives_its_dead_nodes_is_requeued_if_one_of_them_had_its_script(batch_host, is_requeued):
     world = World(nodes=20)
-    world.refuses = c.SetDown
+    world.refuses = ("set_down",)
     world.run_job(7, "n1", "n2", "n3", batch_host=batch_host)
     world.fall_silent("n1", "n2")
     world.settle()
@@ -351,7 +350,7 @@ def test_a_job_that_survives_its_dead_nodes_is_requeued_if_one_of_them_had_its_s
         if world.jobs[7].state == "RUNNING":
             world.set_state(7, "RUNNING", nodes=left)
         world.settle()
-    assert (len(world.did(c.Requeue)), "recovery_ended" in world.kinds) == (is_requeued, not is_requeued)
+    assert (len(world.did("requeue")), "recovery_ended" in world.kinds) == (is_requeued, not is_requeued)
 
 
 def test_a_job_that_fails_with_no_proof_of_its_nodes_death_is_not_run_again_later():
@@ -365,7 +364,7 @@ def test_a_job_that_fails_with_no_proof_of_its_nodes_death_is_not_run_again_late
     world.heartbeat("n2")
     world.set_state(7, "FAILED")
     world.settle()
-    assert (world.did(c.Requeue), "scontrol requeue 7" in world.event("recovery_ended").summary) == ([], True)
+    assert (world.did("requeue"), "scontrol requeue 7" in world.event("recovery_ended").summary) == ([], True)
 
 
 def test_a_heterogeneous_job_is_requeued_as_a_whole_before_down():
@@ -375,4 +374,4 @@ def test_a_heterogeneous_job_is_requeued_as_a_whole_before_down():
         world.set_state(7 + offset, "RUNNING", id=JobId(raw=7 + offset, het_id=7, het_offset=offset))
     world.fall_silent("n1")
     world.settle()
-    assert [type(command) for command in world.did(c.Requeue, c.SetDown)] == [c.Requeue, c.SetDown]
+    assert world.order_of("requeue", "set_down") == ["requeue", "set_down"]

@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_power.service.pause import Pause
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.events import no_action_events
 from tests.watchdog.world import World
 
@@ -20,10 +19,10 @@ def test_one_drain_then_one_requeue_whichever_step_is_lost(lost_step, lost):
         if step == 12:
             world.restart(7, "n2", "n3")
         world.step(fault, **{lost: step != lost_step})
-    steps = ["Drain", "ReserveNodes", "Requeue", "Boost", "ClearDelay", "SetNice", "DeleteReservation"]
+    steps = ["drain", "keep_for_job", "requeue", "boost", "clear_requeue_delay", "set_nice", "delete_for_job"]
     assert list(dict.fromkeys(world.command_names))[:7] == steps
-    assert (world.command_names.count("Drain"), world.command_names.count("Requeue")) == (1, 1)
-    assert world.command_names.count("Notify") in ((1, 2) if lost == "saves" else (1,))
+    assert (world.command_names.count("drain"), world.command_names.count("requeue")) == (1, 1)
+    assert world.command_names.count("notify") in ((1, 2) if lost == "saves" else (1,))
     assert sorted(world.kinds) == ["drain", "requeue", "restart"]
     world.wait(15)
     assert (world.journal.recoveries, world.journal.placements) == ([], {})
@@ -43,15 +42,15 @@ def test_a_job_on_two_failing_nodes_is_requeued_once():
     world = World()
     world.run_job(7, "n1", "n2", "n3")
     world.settle(world.finding("n1", is_node_wide=True), world.finding("n2", is_node_wide=True))
-    assert (world.drained, len(world.did(c.Requeue))) == (["n1", "n2"], 1)
-    assert [keep.nodes for keep in world.did(c.ReserveNodes)] == [("n1", "n2", "n3")]
+    assert (world.drained, len(world.did("requeue"))) == (["n1", "n2"], 1)
+    assert [nodes for _, nodes, *_ in world.did("keep_for_job")] == [("n1", "n2", "n3")]
 
 
 def test_a_job_in_the_sites_reservation_stays_in_it():
     world = World()
     world.run_job(7, "n1", "n2", reservation="project")
     world.settle(world.finding(is_node_wide=True))
-    assert (world.did(c.ReserveNodes), world.did(c.Boost)[0].reservation) == ([], None)
+    assert (world.did("keep_for_job"), world.did("boost")[0][1]) == ([], None)
 
 
 def test_a_second_fault_just_after_a_restart_keeps_the_jobs_own_nice():
@@ -81,7 +80,7 @@ def test_only_a_job_that_crashed_from_the_fault_is_rescued(state, reason, age_s,
     world.end_job(7, state, reason)
     world.now += age_s
     world.settle(world.finding(is_node_wide=True, attempts={7: 0}))
-    assert bool(world.did(c.Requeue)) == is_rescued
+    assert bool(world.did("requeue")) == is_rescued
 
 
 def test_a_contained_memory_error_moves_only_the_job_that_it_kills():
@@ -91,7 +90,7 @@ def test_a_contained_memory_error_moves_only_the_job_that_it_kills():
     world.settle(world.finding(code="xid94", attempts={7: 0, 8: 0}))
     world.end_job(7, "FAILED")
     world.settle()
-    assert [requeue.job.id.raw for requeue in world.did(c.Requeue)] == [7]
+    assert [job.id.raw for job, _ in world.did("requeue")] == [7]
 
 
 @pytest.mark.parametrize("doubt", [None, "slurmd", "agent"])
@@ -105,9 +104,9 @@ def test_a_process_that_outlives_sigkill_does_not_hold_its_job_if_it_was_sent_th
         world.heartbeat()
     world.settle(world.finding(is_node_wide=True))
     world.wait(25)
-    assert not world.did(c.SetDown), "a job may take all of KillWait to save its state"
+    assert not world.did("set_down"), "a job may take all of KillWait to save its state"
     world.wait(15)
-    assert world.command_names[3:] == ([] if doubt else ["SetDown", "Boost", "ClearDelay"])
+    assert world.command_names[3:] == ([] if doubt else ["set_down", "boost", "clear_requeue_delay"])
 
 
 def test_a_worse_fault_replaces_our_own_reason():
@@ -141,7 +140,7 @@ def test_an_admins_drain_is_neither_reworded_nor_lifted_but_its_jobs_move(state)
     world.heartbeat(boot_id="second")
     world.wait(1)
     world.wait(86_400)
-    assert (world.jobs[7].attempt, world.nodes["n1"].reason, world.did(c.Drain, c.ResumeNode)) == (1, "ticket 12", [])
+    assert (world.jobs[7].attempt, world.nodes["n1"].reason, world.did("drain", "resume")) == (1, "ticket 12", [])
 
 
 @pytest.mark.parametrize("states", [("MIXED", "PLANNED"), ("ALLOCATED", "COMPLETING"), ("A_STATE_OF_2030",)])
@@ -162,7 +161,7 @@ def test_an_admins_resume_cancels_what_was_still_to_come():
     world.set_node("n1", "MIXED")
     world.heartbeat()
     world.settle()
-    assert (world.did(c.Requeue, c.Reboot), world.kinds) == ([], ["drain", "undrain", "recovery_ended"])
+    assert (world.did("requeue", "reboot"), world.kinds) == ([], ["drain", "undrain", "recovery_ended"])
     world.settle(world.finding())
     assert world.nodes["n1"].reason.endswith("event 2")
 
@@ -216,7 +215,7 @@ def test_a_pause_stops_a_recovery_before_its_requeue():
     world.step(world.finding(is_node_wide=True))
     world.pause = Pause(set_by="root", set_at=0)
     world.wait(3600)
-    assert world.command_names == ["Drain"]
+    assert world.command_names == ["drain"]
     world.pause = None
     world.settle()
     assert world.jobs[7].attempt == 1

@@ -8,7 +8,6 @@ from slurm_power.history.alerts import rule_of
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.parse_text import job_detail
 from slurm_power.slurm.records import JobSize
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.wire.messages import PastRun
 from tests.watchdog.world import World
@@ -31,7 +30,7 @@ def test_a_gpus_fault_never_reruns_a_job_that_has_no_gpu(state, fault, moves):
     world.now += 1
     world.end_job(7, state)
     world.settle()
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 def test_the_agent_knows_of_gpus_that_the_jobs_request_does_not_show():
@@ -53,7 +52,7 @@ def test_a_job_that_had_ended_before_the_fault_stays_ended_whatever_the_nodes_cl
     world.end_job(7, "FAILED", exit=(3, 0))
     world.now += before_s
     world.settle(world.finding(time=world.now + clock_s, is_node_wide=True, attempts={7: 0} if has_claim else {}))
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 def test_a_job_that_crashed_while_its_agent_was_down_runs_again():
@@ -86,7 +85,7 @@ def test_a_job_that_its_user_stopped_with_a_signal_stays_stopped(ending, after_s
     world.end_job(7, "FAILED", exit=ending)
     world.now = max(world.now, finding.time)
     world.settle(finding)
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_a_job_whose_end_the_node_lived_to_see_is_not_rerun_for_its_death(state,
     world.end_job(7, state, "NonZeroExitCode", batch_host=batch_host)
     world.fall_silent("n1")
     world.settle()
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 @pytest.mark.parametrize("has_timed_out", [False, True])
@@ -113,7 +112,7 @@ def test_after_a_short_outage_only_a_job_whose_launch_timed_out_runs_again(is_ba
         world.settle()
     world.end_job(7, "FAILED", exit=(140, 0), has_unanswered_launch=has_timed_out)
     world.settle()
-    assert (len(world.did(c.Requeue)), world.drained) == (has_timed_out, [])
+    assert (len(world.did("requeue")), world.drained) == (has_timed_out, [])
     world.heartbeat("n2")
     world.restart(7, "n1", "n2")
     world.settle()
@@ -133,16 +132,14 @@ def test_a_job_whose_node_may_miss_its_end_is_requeued_once_slurm_need_not_ask_a
     unreached = {"has_unanswered_launch": True, "could_not_connect": could_not_connect}
     world.end_job(7, "COMPLETING", "NonZeroExitCode", exit=(1, 0), **unreached)
     world.settle()
-    assert world.did(c.Requeue) == []
+    assert world.did("requeue") == []
     if then == "ends":
         world.heartbeat("n2")
         world.set_state(7, "FAILED")
     else:
         world.fall_silent("n2")
     world.settle()
-    assert [type(command) for command in world.did(c.Requeue, c.SetDown)] == [c.Requeue, c.SetDown][
-        : 1 + (then != "ends")
-    ]
+    assert world.order_of("requeue", "set_down") == ["requeue", "set_down"][: 1 + (then != "ends")]
 
 
 def suspended():
@@ -156,11 +153,11 @@ def suspended():
 def test_a_suspended_job_pages_and_moves_once_it_is_resumed():
     world = suspended()
     world.settle(world.finding(attempts={7: 0}))
-    assert (world.command_names, "scontrol resume 7" in world.event("not_requeued").summary) == (["Drain"], True)
+    assert (world.command_names, "scontrol resume 7" in world.event("not_requeued").summary) == (["drain"], True)
     world.set_state(7, "RUNNING")
     world.change(7, has_no_priority=False)
     world.settle()
-    assert (world.jobs[7].attempt, world.command_names[-1]) == (1, "ClearDelay")
+    assert (world.jobs[7].attempt, world.command_names[-1]) == (1, "clear_requeue_delay")
 
 
 def test_a_suspended_job_that_slurm_holds_after_its_node_died_pages():
@@ -197,7 +194,7 @@ def test_a_crashed_jobs_dependents_are_rechecked_whichever_step_is_lost(lost_ste
     finding = world.finding(attempts={7: 0})
     for step in range(16):
         world.step(finding, obeys=step != lost_step)
-    assert world.command_names == ["Drain", "Requeue", "RecheckDependents", "Boost", "ClearDelay"]
+    assert world.command_names == ["drain", "requeue", "revive", "boost", "clear_requeue_delay"]
 
 
 @pytest.mark.parametrize(("gpu", "is_reset", "moves"), [(0, False, True), (1, False, False), (0, True, False)])
@@ -210,7 +207,7 @@ def test_a_job_that_starts_on_the_failed_gpu_before_the_drain_moves_too(gpu, is_
     world.settle()
     world.pause = None
     world.settle()
-    assert len(world.did(c.Requeue)) == moves
+    assert len(world.did("requeue")) == moves
 
 
 def test_a_job_that_a_gpu_fault_crashes_just_after_its_frozen_node_has_woken_runs_again():
@@ -225,7 +222,7 @@ def test_a_job_that_a_gpu_fault_crashes_just_after_its_frozen_node_has_woken_run
     world.set_state(7, "FAILED")
     world.fences.clear()
     world.settle()
-    assert len(world.did(c.Requeue)) == 1
+    assert len(world.did("requeue")) == 1
 
 
 @pytest.mark.parametrize(
@@ -252,7 +249,7 @@ def test_a_job_that_began_and_crashed_between_a_logged_fault_and_its_drain_runs_
     past_run = PastRun(**{"job_id": 7, "attempt": 0, "gpu_indices": (0,), "ended_s": 58} | run)
     world.heartbeat("n1", past_runs=(past_run,), **node)
     world.settle(finding)
-    assert len(world.did(c.Requeue)) == moves
+    assert len(world.did("requeue")) == moves
 
 
 def test_a_later_line_of_the_same_fault_does_not_hide_a_job_that_came_and_went_before_it():
@@ -264,7 +261,7 @@ def test_a_later_line_of_the_same_fault_does_not_hide_a_job_that_came_and_went_b
     world.now += 20
     world.heartbeat("n1", past_runs=(PastRun(7, 0, (0,), 56),))
     world.settle(first, world.finding(gpu_index=0, time_s=76))
-    assert len(world.did(c.Requeue)) == 1
+    assert len(world.did("requeue")) == 1
 
 
 def test_an_earlier_runs_timeout_is_no_evidence_for_a_run_that_began_as_the_outage_ended():
@@ -300,10 +297,10 @@ def test_a_job_that_began_after_an_old_finding_moves_only_if_the_node_says_that_
     world.heartbeat(is_checked=False, runs=((7, 0, (0,)),))
     world.pause = None
     world.settle()
-    assert (world.drained, world.did(c.Requeue)) == (["n1"], [])
+    assert (world.drained, world.did("requeue")) == (["n1"], [])
     world.heartbeat(faults=faults)
     world.settle()
-    assert len(world.did(c.Requeue)) == moves
+    assert len(world.did("requeue")) == moves
 
 
 def test_a_later_finding_does_not_hide_a_crash_that_came_after_the_first():
@@ -321,15 +318,15 @@ def test_dependents_are_rechecked_until_slurm_has_taken_and_saved_that():
     world = World()
     world.run_job(7, "n1")
     world.end_job(7, "FAILED")
-    world.refuses = (c.RecheckDependents,)
+    world.refuses = ("revive",)
     world.settle(world.finding(attempts={7: 0}))
     world.restart(7, "n2")
     world.wait(600)
-    assert (world.did(c.RecheckDependents), world.jobs[7].attempt) == ([], 1)
+    assert (world.did("revive"), world.jobs[7].attempt) == ([], 1)
     world.refuses = ()
     for _ in range(3):
         world.wait(15)
-    assert (world.did(c.RecheckDependents), world.journal.rechecks) == ([c.RecheckDependents(("7",))] * 2, {})
+    assert (world.did("revive"), world.journal.rechecks) == ([(("7",),)] * 2, {})
 
 
 @pytest.mark.parametrize(("ended", "moves"), [([(7,)], False), ([(), (7,)], True)])
@@ -338,7 +335,7 @@ def test_a_job_whose_script_had_ended_before_the_first_finding_stays_ended_howev
     world.run_job(7, "n1")
     world.end_job(7, "FAILED")
     world.settle(*(world.finding(is_node_wide=True, attempts={7: 0}, ended_jobs=jobs) for jobs in ended))
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 @pytest.mark.parametrize(("state", "moves"), [("COMPLETED", False), ("FAILED", True)])
@@ -347,10 +344,10 @@ def test_a_job_whose_script_has_ended_on_another_node_waits_until_slurm_knows_ho
     world.run_job(7, "n1", "n2", batch_host="n2")
     world.heartbeat("n2", ended_runs=((7, 0),))
     world.settle(world.finding(attempts={7: 0}))
-    assert not world.did(c.Requeue)
+    assert not world.did("requeue")
     world.end_job(7, state)
     world.settle()
-    assert bool(world.did(c.Requeue)) == moves
+    assert bool(world.did("requeue")) == moves
 
 
 def test_a_job_that_its_user_has_paused_moves_once_it_goes_on():

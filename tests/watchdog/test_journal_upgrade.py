@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from slurm_power.slurm.records import boosted
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.events import incident_details
 from slurm_power.watchdog.journal import journal_file
 from tests.watchdog.world import World
@@ -52,7 +51,7 @@ def test_its_unfinished_recoveries_are_finished(file):
     world.run_job(9, "n8", attempt=1, nice=boosted(0))
     world.settle()
     assert (world.details[7].nice, world.details[9].nice, world.reservations) == (5, 0, set())
-    assert (world.kinds.count("restart"), world.did(c.Requeue), "not_requeued" in world.kinds) == (
+    assert (world.kinds.count("restart"), world.did("requeue"), "not_requeued" in world.kinds) == (
         2,
         [],
         False,

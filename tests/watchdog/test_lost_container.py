@@ -1,6 +1,5 @@
 import pytest
 
-from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
 
@@ -24,4 +23,4 @@ def test_a_job_that_would_fail_without_its_prolog_keeps_slurms_delay_beside_anot
     world.run_job(7, "n1", "n2")
     world.run_job(8, "n2" if is_shared else "n3")
     world.settle(world.finding(is_node_wide=True))
-    assert bool(world.did(c.ClearDelay)) != is_shared
+    assert bool(world.did("clear_requeue_delay")) != is_shared

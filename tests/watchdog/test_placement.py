@@ -3,7 +3,6 @@
 import pytest
 
 from slurm_power.slurm.records import JobSize, boosted
-from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
 KEPT = "slurm-power-job-7"
@@ -23,13 +22,13 @@ def test_a_boost_on_a_job_that_has_ended_is_taken_back_when_its_user_requeues_it
     world.set_state(7, state, nodes=nodes)
     world.settle()
     world.wait(250)
-    assert (world.reservations, world.did(c.SetNice)) == (set(), [])
+    assert (world.reservations, world.did("set_nice")) == (set(), [])
     world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
     world.step()
     assert world.details[7].nice == 5
     world.step()
     world.wait(15)
-    assert (world.details[7].nice, world.command_names[-1], world.journal.placements) == (5, "SetNice", {})
+    assert (world.details[7].nice, world.command_names[-1], world.journal.placements) == (5, "set_nice", {})
 
 
 def test_a_boost_is_forgotten_once_slurm_forgets_the_job():
@@ -45,7 +44,7 @@ def test_a_job_that_ran_and_was_requeued_while_the_watchdog_was_away_gets_no_sec
     world.commands = []
     world.set_state(7, "PENDING", attempt=2, eligible_at=world.now + 121)
     world.settle()
-    assert world.command_names == ["SetNice", "DeleteReservation"]
+    assert world.command_names == ["set_nice", "delete_for_job"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_a_job_that_could_be_preempted_gets_no_reservation():
     world.preemptible = {"scavenger"}
     world.run_job(7, "n1", "n2", partition="scavenger")
     world.settle(world.finding(attempts={7: 0}))
-    assert world.command_names == ["Drain", "Requeue", "Boost", "ClearDelay"]
+    assert world.command_names == ["drain", "requeue", "boost", "clear_requeue_delay"]
 
 
 def test_the_reservation_ends_when_its_job_leaves_it():
@@ -148,4 +147,4 @@ def test_a_job_gets_no_reservation_from_which_it_could_take_others_cores():
     world.has_core_reservation = True
     world.run_job(7, "n1", "n2")
     world.settle(world.finding(is_node_wide=True))
-    assert (world.did(c.ReserveNodes), world.details[7].nice < 0) == ([], True)
+    assert (world.did("keep_for_job"), world.details[7].nice < 0) == ([], True)

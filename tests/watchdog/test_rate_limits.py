@@ -4,7 +4,6 @@ import pytest
 
 from slurm_power.history.alerts import dedup_key, resolved_keys
 from slurm_power.service.pause import Pause
-from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
 DOUBTFUL = {"code": "check-failed"}  # a site's own check, which may fire everywhere by mistake
@@ -14,7 +13,7 @@ def test_the_fleet_limit_holds_drains_and_their_requeues_back_for_its_window():
     world = World("max_drains = 2\nmax_drained_percent = 100")
     world.run_job(7, "n3")
     world.settle(*(world.finding(node, is_node_wide=True, **DOUBTFUL) for node in world.nodes))
-    assert (world.command_names, world.kinds.count("brake")) == (["Drain", "Drain"], 1)
+    assert (world.command_names, world.kinds.count("brake")) == (["drain", "drain"], 1)
     world.heartbeat("n4", boot_id="second")
     world.wait(600)
     assert world.drained == ["n1", "n2", "n3"], "https://github.com/NVIDIA/NVSentinel/issues/450"
@@ -44,7 +43,7 @@ def test_a_dead_node_does_not_wait_for_the_limit_on_drains():
     world = World("max_drains = 0")
     world.fall_silent("n1")
     world.settle()
-    assert world.command_names == ["Drain", "SetDown"]
+    assert world.command_names == ["drain", "set_down"]
 
 
 def test_a_fault_on_half_the_fleet_pages_once_and_takes_no_more_nodes_as_hours_pass():
@@ -94,7 +93,7 @@ def fail_in_turn(world, codes, gap_s=0):
         world.change(7, reason="")  # Any hold is released.
         world.settle()
         world.now += gap_s
-    return [requeue.is_held for requeue in world.did(c.Requeue)]
+    return [is_held for _, is_held in world.did("requeue")]
 
 
 def test_a_job_is_restarted_only_so_often():
@@ -114,7 +113,7 @@ def test_one_failure_of_many_nodes_is_not_the_jobs_fault():
     world = World()
     world.run_job(7, "n1", "n2", "n3")
     world.settle(*(world.finding(node, attempts={7: 0}) for node in ("n1", "n2", "n3")))
-    assert [requeue.is_held for requeue in world.did(c.Requeue)] == [False]
+    assert [is_held for _, is_held in world.did("requeue")] == [False]
 
 
 def test_an_array_is_not_blamed_for_one_failure_under_several_of_its_tasks():
@@ -123,7 +122,7 @@ def test_an_array_is_not_blamed_for_one_failure_under_several_of_its_tasks():
         world.run_job(raw, node, array_id=7)
     for raw, node in enumerate(world.nodes, start=7):
         world.settle(world.finding(node, attempts={raw: 0}))
-    assert ([requeue.is_held for requeue in world.did(c.Requeue)], world.did(c.HoldArray)) == ([False] * 4, [])
+    assert ([is_held for _, is_held in world.did("requeue")], world.did("hold_waiting_tasks")) == ([False] * 4, [])
 
 
 @pytest.mark.parametrize(("code", "action"), [("xid63", "drain"), ("xid48", "requeue")])
@@ -132,7 +131,7 @@ def test_an_array_is_not_blamed_for_the_hardware_faults_that_its_tasks_meet_in_t
     for raw, node in enumerate(world.nodes, start=7):
         world.run_job(raw, node, array_id=7)
         world.settle(world.finding(node, action, code, attempts={raw: 0}))
-    assert (world.did(c.HoldArray), "job_held" in world.kinds, len(world.drained)) == ([], False, 6)
+    assert (world.did("hold_waiting_tasks"), "job_held" in world.kinds, len(world.drained)) == ([], False, 6)
 
 
 @pytest.mark.parametrize(("how", "drained"), [("again", 2), ("under other names", 4), ("side by side", 4)])
@@ -153,7 +152,7 @@ def test_an_array_that_logs_a_fault_wherever_it_runs_is_held_and_drains_no_more_
     for raw, node in enumerate(world.nodes, start=7):
         world.run_job(raw, node, array_id=7)
         world.settle(world.finding(node, "drain", "xid109", attempts={raw: 0}))
-    assert (world.drained, world.did(c.HoldArray)) == (["n1", "n2"], [c.HoldArray(7)] * 4)
+    assert (world.drained, world.did("hold_waiting_tasks")) == (["n1", "n2"], [(7,)] * 4)
 
 
 @pytest.mark.parametrize("code", ["xid79", "gpu-lost", "xid48", "sxid12028"])

@@ -1,6 +1,5 @@
 import pytest
 
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.journal import Journal
 from tests.watchdog.world import World
 
@@ -64,7 +63,7 @@ def test_a_kept_release_waits_while_the_node_is_not_known_to_be_well(lapse):
     world = released_in_an_outage()
     world.heartbeat(**lapse) if lapse else world.heartbeats.clear()
     world.wait(60)
-    assert not world.did(c.ResumeNode)
+    assert not world.did("resume")
     world.heartbeat()
     world.wait(1)
     assert world.event("undrain").summary == "n1 was returned to service by root"
@@ -79,7 +78,7 @@ def test_a_return_waits_for_the_findings_that_an_outage_or_a_takeover_has_held_u
     world.settle()
     world.has_all_findings, boot_id = True, world.heartbeats["n1"].boot_id
     world.settle(*([world.finding(time=world.now - fault_age_s, boot_id=boot_id)] if fault_age_s else []))
-    assert bool(world.did(c.ResumeNode)) == (not fault_age_s)
+    assert bool(world.did("resume")) == (not fault_age_s)
 
 
 @pytest.mark.parametrize("lapse", [{"faults": ("xid48",)}, None])
@@ -139,17 +138,17 @@ def test_remedies_wait_for_an_empty_node_and_each_is_tried_once():
     assert not world.resets
     world.set_node("n1", "IDLE", "DRAIN", reason=world.nodes["n1"].reason)
     world.settle()
-    assert (world.resets["n1"][1], world.did(c.Reboot)) == (("GPU-a",), [])
+    assert (world.resets["n1"][1], world.did("reboot")) == (("GPU-a",), [])
     world.wait(120)
     world.wait(86_400)
-    assert (world.resets, world.did(c.Reboot)) == ({}, [c.Reboot("n1")])
+    assert (world.resets, world.did("reboot")) == ({}, [("n1",)])
 
 
 @pytest.mark.parametrize(("settings", "remedy"), [("", "reset"), ('remedies = "reset,reboot"', "replace the DIMM")])
 def test_no_remedy_is_tried_unasked_or_where_it_cannot_help(settings, remedy):
     world = drained(settings, remedy=remedy)
     world.wait(1000)
-    assert (world.resets, world.command_names) == ({}, ["Drain"])
+    assert (world.resets, world.command_names) == ({}, ["drain"])
 
 
 def test_a_fault_that_names_no_gpu_ends_when_all_have_been_reset():
@@ -160,7 +159,7 @@ def test_a_fault_that_names_no_gpu_ends_when_all_have_been_reset():
     for count in (1, 2):
         world.heartbeat(gpu_uuids=uuids, reset_at=dict.fromkeys(uuids[:count], world.now + 1))
         world.wait(10)
-        assert bool(world.did(c.ResumeNode)) == (count == 2)
+        assert bool(world.did("resume")) == (count == 2)
 
 
 def test_a_node_that_was_drained_while_the_clock_was_ahead_still_returns():
@@ -171,7 +170,7 @@ def test_a_node_that_was_drained_while_the_clock_was_ahead_still_returns():
     world.now -= 86_400
     world.heartbeat(boot_id="second")
     world.settle()
-    assert len(world.did(c.ResumeNode)) == 1
+    assert len(world.did("resume")) == 1
 
 
 def test_a_reboot_follows_a_failed_reset_though_the_clock_was_set_back():
@@ -179,7 +178,7 @@ def test_a_reboot_follows_a_failed_reset_though_the_clock_was_set_back():
     assert world.resets
     world.wait(-86_400)
     world.wait(130)
-    assert len(world.did(c.Reboot)) == 1
+    assert len(world.did("reboot")) == 1
 
 
 def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_agent_repeats_its_finding():
@@ -191,7 +190,7 @@ def test_a_drain_that_a_full_disk_kept_out_of_the_journal_is_taken_up_when_the_a
     world.settle(finding)
     for _ in range(700):
         world.step()
-    assert (len(world.did(c.Drain)), len(world.did(c.ResumeNode))) == (1, 1)
+    assert (len(world.did("drain")), len(world.did("resume"))) == (1, 1)
 
 
 @pytest.mark.parametrize(("states", "drained"), [(("REBOOT_ISSUED",), ["n1"]), ((), [])])

@@ -4,7 +4,6 @@ import pytest
 
 from slurm_power.slurm.dependencies import Dependent, without_failed
 from slurm_power.slurm.records import SLURM_SAVES_S
-from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
 
@@ -16,7 +15,7 @@ def completing_on_a_dead_node(release, *, nodes=("n1",), can_requeue=True):
     world.run_job(7, *nodes, attempt=1, can_requeue=can_requeue)
     world.jobs[7] = replace(world.jobs[7], state="COMPLETING")
     world.fall_silent(*nodes)
-    while not world.did(c.SetDown):
+    while not world.did("set_down"):
         world.step()
         assert world.now < 2000
     return world
@@ -31,7 +30,7 @@ def test_a_requeue_that_an_old_slurm_leaves_unfinished_is_made_again_once(releas
     world.jobs[7] = replace(world.jobs[7], state=state)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (second_requeues, {})
+    assert (len(world.did("cancel_and_requeue")), world.journal.second_requeues) == (second_requeues, {})
 
 
 @pytest.mark.parametrize("away_s", [0, 3600])
@@ -46,13 +45,13 @@ def test_a_second_requeue_that_was_cut_short_after_the_cancellation_is_finished(
 def test_a_job_that_slurm_would_not_let_us_requeue_is_not_cancelled():
     world = completing_on_a_dead_node((22, 5), can_requeue=False)
     world.settle()
-    assert world.did(c.CancelAndRequeue) == []
+    assert world.did("cancel_and_requeue") == []
 
 
 def test_a_job_whose_last_two_nodes_go_down_together_is_requeued_twice():
     world = completing_on_a_dead_node((22, 5), nodes=("n1", "n2"))
     world.settle()
-    assert len(world.did(c.CancelAndRequeue)) == 1
+    assert len(world.did("cancel_and_requeue")) == 1
 
 
 def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_requeued_twice():
@@ -63,9 +62,9 @@ def test_a_crashed_job_that_is_requeued_as_its_node_goes_down_is_requeued_twice(
     world.end_job(7, "COMPLETING", "NonZeroExitCode", batch_host="n2")
     world.fall_silent("n1")
     world.settle()
-    order = [c.Requeue, c.Postpone, c.SetDown, c.CancelAndRequeue]
-    assert [type(command) for command in world.did(*order)] == order
-    assert (world.jobs[7].attempt, world.command_names[-1]) == (2, "ClearDelay")
+    order = ["requeue", "postpone", "set_down", "cancel_and_requeue"]
+    assert world.order_of(*order) == order
+    assert (world.jobs[7].attempt, world.command_names[-1]) == (2, "clear_requeue_delay")
 
 
 def test_a_cancellation_that_came_just_before_ours_stands():
@@ -73,7 +72,7 @@ def test_a_cancellation_that_came_just_before_ours_stands():
     world.step()
     world.set_state(7, "CANCELLED", attempt=1)  # The second requeue found it so, and left it.
     world.settle()
-    assert (world.jobs[7].state, len(world.did(c.CancelAndRequeue))) == ("CANCELLED", 1)
+    assert (world.jobs[7].state, len(world.did("cancel_and_requeue"))) == ("CANCELLED", 1)
 
 
 def requeued_task_on_a_dead_node(*, has_fence=True, **detail):
@@ -92,15 +91,13 @@ def requeued_task_on_a_dead_node(*, has_fence=True, **detail):
 def test_an_arrays_task_is_cancelled_before_its_node_goes_down(ended_at, reason):
     world = requeued_task_on_a_dead_node(ended_at=ended_at, reason=reason)
     world.settle()
-    (renew,) = world.did(c.CancelAndRequeue)
-    assert [(one.job.state, one.is_held) for one in renew.requeues] == [("COMPLETING", bool(reason))]
-    assert renew.dependents == ((8, "5_7"),)
-    assert (world.command_names.index("CancelAndRequeue") < world.command_names.index("SetDown"), renew.downs) == (
-        True,
-        (*world.did(c.SetDown),),
-    )
+    ((jobs, dependents, downs),) = world.did("cancel_and_requeue")
+    assert [(job.state, is_held) for job, is_held in jobs] == [("COMPLETING", bool(reason))]
+    assert dependents == ((8, "5_7"),)
+    assert world.command_names.index("cancel_and_requeue") < world.command_names.index("set_down")
+    assert [down.arguments for down in downs] == world.did("set_down")
     world.wait(SLURM_SAVES_S)
-    assert (world.jobs[7].attempt, world.journal.second_requeues, len(world.did(c.RestoreDependencies))) == (2, {}, 1)
+    assert (world.jobs[7].attempt, world.journal.second_requeues, len(world.did("restore"))) == (2, {}, 1)
 
 
 def test_all_the_tasks_of_a_node_are_cancelled_before_it_goes_down():
@@ -108,37 +105,37 @@ def test_all_the_tasks_of_a_node_are_cancelled_before_it_goes_down():
     world.run_job(9, "n1", attempt=1, array_id=5)
     world.set_state(9, "COMPLETING")
     world.settle()
-    (renew,) = world.did(c.CancelAndRequeue)
-    assert ([one.job.id.raw for one in renew.requeues], len(renew.downs)) == ([7, 9], 1)
+    ((jobs, _, downs),) = world.did("cancel_and_requeue")
+    assert ([job.id.raw for job, _ in jobs], len(downs)) == ([7, 9], 1)
 
 
 def test_down_waits_for_a_snapshot_that_knows_a_newly_requeued_task():
     world = requeued_task_on_a_dead_node()
     world.set_state(7, "RUNNING")
-    world.refuses = c.SetDown
+    world.refuses = ("set_down",)
     world.settle()
     world.set_state(7, "COMPLETING")
     world.refuses = ()
     world.step()
-    assert (len(world.did(c.Postpone)), world.did(c.CancelAndRequeue, c.SetDown)) == (1, [])
+    assert (len(world.did("postpone")), world.did("cancel_and_requeue", "set_down")) == (1, [])
     world.step()
-    assert [type(command) for command in world.did(c.CancelAndRequeue, c.SetDown)] == [c.CancelAndRequeue, c.SetDown]
+    assert world.order_of("cancel_and_requeue", "set_down") == ["cancel_and_requeue", "set_down"]
 
 
 def test_a_task_that_has_ended_on_a_dead_node_is_not_requeued_again():
     world = requeued_task_on_a_dead_node(ended_at=990)
-    while not world.did(c.SetDown):
+    while not world.did("set_down"):
         world.step()
         assert world.now < 2000
     world.set_state(7, "CANCELLED")
     world.settle()
-    assert (world.did(c.CancelAndRequeue), world.journal.second_requeues) == ([], {})
+    assert (world.did("cancel_and_requeue"), world.journal.second_requeues) == ([], {})
 
 
 @pytest.mark.parametrize("away_s", [0, 90, 3600])
 def test_a_task_that_we_have_cancelled_is_requeued_however_late_its_node_goes_down(away_s):
     world = requeued_task_on_a_dead_node()
-    world.refuses = (c.CancelAndRequeue, c.SetDown)
+    world.refuses = ("cancel_and_requeue", "set_down")
     world.settle()
     world.change(7, ended_at=990)
     world.wait(away_s)
@@ -155,7 +152,7 @@ def test_after_anothers_down_an_arrays_task_is_left_to_slurm():
     world.set_state(7, "PENDING", nodes=())
     world.change(7, batch_host="n1")
     world.settle()
-    assert (world.did(c.CancelAndRequeue), world.journal.second_requeues) == ([], {})
+    assert (world.did("cancel_and_requeue"), world.journal.second_requeues) == ([], {})
 
 
 @pytest.mark.parametrize(("reason", "is_users"), [("JobHeldAdmin", False), ("JobHeldUser", True)])
@@ -163,25 +160,29 @@ def test_an_admins_hold_does_not_become_one_that_its_user_may_undo(reason, is_us
     world = completing_on_a_dead_node((22, 5))
     world.change(7, reason=reason)
     world.settle()
-    assert [one.is_held for one in world.did(c.CancelAndRequeue)[0].requeues] == [is_users]
+    assert [is_held for _, is_held in world.did("cancel_and_requeue")[0][0]] == [is_users]
 
 
 @pytest.mark.parametrize("array_id", [None, 5])
 @pytest.mark.parametrize("nodes", [("n1", "n2"), ("n1", "n2", "n3")])
 def test_the_last_dead_node_of_a_running_job_goes_down_once_the_job_is_watched(nodes, array_id):
     world = World(nodes=20)
-    world.slurm_version, world.refuses = (22, 5), c.SetDown
+    world.slurm_version, world.refuses = (22, 5), ("set_down",)
     world.run_job(7, *nodes, array_id=array_id)
     world.fall_silent(*nodes)
     world.settle()
-    assert [down.node for down in world.refused] == list(nodes[:-1])
+    assert [down.arguments[0] for down in world.refused] == list(nodes[:-1])
     for node in nodes[:-1]:
         world.set_node(node, "DOWN", "DRAIN", reason=world.nodes[node].reason)
     world.set_state(7, "COMPLETING", attempt=1, nodes=nodes[-1:])
     world.refuses = ()
     world.settle()
-    assert world.command_names.index("Postpone") < world.command_names.index("SetDown")
-    assert (world.jobs[7].attempt, len(world.did(c.CancelAndRequeue)), world.command_names[-1]) == (2, 1, "ClearDelay")
+    assert world.command_names.index("postpone") < world.command_names.index("set_down")
+    assert (world.jobs[7].attempt, len(world.did("cancel_and_requeue")), world.command_names[-1]) == (
+        2,
+        1,
+        "clear_requeue_delay",
+    )
 
 
 @pytest.mark.parametrize(("release", "is_one_by_one"), [((22, 5), True), ((23, 11), False)])
@@ -207,7 +208,7 @@ def test_a_second_requeue_that_a_crash_of_slurmctld_has_undone_is_made_again(sta
         world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
     world.dependents = [Dependent(8, 1, "after:7+99999")]
     world.wait(60)
-    assert (world.jobs[7].state, world.jobs[7].attempt, len(world.did(c.CancelAndRequeue))) == ("PENDING", 2, 2)
+    assert (world.jobs[7].state, world.jobs[7].attempt, len(world.did("cancel_and_requeue"))) == ("PENDING", 2, 2)
     assert world.dependents == [Dependent(8, 1, "afterok:7")]
 
 
@@ -225,8 +226,8 @@ def test_its_dependents_wait_for_something_else_meanwhile():
     waits = {8: "afterany:7", 9: "afterok:3:7,after:4", 10: "singleton", 11: "afterany:77", 12: "afterany:7_2"}
     world.dependents = [Dependent(raw, 1, text) for raw, text in waits.items()]
     world.settle()
-    assert world.did(c.CancelAndRequeue)[0].dependents == ((8, "7"), (9, "7"), (10, "7"))
-    assert world.did(c.RestoreDependencies) == [c.RestoreDependencies(tuple(waits.items())[:3])]
+    assert world.did("cancel_and_requeue")[0][1] == ((8, "7"), (9, "7"), (10, "7"))
+    assert world.did("restore") == [(tuple(waits.items())[:3],)]
 
 
 @pytest.mark.parametrize(("batch_host", "second_requeues"), [("n2", 1), ("", 0)])
@@ -241,13 +242,13 @@ def test_whoever_marks_the_node_down_a_job_is_requeued_again_just_if_slurm_has_l
     world.fall_silent("n1")
     world.settle()
     world.wait(60)
-    assert (len(world.did(c.Postpone)), world.did(c.SetDown)) == (2, [])
+    assert (len(world.did("postpone")), world.did("set_down")) == (2, [])
     world.set_node("n1", "DOWN", "DRAIN", reason="dead")
     world.set_state(7, "PENDING", nodes=())
     world.change(7, batch_host=batch_host)
     world.settle()
     world.wait(SLURM_SAVES_S)
-    assert (len(world.did(c.CancelAndRequeue)), world.journal.second_requeues) == (second_requeues, {})
+    assert (len(world.did("cancel_and_requeue")), world.journal.second_requeues) == (second_requeues, {})
 
 
 @pytest.mark.parametrize(

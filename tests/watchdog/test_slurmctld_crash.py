@@ -2,7 +2,6 @@
 
 import pytest
 
-from slurm_power.watchdog import commands as c
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
@@ -35,7 +34,7 @@ def test_a_lost_drain_and_requeue_are_made_again_and_counted_once(is_dead):
     first, world.commands = world.command_names, []
     crash(world)
     world.settle()
-    assert sorted(world.command_names) == sorted([*first, "RecheckDependents"])
+    assert sorted(world.command_names) == sorted([*first, "revive"])
     assert (world.drained, world.jobs[7].attempt, len(world.journal.strikes["n1"])) == (["n1"], 1, 1)
     assert [kind for kind in world.kinds if kind != "fenced"] == ["drain", "requeue"]
     assert len(world.journal.requeued_at[7]) == 1
@@ -49,7 +48,7 @@ def test_a_lost_requeue_is_made_again_although_the_drain_was_saved_and_the_job_r
     world.settle()
     world.run_job(7, "n1", "n2")
     world.wait(120)
-    assert (len(world.did(c.Requeue)), world.jobs[7].attempt) == (2, 1)
+    assert (len(world.did("requeue")), world.jobs[7].attempt) == (2, 1)
 
 
 @pytest.mark.parametrize("was_seen", [False, True])
@@ -68,7 +67,7 @@ def test_an_old_slurm_leaves_the_repeat_of_a_lost_requeue_unfinished_so_it_is_ma
     lose_a_requeue(world, was_seen)
     world.leaves_requeues_unfinished = True
     world.settle()
-    assert (len(world.did(c.CancelAndRequeue)), world.command_names[-1]) == (1, "ClearDelay")
+    assert (len(world.did("cancel_and_requeue")), world.command_names[-1]) == (1, "clear_requeue_delay")
 
 
 @pytest.mark.parametrize("has_ended", [False, True])
@@ -77,11 +76,11 @@ def test_a_job_that_may_have_ended_while_slurmctld_was_away_gets_time_to_say_so(
     world.run_job(7, "n1", started_at=900)
     world.slurmctld_started_at = int(world.now)
     world.settle(world.finding(attempts={7: 0}))
-    assert world.command_names == ["Drain"]
+    assert world.command_names == ["drain"]
     if has_ended:
         world.end_job(7, "COMPLETED")
     world.wait(15)
-    assert bool(world.did(c.Requeue)) != has_ended
+    assert bool(world.did("requeue")) != has_ended
 
 
 def test_a_lost_return_to_service_is_made_again():
@@ -92,7 +91,7 @@ def test_a_lost_return_to_service_is_made_again():
     world.settle()
     world.nodes["n1"] = drained
     world.wait(120)
-    assert (len(world.did(c.ResumeNode)), world.drained) == (2, [])
+    assert (len(world.did("resume")), world.drained) == (2, [])
 
 
 def test_a_drain_that_a_failover_loses_is_made_again():
@@ -101,7 +100,7 @@ def test_a_drain_that_a_failover_loses_is_made_again():
     world.host = "backup"
     world.set_node("n1", "IDLE")
     world.settle()
-    assert (len(world.did(c.Drain)), "undrain" in world.kinds) == (2, False)
+    assert (len(world.did("drain")), "undrain" in world.kinds) == (2, False)
 
 
 @pytest.mark.parametrize(("drained_s", "has_restarted"), [(0, False), (20, True)])
@@ -112,7 +111,7 @@ def test_an_admins_resume_stands_unless_a_crash_could_explain_it(drained_s, has_
     world.slurmctld_started_at = int(world.now) if has_restarted else 900
     world.set_node("n1", "IDLE")
     world.settle()
-    assert len(world.did(c.Drain)) == 1
+    assert len(world.did("drain")) == 1
     assert "by an admin" in world.event("undrain").summary
 
 
@@ -138,7 +137,7 @@ def test_a_watchdog_that_was_away_does_not_drain_again_for_a_repaired_or_old_fau
     world.heartbeat(boot_id=boot_id)
     crash(world)
     world.settle()
-    assert (world.command_names, world.jobs[7].attempt) == (["Drain"], 0)
+    assert (world.command_names, world.jobs[7].attempt) == (["drain"], 0)
 
 
 @pytest.mark.parametrize(("has_left", "verdicts"), [(False, {"n1": "suspect"}), (True, {})])
@@ -165,10 +164,10 @@ def test_a_lost_down_is_made_again_on_fresh_reports_of_the_peers_and_is_no_resta
     world.set_node("n1", "COMPLETING", "DRAIN", reason=world.nodes["n1"].reason)
     world.set_state(7, "COMPLETING", nodes=("n1",))
     world.step()
-    assert (world.to_probe_again, len(world.did(c.SetDown)), "restart" in world.kinds) == (["n1"], 1, False)
+    assert (world.to_probe_again, len(world.did("set_down")), "restart" in world.kinds) == (["n1"], 1, False)
     world.fall_silent("n1", is_isolated=True)
     world.settle()
-    assert (len(world.did(c.SetDown)), world.jobs[7].state) == (2, "PENDING")
+    assert (len(world.did("set_down")), world.jobs[7].state) == (2, "PENDING")
 
 
 def test_an_earlier_reason_that_a_crash_brings_back_is_still_ours():

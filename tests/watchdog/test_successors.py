@@ -4,7 +4,6 @@ import pytest
 
 from slurm_power.slurm.dependencies import Dependent
 from slurm_power.slurm.records import Job, JobId
-from slurm_power.watchdog import commands as c
 from tests.watchdog.world import World
 
 FAILS_AT = 1000
@@ -40,7 +39,7 @@ def test_only_a_freed_job_of_the_same_name_takes_a_crashed_jobs_place(other, giv
     world, finding = crashed()
     world.user_jobs[8] = other
     world.settle(finding)
-    assert (len(world.did(c.Requeue)), world.did(c.UndoRequeue)) == (not gives_way, [])
+    assert (len(world.did("requeue")), world.did("cancel_waiting")) == (not gives_way, [])
     if gives_way:
         assert "job 8" in world.event("recovery_ended").summary
 
@@ -61,19 +60,19 @@ def test_a_job_that_must_end_first_stays_failed_once_its_dependent_is_freed(wait
     world.dependents, world.user_jobs[8] = [], named(8, 900, int(world.now), 0, "clean up")
     for _ in range(10):
         world.settle()
-    assert (len(world.did(c.Requeue)), world.kinds.count("recovery_ended")) == (not gives_way, gives_way)
+    assert (len(world.did("requeue")), world.kinds.count("recovery_ended")) == (not gives_way, gives_way)
 
 
 def test_a_requeue_that_crosses_with_the_successors_release_is_undone():
     world, finding = crashed()
     world.step(finding)
-    while not world.did(c.Requeue):
+    while not world.did("requeue"):
         assert world.now < FAILS_AT + 5
         world.step()
     world.user_jobs[8] = named(8, 900, FAILS_AT, 0, "train")
-    world.refuses = c.UndoRequeue
+    world.refuses = ("cancel_waiting",)
     world.settle()
     world.refuses = ()
     world.settle()
-    assert (world.jobs[7].state, world.did(c.ClearDelay), world.reservations) == ("CANCELLED", [], set())
+    assert (world.jobs[7].state, world.did("clear_requeue_delay"), world.reservations) == ("CANCELLED", [], set())
     assert "job 8" in world.event("recovery_ended").summary

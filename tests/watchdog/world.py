@@ -6,7 +6,7 @@ import msgspec
 
 from slurm_power.config.load import parse_config
 from slurm_power.slurm.records import HOLDS_NODES, Job, JobDetail, JobId, JobSize, Node
-from slurm_power.watchdog import commands as c
+from slurm_power.watchdog.apply import ORDER
 from slurm_power.watchdog.cycle import SlurmSetup, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
@@ -124,12 +124,12 @@ class World:
             if event.id not in self.events or event.revision > self.events[event.id].revision:
                 self.events[event.id] = event
         tried, self.resets = plan.commands if obeys and saves else [], plan.resets
-        self.refused = [command for command in tried if isinstance(command, self.refuses)]
+        self.refused = [command for command in tried if command.action.__name__ in self.refuses]
         self.done = [command for command in tried if command not in self.refused]
         self.stranded, self.to_probe_again = plan.stranded, plan.to_probe_again
         for command in self.done:
             self.commands.append(command)
-            self._obey(command)
+            self.obey(command.action.__name__, *command.arguments)
         self.now += STEP_S
 
     slurm_version = (24, 11)
@@ -147,14 +147,17 @@ class World:
                 part, state=state, attempt=part.attempt + 1, nodes=nodes, eligible_at=self.now + 121
             )
 
+    def _raw_id(self, label):
+        return next(raw for raw, job in self.jobs.items() if label in (str(job.id), str(raw)))
+
     def _set_dependencies(self, anew):
         self.dependents = [one._replace(dependency=anew.get(one.job_id, one.dependency)) for one in self.dependents]
 
-    def _obey(self, command):  # noqa: C901 (one flat case for each command)
-        match command:
-            case c.Drain(node, reason):
+    def obey(self, *call):  # noqa: C901 (one flat case for each command)
+        match call:
+            case "drain", node, reason:
                 self.set_node(node, *self.nodes[node].states, "DRAIN", reason=reason)
-            case c.SetDown(node, reason):
+            case "set_down", node, reason:
                 self.set_node(node, "DOWN", "DRAIN", reason=reason)
                 self.kills_hang = False
                 for job in [job for job in self.jobs.values() if node in job.nodes]:
@@ -167,35 +170,35 @@ class World:
                         self._requeue(job)
                     else:
                         self.end_job(job.id.raw, "NODE_FAIL")
-            case c.RestoreDependencies(dependencies):
+            case "restore", dependencies:
                 self._set_dependencies(dict(dependencies))
-            case c.CancelAndRequeue(requeues, dependents):
+            case "cancel_and_requeue", requeues, dependents, _:
                 self._set_dependencies({raw: f"after:{parent}+99999" for raw, parent in dependents})
                 for requeue in requeues:
-                    self._obey(requeue)
-            case c.Requeue(job, is_held):
+                    self.obey("requeue", *requeue)
+            case "requeue", job, is_held:
                 self.change(job.id.raw, reason="JobHeldUser" if is_held else "")
                 self._requeue(job)
-            case c.UndoRequeue(label):
+            case "cancel_waiting", label:
                 self.end_job(int(label), "CANCELLED")
-            case c.Hold(job):
-                self.change(job.id.raw, reason="JobHeldUser")
-            case c.ReserveNodes(name):
+            case "hold", label:
+                self.change(self._raw_id(label), reason="JobHeldUser")
+            case "keep_for_job", name, *_:
                 self.reservations.add(name)
-            case c.Boost(jobs, reservation, nice):
-                for raw, _ in jobs:
+            case "boost", labels, reservation, nice:
+                for raw in map(self._raw_id, labels):
                     self.change(raw, nice=nice, reservation=reservation or self.details[raw].reservation)
-            case c.SetNice(job, nice):
-                self.change(job.id.raw, nice=nice)
-            case c.LeaveReservation(job):
-                self.change(job.id.raw, reservation="")
-            case c.DeleteReservation(name):
+            case "set_nice", label, nice:
+                self.change(self._raw_id(label), nice=nice)
+            case "move_job", label, reservation:
+                self.change(self._raw_id(label), reservation=reservation)
+            case "delete_for_job", name:
                 self.reservations.remove(name)
                 for raw in self._in_reservation(name):
                     self.change(raw, reservation="")
-            case c.ClearDelay(job):
+            case "clear_requeue_delay", job:
                 self.jobs[job.id.raw] = replace(job, eligible_at=self.now)
-            case c.ResumeNode(node):
+            case "resume", node:
                 self.set_node(node, "IDLE")
 
     def settle(self, *findings):
@@ -207,12 +210,17 @@ class World:
         self.now += seconds
         self.settle()
 
-    def did(self, *kinds):
-        return [command for command in self.commands if isinstance(command, kinds)]
+    def did(self, *names):
+        """The arguments of each command of these kinds."""
+        assert set(names) <= {action.__name__ for action in ORDER}
+        return [command.arguments for command in self.commands if command.action.__name__ in names]
 
     @property
     def command_names(self):
-        return [type(command).__name__ for command in self.commands]
+        return [command.action.__name__ for command in self.commands]
+
+    def order_of(self, *names):
+        return [name for name in self.command_names if name in names]
 
     @property
     def kinds(self):

@@ -1,19 +1,22 @@
-"""Starts a recovery for each job that a fault has affected, once the node is out of service. No I/O."""
+"""Tells which jobs a fault has affected, and starts a recovery for each once the node is out of service. No I/O."""
 
 import math
+import signal
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from slurm_power.config.checks import DEAD_NODE
-from slurm_power.slurm.records import HOLDS_NODES, Job
+from slurm_power.faults.rules import is_gpu_fault
+from slurm_power.slurm.records import HOLDS_NODES, STARTED, Job, JobDetail
 from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, Cycle, leader_id
 from slurm_power.watchdog.events import describe
-from slurm_power.watchdog.jobs import blame, evidence
+from slurm_power.watchdog.jobs import blame
 from slurm_power.watchdog.journal import DEAD, FoundAs, Incident, Recovery
 from slurm_power.watchdog.nodes import dead
 from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired
 from slurm_power.watchdog.rate_limits import is_under_drain_limit
-from slurm_power.wire.messages import Finding, Heartbeat
+from slurm_power.wire.messages import Finding, Heartbeat, crash_lead_s
 
 # A contained memory error ends one process, and spares the GPU's other jobs.
 _CONTAINED_ERROR = "xid94"
@@ -21,6 +24,81 @@ _CRASH_FOLLOWS_S = 30
 _MAX_PENDING_FINDINGS = 200  # A broken node in a pause can fail job after job.
 _SCRIPT_ENDS_S = 8  # after its srun has given up
 _REMEMBER_OUTAGE_S = 20
+# Within this long of a fault, a step that was told to stop is one that srun ended because a task had failed.
+_SRUN_ENDS_S = 10
+_MIN_SRUN_TIMEOUT_S = 10
+_SRUN_TIMEOUT_STATUS = 140
+_STOP_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "KILL", "USR1", "USR2", "TERM")}
+
+
+def _is_named(job: Job, finding: Finding) -> bool:
+    """Whether the agent saw this run on the failed GPU, or on any of the node's GPUs if the fault is node-wide."""
+    attempts = finding.attempts | finding.node_attempts if finding.is_node_wide else finding.attempts
+    return attempts.get(job.id.raw) == job.attempt
+
+
+def may_be_affected(job: Job, finding: Finding) -> bool:
+    if finding.action != "requeue":
+        return False
+    if _is_named(job, finding):
+        return job.id.raw not in finding.ended_jobs
+    return finding.is_node_wide and finding.node in job.nodes
+
+
+def candidates(jobs: Mapping[int, Job], finding: Finding) -> list[Job]:
+    """The jobs that the fault may have affected, as far as one can tell without their details."""
+    return [job for job in jobs.values() if job.state in STARTED and may_be_affected(job, finding)]
+
+
+def is_affected(job: Job, detail: JobDetail | None, finding: Finding) -> bool:
+    """A GPU's fault affects no job that has no GPU."""
+    if not may_be_affected(job, finding):
+        return False
+    is_of_a_gpu = finding.gpu_uuid is not None or is_gpu_fault(finding.code)
+    return not is_of_a_gpu or _is_named(job, finding) or bool(detail and detail.size.gpu_request)
+
+
+def has_failed(job: Job, detail: JobDetail) -> bool:
+    return job.state == "FAILED" or (job.state == "COMPLETING" and detail.has_crashed)
+
+
+def has_launch_timed_out(job: Job, detail: JobDetail | None, since: float) -> bool:
+    """Whether the run failed because its srun gave up on a node that fell silent at `since`."""
+    if not detail or not has_failed(job, detail):
+        return False
+    status, script_signal = detail.exit
+    was_stopped = script_signal != 0 or (status - 128 in _STOP_SIGNALS and status != _SRUN_TIMEOUT_STATUS)
+    # Slurm keeps srun's error from an earlier run, so this run must have lasted long enough for one of its own.
+    has_waited = (detail.ended_at or 0) > max(since, (detail.started_at or 0) - 1) + _MIN_SRUN_TIMEOUT_S
+    return detail.has_unanswered_launch and not was_stopped and has_waited
+
+
+def _was_stopped(detail: JobDetail, fault_at: float) -> bool:
+    """Whether a signal ended it. After `scancel --signal`, Slurm calls a job FAILED and not CANCELLED."""
+    status, script_signal = detail.exit
+    ended_with_fault = math.floor(fault_at) <= (detail.ended_at or 0) <= fault_at + _SRUN_ENDS_S
+    return script_signal in _STOP_SIGNALS or (status - 128 in _STOP_SIGNALS and not ended_with_fault)
+
+
+def has_crashed_since(job: Job, detail: JobDetail | None, node: str, code: str, fault_at: float) -> bool:
+    """Whether a run has crashed that is known to have been on the node when the fault came."""
+    if not detail or not has_failed(job, detail) or _was_stopped(detail, fault_at):
+        return False
+    # A dead node reports no failure, so a script that failed there did so while the node lived.
+    return code != DEAD or detail.batch_host != node
+
+
+def has_crashed_from(job: Job, detail: JobDetail | None, finding: Finding, received_at: float) -> bool:
+    """Whether a run has crashed, and late enough for this fault to be the cause."""
+    if not detail or not has_crashed_since(job, detail, finding.node, finding.code, finding.time):
+        return False
+    ended_at = detail.ended_at or 0
+    if finding.code == DEAD:  # Had it ended before, the node would have finished its epilog.
+        return job.is_on(finding.node) and ended_at >= math.floor(finding.time)
+    if _is_named(job, finding):  # Its epilog had not yet found the node well.
+        return ended_at >= math.floor(finding.time - crash_lead_s(is_probed=finding.is_persistent))
+    # The node's clock may be behind Slurm's, which would put the fault before an earlier failure.
+    return ended_at > max(finding.time, received_at - finding.unread_s)
 
 
 def start_recoveries(cycle: Cycle, incident: Incident) -> None:
@@ -29,13 +107,13 @@ def start_recoveries(cycle: Cycle, incident: Incident) -> None:
         if cycle.may_act(incident.node):
             incident.pending_findings = [f for f in pending if not _handle_finding(cycle, incident, f)]
         else:
-            incident.pending_findings = [f for f in pending if evidence.candidates(cycle.snapshot.jobs, f)]
+            incident.pending_findings = [f for f in pending if candidates(cycle.snapshot.jobs, f)]
     _add_late_runs(cycle, incident)  # Last, since only the next snapshot has their jobs.
 
 
 def _handle_finding(cycle: Cycle, incident: Incident, finding: Finding) -> bool:
     """Return whether each of its jobs has a recovery or needs none."""
-    parts = evidence.candidates(cycle.snapshot.jobs, finding)
+    parts = candidates(cycle.snapshot.jobs, finding)
     undecided = [part for part in parts if not _handle_job(cycle, incident, finding, part)]
     if undecided:
         cycle.wake_in(FAST_POLL_S if cycle.now - incident.last_finding_at < _CRASH_FOLLOWS_S else POLL_S)
@@ -60,11 +138,15 @@ def _handle_job(cycle: Cycle, incident: Incident, finding: Finding, part: Job) -
     if found_as == "running":
         if finding.code == _CONTAINED_ERROR and len(finding.attempts) > 1:
             return cycle.now - finding.time > _CRASH_FOLLOWS_S  # Only a crash shows which job had the error.
-        if part.id.raw not in finding.attempts and _is_drained_past_limit(incident):
-            return False
-        if not evidence.had_begun(part, cycle.detail(part), finding):
-            is_broken = _is_broken_since_start(cycle, part, finding)
-            if not is_broken:
+        is_past_limit = incident.drain == "ours" and incident.admitted_at is None and is_under_drain_limit(incident)
+        if is_past_limit and part.id.raw not in finding.attempts:
+            return False  # Only those jobs move that are on the failed GPU or have crashed.
+        detail, received = cycle.detail(part), cycle.snapshot.heartbeats.get(finding.node)
+        if detail and (detail.started_at or 0) > finding.time and finding.code != DEAD and not _is_named(part, finding):
+            # The run began after the fault, and a pause or an outage can make a finding older than a repair.
+            if not received or received.at < (detail.started_at or 0) + 1:
+                return False
+            if not (is_broken := _is_still_broken(received.heartbeat, finding)):
                 return is_broken is not None
     _start_recovery(cycle, incident, finding, job, found_as)
     return True
@@ -73,15 +155,15 @@ def _handle_job(cycle: Cycle, incident: Incident, finding: Finding, part: Job) -
 def _found_as(cycle: Cycle, incident: Incident, part: Job, finding: Finding) -> FoundAs | None:
     """The state in which the fault has left the run, or None if it has not affected it."""
     detail = cycle.detail(part)
-    if not evidence.is_affected(part, detail, finding):
+    if not is_affected(part, detail, finding):
         return None
     if part.state in HOLDS_NODES:
         return "running"
-    if finding.code == DEAD and evidence.has_launch_timed_out(part, detail, finding.time):
+    if finding.code == DEAD and has_launch_timed_out(part, detail, finding.time):
         return "launch_timed_out"
     cause = incident.causes.get(finding.key)
     received_at = cause.first_received_at if cause else incident.last_finding_at
-    if evidence.has_crashed_from(part, detail, finding, received_at):
+    if has_crashed_from(part, detail, finding, received_at):
         return "crashed"
     # Slurm gives up on a launch after MessageTimeout, which is sooner than we find the node dead.
     is_launch_lost = finding.code == DEAD and part.state == "COMPLETING" and detail and detail.is_launching
@@ -91,19 +173,6 @@ def _found_as(cycle: Cycle, incident: Incident, part: Job, finding: Finding) -> 
 def _affected_attempt(job: Job, found_as: FoundAs) -> int:
     """Slurm has already counted the restart after a lost launch."""
     return job.attempt - 1 if found_as == "launch_lost" else job.attempt
-
-
-def _is_drained_past_limit(incident: Incident) -> bool:
-    """Then only those jobs move that are on the failed GPU or have crashed."""
-    return incident.drain == "ours" and incident.admitted_at is None and is_under_drain_limit(incident)
-
-
-def _is_broken_since_start(cycle: Cycle, part: Job, finding: Finding) -> bool | None:
-    """By a heartbeat from after the run began, or None. A pause or outage can make a finding older than a repair."""
-    received, detail = cycle.snapshot.heartbeats.get(finding.node), cycle.detail(part)
-    if not (received and detail) or received.at < (detail.started_at or 0) + 1:
-        return None
-    return _is_still_broken(received.heartbeat, finding)
 
 
 def _is_still_broken(heartbeat: Heartbeat, finding: Finding) -> bool | None:
@@ -199,7 +268,7 @@ def follow_short_outages(cycle: Cycle) -> None:
 
 def _recover_timed_out_launches(cycle: Cycle, name: str, since: float, seen_at: float) -> None:
     finding = replace(dead.dead_finding(name, since), meaning="no answer for a while")
-    for part in evidence.candidates(cycle.snapshot.jobs, finding):
+    for part in candidates(cycle.snapshot.jobs, finding):
         job, detail = cycle.snapshot.jobs.get(leader_id(part), part), cycle.detail(part)
         if known := cycle.recoveries.get(job.id.raw):
             is_same_run = known.attempt == job.attempt and (known.is_under_way or known.has_successor)
@@ -207,7 +276,7 @@ def _recover_timed_out_launches(cycle: Cycle, name: str, since: float, seen_at: 
                 continue
         # After 22.05, a step that got SIGUSR2 looks the same, but srun gives up only while the node is silent.
         ended_in_outage = detail is not None and (detail.ended_at or 0) <= seen_at + _SCRIPT_ENDS_S
-        if ended_in_outage and evidence.has_launch_timed_out(part, detail, since) and job.can_requeue:
+        if ended_in_outage and has_launch_timed_out(part, detail, since) and job.can_requeue:
             incident = cycle.open_incidents.get(name)
             if not incident:  # The recovery needs one, but the node stays in service.
                 incident = cycle.open_incident(finding)

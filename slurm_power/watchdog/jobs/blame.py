@@ -5,8 +5,9 @@ Faults are counted for a *family*: a job with all its parts, or a whole array fo
 
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.faults.rules import can_be_a_jobs_doing
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, Job
-from slurm_power.watchdog.commands import HoldArray
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.cycle import Cycle, leader_id
 from slurm_power.watchdog.journal import DEAD, JobFault, Recovery
 from slurm_power.wire.messages import Finding
@@ -133,7 +134,7 @@ def reset_counts(cycle: Cycle, job: Job) -> None:
 
 def hold_arrays(cycle: Cycle) -> None:
     for array_id, why in list(cycle.journal.arrays_to_hold.items()):
-        command = HoldArray(array_id)
+        command = Command(Slurm.hold_waiting_tasks, array_id)
         if command in cycle.snapshot.done:
             outcome = f"so its waiting tasks are held; once it is cleared of blame: scontrol release {array_id}"
         elif command in cycle.snapshot.refused:

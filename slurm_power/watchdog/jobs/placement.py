@@ -7,22 +7,17 @@ Both serve one restart of one job at its old size. The job-submit filter refuses
 
 import math
 
-from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Job, boosted
-from slurm_power.slurm.reservations import JOB_RESERVATION_PREFIX
+from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.records import CAN_CHANGE, HOLDS_NODES, SLURM_SAVES_S, Job, boosted
+from slurm_power.slurm.reservations import delete_for_job, keep_for_job, move_job, name_for_job
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import Boost, DeleteReservation, LeaveReservation, ReserveNodes, SetNice
+from slurm_power.watchdog.apply import Command, boost
 from slurm_power.watchdog.cycle import POLL_S, Cycle
 from slurm_power.watchdog.journal import Placement, Recovery
 
 _RESERVATION_SLACK_S = 300
 _RETRY_BOOST_FOR_S = 10
 _STARTS_WITHIN_S = 5  # if there are nodes for it
-# Slurm lets nobody change a job that has ended, but its user may requeue it for as long as Slurm remembers it.
-CAN_CHANGE = HOLDS_NODES | {"PENDING", "REQUEUE_HOLD", "EXPEDITING"}
-
-
-def reservation_name(raw_id: int) -> str:
-    return f"{JOB_RESERVATION_PREFIX}{raw_id}"
 
 
 def begin(cycle: Cycle, recovery: Recovery) -> None:
@@ -51,7 +46,7 @@ def _nodes_to_reserve(cycle: Cycle, recovery: Recovery) -> list[str]:
     parts = cycle.jobs_among(recovery.parts)
     details = [detail for part in parts if (detail := cycle.detail(part))]
     # The site's own reservation keeps other jobs away already, and the job must stay in it.
-    if any(detail.reservation not in ("", reservation_name(recovery.job_id)) for detail in details):
+    if any(detail.reservation not in ("", name_for_job(recovery.job_id)) for detail in details):
         return []
     # A job that could have taken the nodes by preempting this one could not take them from a reservation.
     if any(detail.partition in cycle.snapshot.preemptible for detail in details):
@@ -82,42 +77,38 @@ def advance(cycle: Cycle, raw_id: int, placement: Placement) -> None:
 def _is_still_deserved(cycle: Cycle, recovery: Recovery, placement: Placement) -> bool:
     if placement.phase in ("undo", "undone") or recovery.attempt != placement.attempt or recovery.hold:
         return False
-    return recovery.outcome in ("moving", "requeued") and not _has_grown(cycle, placement)
-
-
-def _has_grown(cycle: Cycle, placement: Placement) -> bool:
+    if recovery.outcome not in ("moving", "requeued"):
+        return False
     details = cycle.snapshot.details
     waiting = {part.id.raw for part in cycle.jobs_among(placement.sizes) if part.state == "PENDING"}
-    return not all(details[raw_id].size.fits_in(placement.sizes[raw_id]) for raw_id in waiting & details.keys())
+    return all(details[raw_id].size.fits_in(placement.sizes[raw_id]) for raw_id in waiting & details.keys())
 
 
 def _maintain_reservation(cycle: Cycle, recovery: Recovery, placement: Placement) -> None:
-    name = reservation_name(recovery.job_id)
+    name = name_for_job(recovery.job_id)
     members = cycle.snapshot.reservations.get(name)
     has_left = placement.phase == "given" and recovery.job_id not in (members or ())
     waited_s = cycle.now - (recovery.stopped_at or placement.phase_at)
     if placement.phase == "reserve" and placement.nodes:
         minutes = math.ceil((cycle.settings.keep_nodes_s + _RESERVATION_SLACK_S) / 60)
-        if cycle.try_once(ReserveNodes(name, tuple(placement.nodes), placement.uid, minutes)):
+        if cycle.try_once(Command(keep_for_job, name, tuple(placement.nodes), placement.uid, minutes)):
             placement.enter("reserved", cycle.now)
     elif members is None:
         placement.nodes = []
     elif not placement.nodes or has_left or _wastes_nodes(cycle, recovery):
         placement.nodes = []
-        cycle.issue(DeleteReservation(name))
+        cycle.issue(Command(delete_for_job, name))
     elif waited_s > cycle.settings.keep_nodes_s and (recovery.phase == "pending" or waited_s > _RESERVATION_SLACK_S):
         placement.nodes = []
-        cycle.issue(DeleteReservation(name))
-        summary = (
-            f"job {recovery.label} has waited {format_duration(waited_s)}, so its healthy nodes may take "
-            "other jobs; it stays at the head of the queue"
-        )
+        cycle.issue(Command(delete_for_job, name))
+        waited = f"job {recovery.label} has waited {format_duration(waited_s)}"
+        summary = f"{waited}, so its healthy nodes may take other jobs; it stays at the head of the queue"
         incident = next(incident for incident, other in cycle.journal.recoveries if other is recovery)
         about = {"cause": recovery.cause, "attempt": recovery.attempt}
         cycle.emit_once("nodes_let_go", incident, summary, recovery.job_id, **about)
     else:
         for other_job in cycle.jobs_among(set(members) - placement.parts.keys()):
-            cycle.issue(LeaveReservation(other_job))
+            cycle.issue(Command(move_job, str(other_job.id), ""))
 
 
 def _wastes_nodes(cycle: Cycle, recovery: Recovery) -> bool:
@@ -142,15 +133,15 @@ def _is_slow_to_start(cycle: Cycle, recovery: Recovery) -> bool:
 
 def _boost(cycle: Cycle, recovery: Recovery, placement: Placement) -> None:
     """Slurm accepts and ignores a Nice where an admin has set the priority, so only the command's success shows."""
-    name = reservation_name(recovery.job_id)
+    name = name_for_job(recovery.job_id)
     reservation = name if placement.nodes and name in cycle.snapshot.reservations else None
     nice = boosted(placement.nice) if cycle.snapshot.slurm.can_boost else placement.nice
-    boost = Boost(tuple(placement.parts.items()), reservation, nice)
-    is_hopeless = boost in cycle.snapshot.refused and cycle.now - (recovery.stopped_at or 0) > _RETRY_BOOST_FOR_S
-    if boost in cycle.snapshot.done or is_hopeless:
+    command = Command(boost, tuple(placement.parts.values()), reservation, nice)
+    is_hopeless = command in cycle.snapshot.refused and cycle.now - (recovery.stopped_at or 0) > _RETRY_BOOST_FOR_S
+    if command in cycle.snapshot.done or is_hopeless:
         placement.enter("given", cycle.now)
     else:
-        cycle.issue(boost)
+        cycle.issue(command)
 
 
 def _may_be_boosted(cycle: Cycle, job: Job, placement: Placement) -> bool:
@@ -164,10 +155,10 @@ def _undo(cycle: Cycle, raw_id: int, placement: Placement) -> None:
     boosted_jobs = [job for job in cycle.jobs_among(placement.parts) if _may_be_boosted(cycle, job, placement)]
     for job in boosted_jobs:
         if job.state in CAN_CHANGE:
-            cycle.issue(SetNice(job, placement.nice))
-    has_reservation = reservation_name(raw_id) in cycle.snapshot.reservations
+            cycle.issue(Command(Slurm.set_nice, str(job.id), placement.nice))
+    has_reservation = name_for_job(raw_id) in cycle.snapshot.reservations
     if has_reservation:
-        cycle.issue(DeleteReservation(reservation_name(raw_id)))
+        cycle.issue(Command(delete_for_job, name_for_job(raw_id)))
     else:
         placement.nodes = []  # A boost on a job that has ended can last for minutes more, and keeps no node.
     placement.enter("undo" if boosted_jobs or has_reservation else "undone", cycle.now)

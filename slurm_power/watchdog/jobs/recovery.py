@@ -6,17 +6,21 @@ A job can also stop on the way: it `stays` on its node, is `held`, or has `ended
 
 Slurm's state and the job's restart count decide the phase, so a requeue that slurmctld has lost in a crash is an
 earlier phase like any other.
+
+If the job's failure has let a dependent job go ahead, that is a *successor*, and the job must not run again beside it.
+If Slurm has given up on its dependents, it must look at them again once the job is requeued.
 """
 
 from typing import Any
 
-from slurm_power.slurm import hostlist
+from slurm_power.slurm import dependencies, hostlist
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Job, JobDetail
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import ClearDelay, Hold, Notify, Requeue, SetDown, UndoRequeue
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.cycle import FAST_POLL_S, POLL_S, SLOW_POLL_S, Cycle
-from slurm_power.watchdog.jobs import blame, dependents, evidence, placement, slurm_workarounds
-from slurm_power.watchdog.journal import DEAD, FoundAs, Incident, Recovery, RecoveryPhase
+from slurm_power.watchdog.jobs import affected, blame, placement, slurm_workarounds
+from slurm_power.watchdog.journal import DEAD, DependencyRecheck, FoundAs, Incident, Recovery, RecoveryPhase
 from slurm_power.watchdog.nodes import dead
 
 # A job's new launch credential must date from a later whole second than the old one's revocation, or it fails
@@ -29,6 +33,7 @@ _LAUNCH_S = 1.0  # from the prolog's end until the script's output is open
 _END_REACHES_SLURM_S = 20  # slurmstepd tries every 15 s.
 _URGENT_FOR_S = 60
 _STARTS_SOON_S = 5  # A job that waits longer waits for nodes, and nothing that we do can hasten it.
+_RECHECK_FOR_S = 86_400  # A recheck has no effect while the dependent's partition is down.
 _BUSY_PHASES = ("requeue", "stopping", "delayed", "pending", "starting")
 _QUEUED_STATES = ("PENDING", "REQUEUE_HOLD", "EXPEDITING")
 
@@ -60,12 +65,19 @@ class RecoveryStep:
             self._end("Slurm has forgotten it")
         elif job.attempt <= recovery.attempt:
             self._before_requeue(job)
-        elif recovery.phase == "requeue" and (successor := dependents.find_successor(cycle, recovery)):
-            self._undo_requeue(successor)
+        elif recovery.phase == "requeue" and (successor := self._find_successor()):
+            # Slurm freed it between our last look and the requeue. Slurm's delay still keeps this job waiting.
+            undo = Command(Slurm.cancel_waiting, recovery.label)
+            if undo in cycle.snapshot.done:
+                self._end_for_successor(successor)
+            elif cycle.may_act(self._node):
+                cycle.issue(undo)
         else:
             self._after_requeue(job)
         if job and recovery.is_stuck(cycle.settings.stuck_s, cycle.now):
-            self._report_stuck(job)
+            fault = f"{format_duration(self._since_fault_s())} after {recovery.cause} on {self._node}"
+            state = f"it is {job.state} ({self._detail.reason or 'None'}); see: scontrol show job {recovery.label}"
+            self._emit("recovery_stuck", f"{self._name} is not running again {fault}: {state}")
         cycle.wake_in(self._poll_s())
 
     def _poll_s(self) -> float:
@@ -95,7 +107,7 @@ class RecoveryStep:
         if not has_failed and (why := self._why_no_restart_needed(job)):
             if job.state != "COMPLETING":  # Slurm has yet to show how it ended.
                 self._end(why)
-        elif has_failed and (successor := dependents.find_successor(cycle, recovery)):
+        elif has_failed and (successor := self._find_successor()):
             self._end_for_successor(successor)
         elif not job.can_requeue:
             self._page_and_stay("it is interactive or has --no-requeue", f"scancel {recovery.label}")
@@ -113,25 +125,28 @@ class RecoveryStep:
             self._enter("requeue")
             placement.begin(cycle, recovery)
             if has_failed or not self._is_requeued_by_down(job):
-                cycle.issue(Requeue(job, is_held=bool(recovery.hold)))
+                cycle.issue(Command(Slurm.requeue, job, bool(recovery.hold)))
 
     def _note_failure(self) -> bool:
         """Return whether the run has failed from the fault."""
+        cycle, recovery = self._cycle, self._recovery
         for part in self._parts:
-            detail = self._cycle.detail(part)
+            detail = cycle.detail(part)
             if detail and (found_as := self._how_failed(part, detail)):
-                self._recovery.found_as = found_as
-                dependents.note_failure(self._cycle, self._recovery, part, detail.ended_at or self._cycle.now)
+                recovery.found_as, recovery.failed_at = found_as, detail.ended_at or cycle.now
+                # Slurm shows who waits for the job only while that is still ending.
+                waiting = {dependent.job_id for dependent in cycle.snapshot.dependents if dependent.names(part)}
+                recovery.dependents = sorted({*recovery.dependents, *waiting})
                 return True
         return False
 
     def _how_failed(self, part: Job, detail: JobDetail) -> FoundAs | None:
         recovery = self._recovery
-        if recovery.found_as == "requeue_lost" and evidence.has_failed(part, detail):
+        if recovery.found_as == "requeue_lost" and affected.has_failed(part, detail):
             return "requeue_lost"  # Our own requeue has killed it.
-        if self._is_for_dead_node and evidence.has_launch_timed_out(part, detail, recovery.fault_at):
+        if self._is_for_dead_node and affected.has_launch_timed_out(part, detail, recovery.fault_at):
             return "launch_timed_out"
-        if evidence.has_crashed_since(part, detail, self._node, recovery.cause, recovery.fault_at):
+        if affected.has_crashed_since(part, detail, self._node, recovery.cause, recovery.fault_at):
             return "crashed"
         return None
 
@@ -220,19 +235,27 @@ class RecoveryStep:
             down = f"scontrol update NodeName={self._node} State=DOWN Reason=dead"
             self._stay("its old run may still be writing", f"power {self._node} off; then {down}")
 
+    def _find_successor(self) -> int | None:
+        """Slurm frees a `singleton` before we can have seen it wait, so the user's job of that name counts too."""
+        cycle, recovery = self._cycle, self._recovery
+        jobs = cycle.snapshot.user_jobs.get(recovery.uid, {})
+        failed, failed_at = jobs.get(recovery.job_id), recovery.failed_at
+        if not (failed and failed_at):
+            return None
+        for raw_id, job in jobs.items():
+            submitted_at, eligible_at = job.submitted_at or 0, job.eligible_at or 0
+            has_waited = submitted_at < eligible_at and not job.attempt
+            is_freed = has_waited and submitted_at <= failed_at <= eligible_at <= cycle.now
+            is_next_of_name = job.name == failed.name and job.id.array_or_raw != failed.id.array_or_raw
+            if is_freed and (raw_id in recovery.dependents or is_next_of_name):
+                return raw_id
+        return None
+
     def _end_for_successor(self, successor: int) -> None:
         self._recovery.has_successor = True
         self._end(f"it has failed, and Slurm has let job {successor} go ahead, which must not run beside it")
 
     # From the requeue until the job runs again.
-
-    def _undo_requeue(self, successor: int) -> None:
-        """Slurm freed the successor between our last look and the requeue. Its delay still keeps this job waiting."""
-        undo = UndoRequeue(self._recovery.label)
-        if undo in self._cycle.snapshot.done:
-            self._end_for_successor(successor)
-        elif self._cycle.may_act(self._node):
-            self._cycle.issue(undo)
 
     def _after_requeue(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
@@ -262,7 +285,8 @@ class RecoveryStep:
         cycle, recovery = self._cycle, self._recovery
         recovery.requeued_at = cycle.now
         if recovery.found_as in ("crashed", "launch_timed_out", "requeue_lost"):
-            dependents.schedule_recheck(cycle, job, recovery.label)
+            ids = recovery.label, str(job.id.array_or_raw)
+            cycle.journal.rechecks[job.id.raw] = DependencyRecheck(ids, began_at=cycle.now, due_at=cycle.now)
         if recovery.found_as == "launch_lost":
             self._emit("requeue", f"{self._name} was requeued by Slurm, since {self._node} missed its launch")
         elif not recovery.hold:
@@ -286,7 +310,7 @@ class RecoveryStep:
         was_alive = node.name in cycle.snapshot.heartbeats and DEAD not in self._incident.causes
         if was_alive and node.is_drained and not node.states & {"ALLOCATED", "MIXED", "DOWN", "NOT_RESPONDING"}:
             cycle.add_missed_jobs(node.name, [job.id.raw])
-            cycle.issue(SetDown(node.name, node.reason))
+            cycle.issue(Command(Slurm.set_down, node.name, node.reason))
 
     def _end_stranded_steps(self) -> None:
         """Have the agents end the steps on healthy nodes, which would wait for minutes for a lost or stuck one."""
@@ -313,7 +337,7 @@ class RecoveryStep:
             blame.reset_counts(cycle, job)
         elif recovery.hold and cycle.may_act(self._node):
             self._enter("delayed")
-            cycle.issue(Hold(job))
+            cycle.issue(Command(Slurm.hold, job.whole_label))
         elif recovery.phase != "pending":
             self._clear_delay(recovery.stopped_at)
 
@@ -351,7 +375,7 @@ class RecoveryStep:
             cycle.wake_in(wait_s)
         elif not slurm_workarounds.would_lose_container(cycle, self._incident, recovery):
             for part in delayed:
-                cycle.issue(ClearDelay(part))
+                cycle.issue(Command(Slurm.clear_requeue_delay, part))
 
     def _finish(self, job: Job | None) -> None:
         """Notify the user of the restart, and close once a crash of slurmctld can no longer undo the requeue."""
@@ -386,14 +410,6 @@ class RecoveryStep:
         self._stay(why, next_step)
         self._emit("not_requeued", f"{self._name} stays on {self._node}, since {why}; next: {next_step}")
 
-    def _report_stuck(self, job: Job) -> None:
-        state = f"{job.state} ({self._detail.reason})" if self._detail.reason else job.state
-        summary = (
-            f"{self._name} is not running again {format_duration(self._since_fault_s())} after {self._recovery.cause} "
-            f"on {self._node}: it is {state}; see: scontrol show job {self._recovery.label}"
-        )
-        self._emit("recovery_stuck", summary)
-
     def _emit(self, kind: str, summary: str, **details: Any) -> None:
         about = {"cause": self._recovery.cause, "attempt": self._recovery.attempt}
         self._cycle.emit_once(kind, self._incident, summary, self._recovery.job_id, **about, **details)
@@ -402,7 +418,28 @@ class RecoveryStep:
         recovery = self._recovery
         if not recovery.is_user_notified:
             text = template.format(f"node {self._node} failed ({recovery.fault_text}; event {self._incident.number})")
-            recovery.is_user_notified = self._cycle.try_once(Notify(recovery.job_id, f"slurm-power: {text}"))
+            notify = Command(Slurm.notify, str(recovery.job_id), f"slurm-power: {text}")
+            recovery.is_user_notified = self._cycle.try_once(notify)
 
     def _since_fault_s(self) -> float:
         return round(max(0, self._cycle.now - self._recovery.fault_at), 1)
+
+
+def recheck_dependents(cycle: Cycle) -> None:
+    """Do each recheck twice, since a crash of slurmctld can undo the first."""
+    rechecks = cycle.journal.rechecks
+    due = {raw_id: entry for raw_id, entry in rechecks.items() if entry.due_at <= cycle.now}
+    command = Command(dependencies.revive, tuple(sorted({name for entry in due.values() for name in entry.ids})))
+    is_done = command in cycle.snapshot.done
+    for raw_id, entry in due.items():
+        if (is_done and entry.was_done) or cycle.now - entry.began_at > _RECHECK_FOR_S:
+            del rechecks[raw_id]
+        elif is_done:
+            entry.was_done, entry.due_at = True, cycle.now + SLURM_SAVES_S
+        elif command in cycle.snapshot.refused:
+            entry.was_done, entry.due_at = False, cycle.now + SLOW_POLL_S
+        else:
+            cycle.issue(command)
+    for entry in rechecks.values():
+        if entry.due_at > cycle.now:
+            cycle.wake_in(entry.due_at - cycle.now)

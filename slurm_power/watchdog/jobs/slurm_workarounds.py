@@ -16,9 +16,10 @@ Before 23.11: an unfinished requeue (`watch_requeues`, `advance_second_requeues`
 from collections import defaultdict
 from collections.abc import Collection
 
-from slurm_power.slurm import hostlist
+from slurm_power.slurm import dependencies, hostlist
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import CRASHED, HOLDS_NODES, REQUEUE_FIXED_IN, SLURM_SAVES_S, Job
-from slurm_power.watchdog.commands import CancelAndRequeue, ClearDelay, Postpone, Requeue, RestoreDependencies, SetDown
+from slurm_power.watchdog.apply import Command, cancel_and_requeue
 from slurm_power.watchdog.cycle import POLL_S, SLOW_POLL_S, Cycle, SlurmSetup, leader_id
 from slurm_power.watchdog.journal import Incident, Recovery, SecondRequeue
 
@@ -49,7 +50,7 @@ def would_lose_container(cycle: Cycle, incident: Incident, recovery: Recovery) -
     has_unknown_nodes = has_just_moved or len(recovery.old_nodes) < recovery.node_count
     if has_unknown_nodes or any(job.is_on(name) for job in others for name in healthy):
         return True
-    cleared = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, ClearDelay)}
+    cleared = {job.id.raw for job in cycle.planned(Slurm.clear_requeue_delay)}
     for other_incident, other in cycle.journal.recoveries:
         has_shared = other_incident.node == incident.node or not set(other.old_nodes).isdisjoint(recovery.old_nodes)
         started_at = other.phase_at if other.phase == "pending" else other.restarted_at
@@ -74,8 +75,8 @@ def watch_requeues(cycle: Cycle) -> None:
         return
     # Slurm's timeout or an admin may mark a dead node DOWN too.
     lost = {name for name, i in cycle.open_incidents.items() if cycle.is_still_dead(i) and cycle.may_act(name)}
-    lost |= _planned_downs(cycle).keys()
-    requeued = {command.job.id.raw for command in cycle.plan.commands if isinstance(command, Requeue)}
+    lost |= cycle.planned(Slurm.set_down).keys()
+    requeued = {job.id.raw for job in cycle.planned(Slurm.requeue)}
     ending_tasks: list[Job] = []
     nodes_of_running: dict[int, set[str]] = defaultdict(set)
     for job in cycle.snapshot.jobs.values():
@@ -108,8 +109,8 @@ def _watch(cycle: Cycle, job: Job, attempt: int) -> None:
     cycle.journal.second_requeues[raw_id] = SecondRequeue(
         attempt, cycle.now, parts=[part.id.raw for part in parts], dependencies=known.dependencies if known else {}
     )
-    for part in parts or [job]:
-        cycle.issue(Postpone(part))  # An unfinished requeue has no delay either, so the job could start too soon.
+    for part in parts or [job]:  # An unfinished requeue has no delay either, so the job could start too soon.
+        cycle.issue(Command(Slurm.postpone, str(part.id)))
 
 
 def _has_lost_requeue(cycle: Cycle, raw_id: int) -> bool:
@@ -122,25 +123,21 @@ def _has_ended(cycle: Cycle, job: Job) -> bool:
     return job.state == "CANCELLED" or not detail or (detail.ended_at is not None and detail.ended_at <= cycle.now)
 
 
-def _planned_downs(cycle: Cycle) -> dict[str, SetDown]:
-    return {command.node: command for command in cycle.plan.commands if isinstance(command, SetDown)}
-
-
 def _put_off_last_downs(cycle: Cycle, nodes_of_running: Collection[set[str]], ending_tasks: list[Job]) -> None:
     """A job's last dead node goes DOWN only once the job is watched, which it will be in the next cycle."""
-    downs = _planned_downs(cycle)
+    downs = cycle.planned(Slurm.set_down)
     for nodes in nodes_of_running:
         if len(due := nodes & downs.keys()) > 1:  # The first DOWN requeues it.
             cycle.plan.commands.remove(downs.pop(max(due)))
     for task in ending_tasks:
         # This snapshot lacks the hold and the dependents of a task that is newly watched.
-        if Postpone(task) in cycle.plan.commands and downs.keys() >= set(task.nodes):
+        if str(task.id) in cycle.planned(Slurm.postpone) and downs.keys() >= set(task.nodes):
             cycle.plan.commands.remove(downs.pop(max(task.nodes)))
 
 
 def _requeue_tasks_around_down(cycle: Cycle, ending_tasks: list[Job]) -> None:
     """Cancel the array tasks whose last nodes are about to go DOWN before that, and requeue them after it."""
-    downs, due = _planned_downs(cycle), []
+    downs, due = cycle.planned(Slurm.set_down), []
     for task in ending_tasks:
         entry = cycle.journal.second_requeues[task.id.raw]
         if entry.phase == "stopping" and not _has_ended(cycle, task) and downs.keys() >= set(task.nodes):
@@ -165,8 +162,8 @@ def advance_second_requeues(cycle: Cycle) -> None:
 
 def _requeue_again_if_needed(cycle: Cycle, raw_id: int, entry: SecondRequeue) -> None:
     job, has_begun = cycle.snapshot.jobs.get(raw_id), entry.phase == "renew"
-    sent = [command for command in cycle.snapshot.done if isinstance(command, CancelAndRequeue)]
-    was_sent = any(requeue.job.id.raw == raw_id for command in sent for requeue in command.requeues)
+    sent = [command.arguments[0] for command in cycle.snapshot.done if command.action is cancel_and_requeue]
+    was_sent = any(requeued.id.raw == raw_id for jobs in sent for requeued, _ in jobs)
     if job and has_begun and job.attempt == entry.attempt + 1:
         entry.phase, entry.at = "renewed", cycle.now
         if recovery := cycle.recoveries.get(raw_id):
@@ -216,16 +213,16 @@ def _note_hold_and_dependents(cycle: Cycle, job: Job, entry: SecondRequeue) -> N
             entry.dependencies[dependent.job_id] = dependent.dependency
 
 
-def _cancel_and_requeue(cycle: Cycle, jobs: list[Job], downs: Collection[SetDown] = ()) -> None:
+def _cancel_and_requeue(cycle: Cycle, jobs: list[Job], downs: Collection[Command] = ()) -> None:
     entries = cycle.journal.second_requeues
-    requeues = tuple(Requeue(job, entries[job.id.raw].is_held) for job in jobs)
+    requeues = tuple((job, entries[job.id.raw].is_held) for job in jobs)
     dependents = {raw_id: job.whole_label for job in jobs for raw_id in entries[job.id.raw].dependencies}
-    cycle.issue(CancelAndRequeue(requeues, tuple(dependents.items()), tuple(downs)))
+    cycle.issue(Command(cancel_and_requeue, requeues, tuple(dependents.items()), tuple(downs)))
 
 
 def _restore_dependents(cycle: Cycle, raw_id: int, entry: SecondRequeue) -> None:
     """The entry stays until slurmctld has saved whatever we have changed."""
-    restore = RestoreDependencies(tuple(entry.dependencies.items()))
+    restore = Command(dependencies.restore, tuple(entry.dependencies.items()))
     is_parked = any(job.is_parked and job.job_id in entry.dependencies for job in cycle.snapshot.dependents)
     is_refused = restore in cycle.snapshot.refused
     has_changed = entry.phase == "renewed" or entry.dependencies

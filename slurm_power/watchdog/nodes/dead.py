@@ -6,8 +6,9 @@ node is *fenced* (powered off), or it is *isolated* (its peers cannot reach it, 
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.slurm import hostlist
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, Job, Node
-from slurm_power.watchdog.commands import SetDown
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.cycle import POLL_S, Cycle, is_empty, is_out_of_service
 from slurm_power.watchdog.jobs.slurm_workarounds import manual_down_command
 from slurm_power.watchdog.journal import DEAD, Incident
@@ -60,13 +61,7 @@ def watched_silences(cycle: Cycle) -> dict[str, Silence]:
 
 def find_dead_nodes(cycle: Cycle) -> list[Finding]:
     """Return a finding for each dead node. A node of which only the agent is silent just gets an alert."""
-    silences = watched_silences(cycle)
-    _alert_on_silent_agents(cycle, silences)
-    return [dead_finding(name, s.since, s.boot_id) for name, s in silences.items() if s.verdict == "dead"]
-
-
-def _alert_on_silent_agents(cycle: Cycle, silences: dict[str, Silence]) -> None:
-    journal, snapshot = cycle.journal, cycle.snapshot
+    journal, snapshot, silences = cycle.journal, cycle.snapshot, watched_silences(cycle)
     for name in list(journal.silent_agents):
         if name in snapshot.heartbeats or name not in snapshot.nodes:
             journal.silent_agents.remove(name)
@@ -81,6 +76,7 @@ def _alert_on_silent_agents(cycle: Cycle, silences: dict[str, Silence]) -> None:
                 f"On {name}: systemctl status slurm-power-agent"
             )
             cycle.emit("agent_silent", summary, node=name, id=f"silent-{name}-{silence.since:.0f}")
+    return [dead_finding(name, s.since, s.boot_id) for name, s in silences.items() if s.verdict == "dead"]
 
 
 def note_death(cycle: Cycle, incident: Incident, since: float) -> None:
@@ -156,9 +152,7 @@ def _note_fence_result(cycle: Cycle, incident: Incident) -> None:
         cycle.emit_once("fence_failed", incident, f"{incident.node} could not be powered off: {fence.error}")
     elif incident.proof != "fenced":
         incident.proof, incident.proof_at = "fenced", cycle.now
-        summary = (
-            f"{incident.node} was powered off, so that its jobs' old runs cannot write; power it on once it is well"
-        )
+        summary = f"{incident.node} was powered off, so that its jobs' old runs cannot write; power it on once well"
         cycle.emit_once("fenced", incident, summary)
 
 
@@ -190,19 +184,15 @@ def _seek_proof(cycle: Cycle, incident: Incident, limit: DeadNodeLimit, *, has_j
 
 
 def _set_down(cycle: Cycle, incident: Incident) -> None:
-    if _has_launch_under_way(cycle, incident):
-        cycle.wake_in(POLL_S)
-        return
-    cycle.add_missed_jobs(incident.node, incident.old_runs)
-    cycle.issue(SetDown(incident.node, cycle.snapshot.nodes[incident.node].reason))
-
-
-def _has_launch_under_way(cycle: Cycle, incident: Incident) -> bool:
-    """When slurmctld gives up on a launch, it requeues that job, even if it has been restarted elsewhere meanwhile."""
-    timeout_s = max(_LAUNCH_TIMEOUT_S, cycle.snapshot.slurm.message_timeout_s)
+    """Not during a launch: when slurmctld gives up on that, it requeues the job, even if it runs elsewhere by then."""
+    name, timeout_s = incident.node, max(_LAUNCH_TIMEOUT_S, cycle.snapshot.slurm.message_timeout_s)
     earliest = max(int(incident.causes[DEAD].finding.time), cycle.now - timeout_s - _LAUNCH_SLACK_S)
-    details = (cycle.detail(job) for job in _jobs_on(cycle, incident.node) if job.state == "RUNNING")
-    return any(d and d.batch_host == incident.node and (d.started_at or 0) >= earliest for d in details)
+    details = (cycle.detail(job) for job in _jobs_on(cycle, name) if job.state == "RUNNING")
+    if any(d and d.batch_host == name and (d.started_at or 0) >= earliest for d in details):
+        cycle.wake_in(POLL_S)
+    else:
+        cycle.add_missed_jobs(name, incident.old_runs)
+        cycle.issue(Command(Slurm.set_down, name, cycle.snapshot.nodes[name].reason))
 
 
 def _alert_on_unfenced(cycle: Cycle, unproven: dict[str, str]) -> None:

@@ -24,11 +24,6 @@ class FenceState(NamedTuple):
     error: str = ""
 
 
-class _RunningFence(NamedTuple):
-    error: Future[str]  # empty on success
-    cancelled: threading.Event
-
-
 def _has_woken(config: Config, node: str) -> bool:
     """Probe once more: the verdict is seconds old, and Slurm may have given the node new jobs since."""
     with suppress(SlurmError):
@@ -52,31 +47,31 @@ def _fence(config: Config, node: str, cancelled: threading.Event) -> str:
 class Fences:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_MAX_AT_ONCE)
-        self._running: dict[str, _RunningFence] = {}
+        self._running: dict[str, tuple[Future[str], threading.Event]] = {}  # its error, and what cancels it
         self._ended: dict[str, tuple[FenceState, float]] = {}  # with the monotonic time of the end
 
     def follow(self, config: Config, nodes: Collection[str]) -> None:
         """Fence these nodes, and cancel all other fences: a BMC that was out of reach often returns with its node."""
         for node in self._running.keys() - set(nodes):
-            self._running[node].cancelled.set()
-            if self._running[node].error.cancel():
+            error, cancelled = self._running[node]
+            cancelled.set()
+            if error.cancel():
                 del self._running[node]
         for node in nodes:
             if node not in self._running and node not in self._ended:
                 cancelled = threading.Event()
-                self._running[node] = _RunningFence(self._pool.submit(_fence, config, node, cancelled), cancelled)
+                self._running[node] = self._pool.submit(_fence, config, node, cancelled), cancelled
 
     def has_news(self) -> bool:
         """Whether a fence has ended since the last call of `states`."""
-        return any(fence.error.done() for fence in self._running.values())
+        return any(error.done() for error, _ in self._running.values())
 
     def states(self) -> dict[str, FenceState]:
         now_s = time.monotonic()
         self._ended = {n: (state, at_s) for n, (state, at_s) in self._ended.items() if now_s - at_s < _RESULT_LASTS_S}
-        for node, fence in list(self._running.items()):
-            if fence.error.done():
+        for node, (error, cancelled) in list(self._running.items()):
+            if error.done():
                 del self._running[node]
-                error = fence.error.result()
-                if not (error and fence.cancelled.is_set()):
-                    self._ended[node] = FenceState(time.time(), error), now_s
+                if not (error.result() and cancelled.is_set()):
+                    self._ended[node] = FenceState(time.time(), error.result()), now_s
         return {node: state for node, (state, _) in self._ended.items()} | dict.fromkeys(self._running, FenceState())

@@ -12,11 +12,12 @@ import re
 from msgspec.structs import replace
 
 from slurm_power.faults.rules import ACTIONS
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import HOLDS_NODES, SLURM_SAVES_S, Node
-from slurm_power.watchdog.commands import Drain
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.cycle import Cycle, is_out_of_service, is_rebooting
 from slurm_power.watchdog.events import describe, drain_reason, finding_details, no_action_events
-from slurm_power.watchdog.jobs import blame, evidence
+from slurm_power.watchdog.jobs import affected, blame
 from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, Cause, Incident
 from slurm_power.watchdog.nodes.dead import note_death
 from slurm_power.watchdog.nodes.return_to_service import is_fault_repaired, unrepaired_faults
@@ -72,7 +73,7 @@ def _severity(finding: Finding) -> tuple[int, bool]:
 
 def _count_affected_jobs(cycle: Cycle, finding: Finding) -> int:
     here = [job for job in cycle.snapshot.jobs.values() if job.state in HOLDS_NODES and finding.node in job.nodes]
-    return sum(evidence.is_affected(job, cycle.detail(job), finding) for job in here)
+    return sum(affected.is_affected(job, cycle.detail(job), finding) for job in here)
 
 
 def _why_not_act(cycle: Cycle, finding: Finding) -> str | None:
@@ -158,7 +159,7 @@ def drain(cycle: Cycle, incident: Incident, limit: DrainLimit) -> None:
         incident.enter("due", cycle.now)
         if reason not in incident.reasons:
             incident.reasons.append(reason)
-        cycle.issue(Drain(node.name, reason))
+        cycle.issue(Command(Slurm.drain, node.name, reason))
     else:
         incident.enter("withheld", cycle.now)
 
@@ -201,7 +202,11 @@ def follow_node_changes(cycle: Cycle, incident: Incident) -> None:
         # After `scontrol reboot ASAP`, Slurm lifts any drain by itself.
         is_lifted_by_reboot = incident.is_rebooting and unrepaired_faults(cycle, incident)
         if incident.reasons and not is_lifted_by_reboot:
-            _accept_resume(cycle, incident)
+            by = incident.returned_by or "an admin"
+            cycle.emit_once("undrain", incident, f"{node.name} was returned to service by {by}")
+            if not incident.is_repaired:
+                cycle.journal.waived[node.name] = [k for k, c in incident.causes.items() if c.finding.is_persistent]
+            cycle.close_incident(incident)
         else:
             _drain_again_unless_repaired(cycle, incident)
 
@@ -214,7 +219,7 @@ def _follow_reason(cycle: Cycle, incident: Incident, node: Node) -> None:
         incident.enter("theirs", cycle.now)
         incident.is_taken_over = True
     elif incident.drain == "ours" and _SLURMS_OWN_REASON.match(node.reason) and cycle.may_act(node.name):
-        cycle.issue(Drain(node.name, incident.reasons[-1]))
+        cycle.issue(Command(Slurm.drain, node.name, incident.reasons[-1]))
 
 
 def _reopen_if_resume_was_lost(cycle: Cycle, incident: Incident, node: Node | None) -> None:
@@ -236,14 +241,6 @@ def _was_drain_lost(cycle: Cycle, incident: Incident) -> bool:
         return False
     has_restarted = max(cycle.snapshot.slurmctld_started_at, cycle.journal.failover_at) >= int(incident.drained_at)
     return has_restarted and bool(unrepaired_faults(cycle, incident))
-
-
-def _accept_resume(cycle: Cycle, incident: Incident) -> None:
-    by = incident.returned_by or "an admin"
-    cycle.emit_once("undrain", incident, f"{incident.node} was returned to service by {by}")
-    if not incident.is_repaired:
-        cycle.journal.waived[incident.node] = [k for k, cause in incident.causes.items() if cause.finding.is_persistent]
-    cycle.close_incident(incident)
 
 
 def _drain_again_unless_repaired(cycle: Cycle, incident: Incident) -> None:
@@ -273,10 +270,8 @@ def _is_current(cycle: Cycle, incident: Incident, node: Node, cause: Cause) -> b
     is_enforced = cycle.mode(node) == "enforce" and config.checks.mode_of(finding.check) == "enforce"
     if not is_enforced or config.kernel_log.actions.get(finding.code) == "ignore" or incident.returned_by:
         return False
-    if (
-        finding.is_persistent and cycle.now - cause.received_at > MAX_FINDING_AGE_S
-    ):  # Its agent has stopped repeating it.
-        return False
+    if finding.is_persistent and cycle.now - cause.received_at > MAX_FINDING_AGE_S:
+        return False  # Its agent has stopped repeating it.
     if finding.code == DEAD:
         return not cycle.fresh_heartbeat(incident)
     return finding in unrepaired_faults(cycle, incident)

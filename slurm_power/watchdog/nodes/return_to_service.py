@@ -1,9 +1,10 @@
 """Gets a drained node back: tries a reset or a reboot, waits for a repair and a probation, and resumes it. No I/O."""
 
 from slurm_power.faults.rules import can_follow_from_another, can_pass_by_itself
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import Node
 from slurm_power.units import format_duration
-from slurm_power.watchdog.commands import Reboot, ResumeNode
+from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.cycle import POLL_S, Cycle, is_empty, is_rebooting
 from slurm_power.watchdog.journal import DEAD, Cause, Incident, Journal
 from slurm_power.wire.messages import Finding, Heartbeat
@@ -25,12 +26,12 @@ def advance(cycle: Cycle, incident: Incident) -> None:
         waived = cycle.journal.waived.get(node.name, ())
         is_healthy = heartbeat and heartbeat.is_checked and set(heartbeat.faults) <= set(waived)
         if is_healthy and _may_resume(cycle, node) and not registration_advice(node):
-            cycle.issue(ResumeNode(node.name))
+            cycle.issue(Command(Slurm.resume, node.name))
         return
     if not heartbeat or is_rebooting(node):
         incident.enter("drained", cycle.now)
         return
-    if Reboot(node.name) in cycle.snapshot.refused:
+    if Command(Slurm.reboot, node.name) in cycle.snapshot.refused:
         summary = f"Slurm refused to reboot {node.name}; see the watchdog's log, and `slurm-power doctor`"
         cycle.emit_once("remedy_failed", incident, summary, remedy="reboot")
     if (faults := unrepaired_faults(cycle, incident)) or heartbeat.faults or not heartbeat.is_checked:
@@ -60,7 +61,7 @@ def _try_remedy(cycle: Cycle, incident: Incident, faults: list[Finding], heartbe
     if "reboot" in allowed:
         tried_at["reboot"] = cycle.now
         cycle.emit_once("remedy", incident, f"{name} is empty, and Slurm is asked to reboot it", remedy="reboot")
-        cycle.issue(Reboot(name))
+        cycle.issue(Command(Slurm.reboot, name))
 
 
 def _serve_probation(cycle: Cycle, incident: Incident, node: Node) -> None:
@@ -87,7 +88,7 @@ def _serve_probation(cycle: Cycle, incident: Incident, node: Node) -> None:
         why = f"since {excuse}" if excuse else f"after a repair and {format_duration(wait_s)} of probation"
         incident.enter("returning", cycle.now)
         incident.returned_by = f"the watchdog, {why}"
-        cycle.issue(ResumeNode(node.name))
+        cycle.issue(Command(Slurm.resume, node.name))
 
 
 def probation_s(journal: Journal, node: str, first_s: float) -> float:

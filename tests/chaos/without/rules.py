@@ -55,19 +55,19 @@ def _epilog():
 
 def _rescue():
     """A job that has crashed from a fault is left so."""
-    _replace("watchdog.jobs.evidence.has_crashed_since", _nothing)
+    _replace("watchdog.jobs.affected.has_crashed_since", _nothing)
 
 
 def _ended():
     """Any job that has failed on the node is taken for a victim, however long ago that was."""
-    _replace("watchdog.jobs.evidence.has_crashed_from", lambda job, *_: job.state == "FAILED")
+    _replace("watchdog.jobs.affected.has_crashed_from", lambda job, *_: job.state == "FAILED")
 
 
 def _has_gpu():
     """A GPU's fault affects every job on the node."""
-    from slurm_power.watchdog.jobs.evidence import may_be_affected
+    from slurm_power.watchdog.jobs.affected import may_be_affected
 
-    _replace("watchdog.jobs.evidence.is_affected", lambda job, _, finding: may_be_affected(job, finding))
+    _replace("watchdog.jobs.affected.is_affected", lambda job, _, finding: may_be_affected(job, finding))
 
 
 def _probe():
@@ -107,13 +107,13 @@ def _tidy():
 
 def _in_time():
     """A job that crashes is requeued only after its epilog has stopped waiting."""
+    from slurm_power.slurm.client import Slurm
     from slurm_power.watchdog.apply import Applier
-    from slurm_power.watchdog.commands import Requeue
 
     run = Applier.run
 
     def run_late(applier, command):
-        if isinstance(command, Requeue):
+        if command.action is Slurm.requeue:
             time.sleep(10)
         run(applier, command)
 
