@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from slurm_power.config.load import load_config, parse_config
@@ -64,7 +65,8 @@ def ranking() -> Iterator[str]:
         began_s = time.perf_counter()
         wanted = wanted_factors(rank(jobs, factors, pools, POLICIES[name], Predictor(), 86_400), 10_000)
         took_s = time.perf_counter() - began_s
-        plan_s = timed_s(lambda wanted=wanted: decide(QueueSnapshot(jobs, factors, {}), wanted, config))
+        snapshot, max_updates = QueueSnapshot(jobs, factors, {}), config.prioritizer.max_updates
+        plan_s = timed_s(partial(decide, snapshot, wanted, config, max_updates))
         print(f"{name:20}{took_s:6.2f} s; then {plan_s:.2f} s to choose the updates", flush=True)
         if took_s >= RANK_S:
             yield f"{name} in {RANK_S:g} s"

@@ -19,7 +19,7 @@ from slurm_power.wire.limits import MAX_EVENTS
 
 if TYPE_CHECKING:
     from slurm_power.config.schema import Config
-    from slurm_power.wire.messages import ReleaseRequest, WatchdogRequest
+    from slurm_power.wire.messages import WatchdogRequest
 
 _EVENTS_SHOWN = 10
 
@@ -36,27 +36,6 @@ def _ask_watchdog(config: "Config", request: "WatchdogRequest") -> dict[str, Any
     raise SlurmPowerError("every watchdog that answers is a standby; see `scontrol ping`, and try again")
 
 
-def _ask_release(config: "Config", request: "ReleaseRequest") -> dict[str, Any]:
-    """Try twice: the watchdog needs one of Slurm's timeouts to find slurmctld gone, and we may not wait so long."""
-    from slurm_power.wire.rpc import BusyError, NoResponseError
-
-    try:
-        return _ask_watchdog(config, request)
-    except (NoResponseError, BusyError):
-        return _ask_watchdog(config, request)
-
-
-def _events(config: "Config", name: str, limit: int) -> list[dict[str, Any]]:
-    from slurm_power.recorder.client import ask_events
-    from slurm_power.wire.messages import EventsQuery
-
-    try:
-        return list(ask_events(config, EventsQuery(nodes=name, limit=limit))["events"])
-    except SlurmPowerError as error:
-        click.echo(f"slurm-power: its events are left out: {error}", err=True)
-        return []
-
-
 def _stages(times_s: dict[str, Any]) -> str:
     stages = ((name[:-2], seconds) for name, seconds in times_s.items() if name.endswith("_s") and seconds is not None)
     return ", ".join(f"{name} {seconds:.1f} s" for name, seconds in stages)
@@ -66,10 +45,7 @@ def _incident_lines(incident: dict[str, Any]) -> Iterator[tuple[str, object]]:
     lines = f" ({incident['count']:,} lines)" if incident["count"] > 1 else ""
     yield "Fault", f"{incident['summary']}{lines}, at {format_instant(incident['time'])}; event {incident['event']}"
     if incident["gpu_uuid"]:
-        yield (
-            "GPU",
-            f"{incident['gpu_index']} at {incident['pci']}, serial {incident['gpu_serial']}, {incident['gpu_uuid']}",
-        )
+        yield "GPU", "{gpu_index} at {pci}, serial {gpu_serial}, {gpu_uuid}".format_map(incident)
     yield "Evidence", incident["evidence"]
     yield "Also", "; ".join(incident["also"])
     yield "After it", _stages(incident["stages"])
@@ -120,11 +96,16 @@ def _write_bundle(view: dict[str, Any], collections: list[dict[str, Any]]) -> Pa
 
 
 def _view(config: "Config", name: str, bundle: bool) -> dict[str, Any]:
-    from slurm_power.wire.messages import NodeQuery
+    from slurm_power.recorder.client import ask_events
+    from slurm_power.wire.messages import EventsQuery, NodeQuery
 
     view = _ask_watchdog(config, NodeQuery(node=name, with_evidence=bundle))
-    diagnostics = view.pop("dossiers", [])
-    view["events"] = _events(config, name, MAX_EVENTS if bundle else _EVENTS_SHOWN)
+    diagnostics, view["events"] = view.pop("dossiers", []), []
+    try:
+        query = EventsQuery(nodes=name, limit=MAX_EVENTS if bundle else _EVENTS_SHOWN)
+        view["events"] += ask_events(config, query)["events"]
+    except SlurmPowerError as error:
+        click.echo(f"slurm-power: its events are left out: {error}", err=True)
     if bundle:
         view["bundle"] = str(_write_bundle(view, diagnostics).resolve())
         if not diagnostics:
@@ -168,14 +149,6 @@ def node(nodes: list[str], bundle: bool, as_json: bool) -> None:
             _print_view(view)
 
 
-def _print_release(result: dict[str, Any]) -> None:
-    state = "is back in service" if result["is_returned"] else "had no drain of the watchdog's"
-    if result.get("is_waiting"):
-        state = "returns to service once Slurm answers and the watchdog is not paused"
-    baseline = " It gets a new baseline." if result["is_new_baseline"] else ""
-    click.echo(f"{result['node']} {state}. Drains wiped from its record: {result['strikes']}.{baseline}")
-
-
 @click.command()
 @nodes_argument
 @click.option("--force", is_flag=True, help="Even if a check still fails.")
@@ -186,12 +159,17 @@ def release(nodes: list[str], force: bool, new_baseline: bool, as_json: bool) ->
     """Return nodes that the watchdog drained to service, and wipe their record of drains."""
     from slurm_power.config.load import load_contact
     from slurm_power.wire.messages import ReleaseRequest
+    from slurm_power.wire.rpc import BusyError, NoResponseError
 
     config = load_contact(given_config())
     released, refusals = [], []
     for name in nodes:
+        request = ReleaseRequest(node=name, force=force, new_baseline=new_baseline)
         try:
-            released.append(_ask_release(config, ReleaseRequest(node=name, force=force, new_baseline=new_baseline)))
+            try:
+                released.append(_ask_watchdog(config, request))
+            except (NoResponseError, BusyError):  # The watchdog needs one of Slurm's timeouts to find slurmctld gone.
+                released.append(_ask_watchdog(config, request))
         except SlurmPowerError as error:
             if str(error) in refusals:
                 break  # It is not about one node.
@@ -200,6 +178,10 @@ def release(nodes: list[str], force: bool, new_baseline: bool, as_json: bool) ->
         print_json({"nodes": released})
     else:
         for result in released:
-            _print_release(result)
+            state = "is back in service" if result["is_returned"] else "had no drain of the watchdog's"
+            if result.get("is_waiting"):
+                state = "returns to service once Slurm answers and the watchdog is not paused"
+            baseline = " It gets a new baseline." if new_baseline else ""
+            click.echo(f"{result['node']} {state}. Drains wiped from its record: {result['strikes']}.{baseline}")
     if refusals:
         raise SlurmPowerError("\n".join(refusals))

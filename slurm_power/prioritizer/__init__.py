@@ -4,5 +4,5 @@
 arrays that `policies` score, with run times from `predict`. `decide` turns the scores into updates, and leaves alone
 the factors that are somebody else's, which it knows from `state` and `filter_notes`. The pass then writes the updates.
 
-`first_factors` lets the job-submit filter give a new job its factor at once. `status` tells users why their jobs wait.
+`first_factors` lets the job-submit filter give a new job its factor at once.
 """

@@ -2,8 +2,8 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from slurm_power.config.schema import Config
-from slurm_power.config.types import ModeName
 from slurm_power.prioritizer.filter_notes import FilterNotes
 from slurm_power.prioritizer.observe import Ranking
 from slurm_power.prioritizer.policies import Floats
@@ -63,8 +62,7 @@ class QueueSnapshot:
     notes: FilterNotes = field(default_factory=FilterNotes)
 
 
-@dataclass(frozen=True)
-class FactorPlan:
+class FactorPlan(NamedTuple):
     updates: dict[str, int]  # by `address_of`, the most urgent first; 0 gives a job back to Slurm
     owned: Owned
     would_update: dict[str, int]  # in observe mode
@@ -134,14 +132,11 @@ def _ownership(snapshot: QueueSnapshot) -> tuple[Owned, set[int]]:
     return owned, not_ours
 
 
-def _plan(
-    snapshot: QueueSnapshot,
-    wanted: Mapping[int, int],
-    mode_of: Callable[[JobRequest], ModeName],
-    slack: int,
-    max_updates: int,
-) -> FactorPlan:
-    """A factor that should fall by no more than `slack` stays as it is."""
+def decide(snapshot: QueueSnapshot, wanted: Mapping[int, int], config: Config, max_updates: int) -> FactorPlan:
+    """A job that is not in `wanted` loses our factor."""
+    mode_in = cache(lambda partitions: config.mode_of("prioritizer", None, partitions))
+    # A fall of one step waits, or a backlog that hovers at a step's edge would rewrite the queue at each pass.
+    slack = Scale(config.prioritizer.strength).step
     owned, not_ours = _ownership(snapshot)
     taken = {(job.id.array_id, snapshot.factors[job.id.raw]) for job in snapshot.jobs if job.id.raw in not_ours}
     not_ours |= _unaddressable(snapshot.jobs)
@@ -153,15 +148,14 @@ def _plan(
         if raw_id in not_ours or raw_id in snapshot.fixed:
             not_ours.add(raw_id)
             continue
-        mode, factor = mode_of(job), wanted.get(raw_id, 0)
+        mode, factor = mode_in(job.partitions), wanted.get(raw_id, 0)
         if mode == "observe" and factor:
             would_update[str(job.id)] = factor
         if mode != "enforce":
             factor = 0
         # Ours must differ from another's factor in the same array, and from those that the site's filter gives.
-        while factor and (
-            (job.id.array_id and (job.id.array_id, factor) in taken) or snapshot.notes.is_sites(job, factor)
-        ):
+        array_id = job.id.array_id
+        while factor and ((array_id and (array_id, factor) in taken) or snapshot.notes.is_sites(job, factor)):
             factor -= 1
         if factor > present or present - factor > (slack if factor else 0):
             changes.append((abs(factor - present), job, factor, present))
@@ -175,19 +169,6 @@ def _plan(
     return FactorPlan(updates, owned, would_update, not_ours)
 
 
-def decide(
-    snapshot: QueueSnapshot, wanted: Mapping[int, int], config: Config, *, is_paused: bool = False
-) -> FactorPlan:
-    @cache
-    def mode_in(partitions: tuple[str, ...]) -> ModeName:
-        return config.mode_of("prioritizer", None, partitions)
-
-    # A fall of one step waits, or a backlog that hovers at a step's edge would rewrite the queue at each pass.
-    slack = Scale(config.prioritizer.strength).step
-    plan = _plan(snapshot, wanted, lambda job: mode_in(job.partitions), slack, config.prioritizer.max_updates)
-    return replace(plan, updates={}, would_update={}) if is_paused else plan
-
-
 def take_back(snapshot: QueueSnapshot) -> dict[str, int]:
     """The updates that clear all of our factors."""
-    return _plan(snapshot, {}, lambda _: "off", 0, len(snapshot.jobs)).updates
+    return decide(snapshot, {}, Config(), len(snapshot.jobs)).updates

@@ -144,7 +144,7 @@ class Ranking(NamedTuple):
 
 class _PoolJobs(NamedTuple):
     running: list[JobRequest]
-    # Each lane has a backlog of its oldest_first, or a scavenger's endless work would stop the others' aging.
+    # Each lane has a backlog of its own, or a scavenger's endless work would stop the others' aging.
     lanes: dict[tuple[str, str], list[JobRequest]]  # the waiting jobs, by partition and QOS
 
 
@@ -243,11 +243,8 @@ def rank(
     first_backlogs_s: Mapping[int, float] | None = None,
 ) -> list[Ranking]:
     """Score the eligible jobs of each pool. `first_backlogs_s` comes from `first_backlogs` of the last pass."""
-    earlier_s = first_backlogs_s or {}
-    found = _jobs_by_pool(jobs, eligible, partitions).items()
-    return [
-        _ranking(pool, pool_jobs, policy, predictor, now, earlier_s) for pool, pool_jobs in found if pool_jobs.lanes
-    ]
+    earlier_s, found = first_backlogs_s or {}, _jobs_by_pool(jobs, eligible, partitions)
+    return [_ranking(pool, theirs, policy, predictor, now, earlier_s) for pool, theirs in found.items() if theirs.lanes]
 
 
 def first_backlogs(rankings: Iterable[Ranking]) -> dict[int, float]:

@@ -5,33 +5,21 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from slurm_power.config.schema import Config, Paths, SlurmAccess
+import numpy as np
+
+from slurm_power.config.schema import Config, Paths
 from slurm_power.files import make_folder, write_atomically
-from slurm_power.prioritizer import filter_notes, first_factors
-from slurm_power.prioritizer.decide import (
-    FactorPlan,
-    QueueSnapshot,
-    Scale,
-    address_of,
-    decide,
-    take_back,
-    wanted_factors,
-)
+from slurm_power.prioritizer import decide, filter_notes, first_factors
+from slurm_power.prioritizer.decide import FactorPlan, QueueSnapshot, Scale, address_of, take_back
 from slurm_power.prioritizer.observe import Partition, Ranking, first_backlogs, partitions_of, rank, with_all_gpus
-from slurm_power.prioritizer.policies import POLICIES
+from slurm_power.prioritizer.policies import POLICIES, Floats
 from slurm_power.prioritizer.predict import Predictor
 from slurm_power.prioritizer.state import FactorLedger, RunTimes
-from slurm_power.prioritizer.status import pending_jobs
-from slurm_power.service.queue_positions import (
-    PendingJob,
-    PoolQueue,
-    QueuePositions,
-    SiteFactorSetter,
-    queue_positions_path,
-)
+from slurm_power.service import queue_positions
+from slurm_power.service.queue_positions import PendingJob, PoolQueue, QueuePosition, QueuePositions, SiteFactorSetter
 from slurm_power.service.shared import pack
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.node_summaries import read_node_kinds
@@ -96,14 +84,18 @@ class Passes:
         jobs, eligible = snapshot.jobs, snapshot.factors
         rankings = rank(jobs, eligible, self._partitions, policy, predictor, now, self._first_backlogs_s)
         self._first_backlogs_s = first_backlogs(rankings)
-        plan = decide(snapshot, wanted_factors(rankings, settings.strength), config, is_paused=is_paused)
+        wanted = decide.wanted_factors(rankings, settings.strength)
+        plan = decide.decide(snapshot, wanted, config, 0 if is_paused else settings.max_updates)
 
         # Slurm may have been slow, so the leadership is checked again.
         if not self._is_leader() or (new_factors := self._apply(config, snapshot, plan, began_s)) is None:
             return None
         self._last_pass_s, self._is_busy = began_s, bool(plan.updates)
-        if gives_first_factors:  # Only after a pass that worked: factors that nobody ages would starve large jobs.
-            self._offer_first_factors(config, enforced)
+        # Only after a pass that worked: factors that nobody ages would starve large jobs.
+        if gives_first_factors and self._ledger.note_offer(settings.strength):
+            self._offered_s = time.monotonic()
+            table = first_factors.table(policy, Scale(settings.strength), enforced, self._valid_until(config))
+            first_factors.offer(config.paths, table)
 
         def setter_of(job: JobRequest) -> SiteFactorSetter:
             if job.id.raw in plan.not_ours:
@@ -113,7 +105,17 @@ class Passes:
             mode = config.mode_of("prioritizer", None, job.partitions)
             return "prioritizer" if mode == "enforce" else mode
 
-        self._publish(config, now, rankings, pending_jobs(snapshot, rankings, predictor, new_factors, setter_of))
+        self.positions = QueuePositions(
+            time=now,
+            valid_until=self._valid_until(config),
+            policy=settings.policy,
+            rule=policy.summary,
+            strength=settings.strength,
+            pools=[PoolQueue(partitions=ranking.pool.partitions, jobs=len(ranking.jobs)) for ranking in rankings],
+            jobs=_pending_jobs(snapshot, rankings, predictor, new_factors, setter_of),
+        )
+        path = queue_positions.queue_positions_path(config.paths)
+        write_atomically(make_folder(path.parent) / path.name, pack(self.positions))
         return plan
 
     def _observe(self, slurm: Slurm) -> QueueSnapshot:
@@ -133,32 +135,61 @@ class Passes:
         is_saved, factors = self._ledger.save(plan.owned), snapshot.factors
         # After a restart, a factor that we had not recorded would pass for an admin's.
         if updates := {job: factor for job, factor in plan.updates.items() if is_saved or not factor}:
-            factors, unchanged = _set_factors(config.slurm, snapshot, updates)
+            factors, unchanged = _set_factors(config.slurm.client(), snapshot, updates)
             self._unchanged |= {job.id.raw: (job.priority, began_s) for job in unchanged}
         return factors if is_saved else None
 
     def _valid_until(self, config: Config) -> float:
         return time.time() + self.interval_s(config) + 2 * config.prioritizer.interval_s + config.slurm.timeout_s
 
-    def _offer_first_factors(self, config: Config, partitions: list[str]) -> None:
-        settings = config.prioritizer
-        if self._ledger.note_offer(settings.strength):
-            self._offered_s, policy = time.monotonic(), POLICIES[settings.policy]
-            text = first_factors.table(policy, Scale(settings.strength), partitions, self._valid_until(config))
-            first_factors.offer(config.paths, text)
 
-    def _publish(self, config: Config, now: float, rankings: list[Ranking], jobs: list[PendingJob]) -> None:
-        settings, path = config.prioritizer, queue_positions_path(config.paths)
-        self.positions = QueuePositions(
-            time=now,
-            valid_until=self._valid_until(config),
-            policy=settings.policy,
-            rule=POLICIES[settings.policy].summary,
-            strength=settings.strength,
-            pools=[PoolQueue(partitions=ranking.pool.partitions, jobs=len(ranking.jobs)) for ranking in rankings],
-            jobs=jobs,
+def _positions(values: Floats, waited_s: Floats) -> list[int]:
+    """From 1 for the highest value. Of equal ones, the oldest comes first."""
+    positions: list[int] = (np.argsort(np.lexsort((-waited_s, -values))) + 1).tolist()
+    return positions
+
+
+def _pending_jobs(
+    snapshot: QueueSnapshot,
+    rankings: Sequence[Ranking],
+    predictor: Predictor,
+    new_factors: Mapping[int, int],
+    setter_of: Callable[[JobRequest], SiteFactorSetter],
+) -> list[PendingJob]:
+    """Each pending job as it stands after the pass's updates. Only an eligible one has a position."""
+    old_factors, by_id = snapshot.factors, {}
+    for pool, ranking in enumerate(rankings):
+        jobs, queue = ranking.jobs, ranking.queue
+        factors = [new_factors.get(job.id.raw, old_factors[job.id.raw]) for job in jobs]
+        priorities = [job.priority + new - old_factors[job.id.raw] for job, new in zip(jobs, factors, strict=True)]
+        by_priority = _positions(np.array(priorities, float), queue.waited_s)
+        by_policy = _positions(ranking.scores, queue.waited_s)
+        for index, job in enumerate(jobs):
+            by_id[job.id.raw] = QueuePosition(
+                pool=pool,
+                place=by_priority[index],
+                policy_place=by_policy[index],
+                priority=priorities[index],
+                site_factor=factors[index],
+                set_by=setter_of(job),
+                gpus=int(queue.gpus.item(index)) if ranking.pool.gpus or job.gpus else 0,
+                predicted_s=round(queue.run_s.item(index)),
+                predicted_from=predictor.basis(ranking.kinds.item(index)),
+                waited_s=round(queue.waited_s.item(index)),
+                backlog_s=round(queue.backlog_s.item(index)),
+            )
+    return [
+        PendingJob(
+            labels=tuple(str(label) for label in (job.id, job.id.array_id or job.id.het_id) if label),
+            tasks=tuple((tasks.start, tasks.stop, tasks.step) for tasks in job.waiting_tasks),
+            uid=job.uid,
+            reason=job.reason,
+            time_limit_s=job.time_limit_s,
+            place=by_id.get(job.id.raw),
         )
-        write_atomically(make_folder(path.parent) / path.name, pack(self.positions))
+        for job in snapshot.jobs
+        if job.state == "PENDING"
+    ]
 
 
 def clear(config: Config, *, dry_run: bool = False) -> int:
@@ -172,23 +203,21 @@ def clear(config: Config, *, dry_run: bool = False) -> int:
     snapshot = ledger.snapshot(slurm)
     updates, batch = list(take_back(snapshot).items()), config.prioritizer.max_updates
     for start in range(0, len(updates), batch):
-        _set_factors(config.slurm, snapshot, dict(updates[start : start + batch]))
+        _set_factors(slurm, snapshot, dict(updates[start : start + batch]))
     return len(updates)
 
 
 def _set_factors(
-    access: SlurmAccess, snapshot: QueueSnapshot, updates: Mapping[str, int]
+    slurm: Slurm, snapshot: QueueSnapshot, updates: Mapping[str, int]
 ) -> tuple[dict[int, int], list[JobRequest]]:
     """Write each factor only over the value that we read, which the job-submit filter checks under Slurm's lock.
 
     Return the factors afterwards, and the jobs that kept the one that they had.
     """
-    slurm, before = access.client(), snapshot.factors
+    before = snapshot.factors
     eligible = (job for job in snapshot.jobs if job.state == "PENDING" and job.id.raw in before)
     jobs = {address: job for job in eligible if (address := address_of(job)) in updates}
-    after = access.client(may_use_pyslurm=True).set_site_factors(
-        updates, {address: before[jobs[address].id.raw] for address in updates}
-    )
+    after = slurm.set_site_factors(updates, {address: before[jobs[address].id.raw] for address in updates})
     log.debug("set %d site factors", len(updates))
     unchanged = {address: job for address, job in jobs.items() if after.get(job.id.raw) == before[job.id.raw]}
     if not unchanged:
@@ -198,20 +227,15 @@ def _set_factors(
         raise SlurmError(f"job {first} did not take its site factor; run this as root or the Slurm user")
     if not slurm.lacks_filter(first):
         return after, list(unchanged.values())
+    # Uninstall removes the filter first. Without it, the best guard is a fresh reading before each small batch.
     to_clear = [(address, job.id.raw) for address, job in unchanged.items() if not updates[address]]
-    after = _clear_without_filter(slurm, to_clear, before)
+    after = slurm.site_factors()
+    for start in range(0, len(to_clear), _UNGUARDED_BATCH):
+        batch = to_clear[start : start + _UNGUARDED_BATCH]
+        after = slurm.set_site_factors({address: 0 for address, raw in batch if after.get(raw) == before[raw]})
     if any(updates.values()):
         raise SlurmError(
             "no site factors are set, since only the job-submit filter can keep them from overwriting an admin's, "
             "and slurmctld does not call it; run `slurm-power doctor`"
         )
     return after, []
-
-
-def _clear_without_filter(slurm: Slurm, jobs: list[tuple[str, int]], before: Mapping[int, int]) -> dict[int, int]:
-    """Uninstall removes the filter first. Without it, the best guard is a fresh reading before each small batch."""
-    present = slurm.site_factors()
-    for start in range(0, len(jobs), _UNGUARDED_BATCH):
-        batch = jobs[start : start + _UNGUARDED_BATCH]
-        present = slurm.set_site_factors({address: 0 for address, raw in batch if present.get(raw) == before[raw]})
-    return present

@@ -55,18 +55,6 @@ def arrival(queue: Queue, _cluster: Cluster) -> Floats:
     return 1 - _least_first(queue.waited_s, _HOUR_S)
 
 
-def fewest_gpus(queue: Queue, _cluster: Cluster) -> Floats:
-    return _least_first(queue.gpus, 8)
-
-
-def shortest(queue: Queue, _cluster: Cluster) -> Floats:
-    return _least_first(queue.run_s, _HOUR_S)
-
-
-def least_gpu_time(queue: Queue, _cluster: Cluster) -> Floats:
-    return _least_first(queue.gpus * queue.run_s, 8 * _HOUR_S)
-
-
 def hps(run_s: Floats | float, gpus: Floats | float, waited_s: Floats | float) -> Floats:
     """Hybrid Priority Scheduling, on the study's scale: short and small first, and up to double for having waited.
 
@@ -130,9 +118,11 @@ class Policy(NamedTuple):
 POLICIES = {
     "fifo": Policy(arrival, "order of arrival", backfills=False),
     "backfill": Policy(arrival, "order of arrival"),
-    "sjf": Policy(fewest_gpus, "fewest GPUs first"),
-    "shortest": Policy(shortest, "shortest first"),
-    "shortest-gpu": Policy(least_gpu_time, "least GPU time first"),
+    "sjf": Policy(lambda queue, _: _least_first(queue.gpus, 8), "fewest GPUs first"),
+    "shortest": Policy(lambda queue, _: _least_first(queue.run_s, _HOUR_S), "shortest first"),
+    "shortest-gpu": Policy(
+        lambda queue, _: _least_first(queue.gpus * queue.run_s, 8 * _HOUR_S), "least GPU time first"
+    ),
     "hps": Policy(hybrid, "short and small first, with a bonus for the first 30 minutes of waiting"),
     "pbs": Policy(predictive, "cheap, then small, then short jobs, looking ahead at the gaps"),
     "sbs": Policy(batching, "batches of similar small jobs first"),

@@ -26,9 +26,7 @@ class FactorLedger:
         self._old_path = paths.state / _LEDGER_FILE
         self._file: StateFile[Owned] = StateFile(paths.shared_dir / _LEDGER_FILE, Owned, dict)
         self._offers: StateFile[list[int]] = StateFile(paths.shared_dir / "prioritizer/offers.json", list[int], list)
-        self._is_from_old_path = False
-        self.owned = self._file.load()
-        self.offered = self._offers.load()
+        self.owned, self.offered, self._is_from_old_path = self._file.load(), self._offers.load(), False
         if not self.owned and paths.shared:  # `shared` may have been set only now.
             self.owned = StateFile(self._old_path, Owned, dict).load()
             self._is_from_old_path = bool(self.owned)
@@ -79,9 +77,8 @@ class RunTimes:
     """Feeds the predictor, and keeps its means across restarts."""
 
     def __init__(self, paths: Paths) -> None:
-        self._file = StateFile(
-            paths.shared_dir / "prioritizer/run-times.json", _SavedRunTimes, _SavedRunTimes, durable=False
-        )
+        path = paths.shared_dir / "prioritizer/run-times.json"
+        self._file = StateFile(path, _SavedRunTimes, _SavedRunTimes, durable=False)
         stored = self._file.load()
         self.predictor = Predictor(_with_wider_means(stored.means_s))
         self._counted = set(stored.counted)
@@ -105,6 +102,5 @@ class RunTimes:
     def save(self) -> None:
         if self._is_changed:
             self._saved_s = time.monotonic()
-            self._is_changed = not self._file.save(
-                _SavedRunTimes(self.predictor.means_s()[-MAX_KINDS:], sorted(self._counted))
-            )
+            saved = _SavedRunTimes(self.predictor.means_s()[-MAX_KINDS:], sorted(self._counted))
+            self._is_changed = not self._file.save(saved)

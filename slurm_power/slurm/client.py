@@ -4,28 +4,17 @@ import contextlib
 import os
 import pwd
 import re
+import secrets
 import subprocess
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from slurm_power.slurm import hostlist, parse_json, parse_text, pyslurm_helper
+from slurm_power.slurm import hostlist, parse_json, parse_text, records
 from slurm_power.slurm.parse_text import DETAIL_FIELDS, JOB_FIELDS, MAX_NAME_CHARACTERS, NO_REASON, NODE_FIELDS
-from slurm_power.slurm.pyslurm_backend import PyslurmBackend
-from slurm_power.slurm.records import (
-    HOLDS_NODES,
-    STARTED,
-    Job,
-    JobDetail,
-    JobRequest,
-    Node,
-    Settings,
-    SlurmConfig,
-    SlurmError,
-)
-from slurm_power.slurm.tasks_per_gpu import TasksPerGpu
+from slurm_power.slurm.pyslurm_backend import PyslurmBackend, read_jobs, read_nodes, update_node
+from slurm_power.slurm.records import HOLDS_NODES, STARTED, Job, JobDetail, JobRequest, Node, SlurmError
 from slurm_power.text import printable
 
 BackendName = Literal["commands", "pyslurm"]
@@ -42,8 +31,9 @@ _PASSED_ON = ("LD_LIBRARY_PATH", "TZ", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET",
 # Otherwise a question about one job or user takes a second request, about the federation.
 _THIS_CLUSTER = {f"{command}_LOCAL": "1" for command in ("SQUEUE", "SINFO", "SPRIO", "SCONTROL")}
 _NO_CONF = "this host has no slurm.conf, so set SLURM_CONF_SERVER or SLURM_CONF"
-# By slurm.conf, since a client lasts for one cycle.
-_TASKS_PER_GPU: dict[Path, TasksPerGpu] = defaultdict(TasksPerGpu)
+_SHOWN_AT_ONCE = 250  # jobs: each takes some milliseconds, and all must fit in one command's timeout
+# By slurm.conf, since a client lasts for one cycle, and by job or array. No update changes it. 0 for a job without it.
+_TASKS_PER_GPU: dict[Path, dict[int, int]] = {}
 
 
 def find_conf(configured: Path | None = None) -> Path:
@@ -99,10 +89,8 @@ class Slurm:
         timeout_s: float = 10,
         backend: BackendName = "commands",
     ) -> None:
-        self.conf = find_conf(conf)
-        self.configured_conf = conf
-        self._bin_dir = bin_dir
-        self._timeout_s = timeout_s
+        self.conf, self.configured_conf = find_conf(conf), conf
+        self._bin_dir, self._timeout_s = bin_dir, timeout_s
         self._pyslurm = PyslurmBackend(self.conf, self.version, timeout_s) if backend == "pyslurm" else None
 
     def program(self, command: str) -> str:
@@ -117,7 +105,7 @@ class Slurm:
         variables: Mapping[str, str] | None = None,
     ) -> bytes:
         # A fresh environment, since SQUEUE_FORMAT and its kin would change what we parse.
-        environment = {
+        environ = {
             "PATH": os.environ.get("PATH") or "/usr/local/bin:/usr/bin:/bin",
             **conf_variables(self.configured_conf),
             "SLURM_TIME_FORMAT": "%s",
@@ -129,15 +117,11 @@ class Slurm:
         program = self.program(command)
         try:
             done = subprocess.run(
-                [program, *arguments],
-                input=stdin.encode(),
-                capture_output=True,
-                env=environment,
-                timeout=self._timeout_s,
+                [program, *arguments], input=stdin.encode(), capture_output=True, env=environ, timeout=self._timeout_s
             )
         except subprocess.TimeoutExpired:
             # With neither variable it has asked DNS, which may be what did not answer.
-            step = "is slurmctld up?" if environment.keys() & {"SLURM_CONF", "SLURM_CONF_SERVER"} else _NO_CONF
+            step = "is slurmctld up?" if environ.keys() & {"SLURM_CONF", "SLURM_CONF_SERVER"} else _NO_CONF
             raise SlurmError(f"{command} gave no answer in {self._timeout_s:g} s; {step}") from None
         except OSError as error:
             raise SlurmError(f"cannot run {program}: {error.strerror}; set bin under [slurm]") from None
@@ -170,15 +154,21 @@ class Slurm:
         arguments = ("--all", "--array", "--noheader", *filters, "-O", output_format(fields))
         return self._ask_about_jobs("squeue", *arguments).decode(errors="replace")
 
+    def sinfo(self, fields: Iterable[str], *filters: str) -> str:
+        return self.text("sinfo", "--all", "--noheader", *filters, "-O", output_format(fields))
+
     # The cluster
 
-    def config(self) -> SlurmConfig:
+    def config(self) -> records.SlurmConfig:
         return parse_text.config(self.text("scontrol", "show", "config"))
 
-    def settings(self) -> Settings:
-        if self._pyslurm:
-            return self._pyslurm.call(pyslurm_helper.read_settings)
-        return parse_text.settings(self.config())
+    def settings(self) -> records.Settings:
+        shown = self.config()
+        user = re.search(r"\((\d+)\)", shown.get("SlurmUser"))
+        if not user or "PrivateData" not in shown.values:
+            raise SlurmError("`scontrol show config` has no SlurmUser or PrivateData; report it with `sinfo -V`")
+        private_data = frozenset(shown.get("PrivateData").strip().lower().split(",")) - {"none"}
+        return records.Settings(slurm_uid=int(user[1]), private_data=private_data)
 
     def full_version(self) -> tuple[int, int, int]:
         """The commands' version, which needs no slurmctld. It is not cached, as daemons can outlive an upgrade."""
@@ -197,12 +187,12 @@ class Slurm:
             raise SlurmError("no slurmctld answers `scontrol ping`; is one up?")
         return list(pings), list(pings.values()).index(True)
 
-    def preemptible_partitions(self, config: SlurmConfig) -> set[str]:
+    def preemptible_partitions(self, config: records.SlurmConfig) -> set[str]:
         """Under preemption by QOS, any job may have to give way."""
         kind = re.match(r"preempt/(\w+)", config.get("PreemptType"))
         if not kind or kind[1] == "none":
             return set()
-        shown = self.text("sinfo", "--all", "--noheader", "-O", "PartitionName:|,PriorityTier:|,PreemptMode:|")
+        shown = self.sinfo(("PartitionName", "PriorityTier", "PreemptMode"))
         rows = re.findall(r"(?m)^([^|]+)\|(\d+)\|([^|]*)\|$", shown)
         top = max((int(tier) for _, tier, _ in rows), default=0)
         return {name for name, tier, mode in rows if kind[1] != "partition_prio" or (int(tier) < top and mode != "OFF")}
@@ -214,7 +204,7 @@ class Slurm:
         if raw_ids is not None and not raw_ids:
             return {}
         if self._pyslurm:
-            return self._pyslurm.call(pyslurm_helper.read_jobs, None if raw_ids is None else frozenset(raw_ids))
+            return self._pyslurm.call(read_jobs, None if raw_ids is None else frozenset(raw_ids))
         filters = ["--states=all"]
         if raw_ids and len(raw_ids) <= _MAX_NAMED:
             filters.append(f"--jobs={','.join(map(str, raw_ids))}")
@@ -272,9 +262,32 @@ class Slurm:
             shown = self.text("squeue", "--all", "--noheader", "-O", output_format(("JobID", "Exclusive")))
             return parse_json.jobs(output, frozenset(map(int, re.findall(r"(?m)^(\d+)\|NODE\|$", shown))))
         jobs = parse_json.jobs(output)
-        if release >= (23, 2):
-            return jobs
-        return _TASKS_PER_GPU[self.conf].with_gpu_counts(jobs, self.scontrol_script)
+        return jobs if release >= (23, 2) else self._with_hidden_gpus(jobs)
+
+    def _with_hidden_gpus(self, jobs: list[JobRequest]) -> list[JobRequest]:
+        """Before 23.02, only `scontrol show job` shows --ntasks-per-gpu. Until it is asked, a task counts as a GPU."""
+        doubtful = {
+            index: job
+            for index, job in enumerate(jobs)
+            if max(job.launched_tasks, 1) > job.gpus and job.state not in HOLDS_NODES
+        }
+        earlier = _TASKS_PER_GPU.get(self.conf, {})
+        known = {key: earlier[key] for job in jobs if (key := job.id.array_or_raw) in earlier}
+        waiting_first = sorted(doubtful.values(), key=lambda job: job.state != "PENDING")
+        ids = [job.id for job in waiting_first if job.id.array_or_raw not in known][:_SHOWN_AT_ONCE]
+        if new := {job_id.array_or_raw: job_id if job_id.het_id else job_id.array_or_raw for job_id in ids}:
+            # The answers hold users' text. So a word that nobody can guess ends each one, and the lowest figure counts.
+            divider = f"end{secrets.token_hex(8)}x"
+            shown = self.scontrol_script(f"show job {label}\nshow hostnames {divider}" for label in new.values())
+            for key, answer in zip(new, re.split(rf"(?m)(?<!hostnames ){divider}$".encode(), shown)[:-1], strict=False):
+                if b"JobId=" in answer:
+                    known[key] = min(map(int, re.findall(rb"NtasksPerTRES=([1-9]\d{0,4})", answer)), default=0)
+        _TASKS_PER_GPU[self.conf] = known
+        for index, job in doubtful.items():
+            if tasks_per_gpu := known.get(job.id.array_or_raw, 1):
+                gpus = max(job.gpus, job.launched_tasks // tasks_per_gpu, 1)
+                jobs[index] = replace(job, gpus=gpus, has_hidden_gpus=not job.gpus)
+        return jobs
 
     def may_hold_gpus(self, raw_id: int) -> bool:
         """A cheap guess. The job's own text can make it true, but not false."""
@@ -292,7 +305,8 @@ class Slurm:
         From JSON, since without accounting an account is free text. On 22.05 this reads the whole queue.
         """
         output = self.run("squeue", "--all", f"--jobs={raw_id}", "--json")
-        return *parse_json.partition_and_account(output, raw_id), parse_json.gpu_positions(output, raw_id)
+        job = parse_json.job_record(output, raw_id)
+        return job.get("partition") or "", job.get("account") or "", parse_json.gpu_positions(output, raw_id)
 
     def site_factors(self) -> dict[int, int]:
         """The site factors of the pending jobs that are eligible to run. pyslurm has no call for them."""
@@ -319,29 +333,20 @@ class Slurm:
 
     def _update_prefixes(self, jobs: Collection[str], *, is_site_factor: bool = False) -> dict[str, str]:
         """How each job's `scontrol update` begins: with its id and, where Slurm needs it, its number of tasks."""
-        release, counts = self.version() if jobs else (0, 0), {}
-        if release >= (26, 5) and not is_site_factor:
-            # The filter cannot tell an implied maximum of nodes from a range, unless it is given the tasks.
-            counts = self._task_counts(jobs, parse_json.has_implied_max_nodes)
-        elif (23, 2) <= release < (25, 11):
-            # Here an update that names no count of tasks makes up a new one from the tasks per node or GPU.
-            counts = self._task_counts(jobs, parse_json.has_tasks_per_unit)
-        return {job: f"JobId={job} NumTasks={counts[job]}" if counts.get(job) else f"JobId={job}" for job in jobs}
-
-    def _task_counts(self, jobs: Collection[str], is_chosen: Callable[[parse_json.Json], bool]) -> dict[str, int]:
-        numbers = {job: re.split("[_+]", job)[0] for job in jobs}
-        filters = [f"--jobs={','.join(set(numbers.values()))}"] if len(jobs) <= _MAX_NAMED else []
-        output = self._ask_about_jobs("squeue", "--all", *filters, "--json")
-        counts = parse_json.task_counts(output, is_chosen) if output else {}
-        # A task that has no record of its own is in the array's.
-        return {job: counts.get(job, counts.get(number, 0)) for job, number in numbers.items()}
+        release, prefixes = self.version() if jobs else (0, 0), {job: f"JobId={job}" for job in jobs}
+        if (23, 2) <= release < (25, 11) or (release >= (26, 5) and not is_site_factor):
+            numbers = {job: re.split("[_+]", job)[0] for job in jobs}
+            filters = [f"--jobs={','.join(set(numbers.values()))}"] if len(jobs) <= _MAX_NAMED else []
+            output = self._ask_about_jobs("squeue", "--all", *filters, "--json")
+            counts = parse_json.task_counts(output, release) if output else {}
+            for job, number in numbers.items():
+                if count := counts.get(job, counts.get(number)):  # A task with no record of its own is in the array's.
+                    prefixes[job] += f" NumTasks={count}"
+        return prefixes
 
     def clear_requeue_delay(self, job: Job) -> None:
         """Let a PENDING job start now. While it is COMPLETING, Slurm accepts the update and loses it."""
-        if self._pyslurm:
-            self._pyslurm.call(pyslurm_helper.set_start_time, job.id.raw)
-        else:
-            self.update_job(str(job.id), "StartTime=now")
+        self.update_job(str(job.id), "StartTime=now")
         self._check_start_times([job])
 
     def clear_requeue_delays(self, jobs: Collection[Job]) -> None:
@@ -416,7 +421,7 @@ class Slurm:
         """Those of the given nodes, or of all nodes, that Slurm knows."""
         found = None
         if self._pyslurm:
-            found = self._pyslurm.call(pyslurm_helper.read_nodes, None if names is None else frozenset(names))
+            found = self._pyslurm.call(read_nodes, None if names is None else frozenset(names))
         if found is None and names is not None and len(names) <= _MAX_NAMED:
             found = self._few_nodes(names)
         if found is not None:
@@ -434,9 +439,7 @@ class Slurm:
         # Any user can ask the watchdog about a name. One whose number overflows makes sinfo fill the memory.
         if any(re.search(r"\d{19}$", name) for name in names):
             return None
-        fields = output_format(NODE_FIELDS)
-        output = self.text("sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(names)}", "-O", fields)
-        found = parse_text.node_lines(output)
+        found = parse_text.node_lines(self.sinfo(NODE_FIELDS, "--Node", f"--nodes={','.join(names)}"))
         # slurmctld counts the CPUs in use only when it is asked for several nodes. So a single one shows as MIXED after
         # its jobs have gone, until somebody does that. Its name twice makes two nodes.
         if found and len(names) == 1 and any("MIXED" in node.states for node in found.values()):
@@ -454,38 +457,33 @@ class Slurm:
 
     def slurmd_addresses(self, nodes: Collection[str]) -> dict[str, tuple[str, int]]:
         """The address and port at which slurmctld reaches each of these nodes."""
-        form = ("--noheader", "--noconvert", "-O", "NodeList:|,NodeAddr:|,Port:|")  # or port 6144 reads "6K"
-        shown = self.text("sinfo", "--all", "--Node", f"--nodes={hostlist.fold(nodes)}", *form)
+        # Without --noconvert, port 6144 reads "6K".
+        shown = self.sinfo(("NodeList", "NodeAddr", "Port"), "--Node", "--noconvert", f"--nodes={hostlist.fold(nodes)}")
         rows = [row for line in shown.splitlines() if len(row := line.split("|")) == 4 and row[2].isdigit()]
         usual_port = 0 if all(int(row[2]) for row in rows) else self.config().number("SlurmdPort")
         return {name: (address, int(port) or usual_port) for name, address, port, _ in rows if name in nodes}
 
-    def _set_node_state(self, node: str, state: str, reason: str) -> frozenset[str] | None:
-        """Return the node's states afterwards."""
+    def _set_node_state(self, node: str, state: str, reason: str, has_changed: Callable[[frozenset[str]], Any]) -> None:
         if self._pyslurm and state != "DOWN":
-            self._pyslurm.call(pyslurm_helper.update_node, node, state, reason)
+            self._pyslurm.call(update_node, node, state, reason)
         else:
             self.run("scontrol", "update", f"NodeName={node}", f"State={state}", f"Reason={reason}")
         after = self.nodes([node]).get(node)
-        return after.states if after else None
+        if after and not has_changed(after.states):
+            raise SlurmError(f"{node} is {'+'.join(sorted(after.states))} after State={state}; see slurmctld's log")
 
     def drain(self, node: str, reason: str) -> None:
         if not reason:  # scontrol refuses this, but pyslurm does not.
             raise SlurmError(f"cannot drain {node} with an empty reason; give one")
-        if "DRAIN" not in (self._set_node_state(node, "DRAIN", reason) or ()):
-            raise SlurmError(f"{node} is not drained after the update; see slurmctld's log")
+        self._set_node_state(node, "DRAIN", reason, lambda states: "DRAIN" in states)
 
     def resume(self, node: str) -> None:
         # UNDRAIN would leave the reason behind. From 24.11 with no slurmdbd so does RESUME, unless it is replaced.
-        states = self._set_node_state(node, "RESUME", NO_REASON)
-        if states and states & {"DOWN", "DRAIN"}:
-            raise SlurmError(f"{node} is still out of service after the update; see slurmctld's log")
+        self._set_node_state(node, "RESUME", NO_REASON, lambda states: not states & {"DOWN", "DRAIN"})
 
     def set_down(self, node: str, reason: str) -> None:
-        states = self._set_node_state(node, "DOWN", reason)
         # Until the old job's share of the node is freed, Slurm's commands show MIXED in place of DOWN.
-        if states and not states & {"DOWN", "MIXED"}:
-            raise SlurmError(f"{node} is not DOWN after the update; see slurmctld's log")
+        self._set_node_state(node, "DOWN", reason, lambda states: states & {"DOWN", "MIXED"})
 
     def reboot(self, node: str) -> None:
         """It gives no reason and no next state, so that the node comes back drained as it was."""

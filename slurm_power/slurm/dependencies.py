@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
 from typing import NamedTuple
 
 from slurm_power.slurm import hostlist
@@ -72,10 +71,6 @@ def dependents(slurm: Slurm) -> list[Dependent]:
     return [Dependent(job.raw_id, job.uid, text) for job, text in rows if text]
 
 
-def _is_forgotten(slurm: Slurm, job: str) -> bool:
-    return not slurm.squeue(("JobID",), "--states=all", f"--jobs={job}")
-
-
 def _given_up(slurm: Slurm) -> set[int]:
     """This is a separate query, since a reason can hold free text that imitates a dependency."""
     shown = slurm.squeue(("JobID", "Reason"), "--states=PENDING")
@@ -92,11 +87,15 @@ def revive(slurm: Slurm, ids: Collection[str]) -> None:
     theirs = {job.raw_id: job for job in _waiting_jobs(slurm) if named.search(job.shown)}
     if not theirs:
         return
+
+    def is_forgotten(job: str) -> bool:
+        return not slurm.squeue(("JobID",), "--states=all", f"--jobs={job}")
+
     # Slurm would be right to give up on one for another job's failure.
     given_up = _given_up(slurm) & {job.raw_id for job in theirs.values() if "(failed)" not in job.shown}
     for job in theirs.values():
         is_due = job.raw_id in given_up or "failed" in named.findall(job.shown)
-        if is_due and (rewritten := without_failed(job.shown, partial(_is_forgotten, slurm))):
+        if is_due and (rewritten := without_failed(job.shown, is_forgotten)):
             slurm.update_job(job.label, f"Dependency={rewritten}", harmless=(*JOB_HAS_ENDED, _PARENT_IS_GONE))
     unfailed = {job.raw_id for job in _waiting_jobs(slurm) if job.raw_id in theirs and "(failed)" not in job.shown}
     if stuck := unfailed & _given_up(slurm):

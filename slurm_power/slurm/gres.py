@@ -140,7 +140,5 @@ def _lines(path: Path, depth: int, is_wanted: Callable[[str], object] = bool) ->
                 raise SlurmPowerError(f"{path}:{number}: Include nests too deep; look for a loop")
             yield from _lines(path.parent / words[1], depth + 1, is_wanted)
         elif words:
-            yield (
-                f"{path}:{number}",
-                {key.lower(): value for key, _, value in (w.partition("=") for w in words)},
-            )
+            pairs = (word.partition("=") for word in words)
+            yield f"{path}:{number}", {key.lower(): value for key, _, value in pairs}

@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.client import Slurm, output_format
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.parse_text import node_reason
 from slurm_power.slurm.tres import gpu_count
 
@@ -69,5 +69,4 @@ def parse_node_kinds(lines: str, select_parameters: str) -> dict[str, frozenset[
 
 
 def read_node_kinds(slurm: Slurm) -> dict[str, frozenset[NodeKind]]:
-    lines = slurm.text("sinfo", "--all", "--exact", "--noheader", "-O", output_format(_KIND_FIELDS))
-    return parse_node_kinds(lines, slurm.config().get("SelectTypeParameters"))
+    return parse_node_kinds(slurm.sinfo(_KIND_FIELDS, "--exact"), slurm.config().get("SelectTypeParameters"))

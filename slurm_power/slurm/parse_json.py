@@ -3,16 +3,16 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.parse_text import node_reason
+from slurm_power.slurm.parse_text import node_of
 from slurm_power.slurm.records import RAN, JobId, JobRequest, Needs, Node, SlurmError
-from slurm_power.slurm.tres import gpu_count, gres_count, requested
+from slurm_power.slurm.tres import gpu_count, requested
 from slurm_power.text import printable, quoted
 
 Json = dict[str, Any]
@@ -43,21 +43,17 @@ class _Queue(TypedDict, total=False):
     jobs: list[_QueuedJob]
 
 
-def _decode_leniently(output: bytes) -> Any:
-    """One job name with invalid UTF-8 or a bare control character must not hide the whole queue."""
-    return json.loads(output.decode(errors="replace"), strict=False)
-
-
-def _decode_queue(output: bytes) -> Any:
+def _decode(output: bytes, kind: Any) -> Any:
     try:
-        return msgspec.json.decode(output, type=_Queue)
+        return msgspec.json.decode(output, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return _decode_leniently(output)
+        # One job name with invalid UTF-8 or a bare control character must not hide the whole queue.
+        return json.loads(output.decode(errors="replace"), strict=False)
 
 
-def _records(output: bytes, key: str, decode: Callable[[bytes], Any] = _decode_leniently) -> list[Json]:
+def _records(output: bytes, key: str = "jobs", kind: Any = _Queue) -> list[Json]:
     try:
-        reply = decode(output)
+        reply = _decode(output, kind)
         errors, records = reply.get("errors"), reply.get(key)
     except (ValueError, AttributeError):
         shown = quoted(output[:1000].decode(errors="replace"))
@@ -239,36 +235,26 @@ def _job(job: Json, exclusive_ids: Collection[int] | None = None) -> JobRequest:
 
 def jobs(output: bytes, exclusive_ids: Collection[int] | None = None) -> list[JobRequest]:
     """Read `squeue --json`. From 26.05 it does not say which jobs are --exclusive, so their raw ids are given."""
-    return [_job(job, exclusive_ids) for job in _records(output, "jobs", _decode_queue)]
+    return [_job(job, exclusive_ids) for job in _records(output)]
 
 
-def has_tasks_per_unit(job: Json) -> bool:
-    return bool(_small_number(job.get("tasks_per_node")) or _small_number(job.get("tasks_per_tres")))
-
-
-def has_implied_max_nodes(job: Json) -> bool:
-    return _IMPLIED_MAX_NODES in _words(job.get("flags"))
-
-
-def task_counts(output: bytes, is_chosen: Callable[[Json], bool]) -> dict[str, int]:
-    """Read `squeue --json`. Under each id that a job goes by, give its tasks if it is chosen, and otherwise 0."""
+def task_counts(output: bytes, release: tuple[int, int]) -> dict[str, int]:
+    """Read `squeue --json`. Under each id that a job goes by, give its tasks if an update must name them, or else 0."""
     counts = {}
-    for record in _records(output, "jobs", _decode_queue):
+    for record in _records(output):
+        if release >= (26, 5):  # The filter cannot tell an implied maximum of nodes from a range without the tasks.
+            must_name = _IMPLIED_MAX_NODES in _words(record.get("flags"))
+        else:  # An update that names no count of tasks makes up a new one from the tasks per node or GPU.
+            must_name = any(_small_number(record.get(key)) for key in ("tasks_per_node", "tasks_per_tres"))
         job = _job(record)
-        counts[str(job.id)] = job.launched_tasks if is_chosen(record) else 0
+        counts[str(job.id)] = job.launched_tasks if must_name else 0
         if not job.id.het_id:  # A leader's raw id stands for all parts, whose counts may differ.
             counts[str(job.id.raw)] = counts[str(job.id)]
     return counts
 
 
-def _job_record(output: bytes, raw_id: int) -> Json:
-    return next((job for job in _records(output, "jobs", _decode_queue) if job["job_id"] == raw_id), {})
-
-
-def partition_and_account(output: bytes, raw_id: int) -> tuple[str, str]:
-    """Read `squeue --json`."""
-    job = _job_record(output, raw_id)
-    return job.get("partition") or "", job.get("account") or ""
+def job_record(output: bytes, raw_id: int, kind: Any = _Queue) -> Json:
+    return next((job for job in _records(output, kind=kind) if job["job_id"] == raw_id), {})
 
 
 _GRES_DETAIL = re.compile(r"(?:^|,)(?:gpu|shard|mps)\b[^(,]*(?:\(null\)[^(,]*)?\((?:IDX:([\d,-]+)|([\d/,]+))\)")
@@ -286,7 +272,7 @@ def _cpus_per_node(job: Json) -> str | None:
 
 def prolog_variables(output: bytes, raw_id: int) -> dict[str, str]:
     """Read `squeue --json` of 22.05: the prolog's variables that can differ between one job's runs."""
-    job = next((job for job in _records(output, "jobs") if job["job_id"] == raw_id), {})
+    job = job_record(output, raw_id, Any)
     values = {
         "JOB_ID": raw_id,
         "JOBID": raw_id,
@@ -313,7 +299,7 @@ def gpu_positions(output: bytes, raw_id: int) -> dict[str, list[int]]:
 
     Shards and MPS have the positions of their GPUs. From 23.11 they show as `shard:3(0/8,3/8)`, with a share of each.
     """
-    job = _job_record(output, raw_id)
+    job = job_record(output, raw_id)
     found: dict[str, list[int]] = {}
     for node, detail in zip(hostlist.expand(job.get("nodes") or ""), job.get("gres_detail") or (), strict=False):
         found[node] = []
@@ -326,14 +312,8 @@ def gpu_positions(output: bytes, raw_id: int) -> dict[str, list[int]]:
 
 def nodes(output: bytes) -> list[Node]:
     """Read `scontrol --json show nodes`, or `sinfo --json` up to 22.05."""
-    return [
-        Node(
-            name=node["name"],
-            states=frozenset(_words(node.get("state")) + _words(node.get("state_flags"))),
-            reason=node_reason(node.get("reason") or ""),
-            partitions=tuple(node.get("partitions") or ()),
-            gpus=gpu_count(node.get("gres")),
-            shards=gres_count(node.get("gres"), "shard"),
-        )
-        for node in _records(output, "nodes")
-    ]
+    found = []
+    for node in _records(output, "nodes", Any):
+        states, reason = _words(node.get("state")) + _words(node.get("state_flags")), node.get("reason") or ""
+        found.append(node_of(node["name"], states, reason, node.get("partitions") or (), node.get("gres")))
+    return found

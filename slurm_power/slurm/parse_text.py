@@ -4,9 +4,10 @@ Commands are run with a bar after each field, and with times as seconds since th
 """
 
 import re
+from collections.abc import Iterable
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.records import Job, JobDetail, JobId, JobSize, Node, Settings, SlurmConfig, SlurmError
+from slurm_power.slurm.records import Job, JobDetail, JobId, JobSize, Node, SlurmConfig, SlurmError
 from slurm_power.slurm.tres import gpu_count, gres_count
 from slurm_power.text import quoted
 
@@ -109,6 +110,11 @@ def node_reason(shown: str) -> str:
     return "" if shown == NO_REASON else shown.removeprefix(f"{NO_REASON} : ")
 
 
+def node_of(name: str, states: Iterable[str], reason: str, partitions: Iterable[str], gres: str | None) -> Node:
+    gpus, shards = gpu_count(gres), gres_count(gres, "shard")
+    return Node(name, frozenset(map(str.upper, states)), node_reason(reason), tuple(partitions), gpus, shards)
+
+
 def node_lines(output: str) -> dict[str, Node] | None:
     """Read `sinfo --Node -O` of NODE_FIELDS, which has a line for each partition. None if a reason has a line break."""
     found: dict[str, Node] = {}
@@ -117,28 +123,14 @@ def node_lines(output: str) -> dict[str, Node] | None:
         if len(values) < len(NODE_FIELDS) or not line.endswith("|"):
             return None
         name, states, partition, gres, reason = values
-        found[name] = Node(
-            name=name,
-            states=frozenset(states.upper().split("+")),
-            reason=node_reason(reason),
-            partitions=(*(found[name].partitions if name in found else ()), partition),
-            gpus=gpu_count(gres),
-            shards=gres_count(gres, "shard"),
-        )
+        earlier = found[name].partitions if name in found else ()
+        found[name] = node_of(name, states.split("+"), reason, (*earlier, partition), gres)
     return found
 
 
 def config(output: str) -> SlurmConfig:
     """Read `scontrol show config`. Where a plugin's section repeats a name, the first value counts."""
     return SlurmConfig(dict(reversed(re.findall(r"(?m)^(\w+) *= (.*)$", output))))
-
-
-def settings(shown: SlurmConfig) -> Settings:
-    user = re.search(r"\((\d+)\)", shown.get("SlurmUser"))
-    if not user or "PrivateData" not in shown.values:
-        raise SlurmError("`scontrol show config` has no SlurmUser or PrivateData; report it with `sinfo -V`")
-    private_data = frozenset(shown.get("PrivateData").strip().lower().split(",")) - {"none"}
-    return Settings(slurm_uid=int(user[1]), private_data=private_data)
 
 
 def pings(output: str) -> dict[str, bool]:

@@ -134,7 +134,6 @@ class JobRequest(Job):
     most_gpus: int = 0  # set if its range of nodes could give it more than `gpus`
     shards: int = 0
     needs: Needs | None = None  # set while it waits, if its GPUs depend on its number of nodes
-
     launched_tasks: int = 0  # its --ntasks
     has_hidden_gpus: bool = False  # Its request is one that Slurm does not show.
     reason: str = ""  # Slurm's word for why it waits
@@ -154,9 +153,6 @@ class JobSize(NamedTuple):
         return self.nodes <= other.nodes and self.cpus <= other.cpus and self.gpu_request == other.gpu_request
 
 
-_NO_SIZE = JobSize()
-
-
 @dataclass(frozen=True, kw_only=True)
 class JobDetail:
     """The fields of a job that must be read one job at a time, because `reason` can hold free text."""
@@ -164,7 +160,7 @@ class JobDetail:
     nice: int = 0
     reservation: str = ""
     partition: str = ""
-    size: JobSize = _NO_SIZE
+    size: JobSize = JobSize()  # noqa: RUF009 (it is immutable)
     has_no_priority: bool = False  # It is held, or an admin has suspended it.
     started_at: float | None = None
     ended_at: float | None = None
@@ -202,7 +198,7 @@ class JobDetail:
         return self.reason.replace("_", " ") == "launch failed requeued held"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Node:
     name: str
     states: frozenset[str]
@@ -216,16 +212,14 @@ class Node:
         return "DRAIN" in self.states
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     """The settings that decide who may read and change what."""
 
     slurm_uid: int
     private_data: frozenset[str]
 
 
-@dataclass(frozen=True)
-class SlurmConfig:
+class SlurmConfig(NamedTuple):
     """One reading of `scontrol show config`."""
 
     values: Mapping[str, str]

@@ -124,9 +124,8 @@ class StandInSteps:
                     path.unlink(missing_ok=True)
                     listener.bind(os.fspath(path))
                 except OSError as error:
-                    raise SlurmError(
-                        f"cannot make {path}: {error.strerror}; add its folder to the agent's ReadWritePaths"
-                    ) from None
+                    step = "add its folder to the agent's ReadWritePaths"
+                    raise SlurmError(f"cannot make {path}: {error.strerror}; {step}") from None
                 path.chmod(0o600)
                 listener.listen()
             yield

@@ -16,7 +16,8 @@ def submit(slurm: Slurm, arguments: Sequence[str], variables: Mapping[str, str |
     """Return the job's id. A variable whose value is None is removed from the environment."""
     done = _sbatch(slurm, ["--parsable", *arguments], variables)
     if done.returncode:
-        raise SlurmError(f"sbatch refused the job: {_error_text(done)}")
+        lines = (line.removeprefix("sbatch: ").removeprefix("error: ") for line in done.stderr.strip().splitlines())
+        raise SlurmError(f"sbatch refused the job: {printable('; '.join(lines), 400)}")
     if not (match := re.search(r"(?m)^([0-9]+)(;\S+)?$", done.stdout)):
         raise SlurmError(f"sbatch printed no job id but {quoted(done.stdout or done.stderr)}; check its options")
     return int(match[1])
@@ -49,8 +50,3 @@ def _sbatch(
         raise SlurmError(f"sbatch gave no answer in {_TIMEOUT_S} s; see `squeue --me` for a stray job") from None
     except OSError as error:
         raise SlurmError(f"cannot run {slurm.program('sbatch')}: {error.strerror}; set bin under [slurm]") from None
-
-
-def _error_text(done: subprocess.CompletedProcess[str]) -> str:
-    lines = (line.removeprefix("sbatch: ").removeprefix("error: ") for line in done.stderr.strip().splitlines())
-    return printable("; ".join(lines), 400)

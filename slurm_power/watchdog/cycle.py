@@ -96,11 +96,8 @@ class Cycle:
     """One decision in the making. Its journal is a copy, which the deciding functions change in place."""
 
     def __init__(self, journal: Journal, snapshot: Snapshot, config: Config, now: float) -> None:
-        self.journal = journal
-        self.snapshot = snapshot
-        self.config = config
-        self.settings = config.watchdog
-        self.now = now
+        self.journal, self.snapshot, self.now = journal, snapshot, now
+        self.config, self.settings = config, config.watchdog
         self.plan = CyclePlan(journal)
         self.open_incidents = {incident.node: incident for incident in journal.open_incidents}
         self.recoveries = {recovery.job_id: recovery for _, recovery in journal.recoveries}
@@ -165,7 +162,8 @@ class Cycle:
         self.plan.wake_s = min(self.plan.wake_s, max(seconds, 0.01))
 
     def emit(self, kind: str, summary: str, **fields: Any) -> None:
-        self.plan.events.append(Event(kind=kind, time=self.now, summary=summary, **fields))
+        fields.setdefault("time", self.now)
+        self.plan.events.append(Event(kind=kind, summary=summary, **fields))
 
     def emit_once(self, kind: str, incident: Incident, summary: str, job_id: int | None = None, **details: Any) -> None:
         """Emit an event once per incident. Its id is fixed, so the recorder drops a repeat after a crash of ours."""

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from slurm_power.history.records import Event
 from slurm_power.text import printable
@@ -15,11 +16,7 @@ from slurm_power.wire.messages import Finding
 _WHAT_FIELDS = ("check", "code", "meaning", "action", "evidence", "remedy", "advice", "count")
 _WHERE_FIELDS = ("gpu_index", "gpu_uuid", "gpu_serial", "pci", "subject")
 _OUTCOME_TEXTS = {"stays": "left on the node", "ended": "not restarted"}
-_FOUND_AS_TEXTS = {
-    "crashed": "it had crashed",
-    "launch_timed_out": "it had crashed",
-    "launch_lost": "its launch was lost",
-}
+_FOUND_AS = dict.fromkeys(("crashed", "launch_timed_out"), "it had crashed") | {"launch_lost": "its launch was lost"}
 
 
 def describe(finding: Finding) -> str:
@@ -43,19 +40,9 @@ def no_action_events(finding: Finding, why: str = "that is no reason to drain th
     if finding.code in ("inconclusive", "check-warned"):
         # Every user may read a summary, and only admins the evidence, which can hold a command's output.
         summary += "; for the cause, as root: slurm-power events --json"
-    return [
-        Event(
-            id=f"{finding.id}-{job_id}",
-            revision=finding.count - 1,
-            time=finding.time,
-            kind="fault",
-            node=finding.node,
-            job_id=job_id,
-            summary=summary,
-            details=finding_details(finding),
-        )
-        for job_id in finding.attempts or (None,)
-    ]
+    event = Event(kind="fault", time=finding.time, node=finding.node, summary=summary, details=finding_details(finding))
+    jobs = finding.attempts or (None,)
+    return [replace(event, id=f"{finding.id}-{job_id}", revision=finding.count - 1, job_id=job_id) for job_id in jobs]
 
 
 def _line_count(count: int) -> str:
@@ -86,7 +73,7 @@ def _job_details(recovery: Recovery) -> dict[str, Any]:
         "job_id": recovery.job_id,
         "attempt": recovery.attempt,
         "fate": recovery.outcome,
-        "why": recovery.why or _FOUND_AS_TEXTS.get(recovery.found_as, ""),
+        "why": recovery.why or _FOUND_AS.get(recovery.found_as, ""),
         "requeued_s": _after_s(recovery.requeued_at, recovery.fault_at),
         "stopped_s": _after_s(recovery.stopped_at, recovery.fault_at),
         "restarted_s": _after_s(recovery.restarted_at, recovery.fault_at),
@@ -136,16 +123,7 @@ def emit_drain_event(cycle: Cycle, incident: Incident) -> None:
     else:
         theirs = f'{incident.node} is out of service already ("{printable(incident.their_reason, 80)}")'
         kind, summary = "fault", f"{fault}; {theirs}, and keeps that reason; {jobs}; next: {details['next']}"
-    event = Event(
-        id=f"{finding.id}-{kind}-report",
-        revision=incident.event_revision,
-        kind=kind,
-        time=incident.drained_at,
-        node=incident.node,
-        incident=incident.number,
-        summary=summary,
-        details=details,
-    )
-    cycle.plan.events.append(event)
+    about = {"node": incident.node, "incident": incident.number, "details": details, "time": incident.drained_at}
+    cycle.emit(kind, summary, id=f"{finding.id}-{kind}-report", revision=incident.event_revision, **about)
     incident.event_digest = digest
     incident.event_revision += 1

@@ -4,6 +4,8 @@ A job's "raw id" is the number that Slurm gives each array task and each part of
 its restart count, and names one run. Times that end in `_at` are on the wall clock.
 """
 
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -53,12 +55,7 @@ IncidentPhase = Literal[
     "closed",
 ]
 DrainState = Literal["due", "ours", "theirs", "withheld"]  # the phase, as `status` and the metrics show it
-_DRAIN_STATES: dict[IncidentPhase, DrainState] = {
-    "due": "due",
-    "withheld": "withheld",
-    "theirs": "theirs",
-    "lifted": "theirs",
-}
+_DRAIN_STATES: dict[str, DrainState] = {"due": "due", "withheld": "withheld", "theirs": "theirs", "lifted": "theirs"}
 
 RecoveryPhase = Literal[
     "waiting",  # until a requeue is safe
@@ -85,8 +82,10 @@ PlacementPhase = Literal["reserve", "reserved", "given", "undo", "undone"]
 LimitName = Literal["drains", "dead-nodes"]
 
 
-def _not_after(at: float | None, now: float) -> float | None:
-    return None if at is None else min(at, now)
+def _clamp(records: Iterable[Struct], latest: float, *fields: str) -> None:
+    for record, name in product(records, fields):
+        if (at := getattr(record, name)) is not None:
+            setattr(record, name, min(at, latest))
 
 
 class Cause(Struct, rename=_STORED_AS):
@@ -298,9 +297,7 @@ class Journal(Struct, kw_only=True, rename=_STORED_AS):
     @property
     def recoveries(self) -> list[tuple[Incident, Recovery]]:
         """Those that are not closed. A job has at most one."""
-        return [
-            (i, recovery) for i in self.incidents.values() for recovery in i.recoveries if recovery.phase != "closed"
-        ]
+        return [(i, r) for i in self.incidents.values() for r in i.recoveries if r.phase != "closed"]
 
     @property
     def has_work(self) -> bool:
@@ -313,23 +310,15 @@ class Journal(Struct, kw_only=True, rename=_STORED_AS):
 
     def clamp_times(self, now: float) -> None:
         """After the clock has been set back, nothing may wait for it to catch up with a time in here."""
+        _clamp(self.incidents.values(), now, "opened_at", "phase_at", "drained_at", "proof_at", "admitted_at")
         for incident in self.incidents.values():
-            incident.opened_at, incident.phase_at = min(incident.opened_at, now), min(incident.phase_at, now)
-            incident.drained_at, incident.proof_at = _not_after(incident.drained_at, now), min(incident.proof_at, now)
-            incident.admitted_at = _not_after(incident.admitted_at, now)
             incident.remedies_at = {remedy: min(at, now) for remedy, at in incident.remedies_at.items()}
-            for cause in incident.causes.values():
-                cause.received_at = min(cause.received_at, now)
-                cause.first_received_at = min(cause.first_received_at, now)
-        for _, recovery in self.recoveries:
-            recovery.began_at, recovery.phase_at = min(recovery.began_at, now), min(recovery.phase_at, now)
-            recovery.stopped_at, recovery.fault_at = _not_after(recovery.stopped_at, now), min(recovery.fault_at, now)
-        for placement in self.placements.values():
-            placement.phase_at = min(placement.phase_at, now)
-        for second_requeue in self.second_requeues.values():
-            second_requeue.at = min(second_requeue.at, now)
-        for recheck in self.rechecks.values():
-            recheck.began_at, recheck.due_at = min(recheck.began_at, now), min(recheck.due_at, now + SLURM_SAVES_S)
+            _clamp(incident.causes.values(), now, "received_at", "first_received_at")
+        _clamp((recovery for _, recovery in self.recoveries), now, "began_at", "phase_at", "stopped_at", "fault_at")
+        _clamp(self.placements.values(), now, "phase_at")
+        _clamp(self.second_requeues.values(), now, "at")
+        _clamp(self.rechecks.values(), now, "began_at")
+        _clamp(self.rechecks.values(), now + SLURM_SAVES_S, "due_at")
         self.failover_at = min(self.failover_at, now)
         self.outages = {node: (min(since, now), min(at, now)) for node, (since, at) in self.outages.items()}
         self.strikes = {node: [min(at, now) for at in times] for node, times in self.strikes.items()}

@@ -17,27 +17,6 @@ from slurm_power.watchdog.nodes.liveness import Silence
 _MIN_COMMON_CAUSE_NODES = 3  # So few nodes with one fault are never taken for a common cause.
 
 
-def _is_in_window(cycle: Cycle, incident: Incident) -> bool:
-    if incident.admitted_at is None or incident.is_repaired:
-        return False
-    return cycle.now - incident.admitted_at < cycle.settings.drain_window_s
-
-
-def _trip(cycle: Cycle, limit: LimitName, summary: str, incident: Incident, **details: Any) -> bool:
-    """Page once, however many nodes the limit holds back. Return whether this call paged."""
-    if limit in cycle.journal.tripped_limits:
-        return False
-    cycle.journal.tripped_limits.append(limit)
-    cycle.emit("brake", summary, node=incident.node, incident=incident.number, details=details | {"brake": limit})
-    return True
-
-
-def _reset(cycle: Cycle, limit: LimitName, summary: str) -> None:
-    if limit in cycle.journal.tripped_limits and not cycle.snapshot.pause:
-        cycle.journal.tripped_limits.remove(limit)
-        cycle.emit("brake_released", summary, details={"brake": limit})
-
-
 def is_certainly_broken(incident: Incident) -> bool:
     return any(is_certain(cause.finding.code, cause.finding.action) for cause in incident.causes.values())
 
@@ -47,17 +26,43 @@ def is_under_drain_limit(incident: Incident) -> bool:
     return DEAD not in incident.causes and not all(cause.blamed_job for cause in incident.causes.values())
 
 
-class DrainLimit:
-    """`max_drains` and `max_drained_percent`, for one cycle."""
+class _Limit:
+    """It lasts for one cycle."""
+
+    def __init__(self, cycle: Cycle, name: LimitName) -> None:
+        self._cycle, self._name, self._has_refused = cycle, name, False
+
+    def _is_in_window(self, incident: Incident) -> bool:
+        admitted_at, window_s = incident.admitted_at, self._cycle.settings.drain_window_s
+        return admitted_at is not None and not incident.is_repaired and self._cycle.now - admitted_at < window_s
+
+    def _trip(self, incident: Incident, summary: str, **details: Any) -> bool:
+        """Page once, however many nodes the limit holds back. Return whether this call paged."""
+        self._has_refused, details["brake"] = True, self._name
+        if self._name in self._cycle.journal.tripped_limits:
+            return False
+        self._cycle.journal.tripped_limits.append(self._name)
+        self._cycle.emit("brake", summary, node=incident.node, incident=incident.number, details=details)
+        return True
+
+    def finish(self) -> None:
+        cycle, name = self._cycle, self._name
+        if name in cycle.journal.tripped_limits and not (self._has_refused or cycle.snapshot.pause):
+            cycle.journal.tripped_limits.remove(name)
+            summary = f"the brake on {name.replace('-', ' ')} holds nothing back any more"
+            cycle.emit("brake_released", summary, details={"brake": name})
+
+
+class DrainLimit(_Limit):
+    """`max_drains` and `max_drained_percent`."""
 
     def __init__(self, cycle: Cycle) -> None:
-        self._cycle = cycle
+        super().__init__(cycle, "drains")
         ours = [i for i in cycle.open_incidents.values() if is_under_drain_limit(i) and i.drain != "theirs"]
-        self._in_window = sum(_is_in_window(cycle, incident) for incident in ours)
+        self._in_window = sum(map(self._is_in_window, ours))
         self._drained = sum(incident.admitted_at is not None for incident in ours)
         held_back = [i for i in ours if i.admitted_at is None and i.phase in ("withheld", "drained")]
         self._held_back_by_code = Counter(incident.finding.code for incident in held_back)
-        self._has_refused = False
 
     def admit(self, incident: Incident) -> bool:
         """Count one more drain and return True, or hold it back."""
@@ -84,36 +89,28 @@ class DrainLimit:
         return None
 
     def _refuse(self, incident: Incident, why: str) -> None:
-        self._has_refused = True
         code, fault = incident.finding.code, describe(incident.finding)
+        summary = f"{incident.node} was not drained for {fault}: {why}"
         if is_certainly_broken(incident):
             summary = f"{incident.node} takes no new job after {fault}, but jobs on its other GPUs run on: {why}"
-            _trip(self._cycle, "drains", f"{summary}; look for a common cause", incident, code=code)
-            return
-        summary = f"{incident.node} was not drained for {fault}: {why}"
-        step = "look for a common cause; drain by hand, or raise the limit under [watchdog]"
-        has_paged = _trip(self._cycle, "drains", f"{summary}; {step}", incident, code=code)
-        if not has_paged and incident.phase == "due":
+        step = "look for a common cause, and then act by hand or raise the limit under [watchdog]"
+        has_paged = self._trip(incident, f"{summary}; {step}", code=code)
+        if not has_paged and incident.phase == "due" and not is_certainly_broken(incident):
             self._cycle.emit_once("fault", incident, summary, code=code)
 
-    def finish(self) -> None:
-        if not self._has_refused:
-            _reset(self._cycle, "drains", "the brake on drains holds nothing back any more")
 
-
-class DeadNodeLimit:
-    """`max_downs`, for one cycle. Nodes that die together form a group, which counts once."""
+class DeadNodeLimit(_Limit):
+    """`max_downs`. Nodes that die together form a group, which counts once."""
 
     def __init__(self, cycle: Cycle, silences: Mapping[str, Silence]) -> None:
-        self._cycle = cycle
+        super().__init__(cycle, "dead-nodes")
         incidents = cycle.open_incidents
-        self._admitted_groups = {i.group for i in incidents.values() if DEAD in i.causes and _is_in_window(cycle, i)}
+        self._admitted_groups = {i.group for i in incidents.values() if DEAD in i.causes and self._is_in_window(i)}
         self._silent = {name for name, silence in silences.items() if silence.verdict in ("dead", "suspect")}
         # Those that are DOWN, or drained and empty, are no longer probed, but have failed with the others all the same.
         groups = {incidents[name].group for name in self._silent & incidents.keys()}
         self._silent |= {i.node for i in incidents.values() if i.group in groups and cycle.is_still_dead(i)}
         self.are_many_silent = len(self._silent) > cycle.settings.max_downs
-        self._has_refused = False
 
     def admit(self, incident: Incident, silence: Silence) -> bool:
         cycle, settings = self._cycle, self._cycle.settings
@@ -129,12 +126,7 @@ class DeadNodeLimit:
             self._admitted_groups.add(incident.group)
             incident.admitted_at = incident.admitted_at or cycle.now
             return True
-        self._has_refused = True
         nodes = hostlist.fold(self._silent)
         summary = f"no answer from {nodes}, {why}, so jobs there are left to Slurm; check the network and the power"
-        _trip(cycle, "dead-nodes", summary, incident, nodes=nodes)
+        self._trip(incident, summary, nodes=nodes)
         return False
-
-    def finish(self) -> None:
-        if not self._has_refused:
-            _reset(self._cycle, "dead-nodes", "the brake on dead nodes holds nothing back any more")

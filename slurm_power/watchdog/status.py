@@ -14,6 +14,9 @@ from slurm_power.watchdog.nodes.return_to_service import probation_s
 from slurm_power.wire.messages import MAX_FINDING_AGE_S
 from slurm_power.wire.status import HealthStatus, IncidentRow, RecoveryRow, cut_to_fit
 
+MAX_CODES = 20
+_BRAKES: dict[LimitName, Literal["drains", "dead_nodes"]] = {"drains": "drains", "dead-nodes": "dead_nodes"}
+
 
 def _incident_line(journal: Journal, incident: Incident, settings: Watchdog) -> IncidentRow:
     finding, node = incident.finding, incident.node
@@ -74,31 +77,21 @@ def health_status(
     host: str, journal: Journal, heartbeats: Mapping[str, ReceivedHeartbeat], config: Config, now: float
 ) -> HealthStatus:
     settings = config.watchdog
-    tripped: list[Literal["drains", "dead_nodes"]] = []
-    if "drains" in journal.tripped_limits:
-        tripped.append("drains")
-    if "dead-nodes" in journal.tripped_limits:
-        tripped.append("dead_nodes")
     status = HealthStatus(
         host=host,
         incidents=[_incident_line(journal, incident, settings) for incident in reversed(journal.open_incidents)],
         recoveries=[_recovery_line(i, r, settings, now) for i, r in journal.recoveries if r.is_under_way],
         observed=_observed(journal, heartbeats, config, now),
         silent=list(journal.silent_agents),
-        brakes=tuple(tripped),
+        brakes=tuple(shown for name, shown in _BRAKES.items() if name in journal.tripped_limits),
     )
     return cut_to_fit(status)
 
 
-MAX_CODES = 20
-
-
 def _state_label(recovery: Recovery, stuck_s: float, now: float) -> str:
-    if recovery.outcome == "held":
-        return "held"
-    if recovery.outcome == "stays":
-        return "not_requeued"
-    return "stuck" if recovery.is_stuck(stuck_s, now) else "moving"
+    if recovery.is_stuck(stuck_s, now):
+        return "stuck"
+    return {"held": "held", "stays": "not_requeued"}.get(recovery.outcome, "moving")
 
 
 def figures(journal: Journal, live_agents: int, config: Config, now: float) -> Iterator[Metric]:
@@ -119,6 +112,5 @@ def figures(journal: Journal, live_agents: int, config: Config, now: float) -> I
     tripped = {name: name in journal.tripped_limits for name in get_args(LimitName)}
     yield gauge_by("brake", "watchdog_braked", "1 while a brake holds the watchdog back.", tripped)
     agents = {"alive": live_agents, "silent": len(journal.silent_agents)}
-    yield gauge_by(
-        "state", "watchdog_agents", "Agents that are heard, and silent ones on nodes that may be at work.", agents
-    )
+    about = "Agents that are heard, and silent ones on nodes that may be at work."
+    yield gauge_by("state", "watchdog_agents", about, agents)

@@ -21,7 +21,7 @@ ARRAY = [
 def plan(jobs, factors, owned=None, offered=(), config=CONFIG, notes=None):
     rankings = rank(jobs, factors, {"p": Partition(Pool(("p",), 64))}, POLICIES["balanced"], Predictor(), NOW)
     snapshot = QueueSnapshot(jobs, factors, owned or {}, offered, notes=FilterNotes(notes or {}))
-    return decide(snapshot, wanted_factors(rankings, 10_000), config)
+    return decide(snapshot, wanted_factors(rankings, 10_000), config, config.prioritizer.max_updates)
 
 
 @given(st.integers(1, 10**9), st.floats(0, 1), st.floats(0, 1))

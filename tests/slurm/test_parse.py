@@ -128,7 +128,7 @@ def test_a_drain_that_did_not_take_is_an_error(tmp_path):
     for name, script in (("sinfo", "echo slurm 25.11.1"), ("scontrol", f"echo '{reply}'")):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    with pytest.raises(SlurmError, match="n1 is not drained after the update"):
+    with pytest.raises(SlurmError, match="n1 is IDLE after State=DRAIN"):
         Slurm(tmp_path / "sinfo", tmp_path).drain("n1", "pwr:test")
 
 

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from slurm_power.lab.cluster import wait_for
-from slurm_power.slurm import pyslurm_helper
+from slurm_power.slurm import pyslurm_backend
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import SlurmError
 
 OR_COMMANDS = 'or set backend = "commands" under [slurm]'
-# It gives its process id as the Slurm user's, which tells the helpers apart.
+# It gives its process id as a node's name, which tells the helpers apart.
 STAND_IN = """
 import os, pathlib, time, types
 
@@ -29,9 +29,10 @@ def load():
         (folder / "hanging").write_text(str(os.getpid()))
         while (folder / "hanging").exists():
             time.sleep(0.02)
-    return types.SimpleNamespace(slurm_user_id=os.getpid(), private_data=[])
+    node = types.SimpleNamespace(name=str(os.getpid()), state="IDLE", reason="", partitions=[], configured_gres={})
+    return {node.name: node}
 
-slurmctld = types.SimpleNamespace(Config=types.SimpleNamespace(load=load))
+Nodes = types.SimpleNamespace(load=load)
 """
 
 
@@ -56,12 +57,12 @@ def installed(tmp_path, monkeypatch):
 
 def complaint(backend):
     with pytest.raises(SlurmError) as caught:
-        backend.settings()
+        backend.nodes()
     return str(caught.value)
 
 
 def helper_pid(backend):
-    return backend.settings().slurm_uid
+    return int(*backend.nodes())
 
 
 def has_ended(pid):
@@ -73,15 +74,14 @@ def has_ended(pid):
 
 def test_a_missing_pyslurm_names_the_release_to_install(installed):
     assert complaint(installed(slurm="22.05.8", pyslurm=None)) == (
-        "pyslurm is not installed, and this cluster runs Slurm 22.05; "
-        f"install pyslurm 22.05.x, built against this Slurm, {OR_COMMANDS}"
+        f"pyslurm is not installed; install pyslurm 22.05.x, built against this cluster's Slurm 22.05, {OR_COMMANDS}"
     )
 
 
 def test_a_pyslurm_for_another_release_names_both(installed):
     assert complaint(installed(slurm="24.11.5")) == (
-        "pyslurm 25.11.2 was built for another release than this cluster's Slurm 24.11; "
-        f"install pyslurm 24.11.x, built against this Slurm, {OR_COMMANDS}"
+        "pyslurm 25.11.2 was built for another release; "
+        f"install pyslurm 24.11.x, built against this cluster's Slurm 24.11, {OR_COMMANDS}"
     )
 
 
@@ -90,10 +90,9 @@ def test_a_release_matches_without_its_leading_zero(installed):
 
 
 def test_a_libslurm_that_does_not_load_names_the_cause_and_both_versions(installed):
-    assert complaint(installed(source="raise ImportError('libslurmfull.so: cannot open shared object file')")) == (
-        "pyslurm 25.11.2 does not load: libslurmfull.so: cannot open shared object file; "
-        f"rebuild it against this cluster's Slurm 25.11, {OR_COMMANDS}"
-    )
+    said = complaint(installed(source="raise ImportError('libslurmfull.so: cannot open shared object file')"))
+    assert said.startswith("pyslurm 25.11.2 crashed: ImportError: libslurmfull.so: cannot open shared object file; ")
+    assert said.endswith(f"built against this cluster's Slurm 25.11, {OR_COMMANDS}")
 
 
 def test_a_libslurm_that_exits_is_quoted(installed):
@@ -103,8 +102,8 @@ def test_a_libslurm_that_exits_is_quoted(installed):
 
 
 def test_a_bug_in_pyslurm_is_a_slurm_error(installed):
-    said = complaint(installed(source=STAND_IN + "del slurmctld"))
-    assert said.startswith("pyslurm could not read settings: AttributeError")
+    said = complaint(installed(source=STAND_IN + "del Nodes"))
+    assert said.startswith("pyslurm could not read nodes: AttributeError")
 
 
 def test_connecting_touches_nothing_and_the_caller_never_imports_pyslurm(installed, tmp_path):
@@ -152,7 +151,7 @@ def test_a_helper_ends_with_a_killed_daemon(installed, tmp_path):
     installed()
     daemon = (
         "import os, pathlib; from slurm_power.slurm.client import Slurm; here = pathlib.Path.cwd();"
-        "print(Slurm(here / 'slurm.conf', here, 60, 'pyslurm').settings().slurm_uid, flush=True);"
+        "print(*Slurm(here / 'slurm.conf', here, 60, 'pyslurm').nodes(), flush=True);"
         "os.kill(os.getpid(), 9)"
     )
     done = subprocess.run([sys.executable, "-c", daemon], cwd=tmp_path, capture_output=True, timeout=60)
@@ -164,5 +163,5 @@ def test_a_helper_ends_with_a_killed_daemon(installed, tmp_path):
 )
 def test_a_gpu_type_taken_for_a_count_is_left_to_the_commands(gres, gpus):
     node = SimpleNamespace(name="n1", state="IDLE", reason=None, partitions=[], configured_gres=gres)
-    found = pyslurm_helper.read_nodes(SimpleNamespace(Nodes=SimpleNamespace(load=lambda: {"n1": node})), None)
+    found = pyslurm_backend.read_nodes(SimpleNamespace(Nodes=SimpleNamespace(load=lambda: {"n1": node})), None)
     assert (found and found["n1"].gpus) == gpus

@@ -9,7 +9,7 @@ import random
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -111,16 +111,6 @@ class _Directory(NamedTuple):
     chooser: PeerChooser
 
 
-def _nodes_on_controllers(hosts: Sequence[str], slurmds: Collection[Endpoint]) -> Iterator[str]:
-    """These cannot be peers, since they would be lost together with the watchdog's host."""
-    labels = {first_label(host) for host in hosts}
-    for slurmd in slurmds:
-        address = slurmd.hosts[0]
-        shares_address = address in hosts and not address.startswith("127.")
-        if shares_address or first_label(slurmd.name) in labels or names_this_host(slurmd.name):
-            yield slurmd.name
-
-
 def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
     slurm, hosts = config.slurm.client(), config.controller.hosts
     host = hosts[own_index_in(hosts) or 0] if len(hosts) > 1 else hosts[0]
@@ -134,7 +124,11 @@ def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
         partitions = {name: node.partitions for name, node in slurm.nodes(slurmds).items()}
     enforced = frozenset(n for n in slurmds if config.mode_of("watchdog", n, partitions.get(n, ())) == "enforce")
     watchdog = Endpoint(host, (host,), config.controller.watchdog_port)
-    controllers = frozenset(_nodes_on_controllers(hosts, slurmds.values()))
+    # The nodes on a controller cannot be peers, since they would be lost together with the watchdog's host.
+    labels, shared = set(map(first_label, hosts)), {host for host in hosts if not host.startswith("127.")}
+    controllers = frozenset(
+        n for n in slurmds if slurmds[n].hosts[0] in shared or first_label(n) in labels or names_this_host(n)
+    )
     return _Directory(config, nodes, watchdog, slurmds, enforced, controllers, PeerChooser(slurmds))
 
 
