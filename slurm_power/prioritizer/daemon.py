@@ -1,5 +1,6 @@
 """The prioritizer's loop: it makes a pass over the queue at each interval, while this host is the leader."""
 
+import logging
 import math
 import re
 import time
@@ -19,6 +20,8 @@ from slurm_power.service.metrics import Metric, gauge, gauge_by
 from slurm_power.service.pause import pause_of
 from slurm_power.service.queue_positions import QueuePositions, SiteFactorSetter
 
+log = logging.getLogger(__name__)
+
 _REPORT_EVERY_S = 600.0
 
 
@@ -28,6 +31,7 @@ class Prioritizer:
         self._leadership = Leadership(self._daemon)
         self._passes: Passes | None = None
         self._config = self._daemon.config
+        self._logged_pause = ""
         self._began_at = time.time()
         self._due_s = self._reported_s = -math.inf
 
@@ -71,9 +75,12 @@ class Prioritizer:
         if not (is_on or passes.may_own_factors):
             return
         # Switching off is the way back, so it takes our factors away even during a pause.
-        is_paused = is_on and pause_of(config, "prioritizer", time.time()) is not None
-        plan = passes.run(config, is_paused=is_paused)
-        factors = plan.would_update if plan and not is_paused else {}
+        pause = pause_of(config, "prioritizer", time.time()) if is_on else None
+        if (message := pause.describe("prioritizer") if pause else "") != self._logged_pause:
+            self._logged_pause = message
+            log.info("%s", message or "the pause has ended")
+        plan = passes.run(config, is_paused=pause is not None)
+        factors = plan.would_update if plan and not pause else {}
         if len(factors) > 1 and time.monotonic() - self._reported_s >= _REPORT_EVERY_S:
             self._reported_s, first = time.monotonic(), max(factors, key=factors.__getitem__)
             summary = f"observe mode: {len(factors)} pending jobs would get site factors; job {first} the highest"

@@ -148,12 +148,6 @@ def _size(job: Json, nodes: int, most_nodes: int, tasks: int) -> _Size:
     return _Size(gpus, asked.most_gpus if asked.most_gpus > gpus else 0, asked.shards)
 
 
-def _spare_cores(job: Json) -> int:
-    """22.05 shows each of the two under the other's name, and Slurm's top bit says that they are threads."""
-    counts = ((_small_number(job.get(key)) or 0) & 0x7FFF for key in ("core_spec", "thread_spec"))
-    return max((count for count in counts if count < 0x7FFE), default=0)
-
-
 def _needs(job: Json, tasks: int, *, is_exclusive: bool) -> Needs | None:
     per_node, per_socket = job.get("tres_per_node") or "", job.get("tres_per_socket") or ""
     if not (is_exclusive or per_node or per_socket):
@@ -163,13 +157,15 @@ def _needs(job: Json, tasks: int, *, is_exclusive: bool) -> Needs | None:
         return None
     sockets, tasks_per_gpu = _small_number(job.get("sockets_per_node")) or 1, _small_number(job.get("tasks_per_tres"))
     on_one_node = _requested_size(("", per_node, per_socket, ""), 1, 1, sockets, 0, 0)
+    # 22.05 shows each of these two under the other's name, and Slurm's top bit says that they are threads.
+    spare = ((_small_number(job.get(key)) or 0) & 0x7FFF for key in ("core_spec", "thread_spec"))
     return Needs(
         tasks=tasks or 1,
         cpus=cpus,
         gpus=max(per_job, tasks // tasks_per_gpu if tasks_per_gpu else 0),
         max_nodes=_number(job.get("max_nodes")) or 0,
         least_node_cpus=_small_number(job.get("minimum_cpus_per_node")) or 1,
-        spare_cores=_spare_cores(job),
+        spare_cores=max((count for count in spare if count < 0x7FFE), default=0),
         threads_per_core=_small_number(job.get("threads_per_core")) or 0,
         tasks_per_node=_small_number(job.get("tasks_per_node")) or 0,
         tasks_per_socket=_small_number(job.get("tasks_per_socket")) or 0,

@@ -87,10 +87,6 @@ class NodeRecords:
         self._diagnostics_file(new.node).save([*earlier, new][-_DIAGNOSTICS_KEPT:])
 
 
-def _peer_evidence(silence: Silence | None) -> tuple[bool, bool]:
-    return (silence.is_isolated, silence.awaits_peers) if silence else (False, False)
-
-
 class Listener:
     def __init__(self, daemon: Daemon) -> None:
         controller = daemon.config.controller
@@ -105,7 +101,7 @@ class Listener:
         self._prober = Prober(self.liveness)
         self._peers = Peers(self.liveness)
         self._roster = StateFile(self._folder / "roster.json", _Roster, _Roster, durable=False)
-        self._silences: dict[str, Silence] = {}
+        self._peer_news: set[tuple[str, bool, bool]] = set()  # on the silent nodes, when it was last compared
         self._listened_s = time.monotonic()
         self._saved_s = self._compared_s = -math.inf
 
@@ -188,9 +184,10 @@ class Listener:
         has_answers = self._prober.update(self._daemon.config, time.monotonic())
         if not has_answers and self._listened_s - self._compared_s < _COMPARE_SILENCES_EVERY_S:
             return False
-        before, self._silences = self._silences, self.silences()
-        self._compared_s = self._listened_s
-        return has_answers or any(_peer_evidence(before.get(n)) != _peer_evidence(s) for n, s in self._silences.items())
+        before, self._compared_s = self._peer_news, self._listened_s
+        silences = self.silences().items()
+        self._peer_news = {(n, s.is_isolated, s.awaits_peers) for n, s in silences if s.is_isolated or s.awaits_peers}
+        return has_answers or self._peer_news != before
 
     def _is_watching(self) -> bool:
         config = self._daemon.config

@@ -11,7 +11,6 @@ import time
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -99,37 +98,28 @@ class PeerChooser:
         return [self._nodes[index] for index in chosen[1:]]
 
 
-class _Directory(NamedTuple):
+class _Directory:
     """The facts about the nodes that take Slurm or a name server to find out."""
 
-    config: Config
-    looked_up: frozenset[str]
-    watchdog: Endpoint
-    slurmds: dict[str, Endpoint]
-    enforced: frozenset[str]
-    controllers: frozenset[str]
-    chooser: PeerChooser
-
-
-def _look_up(config: Config, nodes: frozenset[str]) -> _Directory:
-    slurm, hosts = config.slurm.client(), config.controller.hosts
-    host = hosts[own_index_in(hosts) or 0] if len(hosts) > 1 else hosts[0]
-    names = sorted(nodes)
-    slurmds: dict[str, Endpoint] = {}
-    for first in range(0, len(names), _NAMES_PER_CALL):
-        addresses = slurm.slurmd_addresses(set(names[first : first + _NAMES_PER_CALL]))
-        slurmds |= {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
-    partitions: dict[str, tuple[str, ...]] = {}
-    if any(override.partitions for override in config.override):
-        partitions = {name: node.partitions for name, node in slurm.nodes(slurmds).items()}
-    enforced = frozenset(n for n in slurmds if config.mode_of("watchdog", n, partitions.get(n, ())) == "enforce")
-    watchdog = Endpoint(host, (host,), config.controller.watchdog_port)
-    # The nodes on a controller cannot be peers, since they would be lost together with the watchdog's host.
-    labels, shared = set(map(first_label, hosts)), {host for host in hosts if not host.startswith("127.")}
-    controllers = frozenset(
-        n for n in slurmds if slurmds[n].hosts[0] in shared or first_label(n) in labels or names_this_host(n)
-    )
-    return _Directory(config, nodes, watchdog, slurmds, enforced, controllers, PeerChooser(slurmds))
+    def __init__(self, config: Config, nodes: Collection[str]) -> None:
+        self.config, self.looked_up = config, frozenset(nodes)
+        slurm, hosts, names = config.slurm.client(), config.controller.hosts, sorted(nodes)
+        host = hosts[own_index_in(hosts) or 0] if len(hosts) > 1 else hosts[0]
+        self.watchdog = Endpoint(host, (host,), config.controller.watchdog_port)
+        slurmds: dict[str, Endpoint] = {}
+        for first in range(0, len(names), _NAMES_PER_CALL):
+            addresses = slurm.slurmd_addresses(set(names[first : first + _NAMES_PER_CALL]))
+            slurmds |= {node: Endpoint(node, (address,), port) for node, (address, port) in addresses.items()}
+        self.slurmds, self.chooser = slurmds, PeerChooser(slurmds)
+        partitions: dict[str, tuple[str, ...]] = {}
+        if any(override.partitions for override in config.override):
+            partitions = {name: node.partitions for name, node in slurm.nodes(slurmds).items()}
+        self.enforced = {n for n in slurmds if config.mode_of("watchdog", n, partitions.get(n, ())) == "enforce"}
+        # The nodes on a controller cannot be peers, since they would be lost together with the watchdog's host.
+        labels, shared = set(map(first_label, hosts)), {host for host in hosts if not host.startswith("127.")}
+        self.controllers = {
+            n for n in slurmds if slurmds[n].hosts[0] in shared or first_label(n) in labels or names_this_host(n)
+        }
 
 
 class Peers:
@@ -195,4 +185,4 @@ class Peers:
             if directory:
                 nodes.update(directory.slurmds)
             self._looked_up_s = now_s
-            self._lookup = self._thread.submit(_look_up, config, frozenset(nodes))
+            self._lookup = self._thread.submit(_Directory, config, nodes)
