@@ -259,7 +259,7 @@ class SecondRequeue(Struct):
 
 
 class DependencyRecheck(Struct):
-    """A failed job that we have requeued, whose dependents Slurm may have given up on. See jobs/dependents.py."""
+    """A failed job that we have requeued, whose dependents Slurm may have given up on. See jobs/recovery.py."""
 
     ids: tuple[str, ...]  # by which other jobs may depend on it
     began_at: float
