@@ -4,6 +4,8 @@ It reads one JSON request a line and writes one JSON reply a line. Milliwatts an
 A second thread takes the slow queries on a socket of its own, so that no cap waits for them.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import json
@@ -14,18 +16,22 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar, cast
+from types import ModuleType
 
 # pynvml imports ctypes.util and never uses it. With subprocess, shutil and tempfile, that is 1 MB of the agent's 60.
 with contextlib.ExitStack() as _undo:
     if "ctypes.util" not in sys.modules:
-        sys.modules["ctypes.util"] = cast(ModuleType, SimpleNamespace(find_library=lambda _name: None))
+        sys.modules["ctypes.util"] = ModuleType("ctypes.util")
+        vars(sys.modules["ctypes.util"])["find_library"] = lambda _name: None
         _undo.callback(sys.modules.pop, "ctypes.util")
     import pynvml
 
-T = TypeVar("T")
-Json = dict[str, Any]
+TYPE_CHECKING = False  # `typing` would take another 0.5 MB.
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+    Json = dict[str, Any]
 
 _RECOVERY_ACTION_FIELD = 230  # driver 570 and later
 _RECOVER_BY_RESET = 1
@@ -43,13 +49,11 @@ _CACHE_S = 5.0
 _LIMIT_SETTLES_S = 0.5  # for the enforced limit to follow the requested one
 
 
-class _SlowChanging(NamedTuple):
+class _SlowChanging:
     """A GPU's cached properties. Asking for them at every reading would make each prolog wait twice as long."""
 
-    handle: Any
-    fields: Json
-    gpu_count: int  # of the node's GPUs
-    renew_s: float
+    def __init__(self, handle: Any, fields: Json, gpu_count: int, renew_s: float) -> None:
+        self.handle, self.fields, self.gpu_count, self.renew_s = handle, fields, gpu_count, renew_s
 
 
 _facts: dict[int, _SlowChanging] = {}  # by index
@@ -215,7 +219,8 @@ def _facts_of(index: int, count: int) -> _SlowChanging:
 
 def _read_gpu(index: int, count: int, with_clocks: bool) -> Json:
     try:
-        handle, facts, *_ = _facts_of(index, count)
+        known = _facts_of(index, count)
+        handle, facts = known.handle, known.fields
         draw_w = _from_milli(pynvml.nvmlDeviceGetPowerUsage, handle)
         return {
             "index": index,
@@ -249,9 +254,9 @@ def _read_gpus(with_clocks: bool) -> list[Json]:
 
 def _handle_of(uuid: str) -> Any:
     """NVML's own look-up fails for every GPU of a node once any of them is lost, so it only says why there is none."""
-    for index, facts in _facts.items():
+    for facts in _facts.values():
         if facts.fields["uuid"] == uuid:
-            _facts[index] = facts._replace(renew_s=max(facts.renew_s, time.monotonic() + _LIMIT_SETTLES_S))
+            facts.renew_s = max(facts.renew_s, time.monotonic() + _LIMIT_SETTLES_S)
             return facts.handle
     for index in range(pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(pynvml.NVMLError):

@@ -222,7 +222,7 @@ def test_a_child_that_is_slow_to_die_is_replaced_once_it_has(driver, mocker, mon
     assert len(answer_of(driver)) == 4
 
 
-def test_the_child_does_without_the_modules_that_pynvml_imports_in_vain():
+def test_the_child_does_without_the_large_modules_that_it_never_uses():
     code = "import sys, slurm_power.gpu.nvml; print(*sys.modules); import ctypes.util; assert ctypes.util.__file__"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"subprocess", "shutil", "tempfile"} & set(imported.split())
+    assert not {"subprocess", "shutil", "tempfile", "typing"} & set(imported.split())
