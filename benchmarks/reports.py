@@ -22,7 +22,7 @@ from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.user import LabUser
 from slurm_power.recorder.client import ask_liveness
 from slurm_power.reports.model import DAY_S, FailureData, Fault, Job, JobRun
-from slurm_power.reports.reliability import ReliabilityOptions, reliability
+from slurm_power.reports.reliability import Assumptions, reliability
 
 MTTF_DAYS = 200
 TRIALS = 2000
@@ -61,7 +61,7 @@ def check_statistics(misses: list[str]) -> None:
     for days in (3, 20, 150):
         random, rows = np.random.default_rng(days), []
         for _ in range(TRIALS):
-            report = reliability(evidence := generated(random, days), ReliabilityOptions(sizes_gpus=()))
+            report = reliability(evidence := generated(random, days), Assumptions(sizes_gpus=()))
             low, high = report["mttf"]["node_mttf_low_days"], report["mttf"]["node_mttf_high_days"] or math.inf
             is_odd = any(node["p_value"] <= 0.05 for node in report["nodes"])
             covers = low <= MTTF_DAYS <= high, uncensored_covers(evidence)

@@ -14,7 +14,7 @@ def status(is_whole: bool, as_json: bool) -> None:
     """Show what is wrong, what was done about it, and what to do next."""
     import msgspec
 
-    from slurm_power.cli.status_output import fetch, show
+    from slurm_power.cli.status_screen import fetch, show
     from slurm_power.config.load import load_contact
 
     config = load_contact(given_config())
@@ -38,7 +38,7 @@ def status(is_whole: bool, as_json: bool) -> None:
 @config_option
 def top(every_s: int) -> None:
     """Show `status` live, with the latest events. In a pipe, print it once."""
-    from slurm_power.cli.status_output import follow
+    from slurm_power.cli.status_screen import follow
     from slurm_power.config.load import load_contact
 
     follow(load_contact(given_config()), every_s)

@@ -1,6 +1,8 @@
 """The records that agents and daemons send to the recorder. Their field names and tags are a stored format."""
 
+import functools
 import os
+import pwd
 import time
 from typing import Annotated, Any, Literal
 
@@ -18,6 +20,14 @@ Finite = Annotated[float, Meta(ge=-1e18, le=1e18)]
 
 def new_id() -> str:
     return os.urandom(12).hex()
+
+
+@functools.cache
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return str(uid)
 
 
 class Event(Struct, kw_only=True, tag="event"):

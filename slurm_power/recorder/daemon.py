@@ -1,8 +1,8 @@
-"""The recorder's main loop. It also records the pauses that begin or end with no request."""
+"""The recorder's main loop and its metrics. It also records the pauses that begin or end with no request."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -11,28 +11,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurm_power.config.types import PartName
+from slurm_power.history.alerts import RULES, rule_of
 from slurm_power.history.records import Event, Hello, Record
 from slurm_power.history.store import Store, explain_error, explaining_errors
 from slurm_power.recorder.ingest import Ingest
-from slurm_power.recorder.metrics import RecorderMetrics
-from slurm_power.recorder.notify.backlog import backlog_folder
+from slurm_power.recorder.notify.backlog import Backlog, backlog_folder
 from slurm_power.recorder.notify.senders import Senders
 from slurm_power.recorder.queries import QueryHandler
 from slurm_power.recorder.retention import Retention
 from slurm_power.recorder.sacct_comments import CommentWriter
 from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
+from slurm_power.service import pause as pauses
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter
 from slurm_power.service.job_relay import JobRelay
-from slurm_power.service.pause import (
-    PAUSABLE_PARTS,
-    Pause,
-    handle_pause_request,
-    last_pause,
-    pause_event,
-    unpause_event,
-)
+from slurm_power.service.metrics import Metric, gauge, gauge_by
+from slurm_power.service.pause import PAUSABLE_PARTS, Pause, last_pause, pause_event, pause_of, unpause_event
 from slurm_power.service.plugin_watch import watch_plugin
 from slurm_power.wire.messages import PauseRequest, RecorderRequest, RelayRequest
 from slurm_power.wire.rpc import Caller, RpcServer
@@ -41,6 +36,7 @@ from slurm_power.wire.status import DaemonStatus
 
 # A file server that is slow for a moment is not worth an alert.
 _PRESUMED_GRACE_S = 30.0
+_PAUSES_EVERY_S = 2.0
 
 
 class PauseWatch:
@@ -70,14 +66,12 @@ class PauseWatch:
             yield replace(event, time=pause.ends_at, id=f"{part}-pause-{pause.set_at}")
 
 
-_PAUSES_EVERY_S = 2.0
-
-
 class Recorder:
     def __init__(self, config_path: Path) -> None:
         self._daemon = Daemon("recorder", config_path)
         self._pauses = PauseWatch()
         self._pauses_due_s = -math.inf
+        self._event_counts = dict.fromkeys((*RULES, "other"), 0)  # From zero, or Prometheus would miss each first one.
 
     def run(self) -> None:
         daemon, config = self._daemon, self._daemon.config
@@ -101,14 +95,15 @@ class Recorder:
             self._server = RpcServer(
                 config, controller.query_port, RecorderRequest | PauseRequest | RelayRequest, immediate_handlers
             )
-            metrics = RecorderMetrics(daemon, self._store, history, status.liveness, self._senders)
+            self._liveness, self._counted_sequence = status.liveness, self._store.last_sequence()
             watch_plugin(daemon)
-            daemon.loop(Exporter(daemon, metrics.collect).wrap_cycle(self._cycle), [inbox, self._server])
+            daemon.loop(Exporter(daemon, self._metrics).wrap_cycle(self._cycle), [inbox, self._server])
 
     def _cycle(self) -> float:
         """Each step that writes fails on its own, so that a full disk does not stop the answers."""
         daemon = self._daemon
-        daemon.attempt(self._update_notify_targets)  # First, so that a new target misses nothing.
+        # First, so that a new target misses nothing.
+        daemon.attempt(lambda: self._senders.follow(daemon.config.notify, self._store))
         ingest_wait_s = daemon.attempt(self._ingest.step)
         self._server.serve(self._answer)
         self._record_pauses()
@@ -116,13 +111,9 @@ class Recorder:
         retention_wait_s = daemon.attempt(lambda: self._retention.step(daemon.config.recorder))
         return min((s for s in (ingest_wait_s, comments_wait_s, retention_wait_s) if s is not None), default=math.inf)
 
-    def _update_notify_targets(self) -> float:
-        self._senders.follow(self._daemon.config.notify, self._store)
-        return math.inf
-
     def _answer(self, caller: Caller, question: RecorderRequest | PauseRequest) -> dict[str, Any]:
         if isinstance(question, PauseRequest):
-            return handle_pause_request(self._daemon.config, self._access, caller, question, self._daemon.record)
+            return pauses.handle_pause_request(self._daemon.config, self._access, caller, question, self._daemon.record)
         with explaining_errors(self._history):
             return self._queries(caller, question)
 
@@ -132,3 +123,33 @@ class Recorder:
             for part in PAUSABLE_PARTS:
                 for event in self._pauses.tell(part, last_pause(self._daemon.config, part, now), now):
                     self._daemon.record(event)
+
+    def _metrics(self) -> Iterator[Metric]:
+        # Counted from the history, where an event that arrived twice is stored once.
+        for sequence, event in self._store.events(limit=2000, after_sequence=self._counted_sequence):
+            self._counted_sequence = max(self._counted_sequence, sequence)
+            self._event_counts[event.kind if event.kind in RULES else "other"] += 1
+        counts, config = self._event_counts, self._daemon.config
+        labels = {"kind": list(counts), "severity": [str(rule_of(kind).severity) for kind in counts]}
+        help_text = "Events that the history has taken, from daemons and agents."
+        yield Metric("events_total", help_text, list(counts.values()), labels, "counter")
+        paused = {str(part): pause_of(config, part, time.time()) is not None for part in PAUSABLE_PARTS}
+        yield gauge_by("part", "paused", "1 while that part is paused.", paused)
+        since_s = time.monotonic() - 3 * config.agent.usage_interval_s
+        digests = [hello.config for hello, at_s in self._liveness.hellos() if hello.part == "agent" and at_s > since_s]
+        same = digests.count(self._daemon.live.digest)
+        help_text = "Agents heard lately, by whether their config is the recorder's."
+        yield gauge_by("config", "recorder_agents", help_text, {"same": same, "different": len(digests) - same})
+        size = sum(path.stat().st_size for path in self._history.parent.glob(f"{self._history.name}*"))
+        yield gauge("recorder_history_bytes", "The size of the history's files.", size)
+        yield from _target_metrics(self._senders.backlogs())
+
+
+def _target_metrics(backlogs: Mapping[str, Backlog]) -> Iterator[Metric]:
+    failing = {name: backlog.trouble is not None for name, backlog in backlogs.items()}
+    yield gauge_by("target", "notify_failing", "1 if the last message to that target failed.", failing)
+    # A copy of the lines, since the target's own thread may add one.
+    waiting = {name: sum(map(len, backlog.lines.copy().values())) for name, backlog in backlogs.items()}
+    yield gauge_by("target", "notify_waiting_messages", "Messages that it is still owed.", waiting)
+    dropped, labels = [backlog.dropped for backlog in backlogs.values()], {"target": list(backlogs)}
+    yield Metric("notify_dropped_messages_total", "Messages that it will never get.", dropped, labels, "counter")

@@ -175,13 +175,6 @@ def _attempt_row(records: list[Usage], events: Sequence[Event], labels: Mapping[
     }
 
 
-def pending_job_report(label: str) -> dict[str, Any]:
-    """The same keys for a job that has not run yet."""
-    unknown = dict.fromkeys(("cap_w", "tier", "mode", "energy_j"))
-    nothing = {"energy_is_estimate": False, "dimmed_s": 0.0, "limits": [], "attempts": []}
-    return {"job_id": label, **unknown, **nothing, **_slowness([])}
-
-
 def job_report(
     label: str, records: Sequence[Usage], events: Sequence[Event], labels: Mapping[int, str]
 ) -> dict[str, Any]:
@@ -198,15 +191,15 @@ def job_report(
     limits: dict[tuple[int, str, str], list[LimitSpan]] = defaultdict(list)
     for span in (span for usage in worst_nodes for span in usage.limits):
         limits[span.watts, span.source, span.device or ""].append(span)
-    last = list(attempts.values())[-1]
+    last = next(reversed(attempts.values()), [])  # A pending job has none.
     return {
         "job_id": label,
         "cap_w": min((usage.cap_w for usage in last if usage.cap_w), default=None),
-        "tier": last[0].tier,
-        "mode": last[0].mode,
+        "tier": last[0].tier if last else None,
+        "mode": last[0].mode if last else None,
         "energy_j": _energy_j(records),
         "energy_is_estimate": any(usage.energy_is_estimate for usage in records),
-        "dimmed_s": round(sum(usage.dimmed_s for usage in worst_nodes), 1),
+        "dimmed_s": round(sum((usage.dimmed_s for usage in worst_nodes), 0.0), 1),
         "limits": [
             {
                 "watts": watts,

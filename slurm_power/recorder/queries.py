@@ -1,8 +1,9 @@
 """Answers the queries of people and jobs, within what Slurm's PrivateData lets the caller see."""
 
-import contextlib
+import functools
 import hashlib
 import math
+import operator
 import os
 import time
 from collections import Counter
@@ -17,37 +18,18 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import event_view
 from slurm_power.history.failure_rate import failure_rate_per_gpu_s
 from slurm_power.history.power_packing import device_series
-from slurm_power.history.records import Event, RunSummary, Usage
+from slurm_power.history.records import RunSummary, Usage
 from slurm_power.history.store import Store
-from slurm_power.recorder.job_report import job_report, latest_job, pending_job_report
-from slurm_power.recorder.status.build import Visibility
-from slurm_power.recorder.status.cache import StatusCache
+from slurm_power.recorder.job_report import job_report, latest_job
+from slurm_power.recorder.status.cache import StatusCache, Visibility
 from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.service.access import Access
-from slurm_power.service.queue_positions import (
-    PendingJob,
-    PoolQueue,
-    QueuePosition,
-    QueuePositions,
-    queue_positions_path,
-)
+from slurm_power.service.queue_positions import PoolQueue, QueuePosition, QueuePositions, queue_positions_path
 from slurm_power.service.shared import SharedFolderError, run_with_timeout, unpack
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
-from slurm_power.wire import munge
-from slurm_power.wire.messages import (
-    MAX_EVENTS,
-    AnonymousQuery,
-    EventsQuery,
-    FailureRateQuery,
-    FetchQuery,
-    JobQuery,
-    OverviewQuery,
-    PageQuery,
-    PowerQuery,
-    RecorderRequest,
-    SeriesQuery,
-)
+from slurm_power.wire import messages, munge
+from slurm_power.wire.messages import MAX_EVENTS, EventsQuery, FetchQuery, PageQuery, PowerQuery, SeriesQuery
 from slurm_power.wire.rpc import Caller
 
 MAX_PER_ATTEMPT = 100  # run summaries
@@ -55,6 +37,9 @@ MAX_PER_MINUTE = 600  # run summaries from one user
 _CLOCK_SKEW_S = 300
 _RATE_WINDOW_S = 90 * 86_400
 _RATE_CACHE_S = 3600
+_MAX_SERIES_MINUTES = 1440  # The recorder does nothing else while it reads them.
+_ANYONE = Caller(-1, "ordinary users")  # No job has this uid.
+_FILE_STAMP = operator.attrgetter("st_ino", "st_mtime_ns")
 
 
 class WrapperRequests:
@@ -67,7 +52,11 @@ class WrapperRequests:
         self._rate_computed_s = -math.inf
 
     def accept(self, caller: Caller, summary: RunSummary) -> dict[str, Any]:
-        self._limit_rate(caller)
+        if (minute := int(time.monotonic() // 60)) != self._minute:
+            self._minute, self._counts = minute, Counter()
+        self._counts[caller.uid] += 1
+        if self._counts[caller.uid] > MAX_PER_MINUTE:
+            raise SlurmPowerError(f"{caller.name} has sent over {MAX_PER_MINUTE} summaries in a minute; send fewer")
         # The agents' records say whose the job is.
         began_at = self._store.attempt_began_at(summary.job_id, summary.attempt, caller.uid)
         if began_at is None:
@@ -81,13 +70,6 @@ class WrapperRequests:
         self._store.add_run(summary, caller.uid)
         return {}
 
-    def _limit_rate(self, caller: Caller) -> None:
-        if (minute := int(time.monotonic() // 60)) != self._minute:
-            self._minute, self._counts = minute, Counter()
-        self._counts[caller.uid] += 1
-        if self._counts[caller.uid] > MAX_PER_MINUTE:
-            raise SlurmPowerError(f"{caller.name} has sent over {MAX_PER_MINUTE} summaries in a minute; send fewer")
-
     def rate(self) -> dict[str, Any]:
         if time.monotonic() - self._rate_computed_s > _RATE_CACHE_S:
             failures, gpu_s = self._store.exposure(time.time() - _RATE_WINDOW_S)
@@ -96,100 +78,49 @@ class WrapperRequests:
         return self._rate
 
 
-_MAX_SERIES_MINUTES = 1440  # The recorder does nothing else while it reads them.
-
-
-def answer_page(store: Store, access: Access, liveness: Liveness, uid: int, query: PageQuery) -> dict[str, Any]:
-    """One page of the history for a report."""
-    period = store.period(query.since, query.until)
-    owner_uid = uid if access.hides("jobs", uid) or access.hides("usage", uid) else None
-    hides_nodes = access.hides("events", uid) or access.hides("nodes", uid)
-    if query.of == "scope":
-        agents = [hello.host for hello, _ in liveness.hellos() if hello.part == "agent"]
-        return {
-            "now": time.time(),
-            "first_record_at": period.first_record_at(),
-            "agents": [] if hides_nodes else agents,
-            "hides_jobs": owner_uid is not None,
-            "hides_nodes": hides_nodes,
-        }
-    if query.of == "marks":
-        events, next_cursor = period.fault_events(query.after, owner_uid, jobs_only=hides_nodes)
-        return {"rows": events, "following": next_cursor}
-    uids, accounts = set(query.uids), {account.lower() for account in query.accounts}
-
-    def is_wanted(usage: Usage) -> bool:
-        is_chosen = (not uids or usage.uid in uids) and (not accounts or usage.account.lower() in accounts)
-        return is_chosen and owner_uid in (None, usage.uid)
-
-    attempts, next_cursor = period.attempts(query.after, is_wanted)
-    return {"rows": attempts, "following": next_cursor}
-
-
-def answer_power(store: Store, access: Access, caller: Caller, query: PowerQuery) -> dict[str, Any]:
+def _check_may_see_nodes(access: Access, caller: Caller) -> None:
     if access.hides("nodes", caller.uid):
-        raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}; run this as root")
-    return store.power.page(query.first, query.end)
+        raise SlurmPowerError(f"PrivateData keeps the nodes and their power from {caller.name}; run this as root")
 
 
-def answer_series(store: Store, access: Access, caller: Caller, query: SeriesQuery) -> dict[str, Any]:
-    if access.hides("nodes", caller.uid):
-        raise SlurmPowerError(f"PrivateData keeps the nodes' power from {caller.name}")
+def answer_power(store: Store, access: Access, caller: Caller, query: PowerQuery | SeriesQuery) -> dict[str, Any]:
+    _check_may_see_nodes(access, caller)
+    if isinstance(query, PowerQuery):
+        return store.power.page(query.first, query.end)
     minutes = store.power.minutes(max(query.first, query.end - _MAX_SERIES_MINUTES), query.end)
     return {"points": device_series(minutes, query.device)}
 
 
-_ANYONE = Caller(-1, "ordinary users")  # No job has this uid.
+@functools.lru_cache(maxsize=1)
+def _read_positions(path: Path, _stamp: tuple[int, int]) -> QueuePositions | None:
+    return unpack(path.read_bytes(), QueuePositions)
 
 
-class PositionReader:
-    """Finds a pending job's position in the file that the prioritizer last wrote."""
-
-    def __init__(self) -> None:
-        self._file_stamp: tuple[int, int] | None = None
-        self._positions: QueuePositions | None = None
-        self._by_label: dict[str, PendingJob] = {}
-        self._by_array: dict[str, PendingJob] = {}  # the entries that stand for many tasks
-
-    def _refresh(self, path: Path) -> None:
-        status = path.stat()
-        if (stamp := (status.st_ino, status.st_mtime_ns)) != self._file_stamp:
-            positions = unpack(path.read_bytes(), QueuePositions)
-            jobs = list(positions.jobs) if positions else []
-            # Last in the queue first, so that an array's id ends up with its first task.
-            jobs.sort(key=lambda job: job.place.place if job.place else math.inf, reverse=True)
-            self._by_label = {label: job for job in jobs for label in job.labels}
-            self._by_array = {job.labels[-1]: job for job in jobs if job.tasks}
-            self._file_stamp, self._positions = stamp, positions
-
-    def _pending_job(self, label: str) -> PendingJob | None:
-        array, _, task = label.partition("_")
-        if task and (job := self._by_array.get(array)) and any(int(task) in range(*tasks) for tasks in job.tasks):
-            return job
-        return self._by_label.get(label)
-
-    def find(self, paths: Paths, label: str, owner_uid: int | None) -> dict[str, Any] | None:
-        """With `owner_uid`, only if the job is that user's."""
-        with contextlib.suppress(SharedFolderError):  # There may be no prioritizer, and `job` works without it.
-            run_with_timeout(paths.shared_dir, lambda: self._refresh(queue_positions_path(paths)))
-        positions = self._positions
-        job = self._pending_job(label)
-        if not job or not positions or time.time() > positions.valid_until or owner_uid not in (None, job.uid):
-            return None
-        fields = {
-            "time": positions.time,
-            "policy": positions.policy,
-            "rule": positions.rule,
-            "strength": positions.strength,
-            "reason": job.reason,
-            "time_limit_s": job.time_limit_s,
-        }
-        if job.place:
-            fields |= asdict(job.place) | asdict(positions.pools[job.place.pool])
-        else:
-            fields |= dict.fromkeys((*QueuePosition.__struct_fields__, *PoolQueue.__struct_fields__))
-        del fields["pool"]
-        return fields
+def _queue_position(paths: Paths, label: str, owner_uid: int | None) -> dict[str, Any] | None:
+    """A pending job's position in the file that the prioritizer last wrote. With `owner_uid`, only that user's."""
+    path = queue_positions_path(paths)
+    try:
+        found = run_with_timeout(paths.shared_dir, lambda: _read_positions(path, _FILE_STAMP(path.stat())))
+    except SharedFolderError:  # There may be no prioritizer, and `job` works without it.
+        return None
+    if not found or time.time() > found.valid_until:
+        return None
+    array, _, task = label.partition("_")
+    # One entry can stand for many tasks of an array, and the array's id means its first task in the queue.
+    arrays = (job for job in found.jobs if task and job.tasks and job.labels[-1] == array)
+    jobs = [job for job in arrays if any(int(task) in range(*tasks) for tasks in job.tasks)]
+    jobs = jobs or [job for job in found.jobs if label in job.labels]
+    job = min(reversed(jobs), key=lambda job: job.place.place if job.place else math.inf, default=None)
+    if not job or owner_uid not in (None, job.uid):
+        return None
+    fields = {name: getattr(found, name) for name in ("time", "policy", "rule", "strength")}
+    fields |= {"reason": job.reason, "time_limit_s": job.time_limit_s}
+    if job.place:
+        fields |= asdict(job.place) | asdict(found.pools[job.place.pool])
+    else:
+        fields |= dict.fromkeys((*QueuePosition.__struct_fields__, *PoolQueue.__struct_fields__))
+    del fields["pool"]
+    return fields
 
 
 class QueryHandler:
@@ -198,47 +129,62 @@ class QueryHandler:
     def __init__(
         self, store: Store, access: Access, liveness: Liveness, live: LiveConfig, status: StatusCache | None = None
     ) -> None:
-        self._store = store
-        self._access = access
-        self._liveness = liveness
-        self._live = live
-        self._status = status
+        self._store, self._access, self._liveness, self._live, self._status = store, access, liveness, live, status
         self._runs = WrapperRequests(store)
-        self._positions = PositionReader()
 
-    def __call__(self, caller: Caller, question: RecorderRequest) -> dict[str, Any]:  # noqa: C901
+    def __call__(self, caller: Caller, question: messages.RecorderRequest) -> dict[str, Any]:
         match question:
-            case AnonymousQuery():
+            case messages.AnonymousQuery():
                 return self(_ANYONE, question.question)
-            case OverviewQuery() if self._status:
+            case messages.OverviewQuery() if self._status:
                 return self._status.answer(self._visibility(caller.uid))
-            case JobQuery():
+            case messages.JobQuery():
                 return self._job(caller.uid, question.job)
             case EventsQuery():
                 return self._events(caller.uid, question)
             case PageQuery():
-                return answer_page(self._store, self._access, self._liveness, caller.uid, question)
-            case PowerQuery():
+                return self._page(caller.uid, question)
+            case PowerQuery() | SeriesQuery():
                 return answer_power(self._store, self._access, caller, question)
-            case SeriesQuery():
-                return answer_series(self._store, self._access, caller, question)
             case RunSummary():
                 return self._runs.accept(caller, question)
-            case FailureRateQuery():
+            case messages.FailureRateQuery():
                 return self._runs.rate()
             case FetchQuery():
                 return self._fetch(caller, question)
             case _:
-                return self._liveness_report(caller)
+                _check_may_see_nodes(self._access, caller)
+                return self._liveness.report(time.monotonic())
 
     def _visibility(self, uid: int) -> Visibility:
         hides = self._access.hides
         return Visibility(uid if hides("jobs", uid) else None, hides("nodes", uid), hides("events", uid))
 
-    def _liveness_report(self, caller: Caller) -> dict[str, Any]:
-        if self._access.hides("nodes", caller.uid):
-            raise SlurmPowerError(f"PrivateData keeps the list of nodes from {caller.name}; run this as root")
-        return self._liveness.report(time.monotonic())
+    def _page(self, uid: int, query: PageQuery) -> dict[str, Any]:
+        """One page of the history for a report."""
+        period, access = self._store.period(query.since, query.until), self._access
+        owner_uid = uid if access.hides("jobs", uid) or access.hides("usage", uid) else None
+        hides_nodes = access.hides("events", uid) or access.hides("nodes", uid)
+        if query.of == "scope":
+            agents = [hello.host for hello, _ in self._liveness.hellos() if hello.part == "agent"]
+            return {
+                "now": time.time(),
+                "first_record_at": period.first_record_at(),
+                "agents": [] if hides_nodes else agents,
+                "hides_jobs": owner_uid is not None,
+                "hides_nodes": hides_nodes,
+            }
+        if query.of == "marks":
+            events, next_cursor = period.fault_events(query.after, owner_uid, jobs_only=hides_nodes)
+            return {"rows": events, "following": next_cursor}
+        uids, accounts = set(query.uids), {account.lower() for account in query.accounts}
+
+        def is_wanted(usage: Usage) -> bool:
+            is_chosen = (not uids or usage.uid in uids) and (not accounts or usage.account.lower() in accounts)
+            return is_chosen and owner_uid in (None, usage.uid)
+
+        attempts, next_cursor = period.attempts(query.after, is_wanted)
+        return {"rows": attempts, "following": next_cursor}
 
     def _fetch(self, caller: Caller, query: FetchQuery) -> dict[str, Any]:
         """Root on any host of the cluster can already be anybody to Slurm, so the key gives it nothing new."""
@@ -265,19 +211,17 @@ class QueryHandler:
         records = [usage for raw_id in raw_ids for usage in latest_job(self._store.usage(raw_id))]
         if is_private := self._access.hides("jobs", uid):
             records = [usage for usage in records if usage.uid == uid]
-        queue = self._positions.find(self._live.current.paths, label.strip(), uid if is_private else None)
-        if not records and queue:
-            return pending_job_report(label) | {"queue": queue}
-        if not records:
+        queue = _queue_position(self._live.current.paths, label.strip(), uid if is_private else None)
+        if not records and not queue:
             raise SlurmPowerError(
                 f"there is no record of job {label} that you may see; "
                 "a job has one once the prioritizer has seen it wait, or it has started on GPUs"
             )
-        since = min(usage.started_at for usage in records)
+        since = min((usage.started_at for usage in records), default=math.inf)
         events = [event for _, event in self._store.events(raw_ids=raw_ids, since=since, limit=MAX_EVENTS)]
         labels = {raw_id: self._store.label(raw_id) for raw_id in raw_ids}
         # A job that has started since the prioritizer's pass no longer waits.
-        has_started = queue and label in labels.values() and max(u.started_at for u in records) > queue["time"] - 1
+        has_started = queue and label in labels.values() and any(u.started_at > queue["time"] - 1 for u in records)
         return job_report(label, records, events, labels) | {"queue": None if has_started else queue}
 
     def _events(self, uid: int, query: EventsQuery) -> dict[str, Any]:
@@ -298,17 +242,12 @@ class QueryHandler:
             incident=query.incident,
             last_incidents=query.last_incidents,
         )
+        shown = {"with_evidence": self._access.is_admin(uid), "with_jobs": visibility.owner_uid is None}
+        labels: dict[int | None, str] = {e.job_id: self._store.label(e.job_id) for _, e in rows if e.job_id is not None}
         is_cut = len(rows) == limit
         has_more_to_follow = is_cut and query.after_sequence is not None
         return {
-            "events": [self._event_view(event, uid) for _, event in rows],
+            "events": [event_view(e, **shown) | {"job": labels.get(e.job_id)} for _, e in rows],
             "is_cut": is_cut,
             "sequence": max(row[0] for row in rows) if has_more_to_follow else self._store.last_sequence(),
         }
-
-    def _event_view(self, event: Event, uid: int) -> dict[str, Any]:
-        job = None if event.job_id is None else self._store.label(event.job_id)
-        view = event_view(
-            event, with_evidence=self._access.is_admin(uid), with_jobs=not self._access.hides("jobs", uid)
-        )
-        return view | {"job": job}

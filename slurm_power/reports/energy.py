@@ -1,4 +1,4 @@
-"""The energy report: the dict that --json prints, and its layout for people. No I/O."""
+"""Computes the energy report, as the dict that --json prints. No I/O."""
 
 import bisect
 import itertools
@@ -7,25 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from slurm_power.history.period import AttemptUsage
-from slurm_power.reports.history import History, user_name
-from slurm_power.reports.layout import (
-    Bars,
-    Column,
-    KeyFigure,
-    Layout,
-    Row,
-    Section,
-    hours,
-    number,
-    percent,
-    period,
-    span,
-    step_labels,
-)
+from slurm_power.history.records import user_name
+from slurm_power.reports.history import History
 from slurm_power.reports.model import timeline_steps
-from slurm_power.text import counted
 
-_J_PER_KWH = 3.6e6
 _SUMMED = ("gpu_s", "unmetered_gpu_s", "dimmed_s", "dimmed_gpu_s")
 
 
@@ -139,75 +124,3 @@ def _timeline(history: History) -> dict[str, Any]:
         for n, (at, dimmed) in enumerate(zip(starts, dimmed_gpu_s, strict=True))
     ]
     return {"timeline_step": step, "timeline": rows}
-
-
-def _uncertainty_mark(row: Row) -> str:
-    if row["unmetered_gpu_s"]:
-        return ">"
-    return "~" if row["energy_is_estimate"] else ""
-
-
-_USAGE_COLUMNS = (
-    Column("GPU_HOURS", "gpu_s", hours),
-    Column("KWH", "energy_j", lambda joules: number(joules / _J_PER_KWH), has_bar=True, mark=_uncertainty_mark),
-    Column("W_PER_GPU", "mean_gpu_w", "{:.0f}".format),
-    Column("DIMMED", "dimmed_s", span),
-    Column("DIMMED_SHARE", "dimmed_share", percent),
-)
-_JOB_COLUMNS = (
-    Column("JOB", "job_id"),
-    Column("USER", "user"),
-    Column("ACCOUNT", "account"),
-    Column("GPUS", "gpus", str),
-)
-
-
-def energy_layout(report: Row) -> Layout:
-    groups = [
-        Section(
-            name=name,
-            title=f"By {name}",
-            columns=(Column(name.upper(), name), Column("JOBS", "jobs", str), *_USAGE_COLUMNS),
-            rows=report[f"{name}s"],
-        )
-        for name in ("account", "user")
-    ]
-    jobs = Section(name="job", title="By job", columns=(*_JOB_COLUMNS, *_USAGE_COLUMNS), rows=report["jobs"])
-    notes = ["This is the energy of the GPUs while jobs held them: not of idle GPUs, hosts or cooling."]
-    if any(map(_uncertainty_mark, report["jobs"])):
-        notes.append("~ marks an estimate, and > a sum of which a part is unknown.")
-    return Layout(
-        title="GPU energy",
-        scope=f"From {report['source']}; {period(report)}",
-        figures=_key_figures(report),
-        sections=[_over_time(report), *groups, jobs],
-        notes=[*report["notes"], *notes],
-    )
-
-
-def _key_figures(report: Row) -> list[KeyFigure]:
-    if not report["jobs"]:
-        return [KeyFigure("Jobs", "0", "no job that you may see ran on GPUs in this period")]
-    total = KeyFigure("Energy", "unknown", "no GPU gave a reading")
-    if report["energy_j"] is not None:
-        qualifier = {">": "over ", "~": "about ", "": ""}[_uncertainty_mark(report)]
-        mean = f"{report['mean_gpu_w']:.0f} W a GPU on average" if report["mean_gpu_w"] is not None else ""
-        total = KeyFigure("Energy", f"{qualifier}{number(report['energy_j'] / _J_PER_KWH)} kWh", mean)
-    dimmed = f"{percent(report['dimmed_share'] or 0)} of the GPU time was below the job's own cap"
-    return [
-        total,
-        KeyFigure("GPU time", f"{hours(report['gpu_s'])} hours", "in " + counted(report["job_count"], "job")),
-        KeyFigure("Dimmed", f"{hours(report['dimmed_gpu_s'])} GPU-hours", dimmed),
-    ]
-
-
-def _over_time(report: Row) -> Section:
-    rows, step, labels = report["timeline"], report["timeline_step"], step_labels(report)
-    kwh = [None if row["energy_j"] is None else row["energy_j"] / _J_PER_KWH for row in rows]
-    dimmed = [row["dimmed_gpu_s"] / 3600 for row in rows]
-    charts = [
-        Bars(f"{unit} per {step}", labels, {unit: values}, is_wide=True)
-        for unit, values in (("kWh", kwh), ("GPU-hours dimmed", dimmed))
-        if any(values)
-    ]
-    return Section(title="Over time", charts=charts)

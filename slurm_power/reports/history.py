@@ -3,7 +3,6 @@
 For the reliability report, it turns the watchdog's events into faults, and finds the job runs that those ended.
 """
 
-import functools
 import itertools
 import pwd
 import sys
@@ -17,17 +16,9 @@ from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.period import AttemptUsage, FaultEvent, join_attempts
-from slurm_power.reports.model import (
-    DAY_S,
-    STILL_OUT,
-    FailureData,
-    Fault,
-    Job,
-    JobRun,
-    Selection,
-    WrapperMeasurements,
-    merge_storms,
-)
+from slurm_power.history.records import user_name
+from slurm_power.reports import model
+from slurm_power.reports.model import FailureData, Fault, Job, JobRun, Selection, WrapperMeasurements
 from slurm_power.text import quoted
 from slurm_power.wire.messages import PageQuery
 
@@ -52,14 +43,6 @@ class History:
     agents: list[str]
     is_complete: bool  # It has every job and every node's faults.
     notes: list[str]
-
-
-@functools.cache
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except (KeyError, OverflowError):
-        return str(uid)
 
 
 def _uid(user: str) -> int:
@@ -120,11 +103,6 @@ def fetch_history(ask: AskPage, selection: Selection) -> History:
         is_complete=not (selection.filters_jobs or scope["hides_jobs"] or scope["hides_nodes"]),
         notes=notes,
     )
-
-
-def fetch_fault_events(ask: AskPage, until: float) -> list[FaultEvent]:
-    """From the history's start, as a node may be out for months, and past the end, for what followed a late fault."""
-    return list(_rows(ask, PageQuery(of="marks", until=until + DAY_S), FaultEvent))
 
 
 class _RunIndex:
@@ -231,7 +209,7 @@ def _fault(incident: Sequence[FaultEvent], runs: _RunIndex) -> Fault:
     repaired_at = next((event.time for event in incident if event.kind == "undrain"), None)
     drained_at = next((event.time for event in reversed(incident) if event.kind == "drain"), None)
     if repaired_at is None and drained_at and not runs.has_started_on(worst.node, drained_at + _ENDS_BEFORE_S):
-        repaired_at = STILL_OUT
+        repaired_at = model.STILL_OUT
     return Fault(
         node=worst.node,
         at=min(map(_began_at, incident)),
@@ -251,14 +229,15 @@ def _is_caused_by_job(incident: Sequence[FaultEvent], suspects: Sequence[FaultEv
     )
 
 
-def failure_data(
-    history: History, events: Sequence[FaultEvent], selection: Selection, fleet: int | None
-) -> FailureData:
+def fetch_failures(ask: AskPage, selection: Selection, fleet: int | None) -> FailureData:
+    history = fetch_history(ask, selection)
+    # From the history's start, as a node may be out for months, and past the end, for what followed a late fault.
+    events = list(_rows(ask, PageQuery(of="marks", until=history.until + model.DAY_S), FaultEvent))
     runs, notes = _RunIndex(history, events), list(history.notes)
     suspects = [event for event in events if event.is_job_suspect]
     incidents = _group_by_incident(events)
     blamed = [incident for incident in incidents if _is_caused_by_job(incident, suspects)]
-    faults = merge_storms(_fault(incident, runs) for incident in incidents if not _is_caused_by_job(incident, suspects))
+    faults = model.merge_storms(_fault(each, runs) for each in incidents if not _is_caused_by_job(each, suspects))
     for fault in faults:
         for run in fault.runs:
             run.is_interrupted = True

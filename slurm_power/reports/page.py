@@ -1,110 +1,141 @@
-"""Renders a report as one HTML page that has no script and loads nothing."""
+"""Renders a report as one HTML page that has no script and loads nothing.
 
+Nodes have no matplotlib, so import this module only to make a page.
+"""
+
+import io
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
+from html import escape
 from importlib import resources
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator, PercentFormatter
 
 from slurm_power import __version__
-from slurm_power.reports.charts import draw
-from slurm_power.reports.layout import Chart, Column, Curve, Layout, Row, Section, grouped
+from slurm_power.reports.layout import Chart, Layout, Section, span
 from slurm_power.text import printable
 from slurm_power.units import format_instant
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_OPEN_ROWS = 12
 _MAX_ROWS = 500
-_FIXED_CASE = {word.upper(): word for word in ("GPUs", "GPU", "MTTF", "ETTR", "MFU", "kWh", "W", "P90", "q")}
+# The icon keeps a browser from asking the server for one.
+_HEAD = """<!DOCTYPE html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">"""
+# matplotlib draws in these stand-ins, which then become page.css's variables, so that charts follow light and dark.
+_SERIES, _TEXT, _GRID = ("#000001", "#000002"), "#000003", "#000004"
+_CSS_VARIABLES = {_SERIES[0]: "--first", _SERIES[1]: "--second", _TEXT: "--quiet", _GRID: "--rule"}
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text.
+    "text.parse_math": False,
+    "font.size": 12,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT),
+    **dict.fromkeys(("axes.spines.left", "axes.spines.right", "axes.spines.top", "axes.spines.bottom"), False),
+    **dict.fromkeys(("xtick.bottom", "ytick.left"), False),
+    "axes.axisbelow": True,
+    "grid.color": _GRID,
+}
+_ROUND_TIMES_S = (1, 10, 60, 600, 3600, 21_600, *(days * 86_400 for days in (1, 7, 30, 365, 3650)))
 
 
-def _add(parent: Element, tag: str, text: str | None = None, style: str = "", **attributes: str) -> Element:
-    """`style` is a CSS class. Text goes in only as text, so nothing in it can become markup."""
-    if style:
-        attributes["class"] = style
-    element = SubElement(parent, tag, attributes)
-    element.text = text
-    return element
+def _tags(name: str, texts: Iterable[str]) -> str:
+    """An element around each text. All of a report's text enters the page here or in a chart, and is escaped."""
+    return "".join(f"<{name}>{escape(printable(text, 2000))}</{name}>" for text in texts)
 
 
-def render(layout: Layout, limit: int | None = None) -> str:
-    html = Element("html", lang="en")
-    head = _add(html, "head")
-    _add(head, "meta", charset="utf-8")
-    _add(head, "meta", content=_POLICY).set("http-equiv", "Content-Security-Policy")
-    _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
-    _add(head, "link", rel="icon", href="data:,")  # or a browser would ask the server for one
-    _add(head, "title", f"{layout.title} - slurm-power")
-    _add(head, "style", resources.files(__package__).joinpath("page.css").read_text())
-    main = _add(_add(html, "body"), "main")
-    _add(main, "h1", layout.title)
-    _add(main, "p", printable(layout.scope), "quiet")
-    figures = _add(main, "dl", style="figures")
-    for figure in layout.figures:
-        tile = _add(figures, "div")
-        _add(tile, "dt", figure.label)
-        _add(tile, "dd", grouped(figure.value), "value")
-        _add(tile, "dd", grouped(figure.detail), "quiet")
-    if layout.notes:
-        notes = _add(main, "ul", style="notes")
-        for note in layout.notes:
-            _add(notes, "li", printable(note))
-    for section in layout.sections:
-        if section.rows or section.charts:
-            _section(_add(main, "section"), section, limit or _MAX_ROWS)
-    _add(main, "footer", f"slurm-power {__version__}, {format_instant(time.time())} {time.strftime('%Z')}", "quiet")
-    return f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n"
+def render(layout: Layout, limit: int | None) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    tiles = (f"<div>{_tags('dt', [label])}{_tags('dd', texts)}</div>" for label, *texts in layout.figures)
+    sections = (_section(name, section, limit or _MAX_ROWS) for name, section in layout.sections.items())
+    return f"""{_HEAD}{_tags("title", [f"{layout.title} - slurm-power"])}<style>{style}</style>
+<main>{_tags("h1", [layout.title])}{_tags("p", [layout.scope])}
+<dl>{"".join(tiles)}</dl><ul>{_tags("li", layout.notes)}</ul>{"".join(sections)}
+<footer>slurm-power {__version__}, {format_instant(time.time())} {time.strftime("%Z")}</footer></main></html>
+"""
 
 
-def _section(parent: Element, section: Section, limit: int) -> None:
-    _add(parent, "h2", section.title)
-    if section.text:
-        _add(parent, "p", printable(" ".join(section.text).replace("`", "")))
-    charts = _add(parent, "div", style="charts")
-    for chart in section.charts:
-        _chart(charts, chart)
-    rows = section.rows[:limit]
-    if not rows:
-        return
-    box = _add(parent, "div", style="table")
-    if len(rows) > _OPEN_ROWS:  # A checkbox folds the rest of one table away, with no script.
-        _add(box, "input", type="checkbox", id=section.name)
-    _table(_add(_add(box, "div", style="scroll"), "table"), section.filled_columns(), rows)
-    if len(rows) > _OPEN_ROWS:
-        _add(box, "label", f"Show {len(rows) - _OPEN_ROWS:,} more").set("for", section.name)
+def _section(name: str, section: Section, limit: int) -> str:
+    body = "".join(f"<figure>{_tags('figcaption', [chart.title])}{draw(chart)}</figure>" for chart in section.charts)
+    if section.rows:
+        headings, rows = section.table(limit)
+        lines = "".join(f"<tr>{_tags('td', row)}</tr>\n" for row in rows)
+        head = _tags("th", (heading.replace("_", " ") for heading in headings))
+        body += f'<div class="scroll"><table><thead><tr>{head}</tr></thead>{lines}</table></div>'
     if len(section.rows) > limit:
-        _add(parent, "p", f"The first {limit:,} of {len(section.rows):,}; --csv --by {section.name} has all.", "quiet")
+        body += _tags("p", [f"The first {limit:,} of {len(section.rows):,}; --csv --by {name} has all."])
+    return f"<section>{_tags('h2', [section.title])}{_tags('p', [section.text])}{body}</section>" if body else ""
 
 
-def _chart(parent: Element, chart: Chart) -> None:
-    figure = _add(parent, "figure", style="wide" if chart.is_wide else "")
-    caption = _add(figure, "figcaption", chart.title)
-    if len(chart.series) > 1:
-        for number, name in enumerate(chart.series):
-            _add(caption, "span", name, f"key s{number}")
-    if isinstance(chart, Curve) and chart.band:
-        _add(caption, "span", "95% interval", "key band")
-    _add(figure, "div", style="scroll").append(draw(chart))
+def draw(chart: Chart) -> str:
+    """An SVG element, without its namespace and the ids that would repeat in the next chart."""
+    tooltips = {}
+    with matplotlib.style.context(["default", _STYLE]):  # "default" sets the user's matplotlibrc aside.
+        figure = Figure(figsize=(14, 3.5), layout="constrained")
+        axes = figure.add_subplot()
+        axes.grid(axis="y")
+        if chart.kind == "bars":
+            tooltips = _draw_bars(axes, chart)
+        else:
+            _draw_lines(axes, chart)
+        if len(chart.series) > 1 or chart.band:
+            axes.legend(frameon=False)
+        for artist in figure.findobj():
+            artist.set_clip_on(False)  # A clip path is a url(), and the page has none.
+        figure.savefig(output := io.BytesIO(), format="svg", transparent=True)
+    document = fromstring(output.getvalue())
+    svg = Element("svg", {"viewBox": document.attrib["viewBox"], "role": "img", "aria-label": chart.title})
+    svg.extend(document.findall("{*}g"))
+    for element in list(svg.iter()):
+        element.tag = element.tag.rpartition("}")[2]
+        if tooltip := tooltips.get(element.attrib.pop("id", "")):
+            SubElement(element, "title").text = tooltip
+        if style := element.get("style"):
+            for colour, variable in _CSS_VARIABLES.items():
+                style = style.replace(colour, f"var({variable})")
+            element.set("style", style)
+    return tostring(svg, "unicode", method="html")
 
 
-def _table(table: Element, columns: Sequence[Column], rows: Sequence[Row]) -> None:
-    # A terminal has free text last, but a page reads better with it first.
-    if columns[0].show and not columns[-1].show:
-        columns = [columns[-1], *columns[:-1]]
-    headings = _add(_add(table, "thead"), "tr")
-    for column in columns:
-        title = " ".join(_FIXED_CASE.get(word, word.lower()) for word in column.heading.split("_"))
-        is_plain = column.heading.split("_")[0] not in _FIXED_CASE
-        _add(headings, "th", title[0].upper() + title[1:] if is_plain else title, "number" if column.show else "")
-    most = {column.key: max(row[column.key] or 0 for row in rows) for column in columns if column.has_bar}
-    body = _add(table, "tbody")
-    for number, row in enumerate(rows):
-        style = "more" if number >= _OPEN_ROWS else ""
-        if row.get("is_lemon"):
-            style += " lemon"
-        line = _add(body, "tr", style=style)
-        for column in columns:
-            text = "\u2013" if (value := column.cell(row)) is None else printable(value, 200)
-            cell = _add(line, "td", grouped(text), "number") if column.show else _add(line, "td", text)
-            if most.get(column.key):
-                bar = _add(_add(cell, "span", style="bar"), "span")
-                bar.set("style", f"width:{(row[column.key] or 0) / most[column.key]:.0%}")
+def _draw_bars(axes: Axes, chart: Chart) -> dict[str, str]:
+    """Return each bar's tooltip, by the id of its element."""
+    count, width, tooltips = len(chart.x), 0.8 / len(chart.series), {}
+    for number, (name, values) in enumerate(chart.series.items()):
+        middles = [x - 0.4 + width * (number + 0.5) for x in range(count)]
+        bars = axes.bar(middles, [value or 0 for value in values], width, color=_SERIES[number], label=name)
+        for x, (bar, value) in enumerate(zip(bars, values, strict=True)):
+            bar.set_gid(bar_id := f"bar{number}-{x}")
+            if value is None:
+                axes.text(x, 0, "?", ha="center", va="bottom")
+            else:
+                tooltips[bar_id] = f"{chart.x[x]}: {round(value, 3):,.10g} {name}"
+    every = math.ceil((max(map(len, chart.x)) + 4) * count / 125)  # So many characters fit side by side.
+    axes.set_xticks(range(0, count, every), chart.x[::every])
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    if axes.get_ylim()[1] >= 1000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    return tooltips
+
+
+def _draw_lines(axes: Axes, chart: Chart) -> None:
+    style = "steps-post" if chart.kind == "steps" else "default"
+    for colour, (name, values) in zip(_SERIES, chart.series.items(), strict=False):
+        axes.plot(chart.x, values, color=colour, linewidth=2, drawstyle=style, label=name)
+    if chart.band:
+        lows, highs = zip(*chart.band, strict=True)
+        axes.fill([*chart.x, *chart.x[::-1]], lows + highs[::-1], facecolor=_SERIES[0], alpha=0.2, label="95% interval")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    if chart.kind == "time":
+        axes.set(yscale="log", ylim=(axes.dataLim.ymin / 3, axes.dataLim.ymax * 3))
+    else:
+        axes.set_ylim(0, 1)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if time_axis := {"time": axes.yaxis, "steps": axes.xaxis}.get(chart.kind):
+        time_axis.set_major_locator(FixedLocator(_ROUND_TIMES_S))
+        time_axis.set_major_formatter(lambda seconds, _: span(seconds))
+    axes.minorticks_off()

@@ -10,7 +10,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.dimmer.output.status import StatusBuilder
 from slurm_power.history.records import Event, Hello
 from slurm_power.recorder.status import cache
-from slurm_power.recorder.status.build import JobIdentity, SlurmNodes, Visibility
+from slurm_power.recorder.status.cache import SlurmNodes, Visibility
 from slurm_power.recorder.status.model import Overview
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_summaries import parse_groups
@@ -40,9 +40,9 @@ class Recorder:
     def __init__(self, config, sinfo="idle|n[1-2]|none", now=1000):
         Recorder.newest = self
         self.config, self.sinfo, self.now = config, sinfo, now
-        self.jobs, self.pauses, self.slurm_error = {}, {}, None
+        self.jobs, self.pauses, self.slurm_error = {}, {}, None  # A job has a label, a uid, a name and a user.
         self._statuses = StatusBuilder("ctl")
-        self._poller = Mock(jobs=lambda: self.jobs)
+        self._poller = Mock()
         self.restart()
 
     def restart(self):
@@ -68,6 +68,8 @@ class Recorder:
         return self.overview()
 
     def overview(self, **visibility):
+        self._poller.owners = {raw_id: job[:2] for raw_id, job in self.jobs.items()}
+        self._poller.names = {raw_id: job[2:] for raw_id, job in self.jobs.items()}
         self._poller.nodes = SlurmNodes(parse_groups(self.sinfo.encode()), self.now, self.slurm_error)
         return msgspec.json.decode(msgspec.json.encode(self.cache.answer(Visibility(**visibility))), type=Overview)
 
@@ -102,7 +104,7 @@ def test_a_dimmed_job_keeps_its_start_and_its_device_until_it_is_restored():
     hall = panel(7000)
     recorder = Recorder(hall.config)
     hall.start(7, "n1", "n2")
-    recorder.jobs = {7: JobIdentity("5_2", 1, "llama", "ann")}
+    recorder.jobs = {7: ("5_2", 1, "llama", "ann")}
     assert recorder.follow_hall(hall, 60).problems == []
 
     hall.curtail("a", "60%")
@@ -292,7 +294,7 @@ def test_private_data_keeps_other_jobs_and_the_nodes_out_of_every_field(recorder
     world.run_job(4242, "n1")
     world.settle(world.finding(attempts={4242: 0}))
     recorder.follow_world(world)
-    recorder.jobs = {11: JobIdentity("11", 5, "mine", "me"), 4343: JobIdentity("4343", 1, "secret", "other")}
+    recorder.jobs = {11: ("11", 5, "mine", "me"), 4343: ("4343", 1, "secret", "other")}
     lines = [DimmedJobRow(job_id, 4, 700, 500, "a", 0, is_observed=False) for job_id in (11, 4343, 4444)]
     recorder.receive_status(
         PowerStatus(host="ctl", dimmed=lines, curtailments=[CurtailmentRow("rpp9", 1, 0, None, "root")])

@@ -10,8 +10,7 @@ from slurm_power.config.load import parse_config
 from slurm_power.history.records import Hello
 from slurm_power.history.store import Store
 from slurm_power.recorder.status import cache
-from slurm_power.recorder.status.build import Visibility
-from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
+from slurm_power.recorder.status.cache import SlurmPoller, StatusCache, Visibility
 from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.recorder.status.model import Overview
 from slurm_power.slurm.client import Slurm

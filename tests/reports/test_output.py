@@ -3,13 +3,12 @@ import io
 import subprocess
 import sys
 from html.parser import HTMLParser
-from xml.etree.ElementTree import tostring
 
 import matplotlib
 import pytest
 
-from slurm_power.reports.charts import draw
-from slurm_power.reports.layout import Bars
+from slurm_power.reports.layout import Chart
+from slurm_power.reports.page import draw
 from tests.reports.records import usage
 
 MARKUP = '</td><script src="//example.invalid/x">\x1b[2J'
@@ -56,7 +55,7 @@ def test_pages_have_plots_load_nothing_and_show_text_as_text(cli, faults, record
 def test_a_chart_has_its_labels_as_text_and_only_the_pages_colours():
     labels = [r"$\frac{$", "<b>&"]
     with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "red"}):  # as from a user's matplotlibrc
-        html = tostring(draw(Bars("title", labels, {"kWh": [2.5, None]})), "unicode", method="html")
+        html = draw(Chart("title", labels, {"kWh": [2.5, None]}))
     page = Page(html)
     assert all(text in page.text for text in (*labels, "?", "2.5 kWh"))
     assert ("b" in page.tags, "#" in html, " id=" in html, "var(--first)" in html) == (False, False, False, True)

@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 
-from slurm_power.reports import ettr
 from slurm_power.reports.failure_statistics import (
     busy_seconds,
     count_interruptions,
@@ -14,7 +13,7 @@ from slurm_power.reports.failure_statistics import (
     survival,
 )
 from slurm_power.reports.model import FailureData, Fault, Job, JobRun, WrapperMeasurements
-from slurm_power.reports.reliability import ReliabilityOptions, reliability
+from slurm_power.reports.reliability import LOSSES, Assumptions, expected_ettr, job_row, reliability
 from tests.reports.records import DAY_S, HOUR_S
 
 
@@ -73,33 +72,33 @@ def test_the_published_case(cli, interval, save, published):
 def test_the_ettr_model_matches_a_job_that_is_played_out(mttf_s):
     lives_s = np.random.default_rng(2).exponential(mttf_s, 200_000)
     saved_s = np.maximum(lives_s - 300, 0) // (3600 + 60) * 3600
-    assumed = ettr.JobAssumptions(checkpoint_interval_s=3600, save_s=60, restart_s=300)
-    assert ettr.expected_ettr(mttf_s, assumed) == pytest.approx(saved_s.sum() / lives_s.sum(), abs=0.005)
+    assumed = Assumptions(checkpoint_interval_s=3600, save_s=60, restart_s=300)
+    assert expected_ettr(mttf_s, assumed) == pytest.approx(saved_s.sum() / lives_s.sum(), abs=0.005)
 
 
 def test_the_ettr_model_has_no_overflow():
-    assert ettr.expected_ettr(0.001, ettr.JobAssumptions()) == 0
-    assert ettr.expected_ettr(1e15, ettr.JobAssumptions()) == pytest.approx(3600 / 3610)
+    assert expected_ettr(0.001, Assumptions()) == 0
+    assert expected_ettr(1e15, Assumptions()) == pytest.approx(3600 / 3610)
 
 
-def job_row(*runs):
-    return ettr.job_row(Job("1", "ada", "", list(runs)), ettr.JobAssumptions(), None)
+def row_of(*runs):
+    return job_row(Job("1", "ada", "", list(runs)), Assumptions())
 
 
 def test_an_unmeasured_job_is_charged_by_the_assumptions():
-    row = job_row(JobRun(["a"], 8, 0, 10_000, is_interrupted=True), JobRun(["b"], 8, 10_100, 12_000, is_restart=True))
-    assert [row[loss] for loss in ettr.LOSSES] == [300, 20, 1800, 100]
+    row = row_of(JobRun(["a"], 8, 0, 10_000, is_interrupted=True), JobRun(["b"], 8, 10_100, 12_000, is_restart=True))
+    assert [row[loss] for loss in LOSSES] == [300, 20, 1800, 100]
     assert (row["ettr"], row["basis"], row["mfu"]) == (pytest.approx(1 - 2220 / 12_000), "assumed", None)
 
 
 def test_a_short_job_loses_nothing_or_everything():
-    assert job_row(JobRun(["a"], 8, 0, 60))["ettr"] == 1
-    assert job_row(JobRun(["a"], 8, 0, 60, is_interrupted=True))["ettr"] == 0
-    assert job_row(JobRun(["a"], 8, 5, 5))["ettr"] is None
+    assert row_of(JobRun(["a"], 8, 0, 60))["ettr"] == 1
+    assert row_of(JobRun(["a"], 8, 0, 60, is_interrupted=True))["ettr"] == 0
+    assert row_of(JobRun(["a"], 8, 5, 5))["ettr"] is None
 
 
 def test_a_job_cannot_claim_more_loss_than_it_ran():
-    assert job_row(JobRun(["a"], 8, 0, 60, measured=WrapperMeasurements(1e9, 1e9, 1e9)))["wasted_gpu_s"] == 480
+    assert row_of(JobRun(["a"], 8, 0, 60, measured=WrapperMeasurements(1e9, 1e9, 1e9)))["wasted_gpu_s"] == 480
 
 
 def fleet(random, rates_per_day, days=300):
@@ -138,7 +137,7 @@ def test_a_node_that_works_harder_is_no_lemon(size):
 def test_a_job_of_twice_the_nodes_lasts_half_as_long():
     faults = [Fault(node=f"n{n}", at=n * HOUR_S, cause="x") for n in range(10)]
     evidence = FailureData(source="", since=0, until=10 * DAY_S, faults=faults, fleet=100, is_dated=False)
-    rows = reliability(evidence, ReliabilityOptions(sizes_gpus=[1, 40, 80], gpus_per_node=4))["projections"]
+    rows = reliability(evidence, Assumptions(sizes_gpus=[1, 40, 80], gpus_per_node=4))["projections"]
     assert [row["mttf_s"] / DAY_S for row in rows] == pytest.approx([100, 10, 5])
     assert all(row["ettr_low"] < row["ettr"] < row["ettr_high"] for row in rows)
     assert all(row["ettr"] <= row["ettr_at_best"] for row in rows)

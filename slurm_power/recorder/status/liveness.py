@@ -3,15 +3,12 @@
 The times are saved, so a restart of the recorder hides no silence.
 """
 
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from slurm_power.config.schema import Config
 from slurm_power.history.records import Hello
-
-_MISSED_HELLOS = 3
 
 
 def silence_limit_s(config: Config, part: str) -> float:
@@ -20,7 +17,7 @@ def silence_limit_s(config: Config, part: str) -> float:
         return config.dimmer.lease_s
     if part == "watchdog":  # Its loop waits for Slurm's commands.
         return max(2 * config.slurm.timeout_s, config.watchdog.silent_s)
-    return max(_MISSED_HELLOS * config.agent.usage_interval_s, 10)
+    return max(3 * config.agent.usage_interval_s, 10)
 
 
 class SavedLiveness(Struct):
@@ -37,40 +34,22 @@ class LastSeen(NamedTuple):
     is_standby: bool = False
 
 
-@dataclass(slots=True)
-class _Sender:
-    """One agent or daemon on one host. Times are on the monotonic clock."""
-
-    hello: Hello | None = None
-    hello_s: float = 0
-    status_s: float | None = None
-    is_standby: bool = False
-
-    @property
-    def seen_s(self) -> float:
-        """A daemon whose every decision fails still says hello, so once it has sent a status, only those count."""
-        return self.hello_s if self.status_s is None else self.status_s
-
-
 class Liveness:
     def __init__(self, started_s: float, saved: SavedLiveness | None = None) -> None:
         self._started_s, self._saved = started_s, saved or SavedLiveness()
-        self._senders: dict[str, dict[str, _Sender]] = {}  # by part, then host
-
-    def _sender(self, part: str, host: str) -> _Sender:
-        return self._senders.setdefault(part, {}).setdefault(host, _Sender())
+        # By part and host, the latest of each, and when it came on the monotonic clock.
+        self._hellos: dict[tuple[str, str], tuple[Hello, float]] = {}
+        self._statuses: dict[tuple[str, str], tuple[bool, float]] = {}  # whether it is a standby
 
     def add_hello(self, hello: Hello, now_s: float) -> None:
-        sender = self._sender(hello.part, hello.host)
-        sender.hello, sender.hello_s = hello, now_s
+        self._hellos[hello.part, hello.host] = hello, now_s
 
     def add_status(self, part: str, host: str, now_s: float, *, is_standby: bool) -> None:
-        sender = self._sender(part, host)
-        sender.status_s, sender.is_standby = now_s, is_standby
+        self._statuses[part, host] = is_standby, now_s
 
     def hellos(self) -> list[tuple[Hello, float]]:
         """Each sender's latest hello since the recorder started, and when it came."""
-        return [(s.hello, s.hello_s) for hosts in self._senders.values() for s in hosts.values() if s.hello]
+        return list(self._hellos.values())
 
     def hosts(self, part: str, limit_s: float, now_s: float, now: float) -> dict[str, LastSeen]:
         """Every host that has ever run that part."""
@@ -79,24 +58,25 @@ class Liveness:
         for host, at in self._saved.seen_at.get(part, {}).items():
             was_up = self._saved.saved_at - at <= limit_s
             hosts[host] = LastSeen("awaited" if has_just_started and was_up else "silent", at)
-        for host, sender in self._senders.get(part, {}).items():
-            age_s = now_s - sender.seen_s
-            hosts[host] = LastSeen("up" if age_s <= limit_s else "silent", now - age_s, sender.hello, sender.is_standby)
+        for host in (host for of, host in {**self._hellos, **self._statuses} if of == part):
+            hello, hello_s = self._hellos.get((part, host), (None, 0))
+            # A daemon whose every decision fails still says hello, so once it has sent a status, only those count.
+            is_standby, seen_s = self._statuses.get((part, host), (False, hello_s))
+            age_s = now_s - seen_s
+            hosts[host] = LastSeen("up" if age_s <= limit_s else "silent", now - age_s, hello, is_standby)
         return hosts
 
     def to_saved(self, now_s: float, now: float) -> SavedLiveness:
         seen_at = {
             part: {host: round(seen.at, 1) for host, seen in self.hosts(part, 0, now_s, now).items()}
-            for part in self._saved.seen_at.keys() | self._senders.keys()
+            for part in {*self._saved.seen_at, *(part for part, _ in (*self._hellos, *self._statuses))}
         }
         return SavedLiveness(now, seen_at)
 
     def report(self, now_s: float) -> dict[str, Any]:
         """The answer to a `LivenessQuery`."""
-        return {
-            "listening_s": now_s - self._started_s,
-            "heard": [
-                {"part": h.part, "host": h.host, "version": h.version, "config": h.config, "age_s": now_s - at_s}
-                for h, at_s in self.hellos()
-            ],
-        }
+        heard = [
+            {"part": h.part, "host": h.host, "version": h.version, "config": h.config, "age_s": now_s - at_s}
+            for h, at_s in self.hellos()
+        ]
+        return {"listening_s": now_s - self._started_s, "heard": heard}
