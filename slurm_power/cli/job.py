@@ -9,7 +9,7 @@ from slurm_power.cli.options import Parsed, config_option, given_config, json_op
 from slurm_power.cli.output import Table, print_json
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
-from slurm_power.text import printable
+from slurm_power.text import counted, printable
 from slurm_power.units import format_duration, format_energy, format_instant
 
 _FACTOR_SETTERS = {
@@ -41,7 +41,7 @@ def describe_queue_position(job_id: str, queue: dict[str, Any]) -> Iterator[str]
     pool = printable(",".join(queue["partitions"]), 80)
     yield f"Job {job_id} is pending: number {queue['place']:,} of {queue['jobs']:,} in {pool}, as of {as_of}"
     yield f"Policy    {queue['policy']}: {queue['rule']}; by that alone it is number {queue['policy_place']:,}"
-    yield f"Size      {queue['gpus']} {'GPU' if queue['gpus'] == 1 else 'GPUs'}; time limit {limit}"
+    yield f"Size      {counted(queue['gpus'], 'GPU')}; time limit {limit}"
     yield f"Expected  to run {format_duration(queue['predicted_s'])}, {basis}"
     yield f"Waited    {format_duration(queue['waited_s'])}, against a backlog of {format_duration(queue['backlog_s'])}"
     yield f"Factor    {queue['site_factor']:,}: {setter}"
@@ -49,33 +49,20 @@ def describe_queue_position(job_id: str, queue: dict[str, Any]) -> Iterator[str]
     yield f"Reason    {reason}, says Slurm; backfill may start a job out of turn if it fits a gap"
 
 
+# What set a limit, and the user's next step.
 _SOURCES = {
-    "flag": "--gpu-power",
-    "default": "the site's default",
-    "bound": "the site's bounds",
-    "site": "the GPU's own limit",
-    "shared": "another job on the same GPU",
-    "external": "a limit from outside the node, as by its BMC",
-    "dimmer": "dimmerd",
-    "safe_cap": "the safe cap (no dimmerd)",
-    "uncapped": "a GPU that took no cap",
+    "flag": ("--gpu-power", "A higher --gpu-power would run faster, and use more power."),
+    "default": ("the site's default", "Ask for more with --gpu-power."),
+    "bound": ("the site's bounds", "That is the most that this partition, QOS and account allow."),
+    "site": ("the GPU's own limit", "That is usual for a GPU at full load."),
+    "shared": ("another job on the same GPU", "Ask for whole GPUs to choose the limit yourself."),
+    "external": ("a limit from outside the node, as by its BMC", "No --gpu-power can lift it; ask your admins."),
+    "dimmer": ("dimmerd", "That device was near its power budget. Jobs of a higher --power-tier are dimmed later."),
+    "safe_cap": ("the safe cap (no dimmerd)", "Those nodes had no word from dimmerd; tell your admins."),
+    "uncapped": ("a GPU that took no cap", ""),
 }
 _SLOWDOWNS = {"thermal": "heat", "power_brake": "the power supply's brake", "hardware": "the hardware's own protection"}
-_LAG_CAUSES = _SLOWDOWNS | {
-    "limit": "a lower power limit",
-    "setting": "its clock setting",
-    "unknown": "none that NVML names",
-}
-_ADVICE = {
-    "flag": "A higher --gpu-power would run faster, and use more power.",
-    "default": "Ask for more with --gpu-power.",
-    "bound": "That is the most that this partition, QOS and account allow.",
-    "site": "That is usual for a GPU at full load.",
-    "shared": "Ask for whole GPUs to choose the limit yourself.",
-    "external": "No --gpu-power can lift it; ask your admins.",
-    "dimmer": "That device was near its power budget. Jobs of a higher --power-tier are dimmed later.",
-    "safe_cap": "Those nodes had no word from dimmerd; tell your admins.",
-}
+_LAG_CAUSES = _SLOWDOWNS | {"limit": "a lower power limit", "setting": "its clock setting", "unknown": "not known"}
 _MAX_NAMED = 3
 
 
@@ -84,58 +71,45 @@ def _name_gpus(found: dict[str, Any]) -> str:
     return f"{names} and {found['count'] - _MAX_NAMED:,} more" if found["count"] > _MAX_NAMED else names
 
 
-def _describe_limit(limit: dict[str, Any], tier: str) -> Iterator[str]:
+def _describe_limit(limit: dict[str, Any], tier: str) -> tuple[str, str]:
     source, time = limit["source"], format_duration(limit["seconds"])
-    if source in _SLOWDOWNS:
-        yield f"{_name_gpus(limit)} slowed for {time}, by {_SLOWDOWNS[source]}."
-        yield "  Tell your admins; the job is not at fault."
-        return
-    by = _SOURCES.get(source, source) + (f" for {limit['device']}" if limit["device"] else "")
-    yield f"Held at {_watts_range([limit['min_w'], limit['max_w']])} for {time} on {limit['nodes']}, by {by}."
+    if cause := _SLOWDOWNS.get(source):
+        return f"{_name_gpus(limit)} slowed for {time}, by {cause}.", "  Tell your admins; the job is not at fault."
+    by, advice = _SOURCES.get(source, (source, ""))
+    if limit["device"]:
+        by += f" for {limit['device']}"
     if source == "dimmer" and not limit["device"]:
-        yield "  dimmerd lends power in steps, at a job's start and after dimming."
+        advice = "dimmerd lends power in steps, at a job's start and after dimming."
     elif source == "dimmer" and tier == "critical":
-        yield "  That device was near its power budget, even with every lower tier dimmed."
-    elif source in _ADVICE:
-        yield f"  {_ADVICE[source]}"
-
-
-def _describe_lag(lagging: dict[str, Any]) -> Iterator[str]:
-    for gpu in lagging["gpus"][:_MAX_NAMED]:
-        own, usual, cause = gpu["clock_mhz"], gpu["others_mhz"], _LAG_CAUSES.get(gpu["cause"], gpu["cause"])
-        lag = f"lagged by {1 - own / usual:.0%}, at {own} MHz against the others' {usual}"
-        yield f"{gpu['node']} gpu{gpu['index']} {lag}. The cause: {cause}."
-    if lagging["count"] > _MAX_NAMED:
-        yield f"So did {lagging['count'] - _MAX_NAMED:,} more."
-    advice = "  A synchronous job runs at its slowest GPU's pace."
-    if nodes := ",".join(dict.fromkeys(gpu["node"] for gpu in lagging["gpus"] if gpu["cause"] != "limit")):
-        advice += f" Tell your admins; until then, submit with --exclude={nodes}"
-    yield advice
+        advice = "That device was near its power budget, even with every lower tier dimmed."
+    watts = _watts_range([limit["min_w"], limit["max_w"]])
+    return f"Held at {watts} for {time} on {limit['nodes']}, by {by}.", f"  {advice}"
 
 
 def describe_slowness(report: dict[str, Any]) -> Iterator[str]:
     """Why the job was slow: a line for each finding, and an indented one for its next step."""
     for limit in report["bound_by"]:
         yield from _describe_limit(limit, report["tier"])
-    if report["lagging"]["count"]:
-        yield from _describe_lag(report["lagging"])
+    count, lagging = report["lagging"]["count"], report["lagging"]["gpus"]
+    for gpu in lagging[:_MAX_NAMED]:
+        own, usual, cause = gpu["clock_mhz"], gpu["others_mhz"], _LAG_CAUSES.get(gpu["cause"], gpu["cause"])
+        lag = f"lagged by {1 - own / usual:.0%}, at {own} MHz against the others' {usual}"
+        yield f"{gpu['node']} gpu{gpu['index']} {lag}. The cause: {cause}."
+    if count > _MAX_NAMED:
+        yield f"So did {count - _MAX_NAMED:,} more."
+    if nodes := ",".join(dict.fromkeys(gpu["node"] for gpu in lagging if gpu["cause"] != "limit")):
+        yield f"  A synchronous job runs at its slowest GPU's pace. Tell your admins; until then, use --exclude={nodes}"
     if (busy_share := report["busy_share"]) is None:
         yield "The GPUs' clocks were not read for most of the job, so what held it back is not known."
         return
     if not report["bound_by"]:
-        yield "No limit held it back" + ("." if report["lagging"]["count"] else ", and no GPU lagged.")
+        yield "No limit held it back" + ("." if count else ", and no GPU lagged.")
     if report["unused"]["count"]:
         yield f"{_name_gpus(report['unused'])} did no work."
         yield "  Ask for fewer GPUs, or check that the job starts a rank on each."
     elif busy_share < 0.5:
         yield f"Its GPUs were at work for {busy_share:.0%} of the time."
         yield "  Look at its start-up, data loading and checkpoints."
-
-
-def _outcome(attempt: dict[str, Any]) -> str:
-    if attempt["cause"]:
-        return str(attempt["cause"]) + (f", event {attempt['event']}" if attempt["event"] else "")
-    return "ended" if attempt["has_ended"] else "running"
 
 
 def _watts_range(values: list[int]) -> str:
@@ -148,12 +122,18 @@ def _limit_rows(limits: list[dict[str, Any]]) -> Iterator[tuple[str | None, ...]
     for source, device in dict.fromkeys((limit["source"], limit["device"]) for limit in limits):
         spans = [limit for limit in limits if (limit["source"], limit["device"]) == (source, device)]
         seconds = sum(span["seconds"] for span in spans)
-        why = _SOURCES.get(source, source) + (f", to keep {device} within its budget" if device else "")
+        why = _SOURCES.get(source, (source,))[0] + (f", to keep {device} within its budget" if device else "")
         known_s = [span["bound_s"] for span in spans if span["bound_s"] is not None]
-        bound = None
-        if known_s:
-            bound = format_duration(sum(known_s)) if any(known_s) else "never"
+        bound = format_duration(sum(known_s)) if known_s else None
         yield _watts_range([span["watts"] for span in spans]), format_duration(seconds), bound, why
+
+
+def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
+    outcome = attempt["cause"] or ("ended" if attempt["has_ended"] else "running")
+    if attempt["cause"] and attempt["event"]:
+        outcome += f", event {attempt['event']}"
+    times = format_instant(attempt["started_at"]), format_duration(attempt["seconds"])
+    return attempt["job_id"], *times, hostlist.fold(attempt["nodes"]), attempt["gpus"], outcome
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -171,17 +151,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["limits"]:
         Table(("LIMIT", "TIME", "REACHED", "SET BY")).print(_limit_rows(report["limits"]))
         click.echo()
-    Table(("JOB", "START", "TIME", "NODES", "GPUS", "OUTCOME")).print(
-        (
-            a["job_id"],
-            format_instant(a["started_at"]),
-            format_duration(a["seconds"]),
-            hostlist.fold(a["nodes"]),
-            a["gpus"],
-            _outcome(a),
-        )
-        for a in attempts
-    )
+    Table(("JOB", "START", "TIME", "NODES", "GPUS", "OUTCOME")).print(map(_attempt_row, attempts))
 
 
 @click.command()
@@ -203,6 +173,4 @@ def job(job_id: str, as_json: bool) -> None:
     if report["attempts"]:
         _print_report(report)
     if queue := report["queue"]:
-        if report["attempts"]:
-            click.echo()
         click.echo("\n".join(describe_queue_position(job_id, queue)))

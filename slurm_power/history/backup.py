@@ -17,28 +17,21 @@ _STEP_PAGES = 4096
 _SPARE_BYTES = 100 * 10**6  # The recorder may be on the same disk.
 
 
-def _copy(history: Path, draft: Path, show_progress: Callable[[float], None]) -> None:
-    with (
-        closing(sqlite3.connect(f"{history.absolute().as_uri()}?mode=ro", uri=True)) as source,
-        closing(sqlite3.connect(draft)) as copy,
-    ):
+def _verified_copy(history: Path, draft: Path, show_progress: Callable[[float], None]) -> dict[str, int]:
+    uri = f"{history.absolute().as_uri()}?mode=ro"
+    with closing(sqlite3.connect(uri, uri=True)) as source, closing(sqlite3.connect(draft)) as copy:
         # One transaction holds one view. Without it, each write of the recorder's would start the copy again.
         source.execute("BEGIN")
         source.execute("SELECT count(*) FROM events WHERE 0").fetchall()
         copy.execute("PRAGMA journal_mode=OFF")
         source.backup(copy, pages=_STEP_PAGES, progress=lambda _, left, total: show_progress(1 - left / total))
         copy.execute("PRAGMA journal_mode=DELETE")  # so that it is one file, even when it is read
-
-
-def _verify(draft: Path) -> dict[str, int]:
     with closing(sqlite3.connect(draft)) as copy:
         copy.set_progress_handler(lambda: None, 100_000)  # Python sees a signal only while it runs.
         if (result := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(result)
-        events, jobs = copy.execute(
-            "SELECT (SELECT count(*) FROM events), count(DISTINCT job_id) FROM usage"
-        ).fetchone()
-    return {"events": events, "jobs": jobs, "size_bytes": draft.stat().st_size}
+        counts = copy.execute("SELECT (SELECT count(*) FROM events), count(DISTINCT job_id) FROM usage").fetchone()
+    return {"events": counts[0], "jobs": counts[1], "size_bytes": draft.stat().st_size}
 
 
 def _sync(path: Path) -> None:
@@ -76,18 +69,14 @@ def _check_paths(history: Path, target: Path) -> None:
         raise SlurmPowerError(f"{target.parent} has {free // 10**6:,} MB free; choose a disk with {needed_mb:,} MB")
 
 
-def _remove_abandoned(parent: Path) -> None:
-    """A backup that was killed leaves its draft. A running one locks its folder before it makes its draft."""
-    for draft in parent.glob(f"{_PREFIX}*/unfinished"):
+def back_up(history: Path, target: Path, show_progress: Callable[[float], None] = lambda _: None) -> dict[str, int]:
+    """`target` appears only once it is whole and verified. `show_progress` is given the share that is copied."""
+    # A backup that was killed leaves its draft. A running one locks its folder before it makes its draft.
+    for draft in target.parent.glob(f"{_PREFIX}*/unfinished"):
         with suppress(LockBusyError, OSError):
             if draft.parent.lstat().st_uid == os.geteuid():
                 with locked(draft.with_name("lock"), timeout_s=0):
                     shutil.rmtree(draft.parent)
-
-
-def back_up(history: Path, target: Path, show_progress: Callable[[float], None] = lambda _: None) -> dict[str, int]:
-    """`target` appears only once it is whole and verified. `show_progress` is given the share that is copied."""
-    _remove_abandoned(target.parent)
     _check_paths(history, target)
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder, ExitStack() as stack:
         with suppress(OSError):  # Where nothing can be locked, nothing is taken for abandoned.
@@ -95,8 +84,7 @@ def back_up(history: Path, target: Path, show_progress: Callable[[float], None] 
         draft = Path(folder) / "unfinished"
         draft.touch(0o600)
         try:
-            _copy(history, draft, show_progress)
-            counts = _verify(draft)
+            counts = _verified_copy(history, draft, show_progress)
         except sqlite3.Error as error:
             if error.args == ("interrupted",):
                 raise KeyboardInterrupt from None

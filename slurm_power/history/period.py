@@ -90,43 +90,19 @@ def join_attempts(parts: Iterable[AttemptUsage]) -> list[AttemptUsage]:
 
 
 def _attempt_usage(usage: Usage, label: str | None) -> AttemptUsage:
-    gpu_s = usage.seconds * len(usage.gpus)
-    return AttemptUsage(
-        usage.job_id,
-        usage.attempt,
-        usage.uid,
-        label or str(usage.job_id),
-        usage.account,
-        [usage.node],
-        usage.started_at,
-        usage.started_at + usage.seconds,
-        usage.has_ended,
-        len(usage.gpus),
-        gpu_s,
-        usage.energy_j,
-        0.0 if usage.energy_j is None else gpu_s,
-        usage.energy_is_estimate,
-        usage.dimmed_s,
-        usage.cap_w,
-    )
+    gpus, gpu_s = len(usage.gpus), usage.seconds * len(usage.gpus)
+    job = usage.job_id, usage.attempt, usage.uid, label or str(usage.job_id), usage.account
+    times = usage.started_at, usage.started_at + usage.seconds, usage.has_ended
+    energy = usage.energy_j, 0.0 if usage.energy_j is None else gpu_s, usage.energy_is_estimate
+    return AttemptUsage(*job, [usage.node], *times, gpus, gpu_s, *energy, usage.dimmed_s, usage.cap_w)
 
 
 def _fault_event(event: Event) -> FaultEvent:
-    details = event.details
-    return FaultEvent(
-        kind=event.kind,
-        time=event.time,
-        node=event.node or "",
-        incident=event.incident,
-        job_id=event.job_id,
-        attempt=details.get("attempt"),
-        code=details.get("code") or details.get("cause") or "",
-        meaning=details.get("meaning") or "",
-        action=details.get("action") or "",
-        after_s=details.get("seconds"),
-        detected_s=details.get("stages", {}).get("detected_s"),
-        is_job_suspect=details.get("is_job_suspect", False),
-    )
+    get = event.details.get
+    subject = event.node or "", event.incident, event.job_id, get("attempt")
+    fault = get("code") or get("cause") or "", get("meaning") or "", get("action") or ""
+    times = get("seconds"), get("stages", {}).get("detected_s")
+    return FaultEvent(event.kind, event.time, *subject, *fault, *times, get("is_job_suspect", False))
 
 
 class Period:

@@ -42,12 +42,16 @@ def pack_names(names: Sequence[str]) -> bytes:
     return zlib.compress("\n".join(names).encode())
 
 
-def unpack_names(data: bytes) -> list[str]:
-    """Raises ValueError if they are damaged."""
+def _decompress(data: bytes, max_bytes: int) -> bytes:
+    """Like every unpacking here, it raises ValueError if the data is damaged."""
     try:
-        return zlib.decompressobj().decompress(data, _MAX_NAMES_BYTES).decode().split("\n")
+        return zlib.decompressobj().decompress(data, max_bytes)
     except zlib.error as error:
         raise ValueError(str(error)) from None
+
+
+def unpack_names(data: bytes) -> list[str]:
+    return _decompress(data, _MAX_NAMES_BYTES).decode().split("\n")
 
 
 def pack_draws(figures: MinuteDraws) -> bytes:
@@ -55,7 +59,6 @@ def pack_draws(figures: MinuteDraws) -> bytes:
 
 
 def unpack_draws(data: bytes, count: int) -> MinuteDraws:
-    """Raises ValueError if the data has the wrong length for `count` ratings."""
     if len(data) != 4 * count + (count + 7) // 8:
         raise ValueError(f"{len(data)} bytes for {count} ratings")
     watts = np.frombuffer(data, _FLOAT16, 2 * count).astype(np.float32) * _UNIT_W
@@ -68,16 +71,13 @@ def pack_limits(limits: MinuteLimits) -> bytes:
     return _LIMITS_VERSION + zlib.compress(_as_float16(*limits))
 
 
-def unpack_limits(data: bytes, count: int) -> MinuteLimits:
-    """Raises ValueError if there are none, or they are damaged or from a newer release."""
-    try:
-        packed = zlib.decompressobj().decompress(data[1:], 4 * count + 1) if data[:1] == _LIMITS_VERSION else b""
-    except zlib.error as error:
-        raise ValueError(str(error)) from None
-    if len(packed) != 4 * count:
-        raise ValueError(f"no limits for {count} ratings")
-    watts = np.frombuffer(packed, _FLOAT16).astype(np.float32) * _UNIT_W
-    return MinuteLimits(watts[:count], watts[count:])
+def _unpack_limits(data: bytes, count: int, position: int) -> tuple[int | None, int | None]:
+    """One rating's budget and cap. Unknown if there are none, or they are damaged or from a newer release."""
+    with contextlib.suppress(ValueError):
+        if data[:1] == _LIMITS_VERSION:
+            rows = np.frombuffer(_decompress(data[1:], 4 * count + 1), _FLOAT16).reshape(2, count)
+            return whole_w(float(rows[0, position]) * _UNIT_W), whole_w(float(rows[1, position]) * _UNIT_W)
+    return None, None
 
 
 class SeriesPoint(NamedTuple):
@@ -108,17 +108,8 @@ def device_series(minutes: Iterable[PowerMinute], device: str) -> list[SeriesPoi
         with contextlib.suppress(ValueError):
             positions, count = locate(minute.names)
             if positions:
-                points.append(_point(minute, positions, count))
+                p70_w, peak_w, _ = unpack_draws(minute.figures, count)
+                worst = max(positions, key=lambda at: whole_w(peak_w[at]) or 0)
+                limits = _unpack_limits(minute.limits, count, worst)
+                points.append(SeriesPoint(60 * minute.minute, whole_w(p70_w[worst]), whole_w(peak_w[worst]), *limits))
     return points
-
-
-def _point(minute: PowerMinute, positions: list[int], count: int) -> SeriesPoint:
-    figures = unpack_draws(minute.figures, count)
-    worst = max(positions, key=lambda at: whole_w(figures.peak_w[at]) or 0)
-    try:
-        budget_w, cap_w = (whole_w(row[worst]) for row in unpack_limits(minute.limits, count))
-    except ValueError:
-        budget_w = cap_w = None
-    return SeriesPoint(
-        60 * minute.minute, whole_w(figures.p70_w[worst]), whole_w(figures.peak_w[worst]), budget_w, cap_w
-    )

@@ -1,11 +1,13 @@
 """The history's SQLite database: its schema, its queries and the deletion of old rows. Only the recorder writes it."""
 
 import contextlib
+import functools
 import math
 import os
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,10 +15,13 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder
 from slurm_power.history.period import Period
 from slurm_power.history.power_table import PowerTable
-from slurm_power.history.records import Event, PowerMinute, Record, RunSummary, Usage
+from slurm_power.history.records import Event, Record, RunSummary, Usage
 from slurm_power.slurm.records import Job
 
-SCHEMA_VERSION = 7  # The first release has this one. A change needs a new version, and a migration in `_prepare`.
+T = TypeVar("T")
+
+SCHEMA_VERSION = 7  # The first release has this one. A change needs a new version, and a migration in `Store`.
+_MIGRATE_FIRST = "before the first release; run that release's recorder on it once, which migrates it, or move it aside"
 _SCHEMA = """
 CREATE TABLE events (
     sequence INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, time REAL NOT NULL,
@@ -59,6 +64,11 @@ CREATE TABLE unsummed (job_id INTEGER PRIMARY KEY, ended_at REAL NOT NULL, due_a
 CREATE INDEX unsummed_by_time ON unsummed (ended_at);
 CREATE INDEX unsummed_by_turn ON unsummed (due_at);
 """
+_PUT_EVENT = """INSERT INTO events (id, time, node, job_id, record) VALUES (?, ?, ?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET record = excluded.record WHERE ? > json_extract(record, '$.revision')"""
+_PUT_USAGE = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (job_id, node, started_at)
+    DO UPDATE SET sequence = excluded.sequence, open_since = excluded.open_since, record = excluded.record
+    WHERE excluded.sequence > sequence OR (excluded.sequence = sequence AND excluded.open_since IS NULL)"""
 _INCIDENT = "json_extract(record, '$.incident')"
 _INCIDENT_EVENTS = f"FROM events INDEXED BY events_by_incident WHERE {_INCIDENT} IS NOT NULL"
 _OF_INCIDENT = f"sequence IN (SELECT sequence {_INCIDENT_EVENTS} AND {_INCIDENT} = ?)"
@@ -69,27 +79,16 @@ _OF_LAST_INCIDENTS = (
 _EXPOSURE_ROWS = 100_000  # The recorder does nothing else while it sums these.
 _LOCK_WAIT_S = 0.5  # The recorder answers nobody meanwhile, and producers send again what it could not write.
 _MAX_LOG_BYTES = 16 * 2**20  # The write-ahead log grows while a backup reads, and would otherwise stay that large.
-_COMMENT_GIVE_UP_S = 7 * 86_400
-_COMMENT_MAX_RETRY_S = 3600
 # The indexed column by which each table's rows expire. dimmerd's minutes have their own limits, in `PowerTable`.
-_TIME_COLUMNS = {
-    "events": "time",
-    "usage": "started_at",
-    "runs": "started_at",
-    "jobs": "seen_at",
-    "unsummed": "ended_at",
-}
+_TIMES = {"events": "time", "usage": "started_at", "runs": "started_at", "jobs": "seen_at", "unsummed": "ended_at"}
 DELETE_STEP_ROWS = 500  # per table; few enough that the recorder goes on answering
 
-# Only damage is a reason to give up the file.
+_RESTORE = "stop the recorder, and restore it from a backup or move it aside"  # Only damage is a reason for that.
 _ADVICE = {
     **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED), "close the other program that has it open"),
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR), "check that its disk is sound and has free space"),
     **dict.fromkeys((sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY), "check its folder's rights and free space"),
-    **dict.fromkeys(
-        (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
-        "stop the recorder, and restore it from a backup or move it aside",
-    ),
+    **dict.fromkeys((sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB), _RESTORE),
 }
 
 
@@ -122,17 +121,14 @@ class PendingComments:
             self._db.executemany("REPLACE INTO unsummed VALUES (?, ?, ?)", [(i, now, now + delay_s) for i in raw_ids])
 
     def take_due(self, count: int, now: float, delay_s: float) -> dict[int, float]:
-        """Return the end time of each due job. A job that is not removed comes due again, ever less often."""
-        due = dict(
-            self._db.execute(
-                "SELECT job_id, ended_at FROM unsummed WHERE due_at <= ? ORDER BY due_at LIMIT ?", (now, count)
-            )
-        )
+        """Return each due job's end time. One that is not removed comes due again, ever less often, for a week."""
+        sql = "SELECT job_id, ended_at FROM unsummed WHERE due_at <= ? ORDER BY due_at LIMIT ?"
+        due = dict(self._db.execute(sql, (now, count)))
         with self._db:
             for raw_id, ended_at in due.items():
-                retry_s = max(delay_s, min((now - ended_at) / 2, _COMMENT_MAX_RETRY_S))
+                retry_s = max(delay_s, min((now - ended_at) / 2, 3600))
                 self._db.execute("UPDATE unsummed SET due_at = ? WHERE job_id = ?", (now + retry_s, raw_id))
-        self.remove({raw_id: ended_at for raw_id, ended_at in due.items() if now - ended_at > _COMMENT_GIVE_UP_S})
+        self.remove({raw_id: ended_at for raw_id, ended_at in due.items() if now - ended_at > 7 * 86_400})
         return due
 
     def remove(self, taken: Mapping[int, float]) -> None:
@@ -149,59 +145,39 @@ class Store:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600))
         with explaining_errors(path):
             self._db = sqlite3.connect(path, timeout=_LOCK_WAIT_S)
-            self._prepare(path)
-            self.power = PowerTable(self._db)
-            self.pending_comments = PendingComments(self._db)
+            version = self._value("PRAGMA user_version")
+            if version not in (0, SCHEMA_VERSION):
+                advice = "a newer slurm-power; upgrade" if version > SCHEMA_VERSION else _MIGRATE_FIRST
+                raise SlurmPowerError(f"{path} has format version {version}, from {advice}")
+            self._db.executescript(f"PRAGMA journal_mode=WAL; PRAGMA journal_size_limit={_MAX_LOG_BYTES};")
+            if version == 0:
+                self._db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version={SCHEMA_VERSION}; COMMIT;")
+        self.power, self.pending_comments = PowerTable(self._db), PendingComments(self._db)
+        self.period = functools.partial(Period, self._db)
 
-    def _prepare(self, path: Path) -> None:
-        version = self._pragma("user_version")
-        if version > SCHEMA_VERSION:
-            raise SlurmPowerError(f"{path} has format version {version}, from a newer slurm-power; upgrade")
-        if version not in (0, SCHEMA_VERSION):
-            raise SlurmPowerError(
-                f"{path} has format version {version}, from before the first release; "
-                "run the first release's recorder on it once, which migrates it, or move it aside"
-            )
-        self._db.execute("PRAGMA journal_mode=WAL")
-        self._db.execute(f"PRAGMA journal_size_limit={_MAX_LOG_BYTES}")
-        if version == 0:
-            self._db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version={SCHEMA_VERSION}; COMMIT;")
+    def _value(self, sql: str, *parameters: object) -> Any:
+        return self._db.execute(sql, parameters).fetchone()[0]
 
-    def _pragma(self, name: str) -> int:
-        return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
+    def _records(self, kind: type[T], sql: str, *parameters: object) -> list[T]:
+        return [msgspec.json.decode(record, type=kind) for (record,) in self._db.execute(sql, parameters)]
 
     def close(self) -> None:
         self._db.close()
 
     def add(self, records: Iterable[Record]) -> None:
         with self._db:
-            for record in records:
-                if isinstance(record, Event):
-                    self._db.execute(
-                        "INSERT INTO events (id, time, node, job_id, record) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) "
-                        "DO UPDATE SET record = excluded.record "
-                        "WHERE ? > json_extract(record, '$.revision')",
-                        (record.id, record.time, record.node, record.job_id, _json(record), record.revision),
-                    )
-                elif isinstance(record, PowerMinute):
-                    self.power.put(record)
+            for r in records:
+                if isinstance(r, Event):
+                    self._db.execute(_PUT_EVENT, (r.id, r.time, r.node, r.job_id, _json(r), r.revision))
+                elif isinstance(r, Usage):
+                    open_since = None if r.has_ended else r.started_at + r.seconds  # a running job's latest record
+                    self._db.execute(_PUT_USAGE, (r.job_id, r.node, r.started_at, r.sequence, open_since, _json(r)))
                 else:
-                    self._put_usage(record)
-
-    def _put_usage(self, usage: Usage) -> None:
-        # open_since is the time of a running job's latest record.
-        open_since = None if usage.has_ended else usage.started_at + usage.seconds
-        self._db.execute(
-            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (job_id, node, started_at) DO UPDATE SET "
-            "sequence = excluded.sequence, open_since = excluded.open_since, record = excluded.record "
-            "WHERE excluded.sequence > sequence OR (excluded.sequence = sequence AND excluded.open_since IS NULL)",
-            (usage.job_id, usage.node, usage.started_at, usage.sequence, open_since, _json(usage)),
-        )
+                    self.power.put(r)
 
     def silent_usage(self, since: float) -> list[Usage]:
         """The records of running jobs whose nodes have sent no update since then."""
-        rows = self._db.execute("SELECT record FROM usage WHERE open_since < ?", (since,))
-        return [msgspec.json.decode(record, type=Usage) for (record,) in rows]
+        return self._records(Usage, "SELECT record FROM usage WHERE open_since < ?", since)
 
     def add_jobs(self, jobs: Iterable[Job], now: float) -> None:
         """Remember whose each job is, and the id that its user knows it by."""
@@ -212,51 +188,34 @@ class Store:
     def raw_ids(self, label: str) -> list[int]:
         """The jobs behind `12`, `12_3` or `12+0`. As in Slurm, an array's id means all its tasks."""
         number = int(label) if label.isdigit() else None
-        rows = self._db.execute("SELECT job_id FROM jobs WHERE label = ? OR parent_id = ?", (label, number))
-        raw_ids = {raw_id for (raw_id,) in rows}
-        if number is not None:
-            raw_ids.add(number)
-        return sorted(raw_ids)
+        sql = "SELECT job_id FROM jobs WHERE label = ? OR parent_id = ? UNION SELECT ? ORDER BY 1"
+        return [raw_id for (raw_id,) in self._db.execute(sql, (label, number, number)) if raw_id is not None]
 
     def label(self, raw_id: int) -> str:
-        row = self._db.execute("SELECT label FROM jobs WHERE job_id = ?", (raw_id,)).fetchone()
-        return str(row[0] if row else raw_id)
+        return str(self._value("SELECT max(label) FROM jobs WHERE job_id = ?", raw_id) or raw_id)
 
     def owners(self, raw_ids: Collection[int]) -> dict[int, tuple[str, int]]:
         """The label and uid of each known job, in the order given."""
-        rows = self._db.execute(
-            "SELECT job_id, label, uid FROM json_each(?) JOIN jobs ON job_id = value ORDER BY key",
-            (_json(list(raw_ids)),),
-        )
-        return {raw_id: (label, uid) for raw_id, label, uid in rows}
+        sql = "SELECT job_id, label, uid FROM json_each(?) JOIN jobs ON job_id = value ORDER BY key"
+        return {raw_id: (label, uid) for raw_id, label, uid in self._db.execute(sql, (_json(list(raw_ids)),))}
 
     def usage(self, raw_id: int) -> list[Usage]:
-        rows = self._db.execute("SELECT record FROM usage WHERE job_id = ? ORDER BY started_at", (raw_id,))
-        return [msgspec.json.decode(record, type=Usage) for (record,) in rows]
+        return self._records(Usage, "SELECT record FROM usage WHERE job_id = ? ORDER BY started_at", raw_id)
 
-    def period(self, since: float, until: float) -> Period:
-        return Period(self._db, since, until)
-
-    def attempt_began_at(self, raw_id: int, attempt: int, uid: int) -> float | None:
-        """None unless an agent saw this user's job run."""
-        (began_at,) = self._db.execute(
-            "SELECT min(started_at) FROM usage "
-            "WHERE job_id = ? AND json_extract(record, '$.attempt') = ? AND json_extract(record, '$.uid') = ?",
-            (raw_id, attempt, uid),
-        ).fetchone()
-        return None if began_at is None else float(began_at)
+    def attempt_began_at(self, raw_id: int, attempt: int, uid: int) -> float:
+        """Infinity unless an agent saw this user's job run."""
+        theirs = "json_extract(record, '$.attempt') = ? AND json_extract(record, '$.uid') = ?"
+        sql = f"SELECT coalesce(min(started_at), ?) FROM usage WHERE job_id = ? AND {theirs}"
+        return float(self._value(sql, math.inf, raw_id, attempt, uid))
 
     def add_run(self, run: RunSummary, uid: int) -> None:
         """A summary that arrives again does not replace the first."""
+        row = run.job_id, run.attempt, run.started_at, uid, _json(run)
         with self._db:
-            self._db.execute(
-                "INSERT INTO runs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                (run.job_id, run.attempt, run.started_at, uid, _json(run)),
-            )
+            self._db.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", row)
 
     def runs(self, raw_id: int) -> list[RunSummary]:
-        rows = self._db.execute("SELECT record FROM runs WHERE job_id = ? ORDER BY started_at", (raw_id,))
-        return [msgspec.json.decode(record, type=RunSummary) for (record,) in rows]
+        return self._records(RunSummary, "SELECT record FROM runs WHERE job_id = ? ORDER BY started_at", raw_id)
 
     def exposure(self, since: float) -> tuple[int, float]:
         """The node faults that hit a job, and the GPU-seconds that jobs ran. A busy cluster gets a shorter window."""
@@ -274,7 +233,7 @@ class Store:
         return failures, gpu_s
 
     def last_sequence(self) -> int:
-        return int(self._db.execute("SELECT coalesce(max(sequence), 0) FROM events").fetchone()[0])
+        return int(self._value("SELECT coalesce(max(sequence), 0) FROM events"))
 
     def events(
         self,
@@ -305,49 +264,34 @@ class Store:
         ]
         given = {sql: value for sql, value in conditions if value is not None}
         order = "time DESC" if after_sequence is None else "sequence"
-        rows = self._db.execute(
-            f"SELECT sequence, record FROM events WHERE {' AND '.join(given) or 1} ORDER BY {order} LIMIT ?",
-            (*given.values(), limit),
-        )
+        sql = f"SELECT sequence, record FROM events WHERE {' AND '.join(given) or 1} ORDER BY {order} LIMIT ?"
+        rows = self._db.execute(sql, (*given.values(), limit))
         found = [(sequence, msgspec.json.decode(record, type=Event)) for sequence, record in rows]
         return sorted(found, key=lambda row: (row[1].time, row[0]))
 
-    def oldest_at(self) -> float:
-        """The time of the oldest row, or infinity for an empty history."""
-        return self._earliest_time_after(0)
-
-    def _earliest_time_after(self, skipped_rows: int) -> float:
-        """The earliest time in any table, once so many of each table's oldest rows are skipped."""
-        earliest = math.inf
-        for table, column in _TIME_COLUMNS.items():
-            query = f"SELECT {column} FROM {table} ORDER BY {column} LIMIT 1 OFFSET ?"
-            if row := self._db.execute(query, (skipped_rows,)).fetchone():
-                earliest = min(earliest, row[0])
-        return earliest
+    def oldest_at(self, skipped_rows: int = 0) -> float:
+        """The earliest time in any table, once so many of each table's oldest rows are skipped. Infinity if none."""
+        queries = (f"SELECT {column} FROM {table} ORDER BY 1 LIMIT 1 OFFSET ?" for table, column in _TIMES.items())
+        return min((at for sql in queries for (at,) in self._db.execute(sql, (skipped_rows,))), default=math.inf)
 
     def used_bytes(self) -> int:
         """The file never shrinks, but SQLite fills its free pages first."""
-        return (self._pragma("page_count") - self._pragma("freelist_count")) * self._pragma("page_size")
+        pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
+        return int(pages * self._value("PRAGMA page_size"))
 
     def forget_before(self, cutoff: float) -> bool:
         """Delete one batch of the rows that are older. Return whether there may be more."""
+        counts = []
         with self._db:
-            counts = [
-                self._db.execute(
-                    f"DELETE FROM {table} WHERE rowid IN "
-                    f"(SELECT rowid FROM {table} WHERE {column} < ? ORDER BY {column} LIMIT ?)",
-                    (cutoff, DELETE_STEP_ROWS),
-                ).rowcount
-                for table, column in _TIME_COLUMNS.items()
-            ]
+            for table, column in _TIMES.items():
+                oldest = f"SELECT rowid FROM {table} WHERE {column} < ? ORDER BY {column} LIMIT {DELETE_STEP_ROWS}"
+                counts.append(self._db.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest})", (cutoff,)).rowcount)
         return DELETE_STEP_ROWS in counts
 
     def forget_beyond(self, max_bytes: int) -> bool:
         """If the history is too large, delete one batch of the oldest rows. Return whether it did."""
-        if self.used_bytes() <= max_bytes:
-            return False
-        cutoff = self._earliest_time_after(DELETE_STEP_ROWS)  # One for all tables, so they reach equally far back.
-        if cutoff == math.inf:
+        # One cutoff for all tables, so that they reach equally far back.
+        if self.used_bytes() <= max_bytes or (cutoff := self.oldest_at(DELETE_STEP_ROWS)) == math.inf:
             return False
         self.forget_before(cutoff + 0.001)
         return True

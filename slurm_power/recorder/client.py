@@ -7,18 +7,11 @@ import msgspec
 
 from slurm_power.config.schema import Config
 from slurm_power.recorder.status.model import NODES_EVERY_S, Overview
-from slurm_power.wire.messages import (
-    AnonymousQuery,
-    EventsQuery,
-    JobQuery,
-    LivenessQuery,
-    OverviewQuery,
-    PowerQuery,
-    RecorderRequest,
-    SeriesQuery,
-    WireError,
-)
+from slurm_power.wire import messages
+from slurm_power.wire.messages import EventsQuery, OverviewQuery, PowerQuery, RecorderRequest, WireError
 from slurm_power.wire.rpc import ask
+
+_PageQuery = OverviewQuery | EventsQuery | messages.SeriesQuery
 
 
 def ask_recorder(config: Config, question: RecorderRequest) -> dict[str, Any]:
@@ -27,7 +20,7 @@ def ask_recorder(config: Config, question: RecorderRequest) -> dict[str, Any]:
 
 
 def ask_job(config: Config, job: str) -> dict[str, Any]:
-    return ask_recorder(config, JobQuery(job))
+    return ask_recorder(config, messages.JobQuery(job))
 
 
 def ask_events(config: Config, query: EventsQuery) -> dict[str, Any]:
@@ -39,24 +32,21 @@ def ask_power(config: Config, query: PowerQuery) -> dict[str, Any]:
 
 
 def ask_liveness(config: Config) -> dict[str, Any]:
-    return ask_recorder(config, LivenessQuery())
+    return ask_recorder(config, messages.LivenessQuery())
 
 
-def ask_for_page(
-    config: Config, query: OverviewQuery | EventsQuery | SeriesQuery, *, as_anyone: bool
-) -> dict[str, Any]:
+def ask_for_page(config: Config, query: _PageQuery, *, as_anyone: bool) -> dict[str, Any]:
     """For the web page. With `as_anyone`, the answer has only what every user may see."""
-    return ask_recorder(config, AnonymousQuery(query) if as_anyone else query)
+    return ask_recorder(config, messages.AnonymousQuery(query) if as_anyone else query)
 
 
 def ask_overview(config: Config) -> Overview:
     """The first query after a quiet time makes the recorder poll Slurm, so wait a little for the fresh node states."""
-    overview = read_overview(ask_recorder(config, OverviewQuery()))
-    for pause_s in (0.1, 0.3, 0.6):
-        if overview.slurm.error or (overview.slurm.age_s or 0) <= NODES_EVERY_S + 1:
-            break
+    for pause_s in (0, 0.1, 0.3, 0.6):
         time.sleep(pause_s)
         overview = read_overview(ask_recorder(config, OverviewQuery()))
+        if overview.slurm.error or (overview.slurm.age_s or 0) <= NODES_EVERY_S + 1:
+            break
     return overview
 
 

@@ -14,13 +14,12 @@ from slurm_power.config.types import PartName
 from slurm_power.history.alerts import RULES, rule_of
 from slurm_power.history.records import Event, Hello, Record
 from slurm_power.history.store import Store, explain_error, explaining_errors
-from slurm_power.recorder.ingest import Ingest
 from slurm_power.recorder.notify.backlog import Backlog, backlog_folder
 from slurm_power.recorder.notify.senders import Senders
 from slurm_power.recorder.queries import QueryHandler
-from slurm_power.recorder.retention import Retention
 from slurm_power.recorder.sacct_comments import CommentWriter
 from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
+from slurm_power.recorder.storage import Ingest, Retention
 from slurm_power.service import pause as pauses
 from slurm_power.service.access import Access
 from slurm_power.service.daemon import Daemon

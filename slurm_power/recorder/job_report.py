@@ -37,20 +37,20 @@ class _JobGpu(NamedTuple):
         return seconds if seconds >= max(_MIN_SLOWED_S, _MIN_SLOWED_SHARE * self.clocks.busy_s) else 0
 
 
-def _gpus(records: Iterable[Usage]) -> list[_JobGpu]:
-    return [_JobGpu(usage.node, clocks) for usage in records for clocks in usage.paces]
-
-
 def _gpu_list(gpus: Iterable[_JobGpu]) -> dict[str, Any]:
     keys = list(dict.fromkeys((gpu.node, gpu.clocks.index) for gpu in gpus))
     return {"count": len(keys), "gpus": [{"node": node, "index": index} for node, index in keys[:_MAX_LISTED]]}
 
 
-def _bound_s(spans: Sequence[LimitSpan]) -> float | None:
-    """How long the limit held the clocks down. None unless they were read for most of the time; hooks read none."""
-    watched_s = sum(span.watched_s for span in spans)
-    if not watched_s or watched_s < sum(span.seconds for span in spans) / 2 or spans[0].source == "uncapped":
-        return None
+def _limit_row(spans: Sequence[LimitSpan]) -> dict[str, Any]:
+    """`bound_s` is how long it held the clocks down. None unless they were read most of the time; hooks read none."""
+    first, seconds, watched_s = spans[0], sum(s.seconds for s in spans), sum(s.watched_s for s in spans)
+    is_known = watched_s and watched_s >= seconds / 2 and first.source != "uncapped"
+    limit = {"watts": first.watts, "source": first.source, "device": first.device or None}
+    return {**limit, "seconds": round(seconds, 1), "bound_s": _bound_s(spans) if is_known else None}
+
+
+def _bound_s(spans: Iterable[LimitSpan]) -> float:
     return round(sum(span.bound_s for span in spans), 1)
 
 
@@ -69,14 +69,9 @@ def _binding_limits(attempts: Sequence[Sequence[Usage]]) -> Iterator[dict[str, A
         for key, spans in worst.items():
             longest[key] += spans
     for (source, device), spans in longest.items():
-        yield {
-            "source": source,
-            "device": device,
-            "seconds": round(sum(span.bound_s for span in spans), 1),
-            "min_w": min(span.watts for span in spans),
-            "max_w": max(span.watts for span in spans),
-            "nodes": hostlist.fold(sorted(nodes[source, device])),
-        }
+        watts = {"min_w": min(span.watts for span in spans), "max_w": max(span.watts for span in spans)}
+        folded = hostlist.fold(sorted(nodes[source, device]))
+        yield {"source": source, "device": device, "seconds": _bound_s(spans), **watts, "nodes": folded}
 
 
 def _slowdowns(attempts: Sequence[Sequence[_JobGpu]]) -> Iterator[dict[str, Any]]:
@@ -118,14 +113,13 @@ def _lagging_gpus(gpus: Sequence[_JobGpu]) -> Iterator[dict[str, Any]]:
 
 def _slowness(attempts: Sequence[Sequence[Usage]]) -> dict[str, Any]:
     """What held the job back, and which of its GPUs lagged. Each attempt is the list of its nodes' records."""
-    by_attempt = [_gpus(records) for records in attempts]
+    by_attempt = [[_JobGpu(usage.node, clocks) for usage in each for clocks in usage.paces] for each in attempts]
     gpus = [gpu for each in by_attempt for gpu in each]
     watched_s = sum(gpu.clocks.watched_s for gpu in gpus)
     total_s = sum(usage.seconds * len(usage.gpus) for records in attempts for usage in records)
     is_known = watched_s > 0 and watched_s >= total_s / 2
-    lagging = sorted(
-        (gpu for each in by_attempt for gpu in _lagging_gpus(each)), key=lambda g: g["clock_mhz"] / g["others_mhz"]
-    )
+    lagging = [gpu for each in by_attempt for gpu in _lagging_gpus(each)]
+    lagging.sort(key=lambda gpu: gpu["clock_mhz"] / gpu["others_mhz"])
     busy_s, seen_s = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
     for gpu in gpus:
         busy_s[gpu.node, gpu.clocks.index] += round(gpu.clocks.busy_s)
@@ -200,16 +194,7 @@ def job_report(
         "energy_j": _energy_j(records),
         "energy_is_estimate": any(usage.energy_is_estimate for usage in records),
         "dimmed_s": round(sum((usage.dimmed_s for usage in worst_nodes), 0.0), 1),
-        "limits": [
-            {
-                "watts": watts,
-                "source": source,
-                "device": device or None,
-                "seconds": round(sum(span.seconds for span in spans), 1),
-                "bound_s": _bound_s(spans),
-            }
-            for (watts, source, device), spans in sorted(limits.items(), reverse=True)
-        ],
+        "limits": [_limit_row(spans) for _, spans in sorted(limits.items(), reverse=True)],
         "attempts": [_attempt_row(nodes, events, labels) for nodes in attempts.values()],
         **_slowness(list(attempts.values())),
     }

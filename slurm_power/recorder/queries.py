@@ -59,7 +59,7 @@ class WrapperRequests:
             raise SlurmPowerError(f"{caller.name} has sent over {MAX_PER_MINUTE} summaries in a minute; send fewer")
         # The agents' records say whose the job is.
         began_at = self._store.attempt_began_at(summary.job_id, summary.attempt, caller.uid)
-        if began_at is None:
+        if began_at == math.inf:
             raise SlurmPowerError(f"there is no record that {caller.name} ran job {summary.job_id} on GPUs")
         ended_at = summary.started_at + summary.seconds
         if summary.started_at < began_at - _CLOCK_SKEW_S or ended_at > time.time() + _CLOCK_SKEW_S:

@@ -10,8 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_power.config.schema import Config, Recorder
 from slurm_power.history.records import Record, Usage
@@ -73,11 +72,9 @@ def append_line(comment: str, line: str, *, keeps_case: bool) -> str | None:
     return f"{theirs} {line}" if theirs else line
 
 
-@dataclass(frozen=True)
-class _JobSummary:
+class _JobSummary(NamedTuple):
     label: str
-    uid: int
-    started_at: float
+    first: Usage
     line: str
 
 
@@ -88,7 +85,7 @@ def _is_wanted(config: Config, usage: Usage) -> bool:
 
 class CommentWriter:
     def __init__(self, store: Store, log_error: Callable[[Exception], None], stopping: threading.Event) -> None:
-        self._store, self._complain, self._stopping = store, log_error, stopping
+        self._store, self._log_error, self._stopping = store, log_error, stopping
         self._executor = ThreadPoolExecutor(max_workers=1)
         self._batch: tuple[dict[int, float], Future[list[int]]] | None = None
         self._due_s = -math.inf
@@ -106,28 +103,22 @@ class CommentWriter:
             return _EVERY_S
         self._due_s = time.monotonic() + _EVERY_S
         taken = self._store.pending_comments.take_due(_BATCH_JOBS, time.time(), config.recorder.sacct_delay_s)
-        summaries = {raw_id: summary for raw_id in taken if (summary := self._summarize(raw_id, config))}
+        summaries = {}
+        for raw_id in taken:
+            records, label = latest_job(self._store.usage(raw_id)), self._store.label(raw_id)
+            if any(_is_wanted(config, usage) for usage in records):
+                summaries[raw_id] = _JobSummary(label, records[0], _summary_line(job_report(label, records, [], {})))
         self._store.pending_comments.remove({raw_id: at for raw_id, at in taken.items() if raw_id not in summaries})
         if summaries:
             slurm = config.slurm.client()
             self._batch = taken, self._executor.submit(self._write_batch, slurm, summaries, config.recorder)
         return _EVERY_S
 
-    def _summarize(self, raw_id: int, config: Config) -> _JobSummary | None:
-        records = latest_job(self._store.usage(raw_id))
-        if not any(_is_wanted(config, usage) for usage in records):
-            return None
-        label = self._store.label(raw_id)
-        line = _summary_line(job_report(label, records, [], {}))
-        return _JobSummary(label, records[0].uid, records[0].started_at, line)
-
     def _write_batch(self, slurm: Slurm, summaries: dict[int, _JobSummary], settings: Recorder) -> list[int]:
         """Return the jobs that need no retry."""
         try:
-            jobs, keeps_case = (
-                accounting.jobs(slurm, [summary.label for summary in summaries.values()]),
-                accounting.keeps_case(slurm),
-            )
+            jobs = accounting.jobs(slurm, [summary.label for summary in summaries.values()])
+            keeps_case = accounting.keeps_case(slurm)
         except NoAccountingError:
             return list(summaries)
         done = []
@@ -136,7 +127,7 @@ class CommentWriter:
             # Other tools write at the job's end, and simply replace what is there.
             if not job or not job.ended_at or time.time() < job.ended_at + settings.sacct_delay_s:
                 continue
-            if job.uid != summary.uid or job.ended_at < summary.started_at - _CLOCK_SKEW_S:
+            if job.uid != summary.first.uid or job.ended_at < summary.first.started_at - _CLOCK_SKEW_S:
                 continue  # It is an earlier job with the same id.
             if self._stopping.wait(60 / settings.sacct_per_minute):
                 break
@@ -144,7 +135,7 @@ class CommentWriter:
                 _write(slurm, job, summary.line, settings.sacct_field, keeps_case)
                 done.append(raw_id)
             except SlurmError as error:
-                self._complain(SlurmError(f"a job's summary has not reached sacct, and is tried again: {error}"))
+                self._log_error(SlurmError(f"a job's summary has not reached sacct, and is tried again: {error}"))
         return done
 
 
@@ -159,8 +150,6 @@ def _write(slurm: Slurm, job: AccountedJob, line: str, first: CommentField, keep
                 theirs = accounting.overwritten_comment(slurm, field, after, time.monotonic() - read_s)
                 if theirs is not None and theirs.lower() != before.lower():
                     accounting.write_comment(slurm, job.label, field, theirs)
-                    raise SlurmError(
-                        f"another tool set job {job.label}'s {field} meanwhile, and that has been put back"
-                    )
+                    raise SlurmError(f"another tool set job {job.label}'s {field} meanwhile; that has been put back")
             return
     log.info("job %s gets no summary in sacct, since other tools use its comments", job.label)

@@ -7,10 +7,8 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from slurm_power.config.load import load_contact
 from slurm_power.config.location import find_config
@@ -28,11 +26,11 @@ _SLICE_S = 7 * DAY_S  # slurmdbd builds each answer in memory, and a site may li
 _SACCT_TIMEOUT_S = 300
 _NODE_FAIL = ("NODE_FAIL", "NF")
 _RUNS_AGAIN = {"node_fail", "requeued", "preempted", "resizing"}
-
-
-class _Crash(NamedTuple):
-    run: JobRun
-    suspects: frozenset[str]
+_ONLY_NODE_FAIL = (
+    "sacct shows a node's fault only as NODE_FAIL. A job that a bad GPU crashed, or that a health check requeued, "
+    "looks like the user's own doing, so the true MTTF may be shorter."
+)
+_NO_DUPLICATES = "No job ran twice. Unless sacct had --duplicates, every fault that led to a requeue is missing."
 
 
 def _attempts(source: Source, notes: list[str]) -> Iterator[Attempt]:
@@ -52,9 +50,9 @@ def read_sacct_file(path: Path, selection: Selection, days: float | None) -> Fai
             "The period begins with the file's first job. Jobs that failed before the export's own start are not in "
             "it, so give that start with -S."
         )
-    selection = selection.with_days(days, table.last_at)
+    selection, name = selection.with_days(days, table.last_at), printable(Path(source.name).name) + selection.describe()
     since, until = max(selection.since or 0, table.first_at), min(selection.until or math.inf, table.last_at + 1)
-    return table.failure_data(printable(Path(source.name).name), since, max(since, until), notes)
+    return table.failure_data(name, since, max(since, until), notes)
 
 
 def run_sacct(config_path: Path | None, selection: Selection) -> FailureData:
@@ -63,14 +61,9 @@ def run_sacct(config_path: Path | None, selection: Selection) -> FailureData:
     slurm = Slurm(access.conf, access.bin, max(access.timeout_s, _SACCT_TIMEOUT_S))
     until = min(time.time(), selection.until or math.inf)
     since = until - DEFAULT_DAYS * DAY_S if selection.since is None else selection.since
-    fields = FIELDS
-    if parse_text.version(slurm.text("sacct", "-V")) >= (23, 2):
-        fields += ",FailedNode"
-    arguments = [
-        *OPTIONS,
-        f"--format={fields}",
-        f"--user={','.join(selection.users)}" if selection.users else "--allusers",
-    ]
+    fields = f"{FIELDS},FailedNode" if parse_text.version(slurm.text("sacct", "-V")) >= (23, 2) else FIELDS
+    users = f"--user={','.join(selection.users)}" if selection.users else "--allusers"
+    arguments = [*OPTIONS, f"--format={fields}", users]
     if selection.accounts:
         arguments.append(f"--accounts={','.join(selection.accounts)}")
     notes: list[str] = []
@@ -82,12 +75,11 @@ def run_sacct(config_path: Path | None, selection: Selection) -> FailureData:
 
     slices = map(ask, range(int(since), math.ceil(until), _SLICE_S))
     table = _RunTable(itertools.chain.from_iterable(slices), Selection())
-    return replace(table.failure_data("sacct", since, until, notes), source="sacct" + selection.describe())
+    return table.failure_data("sacct" + selection.describe(), since, until, notes)
 
 
 class _RunTable:
     def __init__(self, attempts: Iterable[Attempt], selection: Selection) -> None:
-        self._selection = selection
         self._runs: dict[tuple[str, str, str, str], dict[float, JobRun]] = defaultdict(dict)  # by job, then start
         self._failed_nodes: dict[JobRun, str] = {}
         self.rows, self.first_at, self.last_at = 0, math.inf, 0.0
@@ -137,65 +129,37 @@ class _RunTable:
             yield job
 
     def failure_data(self, source: str, since: float, until: float, notes: list[str]) -> FailureData:
-        jobs = _on_gpu_nodes([job for job in self._jobs(since, until) if job.runs], notes)
-        runs = [run for job in jobs for run in job.runs]
-        crashes = [
-            _Crash(run, frozenset([self._failed_nodes[run]] if run in self._failed_nodes else run.nodes))
-            for run in runs
-            if run.is_interrupted and run.ended_at < until
-        ]
-        restarts_s = {
-            run: again.started_at - run.ended_at
-            for job in jobs
-            for run, again in itertools.pairwise(job.runs)
-            if run.is_interrupted
-        }
-        faults = _faults(crashes, restarts_s)
-        return FailureData(
-            source=source + self._selection.describe(),
-            since=since,
-            until=until,
-            faults=faults,
-            jobs=jobs,
-            names_failed_node=bool(self._failed_nodes),
-            notes=notes + _caveats(runs, faults),
-        )
+        found = [job for job in self._jobs(since, until) if job.runs]
+        # Nodes with no GPU fail far less often, and would flatter the others.
+        gpu_nodes = {node for job in found for run in job.runs if run.gpus for node in run.nodes}
+        jobs = [job for job in found if not gpu_nodes or not all(gpu_nodes.isdisjoint(run.nodes) for run in job.runs)]
+        faults = self._faults(jobs, until)
+        if len(jobs) < len(found):
+            notes.append(f"Left out, since their nodes ran no GPU job: {len(found) - len(jobs):,} jobs.")
+        notes.append(_ONLY_NODE_FAIL)
+        if unknown := sum(fault.node is None for fault in faults):
+            notes.append(f"For {unknown:,} of the faults the node is unknown. From Slurm 23.02, FailedNode names it.")
+        if jobs and not any(run.is_restart for job in jobs for run in job.runs):
+            notes.append(_NO_DUPLICATES)
+        names_failed_node = bool(self._failed_nodes)
+        return FailureData(source, since, until, faults, jobs=jobs, notes=notes, names_failed_node=names_failed_node)
 
-
-def _on_gpu_nodes(jobs: list[Job], notes: list[str]) -> list[Job]:
-    """Nodes with no GPU fail far less often, and would flatter the others."""
-    gpu_nodes = {node for job in jobs for run in job.runs if run.gpus for node in run.nodes}
-    kept = [job for job in jobs if not gpu_nodes or not all(gpu_nodes.isdisjoint(run.nodes) for run in job.runs)]
-    if len(kept) < len(jobs):
-        notes.append(f"Left out, since their nodes ran no GPU job: {len(jobs) - len(kept):,} jobs.")
-    return kept
-
-
-def _faults(crashes: Iterable[_Crash], restarts_s: dict[JobRun, float]) -> list[Fault]:
-    """Runs that stood side by side on a node, and failed together, had one fault. It is among the nodes they share."""
-    found: list[tuple[Fault, set[str]]] = []
-    for run, suspects in sorted(crashes, key=lambda crash: crash.run.ended_at):
-        since = run.ended_at - STORM_S
-        recent = itertools.takewhile(lambda pair: pair[0].at >= since, reversed(found))  # noqa: B023
-        same = next((pair for pair in recent if run.started_at < pair[0].at and pair[1] & suspects), None)
-        if not same:
-            found.append(same := (Fault(node=None, at=run.ended_at, cause="NODE_FAIL"), set(suspects)))
-        fault, shared = same
-        shared &= suspects
-        fault.runs.append(run)
-        if run in restarts_s:
-            fault.restarts_s.append(restarts_s[run])
-        fault.node = next(iter(shared)) if len(shared) == 1 else None
-    return [fault for fault, _ in found]
-
-
-def _caveats(runs: Sequence[JobRun], faults: Sequence[Fault]) -> list[str]:
-    notes = [
-        "sacct shows a node's fault only as NODE_FAIL. A job that a bad GPU crashed, or that a health check requeued, "
-        "looks like the user's own doing, so the true MTTF may be shorter."
-    ]
-    if unknown := sum(fault.node is None for fault in faults):
-        notes.append(f"For {unknown:,} of the faults the node is unknown. From Slurm 23.02, FailedNode names it.")
-    if runs and not any(run.is_restart for run in runs):
-        notes.append("No job ran twice. Unless sacct had --duplicates, every fault that led to a requeue is missing.")
-    return notes
+    def _faults(self, jobs: Sequence[Job], until: float) -> list[Fault]:
+        """Runs that stood side by side on a node, and failed together, had one fault, on a node that they share."""
+        runs = (pair for job in jobs for pair in itertools.pairwise([*job.runs, None]))
+        crashes = [(run, again) for run, again in runs if run and run.is_interrupted and run.ended_at < until]
+        found: list[tuple[Fault, set[str]]] = []
+        for run, again in sorted(crashes, key=lambda crash: crash[0].ended_at):
+            suspects = {self._failed_nodes[run]} if run in self._failed_nodes else set(run.nodes)
+            since = run.ended_at - STORM_S
+            recent = itertools.takewhile(lambda pair: pair[0].at >= since, reversed(found))  # noqa: B023
+            same = next((pair for pair in recent if run.started_at < pair[0].at and pair[1] & suspects), None)
+            if not same:
+                found.append(same := (Fault(node=None, at=run.ended_at, cause="NODE_FAIL"), suspects))
+            fault, shared = same
+            shared &= suspects
+            fault.runs.append(run)
+            if again:
+                fault.restarts_s.append(again.started_at - run.ended_at)
+            fault.node = next(iter(shared)) if len(shared) == 1 else None
+        return [fault for fault, _ in found]

@@ -8,8 +8,7 @@ import pwd
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -32,10 +31,13 @@ _MIN_TRAINING_S = 0.001  # A user may claim less, and the rate would overflow.
 _JOB_HIT_KINDS = ("requeue", "job_held", "not_requeued", "restart")
 # Any user can say that a node failed, so only the watchdog's events count against one.
 _ENDINGS = {"node_fault": "unconfirmed_fault", "lost": "ended"}
+_HIDDEN = {
+    "hides_jobs": "Slurm's PrivateData shows you only your own jobs.",
+    "hides_nodes": "Slurm's PrivateData hides the nodes' events from you.",
+}
 
 
-@dataclass(kw_only=True)
-class History:
+class History(NamedTuple):
     source: str
     since: float
     until: float
@@ -89,20 +91,10 @@ def fetch_history(ask: AskPage, selection: Selection) -> History:
     until = min(scope["now"], scope["now"] if selection.until is None else selection.until)
     since = min(until, max(selection.since or 0, scope["first_record_at"] or until))
     query = PageQuery(of="stints", since=since, until=until, uids=uids, accounts=selection.accounts)
-    notes = []
-    if scope["hides_jobs"]:
-        notes.append("Slurm's PrivateData shows you only your own jobs.")
-    if scope["hides_nodes"]:
-        notes.append("Slurm's PrivateData hides the nodes' events from you.")
-    return History(
-        source="the history" + selection.describe(),
-        since=since,
-        until=until,
-        jobs=_group_by_job(join_attempts(map(_intern_names, _rows(ask, query, AttemptUsage)))) if since < until else [],
-        agents=scope["agents"],
-        is_complete=not (selection.filters_jobs or scope["hides_jobs"] or scope["hides_nodes"]),
-        notes=notes,
-    )
+    notes = [note for key, note in _HIDDEN.items() if scope[key]]
+    attempts = join_attempts(map(_intern_names, _rows(ask, query, AttemptUsage))) if since < until else []
+    source, is_complete = "the history" + selection.describe(), not (selection.filters_jobs or notes)
+    return History(source, since, until, _group_by_job(attempts), scope["agents"], is_complete, notes)
 
 
 class _RunIndex:
@@ -112,7 +104,7 @@ class _RunIndex:
         job_ids, nodes = {event.job_id for event in events}, {event.node for event in events}
         self.jobs: list[Job] = []
         self._by_attempt: dict[tuple[int | None, int | None], list[JobRun]] = defaultdict(list)
-        self._by_node: dict[str, list[JobRun]] = defaultdict(list)
+        self.by_node: dict[str, list[JobRun]] = defaultdict(list)
         for attempts in history.jobs:
             runs = list(map(_job_run, attempts))
             self.jobs.append(Job(attempts[-1].label, user_name(attempts[-1].uid), attempts[-1].account, runs))
@@ -120,18 +112,12 @@ class _RunIndex:
                 if attempt.job_id in job_ids:
                     self._by_attempt[attempt.job_id, attempt.attempt].append(run)
                 for node in nodes.intersection(run.nodes):
-                    self._by_node[node].append(run)
+                    self.by_node[node].append(run)
 
     def named_by(self, event: FaultEvent) -> list[JobRun]:
         """The run that the event names, if any. Of the jobs that have had its id, it is the last to start before it."""
         runs = self._by_attempt.get((event.job_id, event.attempt), ())
         return [run for run in runs if run.started_at <= event.time][-1:]
-
-    def ended_by(self, node: str, at: float) -> list[JobRun]:
-        return [run for run in self._by_node.get(node, ()) if _ends_near(run, at)]
-
-    def has_started_on(self, node: str, after: float) -> bool:
-        return any(run.started_at > after for run in reversed(self._by_node.get(node, ())))
 
 
 def _ends_near(run: JobRun, at: float) -> bool:
@@ -165,13 +151,9 @@ def _measured(attempt: AttemptUsage) -> WrapperMeasurements:
         if summary.flops_per_step and steps > 0 and training_s >= _MIN_TRAINING_S:
             flops += steps * summary.flops_per_step
             gpu_s += training_s * (summary.gpus or attempt.gpus)
-    return WrapperMeasurements(
-        startup_s=_sum_known(summary.startup_s for summary in attempt.summaries),
-        blocked_s=_sum_known(summary.blocked_s for summary in attempt.summaries),
-        lost_s=_sum_known(summary.lost_s for summary in attempt.summaries),
-        flops=flops,
-        training_gpu_s=gpu_s,
-    )
+    losses = zip(*((s.startup_s, s.blocked_s, s.lost_s) for s in attempt.summaries), strict=True)
+    startup_s, blocked_s, lost_s = map(_sum_known, losses)
+    return WrapperMeasurements(startup_s, blocked_s, lost_s, flops, gpu_s)
 
 
 def _group_by_incident(events: Iterable[FaultEvent]) -> list[list[FaultEvent]]:
@@ -187,20 +169,15 @@ def _group_by_incident(events: Iterable[FaultEvent]) -> list[list[FaultEvent]]:
     return [incident for incident in found if any(event.code for event in incident)]
 
 
-def _began_at(event: FaultEvent) -> float:
-    return event.time - (event.after_s or 0)
-
-
 def _interrupted(incident: Sequence[FaultEvent], runs: _RunIndex) -> list[JobRun]:
     hit = [run for event in incident if event.kind in _JOB_HIT_KINDS for run in runs.named_by(event)]
     # The watchdog gave up on these: some had crashed and could not be requeued, and some ran on unharmed.
     given_up = [(event, run) for event in incident if event.kind == "recovery_ended" for run in runs.named_by(event)]
     hit += [run for event, run in given_up if _ends_near(run, event.time)]
     if not any(event.kind == "drain" or event.job_id for event in incident):
-        for event in incident:
-            if event.action == "requeue":
-                hit += runs.ended_by(event.node, _began_at(event))
-    return list({id(run): run for run in hit}.values())
+        fatal = (event for event in incident if event.action == "requeue")
+        hit += [run for e in fatal for run in runs.by_node[e.node] if _ends_near(run, e.time - (e.after_s or 0))]
+    return list(dict.fromkeys(hit))
 
 
 def _fault(incident: Sequence[FaultEvent], runs: _RunIndex) -> Fault:
@@ -208,11 +185,12 @@ def _fault(incident: Sequence[FaultEvent], runs: _RunIndex) -> Fault:
     worst = next((event for event in reversed(incident) if event.meaning), None) or next(e for e in incident if e.code)
     repaired_at = next((event.time for event in incident if event.kind == "undrain"), None)
     drained_at = next((event.time for event in reversed(incident) if event.kind == "drain"), None)
-    if repaired_at is None and drained_at and not runs.has_started_on(worst.node, drained_at + _ENDS_BEFORE_S):
+    starts = (run.started_at for run in reversed(runs.by_node[worst.node]))
+    if repaired_at is None and drained_at and not any(at > drained_at + _ENDS_BEFORE_S for at in starts):
         repaired_at = model.STILL_OUT
     return Fault(
         node=worst.node,
-        at=min(map(_began_at, incident)),
+        at=min(event.time - (event.after_s or 0) for event in incident),
         cause=f"{worst.code} {worst.meaning}".strip(),
         repaired_at=repaired_at,
         runs=_interrupted(incident, runs),
@@ -221,23 +199,19 @@ def _fault(incident: Sequence[FaultEvent], runs: _RunIndex) -> Fault:
     )
 
 
-def _is_caused_by_job(incident: Sequence[FaultEvent], suspects: Sequence[FaultEvent]) -> bool:
-    return any(
-        (event.job_id, event.code) == (held.job_id, held.code) and 0 <= held.time - event.time <= _SUSPECT_S
-        for held in suspects
-        for event in incident
-    )
-
-
 def fetch_failures(ask: AskPage, selection: Selection, fleet: int | None) -> FailureData:
     history = fetch_history(ask, selection)
     # From the history's start, as a node may be out for months, and past the end, for what followed a late fault.
     events = list(_rows(ask, PageQuery(of="marks", until=history.until + model.DAY_S), FaultEvent))
     runs, notes = _RunIndex(history, events), list(history.notes)
-    suspects = [event for event in events if event.is_job_suspect]
-    incidents = _group_by_incident(events)
-    blamed = [incident for incident in incidents if _is_caused_by_job(incident, suspects)]
-    faults = model.merge_storms(_fault(each, runs) for each in incidents if not _is_caused_by_job(each, suspects))
+    suspects, blamed, found = [event for event in events if event.is_job_suspect], [], []
+    for incident in _group_by_incident(events):
+        pairs = ((e, held) for held in suspects for e in incident if (e.job_id, e.code) == (held.job_id, held.code))
+        if any(0 <= held.time - event.time <= _SUSPECT_S for event, held in pairs):
+            blamed.append(incident)
+        else:
+            found.append(_fault(incident, runs))
+    faults = model.merge_storms(found)
     for fault in faults:
         for run in fault.runs:
             run.is_interrupted = True
@@ -246,30 +220,16 @@ def fetch_failures(ask: AskPage, selection: Selection, fleet: int | None) -> Fai
     if count := sum(since <= incident[0].time < history.until for incident in blamed):
         notes.append(f"Left out as a job's own doing, since they followed it from node to node: {count:,} faults.")
     within = [fault for fault in faults if since <= fault.at < history.until and (history.is_complete or fault.runs)]
-    if history.is_complete:
-        fleet = _fleet_size(history, within, fleet, notes)
-    else:
-        fleet = None
-        notes.append("Only the faults that ended these jobs are counted, against the time that their nodes ran them.")
-    return FailureData(
-        source=history.source,
-        since=history.since,
-        until=history.until,
-        faults=within,
-        earlier=[fault for fault in faults if fault.at < since and history.is_complete],
-        jobs=runs.jobs,
-        fleet=fleet,
-        notes=notes,
-    )
-
-
-def _fleet_size(history: History, faults: Sequence[Fault], given: int | None, notes: list[str]) -> int:
-    seen: set[str | None] = {fault.node for fault in faults}
+    seen: set[str | None] = {fault.node for fault in within}
     for attempt in itertools.chain.from_iterable(history.jobs):
         seen.update(attempt.nodes)
-    if given is None:
+    if not history.is_complete:
+        fleet = None
+        notes.append("Only the faults that ended these jobs are counted, against the time that their nodes ran them.")
+    elif fleet is None:
+        fleet = len(seen.union(history.agents))
         notes.append("The fleet is the nodes that ran a job, failed, or have an agent now; --fleet gives another size.")
-        return len(seen.union(history.agents))
-    if given < len(seen):
-        raise SlurmPowerError(f"--fleet is {given:,}, but {len(seen):,} nodes ran jobs or failed; give at least that")
-    return given
+    elif fleet < len(seen):
+        raise SlurmPowerError(f"--fleet is {fleet:,}, but {len(seen):,} nodes ran jobs or failed; give at least that")
+    earlier = [fault for fault in faults if fault.at < since and history.is_complete]
+    return FailureData(history.source, history.since, history.until, within, earlier, runs.jobs, fleet, notes)

@@ -83,7 +83,7 @@ class Fault:
     restarts_s: list[float] = field(default_factory=list)  # from the fault until each job ran again
 
 
-@dataclass(kw_only=True)
+@dataclass
 class FailureData:
     source: str
     since: float
@@ -92,9 +92,9 @@ class FailureData:
     earlier: list[Fault] = field(default_factory=list)  # before the period; their nodes may still be out in it
     jobs: list[Job] | None = None  # None if the source knows nothing of jobs
     fleet: int | None = None  # None if the source sees only the faults that hit its jobs
+    notes: list[str] = field(default_factory=list)
     is_dated: bool = True  # else its times count from the start of a trace
     names_failed_node: bool = True  # else only a job of one node shows which node failed
-    notes: list[str] = field(default_factory=list)
 
     def runs(self) -> Iterator[JobRun]:
         return (run for job in self.jobs or () for run in job.runs)
@@ -107,7 +107,10 @@ def merge_storms(faults: Iterable[Fault]) -> list[Fault]:
     for fault in sorted(faults, key=lambda fault: fault.at):
         first, previous_at = latest.get(fault.node, (None, -math.inf))
         if first and fault.at - previous_at <= STORM_S and (first.repaired_at is None or fault.at <= first.repaired_at):
-            _merge_into(first, fault)
+            ends = [at for at in (first.repaired_at, fault.repaired_at) if at is not None]
+            first.repaired_at = max(ends, key=lambda at: (at != STILL_OUT, at), default=None)
+            first.runs += [run for run in fault.runs if run not in first.runs]
+            first.restarts_s += fault.restarts_s
             latest[fault.node] = first, fault.at
             continue
         if first and first.repaired_at == STILL_OUT:
@@ -115,13 +118,6 @@ def merge_storms(faults: Iterable[Fault]) -> list[Fault]:
         merged.append(fault)
         latest[fault.node] = fault, fault.at
     return merged
-
-
-def _merge_into(first: Fault, later: Fault) -> None:
-    ends = [at for at in (first.repaired_at, later.repaired_at) if at is not None]
-    first.repaired_at = max(ends, key=lambda at: (at != STILL_OUT, at), default=None)
-    first.runs += [run for run in later.runs if run not in first.runs]
-    first.restarts_s += later.restarts_s
 
 
 def timeline_steps(since: float, until: float, *, is_dated: bool = True) -> tuple[str, list[float]]:

@@ -12,7 +12,7 @@ from slurm_power.history import backup
 from slurm_power.history.backup import back_up
 from slurm_power.history.records import Event, PowerMinute, RunSummary, Usage
 from slurm_power.history.store import DELETE_STEP_ROWS, Store
-from slurm_power.recorder.retention import Retention
+from slurm_power.recorder.storage import Retention
 from slurm_power.slurm.records import Job, JobId
 
 
@@ -38,7 +38,7 @@ def counts(store):
 
 
 def test_every_table_is_emptied_by_age_in_bounded_steps(store, mocker):
-    mocker.patch("slurm_power.recorder.retention.time.time", return_value=86_400 + 20_000)
+    mocker.patch("slurm_power.recorder.storage.time.time", return_value=86_400 + 20_000)
     store.add([Usage(job_id=1, attempt=0, node="n1", uid=1, started_at=5)])
     store.add(PowerMinute(minute=minute, names=b"n", figures=b"f") for minute in range(250))
     store.add_run(RunSummary(job_id=1, attempt=0, started_at=5, seconds=1, ending="finished"), 1)
@@ -108,8 +108,8 @@ def test_a_backup_that_fails_leaves_nothing(store, history, tmp_path):
 
 
 def test_a_clock_that_jumps_ahead_costs_no_record(store, mocker):
-    clock = mocker.patch("slurm_power.recorder.retention.time.time", return_value=2000)
-    uptime = mocker.patch("slurm_power.recorder.retention.time.monotonic", return_value=0)
+    clock = mocker.patch("slurm_power.recorder.storage.time.time", return_value=2000)
+    uptime = mocker.patch("slurm_power.recorder.storage.time.monotonic", return_value=0)
     retention = Retention(store)
     retention.step(Recorder())
     clock.return_value, uptime.return_value = 4e9, 60
@@ -119,8 +119,8 @@ def test_a_clock_that_jumps_ahead_costs_no_record(store, mocker):
 
 @pytest.mark.parametrize("ahead_days", [40, 4000])
 def test_a_clock_that_is_ahead_from_the_start_costs_no_record_for_a_day(store, mocker, ahead_days):
-    clock = mocker.patch("slurm_power.recorder.retention.time.time", return_value=ahead_days * 86_400)
-    uptime = mocker.patch("slurm_power.recorder.retention.time.monotonic", return_value=0)
+    clock = mocker.patch("slurm_power.recorder.storage.time.time", return_value=ahead_days * 86_400)
+    uptime = mocker.patch("slurm_power.recorder.storage.time.monotonic", return_value=0)
     store.add([PowerMinute(minute=1, names=b"n", figures=b"f"), *events([clock.return_value])])
     before, retention = counts(store), Retention(store)
     for _ in range(2):

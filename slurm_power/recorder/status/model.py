@@ -24,7 +24,7 @@ DaemonState = Literal["up", "standby", "silent", "awaited", "absent", "off"]
 Hidden = Literal["jobs", "nodes", "events"]
 
 
-class Problem(Struct, frozen=True, kw_only=True):
+class Problem(Struct, frozen=True):
     """Similar problems are folded into one. The three sentences hold no control characters."""
 
     severity: Severity
