@@ -14,17 +14,11 @@ from slurm_power.history.backup import back_up
 from slurm_power.text import printable
 
 
-def _file_or_folder(_context: click.Context, _parameter: click.Parameter, text: str) -> Path:
-    if text.endswith("/") and not os.path.isdir(text):  # A Path forgets the slash.
-        raise SlurmPowerError(f"there is no folder {printable(text)}; make it first")
-    return Path(text)
-
-
 @click.command()
-@click.argument("target", metavar="FILE|FOLDER", type=click.Path(readable=False), callback=_file_or_folder)
+@click.argument("target", metavar="FILE|FOLDER", type=click.Path(readable=False))
 @json_option
 @config_option
-def backup(target: Path, as_json: bool) -> None:
+def backup(target: str, as_json: bool) -> None:
     """Copy the history while the recorder runs, and verify the copy.
 
     Run it as root on the recorder's host. It overwrites nothing; in a folder, the file is named for the time.
@@ -34,16 +28,17 @@ def backup(target: Path, as_json: bool) -> None:
     """
     from slurm_power.config.load import load_config
 
+    if target.endswith("/") and not os.path.isdir(target):
+        raise SlurmPowerError(f"there is no folder {printable(target)}; make it first")
     history = load_config(given_config()).paths.state / "recorder/history.sqlite"
-    if target.is_dir():
-        target /= time.strftime("history-%Y%m%dT%H%M%S.sqlite")
+    file = Path(target, time.strftime("history-%Y%m%dT%H%M%S.sqlite")) if Path(target).is_dir() else Path(target)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the unfinished copy is removed
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     with showing_progress("Copying") as show_progress:
-        counts = back_up(history, target, show_progress)
+        counts = back_up(history, file, show_progress)
     if as_json:
-        print_json({"file": str(target), **counts})
+        print_json({"file": str(file), **counts})
     else:
         sizes = f"{counts['events']:,} events, {counts['jobs']:,} jobs, {counts['size_bytes'] / 1e6:,.1f} MB"
-        click.echo(f"Wrote and verified {printable(str(target))}: {sizes}.")
+        click.echo(f"Wrote and verified {printable(str(file))}: {sizes}.")

@@ -16,8 +16,7 @@ _SUMMED = ("gpu_s", "unmetered_gpu_s", "dimmed_s", "dimmed_gpu_s")
 
 def energy_report(history: History) -> dict[str, Any]:
     jobs = [row for attempts in history.jobs if (row := _job_row(attempts, history.since, history.until))]
-    total = _total(jobs)
-    notes = list(history.notes)
+    total, notes = _total(jobs), list(history.notes)
     if unknown := sum(bool(job["unmetered_gpu_s"]) or job["energy_j"] is None for job in jobs):
         notes.append(f"The energy of {unknown:,} of the jobs is unknown, in whole or in part, and is in no sum.")
     return {

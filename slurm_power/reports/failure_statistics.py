@@ -29,9 +29,6 @@ class MeanTime(NamedTuple):
     low: float | None
     high: float | None
 
-    def over(self, divisor: float) -> "MeanTime":
-        return MeanTime(*(None if value is None else value / divisor for value in self))
-
 
 def mean_time(exposure: float, failures: int) -> MeanTime:
     """Of an exponential lifetime under right-censoring, with the exact two-sided chi-squared interval."""
@@ -117,12 +114,11 @@ def outages(data: FailureData) -> list[Fault]:
 def count_interruptions(faults: Iterable[Fault]) -> int:
     """One fault that ends several jobs counts once, and so do several faults that end one job, as a switch's do."""
     count = 0
-    ended: set[int] = set()
+    ended: set[JobRun] = set()
     for fault in faults:
-        runs = set(map(id, fault.runs))
-        if runs and ended.isdisjoint(runs):
+        if fault.runs and ended.isdisjoint(fault.runs):
             count += 1
-        ended |= runs
+        ended.update(fault.runs)
     return count
 
 

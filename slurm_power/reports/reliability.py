@@ -44,6 +44,9 @@ def reliability(data: FailureData, assumed: Assumptions) -> dict[str, Any]:
     jobs = [job_row(job, assumed) for job in data.jobs or ()]
     most_gpus = max((math.ceil(run.gpus / len(run.nodes)) for run in data.runs()), default=0)
     assumed = replace(assumed, gpus_per_node=assumed.gpus_per_node or most_gpus)
+    endings = Counter("node_fault" if run.is_interrupted else run.ending for run in data.runs())
+    step, starts = timeline_steps(data.since, data.until, is_dated=data.is_dated)
+    by_step = Counter(max(0, bisect.bisect_right(starts, fault.at) - 1) for fault in faults)
     knows_repairs = data.fleet and any(fault.repaired_at is not None for fault in data.earlier + faults)
     return {
         "source": data.source,
@@ -61,12 +64,13 @@ def reliability(data: FailureData, assumed: Assumptions) -> dict[str, Any]:
         **_projection(stats.mean_time(mttf["node_days"], mttf["failures"]), assumed),
         **_overall(jobs),
         "jobs": sorted(jobs, key=itemgetter("wasted_gpu_s"), reverse=True),
-        "endings": _endings(data),
+        "endings": [{"ending": key, "runs": n, "share": n / endings.total()} for key, n in endings.most_common()],
         **_recovery(data),
         "categories": _group_faults(data, "category"),
         "causes": _group_faults(data, "cause"),
         **stats.find_lemons(data, busy_s),
-        **_timeline(data),
+        "timeline_step": step,
+        "timeline": [{"at" if data.is_dated else "after_s": at, "failures": by_step[n]} for n, at in enumerate(starts)],
         "notes": data.notes + _caveats(faults, jobs, assumed),
     }
 
@@ -103,30 +107,17 @@ def _projection(node_days: stats.MeanTime, assumed: Assumptions) -> dict[str, An
     gpus_per_node, rows = assumed.gpus_per_node or _DEFAULT_GPUS_PER_NODE, []
     for gpus in assumed.sizes_gpus:
         nodes = math.ceil(gpus / gpus_per_node)
-        mttf = node_days.over(nodes / DAY_S)
+        mttf = stats.MeanTime(*(days and days / (nodes / DAY_S) for days in node_days))
         best_s = math.sqrt(2 * assumed.save_s * mttf.mean) if mttf.mean and assumed.save_s else None
         at_best = replace(assumed, checkpoint_interval_s=best_s or 1)
-        rows.append(
-            {
-                "gpus": gpus,
-                "nodes": nodes,
-                **_interval_fields("mttf", "s", mttf),
-                "ettr": mttf.mean and expected_ettr(mttf.mean, assumed),
-                "ettr_low": mttf.low and expected_ettr(mttf.low, assumed),
-                "ettr_high": mttf.high and expected_ettr(mttf.high, assumed),
-                "ettr_first_order": mttf.mean and first_order_ettr(mttf.mean, assumed),
-                "best_interval_s": best_s,
-                "ettr_at_best": best_s and mttf.mean and expected_ettr(mttf.mean, at_best),
-            }
-        )
+        means = {"ettr": mttf.mean, "ettr_low": mttf.low, "ettr_high": mttf.high}
+        row: dict[str, Any] = {"gpus": gpus, "nodes": nodes, **_interval_fields("mttf", "s", mttf)}
+        row |= {key: mean_s and expected_ettr(mean_s, assumed) for key, mean_s in means.items()}
+        row |= {"ettr_first_order": mttf.mean and first_order_ettr(mttf.mean, assumed), "best_interval_s": best_s}
+        rows.append(row | {"ettr_at_best": best_s and mttf.mean and expected_ettr(mttf.mean, at_best)})
     times = {name: getattr(assumed, name) for name in ("checkpoint_interval_s", "save_s", "restart_s")}
     assumptions = times | {"gpus_per_node": gpus_per_node, "peak_flops_per_gpu_s": assumed.peak_flops}
     return {"assumptions": assumptions, "projections": rows}
-
-
-def _endings(data: FailureData) -> list[dict[str, Any]]:
-    counts = Counter("node_fault" if run.is_interrupted else run.ending for run in data.runs())
-    return [{"ending": ending, "runs": n, "share": n / counts.total()} for ending, n in counts.most_common()]
 
 
 def _recovery(data: FailureData) -> dict[str, Any]:
@@ -161,25 +152,12 @@ def _group_faults(data: FailureData, name: str) -> list[dict[str, Any]]:
     rows = []
     for value, group in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
         out_s = [max(0, min(f.repaired_at, data.until) - f.at) for f in group if f.repaired_at is not None]
-        hit = {id(run) for fault in group for run in fault.runs}
-        rows.append(
-            {
-                name: value,
-                "failures": len(group),
-                "share": len(group) / len(data.faults),
-                "nodes": len({fault.node for fault in group if fault.node}) or None,
-                "runs_interrupted": None if data.jobs is None else len(hit),
-                "node_out_s": sum(out_s) if out_s else None,
-            }
-        )
+        hit = None if data.jobs is None else len({run for fault in group for run in fault.runs})
+        nodes = {fault.node for fault in group if fault.node}
+        counts = {"failures": len(group), "share": len(group) / len(data.faults), "nodes": len(nodes) or None}
+        cost = {"runs_interrupted": hit, "node_out_s": sum(out_s) if out_s else None}
+        rows.append({name: value, **counts, **cost})
     return rows
-
-
-def _timeline(data: FailureData) -> dict[str, Any]:
-    step, starts = timeline_steps(data.since, data.until, is_dated=data.is_dated)
-    counts = Counter(max(0, bisect.bisect_right(starts, fault.at) - 1) for fault in data.faults)
-    key = "at" if data.is_dated else "after_s"
-    return {"timeline_step": step, "timeline": [{key: at, "failures": counts[n]} for n, at in enumerate(starts)]}
 
 
 def _caveats(faults: Sequence[Fault], jobs: list[dict[str, Any]], assumed: Assumptions) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import asdict, replace
 
-from slurm_power.config.power import Device
 from slurm_power.config.schema import Config
 from slurm_power.config.types import PartName
 from slurm_power.files import StateFile
@@ -310,6 +309,9 @@ class StatusCache:
         for device in self._config.device:
             name = device.name
             line = lines.get(name) or DeviceRow(name, device.budget, math.nan, math.nan, None, is_estimate=True)
+            meter: model.MeterState = "unknown" if is_stale or math.isnan(line.load) else "ok"
+            if meter_errors.get(name) and not is_stale:
+                meter = "lost"
             yield model.DeviceView(
                 name=name,
                 parent=device.parent,
@@ -319,7 +321,7 @@ class StatusCache:
                 load=_known(line.load),
                 rating=line.rating,
                 is_estimate=line.is_estimate,
-                meter=_meter_state(device, line, meter_errors.get(name), is_stale=is_stale),
+                meter=meter if device.meter else "none",
                 meter_trouble=meter_errors.get(name),
                 level="unknown" if is_stale else _level(line, is_short=name in short, is_limiting=name in limiting),
                 cap_w=_known(line.cap_w),
@@ -380,16 +382,6 @@ def _level(line: DeviceRow, *, is_short: bool, is_limiting: bool) -> model.Devic
     if math.isnan(line.load):
         return "unknown"
     return "near" if line.load >= _NEAR_BUDGET else "ok"
-
-
-def _meter_state(device: Device, line: DeviceRow, error: str | None, *, is_stale: bool) -> model.MeterState:
-    if not device.meter:
-        return "none"
-    if is_stale:
-        return "unknown"
-    if error:
-        return "lost"
-    return "unknown" if math.isnan(line.load) else "ok"
 
 
 def _pause_view(part: PartName, pause: Pause) -> model.PauseView:
