@@ -192,6 +192,8 @@ def status_screen(
 ) -> list[Text]:
     """Problems get the room first, and the tables what is left. A pipe has no width and no height."""
     footer = _footer(overview, math.inf if is_whole else 24)
+    if width and not is_whole and any(line.cell_len > width for line in footer):
+        footer = _footer(overview, 0)
     room = height - len(footer) - 2 if height and not is_whole else math.inf
     problems = _problems(overview, width, room)
     lines = [_headline(overview), Text(), *problems] if problems else [_headline(overview)]

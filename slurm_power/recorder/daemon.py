@@ -1,4 +1,4 @@
-"""The recorder's main loop and its metrics. It also records the pauses that begin or end with no request."""
+"""The recorder's main loop, its metrics, and the events of pauses that begin or end with no request."""
 
 import math
 import time

@@ -193,7 +193,7 @@ def job_report(
         "mode": last[0].mode if last else None,
         "energy_j": _energy_j(records),
         "energy_is_estimate": any(usage.energy_is_estimate for usage in records),
-        "dimmed_s": round(sum((usage.dimmed_s for usage in worst_nodes), 0.0), 1),
+        "dimmed_s": round(sum(usage.dimmed_s for usage in worst_nodes), 1) if records else 0.0,
         "limits": [_limit_row(spans) for _, spans in sorted(limits.items(), reverse=True)],
         "attempts": [_attempt_row(nodes, events, labels) for nodes in attempts.values()],
         **_slowness(list(attempts.values())),

@@ -63,7 +63,7 @@ def test_a_file_from_before_the_first_release_is_refused_and_left_alone(tmp_path
 
 def schema(store):
     rows = store._db.execute("SELECT name, coalesce(sql, '') FROM sqlite_schema")
-    return store._pragma("user_version"), {name: "".join(sql.split()) for name, sql in rows}
+    return store._value("PRAGMA user_version"), {name: "".join(sql.split()) for name, sql in rows}
 
 
 def test_the_released_history_opens_whole_and_has_the_schema_of_a_new_one(store, tmp_path):
