@@ -38,7 +38,7 @@ class Node:
     wants_w: float = GPU_IDLE_W
     limit_w: int = 400
     has_lease: bool = False
-    orders: Curtailments = Curtailments()  # noqa: RUF009 (it is frozen)
+    curtailments: Curtailments = Curtailments()  # noqa: RUF009 (it is frozen)
 
     _cached: tuple[object, tuple[GpuReport, ...]] = (None, ())
 
@@ -69,7 +69,7 @@ class Node:
 
     def obey(self, lease: Lease) -> None:
         self.limit_w, self.has_lease = min(lease.limits_w.values()), True
-        self.curtailments = max(self.curtailments, lease.curtailments, key=lambda orders: orders.revision)
+        self.curtailments = max(self.curtailments, lease.curtailments, key=lambda held: held.revision)
 
 
 def start_job(job_id: int, nodes: list[Node], rng: random.Random) -> None:
