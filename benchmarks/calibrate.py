@@ -17,7 +17,7 @@ import numpy as np
 from triage import measure
 
 from slurm_power.config.load import parse_config
-from slurm_power.dimmer.output.minutes import MinuteSummarizer
+from slurm_power.dimmer.reporting import MinuteSummarizer
 from slurm_power.history.power_packing import MinuteDraws, pack_draws, pack_names
 from slurm_power.history.records import PowerMinute
 from slurm_power.history.store import Store

@@ -14,10 +14,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from slurm_power.lab import cluster
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.redfish import panel_draw_w
-from slurm_power.lab.user import LabUser
 
 ROUNDS = 5
 TARGETS_S = {

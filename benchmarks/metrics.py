@@ -18,7 +18,7 @@ from prometheus_client import generate_latest
 
 from slurm_power.dimmer.controller import Controller
 from slurm_power.dimmer.daemon import settle_heap
-from slurm_power.dimmer.output.metrics import DimmerMetrics
+from slurm_power.dimmer.reporting import DimmerMetrics
 from slurm_power.meters.reading import MeterReading
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.exporter import Exporter

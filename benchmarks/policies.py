@@ -14,8 +14,8 @@ import numpy as np
 
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.sim.queue.compare import compare, measure
 from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.results import compare, measure
 from slurm_power.sim.queue.workload import SHAPE, ClusterShape, Workload, generate, prepare
 
 FOLDER = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs"

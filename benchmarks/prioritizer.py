@@ -14,14 +14,12 @@ from pathlib import Path
 
 from slurm_power.config.load import load_config, parse_config
 from slurm_power.lab import cluster
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
+from slurm_power.prioritizer.daemon import Passes
 from slurm_power.prioritizer.decide import QueueSnapshot, decide, wanted_factors
 from slurm_power.prioritizer.observe import Partition, Pool, rank
-from slurm_power.prioritizer.passes import Passes
-from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.predict import Predictor
+from slurm_power.prioritizer.policies import POLICIES, Predictor
 from slurm_power.slurm.records import JobId, JobRequest
 
 RANKED, RANK_S = 100_000, 1.0

@@ -16,9 +16,9 @@ from pathlib import Path
 from slurm_power.agent.caps.state import BootState
 from slurm_power.files import StateFile
 from slurm_power.lab import cluster
+from slurm_power.lab.cluster import LabUser
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 
 ROUNDS = 40
 # By the microseconds that a reading and a write take: what the prolog may add.

@@ -19,10 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.services import service_names
-from slurm_power.lab.user import LabUser
 from slurm_power.slurm.records import Job
 
 RUNS, STOCK_RUNS, IN_A_ROW = 10, 3, 50

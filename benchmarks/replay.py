@@ -21,12 +21,11 @@ import numpy as np
 
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.lab import cluster
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.sim.queue.compare import waits_s
 from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.results import waits_s
 from slurm_power.sim.queue.workload import ClusterShape, Workload, prepare, usual_limit_s
 
 TRACE = Path(os.environ.get("SAMPLE_DATA") or Path(__file__).parents[2] / "shared/data") / "jobs/itp_cluster04.csv.gz"

@@ -18,8 +18,8 @@ from slurm_power.config.load import load_config
 from slurm_power.history.records import Event, LimitSpan, Record, Usage
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
+from slurm_power.lab.cluster import LabUser
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 from slurm_power.recorder.client import ask_liveness
 from slurm_power.reports.model import DAY_S, FailureData, Fault, Job, JobRun
 from slurm_power.reports.reliability import Assumptions, reliability

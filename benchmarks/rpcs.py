@@ -22,9 +22,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import Job, SlurmError
 

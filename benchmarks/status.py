@@ -21,16 +21,16 @@ from big_hall import GPUS, JOBS, NODE_W, Node, place_jobs, tree_toml
 from slurm_power.config.load import load_config
 from slurm_power.config.schema import Config
 from slurm_power.dimmer.controller import Controller
-from slurm_power.dimmer.output.status import StatusBuilder
+from slurm_power.dimmer.reporting import StatusBuilder
 from slurm_power.history.records import Event, Hello
 from slurm_power.history.store import Store
 from slurm_power.lab import cluster
+from slurm_power.lab.cluster import LabUser
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 from slurm_power.meters.reading import MeterReading
 from slurm_power.recorder.client import ask_overview
+from slurm_power.watchdog.events import health_status
 from slurm_power.watchdog.journal import Incident, Journal
-from slurm_power.watchdog.status import health_status
 from slurm_power.wire.key import load_key
 from slurm_power.wire.messages import Finding, Message, encode
 from slurm_power.wire.sockets import Link

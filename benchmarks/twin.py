@@ -11,10 +11,9 @@ import numpy as np
 from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import twin
-from slurm_power.sim.power.hall import Hall, example_config
-from slurm_power.sim.power.jobs import ScheduledJob, job_size
+from slurm_power.sim.power.hall import Hall, ScheduledJob, example_config, job_size
+from slurm_power.sim.power.results import summarize
 from slurm_power.sim.power.strategies import FixedStrategy
-from slurm_power.sim.power.summary import summarize
 
 SEEDS = range(1, 21)
 LEAST_SHARE = 0.95

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import slurm_power
 from slurm_power.lab import cluster
+from slurm_power.lab.cluster import LabUser
 from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.user import LabUser
 
 START_ROUNDS, RUN_ROUNDS, STEPS, STEP_S = 15, 2, 800, 0.025
 START_TARGET_S, RUN_TARGET_PERCENT = 0.3, 0.5

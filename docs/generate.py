@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from slurm_power.cli.main import cli
+from slurm_power.cli.manuals import tables
 from slurm_power.faults.rules import LOG_RULES
 from slurm_power.faults.rules import RULES as FAULT_RULES
 from slurm_power.history.alerts import RULES as EVENT_RULES
-from slurm_power.setup.reference import tables
 
 FOLDER = Path(__file__).with_name("reference")
 

@@ -217,7 +217,7 @@ local function given(number, top)
     return number and number > 0 and number < (top or 4294967294) and number or nil
 end
 
--- The same forms as in slurm_power/slurm/tres.py, up to millions.
+-- The same forms as in slurm_power/slurm/parse_text.py, up to millions.
 local COUNT_UNITS = { [""] = 1, k = 1024, kib = 1024, kb = 1e3, m = 2 ^ 20, mib = 2 ^ 20, mb = 1e6 }
 
 -- Raises the count of each type in `most`. A shard or a share of MPS may be all of a GPU.
@@ -271,7 +271,7 @@ local function gpus_of(job, names, partitions)
     return math.max(gpus, tasks_per_gpu and tasks / tasks_per_gpu or 0)
 end
 
--- Notes of what only we see, which must outlast a restart. slurm_power/prioritizer/filter_notes.py reads them too.
+-- Notes of what only we see, which must outlast a restart. slurm_power/prioritizer/decide.py reads them too.
 
 local SPARE_LINES = 1000
 local NOTE_LASTS_S, USERS_NOTE_LASTS_S = 3600, 90 * 86400

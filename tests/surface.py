@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from slurm_power.cli.main import cli
+from slurm_power.cli.manuals import tables
 from slurm_power.history.alerts import RULES
 from slurm_power.job import api, checkpoint, smoother
-from slurm_power.setup.reference import tables
 
 LIST = Path(__file__).with_name("surface.txt")
 

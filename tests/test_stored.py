@@ -17,10 +17,9 @@ from slurm_power.dimmer.controller import SavedState
 from slurm_power.dimmer.curtail import SavedCurtailments
 from slurm_power.files import StateFile
 from slurm_power.history.spool import Spool
-from slurm_power.job.folder import RunFolder
-from slurm_power.job.leftovers import sweep
+from slurm_power.job.folder import RunFolder, sweep
 from slurm_power.prioritizer.decide import QueueSnapshot, take_back
-from slurm_power.prioritizer.predict import JobKind
+from slurm_power.prioritizer.policies import JobKind
 from slurm_power.prioritizer.state import FactorLedger, RunTimes
 from slurm_power.watchdog.listener import _Roster
 from slurm_power.wire.messages import HealthMessage, decode

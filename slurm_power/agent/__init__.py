@@ -5,5 +5,5 @@ kernel log and from `probes`; to follow a GPU fault, start at health/__init__.py
 
 Slurm's prolog and epilog run `hook`, which asks the agent over its socket, or with no agent does the work in
 `standalone`. `run_notes` and `late_prolog` make up for a prolog that Slurm 22.05 skips. The helpers are `steps` (the
-jobs' processes), `last_good` (a copy of the config), `reset_helper` and `metrics`.
+jobs' processes), `last_good` (a copy of the config) and `reset_helper`.
 """

@@ -13,11 +13,18 @@ from pydantic import ValidationError
 
 from slurm_power.cli.options import Parsed, config_option, folded_nodes_type, given_config, json_option
 from slurm_power.cli.output import print_json
-from slurm_power.config.include import ConfigFile
-from slurm_power.config.job_curves import MAX_NAME, JobCurve
-from slurm_power.config.load import ConfigError, config_digest, load_config, load_contact, load_with_text, parse_config
+from slurm_power.config.load import (
+    ConfigError,
+    ConfigFile,
+    config_digest,
+    load_config,
+    load_contact,
+    load_with_text,
+    parse_config,
+)
 from slurm_power.config.location import find_config
 from slurm_power.config.mistakes import explain
+from slurm_power.config.power import MAX_NAME, JobCurve
 from slurm_power.config.review import ConfigProblem, TreeReview, curve_problems, takeover_problems
 from slurm_power.config.schema import Config
 from slurm_power.config.text import read_config_text

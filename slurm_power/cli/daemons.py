@@ -13,7 +13,7 @@ from slurm_power.text import counted
 
 
 def _start() -> Path:
-    from slurm_power.service.logs import start_logging
+    from slurm_power.service.daemon import start_logging
 
     start_logging()
     return find_config(given_config())
@@ -61,7 +61,8 @@ def watchdog() -> None:
 def prioritizer(clear: bool) -> None:
     """Run the prioritizer: it orders the pending queue."""
     from slurm_power.config.load import load_config
-    from slurm_power.prioritizer import daemon, passes
+    from slurm_power.prioritizer import daemon
+    from slurm_power.prioritizer import daemon as passes
     from slurm_power.service.pause import pause_of
 
     if not clear:
@@ -86,6 +87,6 @@ def recorder() -> None:
 @config_option
 def pager() -> None:
     """Run the pager on a backup controller: it pages when the recorder is gone."""
-    from slurm_power.recorder.pager import Pager
+    from slurm_power.recorder.daemon import Pager
 
     Pager(_start()).run()

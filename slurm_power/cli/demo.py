@@ -20,10 +20,8 @@ import click
 from slurm_power.config.load import load_config
 from slurm_power.config.meters import RedfishMeter
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab.cluster import running, wait_for
-from slurm_power.lab.layout import Lab, LabSpec
-from slurm_power.lab.machine import MachineError, check_machine, install_packages, typed_command
-from slurm_power.lab.user import LabUser
+from slurm_power.lab.cluster import LabUser, running, wait_for
+from slurm_power.lab.layout import Lab, LabSpec, MachineError, check_machine, install_packages, typed_command
 from slurm_power.meters.redfish import Redfish
 from slurm_power.slurm import hostlist
 from slurm_power.units import format_instant

@@ -11,8 +11,7 @@ from slurm_power.cli.options import json_option, nodes_argument, noheader_option
 from slurm_power.cli.output import Table, print_json
 from slurm_power.lab.gpu_board import read_gpus
 from slurm_power.lab.hardware import KINDS, write_log
-from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, LabSpec
-from slurm_power.lab.machine import typed_command
+from slurm_power.lab.layout import GRES_LAYOUTS, MAX_GPUS, MAX_NODES, Lab, LabSpec, typed_command
 
 _MODES = click.Choice(("off", "observe", "enforce"), case_sensitive=False)
 _option = partial(click.option, show_default=True)

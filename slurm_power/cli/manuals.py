@@ -3,20 +3,52 @@
 click writes the completion scripts and click-man the man pages, from the commands and the config's schema.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from inspect import cleandoc
 from pathlib import Path
+from typing import NamedTuple, get_origin
 
 import click
 from click.shell_completion import ShellComplete
 from click_man.man import ManPage
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from slurm_power import __version__
 from slurm_power.cli.main import COMPLETERS, cli
 from slurm_power.config.location import DEFAULT_PATH
+from slurm_power.config.mistakes import sections_in, type_name
+from slurm_power.config.schema import Config
 from slurm_power.setup.files import PlannedFile
-from slurm_power.setup.reference import tables
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default in (None, (), {}) else f"`{json.dumps(field.default, default=str)}`"
+
+
+class Table(NamedTuple):
+    """In Markdown."""
+
+    heading: str
+    about: str
+    rows: list[tuple[str, str, str]]  # key, default, meaning
+
+
+def tables(section: type[BaseModel] = Config, path: str = "", heading: str = "Top level") -> Iterator[Table]:
+    inner = {key: sections_in(field.annotation) for key, field in section.model_fields.items()}
+    rows = [(key, _default(f), f.description or "") for key, f in section.model_fields.items() if not inner[key]]
+    yield Table(heading, " ".join(cleandoc(section.__doc__ or "").split()), rows)
+    for key, choices in inner.items():
+        for table in choices:
+            name = f"{path}.{key}".removeprefix(".")
+            is_list = get_origin(section.model_fields[key].annotation) is tuple
+            choice = f' with `type = "{type_name(table)}"`' if len(choices) > 1 else ""
+            yield from tables(table, name, (f"`[[{name}]]`" if is_list else f"`[{name}]`") + choice)
+
 
 _SCRIPT_PATHS = {
     "bash": "bash-completion/completions/slurm-power",

@@ -15,23 +15,22 @@ from slurm_power.cli.series_options import FILE, Output, output_options, print_n
 from slurm_power.config.load import load_config
 from slurm_power.curves.measured import MEASURED
 from slurm_power.curves.mix import find_curves
-from slurm_power.dimmer.allocate.marginal_throughput import as_curve
+from slurm_power.dimmer.curve_tables import as_curve
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.jobs.trace import JobTrace
-from slurm_power.job.smoother.pacing import parse_floor
+from slurm_power.job.smoother.core import parse_floor
 from slurm_power.prioritizer.policies import POLICIES
 from slurm_power.sim.pictures import check_can_draw
-from slurm_power.sim.power import plot as power_plot
+from slurm_power.sim.power import results as power_plot
 from slurm_power.sim.power import twin
-from slurm_power.sim.power.breakers import AVERAGE_S
-from slurm_power.sim.power.hall import Hall, example_config
-from slurm_power.sim.power.jobs import training_load
-from slurm_power.sim.power.summary import TREND_S, summarize
+from slurm_power.sim.power.hall import Hall, example_config, training_load
+from slurm_power.sim.power.hardware import AVERAGE_S
+from slurm_power.sim.power.results import TREND_S, summarize
 from slurm_power.sim.power.trace import read_load_trace
-from slurm_power.sim.queue import plot as queue_plot
+from slurm_power.sim.queue import results as queue_plot
 from slurm_power.sim.queue import workload
-from slurm_power.sim.queue.compare import STARVED_S, Comparison, QueueMetrics, compare
 from slurm_power.sim.queue.replay import SchedulerRules
+from slurm_power.sim.queue.results import STARVED_S, Comparison, QueueMetrics, compare
 from slurm_power.sim.queue.workload import ClusterShape
 from slurm_power.text import printable, quoted
 from slurm_power.units import Amount, format_duration, parse_duration_s

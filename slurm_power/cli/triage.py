@@ -16,9 +16,8 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.text import printable
 
 if TYPE_CHECKING:
-    from slurm_power.faults.log_parser import Scan
+    from slurm_power.faults.log_parser import Fault, Scan
     from slurm_power.faults.rules import Actions
-    from slurm_power.faults.triage import Fault
     from slurm_power.inputs.saved_log import SavedLog
 
 _MAX_ROWS = 50
@@ -30,7 +29,7 @@ def _site_actions() -> "Actions":
     if not given_config() and not os.path.exists(path):
         return {}
     # Imported here, since pydantic takes longer to load than most logs take to read.
-    from slurm_power.config.kernel_log import KernelLogPolicy
+    from slurm_power.config.checks import KernelLogPolicy
     from slurm_power.config.load import parse_config
     from slurm_power.config.text import read_config_text
 
@@ -67,7 +66,7 @@ def _warnings(scan: "Scan", log: "SavedLog") -> list[str]:
 
 
 def _print(faults: list["Fault"], lines: int) -> None:
-    from slurm_power.faults.triage import conclusion, worst_action
+    from slurm_power.faults.log_parser import conclusion, worst_action
 
     click.echo(f"{worst_action(faults)}: {conclusion(faults)} Lines read: {lines:,}.")
     if not faults:
@@ -97,8 +96,7 @@ def triage(kernel_log: str, as_json: bool) -> None:
     KERNEL_LOG is the output of dmesg or journalctl, a copy of /dev/kmsg or a syslog file, packed or not.
     Give - to read a pipe. It needs no Slurm and no config, but follows the site's [kernel_log] table.
     """
-    from slurm_power.faults.log_parser import LogParser
-    from slurm_power.faults.triage import Fault, conclusion, faults_in, worst_action
+    from slurm_power.faults.log_parser import Fault, LogParser, conclusion, faults_in, worst_action
     from slurm_power.inputs.saved_log import SavedLog
 
     actions = _site_actions()

@@ -43,7 +43,7 @@ def web(
     # Here, so that `--help` stays quick.
     from slurm_power.config.load import load_contact
     from slurm_power.recorder.client import ask_for_page
-    from slurm_power.service.logs import start_logging
+    from slurm_power.service.daemon import start_logging
     from slurm_power.text import printable
     from slurm_power.web.app import serve
     from slurm_power.web.page_data import PageData

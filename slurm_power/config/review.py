@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from slurm_power.config.safe_caps import SafeCap
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import Rating
+from slurm_power.config.tree import Rating, SafeCap
 from slurm_power.config.types import TIERS
 from slurm_power.slurm import hostlist
 from slurm_power.units import format_power

@@ -9,14 +9,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, IPvAnyAddress, field_validator, model_validator
 
 from slurm_power.config.caps import Caps
-from slurm_power.config.checks import Checks
+from slurm_power.config.checks import Checks, KernelLogPolicy
 from slurm_power.config.fence import Fence
-from slurm_power.config.kernel_log import KernelLogPolicy
 from slurm_power.config.metrics import Metrics
 from slurm_power.config.notify import Targets
 from slurm_power.config.power import Device, Dimmer, Hardware
-from slurm_power.config.safe_caps import SafeCap, safe_caps
-from slurm_power.config.tree import PowerTree
+from slurm_power.config.tree import PowerTree, SafeCap, safe_caps
 from slurm_power.config.types import (
     AbsolutePath,
     CaseBlind,

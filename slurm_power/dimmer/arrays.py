@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import device_corrections
-from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput, Slopes
+from slurm_power.dimmer.curve_tables import MarginalThroughput, Slopes
 
 Array = NDArray[Any]
 

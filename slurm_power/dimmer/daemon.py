@@ -18,9 +18,7 @@ from slurm_power.dimmer import curtail
 from slurm_power.dimmer.controller import Controller, SavedState
 from slurm_power.dimmer.curtail import SavedCurtailments
 from slurm_power.dimmer.load_shedding import Requeue
-from slurm_power.dimmer.output.metrics import DimmerMetrics
-from slurm_power.dimmer.output.minutes import MinuteSummarizer
-from slurm_power.dimmer.output.status import StatusBuilder
+from slurm_power.dimmer.reporting import DimmerMetrics, MinuteSummarizer, StatusBuilder
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile
 from slurm_power.history.records import Event

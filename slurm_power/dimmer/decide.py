@@ -11,8 +11,8 @@ import numpy as np
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput, draw_at
 from slurm_power.dimmer.arrays import Array
+from slurm_power.dimmer.curve_tables import MarginalThroughput, draw_at
 from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE, SILENT_PEER, Demand, Loads, Plan, Snapshot
 
 # Smaller changes would only follow a meter's noise.

@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 
 from slurm_power.config.power import Dimmer
-from slurm_power.dimmer.allocate.marginal_throughput import draw_at
 from slurm_power.dimmer.arrays import Array, TreeArrays
+from slurm_power.dimmer.curve_tables import draw_at
 
 # The cause of a low cap is the row of a rating, or one of these.
 NO_CAUSE = -1

@@ -23,7 +23,7 @@ import psutil
 from slurm_power.gpu.driver import Driver, NvmlUnavailableError
 from slurm_power.job.api import FOLDER_VARIABLE, STACKS_PREFIX, STACKS_SIGNAL
 from slurm_power.job.environment import Component, JobEnvironment, has_gpus, read_environment
-from slurm_power.job.readings import GpuReading, NodeReading, StackPiece, choose_gpus
+from slurm_power.job.hang import GpuReading, NodeReading, StackPiece, choose_gpus
 from slurm_power.slurm.own_job import OwnJob
 from slurm_power.slurm.records import SlurmError
 

@@ -12,18 +12,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from slurm_power.history.failure_rate import failure_rate_per_gpu_s
-from slurm_power.history.records import DIMMED_SOURCES
+from slurm_power.history.records import DIMMED_SOURCES, failure_rate_per_gpu_s
 from slurm_power.job import policy
 from slurm_power.job.attempts import earlier_attempts
 from slurm_power.job.child import Child
 from slurm_power.job.environment import JobEnvironment, RunOptions, log
-from slurm_power.job.folder import Progress, RunFolder
-from slurm_power.job.hang import Hang, HangDetector
-from slurm_power.job.leftovers import sweep
+from slurm_power.job.folder import Progress, RunFolder, sweep
+from slurm_power.job.hang import Hang, HangDetector, is_dimmed
 from slurm_power.job.policy import AttemptOutcome, CheckpointRequest
 from slurm_power.job.probe import Sampler
-from slurm_power.job.readings import is_dimmed
 from slurm_power.slurm.own_job import JobState
 from slurm_power.slurm.records import SlurmError
 from slurm_power.units import format_duration

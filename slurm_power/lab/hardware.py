@@ -5,9 +5,18 @@ import time
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import write_atomically
 from slurm_power.lab import gpu_board
-from slurm_power.lab.gpu_board import FABRIC_COMPLETED, LIBRARY, NVLINKS, PCIE_LANES, WRITE_US, BoardState, GpuState
+from slurm_power.lab.gpu_board import (
+    FABRIC_COMPLETED,
+    LIBRARY,
+    NVLINKS,
+    PCIE_LANES,
+    WRITE_US,
+    BoardState,
+    GpuState,
+    break_host,
+    restore_host,
+)
 from slurm_power.lab.layout import GPU_IDLE_W, Lab
-from slurm_power.lab.sysfs import break_host, restore_host
 
 # By kind: what happens, and the fields that it sets on the GPU or on the node's board. `apply_fault` does the rest.
 _GPU_FAULTS: dict[str, tuple[str, dict[str, int]]] = {

@@ -23,12 +23,11 @@ from pathlib import Path
 import psutil
 
 from slurm_power.agent.hook import SOCKET_NAME
-from slurm_power.config.load import ConfigError
-from slurm_power.config.watch import LiveConfig
+from slurm_power.config.load import ConfigError, LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import StateFile, locked
 from slurm_power.lab import hardware, services
-from slurm_power.lab.configs import build_hardware, new_boot_id, remove_run_dir, write_backup_configs
+from slurm_power.lab.build import build_hardware, new_boot_id, remove_run_dir, write_backup_configs
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.redfish import serve_bmcs, serve_meters

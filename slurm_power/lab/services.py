@@ -10,10 +10,8 @@ from collections.abc import Iterable
 
 import psutil
 
-from slurm_power.lab.configs import write_backup_configs
-from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab
-from slurm_power.lab.machine import find
-from slurm_power.lab.network import library_path
+from slurm_power.lab.build import library_path, write_backup_configs
+from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_SERVICES, DAEMONS, Lab, find
 from slurm_power.setup.layout import InstallLayout
 
 

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.prioritizer.policies import Cluster, Floats, Ints, Policy, Queue, backlogs_s
-from slurm_power.prioritizer.predict import JobKind, Predictor
+from slurm_power.prioritizer.policies import Cluster, Floats, Ints, JobKind, Policy, Predictor, Queue, backlogs_s
 from slurm_power.slurm.node_summaries import NodeKind
 from slurm_power.slurm.records import HOLDS_NODES, JobRequest, Needs, Node, name_stem
 

@@ -8,10 +8,9 @@ from msgspec import Struct
 
 from slurm_power.config.schema import Paths
 from slurm_power.files import StateFile
-from slurm_power.prioritizer.decide import Owned, QueueSnapshot
-from slurm_power.prioritizer.filter_notes import read_notes
+from slurm_power.prioritizer.decide import Owned, QueueSnapshot, read_notes
 from slurm_power.prioritizer.observe import kind_of
-from slurm_power.prioritizer.predict import JobKind, Predictor
+from slurm_power.prioritizer.policies import JobKind, Predictor
 from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.records import JobRequest
 

@@ -1,5 +1,6 @@
 """The recorder's main loop, its metrics, and the events of pauses that begin or end with no request."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -11,23 +12,26 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurm_power.config.types import PartName
+from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import RULES, rule_of
 from slurm_power.history.records import Event, Hello, Record
 from slurm_power.history.store import Store, explain_error, explaining_errors
+from slurm_power.recorder.client import ask_liveness
 from slurm_power.recorder.notify.backlog import Backlog, backlog_folder
 from slurm_power.recorder.notify.senders import Senders
 from slurm_power.recorder.queries import QueryHandler
 from slurm_power.recorder.sacct_comments import CommentWriter
 from slurm_power.recorder.status.cache import SlurmPoller, StatusCache
+from slurm_power.recorder.status.liveness import silence_limit_s
 from slurm_power.recorder.storage import Ingest, Retention
 from slurm_power.service import pause as pauses
 from slurm_power.service.access import Access
-from slurm_power.service.daemon import Daemon
+from slurm_power.service.daemon import LEVELS, Daemon, watch_plugin
 from slurm_power.service.exporter import Exporter
 from slurm_power.service.job_relay import JobRelay
 from slurm_power.service.metrics import Metric, gauge, gauge_by
 from slurm_power.service.pause import PAUSABLE_PARTS, Pause, last_pause, pause_event, pause_of, unpause_event
-from slurm_power.service.plugin_watch import watch_plugin
+from slurm_power.text import printable
 from slurm_power.wire.messages import PauseRequest, RecorderRequest, RelayRequest
 from slurm_power.wire.rpc import Caller, RpcServer
 from slurm_power.wire.spooled_sender import Inbox
@@ -152,3 +156,49 @@ def _target_metrics(backlogs: Mapping[str, Backlog]) -> Iterator[Metric]:
     yield gauge_by("target", "notify_waiting_messages", "Messages that it is still owed.", waiting)
     dropped, labels = [backlog.dropped for backlog in backlogs.values()], {"target": list(backlogs)}
     yield Metric("notify_dropped_messages_total", "Messages that it will never get.", dropped, labels, "counter")
+
+
+log = logging.getLogger(__name__)
+
+_PROBES_PER_SILENCE_LIMIT = 9
+_READ_JOURNAL = "journalctl -p warning -u 'slurm-power*'"
+
+
+class Pager:
+    """Its events stay in a history of its own, or the recorder would page for them again on its return."""
+
+    def __init__(self, config_path: Path) -> None:
+        self._daemon = Daemon("pager", config_path)
+        self._answered_s = self._due_s = time.monotonic()
+
+    def run(self) -> None:
+        daemon = self._daemon
+        history = daemon.state_dir / "history.sqlite"
+        with daemon.running(), closing(Store(history)) as self._store:
+            self._senders = Senders(daemon.state_dir / "notify", history, daemon.log_error)
+            self._has_paged = any(event.kind == "recorder_lost" for _, event in self._store.events(limit=1))
+            daemon.loop(self._cycle)
+
+    def _cycle(self) -> float:
+        config, host = self._daemon.config, self._daemon.host
+        self._senders.follow(config.notify, self._store)
+        if time.monotonic() >= self._due_s:
+            limit_s = silence_limit_s(config, "recorder")
+            self._due_s = time.monotonic() + limit_s / _PROBES_PER_SILENCE_LIMIT
+            try:
+                ask_liveness(config)
+            except SlurmPowerError as error:
+                if not self._has_paged and time.monotonic() - self._answered_s > limit_s:
+                    summary = f"nothing else can page, since {error}; meanwhile, on {host}: {_READ_JOURNAL}"
+                    self._page(Event(kind="recorder_lost", summary=summary))
+            else:
+                self._answered_s = time.monotonic()
+                if self._has_paged:
+                    self._page(Event(kind="recorder_back", summary="the recorder answers again"))
+        return max(0, self._due_s - time.monotonic())
+
+    def _page(self, event: Event) -> None:
+        log.log(LEVELS[rule_of(event.kind).severity], "%s: %s", event.kind, printable(event.summary))
+        self._store.add([event])
+        self._has_paged = event.kind == "recorder_lost"
+        self._senders.wake()

@@ -12,20 +12,26 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from slurm_power.config.load import LiveConfig
 from slurm_power.config.schema import Paths
-from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import event_view
-from slurm_power.history.failure_rate import failure_rate_per_gpu_s
 from slurm_power.history.power_packing import device_series
-from slurm_power.history.records import RunSummary, Usage
+from slurm_power.history.records import RunSummary, Usage, failure_rate_per_gpu_s
 from slurm_power.history.store import Store
 from slurm_power.recorder.job_report import job_report, latest_job
 from slurm_power.recorder.status.cache import StatusCache, Visibility
 from slurm_power.recorder.status.liveness import Liveness
 from slurm_power.service.access import Access
-from slurm_power.service.queue_positions import PoolQueue, QueuePosition, QueuePositions, queue_positions_path
-from slurm_power.service.shared import SharedFolderError, run_with_timeout, unpack
+from slurm_power.service.shared import (
+    PoolQueue,
+    QueuePosition,
+    QueuePositions,
+    SharedFolderError,
+    queue_positions_path,
+    run_with_timeout,
+    unpack,
+)
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.records import check_job_label
 from slurm_power.wire import messages, munge

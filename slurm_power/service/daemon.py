@@ -13,20 +13,50 @@ from pathlib import Path
 from typing import TypeVar
 
 from slurm_power import __version__
-from slurm_power.config.load import ConfigError
+from slurm_power.config.load import ConfigError, LiveConfig
 from slurm_power.config.schema import Config
-from slurm_power.config.watch import LiveConfig
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, locked, make_folder
-from slurm_power.history.alerts import rule_of
+from slurm_power.history.alerts import Severity, rule_of
 from slurm_power.history.records import Event, Hello, Record
 from slurm_power.history.spool import Spool
-from slurm_power.service.logs import LEVELS
+from slurm_power.slurm.plugin import find_plugin, plugin_release, release_name
+from slurm_power.slurm.records import SlurmError
 from slurm_power.text import printable
 from slurm_power.wire.key import load_key
 from slurm_power.wire.sockets import Waitable, Wakeup, wait
 from slurm_power.wire.spooled_sender import SpooledSender
 from slurm_power.wire.status import DaemonStatus
+
+LEVELS: dict[Severity, int] = {"info": logging.INFO, "warning": logging.WARNING, "critical": logging.CRITICAL}
+_SYSLOG_PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}
+_SYSLOG_INFO = 6
+
+
+class _JournalFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """The journal makes an entry of each line, so each line of a traceback needs the prefix."""
+        priority = _SYSLOG_PRIORITIES.get(record.levelno, _SYSLOG_INFO)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
+
+
+def _is_stderr_the_journal() -> bool:
+    """Children of a service inherit the variable, even when their output goes elsewhere."""
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    if _is_stderr_the_journal():
+        handler.setFormatter(_JournalFormatter("%(levelname)s %(message)s"))
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -189,3 +219,41 @@ class Daemon:
         except ConfigError as error:
             self.is_config_refused = True
             log.error("keeping the old config: %s", error)
+
+
+_PLUGIN_EVERY_S = 30.0
+
+
+def check_plugin(config: Config, host: str, state_dir: Path, record: Callable[[Event], None]) -> bool:
+    """Return whether the plugin is outdated. This runs a Slurm command for its version, but never calls slurmctld."""
+    slurm = config.slurm.client()
+    alert_file = state_dir / "plugin-outdated"  # on disk, since the fix may come with a restart
+    try:
+        built, release = plugin_release(find_plugin(slurm.conf).read_bytes()), slurm.version()
+    except (OSError, SlurmError):
+        return alert_file.exists()  # Slurm is in the middle of its upgrade, or the plugin is not installed.
+    if built == release and alert_file.exists():
+        summary = f"{host}'s SPANK plugin is built for its Slurm, {release_name(release)}, again"
+        record(Event(kind="plugin_outdated_ended", node=host, summary=summary))
+        alert_file.unlink()
+    elif built and built != release and not alert_file.exists():
+        summary = (
+            f"{host} has Slurm {release_name(release)}, which ignores a SPANK plugin built for {release_name(built)}, "
+            "so --gpu-power does not work; on it and on each upgraded login host, run: slurm-power install"
+        )
+        details = {"slurm": release_name(release), "built_for": release_name(built)}
+        record(Event(kind="plugin_outdated", node=host, summary=summary, details=details))
+        alert_file.touch()
+    return alert_file.exists()
+
+
+def watch_plugin(daemon: Daemon) -> None:
+    """Raise an alert when an upgrade of Slurm has outdated this host's SPANK plugin, and end it after a rebuild."""
+
+    def cycle() -> float:
+        config = daemon.config
+        is_on = config.mode != "off"
+        daemon.has_outdated_plugin = is_on and check_plugin(config, daemon.host, daemon.state_dir, daemon.record)
+        return _PLUGIN_EVERY_S
+
+    daemon.repeat_on_thread("plugin", cycle, _PLUGIN_EVERY_S)

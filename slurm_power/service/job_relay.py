@@ -33,7 +33,7 @@ _REMEMBER_S = 180.0  # a user or a requeue, after the last request
 _ALL_USERS_EVERY_S = 30.0
 _NODES_EVERY_S = 2.0  # at the most
 # The slower slurmctld answers, the less often it is asked.
-_SLEEP_FACTOR, _LEAST_REST_S, _MAX_SLEEP_S = 4, 0.25, 3.0
+_SLEEP_FACTOR, _MIN_SLEEP_S, _MAX_SLEEP_S = 4, 0.25, 3.0
 _REQUEUES_PER_CYCLE = 100  # so that each follows soon after the snapshot that allows it
 _MAX_TRIES = 3
 
@@ -125,8 +125,8 @@ class JobRelay:
             began_s = time.monotonic()
             self._daemon.attempt(self._round)
             sleep_s = min(_SLEEP_FACTOR * (time.monotonic() - began_s), _MAX_SLEEP_S)
-            time.sleep(_LEAST_REST_S)
-            self._has_new_requeue.wait(max(0, sleep_s - _LEAST_REST_S))  # A time limit may be seconds away.
+            time.sleep(_MIN_SLEEP_S)
+            self._has_new_requeue.wait(max(0, sleep_s - _MIN_SLEEP_S))  # A time limit may be seconds away.
 
     def _round(self) -> None:
         began_s, slurm = time.monotonic(), self._daemon.config.slurm.client()

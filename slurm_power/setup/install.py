@@ -19,7 +19,7 @@ from slurm_power.config.schema import Config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import STATE_VERSION, make_folder
 from slurm_power.libraries import NOT_ON_NODES, is_from_install_sh, is_packaged, requirements
-from slurm_power.prioritizer.filter_notes import notes_path
+from slurm_power.prioritizer.decide import notes_path
 from slurm_power.setup import hooks, slurm_files, systemd
 from slurm_power.setup.bundle import IMAGE_VENV, Bundle, build_digest, make_bundle
 from slurm_power.setup.config_source import Fetched, fetch, starter_config

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_power.agent.health.suspension import resume_abandoned
+from slurm_power.agent.health.isolation import resume_abandoned
 from slurm_power.agent.last_good import LAST_GOOD
 from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.load import load_with_text
 from slurm_power.config.schema import Config, Override
 from slurm_power.errors import SlurmPowerError
 from slurm_power.files import LockBusyError, locked
-from slurm_power.prioritizer.filter_notes import notes_path
-from slurm_power.prioritizer.passes import clear as clear_site_factors
+from slurm_power.prioritizer.daemon import clear as clear_site_factors
+from slurm_power.prioritizer.decide import notes_path
 from slurm_power.recorder.client import ask_liveness
 from slurm_power.service.pause import PAUSABLE_PARTS, pause_file
 from slurm_power.setup import slurm_files, systemd

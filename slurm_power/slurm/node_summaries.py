@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 from slurm_power.slurm import hostlist
 from slurm_power.slurm.client import Slurm
-from slurm_power.slurm.parse_text import node_reason
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.parse_text import gpu_count, node_reason
 
 Service = Literal["in", "drained", "down", "asleep"]
 _GROUP_LINE = re.compile(r"(?m)^([a-z_+]+)([*~#!%$@^-]?)\|([\w.,\[\]-]+)\|(.*)$")

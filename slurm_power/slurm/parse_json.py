@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.parse_text import node_of
+from slurm_power.slurm.parse_text import gpu_count, node_of, requested
 from slurm_power.slurm.records import RAN, JobId, JobRequest, Needs, Node, SlurmError
-from slurm_power.slurm.tres import gpu_count, requested
 from slurm_power.text import printable, quoted
 
 Json = dict[str, Any]

@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.parse_text import node_of
+from slurm_power.slurm.parse_text import gpu_count, node_of
 from slurm_power.slurm.records import Job, JobId, Node, SlurmError
-from slurm_power.slurm.tres import gpu_count
 from slurm_power.text import printable
 
 Arguments = TypeVarTuple("Arguments")

@@ -14,5 +14,5 @@ back in service. A *recovery* is one job's way from that node to running again. 
 functions above with no I/O, the journal is saved, and `apply` sends the commands to Slurm. The deciding functions
 share a `cycle.Cycle`, and `rate_limits` holds them back when many nodes fail at once.
 
-People see the results through `events`, `status`, and `rpc` (`slurm-power node` and `release`).
+People see the results through `events` (also status and metrics) and `rpc` (`slurm-power node` and `release`).
 """

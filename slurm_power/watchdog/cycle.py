@@ -12,8 +12,8 @@ from slurm_power.slurm.dependencies import Dependent
 from slurm_power.slurm.records import Job, JobDetail, Node
 from slurm_power.watchdog.apply import Command
 from slurm_power.watchdog.journal import DEAD, Incident, Journal
-from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat, Silence
+from slurm_power.watchdog.nodes.probes import FenceState
 from slurm_power.wire.messages import Finding, Heartbeat
 
 # How soon to decide again.

@@ -22,16 +22,14 @@ from slurm_power.slurm.records import SlurmError
 from slurm_power.watchdog.apply import Applier, Command
 from slurm_power.watchdog.cycle import FAST_POLL_S, CyclePlan, Snapshot
 from slurm_power.watchdog.decide import decide
-from slurm_power.watchdog.events import no_action_events
-from slurm_power.watchdog.jobs.self_requeues import SelfRequeues
+from slurm_power.watchdog.events import figures, health_status, no_action_events
 from slurm_power.watchdog.journal import DEAD, REASON_PREFIX, journal_file
 from slurm_power.watchdog.listener import Listener
 from slurm_power.watchdog.nodes.dead import dead_finding, needs_no_watching
-from slurm_power.watchdog.nodes.fence import Fences
 from slurm_power.watchdog.nodes.liveness import Silence
+from slurm_power.watchdog.nodes.probes import Fences
 from slurm_power.watchdog.observe import SlurmWait, read_slurm
-from slurm_power.watchdog.rpc import NodeRequests
-from slurm_power.watchdog.status import figures, health_status
+from slurm_power.watchdog.rpc import NodeRequests, SelfRequeues
 from slurm_power.wire import messages
 from slurm_power.wire.messages import Finding, NodeQuery, PauseRequest, RelayRequest, ReleaseRequest, RestartRequest
 from slurm_power.wire.rpc import Caller, RequestHandler, RpcServer

@@ -15,10 +15,9 @@ from slurm_power.agent.health.findings import ProbedFaults
 from slurm_power.agent.health.heartbeat import fitted
 from slurm_power.agent.health.monitor import NvmlStalls
 from slurm_power.agent.probes import host
-from slurm_power.agent.probes.gpu_health import GpuHealthChecker
+from slurm_power.agent.probes.gpu_health import GpuHealthChecker, judge_driver, judge_fabric, judge_gpus
 from slurm_power.agent.probes.gpu_history import GpuHistory
-from slurm_power.agent.probes.gpu_readings import judge_driver, judge_fabric, judge_gpus
-from slurm_power.agent.probes.infiniband import Port, PortChecker
+from slurm_power.agent.probes.host import Port, PortChecker
 from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import BUILT_IN, Checks, Storage
 from slurm_power.config.load import ConfigError, parse_config

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.load import ConfigError, parse_config
-from slurm_power.faults.log_parser import MAX_MATCHES, LogParser
+from slurm_power.faults.log_parser import MAX_MATCHES, LogParser, faults_in, worst_action
 from slurm_power.faults.rules import LOG_RULES
-from slurm_power.faults.triage import faults_in, worst_action
 
 XID = "NVRM: Xid (PCI:0000:18:00): "
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:86:00.0): "

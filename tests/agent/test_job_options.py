@@ -6,7 +6,8 @@ import sys
 from slurm_power.agent.caps import claims
 from slurm_power.config.job_options import JOB_OPTIONS, JobOption
 from slurm_power.config.schema import Config
-from slurm_power.setup import hooks, lua
+from slurm_power.setup import hooks
+from slurm_power.setup import hooks as lua
 
 PROLOG = {"SLURM_JOB_ID": "7", "SLURM_JOB_UID": "1"}
 FLOOR = JobOption(

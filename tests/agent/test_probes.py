@@ -12,7 +12,7 @@ import pytest
 
 from slurm_power.agent.probes.program import Program
 from slurm_power.files import write_atomically
-from slurm_power.lab import sysfs
+from slurm_power.lab import gpu_board
 from slurm_power.lab.services import is_alive
 from slurm_power.wire.messages import Diagnostics, Finding
 from tests.agent.watched import QUICK
@@ -145,7 +145,7 @@ def test_renamed_adapters_and_virtual_functions_change_nothing(watched):
     folder, baseline = watched.folder / "n1", watched.baseline
     for number in range(2):
         (folder / f"infiniband/mlx5_{number}").rename(folder / f"infiniband/ibp{9 - number}s0")
-    sysfs.set_port(folder, "mlx5_9", {"state": "4: ACTIVE", "link_layer": "InfiniBand"})
+    gpu_board.set_port(folder, "mlx5_9", {"state": "4: ACTIVE", "link_layer": "InfiniBand"})
     (folder / "pci/0000:0c:00.2").mkdir()
     (folder / "pci/0000:0c:00.2/physfn").symlink_to("../0000:0c:00.0")
     (folder / "infiniband/mlx5_9/device").symlink_to("../../pci/0000:0c:00.2")

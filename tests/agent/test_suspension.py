@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from slurm_power.agent.health import suspension as module
+from slurm_power.agent.health import isolation as module
+from slurm_power.agent.health.isolation import Suspension, resume_abandoned
 from slurm_power.agent.health.old_runs import is_old
-from slurm_power.agent.health.suspension import Suspension, resume_abandoned
 from slurm_power.lab.cluster import wait_for
 from slurm_power.lab.services import is_alive
 from slurm_power.slurm.records import Job, JobId

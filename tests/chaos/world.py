@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from slurm_power.lab import cluster, configs
+from slurm_power.lab import build, cluster
 from slurm_power.lab.layout import GPU_MAX_W, NODE_OVERHEAD_W, Lab, LabSpec
 from slurm_power.lab.services import service_names
 from slurm_power.setup.files import build_library
@@ -34,7 +34,7 @@ def _budget_w(gpus_share):
     return round(SPEC.nodes / 2 * (OVERHEAD_W + SPEC.gpus * GPU_MAX_W * gpus_share))
 
 
-def _slurm_conf(lab, usual=configs.slurm_conf):
+def _slurm_conf(lab, usual=build.slurm_conf):
     """Or a job that needs a broken node would keep the others idle for 30 s, and most faults would meet no job."""
     return usual(lab).replace("SchedulerParameters=", "SchedulerParameters=bf_interval=2,")
 
@@ -65,7 +65,7 @@ class World:
         for old, new in (
             ("probation_s = 3", _WATCHDOG),
             (f":{lab.spec.ports['meters']}/", f":{self.meters.server_port}/"),
-            (f'budget = "{configs.budget_w(lab, "rpp1")}W"', f'budget = "{budget_w}W"'),
+            (f'budget = "{build.budget_w(lab, "rpp1")}W"', f'budget = "{budget_w}W"'),
             (f'overhead = "{NODE_OVERHEAD_W}W"', f'overhead = "{OVERHEAD_W}W"'),
         ):
             assert old in text, old
@@ -150,7 +150,7 @@ def world_in(folder, first_job_id, without="", *, has_fence=True):
         environment |= {"PYTHONPATH": str(HERE / "without"), "CHAOS_WITHOUT": without}
     with ExitStack() as stack:
         # Only the keeper's family gets that environment.
-        with mock.patch.dict(os.environ, environment), mock.patch.object(configs, "slurm_conf", _slurm_conf):
+        with mock.patch.dict(os.environ, environment), mock.patch.object(build, "slurm_conf", _slurm_conf):
             stack.enter_context(cluster.running(lab, spec))
         world = World(lab, levers)
         stack.callback(world.meters.shutdown)

@@ -9,9 +9,8 @@ from pathlib import Path
 import click
 import pytest
 
-from slurm_power.cli.manuals import manual_files
+from slurm_power.cli.manuals import manual_files, tables
 from slurm_power.setup.files import write_files
-from slurm_power.setup.reference import tables
 from tests.cli.test_conventions import walk
 
 BASH = """source "$0/bash-completion/completions/slurm-power"

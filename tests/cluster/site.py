@@ -11,11 +11,10 @@ from pathlib import Path
 from slurm_power.config.load import load_config
 from slurm_power.errors import SlurmPowerError
 from slurm_power.lab import cluster, faults
-from slurm_power.lab.cluster import running, wait_for
+from slurm_power.lab.cluster import LabUser, running, wait_for
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
 from slurm_power.lab.services import service_names
-from slurm_power.lab.user import LabUser
 from slurm_power.slurm import reservations
 from slurm_power.slurm.reservations import RESERVATION_PREFIX
 from slurm_power.watchdog.journal import journal_file

@@ -16,7 +16,7 @@ from slurm_power.config.load import load_config
 from slurm_power.lab import cluster, faults
 from slurm_power.lab.service_manager import started_file
 from slurm_power.slurm.dependencies import dependents
-from slurm_power.watchdog.nodes.fence import Fences
+from slurm_power.watchdog.nodes.probes import Fences
 
 SPEC = {"first_job_id": 22_000}
 WATCHDOG = "pulse_s = 1\nsilent_s = 3\nmax_drains = 100\nmax_downs = 100"

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import pytest
 
-from slurm_power.lab import configs
+from slurm_power.lab import build
 from tests.cluster import test_restart_prolog as restart
 from tests.cluster.site import site_of
 
@@ -31,7 +31,7 @@ def test_a_job_gets_its_container_on_a_node_that_was_down():
     assert done.returncode == 0, done.stderr[-4000:]
 
 
-def with_containers(lab, plain=configs.slurm_conf):
+def with_containers(lab, plain=build.slurm_conf):
     (lab.etc / "job_container.conf").write_text(f"AutoBasePath=true\nBasePath={OUTSIDE_TMP}/containers\n")
     return plain(lab).replace("PrologFlags=Alloc", "PrologFlags=Contain\nJobContainerType=job_container/tmpfs")
 
@@ -44,7 +44,7 @@ def assert_runs_in_a_container(site, job):
 
 
 def main():
-    with patch.object(configs, "slurm_conf", with_containers), site_of(**restart.SPEC) as site:
+    with patch.object(build, "slurm_conf", with_containers), site_of(**restart.SPEC) as site:
         site.cli("lab", "kill", "watchdog")
         job = restart.start(site)
         restart.mark_down(site, job, "power-loss")

@@ -12,10 +12,9 @@ import psutil
 import pytest
 
 from slurm_power.lab import cluster
-from slurm_power.lab.cluster import wait_for
+from slurm_power.lab.cluster import LabUser, wait_for
 from slurm_power.lab.layout import Lab
 from slurm_power.lab.services import is_alive, with_descendants
-from slurm_power.lab.user import LabUser
 
 COMMAND = (sys.executable, "-m", "slurm_power")
 

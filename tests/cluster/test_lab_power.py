@@ -18,8 +18,8 @@ import pytest
 from slurm_power.config.load import load_config, parse_config
 from slurm_power.fence.power import FenceError, is_off, power_off
 from slurm_power.lab import cluster, faults, redfish
+from slurm_power.lab.build import library_path
 from slurm_power.lab.gpu_board import read_gpus
-from slurm_power.lab.network import library_path
 from slurm_power.lab.redfish import panel_draw_w
 from slurm_power.lab.services import is_alive, job_steps, with_descendants
 from tests.cluster.site import site_of

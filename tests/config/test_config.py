@@ -2,8 +2,7 @@ import codecs
 
 import pytest
 
-from slurm_power.config.load import ConfigError, load_config, parse_config
-from slurm_power.config.watch import LiveConfig
+from slurm_power.config.load import ConfigError, LiveConfig, load_config, parse_config
 from slurm_power.lab.cluster import wait_for
 from slurm_power.setup.files import asset
 

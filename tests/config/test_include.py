@@ -6,8 +6,15 @@ import pytest
 
 from slurm_power.agent import last_good
 from slurm_power.cli.main import main
-from slurm_power.config.load import ConfigError, config_digest, load_config, load_contact, load_with_text, parse_config
-from slurm_power.config.watch import LiveConfig
+from slurm_power.config.load import (
+    ConfigError,
+    LiveConfig,
+    config_digest,
+    load_config,
+    load_contact,
+    load_with_text,
+    parse_config,
+)
 from slurm_power.lab.cluster import wait_for
 from slurm_power.setup.config_source import Fetched
 from slurm_power.setup.install import existing_config_text

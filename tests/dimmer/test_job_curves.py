@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_power.config.job_curves import JobCurve
+from slurm_power.config.power import JobCurve
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.marginal_throughput import MarginalThroughput, Slopes, pinned
+from slurm_power.dimmer.curve_tables import MarginalThroughput, Slopes, pinned
 from slurm_power.dimmer.decide import DEADBAND_W
 from slurm_power.meters.reading import MeterReading
 from tests.dimmer.hall import Hall, device, hardware

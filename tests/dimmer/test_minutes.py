@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from slurm_power.dimmer.output.minutes import MinuteSummarizer
+from slurm_power.dimmer.reporting import MinuteSummarizer
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history import power_table
+from slurm_power.history import store as power_table
 from slurm_power.history.power_packing import MinuteDraws, pack_draws, pack_names, unpack_draws
 from slurm_power.history.records import PowerMinute, Record
 from slurm_power.history.store import Store

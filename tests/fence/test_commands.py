@@ -5,7 +5,7 @@ import pytest
 
 from slurm_power.fence.power import is_off, power_off
 from slurm_power.lab.services import is_alive
-from slurm_power.watchdog.nodes.fence import Fences
+from slurm_power.watchdog.nodes.probes import Fences
 from tests.fence.fences import PASSWORD, failure, fenced
 from tests.meters.servers import until
 

@@ -10,12 +10,11 @@ import pytest
 
 from slurm_power import units
 from slurm_power.errors import SlurmPowerError
-from slurm_power.faults.log_parser import LogParser
-from slurm_power.faults.triage import conclusion, faults_in
+from slurm_power.faults.log_parser import LogParser, conclusion, faults_in
 from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.saved_log import SavedLog
 from slurm_power.slurm import hostlist
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.parse_text import gpu_count
 from slurm_power.wire.messages import Finding, decode, encode
 from tests.agent.test_classifier import MESSAGES, PREFIXES
 from tests.cli.test_triage import SAVED

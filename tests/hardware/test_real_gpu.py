@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from slurm_power.gpu.driver import MAX_SILENCE_S, Driver
-from slurm_power.job.readings import NodeReading, choose_gpus, gpu_state
+from slurm_power.job.hang import NodeReading, choose_gpus, gpu_state
 from slurm_power.job.smoother import Smoother
 
 FIELDS = ("uuid", "power.min_limit", "power.max_limit", "power.limit", "enforced.power.limit")

@@ -8,12 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.history.failure_rate import DEFAULT_GPU_S_PER_FAILURE
-from slurm_power.history.records import Event, RunSummary, Usage
+from slurm_power.history.records import DEFAULT_GPU_S_PER_FAILURE, Event, RunSummary, Usage
 from slurm_power.history.store import Store
 from slurm_power.recorder import queries
 from slurm_power.slurm.records import Job, JobId
-from slurm_power.watchdog.jobs.self_requeues import SelfRequeues
+from slurm_power.watchdog.rpc import SelfRequeues
 from slurm_power.wire.messages import RecorderRequest, RestartRequest, WireError, decode, encode
 from slurm_power.wire.rpc import Caller
 

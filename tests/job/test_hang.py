@@ -5,8 +5,7 @@ from msgspec import structs
 
 from slurm_power.gpu.records import Gpu
 from slurm_power.job.folder import Progress
-from slurm_power.job.hang import HangDetector
-from slurm_power.job.readings import GpuReading, NodeReading, choose_gpus, gpu_state, is_dimmed
+from slurm_power.job.hang import GpuReading, HangDetector, NodeReading, choose_gpus, gpu_state, is_dimmed
 
 STALLED = Progress(steps=50, longest_gap_s=2)
 IDLE_W, SPINNING_W, BUSY_W = 70, 140, 600

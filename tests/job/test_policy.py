@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_power.history.failure_rate import failure_rate_per_gpu_s
+from slurm_power.history.records import failure_rate_per_gpu_s
 from slurm_power.job import policy
 from slurm_power.job.attempts import earlier_attempts, summarize, summary_lines
 from slurm_power.job.environment import RunOptions, read_environment
-from slurm_power.job.folder import Progress, RunFolder
-from slurm_power.job.leftovers import sweep
+from slurm_power.job.folder import Progress, RunFolder, sweep
 from slurm_power.job.policy import CheckpointRequest, CommandExit
 from slurm_power.slurm.own_job import JobState
 

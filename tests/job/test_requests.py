@@ -65,7 +65,7 @@ class Controller(Slurm):
 
 @pytest.fixture
 def relay_to(monkeypatch):
-    monkeypatch.setattr(job_relay, "_LEAST_REST_S", 0.01)
+    monkeypatch.setattr(job_relay, "_MIN_SLEEP_S", 0.01)
 
     def make(controller, *, mode="observe", hides_nodes=False):
         config = SimpleNamespace(mode=mode, slurm=SimpleNamespace(client=lambda: controller))

@@ -9,7 +9,7 @@ import pytest
 from slurm_power.gpu.driver import Driver
 from slurm_power.job import api
 from slurm_power.job.smoother import Smoother, core
-from slurm_power.job.smoother.pacing import SLICE_S, Duty, Slice, parse_floor
+from slurm_power.job.smoother.core import SLICE_S, Duty, Slice, parse_floor
 from slurm_power.lab.gpu_board import LIBRARY
 
 

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 import pytest
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.lab import configs
+from slurm_power.lab import build
 
 
 def test_ports_that_a_starting_lab_has_not_bound_yet_go_to_no_other(monkeypatch):
-    monkeypatch.setattr(configs, "_PORTS", range(9_600, 9_600 + 3 * configs._PORT_BLOCK))  # two blocks that no lab gets
+    monkeypatch.setattr(build, "_PORTS", range(9_600, 9_600 + 3 * build._PORT_BLOCK))  # two blocks that no lab gets
     with ExitStack() as claims:
-        assert configs._free_ports(["web"], claims) != configs._free_ports(["web"], claims)
+        assert build._free_ports(["web"], claims) != build._free_ports(["web"], claims)
         with pytest.raises(SlurmPowerError, match="not enough free ports"):
-            configs._free_ports(["web"], claims)
+            build._free_ports(["web"], claims)
     with ExitStack() as claims:
-        assert configs._free_ports(["web"], claims)
+        assert build._free_ports(["web"], claims)

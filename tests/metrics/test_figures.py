@@ -3,11 +3,11 @@ import subprocess
 import sys
 
 from slurm_power.agent.caps.node import NodeSnapshot
-from slurm_power.agent.metrics import MetricsFile
-from slurm_power.dimmer.output.metrics import DimmerMetrics
+from slurm_power.agent.daemon import MetricsFile
+from slurm_power.dimmer.reporting import DimmerMetrics
 from slurm_power.gpu.records import Gpu
 from slurm_power.meters.reading import MeterReading
-from slurm_power.watchdog import status as watchdog
+from slurm_power.watchdog import events as watchdog
 from tests.dimmer.hall import METER, Hall, device, hardware, panel
 from tests.metrics.tools import values_in
 from tests.watchdog.world import World

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from slurm_power.lab.build import build_hardware
 from slurm_power.lab.cluster import wait_for
-from slurm_power.lab.configs import build_hardware
 from slurm_power.lab.gpu_board import LIBRARY, GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
 

@@ -4,11 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.config.load import parse_config
-from slurm_power.prioritizer.decide import QueueSnapshot, Scale, decide, take_back, wanted_factors
-from slurm_power.prioritizer.filter_notes import FilterNotes
+from slurm_power.prioritizer.decide import FilterNotes, QueueSnapshot, Scale, decide, take_back, wanted_factors
 from slurm_power.prioritizer.observe import Partition, Pool, rank
-from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.predict import Predictor
+from slurm_power.prioritizer.policies import POLICIES, Predictor
 from tests.prioritizer.jobs import NOW, job
 
 CONFIG = parse_config('mode = "enforce"\n[prioritizer]\nmax_updates = 2')

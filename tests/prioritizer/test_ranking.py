@@ -1,6 +1,5 @@
 from slurm_power.prioritizer.observe import Partition, Pool, first_backlogs, partitions_of, rank, with_all_gpus
-from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.predict import Predictor
+from slurm_power.prioritizer.policies import POLICIES, Predictor
 from slurm_power.slurm.records import Node
 from tests.prioritizer.jobs import NOW, job
 

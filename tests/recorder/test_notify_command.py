@@ -81,7 +81,7 @@ import pathlib, sys
 import slurm_power.agent.daemon, slurm_power.recorder.client, slurm_power.cli.notify
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
-from slurm_power.service.logs import start_logging
+from slurm_power.service.daemon import start_logging
 assert "httpx" not in sys.modules
 start_logging()
 daemon = Daemon("watchdog", pathlib.Path(sys.argv[1]))

@@ -7,15 +7,15 @@ import msgspec
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.dimmer.output.status import StatusBuilder
+from slurm_power.dimmer.reporting import StatusBuilder
 from slurm_power.history.records import Event, Hello
 from slurm_power.recorder.status import cache
 from slurm_power.recorder.status.cache import SlurmNodes, Visibility
 from slurm_power.recorder.status.model import Overview
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.node_summaries import parse_groups
+from slurm_power.watchdog.events import health_status
 from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat
-from slurm_power.watchdog.status import health_status
 from slurm_power.wire.messages import decode, encode
 from slurm_power.wire.sockets import MAX_MESSAGE_BYTES
 from slurm_power.wire.status import CurtailmentRow, DaemonStatus, DimmedJobRow, HealthStatus, PowerStatus, cut_to_fit

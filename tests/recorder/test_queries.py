@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from slurm_power.dimmer.output.minutes import MinuteSummarizer
+from slurm_power.dimmer.reporting import MinuteSummarizer
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.power_packing import MinuteDraws, MinuteLimits, pack_draws, pack_limits, pack_names
 from slurm_power.history.records import Event, PowerMinute, Record

@@ -5,8 +5,8 @@ import random
 import msgspec
 import pytest
 
+from slurm_power.agent.caps.reconcile import add_usage
 from slurm_power.agent.caps.state import BootState, Claim
-from slurm_power.agent.caps.usage import add_usage
 from slurm_power.cli.job import describe_slowness
 from slurm_power.gpu.records import Clocks, Gpu
 from slurm_power.history.records import LimitSpan, Usage

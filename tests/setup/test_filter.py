@@ -10,7 +10,7 @@ from slurm_power.agent.caps.limits import GpuRange, grant
 from slurm_power.agent.caps.state import Claim
 from slurm_power.config.load import parse_config
 from slurm_power.history.records import Usage
-from slurm_power.setup.lua import render_filter
+from slurm_power.setup.hooks import render_filter
 
 LUAS = ["lua5.1", "lua5.2", "lua5.3", "lua5.4"]
 RULES = """mode = "enforce"

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from slurm_power.config.load import parse_config
-from slurm_power.prioritizer.filter_notes import notes_path, read_notes
-from slurm_power.setup.lua import render_filter
+from slurm_power.prioritizer.decide import notes_path, read_notes
+from slurm_power.setup.hooks import render_filter
 from slurm_power.slurm.client import IF_FACTOR
 from slurm_power.slurm.records import BOOST, BOOST_SPREAD, boosted
 from tests.prioritizer.jobs import job

@@ -9,9 +9,8 @@ from slurm_power.config.load import parse_config
 from slurm_power.prioritizer import first_factors
 from slurm_power.prioritizer.decide import Scale, wanted_factors
 from slurm_power.prioritizer.observe import Partition, Pool, rank
-from slurm_power.prioritizer.policies import POLICIES
-from slurm_power.prioritizer.predict import Predictor
-from slurm_power.setup.lua import render_filter
+from slurm_power.prioritizer.policies import POLICIES, Predictor
+from slurm_power.setup.hooks import render_filter
 from tests.prioritizer.jobs import NOW, job
 
 pytestmark = pytest.mark.parametrize("lua", ["lua5.1", "lua5.2", "lua5.3", "lua5.4"])

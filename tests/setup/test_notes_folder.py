@@ -2,7 +2,7 @@ import os
 
 from slurm_power.config.load import parse_config
 from slurm_power.config.schema import Paths
-from slurm_power.prioritizer.filter_notes import notes_path, read_notes
+from slurm_power.prioritizer.decide import notes_path, read_notes
 from slurm_power.setup.install import prepare_notes
 from slurm_power.setup.layout import InstallLayout
 from slurm_power.setup.site import Site

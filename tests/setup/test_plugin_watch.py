@@ -1,5 +1,5 @@
 from slurm_power.config.load import parse_config
-from slurm_power.service.plugin_watch import check_plugin
+from slurm_power.service.daemon import check_plugin
 
 
 def test_an_upgrade_of_slurm_raises_one_alert_and_the_new_plugin_ends_it(tmp_path):

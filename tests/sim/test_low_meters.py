@@ -6,9 +6,8 @@ import pytest
 from slurm_power.config.load import parse_config
 from slurm_power.curves.measured import MEASURED
 from slurm_power.sim.power import twin
-from slurm_power.sim.power.hall import Hall
+from slurm_power.sim.power.hall import Hall, schedule, training_load
 from slurm_power.sim.power.hardware import Meters
-from slurm_power.sim.power.jobs import schedule, training_load
 from slurm_power.sim.power.strategies import DimmerStrategy
 from tests.dimmer.hall import METER, device, hardware
 

@@ -9,8 +9,8 @@ from slurm_power.inputs.jobs.read import read_trace
 from slurm_power.inputs.jobs.trace import JobTrace
 from slurm_power.prioritizer.policies import POLICIES, Policy
 from slurm_power.sim.queue import machines
-from slurm_power.sim.queue.compare import measure
 from slurm_power.sim.queue.replay import SchedulerRules, replay
+from slurm_power.sim.queue.results import measure
 from slurm_power.sim.queue.workload import ClusterShape, generate, prepare, usual_limit_s
 
 # Each job is the time since the one before, its run time, how much longer its limit is, and its GPUs.

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from slurm_power.curves.measured import MEASURED
+from slurm_power.sim.power.hall import ScheduledJob, jobs_by_second
 from slurm_power.sim.power.hardware import Gpus
-from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second
-from slurm_power.sim.power.summary import swing_w
+from slurm_power.sim.power.results import swing_w
 from slurm_power.units import parse_amount
 from tests.sim.conftest import PAIR
 

@@ -9,10 +9,9 @@ from benchmarks.twin import steady_schedule
 from slurm_power.config.load import parse_config
 from slurm_power.curves.curve import Curve
 from slurm_power.curves.measured import MEASURED
-from slurm_power.sim.power import breakers
-from slurm_power.sim.power.hall import Hall
+from slurm_power.sim.power import hardware as breakers
+from slurm_power.sim.power.hall import Hall, ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.sim.power.hardware import Gpus, Meters
-from slurm_power.sim.power.jobs import ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.sim.power.optimum import Optimum
 from slurm_power.sim.power.strategies import FixedStrategy, PerNodeStrategy, SimulatedAgent
 from slurm_power.sim.power.twin import run_strategy

@@ -4,8 +4,8 @@ import pytest
 
 from slurm_power.slurm import client
 from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.own_job import submit
 from slurm_power.slurm.records import SlurmError
-from slurm_power.slurm.submit import submit
 
 SERVER = "127.0.0.1:1"
 

@@ -5,8 +5,8 @@ import pytest
 
 from slurm_power.slurm import parse_json, parse_text
 from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.parse_text import gpu_count
 from slurm_power.slurm.records import SlurmError
-from slurm_power.slurm.tres import gpu_count
 
 
 def recorded(samples, *patterns):

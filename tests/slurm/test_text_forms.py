@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_power.slurm.hostlist import expand, fold
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.parse_text import gpu_count
 
 
 @pytest.mark.parametrize(

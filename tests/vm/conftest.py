@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from slurm_power.lab import redfish
-from slurm_power.lab.configs import build_hardware
+from slurm_power.lab.build import build_hardware
 from slurm_power.lab.gpu_board import GpuBoard
 from slurm_power.lab.layout import Lab, LabSpec
 from tests.vm.cluster import Cluster

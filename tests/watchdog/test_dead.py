@@ -5,10 +5,10 @@ import pytest
 
 from slurm_power.history.alerts import dedup_key, resolved_keys, rule_of
 from slurm_power.service.pause import Pause
-from slurm_power.slurm.probe import probe
 from slurm_power.slurm.records import JobId
-from slurm_power.watchdog.nodes.fence import FenceState
+from slurm_power.slurm.slurmd import probe
 from slurm_power.watchdog.nodes.liveness import Liveness
+from slurm_power.watchdog.nodes.probes import FenceState
 from slurm_power.wire.messages import Heartbeat
 from tests.watchdog.world import World
 

@@ -8,7 +8,7 @@ from slurm_power.history.alerts import rule_of
 from slurm_power.service.pause import Pause
 from slurm_power.slurm.parse_text import job_detail
 from slurm_power.slurm.records import JobSize
-from slurm_power.watchdog.nodes.fence import FenceState
+from slurm_power.watchdog.nodes.probes import FenceState
 from slurm_power.wire.messages import PastRun
 from tests.watchdog.world import World
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from slurm_power.slurm.probe import probe
+from slurm_power.slurm.slurmd import probe
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.watchdog.nodes.probes import PeerChooser
 from slurm_power.wire.isolation import ALONE_S, EVIDENCE_S, FRESH_S

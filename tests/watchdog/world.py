@@ -10,8 +10,8 @@ from slurm_power.watchdog.apply import ORDER
 from slurm_power.watchdog.cycle import SlurmSetup, Snapshot
 from slurm_power.watchdog.decide import decide
 from slurm_power.watchdog.journal import Journal
-from slurm_power.watchdog.nodes.fence import FenceState
 from slurm_power.watchdog.nodes.liveness import ReceivedHeartbeat, Silence
+from slurm_power.watchdog.nodes.probes import FenceState
 from slurm_power.wire.messages import Finding, Heartbeat
 
 STEP_S = 0.5

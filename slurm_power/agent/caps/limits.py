@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from slurm_power.agent.caps.state import Claim, HeldLease
 from slurm_power.config.caps import Bounds, Caps
-from slurm_power.config.job_curves import JobCurve
 from slurm_power.config.job_options import GPU_POWER, POWER_TIER
+from slurm_power.config.power import JobCurve
 from slurm_power.config.schema import Config
 from slurm_power.config.types import TIERS, ModeName, TierName
 from slurm_power.gpu.records import Gpu

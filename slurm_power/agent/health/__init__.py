@@ -7,6 +7,6 @@ From a GPU fault to the watchdog, in reading order:
     findings     turns a line or a symptom into a Finding, and holds back repeats
     heartbeat    sends findings, diagnostics and heartbeats, and keeps the watchdog's replies
 
-`reset` resets GPUs. Around a node that is cut off or DOWN: `isolation` decides to suspend its jobs, `suspension` sends
-the signals, and `old_runs` kills or resumes them afterwards. `missed_jobs` gets a restarted job its prolog.
+`reset` resets GPUs. Around a node that is cut off or DOWN: `isolation` suspends its jobs, and
+`old_runs` kills or resumes them afterwards. `missed_jobs` gets a restarted job its prolog.
 """

@@ -17,7 +17,7 @@ from slurm_power.agent.health.heartbeat import HeartbeatSender, Outbox
 from slurm_power.agent.health.kernel_log import KernelLog
 from slurm_power.agent.health.old_runs import StrandedSteps
 from slurm_power.agent.health.reset import Resetter
-from slurm_power.agent.probes import gpu_readings
+from slurm_power.agent.probes import gpu_health
 from slurm_power.agent.probes.gpu_history import GpuHistoryFile, inventory_file, monotonic_of
 from slurm_power.agent.probes.runner import ExpectedInventory, Probe, ProbeCatalog, ProbeRunner
 from slurm_power.agent.probes.symptoms import ProbeResult, cannot_tell, inconclusive
@@ -116,7 +116,7 @@ class NodeChecks:
 
     def expected_gpus(self, expected: ExpectedInventory | None) -> int:
         hardware = self._config.tree.hardware.get(self._node)
-        return max(hardware.gpus if hardware else 0, expected.counts.get(gpu_readings.COUNT, 0) if expected else 0)
+        return max(hardware.gpus if hardware else 0, expected.counts.get(gpu_health.COUNT, 0) if expected else 0)
 
     def run(self, view: NodeSnapshot, expected: ExpectedInventory | None, *, at_epilog: bool) -> list[DueFinding]:
         """Judge the latest readings, start the probes that are due, and return the findings to send."""
@@ -125,12 +125,12 @@ class NodeChecks:
         def allowing_stalls(probe: str, result: ProbeResult, timeout_s: float) -> ProbeResult:
             return self._stalls.allow_for(probe, result, view.claims, time.time() - timeout_s, timing.stall_s)
 
-        driver = gpu_readings.judge_driver(view, gpu_count, timing)
+        driver = gpu_health.judge_driver(view, gpu_count, timing)
         self.add_result("(driver)", allowing_stalls("(driver)", driver, self._config.agent.nvml_timeout_s))
-        fabric = gpu_readings.judge_fabric(view, gpu_count, timing, has_joined=self._has_joined_fabric)
+        fabric = gpu_health.judge_fabric(view, gpu_count, timing, has_joined=self._has_joined_fabric)
         self.add_result("(fabric)", fabric)
         self._has_joined_fabric |= bool(view.gpus) and all(gpu.fabric == "ready" for gpu in view.gpus)
-        self.add_result("(gpus)", gpu_readings.judge_gpus(view, gpu_count, timing), at_epilog=at_epilog)
+        self.add_result("(gpus)", gpu_health.judge_gpus(view, gpu_count, timing), at_epilog=at_epilog)
         for probe, result, is_for_epilog in self.runner.collect(now_s):
             self.add_result(probe.name, allowing_stalls(probe.name, result, probe.timeout_s), at_epilog=is_for_epilog)
         if view.read_at:

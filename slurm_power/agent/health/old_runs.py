@@ -9,8 +9,7 @@ from collections.abc import Collection, Mapping
 import psutil
 
 from slurm_power.agent.health.heartbeat import HeartbeatSender
-from slurm_power.agent.health.isolation import IsolationGuard
-from slurm_power.agent.health.suspension import Suspension, is_starting
+from slurm_power.agent.health.isolation import IsolationGuard, Suspension, is_starting
 from slurm_power.agent.steps import NodeSteps, ProcessTable, Step, jobs_with_steps, kill_stepd
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon

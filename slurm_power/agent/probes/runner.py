@@ -17,7 +17,7 @@ from slurm_power.agent.caps.node import NodeCaps
 from slurm_power.agent.probes import gpu_health, host
 from slurm_power.agent.probes.gpu_health import GpuProbe
 from slurm_power.agent.probes.gpu_history import GpuHistoryFile
-from slurm_power.agent.probes.infiniband import PortChecker, read_ports
+from slurm_power.agent.probes.host import PortChecker, read_ports
 from slurm_power.agent.probes.program import Program, ProgramResult
 from slurm_power.agent.probes.symptoms import ProbeResult, Symptom, cannot_tell, inconclusive, symptom
 from slurm_power.config.checks import Checks, Command, Timing

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
-from slurm_power.dimmer.allocate.marginal_throughput import Slopes, draw_at, is_pinned, pinned
 from slurm_power.dimmer.arrays import Array, Table, TreeArrays, column
+from slurm_power.dimmer.curve_tables import Slopes, draw_at, is_pinned, pinned
 from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE
 from slurm_power.wire.messages import GpuReport, PowerReport
 

@@ -9,8 +9,8 @@ import numpy as np
 from slurm_power.config.power import Dimmer
 from slurm_power.config.types import TIERS
 from slurm_power.dimmer import model
-from slurm_power.dimmer.allocate.marginal_throughput import draw_at, pinned
 from slurm_power.dimmer.arrays import Array
+from slurm_power.dimmer.curve_tables import draw_at, pinned
 from slurm_power.dimmer.decide import DEADBAND_W
 from slurm_power.dimmer.estimate.fleet import ENFORCE, NO_REPORT, OBSERVE, Fleet, peak_w, seen_peak_w
 from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE

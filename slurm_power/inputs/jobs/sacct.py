@@ -22,7 +22,7 @@ import numpy as np
 from slurm_power.inputs.source import MB, Source
 from slurm_power.inputs.table import MAX_TITLE_ROWS, Chunk, Column, ColumnMap, Record, Row, Table, tidy
 from slurm_power.inputs.values import MISSING, NO_VALUE, UNREADABLE
-from slurm_power.slurm.tres import gpu_count
+from slurm_power.slurm.parse_text import gpu_count
 from slurm_power.text import printable, quoted
 
 FIELDS = "JobID,User,Partition,Submit,Eligible,Start,End,ElapsedRaw,TimelimitRaw,State,AllocTRES,NodeList,JobName"

@@ -9,9 +9,8 @@ from typing import Any
 import tomlkit
 
 from slurm_power.config.power import LEAST_CORRECTION, MOST_CORRECTION
-from slurm_power.config.safe_caps import SafeCap, safe_caps
 from slurm_power.config.schema import Config
-from slurm_power.config.tree import PowerTree, Rating, device_corrections
+from slurm_power.config.tree import PowerTree, Rating, SafeCap, device_corrections, safe_caps
 from slurm_power.inputs.series.series import Recording
 from slurm_power.planning.calibration import RefusedError
 from slurm_power.planning.calibration.compare import Comparison, compare

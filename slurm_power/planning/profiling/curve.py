@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slurm_power.config.job_curves import JobCurve
+from slurm_power.config.power import JobCurve
 from slurm_power.config.schema import Config
 from slurm_power.curves.sheet import MAX_FALL
 from slurm_power.errors import SlurmPowerError

@@ -19,8 +19,8 @@ from slurm_power.files import LockBusyError, StateFile, locked, write_atomically
 from slurm_power.planning.profiling.curve import MeasuredCurve
 from slurm_power.planning.profiling.trial import StepSample, Trial, TrialResult
 from slurm_power.slurm.client import Slurm
+from slurm_power.slurm.own_job import filter_refusal, submit
 from slurm_power.slurm.records import CRASHED, RAN, Job
-from slurm_power.slurm.submit import filter_refusal, submit
 from slurm_power.text import printable
 from slurm_power.units import format_duration
 

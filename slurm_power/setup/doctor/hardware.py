@@ -14,18 +14,17 @@ import msgspec
 
 from slurm_power.agent.caps.node import CapTrial, NodeSnapshot
 from slurm_power.agent.health.kernel_log import last_lines
-from slurm_power.agent.probes import gpu_readings as gpu_checks
+from slurm_power.agent.probes import gpu_health as gpu_checks
 from slurm_power.agent.probes import host as host_checks
 from slurm_power.agent.probes.gpu_health import GpuHealthChecker
 from slurm_power.agent.probes.gpu_history import GpuHistory, history_file, inventory_file
-from slurm_power.agent.probes.infiniband import PortChecker, read_ports
+from slurm_power.agent.probes.host import PortChecker, read_ports
 from slurm_power.agent.probes.symptoms import Symptom
 from slurm_power.agent.standalone import standalone_caps
 from slurm_power.config.checks import KERNEL_LOG
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
-from slurm_power.faults.log_parser import LogParser
-from slurm_power.faults.triage import faults_in
+from slurm_power.faults.log_parser import LogParser, faults_in
 from slurm_power.gpu.driver import NvmlUnavailableError
 from slurm_power.gpu.records import CallTime, Gpu, GpuHealth, HealthReading
 from slurm_power.setup.doctor.host import CHECK_NVML, gpu_faults

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from slurm_power.config.include import ConfigFile
+from slurm_power.config.load import ConfigFile
 from slurm_power.config.schema import Config, for_node
 from slurm_power.errors import SlurmPowerError
 from slurm_power.gpu.numbering import job_uuids

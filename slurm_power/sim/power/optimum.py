@@ -6,8 +6,7 @@ import highspy
 import numpy as np
 
 from slurm_power.errors import SlurmPowerError
-from slurm_power.sim.power.hall import Hall
-from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
+from slurm_power.sim.power.hall import Hall, JobsInSecond, ScheduledJob
 
 
 class Optimum:

@@ -10,16 +10,14 @@ import numpy as np
 
 from slurm_power.agent.caps.limits import GpuRange, Limit, allowance
 from slurm_power.agent.caps.state import HeldLease
-from slurm_power.config.job_curves import JobCurve
-from slurm_power.config.power import LINES
+from slurm_power.config.power import LINES, JobCurve
 from slurm_power.config.schema import Config
 from slurm_power.config.tree import line_share
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.dimmer.controller import Controller
 from slurm_power.meters.reading import MeterReading
-from slurm_power.sim.power.hall import Hall, NodeSums
+from slurm_power.sim.power.hall import Hall, JobsInSecond, NodeSums, ScheduledJob
 from slurm_power.sim.power.hardware import Meters, SecondResult
-from slurm_power.sim.power.jobs import JobsInSecond, ScheduledJob
 from slurm_power.wire.messages import GpuReport, Lease, PowerReport
 
 _GAIN = 0.5  # With more, the lag of the meter and of the average makes the limits oscillate.

@@ -9,7 +9,7 @@ import numpy as np
 from slurm_power.curves.curve import Floats
 from slurm_power.errors import SlurmPowerError
 from slurm_power.inputs.series.read import SeriesOptions, read_recording
-from slurm_power.sim.power.jobs import load_for
+from slurm_power.sim.power.hall import load_for
 from slurm_power.text import quoted
 
 MIN_S = 10

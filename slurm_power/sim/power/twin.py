@@ -10,10 +10,9 @@ import numpy as np
 from slurm_power.curves.curve import Curve, Floats
 from slurm_power.curves.measured import MEASURED
 from slurm_power.errors import SlurmPowerError
-from slurm_power.sim.power import breakers
-from slurm_power.sim.power.hall import Hall
+from slurm_power.sim.power import hardware
+from slurm_power.sim.power.hall import Hall, LoadPattern, ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.sim.power.hardware import Gpus
-from slurm_power.sim.power.jobs import LoadPattern, ScheduledJob, jobs_by_second, schedule, training_load
 from slurm_power.sim.power.strategies import DimmerStrategy, FixedStrategy, PerNodeStrategy, Strategy
 from slurm_power.units import Amount
 
@@ -124,9 +123,9 @@ def run_strategy(
     overloads = []
     for rating, row in zip(hall.ratings, loads, strict=True):
         name = rating.device.name
-        overloads.append(Overload(*breakers.longest_overload(row), rating.name))
-        if time_s := breakers.trip_time_s(row, breakers.SWITCHBOARD if name in parents else breakers.PANEL):
+        overloads.append(Overload(*hardware.longest_overload(row), rating.name))
+        if time_s := hardware.trip_time_s(row, hardware.SWITCHBOARD if name in parents else hardware.PANEL):
             trips_s[name] = min(time_s, trips_s.get(name, time_s))
-    fullest = np.max([breakers.averaged(row) for row in loads], axis=0)
+    fullest = np.max([hardware.averaged(row) for row in loads], axis=0)
     longest, dimmed = max(overloads), dimmed_gpu_s / max(busy_gpu_s, 1)
     return StrategyResult(work_gpu_s, mean_limit_w, fullest, hall_w, trips_s, longest, strategy.held_node_s, dimmed)

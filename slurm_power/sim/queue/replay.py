@@ -9,8 +9,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from slurm_power.prioritizer.policies import Cluster, Floats, Ints, Policy, Queue, arrival, backlogs_s
-from slurm_power.prioritizer.predict import JobKind, Predictor
+from slurm_power.prioritizer.policies import (
+    Cluster,
+    Floats,
+    Ints,
+    JobKind,
+    Policy,
+    Predictor,
+    Queue,
+    arrival,
+    backlogs_s,
+)
 from slurm_power.sim.queue.machines import GpuNodes, SlurmBackfill, easy_backfill
 from slurm_power.sim.queue.workload import Workload
 

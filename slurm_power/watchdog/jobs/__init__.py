@@ -4,6 +4,5 @@
 has restarted too often. `recovery` requeues the job and follows it until it runs, while `placement` reserves its
 healthy nodes and boosts it.
 
-`slurm_workarounds` has all that only old Slurm releases need. `self_requeues` stands apart from faults: it spares a
-job that requeues itself Slurm's delay.
+`slurm_workarounds` has all that only old Slurm releases need.
 """

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from slurm_power.slurm.probe import REACHED, ProbeResult
+from slurm_power.slurm.slurmd import REACHED, ProbeResult
 from slurm_power.wire.isolation import EVIDENCE_S, FRESH_S
 from slurm_power.wire.messages import Heartbeat, IsolationPromise
 

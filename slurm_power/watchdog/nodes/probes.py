@@ -1,25 +1,31 @@
 """Gathers the evidence on silent nodes for `liveness`, without holding up the watchdog's loop.
 
 `Prober` tries a silent node's slurmd from this host. `Peers` gives each node three other nodes: it probes them to tell
-whether it is cut off, and they probe it when it falls silent.
+whether it is cut off, and they probe it when it falls silent. `Fences` powers dead nodes off.
 """
 
 import math
 import random
 import re
+import threading
 import time
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from slurm_power.config.checks import DEAD_NODE
 from slurm_power.config.schema import Config
+from slurm_power.errors import SlurmPowerError
+from slurm_power.fence.power import power_off
 from slurm_power.service.hosts import first_label, names_this_host, own_index_in
 from slurm_power.service.pause import pause_of
 from slurm_power.slurm.client import Slurm
-from slurm_power.slurm.probe import ProbeResult, probe_first
+from slurm_power.slurm.records import SlurmError
+from slurm_power.slurm.slurmd import ProbeResult, probe, probe_first
 from slurm_power.watchdog.nodes.liveness import Liveness
 from slurm_power.wire.messages import Endpoint
 
@@ -186,3 +192,67 @@ class Peers:
                 nodes.update(directory.slurmds)
             self._looked_up_s = now_s
             self._lookup = self._thread.submit(_Directory, config, nodes)
+
+
+_MAX_AT_ONCE = 32
+_LAST_PROBE_TIMEOUT_S = 0.5
+# A fence that failed is tried again after this long, and a success is no proof for longer.
+_RESULT_LASTS_S = 30.0
+
+
+class FenceState(NamedTuple):
+    ended_at: float | None = None  # None while it is under way
+    error: str = ""
+
+
+def _has_woken(config: Config, node: str) -> bool:
+    """Probe once more: the verdict is seconds old, and Slurm may have given the node new jobs since."""
+    with suppress(SlurmError):
+        if address := config.slurm.client().slurmd_addresses([node]).get(node):
+            return probe(*address, _LAST_PROBE_TIMEOUT_S) == "answers"
+    return False
+
+
+def _fence(config: Config, node: str, cancelled: threading.Event) -> str:
+    if _has_woken(config, node):
+        cancelled.set()
+    if cancelled.is_set():
+        return "it was called off"
+    try:
+        power_off(config, node, cancelled)
+    except SlurmPowerError as error:
+        return str(error)
+    return ""
+
+
+class Fences:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_MAX_AT_ONCE)
+        self._running: dict[str, tuple[Future[str], threading.Event]] = {}  # its error, and what cancels it
+        self._ended: dict[str, tuple[FenceState, float]] = {}  # with the monotonic time of the end
+
+    def follow(self, config: Config, nodes: Collection[str]) -> None:
+        """Fence these nodes, and cancel all other fences: a BMC that was out of reach often returns with its node."""
+        for node in self._running.keys() - set(nodes):
+            error, cancelled = self._running[node]
+            cancelled.set()
+            if error.cancel():
+                del self._running[node]
+        for node in nodes:
+            if node not in self._running and node not in self._ended:
+                cancelled = threading.Event()
+                self._running[node] = self._pool.submit(_fence, config, node, cancelled), cancelled
+
+    def has_news(self) -> bool:
+        """Whether a fence has ended since the last call of `states`."""
+        return any(error.done() for error, _ in self._running.values())
+
+    def states(self) -> dict[str, FenceState]:
+        now_s = time.monotonic()
+        self._ended = {n: (state, at_s) for n, (state, at_s) in self._ended.items() if now_s - at_s < _RESULT_LASTS_S}
+        for node, (error, cancelled) in list(self._running.items()):
+            if error.done():
+                del self._running[node]
+                if not (error.result() and cancelled.is_set()):
+                    self._ended[node] = FenceState(time.time(), error.result()), now_s
+        return {node: state for node, (state, _) in self._ended.items()} | dict.fromkeys(self._running, FenceState())

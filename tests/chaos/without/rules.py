@@ -76,12 +76,12 @@ def _probe():
 
     note = Liveness.note_probe
     Liveness.note_probe = lambda liveness, node, _, began_s: note(liveness, node, "silent", began_s)
-    _replace("watchdog.nodes.fence._has_woken", _nothing)
+    _replace("watchdog.nodes.probes._has_woken", _nothing)
 
 
 def _fence():
     """A dead node counts as off, though nobody has switched it off."""
-    _replace("watchdog.nodes.fence.power_off", _nothing)
+    _replace("watchdog.nodes.probes.power_off", _nothing)
 
 
 def _suspend():

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from slurm_power.lab import cluster
-from slurm_power.lab.machine import find
+from slurm_power.lab.layout import find
 from slurm_power.recorder import sacct_comments
 from slurm_power.slurm import accounting
 from slurm_power.slurm.records import SlurmError

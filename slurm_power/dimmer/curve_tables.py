@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_power.config.job_curves import JobCurve
+from slurm_power.config.power import JobCurve
 from slurm_power.curves.curve import Curve, Floats
 
 # Measured training jobs follow their limit watt for watt while they draw 95% of it, and by half at 86%.

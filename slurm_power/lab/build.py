@@ -4,6 +4,7 @@ The configs are templates, so that they keep their comments and layout for the p
 """
 
 import contextlib
+import json
 import math
 import os
 import pwd
@@ -26,9 +27,16 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.files import make_folder, write_atomically
 from slurm_power.lab import layout, redfish
 from slurm_power.lab.gpu_board import LIBRARY, GpuBoard
-from slurm_power.lab.layout import ADDRESS_VARIABLE, BACKUP_ADDRESS, BACKUP_HOST, GPU_MAX_W, Lab, LabSpec
-from slurm_power.lab.machine import find
-from slurm_power.lab.network import build_network, library_path
+from slurm_power.lab.layout import (
+    ADDRESS_VARIABLE,
+    BACKUP_ADDRESS,
+    BACKUP_HOST,
+    GPU_MAX_W,
+    NODE_NETWORK,
+    Lab,
+    LabSpec,
+    find,
+)
 from slurm_power.setup import hooks
 from slurm_power.setup.files import PlannedFile, build_library, write_files
 from slurm_power.setup.layout import InstallLayout
@@ -355,3 +363,20 @@ def build(lab: Lab, spec: LabSpec, claims: contextlib.ExitStack) -> None:
     write_files([plugin, hooks.filter_item(config, lib), *hooks.launchers(config, InstallLayout(lab.config_path, lib))])
     _write(lab.etc / "job_submit.lua", job_submit_script(lib).decode())
     _write(lab.etc / "plugstack.conf", f"optional {plugin.path} run_dir={config.paths.run}\n")
+
+
+_HOSTS = 256
+
+
+def library_path(lab: Lab) -> Path:
+    return lab.folder / "lib/network.so"
+
+
+def build_network(lab: Lab) -> None:
+    write_atomically(lab.links_path, bytes(_HOSTS), mode=0o644)
+    defines = (
+        f"-DLINKS={json.dumps(str(lab.links_path), ensure_ascii=False)}",
+        f"-DNODE_NETWORK={int(NODE_NETWORK)}u",
+        f"-DBLACK_HOLE_PORT={lab.spec.ports['black-hole']}",
+    )
+    build_library(Path(__file__).with_name("network.c"), library_path(lab), *defines, "-ldl")
