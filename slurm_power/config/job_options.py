@@ -1,7 +1,8 @@
 """The options that slurm-power adds to sbatch, srun and salloc. This is the only place that declares them.
 
 From JOB_OPTIONS come the SPANK plugin's option table (setup/hooks.py passes it to the compiler), the job-submit
-filter's look-ups (setup/lua.py), the variables that the hooks pass on, and what the agent reads into a job's claim.
+filter's look-ups (setup/lua.py), the variables that the hooks pass on, and what the agent reads into a job's claim,
+which is its record of that job. An option's *granted* value is what is left after the site's bounds.
 
 To add an option:
 
@@ -9,7 +10,8 @@ To add an option:
 2. Add its `claim_field` to `Claim` in agent/caps/state.py, with None as the default.
 3. Act on it in `_grant` in agent/caps/limits.py, and give the granted value to `_job_file_text` in agent/caps/node.py.
 4. To refuse a bad value at submit time too, add a function to CHECKS in spank/filter.lua.
-5. Document it, and run `slurm-power install` again, which rebuilds the plugin and the filter.
+5. If dimmerd needs the value, add it to `GpuReport` in wire/messages.py and to `Gpus` in dimmer/estimate/fleet.py.
+6. Document it, and run `slurm-power install` again, which rebuilds the plugin and the filter.
 
 Every prolog imports this module, so it imports nothing until a value is parsed, not even `typing`.
 """

@@ -10,8 +10,9 @@
 Read `model` first, for the types that these steps exchange, and then `controller`. `arrays` and `curve_tables` hold
 the config as arrays. `daemon` adds the sockets, the clocks and Slurm, and `curtail` the budgets that an admin lowers.
 
-Four words recur:
+Five words recur:
 
+- A *lease* lets a GPU run at some cap for a few seconds. On the node, agent/caps/limits.py applies it.
 - A *rating* is one limit of a device: its watts or one phase's amps, perhaps with another feed lost.
 - *Overhead* is all of a rating's draw that is not a GPU.
 - A *load* is a set of GPUs that must get the same cap. It is usually one job.

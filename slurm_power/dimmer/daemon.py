@@ -136,7 +136,7 @@ class Dimmerd:
         self._metrics.decisions.observe(time.monotonic() - now_s)
         for node, lease in decision.leases.items():
             self._hub.send(self._peers[node], encode(lease))
-        # A standby decides and leases like the other, so that nothing moves when it is left alone.
+        # A standby decides and leases like the other, so that no cap changes when the first one is lost.
         slurm.has_silent_nodes = not decision.snapshot.nodes.is_live.all()
         is_starting = decision.snapshot.is_starting
         is_in_charge = controller.is_standby is False and not is_starting
@@ -170,7 +170,7 @@ class Dimmerd:
         tree = self._controller.config.tree
         self._saved = saved.matched_to(tree)
         self._controller.set_curtailments(self._saved.current, time.time())
-        self._curtailments_file.save(self._saved)  # If the disk is full, the agents' copies stand in.
+        self._curtailments_file.save(self._saved)  # If the disk is full, they are recovered from the agents' copies.
         if not self._controller.is_standby:
             for event in curtail.reload_events(saved, self._saved, tree):
                 self._daemon.record(event)

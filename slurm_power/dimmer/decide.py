@@ -18,36 +18,37 @@ from slurm_power.dimmer.model import NO_CAUSE, NO_CURVE, SILENT_PEER, Demand, Lo
 # Smaller changes would only follow a meter's noise.
 DEADBAND_W = 5
 _IDLE_STEP_W = 10
-# The average is held at the trigger. Peaks may take this much of what lies between it and the budget.
+# The average draw is held at the trigger (97%). Peaks may use this share of the gap from there to the budget.
 _SWING_SHARE = 0.8
 
 
 def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
     ratings, loads, demand = snapshot.ratings, snapshot.loads, snapshot.demand
 
-    # How many watts does each rating have for its jobs?
-    swing_w = np.minimum(ratings.sag_w, _SWING_SHARE * (ratings.budget_w - ratings.usable_w))
-    room_w = ratings.usable_w + swing_w - ratings.fixed_w
-    least_w = loads.min_w if settings.below_floors else loads.floor_w
+    # How many watts does each rating have for its jobs? `at_..._w` is what they would draw at those caps.
+    peak_allowance_w = np.minimum(ratings.sag_w, _SWING_SHARE * (ratings.budget_w - ratings.usable_w))
+    room_w = ratings.usable_w + peak_allowance_w - ratings.fixed_w
+    lowest_cap_w = loads.min_w if settings.below_floors else loads.floor_w
     lease_w = np.minimum(loads.lease_w, loads.cap_w)
     at_floor_w = demand.total_w(loads.floor_w, len(room_w))
     test_w = np.clip(room_w - at_floor_w, 0, snapshot.reading.test_w)  # A meter's test takes no job below its floor.
     contested_w = _contested_w(snapshot, room_w)
-    is_tight = _is_tight(snapshot, lease_w) | (contested_w > 0)
-    binding_w = np.where(is_tight, room_w - np.maximum(test_w, contested_w), np.inf)
+    limits_jobs = _limits_jobs(snapshot, lease_w) | (contested_w > 0)
+    # The watts to share under each rating, which are infinite where it limits no job.
+    binding_w = np.where(limits_jobs, room_w - np.maximum(test_w, contested_w), np.inf)
 
     # Share them out, and move each lease towards its share.
-    at_least_w = demand.total_w(least_w, len(room_w)) if settings.below_floors else at_floor_w
-    even_w, cause = _even_w(snapshot, least_w, binding_w - at_least_w)
+    at_lowest_w = demand.total_w(lowest_cap_w, len(room_w)) if settings.below_floors else at_floor_w
+    even_w, cause = _even_w(snapshot, lowest_cap_w, binding_w - at_lowest_w)
     target_w = shift_by_curves(snapshot, even_w, cause, binding_w, settings)
     lease_w = _lowered_w(snapshot, lease_w, target_w)
     if not snapshot.is_starting:
-        lease_w = _raised_w(snapshot, _lifted_to_floor_w(snapshot, lease_w, least_w), target_w, room_w, settings)
+        lease_w = _raised_w(snapshot, _lifted_to_floor_w(snapshot, lease_w, lowest_cap_w), target_w, room_w, settings)
 
     # Watts that a job is on its way to taking are not there for idle GPUs.
     spare_w = room_w - contested_w - _counted_w(snapshot, np.maximum(lease_w, target_w))
     idle_w, idle_cause = _idle_leases_w(snapshot, spare_w)
-    is_pressed = ratings.is_hot | _ratings_above(snapshot, target_w < loads.floor_w)
+    needs_floors = ratings.is_hot | _ratings_above(snapshot, target_w < loads.floor_w)
     most_room_w = room_w + ratings.ending_w  # A GPU's reading lags its job's end.
     return Plan(
         # The next job on these GPUs starts on this lease, and should not inherit this job's own low cap.
@@ -58,13 +59,13 @@ def decide(snapshot: Snapshot, settings: Dimmer) -> Plan:
         idle_w=idle_w,
         idle_cause=idle_cause,
         spare_w=room_w - at_floor_w,
-        short_w=is_pressed * np.maximum(0, at_floor_w - most_room_w),
-        stuck_w=ratings.is_hot * np.maximum(0, at_least_w - most_room_w),
+        short_w=needs_floors * np.maximum(0, at_floor_w - most_room_w),
+        stuck_w=ratings.is_hot * np.maximum(0, at_lowest_w - most_room_w),
     )
 
 
 def _contested_w(snapshot: Snapshot, room_w: Array) -> Array:
-    """Another dimmerd counts our nodes at their safe caps, so they need give up nothing below those."""
+    """The watts to leave free for nodes that another dimmerd may be raising. Ours need not go below their safe caps."""
     ratings, loads = snapshot.ratings, snapshot.loads
     if snapshot.is_starting or not ratings.contested_w.any():
         return np.zeros(len(room_w))
@@ -97,7 +98,7 @@ def _top_w(loads: Loads) -> Array:
     return np.where(loads.has_silent, np.clip(loads.safe_w, loads.floor_w, loads.cap_w), loads.cap_w)
 
 
-def _is_tight(snapshot: Snapshot, lease_w: Array) -> Array:
+def _limits_jobs(snapshot: Snapshot, lease_w: Array) -> Array:
     """Which ratings limit their jobs.
 
     The share-out assumes that every job peaks at once. So it applies only where the measured average has reached the
@@ -108,14 +109,14 @@ def _is_tight(snapshot: Snapshot, lease_w: Array) -> Array:
         drawn_w = np.maximum(snapshot.reading.measured_w, snapshot.reading.least_latest_w)
         return np.greater(drawn_w, ratings.budget_w)
     holds_back = demand.total_w(_top_w(snapshot.loads), count) > demand.total_w(lease_w, count)
-    is_tight: Array = ratings.is_hot | ratings.has_silent | holds_back
-    return is_tight
+    limits_jobs: Array = ratings.is_hot | ratings.has_silent | holds_back
+    return limits_jobs
 
 
-def _even_w(snapshot: Snapshot, least_w: Array, spare_w: Array) -> tuple[Array, Array]:
+def _even_w(snapshot: Snapshot, lowest_cap_w: Array, spare_w: Array) -> tuple[Array, Array]:
     """Each load's even share, and its cause. Every job gets its floor before any gets more."""
     loads, demand, top_w = snapshot.loads, snapshot.demand, _top_w(snapshot.loads)
-    stages_w = [least_w, loads.floor_w, top_w] if (least_w < loads.floor_w).any() else [least_w, top_w]
+    stages_w = [lowest_cap_w, loads.floor_w, top_w] if (lowest_cap_w < loads.floor_w).any() else [lowest_cap_w, top_w]
     even_w, cause = share_out(loads, demand, stages_w, spare_w)
     return even_w, np.where((cause == NO_CAUSE) & (top_w < loads.cap_w), SILENT_PEER, cause)
 
@@ -127,13 +128,13 @@ def _lowered_w(snapshot: Snapshot, lease_w: Array, target_w: Array) -> Array:
     return np.where(target_w <= lease_w - np.where(is_exact, 0, DEADBAND_W), target_w, lease_w)
 
 
-def _lifted_to_floor_w(snapshot: Snapshot, lease_w: Array, least_w: Array) -> Array:
+def _lifted_to_floor_w(snapshot: Snapshot, lease_w: Array, lowest_cap_w: Array) -> Array:
     """A floor is due whether or not there is room, but only once the cuts that make room have been made."""
-    if not (lease_w < least_w).any():
+    if not (lease_w < lowest_cap_w).any():
         return lease_w
     count = len(snapshot.ratings.budget_w)
     is_cutting = _counted_w(snapshot, lease_w) > snapshot.demand.total_w(lease_w, count)
-    return np.where(_loads_below(snapshot, is_cutting), lease_w, np.maximum(lease_w, least_w))
+    return np.where(_loads_below(snapshot, is_cutting), lease_w, np.maximum(lease_w, lowest_cap_w))
 
 
 def _raised_w(snapshot: Snapshot, lease_w: Array, target_w: Array, room_w: Array, settings: Dimmer) -> Array:

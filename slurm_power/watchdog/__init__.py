@@ -7,7 +7,7 @@ back in service. A *recovery* is one job's way from that node to running again. 
     an incident becomes a drain       nodes.incident.drain
     a silent node counts as dead      nodes.dead.find_dead_nodes, and mark_dead_nodes_down
     a job gets a recovery             jobs.affected.start_recoveries
-    a recovery becomes a requeue      jobs.recovery.RecoveryStep._before_requeue
+    a recovery becomes a requeue      jobs.recovery.RecoveryStep._requeue_if_safe
     the node returns to service       nodes.return_to_service.advance
 
 `daemon` is the loop. Each turn, `listener` receives the agents' messages, `observe` reads Slurm, `decide` calls the

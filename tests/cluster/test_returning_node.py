@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster import test_isolation as isolation
 from tests.cluster.hooks import logging_hook
-from tests.cluster.test_restart_prolog import SCRIPT, wait_for_slurmctld_to_give_up
+from tests.cluster.test_restart_prolog import SCRIPT
 
 SPEC = isolation.SPEC | {"first_job_id": 530_000}
 WATCHDOG = isolation.WATCHDOG
@@ -21,7 +21,7 @@ def test_it_gets_the_sites_prolog(site, node, fault):
         site.wait_output(job, "run 0")
         site.cli("lab", "fault", node, fault)
         site.wait_state(job, "PENDING", attempt=1)
-        wait_for_slurmctld_to_give_up(site)
+        site.wait_replies()
         site.cli("lab", "repair", node)
         assert "run 1 at 300 W" in site.wait_output(job, "run 1")
     assert log.read_text().split() == ["prolog", str(job)] * 2

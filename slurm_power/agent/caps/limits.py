@@ -13,12 +13,12 @@ from slurm_power.gpu.records import Gpu
 from slurm_power.text import quoted
 
 # After its lease ends, a GPU below the safe cap stays there for this many lease periods. A dimmerd that is
-# alive but cut off needs that long to take back what it lent to others.
+# alive but cut off needs that long to take its watts back from other GPUs.
 _PERIODS_BEFORE_RISING = 3
 # Healthy GPUs have been measured a fifth above a low limit.
 _FAR_ABOVE = 1.25
 _CONFIRM_S = 5.0
-# A GPU is not cured because its job pauses for a checkpoint.
+# A GPU that ignored its limit stays suspect this long, since a checkpoint also lowers its draw.
 _REMEMBER_S = 300.0
 
 
@@ -125,8 +125,8 @@ def allowance(uuid: str, leases: Iterable[HeldLease], safe_cap_w: int, now_s: fl
     recent = [lease for lease in held if now_s < lease.expires_s + _PERIODS_BEFORE_RISING * lease.lease_s]
     if not (live := [lease for lease in held if now_s < lease.expires_s]):
         return Limit(min([safe_cap_w, *map(watts, recent)]), "safe_cap")
-    # The dimmerd that is gone may have been the only one to see an overload. Its lease holds until the other has
-    # answered a report that says so, and from there that one raises it only into watts that it knows to be free.
+    # A dimmerd that is gone may have been the only one to see an overload. So its lower lease holds until the other
+    # dimmerd has answered a report that was sent after that lease ended, and has therefore seen the lower limit.
     answered_s = max(lease.expires_s - lease.lease_s for lease in live)
     lowest = min([*live, *(lease for lease in recent if answered_s < lease.expires_s)], key=watts)
     return Limit(watts(lowest), "dimmer", lowest.causes.get(uuid), is_lapsed=now_s >= lowest.expires_s)

@@ -1,4 +1,4 @@
-"""The node's side of the watchdog: it reports faults, and keeps the node's jobs from running twice.
+"""The node's side of the watchdog: it reports faults, and stops a job's old run once it restarts elsewhere.
 
 From a GPU fault to the watchdog, in reading order:
 
@@ -7,6 +7,6 @@ From a GPU fault to the watchdog, in reading order:
     findings     turns a line or a symptom into a Finding, and holds back repeats
     heartbeat    sends findings, diagnostics and heartbeats, and keeps the watchdog's replies
 
-`reset` resets GPUs. Around a node that is cut off or DOWN: `isolation` suspends its jobs, and
+`reset` resets GPUs. When the node is cut off: `isolation` suspends its jobs, and
 `old_runs` kills or resumes them afterwards. `missed_jobs` gets a restarted job its prolog.
 """

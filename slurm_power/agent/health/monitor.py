@@ -61,7 +61,8 @@ class NvmlStalls:
         """The result, with up to `stall_s` allowed before a hang counts as a fault.
 
         Only the jobs that were there when the stall began excuse it, or a stream of new ones would for ever.
-        The usual time follows their end: a job that is cancelled ends with its stall, before NVML has answered.
+        After those jobs end, NVML still gets the usual timeout. A job that is cancelled ends together with its stall,
+        before NVML has answered.
         """
         if not (hang := next((symptom for symptom in result.symptoms if symptom.rule.code == "nvml-hang"), None)):
             self._stalls.pop(probe, None)
@@ -77,7 +78,7 @@ class NvmlStalls:
 
 
 class NodeChecks:
-    """It has no lock of its own; the monitor's covers it."""
+    """Runs the node's health checks, and keeps their results. The monitor's lock covers it."""
 
     def __init__(self, node: str, config: Config) -> None:
         self.runner = ProbeRunner()

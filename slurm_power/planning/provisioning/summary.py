@@ -152,7 +152,7 @@ def _plan_warnings(plan: CapPlan) -> Iterator[str]:
     site, best = plan.site, plan.best
     if plan.edge:
         side, edge_w = ("lower", site.mix.lowest_w) if plan.edge == "lowest" else ("upper", site.mix.highest_w)
-        yield f"the best cap is at the curve's {side} edge ({edge_w} W); one beyond it may be better, so measure there"
+        yield f"the best cap is at or near the curve's {side} edge ({edge_w} W); measure beyond it if you can"
     rival = max(plan.shown, key=lambda packing: packing.throughput)
     if site.must_all_run and rival.throughput > best.throughput * 1.001:
         yield f"{rival.cap_w} W with some nodes switched off would do more; add --idle-power to allow that"

@@ -108,7 +108,8 @@ def start_recoveries(cycle: Cycle, incident: Incident) -> None:
             incident.pending_findings = [f for f in pending if not _handle_finding(cycle, incident, f)]
         else:
             incident.pending_findings = [f for f in pending if candidates(cycle.snapshot.jobs, f)]
-    _add_late_runs(cycle, incident)  # Last, since only the next snapshot has their jobs.
+    # Do this last, since the jobs of these runs appear only in the next snapshot of Slurm.
+    _add_late_runs(cycle, incident)
 
 
 def _handle_finding(cycle: Cycle, incident: Incident, finding: Finding) -> bool:

@@ -4,11 +4,12 @@
 
 A job can also stop on the way: it `stays` on its node, is `held`, or has `ended` with no restart of ours.
 
-Slurm's state and the job's restart count decide the phase, so a requeue that slurmctld has lost in a crash is an
-earlier phase like any other.
+Slurm's state and the job's restart count decide the phase. So if slurmctld loses a requeue in a crash, the recovery
+just returns to an earlier phase.
 
 If the job's failure has let a dependent job go ahead, that is a *successor*, and the job must not run again beside it.
-If Slurm has given up on its dependents, it must look at them again once the job is requeued.
+If Slurm has given up on its dependents, it must look at them again once the job is requeued. A step is *stranded*
+if it cannot end on a healthy node because it keeps trying to reach the dead one.
 """
 
 from typing import Any
@@ -24,8 +25,8 @@ from slurm_power.watchdog.journal import DEAD, DependencyRecheck, FoundAs, Incid
 from slurm_power.watchdog.nodes import dead
 
 # A job's new launch credential must date from a later whole second than the old one's revocation, or it fails
-# with "Job credential revoked". The second extra is for clock skew. We do the waiting, not Slurm: an update wakes
-# its scheduler at once, but a start time that comes due wakes nothing.
+# with "Job credential revoked". One more second allows for clock skew. We do the waiting, not Slurm: an
+# update wakes its scheduler at once, but a start time that comes due wakes nothing.
 RESTART_DELAY_S = 2
 _MAX_REQUEUE_DELAY_S = 900
 _STRANDED_S, _UNKILLABLE_S = 5, 15  # after SIGKILL
@@ -64,7 +65,7 @@ class RecoveryStep:
         elif not job:
             self._end("Slurm has forgotten it")
         elif job.attempt <= recovery.attempt:
-            self._before_requeue(job)
+            self._requeue_if_safe(job)
         elif recovery.phase == "requeue" and (successor := self._find_successor()):
             # Slurm freed it between our last look and the requeue. Slurm's delay still keeps this job waiting.
             undo = Command(Slurm.cancel_waiting, recovery.label)
@@ -101,7 +102,7 @@ class RecoveryStep:
 
     # Until the requeue: whether the job needs one, and whether one is safe.
 
-    def _before_requeue(self, job: Job) -> None:
+    def _requeue_if_safe(self, job: Job) -> None:
         cycle, recovery = self._cycle, self._recovery
         has_failed = job.can_requeue and self._note_failure()
         if not has_failed and (why := self._why_no_restart_needed(job)):
@@ -120,7 +121,7 @@ class RecoveryStep:
         elif self._must_end_first(job) or (not has_failed and self._may_have_ended_unreported()):
             self._enter("waiting")
         elif not cycle.may_act(self._node) or (recovery.found_as != "launch_timed_out" and self._may_still_write()):
-            self._wait_for_proof()
+            self._wait_until_old_run_cannot_write()
         else:
             self._enter("requeue")
             placement.begin(cycle, recovery)
@@ -151,7 +152,7 @@ class RecoveryStep:
         return None
 
     def _why_no_restart_needed(self, job: Job) -> str:
-        """For a run that has not failed from the fault. Empty if it does need a restart."""
+        """Why a run that the fault has not crashed needs no restart. Empty if it needs one."""
         if self._has_lost_its_script(job):
             return ""
         if not any(part.state in HOLDS_NODES and self._node in part.nodes for part in self._parts):
@@ -223,7 +224,7 @@ class RecoveryStep:
         is_plain = len(self._recovery.parts) == 1 and not self._has_lost_its_script(job)
         return self._is_for_dead_node and is_plain and not self._has_node_rebooted()
 
-    def _wait_for_proof(self) -> None:
+    def _wait_until_old_run_cannot_write(self) -> None:
         recovery = self._recovery
         if self._incident.group not in self._cycle.journal.unfenced_groups:
             self._enter("waiting")
@@ -381,7 +382,8 @@ class RecoveryStep:
         """Notify the user of the restart, and close once a crash of slurmctld can no longer undo the requeue."""
         cycle, recovery = self._cycle, self._recovery
         if recovery.has_successor and cycle.journal.outages:
-            return  # Or the outage would find the failed job anew, with no trace of who waited for it.
+            # Stay open during an outage, which would start a second recovery that knows nothing of the successor.
+            return
         is_running = job is not None and job.state in HOLDS_NODES
         is_launching = job is not None and (job.state == "CONFIGURING" or self._detail.is_launching)
         if recovery.phase == "starting" and not (is_running and is_launching):
