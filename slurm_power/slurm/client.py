@@ -246,9 +246,11 @@ class Slurm:
 
     def named_job(self, raw_id: int) -> Job | None:
         """The job with the start of its name. On 22.05, `squeue --json` would send the whole queue for this."""
-        if not (line := self._job_line(raw_id, (*JOB_FIELDS, "Name"))):
+        line = self._job_line(raw_id, (*JOB_FIELDS, "Name"))
+        try:
+            job = parse_text.job(line or "")
+        except SlurmError:  # The job is gone, or the line is the rest of another task's name that has a line break.
             return None
-        job = parse_text.job(line)
         return replace(job, name=job.name[:MAX_NAME_CHARACTERS])
 
     def job_detail(self, raw_id: int) -> JobDetail | None:

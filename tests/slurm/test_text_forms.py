@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurm_power.slurm.client import Slurm
 from slurm_power.slurm.hostlist import expand, fold
 from slurm_power.slurm.parse_text import gpu_count
 
@@ -75,3 +76,10 @@ def test_folding_loses_nothing(hosts):
 )
 def test_gpu_count(text, count):
     assert gpu_count(text) == count
+
+
+def test_a_task_name_that_imitates_the_start_of_a_line_is_no_error_of_slurm(monkeypatch):
+    fields = "N/A|N/A|RUNNING|0|1|1|1|1|1|1|2|N/A|n1|normal"
+    shown = f"8|7|0|{fields}|a\n7|b|\n7|7|1|{fields}|a\n7|b|\n"
+    monkeypatch.setattr(Slurm, "run", lambda *_: shown.encode())
+    assert Slurm().named_job(7) is None
