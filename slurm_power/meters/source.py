@@ -45,8 +45,8 @@ async def read_secret(path: Path, key: str) -> bytes:
     return await asyncio.to_thread(read_secret_file, path, key)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_context(ca_pem: str | None) -> ssl.SSLContext:
+def new_tls_context(ca_pem: str | None = None) -> ssl.SSLContext:
+    """With no `ca_pem`, it trusts the system's CAs as they are now."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_pem is None:
         context.load_default_certs()
@@ -54,6 +54,9 @@ def _cached_context(ca_pem: str | None) -> ssl.SSLContext:
         context.load_verify_locations(cadata=ca_pem)
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets a site pin the device's own certificate.
     return context
+
+
+_cached_context = functools.lru_cache(maxsize=4096)(new_tls_context)
 
 
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:

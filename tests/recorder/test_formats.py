@@ -104,6 +104,15 @@ def test_tls_is_verified(tmp_path):
         assert send_test(target(tmp_path, right.url, ca_file=authority)) is None
 
 
+def test_a_ca_that_is_added_to_the_system_needs_no_restart(tmp_path, monkeypatch):
+    authority, system_cas = certificate(tmp_path, "ca"), tmp_path / "system.pem"
+    monkeypatch.setenv("SSL_CERT_FILE", str(system_cas))
+    with Hook(certificate(tmp_path, "127.0.0.1", authority)) as hook:
+        assert "certificate is not trusted" in send_test(target(tmp_path, hook.url)).cause
+        system_cas.write_bytes(authority.read_bytes())
+        assert send_test(target(tmp_path, hook.url)) is None
+
+
 def test_a_login_in_the_url_is_sent_and_not_logged(hook, tmp_path, caplog):
     caplog.set_level("INFO")
     assert send_test(target(tmp_path, hook.url.replace("://", "://me:pw@"))) is None

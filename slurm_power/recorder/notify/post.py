@@ -26,7 +26,7 @@ from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import event_view, subject
 from slurm_power.history.records import Event
 from slurm_power.meters.http import network_cause
-from slurm_power.meters.source import read_secret_file, tls_context
+from slurm_power.meters.source import new_tls_context, read_secret_file, tls_context
 from slurm_power.recorder.notify.backlog import Notification, Status
 from slurm_power.text import printable
 
@@ -156,7 +156,7 @@ def _read_word(path: Path | None, key: str) -> str | None:
 
 
 def read_address(target: Notify) -> TargetAddress:
-    """Called for each request, so that a changed secret needs no reload. No error repeats what a file holds."""
+    """Called for each request, so that a new secret or CA needs no reload. No error repeats what a file holds."""
     url = _read_word(target.url_file, "url_file") or target.url or _PAGERDUTY_URL
     try:
         parts = urlsplit(url)
@@ -170,7 +170,8 @@ def read_address(target: Notify) -> TargetAddress:
     if routing_key and len(routing_key) != _ROUTING_KEY_LENGTH:
         cause = f"{target.routing_key_file} holds {len(routing_key)} characters, not {_ROUTING_KEY_LENGTH}"
         raise SlurmPowerError(f"{cause}; put the key of an Events API v2 integration in it")
-    return TargetAddress(url, routing_key, _read_word(target.token_file, "token_file"), tls_context(target.ca_file))
+    tls = new_tls_context() if parts.scheme == "https" and not target.ca_file else tls_context(target.ca_file)
+    return TargetAddress(url, routing_key, _read_word(target.token_file, "token_file"), tls)
 
 
 class Failure(NamedTuple):
