@@ -1,8 +1,10 @@
 """Makes the files that we install, from templates or C sources, and writes each one atomically."""
 
+import contextlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -58,6 +60,14 @@ def write_files(items: Iterable[PlannedFile], root: Path = HOST_ROOT) -> None:
             link_atomically(path, item.content)
         else:
             write_atomically(path, item.content, mode=item.mode)
+
+
+def remove_empty_folders(folders: Iterable[Path], root: Path) -> None:
+    """Remove those that hold nothing but Python's caches."""
+    for folder in sorted(folders, reverse=True):
+        shutil.rmtree(path_under(root, folder / "__pycache__"), ignore_errors=True)
+        with contextlib.suppress(OSError):
+            path_under(root, folder).rmdir()
 
 
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -23,7 +23,15 @@ from slurm_power.prioritizer.decide import notes_path
 from slurm_power.setup import hooks, slurm_files, systemd
 from slurm_power.setup.bundle import IMAGE_VENV, Bundle, build_digest, make_bundle
 from slurm_power.setup.config_source import Fetched, fetch, starter_config
-from slurm_power.setup.files import HOST_ROOT, PlannedFile, is_current, link_atomically, path_under, write_files
+from slurm_power.setup.files import (
+    HOST_ROOT,
+    PlannedFile,
+    is_current,
+    link_atomically,
+    path_under,
+    remove_empty_folders,
+    write_files,
+)
 from slurm_power.setup.layout import InstallLayout, Manifest, Role, check_plain_path, untrusted_writer
 from slurm_power.setup.site import Site, read_site
 from slurm_power.slurm.plugin import plugin_release, release_name
@@ -246,6 +254,9 @@ def apply_plan(plan: InstallPlan) -> None:
     write_files(plan.changes, layout.root)
     for path in plan.obsolete:
         path_under(layout.root, path).unlink(missing_ok=True)
+    # Python would import a removed library's empty folder as a package.
+    folders = {folder for path in plan.obsolete for folder in path.parents if folder.is_relative_to(IMAGE_VENV)}
+    remove_empty_folders(folders, layout.root)
     if any(item.path == layout.lib / hooks.FILTER for item in plan.changes):
         hooks.make_slurmctld_reload(path_under(layout.root, plan.site.job_submit))
     if layout.root != HOST_ROOT:

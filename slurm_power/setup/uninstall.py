@@ -18,7 +18,7 @@ from slurm_power.prioritizer.decide import notes_path
 from slurm_power.recorder.client import ask_liveness
 from slurm_power.service.pause import PAUSABLE_PARTS, pause_file
 from slurm_power.setup import slurm_files, systemd
-from slurm_power.setup.files import HOST_ROOT, path_under
+from slurm_power.setup.files import HOST_ROOT, path_under, remove_empty_folders
 from slurm_power.setup.hooks import make_slurmctld_reload
 from slurm_power.setup.install import SHARED_NOTES_NAME, file_digest
 from slurm_power.setup.layout import InstallLayout
@@ -200,10 +200,7 @@ class Uninstaller:
         if self.dry_run:
             return
         folders = {folder for path in files for folder in path.parents if any(map(folder.is_relative_to, ours))}
-        for folder in sorted(folders | created_folders, reverse=True):
-            shutil.rmtree(path_under(self.layout.root, folder / "__pycache__"), ignore_errors=True)
-            with contextlib.suppress(OSError):  # It holds something that is not ours.
-                path_under(self.layout.root, folder).rmdir()
+        remove_empty_folders(folders | created_folders, self.layout.root)
 
     def _remove_data(self, config: Config) -> None:
         paths, old_config = config.paths, Path(f"{self.layout.config}.old")
