@@ -157,7 +157,9 @@ def find_table(source: Source, column_map: ColumnMap) -> "Table":
         raise source.error('the first cell does not end; close its quote ("), or is it the right file?', 1)
     rank, separator, row = max((found for found in ranked if found[1] != " "), default=ranked[0])
     # Spaces separate cells only if nothing else does, since a title is full of them.
-    if not (rank.has_required and rank.has_several) and (best := max(ranked))[0].has_required and best[0] > rank:
+    best = max(ranked)
+    is_spaced = best[0].has_required and best[0] > rank and not re.search(r"\w[,;]\w", " ".join(best[2].cells))
+    if is_spaced and not (rank.has_required and rank.has_several):
         _, separator, row = best
     titles = [title.line for title in rows[separator] if title.line < row.line]
     cells, last_line = row.cells, row.line + "".join(row.cells).count("\n")

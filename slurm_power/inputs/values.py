@@ -28,6 +28,7 @@ MISSING = math.nan
 UNREADABLE = -math.inf  # below every range, so that one test finds it and a negative number alike
 NO_VALUE = {"", "-", "--", "\u2014", "?", "na", "n/a", "#n/a", "[n/a]", "nan", "nat", "null", "(null)", "\\n", "none"}
 NO_VALUE |= {"unknown", "undefined", "no reading", "no data", "[not supported]"}
+NO_VALUE |= {"[unknown error]", "[gpu is lost]", "[gpu requires reset]", "[insufficient permissions]"}
 EPOCH_S = (6e8, 4.2e9)  # Numbers between these, 1989 and 2103, can be seconds since 1970.
 SPREADSHEET_EPOCH_DAYS = 25_569  # what a spreadsheet calls 1970-01-01
 TIME_FORMAT = re.compile(r"local|unix|epoch|iso.*|.*h:mm.*|yyyy.*", re.IGNORECASE)  # in a heading, in a unit's place

@@ -19,8 +19,9 @@ from slurm_power.text import printable, quoted
 TOTAL = "total"
 # The headings, and Prometheus's labels, that name a source of readings. The most specific comes first.
 NAME_SPELLINGS = {
-    "node": "node name, node id, host, host name, server, kubernetes node, machine",
-    "device": "device name, device id, panel, panel name, rack, rack name, rack id, pdu, pdu name, pdu id",
+    "node": "node name, node id, host, host name, server, kubernetes node, machine, узел, 节点, 主机",
+    "device": "device name, device id, panel, panel name, rack, rack name, rack id, pdu, pdu name, pdu id, "
+    "gerät, устройство, стойка, 设备, 机柜",
     "instance": "",
     "name": "",
     "meter": "meter name, meter id, series, source",
@@ -38,30 +39,39 @@ OTHER_UNITS = {"va", "kva", "var", "kvar", "wh", "kwh", "mwh", "kvah", "j", "jou
 OTHER_UNITS |= {"volts", "hz", "mhz", "%", "percent", "rpm", "°c", "°f", "celsius", "degc", "mib", "bytes", "hp"}
 _OTHER_UNITS_IN_BRACKETS = {"a", "ma", "c", "f", "btu/h", "btu/hr", "s", "ms"}
 _POWER_WORDS = {"power", "pwr", "watts", "watt", "draw", "load", "demand", "reference", "leistung", "功率", "有功功率"}
+_POWER_WORDS |= {"wirkleistung", "puissance", "potencia", "potência", "potenza", "мощность", "電力", "전력"}
 _QUALIFIERS = {"active", "real", "true", "input", "ac", "current"}
 _QUALIFIERS |= {"consumed", "consumption", "usage", "value", "reading"}
 _GENERIC_WORDS = {*_POWER_WORDS, *_QUALIFIERS, "p", "node", "psu", "meter", "system", "dcgm", "fi", "dev"}
-_STATISTICS = {"average", "avg", "mean", "min", "max", "minimum", "maximum", "peak", "instant"}
-_NOT_A_DRAW = re.compile(r"limit|cap|capacity|budget|rating|threshold|apparent|reactive|factor|energy|violation")
-_OTHER_MEASURE = re.compile(
-    r"temp[0-9]*|temperature|volt.*|current|freq.*|humid.*|fans?[0-9]*|util.*|clocks?|memory|pf|pstate|status|state"
-    r"|notes?|comments?|remarks?|[iuv](?:[abc]|l[123])"
+_GENERIC_WORDS |= {"sys", "bmc", "ipmi", "dcmi"}
+_STATISTICS = {"average", "avg", "mean", "min", "max", "minimum", "maximum", "peak", "instant", "demand"}
+_TOTAL_WORDS = "totals?|tot|sum|overall|gesamt|summe|totale|totaal|suma|toplam|итого|всего|总计?|合计|合計|합계"
+_NOT_A_DRAW = re.compile(
+    r"limit|cap|capacity|budget|rating|threshold|apparent|reactive|factor|energy|violation|percent|pct"
 )
-_INNER_UNIT = re.compile(r"(?<![^\W_])(?:MW|(?i:kw|kwh|kva|kvar|kilowatts|milliwatts|amps))(?![^\W_])")
+_OTHER_MEASURE = re.compile(
+    r"temp[0-9]*|temperature|volt(?:s|age.*)?[0-9]*|current|freq.*|humid.*|fans?[0-9]*|util(?:i[sz].*)?[0-9]*"
+    r"|clocks?|memory|pf|pue|thd|pstate|status|state|notes?|comments?|remarks?|[iuv](?:[abc]|l[123])|[uv](?:ab|bc|ca|[abc]n)"
+)
+_INNER_UNIT = re.compile(
+    r"(?<![^\W_])(?:MW|(?i:kw|kwh|kva|kvar|kilowatts|milliwatts|amps)|W(?=[ _](?i:l[123]|tot|sum|sys)))(?![^\W_])"
+)
+_SCALED_UNIT = re.compile(r"(?i)(?:[x*]?0[.,]0*1|[x*]10+)k?w|k?w[x*/]10+")  # as in a meter's registers
 _QUERY = re.compile(r"(?:sum|avg|max|min|[a-z]*rate|topk|scalar|[a-z]+_over_time)\s*(?:by|without)?\s*\(.*", re.DOTALL)
 _PART_IN_NAME = {
     kind: re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
     for kind, pattern in {
-        "": "(?:3[ -]?phase )?(total|tot|sum|overall|gesamt|summe|总|合计|合計)",
-        "phase": "(?:phase[ _-]?)?L([123])(?:-?N)?|(?:phase|ph|line)[ _-]?([abc123])|"
-        "([abc])[ _-]?(?:phase|相)|P([abc])",
+        "": f"(?:(?:3[ -]?phase|grand|cluster|site)[ _]|P)?({_TOTAL_WORDS})",
+        "phase": "(L[123]-?L[123])|(?:phase[ _-]?)?L([123])(?:-?N)?|(?:phase|ph|line|fase|фаза)[ _-]?([abc123r-z])|"
+        "([abcr-z])[ _-]?(?:phase|相)|P([abc])",
         "gpu": "gpu[ _#]*([0-9]{1,2})",
         "psu": "(?:psu|ps|power supply|supply)[ _#-]*([0-9]{1,2}|[ab])",
         "outlet": "outlet[ _#-]*([a-z]{0,2}[0-9]{1,3})",
         "feed": "(?:feed|side|inlet)[ _#-]*([0-9]|[a-d])|([a-d])[ _-](?:feed|side)",
     }.items()
 }
-_LINE_OF = dict(zip("123ABCXYZRST", LINES * 4, strict=True))
+_PHASE_LETTERS = ("ABC", "XYZ", "RST", "UVW", ("AB", "BC", "CA"))
+_LINE_OF = dict(zip("123ABCXYZRSTUVW", LINES * 5, strict=True))
 _NAME_LABELS, _PART_LABELS = ColumnMap(NAME_SPELLINGS).names, ColumnMap(PART_SPELLINGS).names
 
 Parts = tuple[tuple[str, str], ...]  # each a kind, such as "phase", and a value, such as "L1"
@@ -86,6 +96,8 @@ def parse_label(text: str) -> Label:
     stem, unit = split_unit(text, {*W_PER_UNIT, "mw", *OTHER_UNITS})
     if _QUERY.fullmatch(text) and not watts_per(unit):
         return _parse_query(text, "")
+    if _SCALED_UNIT.fullmatch(unit):
+        return Label(stem, unit=unit, says_power=True)
     if not (watts_per(unit) or is_other_unit(unit) or unit.lower() == "mw") and not _words(stem) <= _GENERIC_WORDS:
         stem, unit = text, ""  # as in `Rack 1 (north)`
     if "{" in stem or _QUERY.fullmatch(stem):
@@ -94,7 +106,7 @@ def parse_label(text: str) -> Label:
         stem, unit = f"{stem[: inner.start()]} {stem[inner.end() :]}".strip(" _"), inner[0]
     words = _words(stem) if stem != unit else set()
     says_power = bool(watts_per(unit) or words & _POWER_WORDS)
-    is_other = is_other_unit(unit) or any(map(_NOT_A_DRAW.fullmatch, words))
+    is_other = is_other_unit(unit) or (not unit and "%" in stem) or any(map(_NOT_A_DRAW.fullmatch, words))
     if is_other or (not says_power and any(map(_OTHER_MEASURE.fullmatch, words))):
         return Label(stem, unit=unit, kind="other")
     if words <= _GENERIC_WORDS | _STATISTICS:
@@ -129,7 +141,7 @@ def is_gpu_device(name: str) -> bool:
 
 
 def part_of(kind: str, value: str) -> tuple[str, str]:
-    if re.fullmatch(r"(?i)totals?|sum|all|overall|system|3[ -]?ph(?:ase)?|abc|l123", value):
+    if re.fullmatch(rf"(?i){_TOTAL_WORDS}|all|system|3[ -]?ph(?:ase)?|abc|l123", value):
         return kind, TOTAL
     if kind == "phase" and (match := re.fullmatch(r"(?:PHASE|PH|LINE)?[ _-]?L?(\w)(?:-?N)?", value.upper())):
         return kind, _LINE_OF.get(match[1], value)
@@ -148,7 +160,7 @@ def split_parts(names: Iterable[str], known: Collection[str]) -> dict[str, tuple
     def is_doubtful(name: str, source: str, kind: str) -> bool:
         seen = values[source, kind]
         if kind == "letter":  # With a fourth, or after a mere word as in `Rack A`, they are rather names.
-            return seen != set("ABC") or bool(source and not source[-1].isdigit())
+            return seen not in map(set, _PHASE_LETTERS) or bool(source and not source[-1].isdigit())
         if kind == "gpu":  # gpu01 and gpu7 are nodes, while GPUs count from 0.
             return "0" not in seen and not re.search(r"(?i)gpu[ #]", name)
         return kind == "phase" and bool(source) and len(seen) < len(LINES)
@@ -168,17 +180,17 @@ def _split_name(name: str) -> tuple[str, Parts]:
             parts.append(part_of(kind, match[match.lastindex or 0]) if kind else (kind, TOTAL))
             name = f"{name[: match.start()]} {name[match.end() :]}"
     source = _without_power_words(name)
-    if not parts and (match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z])|P([123]))", source)):
+    if not parts and (match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z]|AB|BC|CA)|P([123]))", source)):
         source, parts = match[1] or "", [("letter", match[2].upper() if match[2] else "ABC"[int(match[3]) - 1])]
     if not parts:
         return source or name, ()
-    return "" if _words(source) <= _GENERIC_WORDS else source, tuple(parts)
+    return "" if _words(source) <= _GENERIC_WORDS | _STATISTICS else source, tuple(parts)
 
 
 def _without_power_words(name: str) -> str:
     """`rack1 active power` is rack1."""
     pieces = re.split(r"([\s_.:/()\[\],-]+)", name)
-    while pieces and pieces[-1].casefold() in {"", *_POWER_WORDS, *_QUALIFIERS}:
+    while pieces and pieces[-1].casefold() in {"", *_POWER_WORDS, *_QUALIFIERS, *_STATISTICS}:
         del pieces[-2:]
     stripped = "".join(pieces).strip(" _.:/,-")
     return name.strip() if name.rstrip().endswith(")") and stripped.count("(") > stripped.count(")") else stripped
@@ -226,8 +238,9 @@ _COLUMNS = ColumnMap(
     {
         "time": "t, ts, timestamp, date time, time utc, timestamp utc, utc time, local time, time local, epoch, "
         "epoch time, unix time, seconds, elapsed, sample time, read at, time of day, zeit, uhrzeit, zeitstempel, "
-        "heure, horodatage, hora, время, 时间, 時間, 時刻, 日時",
+        "local time stamp, heure, horodatage, hora, время, 时间, 時間, 時刻, 日時",
         "date": "day, datum, fecha, дата, 日期, 日付",
+        "start": "start time, interval start, interval end, end time",
         "watts": "power, w, kw, power draw, value, total",  # These only help to find the row of headings.
         "unit": "units, uom",
         "metric": "metric name, measurement, field, sensor, sensor name, parameter, quantity, variable",
@@ -240,6 +253,7 @@ _COLUMNS = ColumnMap(
     units={*W_PER_UNIT, "mw", *OTHER_UNITS, *S_PER_UNIT} - {"m", "d", "day"},
 )
 _GPU_MODEL = re.compile(r"(?i)(?:nvidia|tesla|geforce|quadro|rtx|amd|instinct)\b")
+_MULTIPLIER = r"(?:meter)?multiplier|scal(?:e|ing)(?:factor)?"
 _COUNTER = r"(?:unnamed[0-9]*|id|row|index)?"
 
 
@@ -251,12 +265,12 @@ class SeriesColumns:
         self.table = table = find_table(source, _COLUMNS)
         table.columns = list(map(_without_false_role, table.columns))
         time, date = table.column("time"), table.column("date")
-        if not (time := time or date):
+        if not (time := time or date or table.first("start")):
             raise table.lacks("time")
         self.time, self.date = time, None if date is time else date
         self._first_rows = next(table.upcoming(), None)
         self._is_nvidia_smi = any(column.heading.startswith("power.draw") for column in table.columns)
-        self.unit = table.column("unit")
+        self.unit = table.column("unit") or self._unheaded_units()
         self.metrics = [column for column in table.columns if column.name == "metric"]
         self.parts = {column: kind for column in table.columns if (kind := self._part_kind(column))}
         names = (column for name in NAME_SPELLINGS for column in table.columns if column.name == name)
@@ -275,6 +289,9 @@ class SeriesColumns:
         self.watts = self._choose_watts({c: label for c, label in labels.items() if self._holds_numbers(c)}, known)
         table.measured = [self.time, *self.watts]
         unused = [column for column in rest if column not in self.watts]
+        for column in unused:
+            if re.fullmatch(_MULTIPLIER, column.name) and any(map(is_quantity, {*self._cells(column)} - {"1", "1.0"})):
+                raise table.error(f"{quoted(column.heading)} may scale the readings; apply it, and remove the column")
         # Nothing says what these mean, so the reader checks that they do not tell sources apart.
         self.unknown = {
             column: self._holds_numbers(column)
@@ -290,6 +307,38 @@ class SeriesColumns:
         """Its filled cells near the top."""
         texts = self._first_rows.texts(column)[:2000] if self._first_rows else []
         return [text for text in texts if text.lower() not in NO_VALUE]
+
+    def _unheaded_units(self) -> Column | None:
+        """Where no heading gives the power's unit, a column whose cells are units does, whatever its own heading."""
+        if any(watts_per(column.unit) for column in self.table.columns):
+            return None
+        for column in self.table.columns:
+            cells = set() if column.is_known else set(self._cells(column))
+            if any(map(watts_per, cells)) and all(watts_per(cell) or is_other_unit(cell) for cell in cells):
+                return column
+        return None
+
+    def _likeliest(self, labels: dict[Column, Label], known: Collection[str]) -> dict[Column, Label]:
+        """Beside `L1 (kW)`, neither `THD` nor `L1 max (kW)` is a further load."""
+        if self._is_nvidia_smi:
+            return {column: label for column, label in labels.items() if column.heading.startswith("power.draw")}
+        split = split_parts((label.name for label in labels.values()), known)
+        shapes = {name: (source, tuple(kind for kind, _ in parts)) for name, (source, parts) in split.items()}
+        powers = {shapes[label.name] for label in labels.values() if label.says_power and label.kind != "other"}
+        if {source for source, _ in powers} == {""}:  # The file is one meter's. L2 is like L1 (kW), though.
+            kept = {*matched(split, known), *(name for name in split if name and shapes[name] in powers)}
+            labels = {
+                column: label
+                for column, label in labels.items()
+                if label.says_power or label.is_placeholder or label.name in kept or self._has_watts_in_cells(column)
+            }
+        words = {column: frozenset(_words(label.name)) for column, label in labels.items() if label.kind == "named"}
+        plain = {own - _GENERIC_WORDS for own in words.values() if not own & _STATISTICS}
+        twins = {c for c, own in words.items() if own & _STATISTICS and own - _STATISTICS - _GENERIC_WORDS in plain}
+        return {column: label for column, label in labels.items() if column not in twins}
+
+    def _has_watts_in_cells(self, column: Column) -> bool:
+        return any(watts_per(cell.lstrip("0123456789., ")) for cell in self._cells(column)[:1])
 
     def _holds_numbers(self, column: Column) -> bool:
         if column.name in NAME_SPELLINGS or re.fullmatch(_COUNTER, column.name):
@@ -323,6 +372,8 @@ class SeriesColumns:
         return column.name
 
     def _choose_watts(self, labels: dict[Column, Label], known: Collection[str]) -> dict[Column, Label]:
+        labels = self._likeliest(labels, known)
+
         def of_kind(kind: str) -> dict[Column, Label]:
             return {column: label for column, label in labels.items() if label.kind == kind}
 
@@ -334,8 +385,11 @@ class SeriesColumns:
             generic = of_kind("statistic")
             if self._is_nvidia_smi:  # Its average is over one second, so either that or its instant will do.
                 generic = dict(list(generic.items())[:1])
-        if len(generic) > 1:
-            first, second = (quoted(column.heading) for column in list(generic)[:2])
+        # Spreadsheets and pandas number a repeated heading, as in `Power2` and `Power.1`.
+        stems = {heading_key(column.heading) for column in generic}
+        rivals = [*generic, *(c for c in named if c not in parts and _unnumbered(c.heading) in stems)]
+        if len(rivals) > 1:
+            first, second = (quoted(column.heading) for column in rivals[:2])
             raise self.table.error(f"{first} and {second} both head the column watts; remove or rename one")
         if generic:  # It is the whole, beside which only phases are of use.
             chosen = generic | {c: label for c, label in parts.items() if split[label.name][1][0][0] == "phase"}
@@ -361,6 +415,12 @@ class SeriesColumns:
                 raise self.table.error(why)
         if not chosen:
             raise self.table.lacks("watts")
+        factors = {watts_per(label.unit) for label in chosen.values() if label.unit}
+        if factors and 1 not in factors and not self.unit:
+            for column, label in chosen.items():
+                if not label.unit and self._cells(column) and not self._has_watts_in_cells(column):
+                    why = f"{quoted(column.heading)} has no unit, unlike other columns; give it one, or remove it"
+                    raise self.table.error(why)
         for heading, count in Counter(column.heading for column in chosen).items():
             if count > 1:
                 raise self.table.error(f"two columns are headed {quoted(heading)}; remove or rename one")
@@ -385,6 +445,10 @@ def _heading_label(column: Column, is_shape_only: bool) -> Label:
     if re.fullmatch(r"(?i)L[123][ _][aiu]|[iuv][ _]?L[123]", column.heading):
         return Label(column.heading, kind="other")
     return parse_label(column.heading)
+
+
+def _unnumbered(heading: str) -> str:
+    return re.sub("[0-9]+", "", heading_key(heading))
 
 
 def _saying_power(labels: dict[Column, Label]) -> dict[Column, Label]:

@@ -17,6 +17,7 @@ _SPIKE = 5  # times the 99th percentile
 _SPIKE_S = 120  # from the reading before to the one after
 _SENTINELS_W = (2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # what sensors answer when they have no reading
 _BURST_GAP_S = 0.5
+_COMPONENT = re.compile(r"(?i)(?:cpu|gpu|mem|memory|dram|fan|disk)s?")
 _RENAME_STEP = (
     "head it gpu, psu, outlet, feed or phase if its sources add up, or node if each stands alone, or else remove it"
 )
@@ -67,6 +68,9 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
     powers = [key for key in keys if not np.isnan(key.w_per_unit)]
     if columns.metrics and any(key.label.says_power and (columns.name or not key.label.name) for key in powers):
         powers = [key for key in powers if key.label.says_power]
+    if columns.metrics:  # A row such as `Peak demand` is no total of the phases beside it.
+        read = {key.name for key in powers if key.label.says_power and key.label.kind != "statistic"}
+        powers = [key for key in powers if key.label.kind != "statistic" or key.name not in read]
     # A node's name is never taken apart: dgx-l1 is no phase.
     splits_names = columns.name is not None and columns.name.name != "node"
     names = {key.label.name for key in powers if not key.label.is_placeholder or "(" not in key.label.name}
@@ -82,7 +86,7 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
         if columns.name:
             name, own_parts = split[key.name] if splits_names else (key.name, ())
             parts += own_parts
-            if name.casefold() == TOTAL:  # a row that adds up the nodes
+            if name.casefold() in (TOTAL, "all"):  # a row that adds up the nodes
                 name, parts = "", (*parts, ("", TOTAL))
         found[key] = SourceId(name, key.parts + key.label.parts + parts)
     # The config has a device for each feed of a rack.
@@ -153,6 +157,7 @@ class SeriesBuilder:
         notes = []
         site_totals = [own for own in found if not own.name and not own.part]
         if site_totals and any(own.name for own in found):
+            wants_total |= all(_COMPONENT.fullmatch(own.name) for own in found if own.name)  # They are not all of it.
             found = {own: series for own, series in found.items() if (own in site_totals) == wants_total}
             notes.append("Only the total is used." if wants_total else "The total is left out, and its parts are used.")
         by_name: dict[str, list[SourceId]] = defaultdict(list)
@@ -178,8 +183,12 @@ class SeriesBuilder:
 
     def _check_addends(self, addends: dict[SourceId, Series]) -> None:
         first, *others = addends
+        # Beside outlets 1 to 24, a part with no number, such as Inlet or Avg, is hardly one more outlet.
+        numbered = [own for own in addends if re.search("[0-9]", own.part)]
+        are_numbers = len(numbered) > 1 and all(re.match(r"L?[0-9]+(?:/|$)", own.part) for own in numbered)
         for other in others:
-            if other.kinds != first.kinds or other.part == first.part:
+            is_odd = are_numbers and (other in numbered) != (first in numbered)
+            if other.kinds != first.kinds or other.part == first.part or is_odd:
                 why = f"has both {first.shown} and {other.shown}, of which one may include the other"
                 raise self._error(f"{why}; keep the readings of only one kind of part")
         late = max(addends, key=lambda own: addends[own].times_s[0])
