@@ -173,8 +173,8 @@ def _incident_problem(incidents: Sequence[IncidentView], overview: Overview) -> 
             return problem("warning", "kept_out", f"{who} kept out after repeated faults: {cause}", jobs, step)
         case "probation":
             back = format_instant(max(incident.returns_at or 0 for incident in incidents))
-            return problem("info", "probation", f"{who} mended after {cause}, and due back by {back}")
-    jobs += "; back in service by itself once mended" if first.returns_by_itself else "; out until it is released"
+            return problem("info", "probation", f"{who} repaired after {cause}, and due back by {back}")
+    jobs += "; back in service by itself once repaired" if first.returns_by_itself else "; out until it is released"
     all_reboot = len(folded) <= _HOSTLIST_CHARACTERS and all(i.next.startswith("scontrol reboot") for i in incidents)
     step = f"scontrol reboot {folded}" if all_reboot else f"slurm-power node {first.node}, and so on for each"
     return problem("warning", "drain", f"{who} drained: {cause}", jobs, step if len(nodes) > 1 else first.next)

@@ -4,7 +4,7 @@
     due -> withheld -> due                                  (a pause or a rate limit)
     due -> theirs -> lifted -> due or closed                (somebody else has drained the node)
 
-A *logged* fault is reported once. A *standing* one is seen by a probe, and is reported for as long as it lasts.
+A *logged* fault is reported once. A *persistent* one is seen by a probe, and is reported for as long as it lasts.
 """
 
 import re
@@ -93,7 +93,7 @@ def _why_not_act(cycle: Cycle, finding: Finding) -> str | None:
 
 
 def _report_in_observe_mode(cycle: Cycle, finding: Finding) -> None:
-    """A standing fault is reported once, for as long as it keeps coming."""
+    """A persistent fault is reported once, for as long as it keeps coming."""
     name = f"{finding.node} {finding.key}"
     if name not in cycle.journal.observed_at:
         moved = f"{_count_affected_jobs(cycle, finding)} of its jobs requeued"

@@ -86,7 +86,7 @@ def _fence():
 
 def _suspend():
     """A node that is cut off lets its jobs run on."""
-    _replace("agent.health.suspension.Suspension.suspend", _nothing)
+    _replace("agent.health.isolation.Suspension.suspend", _nothing)
 
 
 def _drain():
