@@ -89,6 +89,11 @@ def parse_zone(text: str) -> tzinfo:
         raise ValueError(f"{quoted(text)} is not a time zone; write it like Europe/Berlin, UTC or -07:00") from None
 
 
+def parse_written_zone(text: str) -> tzinfo:
+    """In a file, CET means beside a date what it means within one."""
+    return timezone(timedelta(hours=_ZONE_HOURS[text])) if text in _ZONE_HOURS else parse_zone(text)
+
+
 def in_zone(wall_s: NDArray[np.float64], zone: tzinfo | None) -> NDArray[np.float64]:
     """Places dates that were read as if in UTC in a zone, or with None in this host's.
 

@@ -113,7 +113,7 @@ CASES = {
     "average beside a count, long": (table("time,node,Mean watts,Jobs", "@,n1,300,2", "@,n2,700,3"), TWO),
     "module power": (table("timestamp,power.draw.instant [W],module.power.draw.instant [W]", "@,600,850"), ONE),
     "other gpu fields": (table("timestamp,power.management,power.draw.average,pcie.link.width", "@,On,600,16"), ONE),
-    "lost gpu": (table("timestamp,index,power.draw", "@,0,600 W", "@,1,[GPU is lost]"), ONE),
+    "lost gpu": (table("timestamp,index,power.draw", "@,0,400 W", "@,1,200 W", "@5,1,[GPU is lost]"), ONE),
     "meter's other figures": (table("time,Vab,V L1-N,THD,W tot", "@,415,240,3,600"), ONE),
     "meter in French": (table("Horodatage;Puissance active (W);Tension;Courant", "@;600;230;3"), ONE),
     "gpus' other figures": (table("time,gpu0_power,gpu0_mem,gpu1_power,gpu1_mem", "@,200,9000,400,9000"), ONE),
@@ -140,6 +140,41 @@ CASES = {
     "intervals": (table("Start Time,End Time,Power", "@,@,600"), ONE),
     "names like measures": (wide("volta01", "Utility"), {"volta01": 100, "Utility": 200}),
     "long in Chinese": (table("时间,机柜,功率(W)", "@,n1,300", "@,n2,700"), TWO),
+    "numbered racks": (wide("101", "102"), {"101": 100, "102": 200}),
+    "total with a name": (table("time,n1,n2,Total IT load", "@,300,700,1005"), TWO),
+    "total of totals": (table("time,n1 total,n2 total,Hall total", "@,300,700,1000"), TWO),
+    "named total of phases": (table("time,L1,L2,L3,Total IT load", "@,100,200,300,600"), ONE),
+    "named total row": (table("time,node,watts", "@,n1,300", "@,n2,700", "@,All nodes,1000"), TWO),
+    "one rack's total": (table("time,n1 total,n2", "@,300,700"), TWO),
+    "arithmetic with a unit": (table("time,sum(x)/1000 (kW)", "@,0.6"), ONE),
+    "arithmetic with units in cells": (table("time,sum(x)/1000", "@,0.6 kW"), ONE),
+    "slashes in names": (wide("PDU 1/1", "PDU 1/2"), {"PDU 1/1": 100, "PDU 1/2": 200}),
+    "unit in a title": ("Hall 2\nUnit: kW\n" + table("time,n1,n2", "@,0.3,0.7"), TWO),
+    "unit in a comment": ("# All values in kW\n" + table("time,power", "@,0.6"), ONE),
+    "heading before title": ("Unit: kW\n" + table("time,Power (W)", "@,600"), ONE),
+    "rating in a title": ("Unit: PDU-3, rated 20 kW\n" + table("time,power", "@,600"), ONE),
+    "loads of phases": (wide("r1 load A", "r1 load B", "r1 load C"), {"r1": 600}),
+    "side with a unit": (wide("r1 load A (W)"), {"r1 load A": 100}),
+    "colours' letters": (wide("R (W)", "Y (W)", "B (W)"), ONE),
+    "colours": (wide("Red phase", "Yellow phase", "Blue phase"), ONE),
+    "colour rows": (table("time,phase,watts", "@,R,100", "@,Y,200", "@,B,300"), ONE),
+    "banks": (table("time,pdu,Bank,watts", "@,n1,1,100", "@,n1,2,200", "@,n2,1,700", "@,n2,2,0"), TWO),
+    "bank columns": (wide("n1 Bank 1", "n1 Bank 2", "n2 Bank 1", "n2 Bank 2"), TWO),
+    "circuits": (table("time,panel,circuit,watts", "@,n1,1,100", "@,n1,2,200", "@,n2,1,700"), TWO),
+    "mig rows": (
+        table(f"time,gpu,GPU_I_ID,GPU_I_PROFILE,{DCGM}", "@,0,1,3g.40gb,400", "@,0,2,1g.10gb,400", "@,1,,,200"),
+        ONE,
+    ),
+    "mig columns": (
+        wide(*(f'{DCGM}{{GPU_I_ID="{n}", gpu="0"}}' for n in (1, 2))).replace(",100,200", ",600,600"),
+        ONE,
+    ),
+    "bad quality": (table("time,watts,Quality", "@,600,Good", "@,900,Bad", stagger_s=5), ONE),
+    "alarm": (table("time,node,watts,Status", "@,n1,300,OK", "@,n2,700,High Warning"), TWO),
+    "validity": (table("time,node,watts,is_valid", "@,n1,300,1", "@,n2,700,1", "@,n3,900,0"), TWO),
+    "a column's status": (table("time,n1,n1 status,n10,n10 status", "@,900,stale,700,ok"), {"n10": 700}),
+    "status of another thing": (table("time,watts,job status", "@,600,invalid"), ONE),
+    "unread part beside a total": (table("time,psu,watts", "@,1,100", "@,2,", "@,total,600"), ONE),
 }
 
 
@@ -149,9 +184,30 @@ def test_parts_add_up_and_sources_stay_apart(draws, case):
     assert draws(text) == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,Time Zone,watts\n2026-03-01 09:00,Europe/Berlin,5\n2026-03-01 01:01,-07:00,6\n",
+        "time,zone,watts\n2026-03-01 09:00,CET,5\n2026-03-01 10:01,CEST,6\n",
+        "time (UTC),tz,watts\n2026-03-01 08:00,Asia/Tokyo,5\n2026-03-01 08:01,Asia/Tokyo,6\n",
+        "Time zone: Asia/Tokyo\ntime,watts\n2026-03-01 17:00,5\n2026-03-01 17:01,6\n",
+    ],
+)
+def test_a_zone_in_a_column_or_a_title_places_the_dates(tmp_path, text):
+    (tmp_path / "p.csv").write_text(text)
+    assert read_recording(tmp_path / "p.csv", SeriesOptions()).span_s == (START, START + 60)
+
+
+def test_blue_is_the_third_phase(tmp_path):
+    (tmp_path / "p.csv").write_text(wide("Phase R", "Phase Y", "Phase B"))
+    found = read_recording(tmp_path / "p.csv", SeriesOptions()).series
+    assert {series.part: series.watts[0] for series in found} == {"L1": 100, "L2": 200, "L3": 300}
+
+
 def test_the_configs_names_are_never_taken_for_parts(draws):
     assert draws(wide("gpu0", "gpu1"), known_names=["gpu0", "gpu1"]) == {"gpu0": 100, "gpu1": 200}
     assert draws(wide("A", "B", "C"), known_names=["a", "b", "c"]) == {"A": 100, "B": 200, "C": 300}
+    assert draws(wide("0", "1"), known_names=["0", "1"]) == {"0": 100, "1": 200}
     feeds = table("time,rack,feed,watts", "@,r1,A,100", "@,r1,B,200")
     assert draws(feeds, known_names=["r1-A", "r1-B"]) == {"r1-A": 100, "r1-B": 200}
 
@@ -179,6 +235,25 @@ def test_the_configs_names_are_never_taken_for_parts(draws):
         (wide("r1 (0.01 kW)"), "not a unit of real power"),
         (table("time,node,value,multiplier", "@,n1,6,1000"), "may scale the readings"),
         (table("time,L1,L2,L3", "@,100,100,"), "has no reading of L3"),
+        (wide("0", "1", "2", "3"), "may be parts that add up"),
+        (table("Time,Metric,Value", "@,0,100", "@,1,200"), "may be parts that add up"),
+        (table("time,n1,n2,n3,Row 1 total", "@,300,700,500,1000"), 'total of "Row 1"'),
+        (wide("sum(x)/1000"), ":1: the arithmetic in"),
+        (wide('0.001 * x_watts{host="a"}'), "the arithmetic in"),
+        (wide("x_milliwatts/1000"), "the arithmetic in"),
+        ("Unit: kVA\n" + wide("r1"), ':1: "Unit: kVA" may give'),
+        ("Unit: 0.1 kW\n" + wide("r1"), "may give the readings' unit"),
+        ("Hall 2\nRated power (kW): 20\n" + wide("r1"), ":2: .* may give the readings' unit"),
+        (wide("rack1 load A"), "may be amps"),
+        (wide("rack1_a", "rack2_a"), "may be amps"),
+        (table("time,watts", *["@,300"] * 4, stagger_s=1), "4 rows at almost the same time"),
+        (table("time,watts", "@,300.$", "@,70", stagger_s=5), "2 sources wrote in turn"),
+        (table("timestamp,index,power.draw", "@,0,600 W", "@,1,[N/A]"), "has no reading of gpu 1"),
+        (table("timestamp,index,power.draw", "@,0,600 W", "@,1,[GPU is lost]"), "has no reading of gpu 1"),
+        (table("time,n1 PSU1,n1 PSU2", "@,600,"), "has no reading of n1 psu 2"),
+        (table("time,watts,quality", "@,600,0", "@,900,1", stagger_s=5), ':3: quality "1" may mark'),
+        (table(f"time,gpu,GPU_I_ID,{DCGM}", "@,0,1,400", "@,0,2,100"), "two different readings"),
+        ("time,tz,watts\n2026-03-01 08:00,IST,5\n", ':2: "IST" is not a time zone'),
         (table("time,value,unit", "@,5,kVA"), "no readings of power"),
         (table("time,value,unit", "@,5,horses"), '"horses" is not a unit of real power'),
         (wide('DCGM_FI_DEV_GPU_TEMP{gpu="0"}'), "no column is headed watts"),

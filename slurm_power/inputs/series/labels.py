@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from slurm_power.config.power import LINES
 from slurm_power.config.tree import PowerTree
 from slurm_power.errors import SlurmPowerError
+from slurm_power.inputs.series.remarks import Quality, holds_quality, holds_zones
 from slurm_power.inputs.source import Source
 from slurm_power.inputs.table import Column, ColumnMap, find_table, heading_key, split_unit
 from slurm_power.inputs.values import NO_VALUE, S_PER_UNIT, W_PER_UNIT, is_quantity, watts_per
@@ -32,6 +33,7 @@ PART_SPELLINGS = {
     "minor number, entity, entity id",
     "psu": "psu id, psu name, supply, power supply",
     "outlet": "outlet id, outlet name, outlet number, outlet index, receptacle",
+    "bank": "bank id, bank name, bank number, bank index, load segment",
     "feed": "feed id, side, inlet",
     "phase": "phase id, phase name, line",
 }
@@ -58,20 +60,29 @@ _INNER_UNIT = re.compile(
 )
 _SCALED_UNIT = re.compile(r"(?i)(?:[x*]?0[.,]0*1|[x*]10+)k?w|k?w[x*/]10+")  # as in a meter's registers
 _QUERY = re.compile(r"(?:sum|avg|max|min|[a-z]*rate|topk|scalar|[a-z]+_over_time)\s*(?:by|without)?\s*\(.*", re.DOTALL)
+_FACTOR = r"(?<!\w)(?:10{3,}|1024|1e[+-]?[0-9]|0?\.[0-9]+)\b"
+# As in `sum(x)/1000`, `x * 0.001` and `sum(a)/sum(b)`, but not in a name such as `PDU 1/2`.
+_ARITHMETIC = re.compile(
+    rf"[)}}]\s*(?:[*/]\s*[0-9.(]|/\s*\w+[({{])|[*/]\s*{_FACTOR}|{_FACTOR}\s*\*|[0-9] \* | \* [0-9]"
+)
+MIG_LABEL = re.compile(r'(?i),?\s*GPU_I_(?:ID|PROFILE)\s*[=:]\s*(?:"[^"]*"|[^,{}"]*)')
+_COLOUR = "(?i:red|yellow|white|blue)"
 _PART_IN_NAME = {
     kind: re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
     for kind, pattern in {
-        "": f"(?:(?:3[ -]?phase|grand|cluster|site)[ _]|P)?({_TOTAL_WORDS})",
+        "": f"(?:(?:3[ -]?phase|grand|cluster|site)[ _]|P)?({_TOTAL_WORDS}|sub-?total|combined|aggregate|^all(?= ))",
         "phase": "(L[123]-?L[123])|(?:phase[ _-]?)?L([123])(?:-?N)?|(?:phase|ph|line|fase|фаза)[ _-]?([abc123r-z])|"
-        "([abcr-z])[ _-]?(?:phase|相)|P([abc])",
+        f"([abcr-z]|{_COLOUR})[ _-]?(?:phase|相)|P([abc])|phase[ _-]?({_COLOUR})",
         "gpu": "gpu[ _#]*([0-9]{1,2})",
         "psu": "(?:psu|ps|power supply|supply)[ _#-]*([0-9]{1,2}|[ab])",
         "outlet": "outlet[ _#-]*([a-z]{0,2}[0-9]{1,3})",
+        "bank": "(?:bank|load segment)[ _#-]*(b?[0-9]{1,2}|[a-f])",
         "feed": "(?:feed|side|inlet)[ _#-]*([0-9]|[a-d])|([a-d])[ _-](?:feed|side)",
     }.items()
 }
-_PHASE_LETTERS = ("ABC", "XYZ", "RST", "UVW", ("AB", "BC", "CA"))
+_PHASE_LETTERS = ("ABC", "XYZ", "RST", "UVW", "RYB", "RWB", ("AB", "BC", "CA"))
 _LINE_OF = dict(zip("123ABCXYZRSTUVW", LINES * 5, strict=True))
+_LINE_OF_COLOUR = dict(zip("RYBW", (*LINES, LINES[1]), strict=True))
 _NAME_LABELS, _PART_LABELS = ColumnMap(NAME_SPELLINGS).names, ColumnMap(PART_SPELLINGS).names
 
 Parts = tuple[tuple[str, str], ...]  # each a kind, such as "phase", and a value, such as "L1"
@@ -100,7 +111,7 @@ def parse_label(text: str) -> Label:
         return Label(stem, unit=unit, says_power=True)
     if not (watts_per(unit) or is_other_unit(unit) or unit.lower() == "mw") and not _words(stem) <= _GENERIC_WORDS:
         stem, unit = text, ""  # as in `Rack 1 (north)`
-    if "{" in stem or _QUERY.fullmatch(stem):
+    if "{" in stem or _QUERY.fullmatch(stem) or has_arithmetic(stem):
         return _parse_query(stem, unit)
     if not unit and (inner := _INNER_UNIT.search(stem)):  # as in `kW L1`
         stem, unit = f"{stem[: inner.start()]} {stem[inner.end() :]}".strip(" _"), inner[0]
@@ -129,10 +140,21 @@ def _parse_query(text: str, unit: str) -> Label:
     parts = tuple(part_of(_PART_LABELS[key], value) for key, value in labels.items() if key in _PART_LABELS)
     names = (value for kind in NAME_SPELLINGS for key, value in labels.items() if _NAME_LABELS.get(key) == kind)
     name = next((name for name in names if not is_gpu_device(name)), "")
-    if not unit and not re.search(r"[*/]", text.rpartition("}")[2]):  # Arithmetic may change the metric's unit.
+    if not unit and not has_arithmetic(text) and not re.search(r"[*/]", text.rpartition("}")[2]):
         unit = metric.unit
     kind: Literal["named", "other"] = "other" if metric.kind == "other" else "named"
     return Label(name if name or parts else text, parts, unit, kind, metric.says_power, not (name or parts))
+
+
+def has_arithmetic(text: str) -> bool:
+    """It may change a metric's unit."""
+    return _ARITHMETIC.search(re.sub(r"\{[^{}]*\}", "{}", text)) is not None
+
+
+def is_total(name: str) -> bool:
+    """Like `Total IT load`, and unlike a host's name such as `sum-01`."""
+    pattern = _PART_IN_NAME[""]
+    return bool(pattern.search(name) if " " in name else pattern.fullmatch(name))
 
 
 def is_gpu_device(name: str) -> bool:
@@ -144,8 +166,16 @@ def part_of(kind: str, value: str) -> tuple[str, str]:
     if re.fullmatch(rf"(?i){_TOTAL_WORDS}|all|system|3[ -]?ph(?:ase)?|abc|l123", value):
         return kind, TOTAL
     if kind == "phase" and (match := re.fullmatch(r"(?:PHASE|PH|LINE)?[ _-]?L?(\w)(?:-?N)?", value.upper())):
-        return kind, _LINE_OF.get(match[1], value)
+        return kind, f"L{match[1]}" if match[1] in "123" else match[1] if match[1] in _LINE_OF else value
+    if kind == "phase" and (match := re.fullmatch(f"(?i)(?:phase )?({_COLOUR})(?: phase)?", value)):
+        return kind, match[1][0].upper()
     return kind, value
+
+
+def with_lines(parts: Parts, phases: Collection[str]) -> Parts:
+    """With L1 to L3 for letters. Among a source's `phases`, B is the second after A, but the third after R and Y."""
+    lines = _LINE_OF | _LINE_OF_COLOUR if "R" in phases or "Y" in phases else _LINE_OF
+    return tuple((kind, lines.get(value, value) if kind == "phase" else value) for kind, value in parts)
 
 
 def split_parts(names: Iterable[str], known: Collection[str]) -> dict[str, tuple[str, Parts]]:
@@ -180,8 +210,9 @@ def _split_name(name: str) -> tuple[str, Parts]:
             parts.append(part_of(kind, match[match.lastindex or 0]) if kind else (kind, TOTAL))
             name = f"{name[: match.start()]} {name[match.end() :]}"
     source = _without_power_words(name)
-    if not parts and (match := re.fullmatch(r"(?:(.*)[ _-])?(?:([A-Za-z]|AB|BC|CA)|P([123]))", source)):
-        source, parts = match[1] or "", [("letter", match[2].upper() if match[2] else "ABC"[int(match[3]) - 1])]
+    if not parts and (match := re.fullmatch(rf"(?:(.*)[ _-])?(?:([A-Za-z]|AB|BC|CA)|P([123])|({_COLOUR}))", source)):
+        letter = "ABC"[int(match[3]) - 1] if match[3] else match[2] or match[4][0]
+        source, parts = _without_power_words(match[1] or ""), [("letter", letter.upper())]
     if not parts:
         return source or name, ()
     return "" if _words(source) <= _GENERIC_WORDS | _STATISTICS else source, tuple(parts)
@@ -278,10 +309,17 @@ class SeriesColumns:
         if self.name and self.name.heading.lower().startswith("rack"):  # Its PDUs add up.
             pdus = (c for c in table.columns if c.name == "device" and c.heading.lower().startswith("pdu"))
             self.parts |= dict.fromkeys(pdus, "pdu")
+        if self.name and self.name.name == "device":  # So do a panel's circuits.
+            self.parts |= {c: "bank" for c in table.columns if re.fullmatch("(?:branch|circuit)+(?:id)?", c.name)}
         # The columns whose cells say which series a row belongs to.
         self.labelling = list(filter(None, (self.name, self.unit, *self.metrics, *self.parts)))
         taken = {self.time, self.date, *self.labelling}
         rest = [column for column in table.columns if column not in taken]
+        self.zone = next((column for column in rest if holds_zones(column, self._cells(column))), None)
+        # dcgm-exporter repeats a GPU's power for each of its MIG instances.
+        migs = [c for c in rest if c.name in ("gpuiid", "gpuiprofile") and "gpu" in self.parts.values()]
+        qualities = [column for column in rest if holds_quality(column) and not matched([column.heading], known)]
+        rest = [column for column in rest if column not in (self.zone, *migs, *qualities)]
         labels = {column: _heading_label(column, is_shape_only) for column in rest}
         in_config = matched((column.heading for column in rest), known)
         labels |= {c: Label(c.heading) for c in rest if c.heading in in_config and labels[c].kind != "named"}
@@ -300,6 +338,9 @@ class SeriesColumns:
         }
         if len(self.unknown) > MAX_UNKNOWN_COLUMNS:
             raise table.error(f"there are over {MAX_UNKNOWN_COLUMNS} columns of unknown meaning; remove them")
+        checks = [Quality(table, column, self.watts) for column in qualities]
+        self.qualities = [check for check in checks if check.covers.any()]
+        unused += [check.column for check in checks if not check.covers.any()]
         if ignored := ", ".join(column.heading for column in unused if column.heading):
             self.notes.append(f"These columns are ignored: {printable(ignored, 300)}.")
 
@@ -330,14 +371,14 @@ class SeriesColumns:
             labels = {
                 column: label
                 for column, label in labels.items()
-                if label.says_power or label.is_placeholder or label.name in kept or self._has_watts_in_cells(column)
+                if label.says_power or label.is_placeholder or label.name in kept or self.has_watts_in_cells(column)
             }
         words = {column: frozenset(_words(label.name)) for column, label in labels.items() if label.kind == "named"}
         plain = {own - _GENERIC_WORDS for own in words.values() if not own & _STATISTICS}
         twins = {c for c, own in words.items() if own & _STATISTICS and own - _STATISTICS - _GENERIC_WORDS in plain}
         return {column: label for column, label in labels.items() if column not in twins}
 
-    def _has_watts_in_cells(self, column: Column) -> bool:
+    def has_watts_in_cells(self, column: Column) -> bool:
         return any(watts_per(cell.lstrip("0123456789., ")) for cell in self._cells(column)[:1])
 
     def _holds_numbers(self, column: Column) -> bool:
@@ -418,7 +459,7 @@ class SeriesColumns:
         factors = {watts_per(label.unit) for label in chosen.values() if label.unit}
         if factors and 1 not in factors and not self.unit:
             for column, label in chosen.items():
-                if not label.unit and self._cells(column) and not self._has_watts_in_cells(column):
+                if not label.unit and self._cells(column) and not self.has_watts_in_cells(column):
                     why = f"{quoted(column.heading)} has no unit, unlike other columns; give it one, or remove it"
                     raise self.table.error(why)
         for heading, count in Counter(column.heading for column in chosen).items():

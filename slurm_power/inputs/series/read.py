@@ -1,5 +1,6 @@
 """Reads a CSV file of watts against time, long or wide, as a stream."""
 
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
@@ -12,16 +13,28 @@ import numpy as np
 
 from slurm_power.inputs.dates import YEAR_2200_S, in_zone, parse_zone
 from slurm_power.inputs.series.labels import (
+    MIG_LABEL,
     Label,
     SeriesColumns,
+    has_arithmetic,
     is_other_unit,
     listed,
     parse_label,
     part_of,
     shape_unit,
 )
+from slurm_power.inputs.series.remarks import in_own_zones, unit_of_titles, zone_of_titles
 from slurm_power.inputs.series.series import Array, Recording
-from slurm_power.inputs.series.sources import CLASHES, ZEROS, Key, Samples, SeriesBuilder, SourceId, identify
+from slurm_power.inputs.series.sources import (
+    CLASHES,
+    ZEROS,
+    Key,
+    Samples,
+    SeriesBuilder,
+    SourceId,
+    check_legends,
+    identify,
+)
 from slurm_power.inputs.source import Progress, open_source
 from slurm_power.inputs.table import Chunk, Column
 from slurm_power.inputs.values import (
@@ -62,10 +75,14 @@ class _SampleReader:
     def __init__(self, columns: SeriesColumns, options: SeriesOptions) -> None:
         self._columns, self._options, self._table = columns, options, columns.table
         self._zone = options.zone or self._zone_of_heading()
-        self._values = ValueReader(columns.table, is_day_first=options.is_day_first, is_utc=self._zone == UTC)
+        # A date with a zone in its row is no longer one that names none. But a heading's zone comes first.
+        self._zones = None if columns.zone and self._zone_of_heading() else columns.zone
+        is_utc = self._zone == UTC and not self._zones
+        self._values = ValueReader(columns.table, is_day_first=options.is_day_first, is_utc=is_utc)
         # Each set of labelling cells gets a number when it first appears, and a key for each column of watts.
         self._row_numbers: dict[object, int] = defaultdict(itertools.count().__next__)
         self._keys: list[Key] = []
+        self._bare_columns = {column for column in columns.watts if not columns.has_watts_in_cells(column)}
         self._w_per_unit = np.zeros(0)  # by key
         self._kept: list[list[Array]] = [[] for _ in Samples._fields]
         self._dropped: Counter[str] = Counter()
@@ -81,6 +98,8 @@ class _SampleReader:
                     raise source.error(f"has more than {MAX_SAMPLES:,} samples; export less time, or fewer nodes")
         self._table.skipped.check()
         sources = identify(self._keys, self._columns, options.known_names)
+        if not options.is_shape_only:
+            check_legends(self._keys, sources, self._columns, options.known_names)
         builder = SeriesBuilder(self._columns, self._keys, self._dropped, is_shape_only=options.is_shape_only)
         by_source = self._by_source(sources) if count else ()
         found = {own: series for own, samples in by_source if (series := builder.series(own, samples))}
@@ -92,13 +111,24 @@ class _SampleReader:
             if self._is_in_host_zone:
                 step += "; if the clocks went back, give --timezone"
             raise source.error(f"has {self._dropped[CLASHES]:,} times with two different readings; {step}")
-        addends, breakdown, notes = builder.add_up(found, wants_total=options.wants_total)
+        addends, breakdown, notes = builder.add_up(found, options.known_names, wants_total=options.wants_total)
         notes = [f"{source.name}: {note}" for note in (*notes, *self._notes(sources, found))]
         return Recording(source.name, addends, notes, breakdown)
 
     @property
     def _is_in_host_zone(self) -> bool:
-        return self._values.time_kind == LOCAL_DATE and not self._zone
+        return self._values.time_kind == LOCAL_DATE and not self._zones and not self._zone_of_dates
+
+    @functools.cached_property
+    def _zone_of_dates(self) -> tzinfo | None:
+        return self._zone or zone_of_titles(self._table)
+
+    @functools.cached_property
+    def _unit_of_titles(self) -> str:
+        unit = unit_of_titles(self._table)
+        if unit:
+            self._columns.notes.append(f"Powers with no unit are taken as {unit}, as its title says.")
+        return unit
 
     def _zone_of_heading(self) -> tzinfo | None:
         heading, unit = self._columns.time.heading, self._columns.time.unit
@@ -117,6 +147,10 @@ class _SampleReader:
         columns, keys = list(self._columns.watts), self._keys_of(chunk)
         watts, times_s = self._watts(chunk, keys), self._times_s(chunk)[:, None]
         self._table.skipped.rows += watts.size
+        for quality in self._columns.qualities:
+            is_distrusted = quality.distrusted(chunk, ~np.isnan(watts))
+            self._skip(chunk, is_distrusted, [quality.column] * len(columns), "are marked as bad readings", "")
+            watts[is_distrusted] = np.nan
         is_bad = (watts == UNREADABLE) | (watts > _MAX_W)
         self._skip(chunk, is_bad, columns, "have no number of watts", "write it like 4590 or 4.59 kW")
         self._dropped[ZEROS] += int(((watts < 0) & ~is_bad).sum())
@@ -130,7 +164,11 @@ class _SampleReader:
             self._skip(chunk, is_nameless, [name] * len(columns), "have no name", "name the node in every row")
             is_good &= ~is_nameless
         if self._values.time_kind == LOCAL_DATE:
-            times_s = in_zone(np.where(has_time, times_s, 0)[:, 0], self._zone)[:, None]
+            wall_s = np.where(has_time, times_s, 0)[:, 0]
+            if self._zones:
+                times_s = in_own_zones(wall_s, self._table, chunk, self._zones, is_good.any(axis=1))[:, None]
+            else:
+                times_s = in_zone(wall_s, self._zone_of_dates)[:, None]
             self._dropped["are in an hour that the clocks repeat or skip"] += int((is_good & np.isnan(times_s)).sum())
             is_good &= ~np.isnan(times_s)
         hashes = np.zeros((len(watts), len(self._columns.unknown)), np.uint16)
@@ -189,6 +227,12 @@ class _SampleReader:
             typed = " ".join(cells[metric] for metric in columns.metrics)
             label = parse_label(typed)
         unit = (cells[columns.unit] if columns.unit else "") or label.unit or heading.unit
+        if not unit and label.kind != "other" and column in self._bare_columns:
+            unit = self._unit_of_titles
+            is_lone_shape = self._options.is_shape_only and len(columns.watts) == 1 and not columns.metrics
+            if not unit and has_arithmetic(typed) and not is_lone_shape:
+                why = f"the arithmetic in {quoted(typed)} may change its unit; put (W), (kW) or (MW) after it"
+                raise self._table.source.error(why, line) if columns.metrics else self._table.error(why)
         factor = watts_per(unit) if unit else 1
         if label.kind == "other":
             factor = None
@@ -199,7 +243,7 @@ class _SampleReader:
         parts = tuple(part_of(kind, cells[part]) for part, kind in columns.parts.items())
         name = cells[columns.name][:255] if columns.name else ""
         label = label._replace(unit=unit, says_power=label.says_power or bool(watts_per(unit)))
-        return Key(name, parts, label, typed, factor or np.nan)
+        return Key(name, parts, label, MIG_LABEL.sub("", typed), factor or np.nan)
 
     def _by_source(self, sources: list[SourceId | None]) -> Iterator[tuple[SourceId, Samples]]:
         numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
@@ -209,7 +253,10 @@ class _SampleReader:
         samples = Samples(*(_gathered(pieces)[order] for pieces in self._kept))
         del order, by_sample
         if self._has_serial_days(samples.times_s):
-            times_s = in_zone(np.round((samples.times_s - SPREADSHEET_EPOCH_DAYS) * 86_400, 1), self._zone)
+            if self._zones:
+                why = f"{quoted(self._zones.heading)} cannot be applied to a spreadsheet's count of days"
+                raise self._table.error(f"{why}; format the times as dates, or remove it and give --timezone")
+            times_s = in_zone(np.round((samples.times_s - SPREADSHEET_EPOCH_DAYS) * 86_400, 1), self._zone_of_dates)
             samples = samples._replace(times_s=times_s)
         for source, (start, end) in zip(numbers, itertools.pairwise([0, *ends.tolist()]), strict=True):
             own = Samples(*(values[start:end] for values in samples))

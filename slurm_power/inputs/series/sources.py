@@ -3,11 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from slurm_power.inputs.series.labels import TOTAL, Label, Parts, SeriesColumns, listed, matched, split_parts
+from slurm_power.inputs.series.labels import (
+    TOTAL,
+    Label,
+    Parts,
+    SeriesColumns,
+    is_total,
+    listed,
+    matched,
+    split_parts,
+    with_lines,
+)
 from slurm_power.inputs.series.series import Array, Series
 from slurm_power.text import printable, quoted
 
@@ -17,6 +28,9 @@ _SPIKE = 5  # times the 99th percentile
 _SPIKE_S = 120  # from the reading before to the one after
 _SENTINELS_W = (2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # what sensors answer when they have no reading
 _BURST_GAP_S = 0.5
+_SLOW_BURST_GAP_S = 5
+_MAX_IN_TURN = 16  # sources. One node's real log may well pause after every 27 readings.
+_SUM_TOLERANCE = 0.02
 _COMPONENT = re.compile(r"(?i)(?:cpu|gpu|mem|memory|dram|fan|disk)s?")
 _RENAME_STEP = (
     "head it gpu, psu, outlet, feed or phase if its sources add up, or node if each stands alone, or else remove it"
@@ -76,7 +90,7 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
     names = {key.label.name for key in powers if not key.label.is_placeholder or "(" not in key.label.name}
     if columns.name and columns.name.name == "device":  # Under such a heading, A, B and C are devices.
         known = {*known, *(key.name for key in powers if re.fullmatch(r"(?:.*[0-9][ _-])?[A-Za-z]|P[123]", key.name))}
-    split = split_parts(names | {key.name for key in powers if splits_names}, known)
+    split = split_parts(names | {key.name for key in powers if splits_names or is_total(key.name)}, known)
     found = {}
     is_alone = len({key.label.name for key in powers}) == 1
     for key in powers:
@@ -84,11 +98,12 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
         if key.label.is_placeholder and not parts:
             name = "" if is_alone else key.label.name
         if columns.name:
-            name, own_parts = split[key.name] if splits_names else (key.name, ())
+            name, own_parts = split[key.name] if splits_names or is_total(key.name) else (key.name, ())
             parts += own_parts
             if name.casefold() in (TOTAL, "all"):  # a row that adds up the nodes
                 name, parts = "", (*parts, ("", TOTAL))
         found[key] = SourceId(name, key.parts + key.label.parts + parts)
+    found = _with_lines(found)
     # The config has a device for each feed of a rack.
     sides = {own: f"{own.name}-{dict(own.parts)['feed']}".lstrip("-") for own in found.values() if "feed" in own.kinds}
     in_config = matched(set(sides.values()), known) if sides else {}
@@ -98,21 +113,49 @@ def identify(keys: Sequence[Key], columns: SeriesColumns, known: Collection[str]
     return list(map(found.get, keys))
 
 
+def _with_lines(found: dict[Key, SourceId]) -> dict[Key, SourceId]:
+    phases: dict[str, set[str]] = defaultdict(set)
+    for own in found.values():
+        phases[own.name].update(value for kind, value in own.parts if kind == "phase")
+    return {key: SourceId(own.name, with_lines(own.parts, phases[own.name])) for key, own in found.items()}
+
+
+def check_legends(
+    keys: Sequence[Key], sources: Sequence[SourceId | None], columns: SeriesColumns, known: Collection[str]
+) -> None:
+    """Refuses headings, or metrics' cells, that would pass for a device's watts but may mean something else."""
+    legends = {key: own for key, own in zip(keys, sources, strict=True) if own and "{" not in key.typed}
+    in_config = matched({own.name for own in legends.values()}, known)
+    numbers = {own.name for own in legends.values() if re.fullmatch("#?[0-9]{1,2}", own.name)} - set(in_config)
+    if len(numbers) > 1 and not columns.name:
+        why = f"the series {listed(sorted(numbers))} may be parts that add up, or may each stand alone"
+        raise columns.table.error(f"{why}; name them like GPU 0 or Outlet 1 if they add up, or else like node0")
+    typed = {key.typed.casefold() for key in legends}
+    for key, own in legends.items():
+        ends_in_a = re.fullmatch(r"(?i).*(?:[0-9]|load|draw|power|demand|input|output|total)[ _]a", key.typed)
+        is_settled = key.label.unit or (own.name in in_config and not columns.name) or "feed" in own.kinds
+        if ends_in_a and not is_settled and f"{key.typed[:-1].casefold()}b" not in typed:
+            why = f"the A in {quoted(key.typed)} may be amps, or a feed or phase"
+            raise columns.table.error(f"{why}; put (W) or (kW) after it if it is a power, or else give the power")
+
+
 class SeriesBuilder:
     def __init__(
         self, columns: SeriesColumns, keys: Sequence[Key], dropped: Counter[str], *, is_shape_only: bool
     ) -> None:
         """`dropped` gets the samples that are left out or merged, by reason."""
         self._columns, self._keys, self._dropped, self._is_shape_only = columns, keys, dropped, is_shape_only
-        self._unread_phases: list[SourceId] = []
+        self._unread_parts: list[SourceId] = []
+        firsts: dict[Key, int] = {}  # The MIG instances of a GPU have equal keys.
+        self._first_equal = np.array([firsts.setdefault(key, at) for at, key in enumerate(keys)], np.uint32)
         self._error = columns.table.source.error
 
     def series(self, source: SourceId, samples: Samples) -> Series | None:
         """`samples` are in the file's order."""
-        if not len(samples.watts) and source.kinds == {"phase"} and source.part:
-            self._unread_phases.append(source)
+        if not len(samples.watts) and source.part and TOTAL not in dict(source.parts).values():
+            self._unread_parts.append(source)
         # A sensor that has failed answers 0. But an outlet that is off, or a supply on standby, does draw nothing.
-        if not self._is_shape_only and not source.kinds & {"psu", "outlet", "feed"}:
+        if not self._is_shape_only and not source.kinds & {"psu", "outlet", "bank", "feed"}:
             self._dropped[ZEROS] += int((samples.watts == 0).sum())
             samples = samples.only(samples.watts > 0)
         if not len(samples.watts):
@@ -138,23 +181,60 @@ class SeriesBuilder:
         return Series(source.name, source.part, times_s, watts)
 
     def _check_one_source(self, source: SourceId, samples: Samples) -> None:
-        if _tells_apart(samples.keys, samples.times_s, is_number=False):
-            first, second = (quoted(self._keys[key].typed) for key in np.unique(samples.keys)[:2])
+        if _tells_apart(keys := self._first_equal[samples.keys], samples.times_s, is_number=False):
+            first, second = (quoted(self._keys[key].typed) for key in np.unique(keys)[:2])
             raise self._error(f"gives {source.shown} two powers at once, {first} and {second}; keep only one of them")
         for (column, is_number), hashes in zip(self._columns.unknown.items(), samples.unknown.T, strict=True):
             if _tells_apart(hashes, samples.times_s, is_number=is_number):
                 heading = quoted(column.heading) if column.heading else column.position + 1
                 why = f"the column {heading} tells apart rows that have the same name and time; {_RENAME_STEP}"
                 raise self._columns.table.error(why)
-        if size := _burst_size(samples.times_s):
+        size = _burst_size(samples.times_s, _BURST_GAP_S, pause=8, least=2, most=128)
+        may_be_several = not source.part and len(self._columns.watts) == 1
+        if may_be_several and not size:
+            pause = 5 if source.name else 2.5
+            size = _burst_size(samples.times_s, _SLOW_BURST_GAP_S, pause=pause, least=4, most=_MAX_IN_TURN)
+        if size:
             why = f"has {size} rows at almost the same time for {source.shown}, again and again"
             raise self._error(f"{why}, and nothing tells them apart; {_LABEL_STEP}")
+        is_unlabelled = not source.name or re.search(r"(?i)power\.draw|dcgm", self._keys[keys[0]].typed)
+        is_in_turn = may_be_several and is_unlabelled and np.diff(samples.times_s).all()
+        if is_in_turn and (size := _round_size(samples.watts)):
+            levels = ", ".join(f"{watts:.0f}" for watts in samples.watts[:size])
+            why = f"goes round {size} levels ({levels} W) for {source.shown}, as if {size} sources wrote in turn"
+            raise self._error(f"{why}; {_LABEL_STEP}, even if there is only one")
+
+    def _with_plain_total(
+        self, found: dict[SourceId, Series], known: Collection[str], *, wants_total: bool
+    ) -> dict[SourceId, Series]:
+        """`Total IT load` is the file's total if the others add up to it, while `rack1 total` is like `rack2`."""
+        counts, in_config = Counter(own.name for own in found), matched({own.name for own in found}, known)
+        totalled = {own.name for own in found if ("", TOTAL) in own.parts}
+        plain = {re.sub("[0-9]+", "", name) for name in counts if name not in totalled}
+        lone = [own for own in found if own.name in totalled and counts[own.name] == 1 and own.name not in in_config]
+        if not (lone := [own for own in lone if own.name and re.sub("[0-9]+", "", own.name) not in plain]):
+            return found
+        by_name: dict[str, list[SourceId]] = defaultdict(list)
+        for own in found:
+            by_name[own.name].append(own)
+        means_w = {own: found[own].watts.mean() for group in by_name.values() for own in _without_included(group)}
+        total = max(lone, key=means_w.__getitem__)
+        others_w = sum(means_w.values()) - means_w[total]
+        is_alike = sum(re.sub("[0-9]+", "", name) == re.sub("[0-9]+", "", total.name) for name in counts) > 1
+        if len(means_w) > 2 and not is_alike and abs(others_w - means_w[total]) <= _SUM_TOLERANCE * others_w:
+            found = {SourceId("", total.parts) if own == total else own: series for own, series in found.items()}
+            found[SourceId("", total.parts)] = replace(found[SourceId("", total.parts)], name="")
+        elif plain and (wants_total or not in_config):  # Otherwise the config picks what counts.
+            why = f"has a total of {quoted(total.name)}, which may or may not include its other series"
+            raise self._error(f"{why}; name it just Total if it does, or else leave that word out of its name")
+        return found
 
     def add_up(
-        self, found: dict[SourceId, Series], *, wants_total: bool
+        self, found: dict[SourceId, Series], known: Collection[str], *, wants_total: bool
     ) -> tuple[list[Series], list[Series], list[str]]:
         """The series that add up, those that a total among them includes, and notes."""
         notes = []
+        found = self._with_plain_total(found, known, wants_total=wants_total)
         site_totals = [own for own in found if not own.name and not own.part]
         if site_totals and any(own.name for own in found):
             wants_total |= all(_COMPONENT.fullmatch(own.name) for own in found if own.name)  # They are not all of it.
@@ -168,10 +248,13 @@ class SeriesBuilder:
             addends = {own: found[own] for own in _without_included(sources)}
             self._check_addends(addends)
             counted |= addends
-        summed_by_phase = {own.name for own in counted if own.part and "phase" in own.kinds}
-        if unread := next((own for own in self._unread_phases if own.name in summed_by_phase), None):
-            why = f"has no reading of {unread.shown}, so the other phases would pass for the whole"
-            raise self._error(f"{why}; fill it in, or remove it if that phase is not in use")
+        summed = {(own.name, own.kinds) for own in counted if own.part}
+        for own in self._unread_parts:
+            if (own.name, own.kinds) in summed and own in _without_included([own, *by_name[own.name]]):
+                kind = " and ".join(sorted(own.kinds))
+                shown = printable(f"{own.name} {kind} {own.part}".strip(), 100) if own.part.isdigit() else own.shown
+                why = f"has no reading of {shown}, so the rest would pass for the whole"
+                raise self._error(f"{why}; fill it in, or write 0 or remove it if that {kind} is not in use")
         if parts := [own for own in counted if own.part]:
             kinds = " and ".join(sorted({kind for own in parts for kind in own.kinds if kind}))
             notes.append(f"The readings of each {kinds} are added up: {listed(own.part for own in parts)}.")
@@ -227,17 +310,26 @@ def _tells_apart(codes: Array, times_s: Array, *, is_number: bool) -> bool:
     return bool(changes.mean() > 0.9 and np.mean(codes[distinct:] == codes[:-distinct]) > 0.8)
 
 
-def _burst_size(times_s: Array) -> int:
-    """How many samples usually come within moments, between longer pauses; 0 if they do not come so."""
+def _round_size(watts: Array) -> int:
+    """After how many readings they come back to their level, if they jump from each to the next; otherwise 0."""
+    watts = watts[:10_000]
+    if len(watts) < 20 or (jump_w := np.percentile(np.abs(np.diff(watts)), 55)) <= 0.1 * watts.mean():
+        return 0
+    sizes = range(2, min(_MAX_IN_TURN, len(watts) // 10) + 1)
+    return next((n for n in sizes if np.percentile(np.abs(watts[n:] - watts[:-n]), 80) < jump_w / 4), 0)
+
+
+def _burst_size(times_s: Array, gap_s: float, *, pause: float, least: int, most: int) -> int:
+    """How many samples usually come within `gap_s` of each other, in `least` bursts or more; 0 if over `most`."""
     gaps_s = np.diff(times_s[:100_000])
     gaps_s = gaps_s[gaps_s > 0]
-    if len(gaps_s) < 4 or (short_s := np.percentile(gaps_s, 40)) > _BURST_GAP_S:
+    if len(gaps_s) < 4 or (short_s := np.percentile(gaps_s, 40)) > gap_s:
         return 0
-    sizes = np.diff(np.flatnonzero(gaps_s > 8 * short_s), prepend=-1)
-    if len(sizes) < 2:
+    sizes = np.diff(np.flatnonzero(gaps_s > pause * short_s), prepend=-1)
+    if len(sizes) < least:
         return 0
     usual = int(np.median(sizes))
-    return usual if 2 <= usual <= 128 and np.mean(sizes == usual) >= 0.7 else 0
+    return usual if 2 <= usual <= most and np.mean(sizes == usual) >= 0.7 else 0
 
 
 def _spikes(times_s: Array, watts: Array, *, may_jump: bool) -> Array:
