@@ -1,6 +1,6 @@
 """Polls 1,000 meters of each protocol while the main thread is as busy as a large dimmerd's.
 
-The baselines read the same HTTPS meters inside the busy process: with a thread and an httpx client for each, and
+The baselines read the same HTTPS meters inside the busy process: with a thread and a requests session for each, and
 with our own event loop on one thread. Each row runs in a fresh process, and another one plays all the meters.
 Arguments choose rows by how their names start.
 """
@@ -25,8 +25,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import httpx
 import psutil
+import requests
 from pydantic import TypeAdapter
 
 from slurm_power.config.meters import Meter
@@ -63,11 +63,12 @@ class OwnProcess:
             self.readings[device] = result
 
     def _poll_on_thread(self, device: str, meter: Any) -> None:
-        client = httpx.Client(verify=ssl.create_default_context(cafile=meter.ca_file), trust_env=False)
+        session = requests.Session()
+        session.verify, session.trust_env = str(meter.ca_file), False
         while True:
             started_s = time.monotonic()
-            with contextlib.suppress(httpx.HTTPError):
-                reply = client.get(meter.url, timeout=meter.timeout_s).json()
+            with contextlib.suppress(requests.RequestException):
+                reply = session.get(meter.url, timeout=meter.timeout_s).json()
                 self._publish(device, MeterReading(reply["PowerWatts"]["MeterReading"], started_s))
             time.sleep(max(0, started_s + INTERVAL_S / 2 - time.monotonic()))
 

@@ -17,8 +17,6 @@ from subprocess import PIPE, STDOUT
 from typing import Any, Literal, TypeVar
 from urllib.parse import urljoin
 
-import anyio
-
 from slurm_power.config.fence import AgentFence, CommandFence, RedfishFence
 from slurm_power.config.schema import Config, is_same_host
 from slurm_power.errors import SlurmPowerError
@@ -69,7 +67,7 @@ class RedfishSwitch:
 
     async def _with_deadline(self, work: Awaitable[T]) -> T:
         try:
-            with anyio.fail_after(self._fence.timeout_s):
+            async with asyncio.timeout(self._fence.timeout_s):
                 return await work
         except TimeoutError:
             raise SlurmPowerError(self._last_failure) from None
@@ -87,7 +85,7 @@ class RedfishSwitch:
         """BMCs drop connections and requests, most of all while the power changes. A refusal is final."""
         while True:
             try:
-                with anyio.fail_after(self._fence.timeout_s / 2):
+                async with asyncio.timeout(self._fence.timeout_s / 2):
                     if await self._try_once():
                         return
             except _BusyError as error:

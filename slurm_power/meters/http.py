@@ -1,4 +1,4 @@
-"""The HTTP client for meters and BMCs. It adds to httpx what those devices need.
+"""The HTTP client for meters and BMCs. It adds to aiohttp what those devices need.
 
 The login goes only to the configured server, a refused login is not repeated at once, and a response's size is limited.
 """
@@ -7,12 +7,17 @@ import asyncio
 import base64
 import contextlib
 import json
-import ssl
+import logging
+import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
-import httpx
+import aiohttp
+from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 from slurm_power.config.meters import HttpServer
 from slurm_power.meters.reading import MeterError
@@ -20,17 +25,22 @@ from slurm_power.meters.source import BrokenResponseError, read_secret, tls_cont
 from slurm_power.text import printable
 
 _MAX_BODY_BYTES = 2**20
+_MAX_HEADERS = 200
+_MAX_HEADER_BYTES = 2**16
 _MAX_REDIRECTS = 3
 # BMCs lock an account or an address out after a few failed logins.
 _MAX_FAILED_LOGINS = 3
 _LOGIN_BACK_OFF_S = 60.0
 _LOGIN_REFUSED = "it answered HTTP 401; check the login"
-_HEADERS = {b"User-Agent": b"slurm-power", b"Accept": b"application/json", b"Accept-Encoding": b"identity"}
+_HEADERS = {"User-Agent": "slurm-power", "Accept": "application/json", "Accept-Encoding": "identity"}
+_BAD_URL = "url has a host or a character that is not valid; correct it"
+
+logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It logs the server's words, which may repeat the login.
 
 
 class Response(NamedTuple):
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]  # A name's case does not matter.
     body: bytes
 
     @property
@@ -48,13 +58,12 @@ class Response(NamedTuple):
             raise MeterError("its reply is not JSON; check url") from None
 
 
-def network_cause(error: BaseException | None) -> OSError | None:
-    """The system's own error behind one of httpx's, whose text is never shown because it may hold a secret."""
-    while error:
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLWantReadError):
-            return error
-        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
-    return None
+def _network_error(error: Exception) -> OSError:
+    """The system's own error behind one of aiohttp's, whose text is never shown because it may hold a secret."""
+    if not isinstance(error, OSError):
+        return BrokenResponseError()
+    cause = error.__cause__ if isinstance(error, aiohttp.ClientError) else error
+    return cause if isinstance(cause, OSError) else ConnectionError()
 
 
 class HttpClient:
@@ -63,25 +72,26 @@ class HttpClient:
     def __init__(self, server: HttpServer, token_file: Path | None = None) -> None:
         self._server = server
         self._token_file = token_file
-        # A transport and not a client, so that there are no cookies, no proxies from the environment and no log.
-        self._transport: httpx.AsyncHTTPTransport | None = None
-        self._tcp_stream: Any = None
-        self._final_urls: dict[str, httpx.URL] = {}  # where each URL last led, after any redirects
-        self._login: dict[bytes, bytes] = {}
+        self._client: aiohttp.ClientSession | None = None
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+        self._final_urls: dict[str, URL] = {}  # where each URL last led, after any redirects
+        self._login: dict[str, str] = {}
         self._secrets: tuple[bytes, ...] = ()
         self._failed_logins = 0
         self._login_failed_s = 0.0
 
     async def aclose(self) -> None:
-        opened = self._transport, self._tcp_stream
-        self._transport = self._tcp_stream = None
-        for resource in filter(None, opened):
-            await resource.aclose()
+        # After a timeout, aiohttp ends TLS politely, which holds the connection to a hung server for 30 s.
+        for opened in self._sockets:
+            with contextlib.suppress(OSError):
+                opened.shutdown(socket.SHUT_RDWR)
+        client, self._client = self._client, None
+        if client:
+            await client.close()
 
-    async def _remember_tcp_stream(self, event: str, info: dict[str, Any]) -> None:
-        """httpx leaves its socket open when the deadline comes during a TLS handshake, so `aclose` needs it."""
-        if event == "connection.connect_tcp.complete":
-            self._tcp_stream = info["return_value"]
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        self._sockets.add(opened := socket.socket(*address[:3]))
+        return opened
 
     def redact(self, text: str) -> str:
         """Make the server's own words safe to show. They may repeat the login that we sent."""
@@ -91,18 +101,19 @@ class HttpClient:
 
     def resolve_link(self, base_url: str, link: str) -> str:
         """Refuse a link to any other server, which would be sent our login."""
-        with contextlib.suppress(httpx.InvalidURL, ValueError):
-            target, server = httpx.URL(base_url).join(link), httpx.URL(self._server.url)
-            if (target.scheme, target.host, target.port) == (server.scheme, server.host, server.port):
-                return str(target)
+        with contextlib.suppress(ValueError):
+            target, server = URL(base_url).join(URL(link)), URL(self._server.url)
+            is_ours = (target.scheme, target.host, target.port) == (server.scheme, server.host, server.port)
+            if is_ours and link.isprintable():  # yarl would silently drop a line break.
+                return str(target.with_user(None))
         raise MeterError(f"it points to another server, {self.redact(link)}; if that is right, put it in url")
 
     async def request(self, method: str, url: str, body: object = None) -> Response:
-        """Send `body` as JSON, and follow redirects. The request may reach the server twice."""
+        """Send `body` as JSON, and follow redirects. The request may reach the server more than once."""
         try:
-            target = self._final_urls.pop(url, None) or httpx.URL(url)
-        except httpx.InvalidURL:
-            raise MeterError("url has a host or a character that is not valid; correct it") from None
+            target = self._final_urls.pop(url, None) or URL(url)
+        except ValueError:
+            raise MeterError(_BAD_URL) from None
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._send(method, target, body)
             if response.status == 401:
@@ -114,51 +125,60 @@ class HttpClient:
                 if response.status == 200:
                     self._final_urls[url] = target
                 return response
-            target = httpx.URL(self.resolve_link(str(target), response.headers["location"]))
+            target = URL(self.resolve_link(str(target), response.headers["location"]))
         raise MeterError(f"it redirects more than {_MAX_REDIRECTS} times; check url")
 
-    def _auth_headers(self) -> dict[bytes, bytes]:
+    def _auth_headers(self) -> dict[str, str]:
         return self._login
 
-    async def _send(self, method: str, url: httpx.URL, body: object = None) -> Response:
-        if self._transport:
+    async def _send(self, method: str, url: URL, body: object = None) -> Response:
+        if self._client:
             try:
-                return await self._send_once(self._transport, method, url, body)
+                return await self._send_once(self._client, method, url, body)
             except OSError:  # A server may close a kept connection at any moment.
                 await self.aclose()
         await self._load_login()
         context = await asyncio.to_thread(tls_context, self._server.ca_file)
-        self._transport = httpx.AsyncHTTPTransport(context, limits=httpx.Limits(keepalive_expiry=None))
-        return await self._send_once(self._transport, method, url, body)
+        self._client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                ssl=context, keepalive_timeout=None, use_dns_cache=False, socket_factory=self._new_socket
+            ),
+            headers=_HEADERS,
+            timeout=aiohttp.ClientTimeout(),  # none
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trust_env=False,
+            auto_decompress=False,  # so that the size limit bounds the memory
+            max_headers=_MAX_HEADERS,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        return await self._send_once(self._client, method, url, body)
 
-    async def _send_once(
-        self, transport: httpx.AsyncHTTPTransport, method: str, url: httpx.URL, body: object
-    ) -> Response:
-        extensions = {"sni_hostname": self._server.tls_name, "trace": self._remember_tcp_stream}
-        request = httpx.Request(method, url, headers=_HEADERS | self._auth_headers(), json=body, extensions=extensions)
-        content = bytearray()
+    async def _send_once(self, client: aiohttp.ClientSession, method: str, url: URL, body: object) -> Response:
+        headers, tls_name, content = self._auth_headers(), self._server.tls_name, bytearray()
         try:
-            response = await transport.handle_async_request(request)
-            async for chunk in response.aiter_raw():  # Never decompressed, so that the limit bounds the memory.
-                content += chunk
-                if len(content) > _MAX_BODY_BYTES:
-                    raise MeterError(f"its reply is over {_MAX_BODY_BYTES // 2**20} MB; check url")
-        except httpx.RemoteProtocolError:
-            raise BrokenResponseError from None
-        except httpx.TransportError as error:
-            raise network_cause(error) or ConnectionError() from None
-        return Response(response.status_code, response.headers, bytes(content))
+            async with client.request(
+                method, url, headers=headers, json=body, allow_redirects=False, server_hostname=tls_name
+            ) as response:
+                async for chunk in response.content.iter_any():
+                    content += chunk
+                    if len(content) > _MAX_BODY_BYTES:
+                        raise MeterError(f"its reply is over {_MAX_BODY_BYTES // 2**20} MB; check url")
+        except (aiohttp.InvalidURL, UnicodeError):
+            raise MeterError(_BAD_URL) from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
+            raise _network_error(error) from None
+        return Response(response.status, response.headers, bytes(content))
 
     async def _load_login(self) -> None:
         """The files are read again after each failure, so that a changed password needs no reload."""
         login = {}
         if self._token_file:
             token = (await read_secret(self._token_file, "token_file")).strip()
-            self._secrets, login = (token,), {b"Authorization": b"Bearer " + token}
+            self._secrets, login = (token,), {"Authorization": "Bearer " + token.decode(errors="replace")}
         elif self._server.password_file:
             password = await read_secret(self._server.password_file, "password_file")
             encoded = base64.b64encode(f"{self._server.username}:".encode() + password)
-            self._secrets, login = (encoded, password), {b"Authorization": b"Basic " + encoded}
+            self._secrets, login = (encoded, password), {"Authorization": "Basic " + encoded.decode()}
         if login != self._login:
             self._login, self._failed_logins = login, 0
         is_backing_off = time.monotonic() < self._login_failed_s + _LOGIN_BACK_OFF_S

@@ -14,8 +14,7 @@ from typing import Any
 from urllib.parse import urljoin
 from weakref import WeakValueDictionary
 
-import anyio
-import httpx
+from yarl import URL
 
 from slurm_power.config.meters import HttpServer, RedfishMeter
 from slurm_power.meters.http import HttpClient, Response
@@ -136,10 +135,10 @@ class Redfish(HttpClient, Source):
     def redact(self, text: str) -> str:
         return super().redact(text.replace(self._token, "***") if self._token else text)
 
-    def _auth_headers(self) -> dict[bytes, bytes]:
-        return {b"X-Auth-Token": self._token.encode()} if self._token else self._login
+    def _auth_headers(self) -> dict[str, str]:
+        return {"X-Auth-Token": self._token} if self._token else self._login
 
-    async def _send(self, method: str, url: httpx.URL, body: object = None) -> Response:
+    async def _send(self, method: str, url: URL, body: object = None) -> Response:
         token = self._token = self._session.token
         response = await super()._send(method, url, body)
         if token and response.status in _REFUSED:
@@ -184,23 +183,24 @@ class Session(HttpClient):
             with contextlib.suppress(MeterError, OSError):
                 await self._delete_session()
 
-    def _auth_headers(self) -> dict[bytes, bytes]:
-        return {b"X-Auth-Token": self._opened[0].encode()} if self._opened else {}
+    def _auth_headers(self) -> dict[str, str]:
+        return {"X-Auth-Token": self._opened[0]} if self._opened else {}
 
     async def _delete_session(self) -> bool:
         """Return whether the server still had it."""
         if not self._opened:
             return False
-        response = await self._send("DELETE", httpx.URL(self._opened[1]))
+        response = await self._send("DELETE", URL(self._opened[1]))
         self._opened = None
         return response.status not in (401, 404)
 
     async def _log_in(self) -> None:
         async with contextlib.aclosing(self):
-            with contextlib.suppress(MeterError, OSError, UnicodeError), anyio.fail_after(_LOGIN_TIMEOUT_S):
-                # If the old session was alive, some resource refuses tokens, and would refuse the next one too.
-                if not await self._delete_session():
-                    await self._create_session()
+            with contextlib.suppress(MeterError, OSError, UnicodeError):
+                async with asyncio.timeout(_LOGIN_TIMEOUT_S):
+                    # If the old session was alive, some resource refuses tokens, and would refuse the next one too.
+                    if not await self._delete_session():
+                        await self._create_session()
 
     async def _create_session(self) -> None:
         assert self._server.password_file

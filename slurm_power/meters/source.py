@@ -13,8 +13,6 @@ from abc import ABC, abstractmethod
 from contextlib import aclosing
 from pathlib import Path
 
-import anyio
-
 from slurm_power.meters.reading import MeterError, MeterReading
 
 _MAX_SECRET_BYTES = 8192
@@ -111,8 +109,7 @@ class Source(ABC):
 
     async def read(self) -> MeterReading:
         try:
-            # httpx runs on anyio, which can swallow the single cancellation of an asyncio.timeout.
-            with anyio.fail_after(self._timeout_s):
+            async with asyncio.timeout(self._timeout_s):
                 return await self._read(time.monotonic())
         except BaseException as error:
             await self.aclose()  # Half a reply may still be on its way, and would pass for the next one.

@@ -106,7 +106,8 @@ import sys
 from slurm_power.cli.main import cli
 for name in [], *([name] for name in {names}):
     cli.main([*name, "--help"], standalone_mode=False)
-    assert not (heavy := {{"pydantic", "numpy", "zmq", "requests", "httpx", "rich"}} & set(sys.modules)), (name, heavy)
+    heavy = {{"pydantic", "numpy", "zmq", "requests", "aiohttp", "httpx", "rich"}} & set(sys.modules)
+    assert not heavy, (name, heavy)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", len(names) + 1)

@@ -1,8 +1,10 @@
 import base64
+import contextlib
 import gc
 import gzip
 import os
 import socket
+import threading
 
 import pytest
 
@@ -110,6 +112,38 @@ def test_each_framing_from_a_server_that_hangs_up(web, reply):
 
 
 @pytest.mark.parametrize(
+    "reply",
+    [
+        b"\r\n" + OK + b"Content-Length: 32\r\n\r\n" + BODY,
+        b"HTTP/1.1 200 OK\nContent-Length: 32\n\n" + BODY,
+        OK + b"Transfer-Encoding: identity\r\n\r\n" + BODY,
+        OK + b"Content-Length : 32\r\n\r\n" + BODY,
+        OK + b"Transfer-Encoding : chunked\r\n\r\n20\r\n%b\r\n0\r\n\r\n" % BODY,
+    ],
+    ids=["blank line", "LF", "identity", "space after length", "space after encoding"],
+)
+def test_sloppy_http_is_read(web, reply):
+    with reader(web.redfish(raw(reply))) as read_once:
+        assert [read_once().watts for _ in range(3)] == [412] * 3
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        OK + b"Server : x\r\n\r\n" + BODY,
+        OK + b"no colon\r\n\r\n" + BODY,
+        OK + b"Content-Length: 32\r\n" * 2 + b"\r\n" + BODY,
+        OK + b"Transfer-Encoding: identity\r\nContent-Length: 32\r\n\r\n" + BODY,
+        CHUNKED + b"20\n%b\n0\n\n" % BODY,
+        b"HTTP/1.1  200 OK\r\n\r\n" + BODY,
+    ],
+    ids=["space", "no colon", "two lengths", "identity and length", "LF in chunks", "two spaces"],
+)
+def test_the_sloppy_http_that_the_manual_says_is_refused(web, reply):
+    assert "not HTTP" in failure(web.redfish(raw(reply)))
+
+
+@pytest.mark.parametrize(
     ("reply", "message"),
     [
         (b"SSH-2.0-OpenSSH\r\n", "not HTTP"),
@@ -129,9 +163,13 @@ def test_a_broken_reply(web, reply, message):
     assert message in failure(web.redfish(raw(reply)))
 
 
-@pytest.mark.parametrize("start", [b"HTTP/1.1", OK + b"Slow:", OK + b"Content-Length: 999999\r\n\r\n" + BODY])
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200", OK + b"Slow:", OK + b"Content-Length: 999999\r\n\r\n" + BODY])
 def test_a_server_that_trickles_meets_the_deadline(web, start):
     assert "no whole answer in 0.2 s" in failure(web.redfish(trickle(start), timeout_s=0.2))
+
+
+def test_a_trickle_that_cannot_become_http_is_refused_before_the_deadline(web):
+    assert "not HTTP" in failure(web.redfish(trickle(b"HTTP/1.1")))
 
 
 def test_a_compressed_reply_is_never_inflated(web):
@@ -160,6 +198,35 @@ def test_a_tls_handshake_that_times_out_leaves_no_socket_open(authority):
                         pass
             finally:
                 gc.enable()
+
+
+def test_a_server_that_hangs_after_the_tls_handshake_is_not_left_connected(authority, tmp_path):
+    own, has_ended = certificate(tmp_path, "127.0.0.1", authority), threading.Event()
+
+    def page(handler):
+        with contextlib.suppress(OSError):
+            while socket.socket.recv(handler.connection, 65_536):  # Below TLS, so a polite goodbye gets no answer.
+                pass
+        has_ended.set()
+
+    with Web(own) as web, reader(web.redfish(page, ca_file=authority, timeout_s=1)) as read_once:
+        with pytest.raises(MeterError, match="no whole answer"):
+            read_once()
+        assert has_ended.wait(10)
+
+
+def test_a_cookie_is_neither_sent_back_nor_logged(web, caplog):
+    caplog.set_level("DEBUG")
+    cookies = []
+
+    def page(handler):
+        cookies.append(handler.headers["Cookie"])
+        handler.answer(BODY, **{"Set-Cookie": "a=b", "set-cookie": "hunter2,x=y"})
+
+    web.pages["/m"] = page
+    with reader(meter("redfish", url=f"http://localhost:{web.server_port}/m")) as read_once:
+        assert [read_once().watts, read_once().watts] == [412, 412]
+    assert (cookies, "hunter2" in caplog.text) == ([None, None], False)
 
 
 def test_a_redirect_is_followed_and_remembered(web):

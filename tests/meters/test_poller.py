@@ -29,9 +29,9 @@ def helpers(parent=None):
 
 
 def test_a_slow_meter_delays_no_other_and_an_error_keeps_the_last_reading(web):
-    stuck = {f"stuck{n}": web.redfish(trickle(b"HTTP/1.1"), "/stuck", timeout_s=3600) for n in range(3)}
+    stuck = {f"stuck{n}": web.redfish(trickle(b"HTTP/1.1 200"), "/stuck", timeout_s=3600) for n in range(3)}
     with polling(
-        **stuck, late=web.redfish(trickle(b"HTTP/1.1"), "/late", timeout_s=0.2), a=web.redfish(power(100))
+        **stuck, late=web.redfish(trickle(b"HTTP/1.1 200"), "/late", timeout_s=0.2), a=web.redfish(power(100))
     ) as meters:
         first = until("a reading", lambda: meters.readings.get("a"))
         until("a later one", lambda: meters.readings["a"].taken_s > first.taken_s)

@@ -6,6 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
+from slurm_power.meters.source import tls_context
 from slurm_power.recorder.notify.backlog import Backlog
 from slurm_power.recorder.notify.post import post, send_test
 from tests.meters.servers import certificate, running, secret_file, until
@@ -119,11 +120,25 @@ def test_a_login_in_the_url_is_sent_and_not_logged(hook, tmp_path, caplog):
     assert (hook.requests[0][1]["Authorization"], SECRET in caplog.text) == ("Basic bWU6cHc=", False)
 
 
-def test_a_malformed_response_is_tried_again_and_shows_no_secret(hook, tmp_path, caplog):
-    caplog.set_level("INFO")
+def test_a_malformed_response_counts_as_delivered_and_shows_no_secret(hook, tmp_path, caplog):
+    caplog.set_level("DEBUG")
     hook.headers = {"Bad Header": SECRET}
-    failure = send_test(target(tmp_path, hook.url))
-    assert (failure.is_final, SECRET in failure.cause + caplog.text) == (False, False)
+    assert send_test(target(tmp_path, hook.url)) is None
+    assert (len(hook.requests), SECRET in caplog.text) == (1, False)
+
+
+def test_ca_file_may_hold_the_servers_own_certificate_and_no_other_ca_is_added(tmp_path):
+    own = certificate(tmp_path, "127.0.0.1", certificate(tmp_path, "ca"))
+    with Hook(own) as hook:
+        assert send_test(target(tmp_path, hook.url, ca_file=own)) is None
+    assert tls_context(own).cert_store_stats()["x509"] == 1
+
+
+def test_a_proxy_that_speaks_tls_is_verified(tmp_path, port):
+    authority, closed = certificate(tmp_path, "ca"), f"http://127.0.0.1:{port}"
+    with Hook(certificate(tmp_path, "127.0.0.1", authority)) as proxy:
+        assert "certificate is not trusted" in send_test(target(tmp_path, closed, proxy=proxy.url)).cause
+        assert send_test(target(tmp_path, closed, proxy=proxy.url, ca_file=authority)) is None
 
 
 def test_only_the_configured_proxy_is_used(hook, tmp_path, port, monkeypatch):

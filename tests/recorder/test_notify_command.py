@@ -57,7 +57,7 @@ def test_a_killed_recorder_delivers_what_was_pending_in_order(hook, tmp_path, no
     recorder = (log, "-m", "slurm_power", "recorder", "--config", path)
     for news in (event("drain", node="n1"), event("drain", node="n2"), event("undrain", node="n1")):
         spool.put(encode(news))
-    hook.status = 503
+    hook.status, hook.headers = 503, {"Bad Header": "which urllib3 would log with the URL"}
     with python(*recorder):
         until("a failed delivery", lambda: saved.load().failures and saved.load().waiting() == 3)
     (state,) = json.loads(notify("--json")[1])["targets"]
@@ -82,7 +82,7 @@ import slurm_power.agent.daemon, slurm_power.recorder.client, slurm_power.cli.no
 from slurm_power.history.records import Event
 from slurm_power.service.daemon import Daemon
 from slurm_power.service.daemon import start_logging
-assert "httpx" not in sys.modules
+assert not {"aiohttp", "httpx", "requests"} & set(sys.modules)
 start_logging()
 daemon = Daemon("watchdog", pathlib.Path(sys.argv[1]))
 for kind in ("brake", "drain", "restart"):

@@ -30,6 +30,16 @@ def test_the_agent_the_hooks_the_wrapper_and_install_need_no_heavy_library():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_agent_the_hooks_and_the_wrapper_import_no_http_client():
+    done = run_without_heavy_libraries(
+        "import slurm_power.agent.daemon, slurm_power.agent.hook, slurm_power.agent.standalone, slurm_power.job.run\n"
+        "from slurm_power.cli.main import main\n"
+        "try: main(['run', '--help'])\n"
+        "finally: assert not {'aiohttp', 'requests', 'yarl'} & set(sys.modules)"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_command_that_lacks_a_library_says_how_to_get_it():
     done = run_without_heavy_libraries("from slurm_power.cli.main import main; main(['simulate', 'power'])")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

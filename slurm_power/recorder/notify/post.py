@@ -1,8 +1,9 @@
-"""Formats a message and sends it. httpx's errors and the server's words may repeat a secret, so neither is shown."""
+"""Formats a message and sends it. A library's errors and a server's words may repeat a secret, so neither is shown."""
 
 import email.utils
 import hashlib
 import html
+import http.client
 import logging
 import os
 import re
@@ -10,22 +11,23 @@ import socket
 import ssl
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import httpx
 import msgspec
+import requests
 from msgspec.structs import replace
+from requests.adapters import HTTPAdapter
 
 from slurm_power import __version__
 from slurm_power.config.notify import Notify
 from slurm_power.errors import SlurmPowerError
 from slurm_power.history.alerts import event_view, subject
 from slurm_power.history.records import Event
-from slurm_power.meters.http import network_cause
 from slurm_power.meters.source import new_tls_context, read_secret_file, tls_context
 from slurm_power.recorder.notify.backlog import Notification, Status
 from slurm_power.text import printable
@@ -43,7 +45,7 @@ _ALERTS_PATH = "/api/v2/alerts"
 _ROUTING_KEY_LENGTH = 32
 _TRANSIENT_4XX = (408, 425, 429)
 
-logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each whole URL, which may be a secret.
+logging.getLogger("urllib3").setLevel(logging.CRITICAL)  # It logs the whole URL when a header is malformed.
 
 
 def _text(value: object) -> str:
@@ -192,7 +194,7 @@ def _retry_after_s(header: str) -> float:
 def _failure_of(status: int, retry_after: str) -> Failure | None:
     if 200 <= status < 300:
         return None
-    answered = f"it answered HTTP {status} {httpx.codes.get_reason_phrase(status)}".rstrip()
+    answered = f"it answered HTTP {status} {http.client.responses.get(status, '')}".rstrip()
     if status >= 500 or status in _TRANSIENT_4XX:
         return Failure(f"{answered}; if that lasts, check the service", retry_after_s=_retry_after_s(retry_after))
     step = "redirects are not followed, so give the final URL" if status < 400 else "check its type, URL and secrets"
@@ -200,17 +202,40 @@ def _failure_of(status: int, retry_after: str) -> Failure | None:
 
 
 def _explain(error: BaseException, target: Notify) -> str:
-    if isinstance(error, httpx.TimeoutException):
+    cause = error
+    while not isinstance(cause, ssl.SSLError | TimeoutError):
+        wrapped = (arg for arg in cause.args if isinstance(arg, BaseException))  # urllib3 does not always chain them.
+        if not (deeper := next(wrapped, cause.__cause__ or cause.__context__)):
+            break
+        cause = deeper
+    if isinstance(cause, TimeoutError):
         return f"it did not answer within {target.timeout_s:g} s; check the network, or set proxy"
-    cause = network_cause(error)
     if isinstance(cause, ssl.SSLCertVerificationError):
         return "its certificate is not trusted, has expired or is for another name; check that, or set ca_file"
     if isinstance(cause, ssl.SSLError):
         return "TLS failed; check that the port in its URL speaks TLS"
     why = type(error).__name__
-    if cause and cause.errno:
+    if isinstance(cause, OSError) and cause.errno:
         why = "its host's name cannot be looked up" if isinstance(cause, socket.gaierror) else os.strerror(cause.errno)
     return f"the request failed ({why}); check its URL and proxy, and that the server runs"
+
+
+class _Adapter(HTTPAdapter):
+    """Trusts only the CAs in `tls`. Used without a session, it follows no redirect and ignores the environment.
+
+    So a test from root's shell takes the same route as the daemon. aiohttp would not do here: it refuses a 200 that
+    has a malformed header, and the message would be sent again.
+    """
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        super().__init__()
+        self._tls = self.poolmanager.connection_pool_kw["ssl_context"] = tls
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        return super().proxy_manager_for(proxy, ssl_context=self._tls, proxy_ssl_context=self._tls, **options)
+
+    def cert_verify(self, *_: Any, **__: Any) -> None:
+        """Here requests would add its own bundle of CAs. `tls` still verifies the server."""
 
 
 def post(target: Notify, messages: Sequence[Notification]) -> Failure | None:
@@ -222,18 +247,16 @@ def post(target: Notify, messages: Sequence[Notification]) -> Failure | None:
     headers = {"Content-Type": "application/json", "User-Agent": f"slurm-power/{__version__}"}
     if address.token:
         headers["Authorization"] = f"Bearer {address.token}"
-    proxy = None
-    if target.proxy:
-        proxy = httpx.Proxy(target.proxy, ssl_context=address.tls if target.proxy.lower().startswith("https") else None)
+    proxies = {"all": target.proxy} if target.proxy else {}
     try:
+        request = requests.Request("POST", address.url, headers, data=body).prepare()
         with (
-            # The environment is ignored, so that a test from root's shell takes the same route as the daemon.
-            httpx.Client(verify=address.tls, proxy=proxy, timeout=target.timeout_s, trust_env=False) as client,
+            closing(_Adapter(address.tls)) as adapter,
             # The response's body is never read, so its size and pace do not matter.
-            client.stream("POST", address.url, content=body, headers=headers) as response,
+            adapter.send(request, stream=True, timeout=target.timeout_s, proxies=proxies) as response,
         ):
             return _failure_of(response.status_code, response.headers.get("Retry-After", ""))
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+    except (OSError, ValueError) as error:
         return Failure(_explain(error, target))
 
 
