@@ -49,8 +49,10 @@ def jobs_with_steps(node: str) -> set[int]:
 
 
 def find_steps() -> Iterator[Step]:
-    for process in psutil.process_iter():
+    # Not psutil.process_iter, whose cache would give a step the dead process that had its pid before.
+    for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
             # Anybody can take that title, and reading the title of a user's stuck process can block for ever.
             is_stepd = process.uids().real in (0, os.getuid()) and process.name() == "slurmstepd"
             if is_stepd and (title := re.match(r"slurmstepd: \[(\d+)\.(\w*)", " ".join(process.cmdline()))):

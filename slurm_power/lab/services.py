@@ -103,6 +103,7 @@ def with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
 def job_steps(lab: Lab, nodes: Iterable[str]) -> list[psutil.Process]:
     """The nodes' slurmstepds. One is no longer a descendant of its slurmd, but keeps its working directory."""
     folders = {str(lab.node_dir(node)) for node in nodes}
+    psutil.process_iter.cache_clear()  # Its entry for a pid that was used again would be the dead process.
     everything = psutil.process_iter(["name", "cwd"])
     return [p for p in everything if p.info["name"] == "slurmstepd" and p.info["cwd"] in folders]
 

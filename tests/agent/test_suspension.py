@@ -1,5 +1,8 @@
 """Which processes the agent stops, continues and kills."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -89,3 +92,24 @@ def test_a_slurmstepd_that_is_still_starting_is_left_to_answer_slurmd(step, monk
 def test_a_run_is_old_only_if_slurm_has_surely_given_it_up(state, node, expected):
     terms = {"attempt": 1, "uid": 0, "qos": "", "can_requeue": True, "eligible_at": None}
     assert is_old(Job(id=JobId(raw=7), state=state, nodes=(node,), **terms), "n1") == expected
+
+
+def test_a_step_that_has_the_pid_of_an_earlier_process_counts_as_running():
+    """In a namespace of its own, so that the next pid can be chosen."""
+    program = """if True:
+        import subprocess, time, psutil
+        from slurm_power.agent.steps import find_steps
+        title = "slurmstepd: [7.0]"
+        code = "open('/proc/self/comm', 'w').write('slurmstepd'); print(flush=True); input()"
+        for _ in range(2):
+            open("/proc/sys/kernel/ns_last_pid", "w").write("99")
+            stepd = subprocess.Popen([title, "-c", code], executable=psutil.Process().exe(), stdin=-1, stdout=-1)
+            stepd.stdout.readline()
+            print([(step.stepd.pid, step.stepd.is_running()) for step in find_steps()])
+            stepd.communicate(b"\\n")
+            time.sleep(0.02)  # A process is known by the clock tick in which it started.
+    """
+    unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*unshare, "test", "-w", "/proc/sys/kernel/ns_last_pid"]).returncode:
+        pytest.skip("this machine allows no pid namespace")
+    assert subprocess.check_output([*unshare, sys.executable, "-c", program], text=True) == "[(100, True)]\n" * 2
