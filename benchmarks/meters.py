@@ -69,7 +69,7 @@ class OwnProcess:
             started_s = time.monotonic()
             with contextlib.suppress(requests.RequestException):
                 reply = session.get(meter.url, timeout=meter.timeout_s).json()
-                self._publish(device, MeterReading(reply["PowerWatts"]["MeterReading"], started_s))
+                self._publish(device, MeterReading(reply["PowerWatts"]["Reading"], started_s))
             time.sleep(max(0, started_s + INTERVAL_S / 2 - time.monotonic()))
 
 
@@ -123,7 +123,7 @@ class Answering(asyncio.Protocol):
             data = struct.pack(">f", WATTS / 1000) * (request[11] // 2)
             self.transport.write(request[:4] + struct.pack(">HBBB", len(data) + 3, request[6], 3, len(data)) + data)
             return
-        reply: Any = {"PowerWatts": {"MeterReading": WATTS}, "Description": "x" * 600}
+        reply: Any = {"PowerWatts": {"Reading": WATTS}, "Description": "x" * 600}
         if b"/api/v1/query" in request:
             parts = {"value": WATTS, "scraped0": time.time(), "count0": 1}
             result = [{"metric": {"slurm_power_part": k}, "value": [time.time(), str(v)]} for k, v in parts.items()]
